@@ -1,0 +1,1 @@
+"""The step loop, the scheduler and the KV block pool. Nothing here imports torch."""

@@ -1,0 +1,147 @@
+"""The messages between the frontend and the engine core."""
+
+from typing import Literal, Protocol
+
+from msgspec import Struct
+
+from samebit.executor.interface import ExecutorKind
+from samebit.workers.protocol import Extras, ModelInfo, Outputs, Pooling, Sampling, WorkerConfig
+
+# "diverged" ends a request that has left, or come to the end of, its `expected_token_ids`.
+FinishReason = Literal["stop", "length", "diverged", "error"]
+
+
+class Speculation(Struct, frozen=True):
+    max_draft_tokens: int
+    min_ngram: int
+    max_ngram: int
+
+
+class CoreConfig(Struct, frozen=True, kw_only=True):
+    worker: WorkerConfig
+    executor: ExecutorKind = "mp"
+    enable_prefix_caching: bool = True
+    speculation: Speculation | None = None
+    pipeline_depth: int | None = None  # None: what the device asks for
+    stall_timeout: float = 30.0  # seconds of silence after which a process counts as lost
+
+
+class Request(Struct, kw_only=True, omit_defaults=True):
+    """One sequence. The frontend has checked every id and count, and that it fits the KV pool."""
+
+    id: int  # never used twice
+    token_ids: list[int]  # the prompt, then any output delivered before a restart
+    num_prompt_tokens: int
+    max_tokens: int  # in all; 0 for scoring and pooling
+    sampling: Sampling = Sampling()
+    outputs: Outputs = Outputs()
+    pooling: Pooling | None = None
+    cache_salt: str | None = None
+    grammar: str | None = None  # in llguidance's form; a SetVocabulary must have come first
+    # The whole output that someone claims. It is fed as drafts, and so checked at prefill speed.
+    expected_token_ids: list[int] | None = None
+    urgent: bool = True  # False lets the core gather its updates for a moment
+
+
+class Add(Struct, tag=True):
+    requests: list[Request]
+
+
+class Abort(Struct, tag=True):
+    """Unknown ids are ignored, and no update confirms an abort."""
+
+    ids: list[int]
+
+
+class SetVocabulary(Struct, tag=True):
+    tokenizer_json: str
+    eos_token_ids: list[int]
+
+
+class GetStats(Struct, tag=True):
+    call_id: int
+
+
+class ResetPrefixCache(Struct, tag=True):
+    call_id: int
+
+
+class UpdateWeights(Struct, tag=True):
+    """Refused while any request is open, so that no result can mix two versions."""
+
+    call_id: int
+    folder: str
+
+
+class Shutdown(Struct, tag=True):
+    pass
+
+
+ToCore = Add | Abort | SetVocabulary | GetStats | ResetPrefixCache | UpdateWeights | Shutdown
+
+
+class Ready(Struct, tag=True, kw_only=True):
+    model: ModelInfo
+    model_digest: str  # the fingerprint, short of the tokenizer and the EOS ids
+    kv_capacity: int  # the most tokens that one request can hold
+    max_num_seqs: int
+    cpu_isa: str | None
+    weight_bytes: list[int]
+
+
+class Update(Struct, array_like=True, gc=False):
+    """News of one request. Rows of `extras` beyond `token_ids` lie past a stop: drop them."""
+
+    id: int
+    token_ids: list[int]  # a stop token is included
+    num_cached_tokens: int = 0
+    finish_reason: FinishReason | None = None
+    extras: Extras | None = None
+    error: str | None = None
+
+
+class Updates(Struct, tag=True):
+    updates: list[Update]
+
+
+class CoreStats(Struct, kw_only=True):
+    """The first four are levels. The rest count from this core's start."""
+
+    running: int
+    waiting: int
+    kv_blocks_free: int
+    kv_blocks_total: int
+    steps: int
+    preemptions: int
+    prefix_query_tokens: int
+    prefix_hit_tokens: int
+    draft_tokens: int
+    draft_tokens_accepted: int
+
+
+class Reply(Struct, tag=True):
+    """Answers any message with a `call_id`, after all that was sent before it has been handled."""
+
+    call_id: int
+    stats: CoreStats
+    model_digest: str
+    error: str | None = None
+
+
+class Failed(Struct, tag=True):
+    """The core's last message."""
+
+    cause: str
+    bad_input: bool = False  # the checkpoint or the arguments are at fault: a ValueError
+
+
+FromCore = Ready | Updates | Reply | Failed
+
+
+class Link(Protocol):
+    """The core's end of its connection to the frontend."""
+
+    def receive(self, timeout: float | None) -> list[ToCore]:
+        """Every message that has arrived, waiting up to `timeout` seconds for the first."""
+
+    def send(self, message: FromCore) -> None: ...

@@ -1,0 +1,30 @@
+"""What the engine core sees of its workers, wherever they run."""
+
+from typing import Literal, Protocol
+
+from samebit.workers.protocol import Step, StepResult, WorkerInfo
+
+ExecutorKind = Literal["threads", "mp", "ray"]
+
+
+class RankError(RuntimeError):
+    """A rank died, stalled or failed to start. The message names the rank and the cause."""
+
+
+class Executor(Protocol):
+    @property
+    def infos(self) -> list[WorkerInfo]:
+        """One for each rank."""
+
+    def submit(self, step: Step) -> None: ...
+
+    def collect(self) -> StepResult:
+        """Wait for the oldest step in flight."""
+
+    def update_weights(self, folder: str) -> dict[str, str]:
+        """Load the folder's tensors on every rank, and return their digests.
+
+        Raises CheckpointError, with nothing changed, if the update does not fit the model.
+        """
+
+    def close(self) -> None: ...

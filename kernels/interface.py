@@ -1,0 +1,322 @@
+"""The op interface: all the arithmetic that a result depends on.
+
+Every op writes into buffers that it is given, and each output element is a function of its own
+row's inputs alone, summed in an order that only the model's shape and the token's position decide.
+"Model dtype" is `Backend.dtype`. Matmul inputs and the KV cache have it; all else is float32.
+
+Ops that take `rows` or a `batch` may be recorded (see `Backend.record`). The others take small
+host arrays, one entry per row, and are called anew each step.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, Protocol
+
+from samebit.kernels.dtypes import DType, FloatType, HostArray
+
+# Part of the fingerprint. Raise it with any change to the bits that a released version gave.
+NUMERICS_VERSION = 1
+
+Activation = Literal["identity", "silu", "gelu", "gelu_tanh", "relu", "tanh"]
+RowActivation = Literal["softmax", "sigmoid", "normalize"]
+PoolMode = Literal["first", "last", "mean", "max", "mean_sqrt_len", "weighted_mean"]
+
+# Layouts that are private to a backend: callers only hand them back to it.
+Matrix = Any
+KVCache = Any
+
+
+class Buffer(Protocol):
+    """Device memory: a NumPy array or a torch tensor. Slices of rows or columns are views."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    def __getitem__(self, index: Any, /) -> "Buffer": ...
+
+
+class Rows(Protocol):
+    """How many leading rows an op works on. A recorded op reads it each time that it runs."""
+
+    @property
+    def count(self) -> int: ...
+
+
+class Batch(Protocol):
+    """The chunks of sequences in one step, packed row after row with no padding."""
+
+    @property
+    def rows(self) -> Rows: ...
+
+    @property
+    def positions(self) -> Buffer:
+        """int32 [max_rows]: each row's position in its sequence."""
+
+    def set(self, slots: HostArray, starts: HostArray, counts: HostArray) -> None:
+        """Chunk i is `counts[i]` >= 1 positions from `starts[i]` of table row `slots[i]`.
+
+        All are int32. With no chunks, ops on this batch do nothing.
+        """
+
+
+class Communicator(Protocol):
+    """The ranks of one tensor-parallel group. Collectives copy bytes; no sum crosses ranks."""
+
+    rank: int
+    size: int
+    capturable: bool  # whether `all_gather` may be part of a CUDA graph
+
+    def all_gather(self, out: Buffer, part: Buffer) -> None:
+        """`out[r]` becomes rank r's `part`. Contiguous uint8 buffers: [size, n] and [n]."""
+
+
+@dataclass(frozen=True)
+class Norm:
+    kind: Literal["rms", "layer"]
+    weight: Buffer  # float32 [width]
+    bias: Buffer | None
+    eps: float
+
+
+@dataclass(frozen=True)
+class Attention:
+    """One rank's heads. A `qkv` row is its query heads, then its key heads, then its values."""
+
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int  # even, at most 256
+    scale: float
+    window: int | None = None  # position p sees positions p - window + 1 to p
+    soft_cap: float | None = None  # scores become cap * tanh(score / cap)
+
+
+@dataclass(frozen=True)
+class Penalties:
+    """One entry per penalised row. Its history is `tokens[slot, :length]`."""
+
+    rows: HostArray  # int32
+    slots: HostArray  # int32
+    prompt_lengths: HostArray  # int32
+    lengths: HostArray  # int32
+    repetition: HostArray  # float32; divides positive and multiplies other logits in the history
+    frequency: HostArray  # float32; then subtracted once for each use after the prompt
+    presence: HostArray  # float32; then subtracted if there is any use after the prompt
+
+
+@dataclass(frozen=True)
+class Draws:
+    """One entry per token to choose.
+
+    Temperature 0 takes the largest logit, ties to the lowest id, and filters nothing. Otherwise
+    logits are divided by the temperature and filtered by min-p, then top-k, then top-p, in the order
+    (logit descending, id ascending). Top-p keeps the shortest prefix whose integer weights reach that
+    share of the survivors' total. The winner has the largest sum of scaled logit and Gumbel noise,
+    which is a function of (seed, choice, position, token id) alone.
+    """
+
+    rows: HostArray  # int32
+    temperatures: HostArray  # float32
+    top_ks: HostArray  # int32; 0 keeps all
+    top_ps: HostArray  # float32; 1 keeps all
+    min_ps: HostArray  # float32; 0 keeps all
+    seeds: HostArray  # uint64
+    choices: HostArray  # int32
+    positions: HostArray  # int32
+    write_back: HostArray  # bool: leave the scaled logits in the row, with -inf where filtered
+
+
+@dataclass(frozen=True)
+class Segments:
+    """One entry per chunk to pool: `counts` rows from `first_rows`, of a sequence of `lengths`."""
+
+    targets: HostArray  # int32: the row of `out` that carries this sequence from chunk to chunk
+    first_rows: HostArray  # int32
+    counts: HostArray  # int32
+    starts: HostArray  # int32: the position of the chunk's first row
+    lengths: HostArray  # int32
+
+
+class Backend(Protocol):
+    """One rank's device. Calls take effect in order; only a download's result waits for them."""
+
+    dtype: FloatType
+    name: str  # what the bits depend on: "cpu", or the GPU architecture and Triton version
+    cpu_isa: str | None
+    pipeline_depth: int  # how many steps are worth having in flight
+
+    # Memory
+
+    def zeros(self, shape: tuple[int, ...], dtype: DType) -> Buffer:
+        """On a CPU, pages cost memory only once they are written."""
+
+    def upload(self, out: Buffer, values: HostArray) -> None:
+        """Same shape and dtype. The caller may change `values` as soon as this returns."""
+
+    def download(self, x: Buffer) -> Callable[[], HostArray]:
+        """Copy `x` as it stands at this point of the order. Call the result to wait for it."""
+
+    def matrix(self, out_features: int, in_features: int, gated: bool = False) -> Matrix:
+        """Weights in the model dtype. A gated matrix has the gate's rows, then as many more."""
+
+    def write_matrix(self, matrix: Matrix, first_row: int, values: HostArray) -> None:
+        """Store model-dtype [n, in_features] in place, so recorded programs see the change."""
+
+    def kv_block_bytes(self, num_layers: int, block_size: int, heads: Attention) -> int: ...
+
+    def kv_caches(
+        self, num_layers: int, num_blocks: int, block_size: int, heads: Attention
+    ) -> Sequence[KVCache]:
+        """One cache a layer. Any block size works; multiples of 16 are the tuned ones."""
+
+    def spare_device_bytes(self, utilization: float) -> int | None:
+        """What is left of that share of a GPU's memory. None where buffers are host memory."""
+
+    def batch(self, max_sequences: int, max_rows: int) -> Batch: ...
+
+    def record(self, body: Callable[[], None]) -> Callable[[], None]:
+        """Return a fast way to run `body`, which calls the same ops on the same buffers always."""
+
+    def self_check(self) -> None:
+        """Raise RuntimeError if this device gives a row other bits alone than in a batch."""
+
+    def close(self) -> None: ...
+
+    # The forward pass. Where `rows` is None, an op works on every row of `out`.
+
+    def lookup(self, out: Buffer, table: Buffer, batch: Batch) -> None:
+        """int32: `out[row] = table[slot, position]`."""
+
+    def embed(
+        self,
+        out: Buffer,
+        table: Matrix,
+        ids: Buffer,
+        rows: Rows | None = None,
+        *,
+        first_id: int = 0,
+        accumulate: bool = False,
+    ) -> None:
+        """float32 `out[row] (+)= table[ids[row] - first_id]`. Ids outside it leave the row alone."""
+
+    def take_part(
+        self, out: Buffer, parts: Buffer, ids: Buffer, ids_per_part: int, rows: Rows | None = None
+    ) -> None:
+        """`parts` is [rows, n * width]; `out[row]` becomes its part `ids[row] // ids_per_part`."""
+
+    def copy_rows(
+        self, out: Buffer, x: Buffer, rows: Rows | None = None, *, index: Buffer | None = None
+    ) -> None:
+        """`out[row] = x[index[row]]`, or `x[row]`. Equal dtypes, or float32 to the model dtype."""
+
+    def norm(self, out: Buffer, x: Buffer, norm: Norm, rows: Rows | None = None) -> None:
+        """`x` is float32. `out` is float32, where it may be `x`, or has the model dtype."""
+
+    def linear(
+        self,
+        out: Buffer,
+        x: Buffer,
+        matrix: Matrix,
+        rows: Rows | None = None,
+        *,
+        bias: Buffer | None = None,
+        activation: Activation = "identity",
+        accumulate: bool = False,
+    ) -> None:
+        """`out (+)= activation(x @ matrix.T + bias)`, times the second half's product if gated.
+
+        `x` has the model dtype; `out` has it too or is float32, as it must be to accumulate.
+        `bias` is float32, one per row of the matrix. A column's bits do not depend on which other
+        columns the matrix has, and it may have none.
+        """
+
+    def store_kv(
+        self,
+        qkv: Buffer,
+        cache: KVCache,
+        block_table: Buffer,
+        batch: Batch,
+        heads: Attention,
+        *,
+        rotary: Buffer | None = None,
+        q_norm: Norm | None = None,
+        k_norm: Norm | None = None,
+    ) -> None:
+        """Norm each query and key head, rotate it, and write keys and values to the cache.
+
+        Queries stay in float32 `qkv`. `rotary` is float32 [positions, head_dim], cosines then sines;
+        element i turns with element i + head_dim / 2. `block_table` is int32 [slots, blocks].
+        """
+
+    def attention(
+        self,
+        out: Buffer,
+        q: Buffer,
+        cache: KVCache,
+        block_table: Buffer,
+        batch: Batch,
+        heads: Attention,
+    ) -> None:
+        """Causal attention of float32 `q` over the cache, into `out` in the model dtype.
+
+        What the cache and the table hold past a row's position may be anything, NaN too.
+        """
+
+    def encoder_attention(self, out: Buffer, qkv: Buffer, batch: Batch, heads: Attention) -> None:
+        """Non-causal attention within each whole sequence. `qkv` and `out` have the model dtype."""
+
+    def all_gather(
+        self, x: Buffer, columns: Sequence[tuple[int, int]], rows: Rows | None = None
+    ) -> None:
+        """Rank r holds the range `columns[r]` of `x`; afterwards every rank holds them all.
+
+        Ranges may be uneven, empty or shared by several ranks. With one rank this does nothing.
+        """
+
+    # Sampling. `logits` is float32 [rows, vocab], and no op makes a second array of that size.
+
+    def scatter(
+        self, table: Buffer, slots: HostArray, columns: HostArray, values: Buffer | HostArray
+    ) -> None:
+        """int32: `table[slots[i], columns[i]] = values[i]`, each place at most once."""
+
+    def penalize(self, logits: Buffer, tokens: Buffer, penalties: Penalties) -> None: ...
+
+    def add_bias(self, logits: Buffer, rows: HostArray, ids: HostArray, biases: HostArray) -> None:
+        """`logits[rows[i], ids[i]] += biases[i]`, each place at most once; -inf bans a token."""
+
+    def mask(self, logits: Buffer, rows: HostArray, allowed: HostArray) -> None:
+        """Set -inf where bit `id % 32` of int32 `allowed[i, id // 32]` is clear."""
+
+    def sample(self, out: Buffer, logits: Buffer, draws: Draws) -> None:
+        """int32 `out[i]` becomes the token, or -1 if the row has NaN, +inf or only -inf."""
+
+    def logprobs(
+        self,
+        ids: Buffer,
+        values: Buffer,
+        ranks: Buffer,
+        logits: Buffer,
+        rows: HostArray,
+        *,
+        num_given: int,
+        num_top: HostArray,
+        normalize: HostArray,
+    ) -> None:
+        """Score tokens of `logits[rows[i]]`. `ids`, `values` and `ranks` are [len(rows), width].
+
+        The first `num_given` columns of `ids` are inputs, and negative ones are skipped. The next
+        `num_top[i]` become the best tokens. Values are log-softmax where `normalize[i]` and plain
+        logits elsewhere. Ranks count from 1 in the order (logit descending, id ascending).
+        """
+
+    # Pooling
+
+    def pool(self, out: Buffer, x: Buffer, mode: PoolMode, segments: Segments) -> None:
+        """Fold float32 rows into `out` one by one, so that chunking cannot change the result.
+
+        Position 0 starts a sequence afresh, and its last position finishes the division. A
+        weighted mean gives position p the weight p + 1.
+        """
+
+    def activate_rows(self, x: Buffer, activation: RowActivation) -> None:
+        """In place, on float32. "normalize" divides a row by max(its length, 1e-12)."""

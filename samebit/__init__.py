@@ -1,0 +1,1 @@
+"""Samebit: LLM inference that returns the same bits, always."""

@@ -1,0 +1,1 @@
+"""Model definitions, weight loading and the code that turns a step into kernel calls."""

@@ -1,0 +1,182 @@
+"""What a worker is told and what it answers. Plain data: this module imports only msgspec."""
+
+from typing import Literal
+
+from msgspec import Struct, field
+
+LogprobsMode = Literal["raw_logprobs", "raw_logits", "processed_logprobs", "processed_logits"]
+PoolingTask = Literal["embed", "classify", "token_embed", "token_classify"]
+
+
+class CheckpointError(ValueError):
+    """The model's files, or an update to its weights, cannot be used."""
+
+
+class WorkerConfig(Struct, frozen=True, kw_only=True):
+    """None leaves a choice to the worker, which knows the model and the device."""
+
+    model: str  # a local folder
+    hub_name: str | None = None  # with `revision`, lets another machine fetch the same files
+    revision: str | None = None
+    weight_updates: tuple[str, ...] = ()  # folders of safetensors laid over the model, in order
+    load_format: Literal["auto", "dummy"] = "auto"
+    dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
+    device: Literal["auto", "cpu", "cuda", "interpreter"] = "auto"  # the last is Triton's, for tests
+    tensor_parallel_size: int = 1
+    max_model_len: int | None = None
+    max_num_seqs: int | None = None
+    max_num_batched_tokens: int | None = None
+    block_size: int = 16
+    kv_cache_memory_bytes: int | None = None
+    num_blocks: int | None = None
+    gpu_memory_utilization: float = 0.9
+    enforce_eager: bool = False
+    num_threads: int | None = None  # for each rank
+    cpu_isa: str | None = None
+
+
+class Placement(Struct, frozen=True):
+    """Where a rank stands among those that share its machine's cores, memory and GPUs."""
+
+    local_rank: int = 0
+    local_size: int = 1
+    gpu_index: int = 0
+
+
+class ModelInfo(Struct, frozen=True, kw_only=True):
+    """What the frontend needs to check a request and to label its result."""
+
+    architecture: str
+    dtype: str
+    vocab_size: int
+    hidden_size: int
+    max_model_len: int
+    is_encoder: bool  # takes a whole sequence in one step, and has no KV cache
+    tasks: tuple[str, ...]  # "generate" and the values of PoolingTask
+    embedding_size: int = 0
+    labels: tuple[str, ...] = ()
+    num_token_types: int = 0  # 0: the model takes no segment ids
+
+
+class WorkerInfo(Struct, frozen=True, kw_only=True):
+    model: ModelInfo
+    max_num_seqs: int
+    max_num_batched_tokens: int  # for an encoder, at least max_model_len
+    block_size: int
+    num_blocks: int
+    pipeline_depth: int
+    cpu_isa: str | None
+    weight_bytes: int
+    settings_digest: str  # parsed settings, dtype, numerics version and backend
+    tensor_digests: dict[str, str]  # this rank's share; together the ranks cover each tensor once
+
+
+class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    temperature: float = 0.0  # exactly 0 for greedy
+    top_k: int = 0  # 0, or below the vocabulary's size
+    top_p: float = 1.0
+    min_p: float = 0.0
+    seed: int = 0  # 0 to 2**64 - 1
+    choice: int = 0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: dict[int, float] = field(default_factory=dict)
+    allowed_token_ids: tuple[int, ...] | None = None
+    stop_token_ids: tuple[int, ...] = ()  # with the EOS ids, unless the request ignores them
+    min_tokens: int = 0  # until there are this many, stop tokens are banned
+
+
+class Outputs(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """What a request wants besides tokens. A count of logprobs is that of the best tokens."""
+
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+    logprob_token_ids: tuple[int, ...] = ()  # also scored, wherever logprobs are
+    logprobs_mode: LogprobsMode = "raw_logprobs"  # prompts have no processing: only the raw form
+    logits: bool = False
+    hidden_states: bool = False
+    prompt_logits: bool = False
+    prompt_hidden_states: bool = False
+    prompt_from: int = 0  # prompt rows before this position are delivered already, or not wanted
+
+    @property
+    def reads_prompt_rows(self) -> bool:
+        return self.prompt_logprobs is not None or self.prompt_logits or self.prompt_hidden_states
+
+
+class Pooling(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    task: PoolingTask
+    use_activation: bool = True
+    dimensions: int | None = None
+    token_type_ids: tuple[int, ...] | None = None
+
+
+class Admit(Struct, kw_only=True, omit_defaults=True):
+    """Gives a slot to a request. New, preempted and recovered requests look alike."""
+
+    slot: int
+    token_ids: list[int]  # the prompt, then the output so far
+    num_prompt_tokens: int
+    sampling: Sampling
+    outputs: Outputs
+    pooling: Pooling | None = None  # such a request is always computed from position 0
+
+
+class Step(Struct, kw_only=True, omit_defaults=True):
+    """Entry i computes `counts[i]` positions from `starts[i]` of the request in `slots[i]`.
+
+    Its last `num_samples[i]` rows each choose the next token, and the worker writes that token into
+    its own table, so a step may be sent before the one ahead of it has been collected.
+    """
+
+    step_id: int
+    admits: list[Admit]
+    block_writes: list[tuple[int, int, int]]  # (slot, index in its block table, block)
+    slots: list[int]
+    starts: list[int]
+    counts: list[int]
+    num_samples: list[int]  # 0, or 1 + the number of drafts
+    # By entry. Drafts are guesses at its last tokens; its output ends with the first wrong guess.
+    drafts: dict[int, list[int]] = field(default_factory=dict)
+    # By entry: the allowed tokens, as int32 [num_samples, ceil(vocab / 32)] bits.
+    masks: dict[int, bytes] = field(default_factory=dict)
+
+
+class Array(Struct, array_like=True):
+    """Raw little-endian float32, in row order."""
+
+    shape: tuple[int, ...]
+    data: bytes
+
+
+class TokenScores(Struct, array_like=True, gc=False):
+    """One position: its own token, then `logprob_token_ids`, then the best. Ids may repeat."""
+
+    ids: list[int]
+    values: list[float]
+    ranks: list[int]
+
+
+class Extras(Struct, kw_only=True, omit_defaults=True):
+    """What one entry computed besides tokens. Output fields have a row for each new token."""
+
+    logprobs: list[TokenScores] | None = None
+    logits: Array | None = None
+    hidden_states: Array | None = None
+    # Prompt fields go on from where the last ones ended. Row p scores token p + 1, so the prompt's
+    # last row has logits and a state but no logprobs.
+    num_prompt_rows: int = 0
+    prompt_logprobs: list[TokenScores] | None = None
+    prompt_logits: Array | None = None
+    prompt_hidden_states: Array | None = None
+    # Whole, with the last chunk: [width], or [tokens, width] for a per-token task.
+    pooled: Array | None = None
+    pooled_logits: Array | None = None  # a classifier's output before its activation
+
+
+class StepResult(Struct, kw_only=True, omit_defaults=True):
+    step_id: int
+    token_ids: list[list[int]]  # by entry: the accepted drafts and one more, or nothing
+    extras: dict[int, Extras] = field(default_factory=dict)  # by entry
+    errors: dict[int, str] = field(default_factory=dict)  # by entry; fails that request alone
