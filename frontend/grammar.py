@@ -1,0 +1,195 @@
+"""Turns a request's `structured_outputs` into a checked llguidance grammar."""
+
+import functools
+import json
+import re
+import subprocess
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from samebit.engine_core.protocol import SetVocabulary
+
+if TYPE_CHECKING:
+    from llguidance import LLTokenizer
+
+    from samebit.frontend.sampling_params import StructuredOutputsParams
+
+MAX_GRAMMAR_CHARS = 500_000
+MAX_COMPILE_SECONDS = 20
+_CACHED_GRAMMARS = 64
+_KINDS = ("json", "json_object", "regex", "choice", "grammar")
+
+# Between two JSON tokens: a space, or one line break and its indent. Left unbounded, whitespace is
+# all that a small model writes once the grammar has refused the word it wanted.
+_WHITESPACE = r"\x20|\x0A[\x20\x09]{0,24}"
+
+# The engine would ignore `temperature`, and cannot take tokens back under the other two.
+_UNSUPPORTED_RULE_OPTION = re.compile(
+    r"^[ \t]*[?!]?[\w-]+(?:\.\d+)?[ \t]*\[(?:[^\n]*,)?[ \t]*(temperature|max_tokens|stop)[ \t]*=",
+    re.MULTILINE,
+)
+
+# llguidance follows references by recursion, and some 2,000 levels overflow the stack and kill the
+# process. So a grammar with enough parts to go deep is first tried in a child, on half a stack.
+_SAFE_PARTS = 256
+_TRIAL = """
+import resource, sys, threading
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+sys.path.insert(0, sys.argv[1])
+from llguidance import LLMatcher
+threading.stack_size(4 << 20)
+threading.Thread(target=LLMatcher.validate_grammar, args=[sys.stdin.buffer.read().decode()]).start()
+"""
+
+
+class Grammars:
+    """Compiles for one model. Safe on any thread, and llguidance releases the GIL as it works."""
+
+    def __init__(self, tokenizer: Any, vocab_size: int, eos_token_ids: Iterable[int]) -> None:
+        self._tokenizer = getattr(tokenizer, "backend_tokenizer", tokenizer)
+        self._vocab_size = vocab_size
+        self._eos_token_ids = list(eos_token_ids)
+        self._compile_cached = functools.lru_cache(_CACHED_GRAMMARS)(self._compile)
+
+    def vocabulary(self) -> SetVocabulary:
+        return SetVocabulary(self._tokenizer.to_str(), self._eos_token_ids)
+
+    def compile(self, params: "StructuredOutputsParams") -> str:
+        """Raises a ValueError that names the field for whatever the engine could not enforce."""
+        kinds = [kind for kind in _KINDS if _is_given(kind, getattr(params, kind))]
+        if len(kinds) != 1:
+            raise ValueError(f"structured_outputs needs exactly one of {', '.join(_KINDS)}")
+        if not self._eos_token_ids:
+            raise ValueError("structured_outputs needs a model with an end-of-sequence token")
+        [kind] = kinds
+        try:
+            source = _source_text(kind, getattr(params, kind))
+            if len(source) > MAX_GRAMMAR_CHARS:
+                raise ValueError(
+                    f"it has {len(source):,} characters, and the limit is {MAX_GRAMMAR_CHARS:,}"
+                )
+            return self._compile_cached(kind, source, _whitespace(params))
+        except RecursionError:
+            raise ValueError(f"structured_outputs.{kind} is nested too deeply") from None
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"structured_outputs.{kind} cannot be used: {error}") from None
+
+    def _compile(self, kind: str, source: str, whitespace: str | None) -> str:
+        from llguidance import LLMatcher
+
+        grammar = _translate(kind, source, whitespace)
+        if _count_parts(kind, source) > _SAFE_PARTS:
+            _try_in_child(grammar)
+        # A warning means that some constraint would be ignored, so it counts as an error.
+        _, problems = LLMatcher.validate_grammar_with_warnings(grammar, self._named_tokens)
+        if problems:
+            problem = problems[0].replace("Unimplemented keys", "unsupported keywords")
+            raise ValueError(problem.partition(". Enable '")[0].rstrip()[:500])
+        return grammar
+
+    @functools.cached_property
+    def _named_tokens(self) -> "LLTokenizer":
+        """Bytes and the tokens that a grammar can name. Loading them all would hold the GIL."""
+        from llguidance import LLTokenizer
+        from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+        alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+        tokenizer = Tokenizer(models.BPE({byte: i for i, byte in enumerate(alphabet)}, []))
+        tokenizer.decoder = decoders.ByteLevel()
+        tokenizer.add_tokens(list(self._tokenizer.get_added_tokens_decoder().values()))
+        size = max(self._vocab_size, tokenizer.get_vocab_size())
+        return LLTokenizer(tokenizer.to_str(), n_vocab=size, eos_token=size - 1, slices=[])
+
+
+def schema_of(value: Any) -> Any:
+    """A pydantic model's JSON schema. Anything else is returned as it is."""
+    return value.model_json_schema() if hasattr(value, "model_json_schema") else value
+
+
+def _is_given(kind: str, value: object) -> bool:
+    return bool(value) if kind == "json_object" else value is not None
+
+
+def _whitespace(params: "StructuredOutputsParams") -> str | None:
+    if params.disable_any_whitespace:
+        return None
+    return params.whitespace_pattern or _WHITESPACE
+
+
+def _source_text(kind: str, value: Any) -> str:
+    if kind == "json_object":
+        return '{"type": "object"}'
+    if kind == "choice":
+        if not (isinstance(value, list | tuple) and value):
+            raise ValueError("it must be a list of at least one string")
+        if not all(isinstance(choice, str) for choice in value):
+            raise ValueError("each choice must be a string")
+        return json.dumps(value, ensure_ascii=False)
+    if kind == "json" and not isinstance(value, str):
+        return json.dumps(schema_of(value), ensure_ascii=False, allow_nan=False)
+    if not isinstance(value, str):
+        raise ValueError(f"it must be a string, not {type(value).__name__}")
+    return value
+
+
+def _translate(kind: str, source: str, whitespace: str | None) -> str:
+    from llguidance import LLMatcher
+
+    if kind == "regex":
+        return LLMatcher.grammar_from_regex(source)
+    if kind == "choice":
+        literals = (json.dumps(choice, ensure_ascii=False) for choice in json.loads(source))
+        return LLMatcher.grammar_from_lark("start: CHOICE\nCHOICE: " + " | ".join(literals))
+    if kind == "grammar":
+        return LLMatcher.grammar_from_lark(_to_lark(source))
+    schema = json.loads(source)
+    if not isinstance(schema, dict):
+        raise ValueError("a schema must be a JSON object")
+    if "x-guidance" in schema:
+        raise ValueError("x-guidance is not supported, as it can turn constraints off")
+    options = (
+        {"whitespace_flexible": False} if whitespace is None else {"whitespace_pattern": whitespace}
+    )
+    return json.dumps({"grammars": [{"json_schema": schema | {"x-guidance": options}}]})
+
+
+def _to_lark(source: str) -> str:
+    from llguidance.gbnf_to_lark import any_to_lark
+
+    try:
+        lark = any_to_lark(source)
+    except Exception as error:  # the converter raises the bare class
+        raise ValueError(
+            f"it is neither Lark, with a `start:` rule, nor GBNF: {str(error)[:300]}"
+        ) from None
+    if option := _UNSUPPORTED_RULE_OPTION.search(lark):
+        raise ValueError(f"the rule option {option[1]}= is not supported")
+    return lark
+
+
+def _count_parts(kind: str, source: str) -> int:
+    """At least the number of levels that compiling can descend."""
+    openers = {"json": "{", "grammar": "{([:"}.get(kind, "")
+    return sum(map(source.count, openers))
+
+
+def _try_in_child(grammar: str) -> None:
+    import llguidance
+
+    command = [sys.executable, "-P", "-c", _TRIAL, str(Path(llguidance.__file__).parents[1])]
+    try:
+        trial = subprocess.run(
+            command,
+            input=grammar.encode(),
+            capture_output=True,
+            timeout=MAX_COMPILE_SECONDS,
+            start_new_session=True,  # or a Ctrl-C at the terminal would look like a crash
+        )
+    except subprocess.TimeoutExpired:
+        raise ValueError(f"it takes over {MAX_COMPILE_SECONDS} s to compile") from None
+    if trial.returncode < 0:
+        raise ValueError("its definitions refer to each other too deeply; flatten them")
+    if trial.returncode:
+        raise RuntimeError(f"could not check a grammar: {trial.stderr.decode(errors='replace')}")
