@@ -1,0 +1,21 @@
+import pytest
+from hypothesis import settings
+
+from tests.checkpoints import save_tiny
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """`save_tiny` without the folder. Equal calls share one checkpoint, so copy it to edit it."""
+    folders = {}
+
+    def get(family="llama", dtype="float32", **options):
+        key = repr((family, dtype, sorted(options.items())))
+        if key not in folders:
+            folders[key] = save_tiny(tmp_path_factory.mktemp(family), family, dtype, **options)
+        return folders[key]
+
+    return get
