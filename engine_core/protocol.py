@@ -107,16 +107,16 @@ class Updates(Struct, tag=True):
 class CoreStats(Struct, kw_only=True):
     """The first four are levels. The rest count from this core's start."""
 
-    running: int
-    waiting: int
-    kv_blocks_free: int
-    kv_blocks_total: int
-    steps: int
-    preemptions: int
-    prefix_query_tokens: int
-    prefix_hit_tokens: int
-    draft_tokens: int
-    draft_tokens_accepted: int
+    running: int = 0
+    waiting: int = 0
+    kv_blocks_free: int = 0
+    kv_blocks_total: int = 0
+    steps: int = 0
+    preemptions: int = 0
+    prefix_query_tokens: int = 0
+    prefix_hit_tokens: int = 0
+    draft_tokens: int = 0
+    draft_tokens_accepted: int = 0
 
 
 class Reply(Struct, tag=True):

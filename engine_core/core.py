@@ -1,0 +1,180 @@
+"""The step loop: take the frontend's messages, keep the workers busy, report what they made."""
+
+from collections import deque
+from concurrent.futures import Future
+from hashlib import sha256
+
+import msgspec
+
+from samebit.engine_core.blocks import hash_root
+from samebit.engine_core.constraints import Constraint, ConstraintCompiler
+from samebit.engine_core.outbox import Outbox
+from samebit.engine_core.protocol import (
+    Abort,
+    Add,
+    CoreConfig,
+    GetStats,
+    Link,
+    Ready,
+    Reply,
+    Request,
+    ResetPrefixCache,
+    SetVocabulary,
+    Shutdown,
+    ToCore,
+    Update,
+    UpdateWeights,
+)
+from samebit.engine_core.scheduler import Plan, Scheduler, SchedulerConfig
+from samebit.engine_core.sequence import Sequence
+from samebit.executor.interface import Executor
+from samebit.workers.protocol import CheckpointError
+
+# How often a core with nothing else to do looks at the grammars that are being compiled.
+_COMPILE_POLL_SECONDS = 0.002
+
+
+def serve(config: CoreConfig, link: Link, executor: Executor) -> None:
+    """Send Ready, then run until Shutdown."""
+    core = EngineCore(config, link, executor)
+    try:
+        core.run()
+    finally:
+        core.close()
+
+
+class EngineCore:
+    def __init__(self, config: CoreConfig, link: Link, executor: Executor) -> None:
+        self._link = link
+        self._executor = executor
+        self._info = info = executor.infos[0]
+        self._depth = config.pipeline_depth or info.pipeline_depth
+        self._scheduler = Scheduler(
+            SchedulerConfig(
+                max_num_seqs=info.max_num_seqs,
+                max_num_batched_tokens=info.max_num_batched_tokens,
+                block_size=info.block_size,
+                num_blocks=min(rank.num_blocks for rank in executor.infos),
+                is_encoder=info.model.is_encoder,
+                enable_prefix_caching=config.enable_prefix_caching,
+                speculation=config.speculation,
+                # Roughly the multiply rate over the memory bandwidth, on a CPU and on a GPU.
+                step_cost_in_rows=12 if info.cpu_isa else 128,
+            )
+        )
+        self._outbox = Outbox(link)
+        self._in_flight: deque[Plan] = deque()
+        self._compiler: ConstraintCompiler | None = None
+        self._compiling: dict[int, tuple[Request, Future[Constraint]]] = {}
+        self._tensor_digests: dict[str, str] = {}
+        self._set_digests({k: v for rank in executor.infos for k, v in rank.tensor_digests.items()})
+
+    def run(self) -> None:
+        self._link.send(self._ready())
+        while True:
+            for message in self._link.receive(self._idle_timeout()):
+                if isinstance(message, Shutdown):
+                    return
+                self._handle(message)
+            self._add_compiled()
+            self._step()
+
+    def close(self) -> None:
+        if self._compiler is not None:
+            self._compiler.close()
+
+    def _idle_timeout(self) -> float | None:
+        if self._in_flight or self._scheduler.num_open:
+            return 0
+        self._outbox.send()
+        return _COMPILE_POLL_SECONDS if self._compiling else None
+
+    def _step(self) -> None:
+        """At depth 2 this schedules the next step while the workers still run the last one."""
+        if plan := self._scheduler.schedule():
+            self._executor.submit(plan.to_step())
+            self._in_flight.append(plan)
+        if self._in_flight and (plan is None or len(self._in_flight) == self._depth):
+            self._collect()
+
+    def _collect(self) -> None:
+        plan = self._in_flight.popleft()
+        for sequence, update in self._scheduler.confirm(plan, self._executor.collect()):
+            self._outbox.put(update, sequence.request.urgent)
+        self._outbox.send_if_due()
+
+    def _handle(self, message: ToCore) -> None:
+        match message:
+            case Add(requests):
+                for request in requests:
+                    self._add(request)
+            case Abort(ids):
+                for request_id in ids:
+                    self._scheduler.remove(request_id)
+                    if compiling := self._compiling.pop(request_id, None):
+                        compiling[1].cancel()
+            case SetVocabulary() if self._compiler is None:
+                self._compiler = ConstraintCompiler(message, self._info.model.vocab_size)
+            case GetStats(call_id):
+                self._reply(call_id)
+            case ResetPrefixCache(call_id):
+                self._scheduler.pool.forget_cached()
+                self._reply(call_id)
+            case UpdateWeights(call_id, folder):
+                self._reply(call_id, self._update_weights(folder))
+
+    def _add(self, request: Request) -> None:
+        if request.grammar is None:
+            self._enqueue(request, None)
+        else:
+            assert self._compiler is not None, "SetVocabulary must come before a grammar"
+            output = request.token_ids[request.num_prompt_tokens :]
+            self._compiling[request.id] = request, self._compiler.compile(request.grammar, output)
+
+    def _add_compiled(self) -> None:
+        for request, future in [entry for entry in self._compiling.values() if entry[1].done()]:
+            del self._compiling[request.id]
+            if error := future.exception():
+                self._outbox.put(Update(request.id, [], 0, "error", error=str(error)), urgent=True)
+            else:
+                self._enqueue(request, future.result())
+
+    def _enqueue(self, request: Request, constraint: Constraint | None) -> None:
+        root_hash = hash_root(self._model_digest, request.cache_salt)
+        self._scheduler.add(Sequence(request, root_hash, constraint))
+
+    def _update_weights(self, folder: str) -> str | None:
+        """Returns the reason if the update was refused."""
+        if self._scheduler.num_open or self._compiling:
+            return "weights cannot be updated while requests are open"
+        while self._in_flight:
+            self._collect()
+        try:
+            self._set_digests(self._executor.update_weights(folder))
+        except CheckpointError as error:
+            return str(error)
+        self._scheduler.pool.forget_cached()
+        return None
+
+    def _set_digests(self, changed: dict[str, str]) -> None:
+        self._tensor_digests |= changed
+        parts = self._info.settings_digest, sorted(self._tensor_digests.items())
+        self._model_digest = sha256(msgspec.json.encode(parts)).hexdigest()
+
+    def _reply(self, call_id: int, error: str | None = None) -> None:
+        self._outbox.send()
+        stats = self._scheduler.stats()
+        stats.waiting += len(self._compiling)
+        self._link.send(Reply(call_id, stats, self._model_digest, error))
+
+    def _ready(self) -> Ready:
+        info, config = self._info, self._scheduler.config
+        capacity = config.num_blocks * config.block_size
+        return Ready(
+            model=info.model,
+            model_digest=self._model_digest,
+            kv_capacity=info.model.max_model_len if config.is_encoder else capacity,
+            max_num_seqs=config.max_num_seqs,
+            cpu_isa=info.cpu_isa,
+            weight_bytes=[rank.weight_bytes for rank in self._executor.infos],
+        )

@@ -1,0 +1,101 @@
+"""One request's state inside the core, and the rules that end it."""
+
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
+
+from samebit.engine_core.blocks import hash_block
+from samebit.engine_core.constraints import Constraint
+from samebit.engine_core.drafts import Drafter
+from samebit.engine_core.protocol import FinishReason, Request
+from samebit.workers.protocol import Admit
+
+
+@dataclass(slots=True, eq=False)
+class Seat:
+    """A sequence's hold on the workers, from admission until it ends or is preempted.
+
+    A step's result counts only if the sequence still has the seat that it was scheduled in.
+    """
+
+    slot: int
+    blocks: list[int]
+    num_scheduled: int  # positions computed, or in a step that will compute them
+    num_published: int  # blocks offered to the prefix cache
+    num_in_flight: int = 0  # tokens being sampled, whose values only the workers know
+
+
+class Sequence:
+    def __init__(self, request: Request, root_hash: bytes, constraint: Constraint | None) -> None:
+        self.request = request
+        self.token_ids = list(request.token_ids)  # confirmed ones only
+        self.constraint = constraint
+        self.drafter: Drafter | None = None
+        self.seat: Seat | None = None
+        self.num_cached_tokens: int | None = None  # at its first admission
+        self.prompt_from = request.outputs.prompt_from
+        self._hashes = [root_hash]
+
+    @property
+    def num_output_tokens(self) -> int:
+        return len(self.token_ids) - self.request.num_prompt_tokens
+
+    @property
+    def num_tokens_left(self) -> int:
+        return self.request.max_tokens - self.num_output_tokens
+
+    def num_unscheduled(self, seat: Seat) -> int:
+        """How many positions could be computed now."""
+        if seat.num_in_flight:
+            # Masks and drafts follow from a token's value, so they have to wait for it.
+            must_wait = self.constraint is not None or self.drafter is not None
+            if must_wait or seat.num_in_flight >= self.num_tokens_left:
+                return 0
+        return len(self.token_ids) + seat.num_in_flight - seat.num_scheduled
+
+    def num_skippable(self) -> int:
+        """How many leading positions nobody needs to see computed, if the cache has them."""
+        request = self.request
+        if request.pooling is not None:
+            return 0
+        if request.outputs.reads_prompt_rows and self.prompt_from < request.num_prompt_tokens:
+            return self.prompt_from
+        return len(self.token_ids) - 1
+
+    def block_hash(self, index: int, block_size: int) -> bytes:
+        while (known := len(self._hashes) - 1) <= index:
+            tokens = self.token_ids[known * block_size : (known + 1) * block_size]
+            self._hashes.append(hash_block(self._hashes[-1], tokens))
+        return self._hashes[index + 1]
+
+    def admit(self, slot: int) -> Admit:
+        request = self.request
+        return Admit(
+            slot=slot,
+            token_ids=list(self.token_ids),
+            num_prompt_tokens=request.num_prompt_tokens,
+            sampling=request.sampling,
+            outputs=replace(request.outputs, prompt_from=self.prompt_from),
+            pooling=request.pooling,
+        )
+
+    def extend(self, token_ids: list[int]) -> tuple[list[int], FinishReason | None]:
+        """Take sampled tokens up to the first that ends the request. Returns those it took."""
+        for index, token in enumerate(token_ids):
+            self.token_ids.append(token)
+            if reason := self._finish_reason(token):
+                return token_ids[: index + 1], reason
+        return token_ids, None
+
+    def _finish_reason(self, token: int) -> FinishReason | None:
+        if token in self.request.sampling.stop_token_ids:
+            return "stop"
+        # A finished grammar allows nothing more, whether or not the request ignores EOS.
+        if self.constraint is not None and token in self.constraint.eos_token_ids:
+            return "stop"
+        if not self.num_tokens_left:
+            return "length"
+        claim, count = self.request.expected_token_ids, self.num_output_tokens
+        if claim is not None and (count >= len(claim) or token != claim[count - 1]):
+            return "diverged"
+        return None
