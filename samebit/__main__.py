@@ -1,0 +1,5 @@
+import sys
+
+from samebit.frontend.cli import main
+
+sys.exit(main())
