@@ -1,0 +1,180 @@
+"""Starts, watches and ends child processes: the engine core, and its ranks."""
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
+
+import msgspec
+
+from samebit.executor.failures import describe_exit, describe_stall
+from samebit.executor.lifeline import BEAT, DISMISSAL, SEND_FLAGS
+
+GRACE_SECONDS = 2.0  # for a child to end by itself
+
+
+def beat_interval(stall_timeout: float) -> float:
+    return min(0.5, stall_timeout / 4)
+
+
+class Child:
+    """`python -P -m module`, which must call `lifeline.run_child`.
+
+    It finds `settings` in `settings_file`. If this process dies, it removes that file's folder and
+    the `leftovers`. Given an `environment`, it leads a process group of its own, out of reach of
+    the terminal's Ctrl-C; otherwise it shares both with this process.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        module: str,
+        settings: msgspec.Struct,
+        settings_file: Path,
+        stall_timeout: float,
+        *,
+        environment: Mapping[str, str] | None = None,
+        leftovers: Sequence[str] = (),
+    ) -> None:
+        self.name = name
+        self._leads_group = environment is not None
+        self._last_words = b""
+        settings_file.write_bytes(msgspec.msgpack.encode(settings))
+        arguments = [str(settings_file), str(os.getpid()), str(beat_interval(stall_timeout))]
+        self.lifeline, other_end = socket.socketpair()
+        with other_end:
+            try:
+                self.lifeline.setblocking(False)
+                self._process = subprocess.Popen(
+                    [sys.executable, "-P", "-m", module, *arguments, *leftovers],
+                    stdin=other_end.fileno(),
+                    stdout=subprocess.DEVNULL,
+                    env=environment,
+                    process_group=0 if self._leads_group else None,
+                )
+            except BaseException:
+                self.lifeline.close()
+                raise
+        self.pid = self._process.pid
+
+    def listen(self) -> bool:
+        """Whether it has beaten since the last call. Raises EOFError with the cause of its end."""
+        try:
+            data = self.lifeline.recv(1 << 16)
+        except BlockingIOError:
+            if self._process.poll() is None:
+                return False
+            data = b""
+        except ConnectionResetError:
+            data = b""
+        if data:
+            self._last_words += data.replace(BEAT, b"")
+            return True
+        cause = describe_exit(self._process.wait())
+        words = self._last_words.decode(errors="replace")
+        raise EOFError(f"{cause}: {words}" if words else cause)
+
+    def wants_a_core(self) -> bool:
+        """Whether a thread is running or waiting its turn, as on an overloaded machine."""
+        return any(state == "R" for state, _ in _read_states(f"/proc/{self.pid}/task"))
+
+    def kill(self) -> None:
+        self._process.kill()
+
+    def close(self) -> None:
+        """End it, stopped or not, and all of its group, and wait until they are gone."""
+        if self._leads_group:
+            # Asked first, so that it can reap its own children.
+            with contextlib.suppress(OSError):
+                self.lifeline.send(DISMISSAL, SEND_FLAGS)
+            self._process.send_signal(signal.SIGCONT)
+            self._wait_for_hangup()
+            self._kill_group()
+        self._process.kill()
+        self._process.wait()
+        if self._leads_group:
+            self._wait_for_group()
+        self.lifeline.close()
+
+    def _wait_for_hangup(self) -> None:
+        deadline = time.monotonic() + GRACE_SECONDS
+        self.lifeline.settimeout(GRACE_SECONDS)
+        with contextlib.suppress(OSError):
+            while self.lifeline.recv(1 << 16) and time.monotonic() < deadline:
+                pass
+
+    def _kill_group(self) -> bool:
+        try:
+            os.killpg(self.pid, signal.SIGKILL)
+        except (ProcessLookupError, PermissionError):
+            return False
+        return True
+
+    def _wait_for_group(self) -> None:
+        """The children of a killed child hold memory, a GPU's too, that a restart will need."""
+        deadline = time.monotonic() + 5 * GRACE_SECONDS
+        while self._kill_group() and time.monotonic() < deadline:
+            living = any(group == self.pid and s != "Z" for s, group in _read_states("/proc"))
+            # They are ours to reap where this process is a container's first.
+            with contextlib.suppress(ChildProcessError):
+                while os.waitpid(-self.pid, os.WNOHANG)[0]:
+                    pass
+            if not living:
+                return
+            time.sleep(0.005)
+
+
+def _read_states(folder: str) -> list[tuple[str, int]]:
+    """The state and the process group of each process or thread in a folder of /proc."""
+    states = []
+    with contextlib.suppress(OSError):
+        for name in filter(str.isdigit, os.listdir(folder)):
+            with contextlib.suppress(OSError, ValueError):
+                stat = Path(folder, name, "stat").read_bytes()
+                state, _, group = stat.rpartition(b")")[2].split()[:3]
+                states.append((state.decode(), int(group)))
+    return states
+
+
+class ChildWatch:
+    """Raises `error` when a child has died or stalled.
+
+    Silence is counted in checks and not read off a clock, so time that this process itself spent
+    suspended is not held against a child.
+    """
+
+    def __init__(
+        self, children: Sequence[Child], stall_timeout: float, error: type[Exception]
+    ) -> None:
+        self.interval = beat_interval(stall_timeout)
+        self.descriptors = [child.lifeline.fileno() for child in children]
+        self._silence = dict.fromkeys(children, 0.0)
+        self._stall_timeout = stall_timeout
+        self._error = error
+        self._next_check = time.monotonic() + self.interval
+
+    def check(self, readable: Collection[object]) -> None:
+        now = time.monotonic()
+        due = now >= self._next_check
+        if due:
+            self._next_check = now + self.interval
+        for child, descriptor in zip(self._silence, self.descriptors, strict=True):
+            if due or descriptor in readable:
+                self._check_child(child, due)
+
+    def _check_child(self, child: Child, due: bool) -> None:
+        try:
+            heard = child.listen()
+        except EOFError as end:
+            raise self._error(f"{child.name} {end}") from None
+        if heard or (self._silence[child] > self.interval and child.wants_a_core()):
+            self._silence[child] = 0.0
+        elif due:
+            self._silence[child] += self.interval
+        if self._silence[child] > self._stall_timeout:
+            raise self._error(f"{child.name} {describe_stall(self._stall_timeout)}")

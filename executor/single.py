@@ -1,0 +1,22 @@
+"""Tensor-parallel size 1: the worker lives on the engine core's own thread."""
+
+from samebit.workers.protocol import Step, StepResult, WorkerConfig
+from samebit.workers.worker import Worker
+
+
+class SingleExecutor:
+    def __init__(self, config: WorkerConfig) -> None:
+        self._worker = Worker(config)
+        self.infos = [self._worker.info]
+
+    def submit(self, step: Step) -> None:
+        self._worker.submit(step)
+
+    def collect(self) -> StepResult:
+        return self._worker.collect()
+
+    def update_weights(self, folder: str) -> dict[str, str]:
+        return self._worker.update_weights(folder)
+
+    def close(self) -> None:
+        self._worker.close()
