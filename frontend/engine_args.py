@@ -1,0 +1,210 @@
+"""An engine's arguments: as keywords, as flags, and as the core's configuration."""
+
+import argparse
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any, Self, get_args
+
+from samebit.engine_core.protocol import CoreConfig, Speculation
+from samebit.executor.interface import ExecutorKind
+from samebit.frontend import values
+from samebit.frontend.limits import Limits
+from samebit.workers.protocol import LogprobsMode, WorkerConfig
+
+_DTYPES = ("auto", "bfloat16", "float16", "float32", "half", "float")
+_DTYPE_ALIASES = {"half": "float16", "float": "float32"}
+_TASKS = ("auto", "generate", "embed", "embedding", "classify", "score")
+_CPU_ISAS = ("portable", "avx2", "avx512", "avx512_bf16")
+_SIZES = (
+    "max_model_len",
+    "max_num_seqs",
+    "max_num_batched_tokens",
+    "block_size",
+    "kv_cache_memory_bytes",
+    "num_gpu_blocks_override",
+    "num_threads",
+)
+
+
+def _argument(default: Any, purpose: str, **flag: Any) -> Any:
+    """`flag` holds what argparse needs besides the default and the help."""
+    return field(default=default, metadata={"help": purpose, **flag})
+
+
+@dataclass
+class EngineArgs:
+    """None leaves a choice to the engine, which knows the model and the machine."""
+
+    model: str
+    tokenizer: str | None = _argument(None, "a hub name or folder, if not the model's")
+    revision: str | None = _argument(None, "the model's branch, tag or commit on the hub")
+    download_dir: str | None = _argument(None, "where hub files are cached")
+    skip_tokenizer_init: bool = _argument(False, "take and return token ids only")
+    trust_remote_code: bool = _argument(False, "let a tokenizer run its repository's code")
+    load_format: str = _argument(
+        "auto", "dummy: seeded random weights", choices=("auto", "safetensors", "dummy")
+    )
+    dtype: str = _argument("auto", "of weights and the KV cache", choices=_DTYPES)
+    device: str = _argument(
+        "auto",
+        "interpreter: the GPU kernels, run slowly on the CPU",
+        choices=("auto", "cpu", "cuda", "interpreter"),
+    )
+    seed: int | None = _argument(None, "derive the seeds of unseeded requests from this", type=int)
+    tensor_parallel_size: int = _argument(1, "ranks that share the model", type=int)
+    distributed_executor_backend: str | None = _argument(
+        None, "where ranks run", choices=("mp", "ray")
+    )
+    num_threads: int | None = _argument(None, "CPU threads for each rank", type=int)
+    max_model_len: int | None = _argument(None, "tokens in a prompt and its output", type=int)
+    max_num_seqs: int | None = _argument(None, "sequences in one step", type=int)
+    max_num_batched_tokens: int | None = _argument(None, "tokens in one step", type=int)
+    enable_prefix_caching: bool = _argument(True, "reuse the KV blocks of shared prefixes")
+    block_size: int | None = _argument(None, "tokens in a KV block", type=int)
+    kv_cache_memory_bytes: int | None = _argument(None, "the KV pool's size", type=int)
+    num_gpu_blocks_override: int | None = _argument(None, "KV blocks, on any device", type=int)
+    gpu_memory_utilization: float = _argument(0.9, "the share of a GPU to use", type=float)
+    enforce_eager: bool = _argument(False, "use no CUDA graphs")
+    speculative_config: dict[str, Any] | None = _argument(
+        None, 'JSON, such as {"method": "ngram", "num_speculative_tokens": 8}', type=json.loads
+    )
+    generation_config: str = _argument(
+        "auto", "sampling defaults: auto (the model's), vllm (neutral ones) or a folder"
+    )
+    logprobs_mode: LogprobsMode = _argument(
+        "raw_logprobs", "for requests that name none", choices=get_args(LogprobsMode)
+    )
+    max_logprobs: int = _argument(-1, "best tokens for each position; -1: any number", type=int)
+    stall_timeout: float = _argument(30.0, "seconds until a silent process is lost", type=float)
+    runner: str = _argument(
+        "auto", "refuse a model that cannot do this", choices=("auto", "generate", "pooling")
+    )
+    task: str | None = _argument(None, "refuse a model that cannot do this", choices=_TASKS)
+    disable_log_requests: bool = _argument(True, "prompts are never logged, whatever this says")
+    disable_log_stats: bool = _argument(False, "keep the server from logging its throughput")
+    limits: Limits = field(default_factory=Limits)
+
+    def __post_init__(self) -> None:
+        for name in ("model", "tokenizer", "download_dir", "generation_config"):
+            if isinstance(path := getattr(self, name), os.PathLike):
+                setattr(self, name, os.fspath(path))
+        values.text("model", self.model)
+        self.dtype = str(self.dtype).removeprefix("torch.")
+        if isinstance(self.limits, Mapping):
+            self.limits = Limits(**self.limits)
+        for argument in fields(self):
+            value = getattr(self, argument.name)
+            if isinstance(argument.default, bool):
+                values.flag(argument.name, value)
+            elif "choices" in argument.metadata and value is not argument.default:
+                values.one_of(argument.name, value, argument.metadata["choices"])
+        self._check_numbers()
+        _parse_speculation(self.speculative_config)
+
+    def _check_numbers(self) -> None:
+        for name in _SIZES:
+            if getattr(self, name) is not None:
+                setattr(self, name, values.integer(name, getattr(self, name), 1, 2**62))
+        if self.seed is not None:
+            self.seed = values.integer("seed", self.seed, -(2**63), 2**64 - 1)
+        self.tensor_parallel_size = values.integer(
+            "tensor_parallel_size", self.tensor_parallel_size, 1, 1024
+        )
+        self.max_logprobs = values.integer("max_logprobs", self.max_logprobs, -1)
+        self.gpu_memory_utilization = values.number(
+            "gpu_memory_utilization", self.gpu_memory_utilization, 0, 1, above=True
+        )
+        self.stall_timeout = values.number("stall_timeout", self.stall_timeout, 0, 1e6, above=True)
+
+    @staticmethod
+    def add_cli_args(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
+        """Add a flag for every argument but `model`, which each command takes in its own way."""
+        for title, holder in (("engine", EngineArgs), ("limits", Limits)):
+            group = parser.add_argument_group(title)
+            for argument in fields(holder):
+                if not argument.metadata:
+                    continue
+                flag = dict(argument.metadata, default=argument.default)
+                if isinstance(argument.default, bool):
+                    flag["action"] = argparse.BooleanOptionalAction
+                elif argument.default is not None:
+                    flag["help"] += " (default: %(default)s)"
+                if holder is Limits or flag.get("type") is int:
+                    flag |= {"type": int, "metavar": "N"}
+                short = ["-tp"] if argument.name == "tensor_parallel_size" else []
+                group.add_argument("--" + argument.name.replace("_", "-"), *short, **flag)
+        return parser
+
+    @classmethod
+    def from_cli_args(cls, args: argparse.Namespace) -> Self:
+        def given(holder: Any) -> dict[str, Any]:
+            return {f.name: getattr(args, f.name) for f in fields(holder) if hasattr(args, f.name)}
+
+        return cls(**given(cls), limits=Limits(**given(Limits)))
+
+    def core_config(self, folder: str, commit: str | None, *, multiprocess: bool) -> CoreConfig:
+        """`folder` holds the model, and `commit` is its version if it came from the hub."""
+        checked: dict[str, Any] = {
+            "load_format": "dummy" if self.load_format == "dummy" else "auto",
+            "dtype": _DTYPE_ALIASES.get(self.dtype, self.dtype),
+            "device": self.device,
+        }
+        checked |= {} if self.block_size is None else {"block_size": self.block_size}
+        worker = WorkerConfig(
+            model=folder,
+            hub_name=self.model if commit else None,
+            revision=commit,
+            tensor_parallel_size=self.tensor_parallel_size,
+            max_model_len=self.max_model_len,
+            max_num_seqs=self.max_num_seqs,
+            max_num_batched_tokens=self.max_num_batched_tokens,
+            kv_cache_memory_bytes=self.kv_cache_memory_bytes,
+            num_blocks=self.num_gpu_blocks_override,
+            gpu_memory_utilization=self.gpu_memory_utilization,
+            enforce_eager=self.enforce_eager,
+            num_threads=self.num_threads,
+            cpu_isa=_read_environment("SAMEBIT_CPU_ISA", _CPU_ISAS),
+            **checked,
+        )
+        local: ExecutorKind = "mp" if multiprocess else "threads"
+        return CoreConfig(
+            worker=worker,
+            executor="ray" if self.distributed_executor_backend == "ray" else local,
+            enable_prefix_caching=self.enable_prefix_caching,
+            speculation=_parse_speculation(self.speculative_config),
+            stall_timeout=self.stall_timeout,
+        )
+
+
+@dataclass
+class AsyncEngineArgs(EngineArgs):
+    """The same arguments, under the name that vLLM gives them for `AsyncLLM`."""
+
+
+def multiprocessing_is_on() -> bool:
+    return _read_environment("ENGINE_MULTIPROCESSING", ("0", "1")) != "0"
+
+
+def _read_environment(name: str, options: tuple[str, ...]) -> str | None:
+    value = os.environ.get(name)
+    return values.one_of(name, value, options) if value else None
+
+
+def _parse_speculation(config: object) -> Speculation | None:
+    if config is None:
+        return None
+    if not isinstance(config, Mapping):
+        raise values.refuse("speculative_config", "a dict", config)
+    known = ("method", "num_speculative_tokens", "prompt_lookup_min", "prompt_lookup_max")
+    for key in config:
+        values.one_of("a key of speculative_config", key, known)
+    values.one_of("speculative_config's method", config.get("method"), ("ngram",))
+    drafts, shortest, longest = (
+        None if config.get(key) is None else values.integer(key, config[key], 1, 64)
+        for key in known[1:]
+    )
+    longest = longest or max(4, shortest or 0)
+    shortest = values.integer("prompt_lookup_min", shortest or min(2, longest), 1, longest)
+    return Speculation(max_draft_tokens=drafts or 8, min_ngram=shortest, max_ngram=longest)

@@ -1,0 +1,35 @@
+"""What can go wrong with a request, and with the engine."""
+
+from typing import Any
+
+
+class RequestError(ValueError):
+    """A request was refused before any work started.
+
+    `field` names the parameter at fault, and `index` the request's place in a list.
+    """
+
+    def __init__(self, message: str, field: str | None = None, index: int | None = None) -> None:
+        super().__init__(message)
+        self.field = field
+        self.index = index
+
+
+class RequestFailedError(RuntimeError):
+    """One request failed after it had started. The engine and the other requests go on.
+
+    A call on a list lets the others finish first, and keeps their results in `outputs`, with None
+    for each request that failed.
+    """
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message)
+        self.outputs: list[Any] = []
+
+
+class QueueFullError(RuntimeError):
+    """Too many requests are waiting. The same request may succeed later."""
+
+
+class EngineDeadError(RuntimeError):
+    """The engine is shut down, or was lost and cannot be started again."""

@@ -1,0 +1,28 @@
+"""How much one request, and all requests together, may ask of an engine."""
+
+from dataclasses import dataclass, field, fields
+
+
+def _limit(default: int, counts: str) -> int:
+    return field(default=default, metadata={"help": counts})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Limits:
+    """Past a limit, a request is refused before the costly work. Each one is also a flag."""
+
+    max_body_bytes: int = _limit(64 * 2**20, "bytes in an HTTP body or a line of a batch file")
+    max_json_depth: int = _limit(64, "levels of nesting in an HTTP body or a line of a batch file")
+    max_prompts_per_request: int = _limit(4096, "prompts in one HTTP request")
+    max_prompt_chars: int = _limit(4 * 2**20, "characters in one prompt")
+    max_n: int = _limit(1024, "choices for one prompt")
+    max_stop_strings: int = _limit(256, "stop strings in one request")
+    max_stop_chars: int = _limit(1024, "characters in one stop string")
+    max_array_bytes: int = _limit(2**30, "bytes of logits, states and logprobs for one prompt")
+    max_waiting_requests: int = _limit(16384, "sequences that wait, beyond max_num_seqs")
+
+    def __post_init__(self) -> None:
+        for limit in fields(self):
+            value = getattr(self, limit.name)
+            if type(value) is not int or value < 0:
+                raise ValueError(f"{limit.name} must be an integer of at least 0, not {value!r}")

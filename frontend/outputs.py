@@ -1,0 +1,179 @@
+"""What an engine returns: plain, mutable objects."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from samebit.frontend.params import SamplingParams
+from samebit.workers.protocol import PoolingTask
+
+if TYPE_CHECKING:
+    import torch
+
+    from samebit.kernels.dtypes import HostArray
+
+
+def to_tensor(array: HostArray) -> torch.Tensor:
+    """Shares the array's memory. A program that asks for no tensor never pays for this import."""
+    import torch
+
+    return torch.from_numpy(array)
+
+
+@dataclass(slots=True)
+class Logprob:
+    logprob: float
+    rank: int | None = None  # 1 for the best token
+    # The text that the token adds in this place. A character goes to the token that completes it.
+    decoded_token: str | None = None
+
+
+@dataclass(slots=True)
+class RequestMetrics:
+    """Readings of `time.monotonic()`."""
+
+    arrival_time: float
+    first_token_time: float | None = None
+    last_token_time: float | None = None
+
+
+@dataclass
+class CompletionOutput:
+    """One choice."""
+
+    index: int
+    text: str
+    token_ids: list[int]
+    cumulative_logprob: float | None = None
+    logprobs: list[dict[int, Logprob]] | None = None  # the chosen token is each dict's first key
+    finish_reason: str | None = None  # "stop", "length" or "abort"
+    stop_reason: int | str | None = None  # the stop string or stop token; None for an EOS
+    logits: torch.Tensor | None = None  # [tokens, vocab]; row j chose token j
+    hidden_states: torch.Tensor | None = None  # [tokens, hidden], after the final norm
+
+    def finished(self) -> bool:
+        return self.finish_reason is not None
+
+
+@dataclass(kw_only=True)
+class RequestOutput:
+    """A prompt's choices, and all that it takes to get them again."""
+
+    request_id: str
+    prompt: str | None
+    prompt_token_ids: list[int]
+    prompt_logprobs: list[dict[int, Logprob] | None] | None = None
+    outputs: list[CompletionOutput]
+    finished: bool
+    num_cached_tokens: int = 0
+    seed: int
+    fingerprint: str
+    sampling_params: SamplingParams  # as used: with the seed, max_tokens and logprobs_mode settled
+    prompt_logits: torch.Tensor | None = None  # [prompt, vocab]; row i follows token i
+    prompt_hidden_states: torch.Tensor | None = None  # [prompt, hidden]
+    metrics: RequestMetrics | None = field(default=None, compare=False)
+
+
+@dataclass(eq=False)
+class PoolingOutput:
+    """One array, under the name that suits its task."""
+
+    task: PoolingTask
+    array: HostArray  # float32 [width], or [tokens, width] for a per-token task
+    logits_array: HostArray | None = None  # a classifier's output before its activation
+    labels: tuple[str, ...] = field(default=(), repr=False)
+
+    @cached_property
+    def data(self) -> torch.Tensor:
+        return to_tensor(self.array)
+
+    @cached_property
+    def embedding(self) -> list[float]:
+        return self._floats("embedding", "embed")
+
+    @cached_property
+    def probs(self) -> list[float]:
+        return self._floats("probs", "classify")
+
+    @cached_property
+    def logits(self) -> torch.Tensor | None:
+        return None if self.logits_array is None else to_tensor(self.logits_array)
+
+    @cached_property
+    def label(self) -> str:
+        self._require("label", "classify")
+        # An activation can round two different logits to one probability.
+        best = int((self.array if self.logits_array is None else self.logits_array).argmax())
+        return self.labels[best] if self.labels else f"LABEL_{best}"
+
+    @cached_property
+    def score(self) -> float:
+        if self.array.shape != (1,):
+            raise AttributeError(f"an output of shape {self.array.shape} has no score; use data")
+        return float(self.array[0])
+
+    @property
+    def num_classes(self) -> int:
+        return len(self.probs)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, PoolingOutput) and self._bits() == other._bits()
+
+    def _bits(self) -> tuple[object, ...]:
+        return self.task, self.array.shape, self.array.tobytes()
+
+    def _floats(self, name: str, task: PoolingTask) -> list[float]:
+        self._require(name, task)
+        floats: list[float] = self.array.tolist()
+        return floats
+
+    def _require(self, name: str, task: PoolingTask) -> None:
+        if self.task != task:
+            raise AttributeError(f"the output of task {self.task!r} has no {name}; use data")
+
+
+@dataclass(kw_only=True)
+class PoolingRequestOutput:
+    request_id: str
+    outputs: PoolingOutput
+    prompt_token_ids: list[int]
+    fingerprint: str
+    num_cached_tokens: int = 0
+    finished: bool = True
+    metrics: RequestMetrics | None = field(default=None, compare=False)
+
+
+@dataclass(kw_only=True)
+class LoglikelihoodOutput:
+    """How likely a continuation is after its context."""
+
+    logprob: float  # `token_logprobs`, summed in order
+    token_logprobs: list[float]
+    is_greedy: bool  # greedy decoding would have written this very continuation
+    token_ids: list[int]  # the continuation's
+    context_token_ids: list[int]
+    num_cached_tokens: int
+    fingerprint: str
+
+
+@dataclass(kw_only=True)
+class EngineStats:
+    """The first four are levels. Counts run from the engine's start, through any restart."""
+
+    running: int
+    waiting: int
+    kv_blocks_free: int
+    kv_blocks_total: int
+    steps: int
+    preemptions: int
+    prefix_query_tokens: int
+    prefix_hit_tokens: int
+    draft_tokens: int
+    draft_tokens_accepted: int
+    prompt_tokens: int
+    generation_tokens: int
+    restarts: int
+    cpu_isa: str | None
+    weight_bytes: list[int]  # one for each rank

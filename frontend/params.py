@@ -1,0 +1,187 @@
+"""What a request asks for. Whatever needs no model is checked here, on construction."""
+
+import copy
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from enum import Enum
+from typing import Any, Self, get_args
+
+from samebit.frontend import values
+from samebit.frontend.errors import RequestError
+from samebit.workers.protocol import LogprobsMode, PoolingTask
+
+# Workers compute in float32. Within these bounds no setting overflows a logit.
+_LARGEST = 1e9
+_SMALLEST_REPETITION_PENALTY = 1e-9
+
+
+class RequestOutputKind(Enum):
+    CUMULATIVE = 0  # each output holds everything so far
+    DELTA = 1  # each output holds what is new
+    FINAL_ONLY = 2  # one output, when every choice has finished
+
+
+@dataclass
+class StructuredOutputsParams:
+    """Exactly one constraint on the output's text."""
+
+    json: str | dict[str, Any] | None = None  # a JSON schema
+    regex: str | None = None
+    choice: list[str] | None = None
+    grammar: str | None = None
+    json_object: bool | None = None  # any JSON object
+
+    def __post_init__(self) -> None:
+        given = [
+            key for key, value in vars(self).items() if value is not None and value is not False
+        ]
+        if len(given) != 1:
+            raise RequestError(
+                "structured_outputs takes exactly one of json, regex, choice, grammar and "
+                f"json_object, but got {' and '.join(given) or 'none'}",
+                "structured_outputs",
+            )
+
+
+@dataclass(kw_only=True)
+class SamplingParams:
+    """How to choose tokens, when to stop, and what to return."""
+
+    n: int = 1
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0  # 0 or -1: no filter
+    min_p: float = 0.0
+    seed: int | None = None
+    max_tokens: int | None = 16  # None: to the context's end; 0: score the prompt only
+    min_tokens: int = 0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: dict[int, float] | None = None
+    allowed_token_ids: list[int] | None = None
+    structured_outputs: StructuredOutputsParams | None = None
+    stop: str | list[str] | None = None  # a list, once constructed
+    stop_token_ids: list[int] | None = None  # likewise
+    ignore_eos: bool = False
+    include_stop_str_in_output: bool = False
+    detokenize: bool = True
+    skip_special_tokens: bool = True
+    output_kind: RequestOutputKind = RequestOutputKind.CUMULATIVE
+    logprobs: int | None = None  # how many of the best tokens to add; -1: all
+    prompt_logprobs: int | None = None
+    logprob_token_ids: list[int] | None = None
+    logprobs_mode: LogprobsMode | None = None  # None: the engine's
+    return_logits: bool = False
+    return_prompt_logits: bool = False
+    return_hidden_states: bool = False  # of the prompt and of the output
+
+    def __post_init__(self) -> None:
+        self._check_sampling()
+        self._check_stopping()
+        self._check_outputs()
+
+    def clone(self) -> Self:
+        """A copy that shares nothing with this one, checked again."""
+        return replace(self)
+
+    def _check_sampling(self) -> None:
+        self.n = values.integer("n", self.n, 1)
+        self.temperature = values.number("temperature", self.temperature, 0, _LARGEST)
+        self.top_p = values.number("top_p", self.top_p, 0, 1, above=True)
+        self.top_k = values.integer("top_k", self.top_k, -1)
+        self.min_p = values.number("min_p", self.min_p, 0, 1)
+        if self.seed is not None:
+            self.seed = values.integer("seed", self.seed, -(2**63), 2**64 - 1)
+        self.presence_penalty = values.number("presence_penalty", self.presence_penalty, -2, 2)
+        self.frequency_penalty = values.number("frequency_penalty", self.frequency_penalty, -2, 2)
+        self.repetition_penalty = values.number(
+            "repetition_penalty", self.repetition_penalty, _SMALLEST_REPETITION_PENALTY, _LARGEST
+        )
+        if self.logit_bias is not None:
+            self.logit_bias = _checked_bias(self.logit_bias)
+        if self.allowed_token_ids is not None:
+            self.allowed_token_ids = values.token_ids("allowed_token_ids", self.allowed_token_ids)
+            if not self.allowed_token_ids:
+                raise values.refuse("allowed_token_ids", "None or hold at least one id", [])
+        if self.structured_outputs is not None:
+            self.structured_outputs = _copied_constraint(self.structured_outputs)
+
+    def _check_stopping(self) -> None:
+        if self.max_tokens is not None:
+            self.max_tokens = values.integer("max_tokens", self.max_tokens, 0, 2**63 - 1)
+        self.min_tokens = values.integer("min_tokens", self.min_tokens, 0, 2**63 - 1)
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            wanted = f"at most max_tokens, which is {self.max_tokens:,}"
+            raise values.refuse("min_tokens", wanted, self.min_tokens)
+        stop = [] if self.stop is None else [self.stop] if isinstance(self.stop, str) else self.stop
+        stop = values.items("stop", stop, "a string or a list of strings")
+        self.stop = [values.text("stop", string) for string in stop]
+        if "" in self.stop:
+            raise RequestError("stop must not hold an empty string", "stop")
+        if self.stop and not self.detokenize:
+            raise RequestError("stop strings need detokenize=True", "stop")
+        stop_ids = [] if self.stop_token_ids is None else self.stop_token_ids
+        self.stop_token_ids = values.token_ids("stop_token_ids", stop_ids)
+
+    def _check_outputs(self) -> None:
+        if self.logprobs is not None:
+            self.logprobs = values.integer("logprobs", self.logprobs, -1)
+        if self.prompt_logprobs is not None:
+            self.prompt_logprobs = values.integer("prompt_logprobs", self.prompt_logprobs, -1)
+        if self.logprob_token_ids is not None:
+            self.logprob_token_ids = values.token_ids("logprob_token_ids", self.logprob_token_ids)
+        if self.logprobs_mode is not None:
+            values.one_of("logprobs_mode", self.logprobs_mode, get_args(LogprobsMode))
+        if not isinstance(self.output_kind, RequestOutputKind):
+            raise values.refuse("output_kind", "a RequestOutputKind", self.output_kind)
+        for name in _FLAGS:
+            values.flag(name, getattr(self, name))
+
+
+_FLAGS = tuple(name for name, kind in SamplingParams.__annotations__.items() if kind is bool)
+
+
+def _checked_bias(bias: object) -> dict[int, float]:
+    if not isinstance(bias, Mapping):
+        raise values.refuse("logit_bias", "a dict from token ids to numbers", bias)
+    # JSON has only strings for keys.
+    keys = [int(k) if isinstance(k, str) and k.isdecimal() and len(k) < 20 else k for k in bias]
+    amounts = [values.number("logit_bias", value, -_LARGEST, _LARGEST) for value in bias.values()]
+    return dict(zip(values.token_ids("logit_bias", keys), amounts, strict=True))
+
+
+def _copied_constraint(constraint: object) -> StructuredOutputsParams:
+    if not isinstance(constraint, StructuredOutputsParams):
+        raise values.refuse("structured_outputs", "a StructuredOutputsParams", constraint)
+    try:
+        return replace(copy.deepcopy(constraint))
+    except RecursionError:
+        message = "structured_outputs holds a schema that is nested too deeply"
+        raise RequestError(message, "structured_outputs") from None
+
+
+@dataclass(kw_only=True)
+class PoolingParams:
+    """What to make of a prompt's hidden states."""
+
+    task: PoolingTask | None = None  # None: the call's, or else the checkpoint's own
+    use_activation: bool | None = None  # False: raw logits, or embeddings that are not normalised
+    dimensions: int | None = None
+    truncate_prompt_tokens: int | None = None  # -1: the model's limit
+
+    def __post_init__(self) -> None:
+        if self.task is not None:
+            values.one_of("task", self.task, get_args(PoolingTask))
+        if self.use_activation is not None:
+            values.flag("use_activation", self.use_activation)
+        if self.dimensions is not None:
+            self.dimensions = values.integer("dimensions", self.dimensions, 1)
+        if self.truncate_prompt_tokens is not None:
+            self.truncate_prompt_tokens = values.integer(
+                "truncate_prompt_tokens", self.truncate_prompt_tokens, -1
+            )
+
+    def clone(self) -> Self:
+        """A copy, checked again."""
+        return replace(self)
