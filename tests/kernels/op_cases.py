@@ -1,0 +1,46 @@
+"""What every backend must do, as plain functions: `case(backend, size)` raises AssertionError.
+
+Nothing here imports pytest, so the cases also run from a script on a machine with a GPU.
+"""
+
+import hashlib
+
+import numpy as np
+
+from samebit.kernels.dtypes import convert
+from tests.kernels.ops import attention, linear, pooling, rows, sampling
+from tests.kernels.ops.harness import FULL, SMALL, Size
+
+__all__ = ["CASES", "FULL", "SMALL", "Size", "digest"]
+
+CASES = [*rows.CASES, *linear.CASES, *attention.CASES, *sampling.CASES, *pooling.CASES]
+
+
+def digest(case, backend, size=FULL):
+    """Run a case and hash all that it downloads, to compare instruction sets or thread counts."""
+    watched = _Watched(backend)
+    case(watched, size)
+    return watched.hash.hexdigest()[:16]
+
+
+class _Watched:
+    def __init__(self, backend):
+        self._backend = backend
+        self.hash = hashlib.sha256()
+
+    def __getattr__(self, name):
+        return getattr(self._backend, name)
+
+    def download(self, x):
+        wait = self._backend.download(x)
+
+        def result():
+            values = plain = wait()
+            if values.dtype != np.int32:
+                # No promise is made about a NaN's sign or payload.
+                plain = convert(values, "float32")
+                plain = np.where(np.isnan(plain), np.float32("nan"), plain)
+            self.hash.update(plain.tobytes())
+            return values
+
+        return result
