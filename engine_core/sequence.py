@@ -1,6 +1,6 @@
 """One request's state inside the core, and the rules that end it."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from msgspec.structs import replace
 

@@ -108,10 +108,10 @@ class Draws:
     """One entry per token to choose.
 
     Temperature 0 takes the largest logit, ties to the lowest id, and filters nothing. Otherwise
-    logits are divided by the temperature and filtered by min-p, then top-k, then top-p, in the order
-    (logit descending, id ascending). Top-p keeps the shortest prefix whose integer weights reach that
-    share of the survivors' total. The winner has the largest sum of scaled logit and Gumbel noise,
-    which is a function of (seed, choice, position, token id) alone.
+    logits are divided by the temperature and filtered by min-p, then top-k, then top-p, in the
+    order (logit descending, id ascending). Top-p keeps the shortest prefix whose integer weights
+    reach that share of the survivors' total. The winner has the largest sum of scaled logit and
+    Gumbel noise, which is a function of (seed, choice, position, token id) alone.
     """
 
     rows: HostArray  # int32
@@ -156,7 +156,7 @@ class Backend(Protocol):
         """Copy `x` as it stands at this point of the order. Call the result to wait for it."""
 
     def matrix(self, out_features: int, in_features: int, gated: bool = False) -> Matrix:
-        """Weights in the model dtype. A gated matrix has the gate's rows, then as many more."""
+        """Weights in the model dtype. If gated: `out_features` gate rows, then as many more."""
 
     def write_matrix(self, matrix: Matrix, first_row: int, values: HostArray) -> None:
         """Store model-dtype [n, in_features] in place, so recorded programs see the change."""
@@ -196,7 +196,7 @@ class Backend(Protocol):
         first_id: int = 0,
         accumulate: bool = False,
     ) -> None:
-        """float32 `out[row] (+)= table[ids[row] - first_id]`. Ids outside it leave the row alone."""
+        """float32 `out[row] (+)= table[ids[row] - first_id]`. Other ids leave the row alone."""
 
     def take_part(
         self, out: Buffer, parts: Buffer, ids: Buffer, ids_per_part: int, rows: Rows | None = None
@@ -243,8 +243,8 @@ class Backend(Protocol):
     ) -> None:
         """Norm each query and key head, rotate it, and write keys and values to the cache.
 
-        Queries stay in float32 `qkv`. `rotary` is float32 [positions, head_dim], cosines then sines;
-        element i turns with element i + head_dim / 2. `block_table` is int32 [slots, blocks].
+        Queries stay in float32 `qkv`. `rotary` is float32 [positions, head_dim], cosines then
+        sines; element i turns with i + head_dim / 2. `block_table` is int32 [slots, blocks].
         """
 
     def attention(

@@ -21,7 +21,7 @@ class WorkerConfig(Struct, frozen=True, kw_only=True):
     weight_updates: tuple[str, ...] = ()  # folders of safetensors laid over the model, in order
     load_format: Literal["auto", "dummy"] = "auto"
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
-    device: Literal["auto", "cpu", "cuda", "interpreter"] = "auto"  # the last is Triton's, for tests
+    device: Literal["auto", "cpu", "cuda", "interpreter"] = "auto"  # Triton's, for tests
     tensor_parallel_size: int = 1
     max_model_len: int | None = None
     max_num_seqs: int | None = None

@@ -1,0 +1,47 @@
+import ast
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+LAYERS = ["frontend", "engine_core", "executor", "workers", "kernels"]
+
+
+def imports_of(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert not node.level, f"{path} has a relative import"
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def run_python(code):
+    return subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True).strip()
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+def test_imports_run_one_way_and_only_through_the_package_name(layer):
+    forbidden = {*LAYERS, *(f"samebit.{above}" for above in LAYERS[: LAYERS.index(layer)])}
+    paths = list((ROOT / layer).rglob("*.py"))
+    assert paths
+    assert not [
+        (path.name, name)
+        for path in paths
+        for name in imports_of(path)
+        if {name.split(".")[0], ".".join(name.split(".")[:2])} & forbidden
+    ]
+
+
+def test_the_core_imports_no_torch():
+    assert (
+        run_python("import sys, samebit.engine_core.main; print('torch' in sys.modules)") == "False"
+    )
+
+
+def test_the_kernels_folder_does_not_shadow_the_package_that_transformers_uses():
+    assert not (ROOT / "kernels" / "__init__.py").exists()
+    code = "from transformers import LlamaForCausalLM as model; print(model.__name__)"
+    assert run_python(code) == "LlamaForCausalLM"
