@@ -10,16 +10,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from samebit.engine_core.protocol import SetVocabulary
+from samebit.frontend.errors import RequestError
+from samebit.frontend.params import StructuredOutputsParams
 
 if TYPE_CHECKING:
     from llguidance import LLTokenizer
-
-    from samebit.frontend.sampling_params import StructuredOutputsParams
+    from tokenizers import Tokenizer
 
 MAX_GRAMMAR_CHARS = 500_000
 MAX_COMPILE_SECONDS = 20
 _CACHED_GRAMMARS = 64
-_KINDS = ("json", "json_object", "regex", "choice", "grammar")
 
 # Between two JSON tokens: a space, or one line break and its indent. Left unbounded, whitespace is
 # all that a small model writes once the grammar has refused the word it wanted.
@@ -47,8 +47,10 @@ threading.Thread(target=LLMatcher.validate_grammar, args=[sys.stdin.buffer.read(
 class Grammars:
     """Compiles for one model. Safe on any thread, and llguidance releases the GIL as it works."""
 
-    def __init__(self, tokenizer: Any, vocab_size: int, eos_token_ids: Iterable[int]) -> None:
-        self._tokenizer = getattr(tokenizer, "backend_tokenizer", tokenizer)
+    def __init__(
+        self, tokenizer: "Tokenizer", vocab_size: int, eos_token_ids: Iterable[int]
+    ) -> None:
+        self._tokenizer = tokenizer
         self._vocab_size = vocab_size
         self._eos_token_ids = list(eos_token_ids)
         self._compile_cached = functools.lru_cache(_CACHED_GRAMMARS)(self._compile)
@@ -56,30 +58,31 @@ class Grammars:
     def vocabulary(self) -> SetVocabulary:
         return SetVocabulary(self._tokenizer.to_str(), self._eos_token_ids)
 
-    def compile(self, params: "StructuredOutputsParams") -> str:
-        """Raises a ValueError that names the field for whatever the engine could not enforce."""
-        kinds = [kind for kind in _KINDS if _is_given(kind, getattr(params, kind))]
-        if len(kinds) != 1:
-            raise ValueError(f"structured_outputs needs exactly one of {', '.join(_KINDS)}")
-        if not self._eos_token_ids:
-            raise ValueError("structured_outputs needs a model with an end-of-sequence token")
-        [kind] = kinds
+    def compile(self, params: StructuredOutputsParams) -> str:
+        """Refuses whatever the engine could not enforce."""
+        [(kind, value)] = (
+            (name, given)
+            for name, given in vars(params).items()
+            if given is not None and given is not False
+        )
         try:
-            source = _source_text(kind, getattr(params, kind))
+            if not self._eos_token_ids:
+                raise ValueError("the model has no end-of-sequence token")
+            source = _source_text(kind, value)
             if len(source) > MAX_GRAMMAR_CHARS:
                 raise ValueError(
                     f"it has {len(source):,} characters, and the limit is {MAX_GRAMMAR_CHARS:,}"
                 )
-            return self._compile_cached(kind, source, _whitespace(params))
-        except RecursionError:
-            raise ValueError(f"structured_outputs.{kind} is nested too deeply") from None
-        except (TypeError, ValueError) as error:
-            raise ValueError(f"structured_outputs.{kind} cannot be used: {error}") from None
+            return self._compile_cached(kind, source)
+        except (TypeError, ValueError, RecursionError) as error:
+            cause = "it is nested too deeply" if isinstance(error, RecursionError) else error
+            message = f"structured_outputs.{kind} cannot be used: {cause}"
+            raise RequestError(message, "structured_outputs") from None
 
-    def _compile(self, kind: str, source: str, whitespace: str | None) -> str:
+    def _compile(self, kind: str, source: str) -> str:
         from llguidance import LLMatcher
 
-        grammar = _translate(kind, source, whitespace)
+        grammar = _translate(kind, source)
         if _count_parts(kind, source) > _SAFE_PARTS:
             _try_in_child(grammar)
         # A warning means that some constraint would be ignored, so it counts as an error.
@@ -108,16 +111,6 @@ def schema_of(value: Any) -> Any:
     return value.model_json_schema() if hasattr(value, "model_json_schema") else value
 
 
-def _is_given(kind: str, value: object) -> bool:
-    return bool(value) if kind == "json_object" else value is not None
-
-
-def _whitespace(params: "StructuredOutputsParams") -> str | None:
-    if params.disable_any_whitespace:
-        return None
-    return params.whitespace_pattern or _WHITESPACE
-
-
 def _source_text(kind: str, value: Any) -> str:
     if kind == "json_object":
         return '{"type": "object"}'
@@ -134,7 +127,7 @@ def _source_text(kind: str, value: Any) -> str:
     return value
 
 
-def _translate(kind: str, source: str, whitespace: str | None) -> str:
+def _translate(kind: str, source: str) -> str:
     from llguidance import LLMatcher
 
     if kind == "regex":
@@ -149,9 +142,7 @@ def _translate(kind: str, source: str, whitespace: str | None) -> str:
         raise ValueError("a schema must be a JSON object")
     if "x-guidance" in schema:
         raise ValueError("x-guidance is not supported, as it can turn constraints off")
-    options = (
-        {"whitespace_flexible": False} if whitespace is None else {"whitespace_pattern": whitespace}
-    )
+    options = {"whitespace_pattern": _WHITESPACE}
     return json.dumps({"grammars": [{"json_schema": schema | {"x-guidance": options}}]})
 
 

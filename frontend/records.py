@@ -1,0 +1,262 @@
+"""Saves results as JSONL, one record a line, and loads them again with the same bits.
+
+The structs here are the format. They stand apart from the public result types, so that those can
+grow while every file ever saved still opens.
+"""
+
+import base64
+import math
+import os
+import uuid
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict, fields
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+import msgspec
+import numpy as np
+from msgspec import Meta, Struct
+
+from samebit.frontend.grammar import schema_of
+from samebit.frontend.lines import read_lines
+from samebit.frontend.outputs import CompletionOutput, Logprob, RequestOutput, to_tensor
+from samebit.frontend.params import RequestOutputKind, SamplingParams, StructuredOutputsParams
+
+if TYPE_CHECKING:
+    import torch
+
+FORMAT_VERSION = 1
+_VERSION_KEY = "samebit_record"
+
+_Float = float | Literal["-inf", "inf", "nan"]  # JSON has no numbers for these three
+_Position = list[tuple[int, _Float, int | None, str | None]]  # id, logprob, rank, decoded token
+
+
+class _Array(Struct):
+    dtype: Literal["float32"]
+    shape: list[Annotated[int, Meta(ge=0)]]
+    data: bytes  # little-endian, in row order; base64 in JSON
+
+
+class _Choice(Struct, kw_only=True, omit_defaults=True):
+    index: int
+    text: str
+    token_ids: list[int]
+    finish_reason: str | None
+    stop_reason: int | str | None = None
+    cumulative_logprob: _Float | None = None
+    logprobs: list[_Position] | None = None
+    logits: _Array | None = None
+    hidden_states: _Array | None = None
+
+
+class _Record(Struct, kw_only=True, omit_defaults=True):
+    request_id: str
+    fingerprint: str
+    seed: int
+    prompt: str | None
+    prompt_token_ids: list[int]
+    sampling_params: dict[str, Any]  # every field, so that no later default can alter a record
+    finished: bool
+    num_cached_tokens: int = 0
+    outputs: list[_Choice]
+    prompt_logprobs: list[_Position | None] | None = None
+    prompt_logits: _Array | None = None
+    prompt_hidden_states: _Array | None = None
+
+
+def save_outputs(
+    outputs: RequestOutput | Iterable[RequestOutput], path: str | os.PathLike[str]
+) -> None:
+    """Writes the results of `generate` or `chat`. After an error, an older file is still whole."""
+    outputs = [outputs] if isinstance(outputs, RequestOutput) else outputs
+    lines = (msgspec.json.encode(to_record(output)) + b"\n" for output in outputs)
+    if os.path.exists(path) and not os.path.isfile(path):  # a pipe or a device cannot be replaced
+        with open(path, "wb") as file:
+            file.writelines(lines)
+        return
+    target = Path(path).resolve()
+    partial = target.with_name(f".samebit-{uuid.uuid4().hex}")
+    try:
+        with partial.open("xb") as file:
+            if target.exists():
+                partial.chmod(target.stat().st_mode)
+            file.writelines(lines)
+        partial.replace(target)
+    except OSError as error:
+        if error.filename == str(partial):
+            error.filename = os.fspath(path)
+        raise
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def load_outputs(path: str | os.PathLike[str]) -> list[RequestOutput]:
+    """Reads what `save_outputs` wrote. A bad line is a ValueError that gives its number."""
+    outputs = []
+    for number, output in read_records(path):
+        if isinstance(output, ValueError):
+            raise ValueError(f"{path}, line {number}: {output}")
+        outputs.append(output)
+    return outputs
+
+
+def read_records(path: str | os.PathLike[str]) -> Iterator[tuple[int, RequestOutput | ValueError]]:
+    """Each line's number, with its result or with the reason that it has none."""
+    for line in read_lines(path):
+        try:
+            if line.error:
+                raise ValueError(line.error)
+            yield line.number, from_record(msgspec.json.decode(line.text))
+        except (msgspec.DecodeError, RecursionError) as error:
+            yield line.number, ValueError(f"a line must be one whole JSON object ({error})")
+        except ValueError as error:
+            yield line.number, error
+
+
+def to_record(output: RequestOutput) -> dict[str, Any]:
+    """Plain data that any strict JSON writer takes."""
+    if not isinstance(output, RequestOutput):
+        raise ValueError(f"only a RequestOutput can be saved, not a {type(output).__name__}")
+    record = _Record(
+        request_id=output.request_id,
+        fingerprint=output.fingerprint,
+        seed=output.seed,
+        prompt=output.prompt,
+        prompt_token_ids=output.prompt_token_ids,
+        sampling_params=_pack_params(output.sampling_params),
+        finished=output.finished,
+        num_cached_tokens=output.num_cached_tokens,
+        outputs=[_pack_choice(choice) for choice in output.outputs],
+        prompt_logprobs=_pack_logprobs(output.prompt_logprobs),
+        prompt_logits=_pack_array(output.prompt_logits),
+        prompt_hidden_states=_pack_array(output.prompt_hidden_states),
+    )
+    return {_VERSION_KEY: FORMAT_VERSION, **msgspec.to_builtins(record, str_keys=True)}
+
+
+def from_record(data: object) -> RequestOutput:
+    """Keys that the format lacks, such as a reward that a user has added, are passed over."""
+    if not isinstance(data, dict) or _VERSION_KEY not in data:
+        is_batch = isinstance(data, dict) and "custom_id" in data
+        hint = "; verify a batch with -i INPUT -o OUTPUT" if is_batch else ""
+        raise ValueError(f'this is not a saved result, as it has no "{_VERSION_KEY}" key{hint}')
+    if data[_VERSION_KEY] != FORMAT_VERSION:
+        raise ValueError(
+            f"the record has format version {data[_VERSION_KEY]!r:.20}, and this release reads "
+            f"version {FORMAT_VERSION}; upgrade Samebit"
+        )
+    try:
+        record = msgspec.convert(data, _Record)
+    except msgspec.ValidationError as error:
+        raise ValueError(f"the record is malformed: {error}") from None
+    return RequestOutput(
+        request_id=record.request_id,
+        fingerprint=record.fingerprint,
+        seed=record.seed,
+        prompt=record.prompt,
+        prompt_token_ids=record.prompt_token_ids,
+        sampling_params=_unpack_params(record.sampling_params),
+        finished=record.finished,
+        num_cached_tokens=record.num_cached_tokens,
+        outputs=[_unpack_choice(choice) for choice in record.outputs],
+        prompt_logprobs=_unpack_logprobs(record.prompt_logprobs),
+        prompt_logits=_unpack_array(record.prompt_logits),
+        prompt_hidden_states=_unpack_array(record.prompt_hidden_states),
+    )
+
+
+def encode_array(array: Any) -> dict[str, Any]:
+    """A tensor or a NumPy array, as arrays travel in records and over HTTP."""
+    values = np.asarray(array, "<f4")
+    data = base64.b64encode(values.tobytes()).decode()
+    return {"dtype": "float32", "shape": list(values.shape), "data": data}
+
+
+def _pack_array(array: "torch.Tensor | None") -> Any:
+    return None if array is None else encode_array(array)
+
+
+def _unpack_array(array: _Array | None) -> "torch.Tensor | None":
+    if array is None:
+        return None
+    if len(array.data) != 4 * math.prod(array.shape):
+        raise ValueError(f"an array of shape {array.shape} cannot have {len(array.data):,} bytes")
+    return to_tensor(np.frombuffer(array.data, "<f4").astype(np.float32).reshape(array.shape))
+
+
+def _pack_choice(choice: CompletionOutput) -> _Choice:
+    total = choice.cumulative_logprob
+    return _Choice(
+        index=choice.index,
+        text=choice.text,
+        token_ids=choice.token_ids,
+        finish_reason=choice.finish_reason,
+        stop_reason=choice.stop_reason,
+        cumulative_logprob=None if total is None else _pack_float(total),
+        logprobs=_pack_logprobs(choice.logprobs),
+        logits=_pack_array(choice.logits),
+        hidden_states=_pack_array(choice.hidden_states),
+    )
+
+
+def _unpack_choice(choice: _Choice) -> CompletionOutput:
+    total = choice.cumulative_logprob
+    return CompletionOutput(
+        index=choice.index,
+        text=choice.text,
+        token_ids=choice.token_ids,
+        finish_reason=choice.finish_reason,
+        stop_reason=choice.stop_reason,
+        cumulative_logprob=None if total is None else float(total),
+        logprobs=_unpack_logprobs(choice.logprobs),
+        logits=_unpack_array(choice.logits),
+        hidden_states=_unpack_array(choice.hidden_states),
+    )
+
+
+def _pack_float(value: float) -> Any:
+    return value if math.isfinite(value) else str(value)
+
+
+def _pack_logprobs(positions: Iterable[dict[int, Logprob] | None] | None) -> Any:
+    """Lists, as tools that rewrite JSON may sort an object's keys."""
+
+    def pack(position: dict[int, Logprob]) -> list[list[Any]]:
+        return [
+            [token, _pack_float(entry.logprob), entry.rank, entry.decoded_token]
+            for token, entry in position.items()
+        ]
+
+    return None if positions is None else [None if p is None else pack(p) for p in positions]
+
+
+def _unpack_logprobs(positions: Iterable[_Position | None] | None) -> Any:
+    def unpack(position: _Position) -> dict[int, Logprob]:
+        entries = {token: Logprob(float(value), *rest) for token, value, *rest in position}
+        if len(entries) != len(position):
+            raise ValueError("the record is malformed: one position scores a token twice")
+        return entries
+
+    return None if positions is None else [None if p is None else unpack(p) for p in positions]
+
+
+def _pack_params(params: SamplingParams) -> dict[str, Any]:
+    packed = asdict(params) | {"output_kind": params.output_kind.name}
+    if constraint := packed["structured_outputs"]:
+        constraint["json"] = schema_of(constraint["json"])
+    return packed
+
+
+def _unpack_params(packed: dict[str, Any]) -> SamplingParams:
+    if unknown := packed.keys() - {field.name for field in fields(SamplingParams)}:
+        raise ValueError(f"sampling_params has {min(unknown)!r}, which this release does not know")
+    given = dict(packed)
+    try:
+        if "output_kind" in given:
+            given["output_kind"] = RequestOutputKind[given["output_kind"]]
+        if given.get("structured_outputs") is not None:
+            given["structured_outputs"] = StructuredOutputsParams(**given["structured_outputs"])
+        return SamplingParams(**given)
+    except (KeyError, TypeError) as error:
+        raise ValueError(f"sampling_params is malformed: {error}") from None

@@ -1,0 +1,223 @@
+"""Checks that this model produced a claimed result.
+
+A claim is run again as an ordinary request, with its own tokens as the drafts. So it moves at the
+speed of a prefill, meets the very sampler, stops and detokenizer that made it, and ends at the first
+token that the model would not have chosen. `plan` makes that request, and `judge` compares.
+"""
+
+import reprlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import takewhile
+from typing import Any
+
+import numpy as np
+
+from samebit.frontend import values
+from samebit.frontend.outputs import CompletionOutput, Logprob, RequestOutput
+from samebit.frontend.params import RequestOutputKind, SamplingParams
+
+# Results are plain mutable objects, so a claim can hold anything anywhere.
+_MALFORMED = (AttributeError, LookupError, RuntimeError, TypeError, ValueError)
+_UNFINISHED = (None, "abort")
+
+
+@dataclass
+class Verification:
+    """The verdict on one result. It is true exactly when `ok` is."""
+
+    ok: bool
+    first_mismatch: int | None = None  # an index into the output's tokens, if the fault has one
+    reason: str | None = None
+    choice: int | None = None  # the index of the choice at fault
+    other_fingerprint: bool = False  # another model made it: not confirmed, and not refuted
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+
+@dataclass
+class Replay:
+    prompt_token_ids: list[int]
+    sampling_params: SamplingParams
+    expected_token_ids: list[list[int]]  # by choice
+
+
+def plan(
+    claim: Any, *, fingerprint: str, vocab_size: int, encode: Callable[[str, bool], list[int]]
+) -> Replay | Verification:
+    """The request that tests a claim, or the verdict if none is needed.
+
+    `encode(text, add_special_tokens)` is the engine's tokenizer.
+    """
+    if not isinstance(claim, RequestOutput):
+        return _malformed(f"it is a {type(claim).__name__}, not a RequestOutput")
+    if claim.fingerprint != fingerprint:
+        return _of_another_model(claim, fingerprint)
+    try:
+        prompt = values.token_ids("prompt_token_ids", claim.prompt_token_ids)
+        # A chat template writes its own special tokens, and a plain prompt is given them.
+        if claim.prompt is not None and all(
+            encode(values.text("prompt", claim.prompt), special) != prompt
+            for special in (True, False)
+        ):
+            return Verification(False, reason="the prompt's text does not match its token ids")
+        params = _replay_params(claim)
+        if [choice.index for choice in _choices(claim)] != list(range(params.n)):
+            return _malformed(f"its choices are not the {params.n} that it asked for")
+        claimed = (values.token_ids("token_ids", choice.token_ids) for choice in _choices(claim))
+        expected = [list(takewhile(range(vocab_size).__contains__, ids)) for ids in claimed]
+        return Replay(prompt, params, expected)
+    except _MALFORMED as error:
+        return _malformed(error)
+
+
+def judge(claim: RequestOutput, replayed: RequestOutput | Exception) -> Verification:
+    if isinstance(replayed, Exception):
+        return Verification(False, reason=f"this engine cannot run the request: {replayed}")
+    if claim.fingerprint != replayed.fingerprint:  # the weights were updated since `plan`
+        return _of_another_model(claim, replayed.fingerprint)
+    try:
+        for claimed, true in zip(_choices(claim), _choices(replayed), strict=True):
+            # On a tie `min` keeps the first, so a wrong token is named before its logprob.
+            if faults := list(_token_faults(claimed, true)):
+                position, reason = min(faults, key=lambda fault: fault[0])
+                return Verification(False, position, reason, claimed.index)
+            if fault := _ending_fault(claimed, true, replayed.sampling_params.stop or ()):
+                return Verification(False, None, fault, claimed.index)
+        if fault := _prompt_fault(claim, replayed):
+            return Verification(False, None, fault)
+        if claim.finished and any(choice.finish_reason is None for choice in claim.outputs):
+            return Verification(False, None, "it is marked finished, but has no finish_reason")
+    except _MALFORMED as error:
+        return _malformed(error)
+    if any(choice.finish_reason in _UNFINISHED for choice in claim.outputs):
+        return Verification(True, reason="it is right as far as it goes, but did not finish")
+    return Verification(True)
+
+
+def _malformed(cause: object) -> Verification:
+    return Verification(False, reason=f"the result is malformed: {cause}")
+
+
+def _of_another_model(claim: RequestOutput, fingerprint: str) -> Verification:
+    reason = (
+        f"it has another fingerprint, {claim.fingerprint!r:.80}, and this engine has "
+        f"{fingerprint!r}; verify it with the weights, tokenizer, dtype and device that made it"
+    )
+    return Verification(False, reason=reason, other_fingerprint=True)
+
+
+def _choices(output: RequestOutput) -> list[CompletionOutput]:
+    return sorted(output.outputs, key=lambda choice: choice.index)
+
+
+def _replay_params(claim: RequestOutput) -> SamplingParams:
+    """The claim's own, less the costly outputs that it no longer holds."""
+    params = claim.sampling_params.clone()
+    seed = values.integer("seed", claim.seed, -(2**63), 2**64 - 1)
+    if params.seed is not None and (params.seed - seed) % 2**64:
+        raise ValueError(f"its seed is {seed}, but that of its sampling_params is {params.seed}")
+    has_logits = any(choice.logits is not None for choice in claim.outputs)
+    states = [claim.prompt_hidden_states, *(choice.hidden_states for choice in claim.outputs)]
+    return replace(
+        params,
+        seed=seed,
+        output_kind=RequestOutputKind.FINAL_ONLY,
+        prompt_logprobs=None if claim.prompt_logprobs is None else params.prompt_logprobs,
+        return_logits=params.return_logits and has_logits,
+        return_prompt_logits=params.return_prompt_logits and claim.prompt_logits is not None,
+        return_hidden_states=params.return_hidden_states and any(s is not None for s in states),
+    )
+
+
+def _token_faults(claimed: CompletionOutput, true: CompletionOutput) -> Iterator[tuple[int, str]]:
+    """The first fault of each kind that has a position."""
+    said, chosen = list(claimed.token_ids), true.token_ids
+    shared = min(len(said), len(chosen))
+    model_ended = true.finish_reason != "diverged"
+    if (at := _first_unequal(said[:shared], chosen[:shared])) is not None:
+        yield at, f"token {at} is {said[at]}, but the model chose {chosen[at]}"
+    elif len(said) > shared and model_ended:
+        yield shared, f"it has {len(said)} tokens, but the model ended after {shared}"
+    elif len(said) > shared:
+        yield shared, f"token {shared} is outside the vocabulary"
+    elif claimed.finish_reason not in _UNFINISHED and (len(chosen) > shared or not model_ended):
+        yield shared, f"it ends after {shared} tokens, but the model went on"
+    for name in ("logprobs", "logits", "hidden_states"):
+        rows, true_rows = getattr(claimed, name), getattr(true, name)
+        # A replay always samples one token, which a result aborted before its first does not have.
+        true_rows = () if true_rows is None else true_rows[: len(said)]
+        if rows is not None and (at := _first_wrong_row(name, rows, true_rows)) is not None:
+            yield at, f"the {name} of token {at} are not the model's"
+
+
+def _ending_fault(claimed: CompletionOutput, true: CompletionOutput, stops: Sequence[str]) -> str:
+    """Empty if there is none. The tokens are known to be right."""
+    if claimed.finish_reason in _UNFINISHED:
+        if len(claimed.token_ids) == 0:
+            true = CompletionOutput(true.index, "", [], 0.0, finish_reason="diverged")
+        if true.finish_reason == "diverged":
+            true = replace(true, finish_reason=claimed.finish_reason)
+            if _lacks_only_held_text(claimed.text, true.text, stops):
+                true.text = claimed.text
+    if (at := _first_unequal(claimed.text, true.text)) is not None:
+        return (
+            f"the text differs from character {at}: it has {claimed.text[at : at + 20]!r}, "
+            f"and its tokens give {true.text[at : at + 20]!r}"
+        )
+    names = ["text", "finish_reason", "stop_reason"]
+    names += [] if claimed.cumulative_logprob is None else ["cumulative_logprob"]
+    for name in names:
+        if (said := getattr(claimed, name)) != (right := getattr(true, name)):
+            return f"its {name} is {reprlib.repr(said)}, but the model's is {reprlib.repr(right)}"
+    return ""
+
+
+def _lacks_only_held_text(shown: str, whole: str, stops: Sequence[str]) -> bool:
+    """A stream holds back an incomplete character, and what may be the start of a stop string."""
+    held = whole[len(shown) :].rstrip("\ufffd")
+    return whole.startswith(shown) and any(stop.startswith(held) for stop in ("", *stops))
+
+
+def _prompt_fault(claim: RequestOutput, replayed: RequestOutput) -> str:
+    for name in ("prompt_logprobs", "prompt_logits", "prompt_hidden_states"):
+        rows, true_rows = getattr(claim, name), getattr(replayed, name)
+        true_rows = () if true_rows is None else true_rows
+        if rows is not None and (at := _first_wrong_row(name, rows, true_rows)) is not None:
+            return f"the {name} of prompt token {at} are not the model's"
+    return ""
+
+
+def _first_wrong_row(name: str, rows: Any, true_rows: Any) -> int | None:
+    if name.endswith("logprobs"):
+        return _first_unequal(rows, true_rows, _same_logprobs)
+    return _first_unequal(np.asarray(rows), np.asarray(true_rows), _same_bits)
+
+
+def _first_unequal(
+    first: Any, second: Any, same: Callable[[Any, Any], bool] = lambda a, b: a == b
+) -> int | None:
+    """If one sequence is the start of the other, the shorter one's length."""
+    for index, pair in enumerate(zip(first, second, strict=False)):
+        if not same(*pair):
+            return index
+    return None if len(first) == len(second) else min(len(first), len(second))
+
+
+def _same_bits(row: Any, true_row: Any) -> bool:
+    return bool(
+        (row.dtype, row.shape) == (true_row.dtype, true_row.shape)
+        and row.tobytes() == true_row.tobytes()
+    )
+
+
+def _same_logprobs(said: dict[int, Logprob] | None, true: dict[int, Logprob] | None) -> bool:
+    if said is None or true is None:
+        return said is true
+    return said.keys() == true.keys() and all(
+        entry.logprob == true[token].logprob
+        and entry.rank in (None, true[token].rank)
+        and entry.decoded_token in (None, true[token].decoded_token)
+        for token, entry in said.items()
+    )
