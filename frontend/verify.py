@@ -1,8 +1,8 @@
 """Checks that this model produced a claimed result.
 
 A claim is run again as an ordinary request, with its own tokens as the drafts. So it moves at the
-speed of a prefill, meets the very sampler, stops and detokenizer that made it, and ends at the first
-token that the model would not have chosen. `plan` makes that request, and `judge` compares.
+speed of a prefill, meets the very sampler, stops and detokenizer that made it, and ends at the
+first token that the model would not have chosen. `plan` makes that request, and `judge` compares.
 """
 
 import reprlib

@@ -1,0 +1,32 @@
+"""`samebit generate MODEL PROMPT`"""
+
+import argparse
+import sys
+
+from samebit.frontend.cli import answering
+from samebit.frontend.prompts import ChatPrompt, Prompt
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a hub name or a folder")
+    parser.add_argument("prompt", metavar="PROMPT", help="the text, or - to read standard input")
+    parser.add_argument("--raw", action="store_true", help="use no chat template")
+    parser.add_argument("--save", metavar="FILE", help="write the result for `samebit verify`")
+    answering.add_answer_arguments(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    text = sys.stdin.read().removeprefix("\ufeff") if args.prompt == "-" else args.prompt
+    with answering.start_engine(args) as engine:
+        prompt: Prompt = text
+        if answering.has_chat_template(engine) and not args.raw:
+            question = {"role": "user", "content": text}
+            prompt = ChatPrompt([*answering.opening_messages(args), question])
+        elif args.system is not None:
+            raise ValueError("--system needs a chat template, and this prompt uses none")
+        output = answering.print_answer(engine, prompt, args)
+    if args.save:
+        from samebit.frontend.records import save_outputs
+
+        save_outputs(output, args.save)
+    return 0

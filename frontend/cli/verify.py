@@ -1,0 +1,106 @@
+"""`samebit verify MODEL FILE`, or `samebit verify MODEL -i INPUT -o OUTPUT` for a batch."""
+
+import argparse
+import os
+from collections import Counter
+from collections.abc import AsyncIterator
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+from samebit.frontend.engine_args import EngineArgs
+from samebit.frontend.outputs import RequestOutput
+
+if TYPE_CHECKING:
+    from samebit.frontend.async_llm import AsyncLLM
+    from samebit.frontend.verify import Verification
+
+_LINES_AT_ONCE = 64
+_VERIFIED, _FAILED, _OTHER_MODEL = "verified", "failed", "from another model"
+
+
+class _Entry(NamedTuple):
+    label: str
+    outputs: list[RequestOutput]
+    problem: str | None = None
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "Exits with 0 if every result is verified, and with 1 if any is not."
+    parser.add_argument("model", metavar="MODEL", help="a hub name or a folder")
+    parser.add_argument("file", metavar="FILE", nargs="?", help="results from save_outputs")
+    batch = parser.add_argument_group("the files of a run-batch, in place of FILE")
+    batch.add_argument("-i", "--input-file", metavar="FILE", help="its requests")
+    batch.add_argument("-o", "--output-file", metavar="FILE", help="its results; only read")
+    batch.add_argument("--chat-template", metavar="FILE", help="the one that it was given")
+    EngineArgs.add_cli_args(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    import uvloop
+
+    from samebit.frontend.async_llm import AsyncLLM
+
+    paths = [args.input_file, args.output_file] if args.file is None else [args.file]
+    if None in paths or (args.file and (args.input_file or args.output_file or args.chat_template)):
+        raise ValueError("give either a FILE of saved results, or a batch's -i and -o")
+    for path in paths:
+        os.stat(path)  # a wrong name is reported before the wait for the model
+    with AsyncLLM.from_engine_args(EngineArgs.from_cli_args(args)) as engine:
+        entries = _saved(args.file) if args.file else _batch(engine, args)
+        counts = uvloop.run(_verify_all(engine, entries))
+    if not counts:
+        raise ValueError(f"{paths[-1]} holds no results")
+    faults = [f"{counts[kind]:,} {kind}" for kind in (_FAILED, _OTHER_MODEL) if counts[kind]]
+    print(", ".join([f"{counts[_VERIFIED]:,} of {counts.total():,} {_VERIFIED}", *faults]))
+    return 1 if faults else 0
+
+
+async def _saved(path: str) -> AsyncIterator[_Entry]:
+    from samebit.frontend.records import read_records
+
+    for number, output in read_records(path):
+        if isinstance(output, ValueError):
+            yield _Entry(f"line {number}", [], str(output))
+        else:
+            yield _Entry(f"line {number}", [output])
+
+
+async def _batch(engine: "AsyncLLM", args: argparse.Namespace) -> AsyncIterator[_Entry]:
+    from samebit.frontend.batch.audit import audit
+
+    template = args.chat_template and Path(args.chat_template).read_text()
+    async for claim in audit(engine, args.input_file, args.output_file, template):
+        yield _Entry(f"line {claim.line} ({claim.custom_id!r})", claim.outputs, claim.problem)
+
+
+async def _verify_all(engine: "AsyncLLM", entries: AsyncIterator[_Entry]) -> Counter[str]:
+    counts: Counter[str] = Counter()
+    group: list[_Entry] = []
+    async for entry in entries:
+        group.append(entry)
+        if len(group) == _LINES_AT_ONCE:
+            counts.update(await _verify_group(engine, group))
+            group = []
+    counts.update(await _verify_group(engine, group))
+    return counts
+
+
+async def _verify_group(engine: "AsyncLLM", group: list[_Entry]) -> list[str]:
+    verdicts = iter(await engine.verify([output for entry in group for output in entry.outputs]))
+    return [_report(entry, [next(verdicts) for _ in entry.outputs]) for entry in group]
+
+
+def _report(entry: _Entry, verdicts: "list[Verification]") -> str:
+    """Prints what there is to say about one line, and returns the heading it is counted under."""
+    notes, outcome = ([entry.problem], _FAILED) if entry.problem else ([], _VERIFIED)
+    for output, verdict in zip(entry.outputs, verdicts, strict=True):
+        if verdict.reason:
+            has_choice = verdict.choice is not None and len(output.outputs) > 1
+            notes.append(f"choice {verdict.choice}: " * has_choice + verdict.reason)
+        if not verdict.ok:
+            outcome = _OTHER_MODEL if verdict.other_fingerprint else _FAILED
+    for note in notes:
+        # The file may be a stranger's, and must not be able to write lines of its own here.
+        note = "".join(c if c.isprintable() else repr(c)[1:-1] for c in note)
+        print(f"{entry.label}: {note}", flush=True)
+    return outcome
