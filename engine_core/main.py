@@ -1,7 +1,11 @@
-"""Runs one engine core, in a process of its own or on a thread of the host's."""
+"""Runs one engine core, in a process of its own or on a thread of the host's.
+
+The frontend imports this module in either case, so what only a core needs is imported on use.
+"""
 
 import logging
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
+from importlib.util import find_spec
 from typing import NoReturn
 
 import msgspec
@@ -10,9 +14,11 @@ import zmq
 from samebit.engine_core.link import FROM_CORE, TO_CORE, ZmqLink
 from samebit.engine_core.protocol import CoreConfig, Failed
 from samebit.executor.channel import socket_address
-from samebit.executor.failures import describe_error
+from samebit.executor.failures import describe_error, printable
+from samebit.executor.group import RankGroup
 from samebit.executor.interface import Executor, RankError
 from samebit.executor.lifeline import Lifeline
+from samebit.executor.processes import ProcessRanks
 
 
 def run_in_process(lifeline: Lifeline) -> NoReturn:
@@ -28,7 +34,6 @@ def run_core(config: CoreConfig, link: ZmqLink, lifeline: Lifeline | None = None
     with ExitStack() as stack:
         try:
             executor = _start_executor(config, link, lifeline, stack)
-            # Imported late, as all that follows is, to keep it out of a multiprocess frontend.
             from samebit.engine_core.core import serve
 
             serve(config, link, executor)
@@ -39,20 +44,41 @@ def run_core(config: CoreConfig, link: ZmqLink, lifeline: Lifeline | None = None
 def _start_executor(
     config: CoreConfig, link: ZmqLink, lifeline: Lifeline | None, stack: ExitStack
 ) -> Executor:
-    from samebit.executor.single import SingleExecutor
+    if config.worker.tensor_parallel_size == 1 and config.executor != "ray":
+        from samebit.executor.single import SingleExecutor
 
-    executor = SingleExecutor(config.worker)
-    stack.callback(executor.close)
-    return executor
+        return stack.enter_context(closing(SingleExecutor(config.worker)))
+    ranks = stack.enter_context(closing(_choose_ranks(config, lifeline)))
+    ranks.start()
+    link.watch = ranks.watch
+    return ranks
+
+
+def _choose_ranks(config: CoreConfig, lifeline: Lifeline | None) -> RankGroup:
+    if config.executor == "ray":
+        if lifeline is None:
+            raise ValueError(
+                "distributed_executor_backend='ray' starts processes, which "
+                "ENGINE_MULTIPROCESSING=0 forbids; drop one of the two"
+            )
+        if find_spec("ray") is None:
+            raise ValueError(
+                "distributed_executor_backend='ray' needs Ray; install the extra samebit[ray]"
+            )
+        from samebit.executor.ray_ranks import RayRanks
+
+        return RayRanks(config.worker, config.stall_timeout)
+    if config.executor == "threads" or lifeline is None:
+        from samebit.executor.threads import ThreadRanks
+
+        return ThreadRanks(config.worker)
+    return ProcessRanks(config.worker, config.stall_timeout, lifeline)
 
 
 def _explain(error: BaseException, is_ready: bool) -> Failed:
     if isinstance(error, ValueError) and not is_ready:
-        cause, bad_input = str(error), True
-    elif isinstance(error, RankError):
-        cause, bad_input = str(error), False
-    else:
-        logging.getLogger("samebit").error("the engine core failed", exc_info=error)
-        cause, bad_input = f"the engine core failed: {describe_error(error)}", False
-    # A file name may hold lone surrogates, which no message can carry.
-    return Failed(cause.encode(errors="replace").decode(), bad_input)
+        return Failed(printable(str(error)), bad_input=True)
+    if isinstance(error, RankError):
+        return Failed(printable(str(error)))
+    logging.getLogger("samebit").error("the engine core failed", exc_info=error)
+    return Failed(f"the engine core failed: {describe_error(error)}")

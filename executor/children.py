@@ -16,6 +16,10 @@ from samebit.executor.failures import describe_exit, describe_stall
 from samebit.executor.lifeline import BEAT, DISMISSAL, SEND_FLAGS
 
 GRACE_SECONDS = 2.0  # for a child to end by itself
+# The kernels have their own threads, and these pools would only take cores and time.
+SINGLE_THREADED_LIBRARIES = tuple(
+    (f"{library}_NUM_THREADS", "1") for library in ("OMP", "OPENBLAS", "MKL")
+)
 
 
 def beat_interval(stall_timeout: float) -> float:
@@ -42,7 +46,6 @@ class Child:
         leftovers: Sequence[str] = (),
     ) -> None:
         self.name = name
-        self._leads_group = environment is not None
         self._last_words = b""
         settings_file.write_bytes(msgspec.msgpack.encode(settings))
         arguments = [str(settings_file), str(os.getpid()), str(beat_interval(stall_timeout))]
@@ -55,7 +58,7 @@ class Child:
                     stdin=other_end.fileno(),
                     stdout=subprocess.DEVNULL,
                     env=environment,
-                    process_group=0 if self._leads_group else None,
+                    process_group=None if environment is None else 0,
                 )
             except BaseException:
                 self.lifeline.close()
@@ -86,19 +89,19 @@ class Child:
     def kill(self) -> None:
         self._process.kill()
 
-    def close(self) -> None:
-        """End it, stopped or not, and all of its group, and wait until they are gone."""
-        if self._leads_group:
-            # Asked first, so that it can reap its own children.
-            with contextlib.suppress(OSError):
-                self.lifeline.send(DISMISSAL, SEND_FLAGS)
-            self._process.send_signal(signal.SIGCONT)
-            self._wait_for_hangup()
-            self._kill_group()
-        self._process.kill()
+    def reap(self) -> None:
         self._process.wait()
-        if self._leads_group:
-            self._wait_for_group()
+
+    def end_group(self) -> None:
+        """End a child that leads a group, and all in it, stopped or not, and wait until they go."""
+        # Asked first, so that it can reap its own children.
+        with contextlib.suppress(OSError):
+            self.lifeline.send(DISMISSAL, SEND_FLAGS)
+        self._process.send_signal(signal.SIGCONT)
+        self._wait_for_hangup()
+        self._kill_group()
+        self.reap()
+        self._wait_for_group()
         self.lifeline.close()
 
     def _wait_for_hangup(self) -> None:

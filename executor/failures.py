@@ -3,10 +3,14 @@
 import signal
 
 
+def printable(text: str) -> str:
+    """A file name may hold lone surrogates, which no message can carry."""
+    return text.encode(errors="backslashreplace").decode()
+
+
 def describe_error(error: BaseException) -> str:
-    if isinstance(error, MemoryError):
-        return f"out of memory: {error}".removesuffix(": ")
-    return f"{type(error).__name__}: {error}".removesuffix(": ")
+    kind = "out of memory" if isinstance(error, MemoryError) else type(error).__name__
+    return printable(f"{kind}: {error}".removesuffix(": "))
 
 
 def describe_exit(code: int) -> str:

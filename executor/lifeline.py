@@ -86,7 +86,7 @@ def run_child(main: Callable[[Lifeline], NoReturn]) -> NoReturn:
     try:
         main(lifeline)
     except BaseException as error:
-        lifeline.say(describe_error(error).encode(errors="replace"))
+        lifeline.say(describe_error(error).encode())
         traceback.print_exc()
     finally:
         lifeline.exit(1)

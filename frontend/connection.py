@@ -18,7 +18,7 @@ from samebit.engine_core.link import FROM_CORE, TO_CORE, ZmqLink
 from samebit.engine_core.main import run_core
 from samebit.engine_core.protocol import CoreConfig, Failed, FromCore, Ready, Shutdown, ToCore
 from samebit.executor.channel import Context, Inbox, Outbox, socket_address
-from samebit.executor.children import Child, ChildWatch
+from samebit.executor.children import SINGLE_THREADED_LIBRARIES, Child, ChildWatch
 
 _WAKE = "inproc://wake"
 # A socket's path has at most 103 bytes (107 on Linux), and ours add up to 30 to this.
@@ -124,7 +124,7 @@ class Connection:
             environment=_core_environment(config, folder),
             leftovers=leftovers,
         )
-        stack.callback(core.close)
+        stack.callback(core.end_group)
         self.pid = core.pid
         self._watch = ChildWatch([core], config.stall_timeout, CoreLost)
         inbox, outbox = (socket_address(folder, name) for name in (FROM_CORE, TO_CORE))
@@ -152,10 +152,7 @@ def _make_private_folder() -> Path:
 
 def _core_environment(config: CoreConfig, folder: Path) -> dict[str, str]:
     """The host's environment with a few changes. Ranks on this machine inherit it."""
-    environment = dict(os.environ)
-    # The kernels have their own threads, and these pools would only take cores and time.
-    for name in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"):
-        environment[name] = "1"
+    environment = os.environ | dict(SINGLE_THREADED_LIBRARIES)
     paths = [*_import_paths(folder), environment.get("PYTHONPATH", "")]
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
     if config.executor != "ray":

@@ -1,0 +1,92 @@
+"""Ranks as child processes of the engine core, on this machine."""
+
+import time
+from typing import NoReturn
+
+import msgspec
+import zmq
+
+from samebit.executor.channel import Context, Inbox, Outbox, socket_address
+from samebit.executor.children import Child, ChildWatch
+from samebit.executor.group import RankGroup
+from samebit.executor.interface import RankError
+from samebit.executor.lifeline import Lifeline
+from samebit.executor.messages import Answer, Command, RankFailed
+from samebit.workers.protocol import WorkerConfig
+
+_ANSWERS = "from-ranks"
+
+
+class _Seat(msgspec.Struct):
+    rank: int
+    size: int
+
+
+class ProcessRanks(RankGroup):
+    def __init__(self, config: WorkerConfig, stall_timeout: float, lifeline: Lifeline) -> None:
+        super().__init__(config)
+        self._stall_timeout = stall_timeout
+        self._folder = folder = lifeline.folder
+        self._children: list[Child] = []
+        context: Context = zmq.Context.instance()
+        self._inbox: Inbox[Answer] = Inbox(context, [socket_address(folder, _ANSWERS)], Answer)
+        addresses = [socket_address(folder, f"to-rank-{rank}") for rank in range(self._size)]
+        self._outbox = Outbox(context, *addresses, zero_copy=True)
+        lifeline.at_exit.append(self._end_children)
+
+    def start(self) -> None:
+        for rank in range(self._size):
+            seat, file = _Seat(rank, self._size), self._folder / f"rank-{rank}.settings"
+            child = Child(f"rank {rank}", "samebit.executor", seat, file, self._stall_timeout)
+            self._children.append(child)
+        self.watch = ChildWatch(self._children, self._stall_timeout, RankError)
+        self._start_on_this_machine()
+
+    def close(self) -> None:
+        self._end_children()
+        self._inbox.close()
+        self._outbox.close()
+
+    def _end_children(self) -> None:
+        # A rank has nothing to save, and may be waiting in a collective for one that is gone.
+        for child in self._children:
+            child.kill()
+        for child in self._children:
+            child.reap()
+
+    def _broadcast(self, command: Command) -> None:
+        self._outbox.send(command)
+
+    def _receive(self) -> Answer:
+        assert self.watch is not None
+        self._inbox.wait(None, self.watch)
+        answer = self._inbox.take()
+        if isinstance(answer, RankFailed) and not answer.bad_input:
+            # A collective fails when a peer dies, and that death is the cause to report.
+            time.sleep(0.1)
+            self.watch.check(self.watch.descriptors)
+        return answer
+
+
+def run_rank(lifeline: Lifeline) -> NoReturn:
+    """A rank's process. After a failure it stays, so that its peers have none to report."""
+    # The core imports this module too, and needs none of these.
+    from samebit.executor.rank import Rank
+    from samebit.kernels.interface import Communicator
+    from samebit.workers.communicators import connect_processes, file_store
+
+    seat = msgspec.msgpack.decode(lifeline.settings_file.read_bytes(), type=_Seat)
+    folder = lifeline.folder
+
+    def connect(gpu_index: int | None) -> Communicator:
+        store = file_store(str(folder / "rendezvous"), seat.size)
+        return connect_processes(store, seat.rank, seat.size, gpu_index)
+
+    context: Context = zmq.Context.instance()
+    address = socket_address(folder, f"to-rank-{seat.rank}")
+    inbox: Inbox[Command] = Inbox(context, [address], Command)
+    outbox = Outbox(context, socket_address(folder, _ANSWERS), zero_copy=True)
+    rank = Rank(seat.rank, connect)
+    while True:
+        if answer := rank.handle(inbox.take()):
+            outbox.send(answer)

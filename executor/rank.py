@@ -1,0 +1,77 @@
+"""One rank: a worker that follows commands, the same on a thread, in a process and on Ray."""
+
+import traceback
+from collections.abc import Callable
+
+from samebit.executor.failures import describe_error, printable
+from samebit.executor.messages import (
+    Answer,
+    Collect,
+    Collected,
+    Command,
+    LoadWeights,
+    RankFailed,
+    Start,
+    Started,
+    Submit,
+    WeightsLoaded,
+)
+from samebit.kernels.interface import Communicator
+from samebit.workers.device import count_gpus, resolve_device
+from samebit.workers.protocol import CheckpointError, Placement, WorkerConfig
+from samebit.workers.worker import Worker
+
+
+class Rank:
+    """`connect` is given this rank's GPU, or None, and joins the other ranks."""
+
+    def __init__(self, rank: int, connect: Callable[[int | None], Communicator | None]) -> None:
+        self._rank = rank
+        self._connect = connect
+        self._worker: Worker | None = None
+        self._has_failed = False
+
+    def handle(self, command: Command) -> Answer | None:
+        """Never raises. After a failure it ignores commands, as it is out of step with the rest."""
+        if self._has_failed:
+            return None
+        try:
+            return self._obey(command)
+        except BaseException as error:
+            self._has_failed = True
+            bad_input = isinstance(command, Start) and isinstance(error, ValueError)
+            cause = printable(str(error)) if bad_input else describe_error(error)
+            return RankFailed(self._rank, cause, bad_input, printable(traceback.format_exc()))
+
+    def close(self) -> None:
+        if self._worker is not None:
+            self._worker.close()
+
+    def _obey(self, command: Command) -> Answer | None:
+        if isinstance(command, Start):
+            return self._start(command.configs[self._rank], command.placements[self._rank])
+        assert self._worker is not None, "Start must come first"
+        match command:
+            case Submit(step):
+                self._worker.submit(step)
+                return None
+            case Collect():
+                result = self._worker.collect()
+                return Collected(result) if self._rank == 0 else None
+            case LoadWeights(folders):
+                try:
+                    digests = self._worker.update_weights(folders[self._rank])
+                except CheckpointError as error:
+                    return WeightsLoaded(self._rank, {}, printable(str(error)))
+                return WeightsLoaded(self._rank, digests)
+
+    def _start(self, config: WorkerConfig, placement: Placement) -> Started:
+        on_gpu = resolve_device(config.device) == "cuda"
+        if on_gpu and placement.gpu_index >= (count := count_gpus()):
+            raise ValueError(
+                f"tensor_parallel_size is {config.tensor_parallel_size} but this machine shows "
+                f"{count} GPU(s); lower it, or use distributed_executor_backend='ray'"
+            )
+        communicator = self._connect(placement.gpu_index if on_gpu else None)
+        self._worker = Worker(config, placement, communicator)
+        return Started(self._rank, self._worker.info)

@@ -1,0 +1,77 @@
+"""What runs in a Ray actor: one rank, and the file chores of its node."""
+
+import os
+import shutil
+import tempfile
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import msgspec
+import ray
+
+from samebit.executor.messages import Command
+from samebit.executor.rank import Rank
+from samebit.kernels.interface import Communicator
+from samebit.workers.communicators import connect_processes, host_tcp_store, join_tcp_store
+
+if TYPE_CHECKING:
+    from torch.distributed import Store
+
+
+def list_files(folder: str) -> dict[str, tuple[int, int]]:
+    """Size and time of change by relative path. Equal lists mean that two nodes share a folder."""
+    files = {path: path.stat() for path in Path(folder).rglob("*") if path.is_file()}
+    return {str(p.relative_to(folder)): (s.st_size, s.st_mtime_ns) for p, s in files.items()}
+
+
+class RankActor:
+    """`address` is where it listens for the other ranks."""
+
+    def __init__(self, rank: int, size: int, address: str) -> None:
+        self._index, self._size, self._address = rank, size, address
+        self._rank = Rank(rank, self._connect)
+        self._decoder = msgspec.msgpack.Decoder(Command)
+        self._store: Store | None = None
+
+    def handle(self, command: bytes) -> bytes:
+        return msgspec.msgpack.encode(self._rank.handle(self._decoder.decode(command)))
+
+    @ray.method(concurrency_group="health")  # type: ignore[untyped-decorator]
+    def ping(self) -> None:
+        """Answered on a thread of its own, and so in the middle of a long step too."""
+
+    def host_store(self) -> int:
+        self._store, port = host_tcp_store(self._address)
+        return port
+
+    def join_store(self, address: str, port: int) -> None:
+        self._store = join_tcp_store(address, port)
+
+    def find_model(
+        self, folder: str, files: list[str], hub_name: str | None, revision: str | None
+    ) -> str | None:
+        """The model's folder on this node, if it has one or can fetch one."""
+        if all(os.path.isfile(os.path.join(folder, name)) for name in files):
+            return folder
+        if hub_name is None:
+            return None
+        from huggingface_hub import snapshot_download
+
+        return snapshot_download(hub_name, revision=revision, allow_patterns=files)
+
+    def place_folder(self, folder: str, files: dict[str, tuple[int, int]]) -> str:
+        """`folder` if this node shares it; otherwise a new one, to be filled with a copy."""
+        return folder if list_files(folder) == files else tempfile.mkdtemp(prefix="samebit-")
+
+    def append_to_file(self, path: str, data: bytes) -> None:
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        with open(path, "ab") as file:
+            file.write(data)
+
+    def remove_folder(self, folder: str) -> None:
+        shutil.rmtree(folder, ignore_errors=True)
+
+    def _connect(self, gpu_index: int | None) -> Communicator | None:
+        if self._store is None:
+            return None
+        return connect_processes(self._store, self._index, self._size, gpu_index, self._address)

@@ -1,0 +1,244 @@
+"""Ranks as actors in a placement group, on a Ray cluster that the user runs."""
+
+import logging
+import os
+import time
+from collections.abc import Collection, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import msgspec
+import ray
+from msgspec.structs import replace
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from samebit.executor.children import SINGLE_THREADED_LIBRARIES, beat_interval
+from samebit.executor.failures import describe_stall
+from samebit.executor.group import RankGroup
+from samebit.executor.interface import RankError
+from samebit.executor.messages import Answer, Command, RankFailed, Start
+from samebit.executor.ray_actor import RankActor, list_files
+from samebit.workers.communicators import LOOPBACK
+from samebit.workers.protocol import Placement, WorkerConfig
+
+# Ray's handles, which have no types of their own to check.
+Actor = Any
+Call = Any
+
+_RESERVE_SECONDS = 15.0  # long enough for the ranks of an engine that just crashed to make room
+_ACTOR_START_SECONDS = 120.0
+_CHUNK_BYTES = 32 << 20
+
+
+def _result(rank: int, call: Call, timeout: float | None = None) -> Any:
+    try:
+        return ray.get(call, timeout=timeout)
+    except ray.exceptions.RayTaskError as error:
+        raise RankError(f"rank {rank} failed: {error.cause!r}") from None
+    except ray.exceptions.RayError as error:
+        raise RankError(f"rank {rank} was lost: {' '.join(str(error).split())}") from None
+
+
+class _ActorWatch:
+    """Keeps one ping on its way to each actor. Silence is counted in checks, as for children."""
+
+    def __init__(self, actors: list[Actor], stall_timeout: float) -> None:
+        self.interval = beat_interval(stall_timeout)
+        self.descriptors: list[int] = []
+        self._actors = actors
+        self._stall_timeout = stall_timeout
+        self._pings = [actor.ping.remote() for actor in actors]
+        self._silence = [0.0] * len(actors)
+        self._next_check = time.monotonic() + self.interval
+
+    def check(self, readable: Collection[object]) -> None:
+        if time.monotonic() < self._next_check:
+            return
+        self._next_check = time.monotonic() + self.interval
+        answered, _ = ray.wait(self._pings, num_returns=len(self._pings), timeout=0)
+        for rank, ping in enumerate(self._pings):
+            self._silence[rank] += self.interval
+            if ping in answered:
+                _result(rank, ping)
+                self._pings[rank], self._silence[rank] = self._actors[rank].ping.remote(), 0.0
+            elif self._silence[rank] > self._stall_timeout:
+                raise RankError(f"rank {rank} {describe_stall(self._stall_timeout)}")
+
+
+class RayRanks(RankGroup):
+    def __init__(self, config: WorkerConfig, stall_timeout: float) -> None:
+        super().__init__(config)
+        self._stall_timeout = stall_timeout
+        self._resources = ExitStack()
+        self._actors: list[Actor] = []
+        self._addresses: list[str] = []
+        self._nodes: list[str] = []  # by rank
+        self._unanswered: dict[Call, int] = {}  # in the order of their making, with their ranks
+        self._decoder = msgspec.msgpack.Decoder(Answer | None)
+
+    def start(self) -> None:
+        self._join_cluster()
+        bundle = self._choose_bundle()
+        self._start_actors(self._reserve(bundle), bundle)
+        self._share_store()
+        config = self._config
+        if config.device == "auto":
+            config = replace(config, device="cuda" if "GPU" in bundle else "cpu")
+        # Ray shows each actor its own GPU only, so the index is always 0.
+        placements = [
+            Placement(self._nodes[:rank].count(node), self._nodes.count(node), 0)
+            for rank, node in enumerate(self._nodes)
+        ]
+        models = self._find_models()
+        with ExitStack() as stack:
+            updates = [stack.enter_context(self._shipped(f)) for f in config.weight_updates]
+            configs = [
+                replace(config, model=model, weight_updates=tuple(u[rank] for u in updates))
+                for rank, model in enumerate(models)
+            ]
+            self._start_workers(Start(configs, placements))
+
+    def update_weights(self, folder: str) -> dict[str, str]:
+        with self._shipped(folder) as folders:
+            return self._load_weights(folders)
+
+    def close(self) -> None:
+        self._resources.close()
+
+    def _broadcast(self, command: Command) -> None:
+        data = msgspec.msgpack.encode(command)
+        for rank, actor in enumerate(self._actors):
+            self._unanswered[actor.handle.remote(data)] = rank
+
+    def _receive(self) -> Answer:
+        while True:
+            call = self._wait_for_any(list(self._unanswered))
+            answer: Answer | None = self._decoder.decode(_result(self._unanswered.pop(call), call))
+            if isinstance(answer, RankFailed) and not answer.bad_input:
+                # A collective fails when a peer dies, and that death is the cause to report.
+                pings = {actor.ping.remote(): rank for rank, actor in enumerate(self._actors)}
+                for ping in ray.wait(list(pings), num_returns=len(pings), timeout=2)[0]:
+                    _result(pings[ping], ping)
+            if answer is not None:
+                return answer
+
+    def _wait_for_any(self, calls: list[Call]) -> Call:
+        assert self.watch is not None
+        while not (done := ray.wait(calls, timeout=self.watch.interval)[0]):
+            self.watch.check(())
+        return done[0]
+
+    def _wait_for_all(self, calls: dict[int, Call]) -> dict[int, Any]:
+        return {rank: _result(rank, self._wait_for_any([call])) for rank, call in calls.items()}
+
+    # Start-up
+
+    def _join_cluster(self) -> None:
+        try:
+            ray.init(address="auto", logging_level=logging.WARNING, log_to_driver=False)
+        except ConnectionError as error:
+            raise ValueError(
+                "distributed_executor_backend='ray' needs a running cluster; start one with "
+                f"`ray start --head`, or set RAY_ADDRESS ({error})"
+            ) from None
+        self._resources.callback(ray.shutdown)
+
+    def _choose_bundle(self) -> dict[str, int]:
+        """What each rank reserves."""
+        device, totals = self._config.device, ray.cluster_resources()
+        on_gpus = device == "cuda" or (device == "auto" and totals.get("GPU", 0) > 0)
+        kind, each = ("GPU", 1) if on_gpus else ("CPU", self._config.num_threads or 1)
+        if totals.get(kind, 0) < each * self._size:
+            raise ValueError(
+                f"tensor_parallel_size={self._size} needs {each * self._size} {kind}s but the Ray "
+                f"cluster has {totals.get(kind, 0):g}; lower it or add nodes"
+            )
+        return {kind: each}
+
+    def _reserve(self, bundle: dict[str, int]) -> Any:
+        group = ray.util.placement_group([bundle] * self._size, strategy="PACK")
+        self._resources.callback(ray.util.remove_placement_group, group)
+        if not group.wait(_RESERVE_SECONDS):
+            free = {kind: ray.available_resources().get(kind, 0) for kind in bundle}
+            raise RankError(
+                f"the Ray cluster found no room for {self._size} ranks of {bundle} each within "
+                f"{_RESERVE_SECONDS:g} seconds; it has {free} free"
+            )
+        return group
+
+    def _start_actors(self, group: Any, bundle: dict[str, int]) -> None:
+        node_ids = ray.util.placement_group_table(group)["bundles_to_node_id"]
+        self._nodes = [node_ids[rank] for rank in range(self._size)]
+        addresses = {node["NodeID"]: node["NodeManagerAddress"] for node in ray.nodes()}
+        variables = dict(SINGLE_THREADED_LIBRARIES)
+        if len(set(self._nodes)) == 1:
+            addresses[self._nodes[0]] = LOOPBACK
+            variables["NCCL_SOCKET_IFNAME"] = "lo"
+        self._addresses = [addresses[node] for node in self._nodes]
+        actor_class = ray.remote(concurrency_groups={"health": 1})(RankActor)
+        for rank, address in enumerate(self._addresses):
+            actor = actor_class.options(
+                num_cpus=bundle.get("CPU", 0),
+                num_gpus=bundle.get("GPU", 0),
+                scheduling_strategy=PlacementGroupSchedulingStrategy(group, rank),
+                runtime_env={"env_vars": variables},
+            ).remote(rank, self._size, address)
+            self._actors.append(actor)
+            self._resources.callback(ray.kill, actor)
+        for rank, actor in enumerate(self._actors):
+            _result(rank, actor.ping.remote(), _ACTOR_START_SECONDS)
+        self.watch = _ActorWatch(self._actors, self._stall_timeout)
+
+    def _share_store(self) -> None:
+        if self._size == 1:
+            return
+        port = self._wait_for_all({0: self._actors[0].host_store.remote()})[0]
+        others = list(enumerate(self._actors))[1:]
+        self._wait_for_all({r: a.join_store.remote(self._addresses[0], port) for r, a in others})
+
+    # Files. The first rank of each node does its chores.
+
+    def _ask_nodes(self, method: str, *arguments: object) -> list[Any]:
+        """By rank, what its node answered."""
+        firsts = [self._nodes.index(node) for node in self._nodes]
+        calls = {r: getattr(self._actors[r], method).remote(*arguments) for r in set(firsts)}
+        answers = self._wait_for_all(calls)
+        return [answers[first] for first in firsts]
+
+    def _find_models(self) -> list[str]:
+        config = self._config
+        files = [name for name in list_files(config.model) if not name.startswith(".")]
+        folders = self._ask_nodes(
+            "find_model", config.model, files, config.hub_name, config.revision
+        )
+        if None in folders:
+            raise ValueError(
+                f"the Ray node at {self._addresses[folders.index(None)]} lacks the files of "
+                f"{config.model}; put them at that path on every node, or use a hub name"
+            )
+        return folders
+
+    @contextmanager
+    def _shipped(self, folder: str) -> Iterator[list[str]]:
+        """By rank, a path to the folder's files, copied to each node that does not share it."""
+        files = list_files(folder)
+        paths: list[str] = self._ask_nodes("place_folder", folder, files)
+        nodes = (self._nodes.index(node) for node in self._nodes)
+        copies = {rank: paths[rank] for rank in nodes if paths[rank] != folder}
+        try:
+            for name in files if copies else ():
+                self._copy_file(folder, name, copies)
+            yield paths
+        finally:
+            for rank, path in copies.items():
+                self._actors[rank].remove_folder.remote(path)
+
+    def _copy_file(self, folder: str, name: str, copies: dict[int, str]) -> None:
+        with open(os.path.join(folder, name), "rb") as file:
+            while chunk := file.read(_CHUNK_BYTES):
+                data = ray.put(chunk)
+                calls = {
+                    rank: self._actors[rank].append_to_file.remote(os.path.join(path, name), data)
+                    for rank, path in copies.items()
+                }
+                self._wait_for_all(calls)

@@ -1,0 +1,161 @@
+"""How ranks exchange bytes: by copies between threads, or through torch.distributed.
+
+torch is imported only by what needs it, so ranks that are threads on a CPU do without.
+"""
+
+import socket
+import threading
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from samebit.kernels.interface import Buffer, Communicator
+
+if TYPE_CHECKING:
+    from torch.distributed import Store
+
+LOOPBACK = "127.0.0.1"
+# Only a last resort: the executor notices a lost rank long before.
+_TIMEOUT = timedelta(minutes=30)
+
+
+class ThreadGroup:
+    """Ranks that are threads. The last to reach the barrier copies for all."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self._outs: list[Any] = [None] * size
+        self._parts: list[Any] = [None] * size
+        self._barrier = threading.Barrier(size, action=self._copy)
+
+    def all_gather(self, rank: int, out: Buffer, part: Buffer) -> None:
+        self._outs[rank], self._parts[rank] = out, part
+        _wait_for_gpu(part)
+        self._barrier.wait()
+
+    def abort(self) -> None:
+        """Make every gather raise, those that wait now and those to come."""
+        self._barrier.abort()
+
+    def _copy(self) -> None:
+        for out in self._outs:
+            for rank, part in enumerate(self._parts):
+                out[rank] = part
+        for out in self._outs:
+            _wait_for_gpu(out)
+
+
+def _wait_for_gpu(buffer: Any) -> None:
+    """Each thread may have a stream of its own, so only the host can put them in order."""
+    if not isinstance(buffer, np.ndarray) and buffer.is_cuda:
+        import torch
+
+        torch.cuda.current_stream(buffer.device).synchronize()
+
+
+class ThreadCommunicator:
+    capturable = False
+
+    def __init__(self, group: ThreadGroup, rank: int) -> None:
+        self.rank, self.size = rank, group.size
+        self._group = group
+
+    def all_gather(self, out: Buffer, part: Buffer) -> None:
+        self._group.all_gather(self.rank, out, part)
+
+
+class GlooCommunicator:
+    capturable = False
+
+    def __init__(self, store: "Store", rank: int, size: int, address: str) -> None:
+        import torch
+        from torch.distributed import ProcessGroupGloo
+
+        self.rank, self.size = rank, size
+        self._as_tensor = torch.as_tensor  # shares a NumPy array's memory
+        # Built by hand: init_process_group would listen wherever the host's name resolves.
+        gloo: Any = ProcessGroupGloo
+        options = gloo._Options()
+        options._devices = [gloo.create_device(hostname=address)]
+        options._threads = 1
+        options._timeout = _TIMEOUT
+        self._group = gloo(store, rank, size, options)
+
+    def all_gather(self, out: Buffer, part: Buffer) -> None:
+        if part.shape[0]:
+            rows = list(self._as_tensor(out).unbind())
+            self._group.allgather([rows], [self._as_tensor(part)]).wait()
+
+
+class NcclCommunicator:
+    """Takes the default process group, so it is for processes that are ours alone."""
+
+    capturable = True
+
+    def __init__(self, store: "Store", rank: int, size: int, gpu_index: int) -> None:
+        import torch
+        import torch.distributed as dist
+
+        self.rank, self.size = rank, size
+        torch.cuda.set_device(gpu_index)
+        # With a device named, NCCL connects now, and not in the middle of a graph capture.
+        dist.init_process_group(
+            "nccl",
+            store=store,
+            rank=rank,
+            world_size=size,
+            timeout=_TIMEOUT,
+            device_id=torch.device("cuda", gpu_index),
+        )
+        # torch 2.11 knows it by the second name only; 2.13 deprecates that one.
+        self._gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+
+    def all_gather(self, out: Any, part: Buffer) -> None:
+        if part.shape[0]:
+            self._gather(out.view(-1), part)
+
+
+def connect_processes(
+    store: "Store", rank: int, size: int, gpu_index: int | None, address: str = LOOPBACK
+) -> Communicator:
+    """Wait for all ranks. gloo listens at `address`; NCCL goes by NCCL_SOCKET_IFNAME."""
+    if gpu_index is None:
+        return GlooCommunicator(store, rank, size, address)
+    return NcclCommunicator(store, rank, size, gpu_index)
+
+
+def file_store(path: str, size: int) -> "Store":
+    """Where ranks on one machine find each other, with no port to clash or to guard."""
+    from torch.distributed import FileStore
+
+    store = FileStore(path, size)
+    store.set_timeout(_TIMEOUT)
+    return store
+
+
+def host_tcp_store(address: str) -> tuple["Store", int]:
+    """The store, and its port. Left to itself, TCPStore would listen on every interface."""
+    from torch.distributed import TCPStore
+
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
+    listener = socket.create_server((address, 0), family=family)
+    port = listener.getsockname()[1]
+    store = TCPStore(
+        address,
+        port,
+        is_master=True,
+        timeout=_TIMEOUT,
+        wait_for_workers=False,
+        master_listen_fd=listener.detach(),
+    )
+    return store, port
+
+
+def join_tcp_store(address: str, port: int) -> "Store":
+    from torch.distributed import TCPStore
+
+    # The store is up before anyone joins, so a long wait here means a port that is blocked.
+    store = TCPStore(address, port, is_master=False, timeout=timedelta(seconds=20))
+    store.set_timeout(_TIMEOUT)
+    return store
