@@ -1,6 +1,7 @@
 """Token masks from a grammar. A mask depends on the output so far and on nothing else."""
 
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import lru_cache
 from typing import TYPE_CHECKING
 
 from samebit.engine_core.protocol import SetVocabulary
@@ -54,6 +55,7 @@ class ConstraintCompiler:
         self._eos_token_ids = vocabulary.eos_token_ids
         self._threads = ThreadPoolExecutor(max_workers=2, thread_name_prefix="samebit-grammar")
         self._tokenizer = self._threads.submit(self._load_tokenizer, vocabulary.tokenizer_json)
+        self._fresh_matcher = lru_cache(maxsize=32)(self._build_matcher)
 
     def compile(self, grammar: str, output_token_ids: list[int]) -> Future[Constraint]:
         return self._threads.submit(self._compile, grammar, output_token_ids)
@@ -67,9 +69,12 @@ class ConstraintCompiler:
         # Tokens past the tokenizer's own, which pad many models' vocabularies, stay masked.
         return LLTokenizer(tokenizer_json, eos_token=self._eos_token_ids)
 
-    def _compile(self, grammar: str, output_token_ids: list[int]) -> Constraint:
+    def _build_matcher(self, grammar: str) -> "LLMatcher":
         from llguidance import LLMatcher
 
-        matcher = LLMatcher(self._tokenizer.result(), grammar, log_level=0)
+        return LLMatcher(self._tokenizer.result(), grammar, log_level=0)
+
+    def _compile(self, grammar: str, output_token_ids: list[int]) -> Constraint:
+        matcher = self._fresh_matcher(grammar).deep_copy()
         matcher.consume_tokens(output_token_ids)
         return Constraint(matcher, self._vocab_size, self._eos_token_ids)
