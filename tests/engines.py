@@ -1,0 +1,24 @@
+"""Starting small engines, and reducing a result to what the promise covers."""
+
+import pytest
+
+from samebit import LLM
+from samebit.frontend.records import to_record
+
+
+def start(model, *, face=LLM, multiprocess=False, isa=None, **args):
+    """An engine on one CPU thread, with no child process unless one is asked for."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("ENGINE_MULTIPROCESSING", str(int(multiprocess)))
+        if isa:
+            patch.setenv("SAMEBIT_CPU_ISA", isa)
+        return face(model, **{"num_threads": 1, "device": "cpu"} | args)
+
+
+def generate(llm, prompts, params):
+    return llm.generate(prompts, params, use_tqdm=False)
+
+
+def bits(outputs):
+    """Every token, text, logprob and array byte, with the seed and the fingerprint."""
+    return [to_record(output) | {"request_id": "", "num_cached_tokens": 0} for output in outputs]
