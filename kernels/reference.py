@@ -143,8 +143,9 @@ class ReferenceBackend:
     ) -> None:
         width = out.shape[1]
         for row in _row_numbers(out, rows):
-            first = ids[row] // ids_per_part * width
-            out[row] = parts[row, first : first + width]
+            if ids[row] >= 0:  # a row that failed to sample holds -1
+                first = ids[row] // ids_per_part * width
+                out[row] = parts[row, first : first + width]
 
     def copy_rows(
         self, out: Array, x: Array, rows: Rows | None = None, *, index: Array | None = None
@@ -246,9 +247,11 @@ class ReferenceBackend:
     def penalize(self, logits: Array, tokens: Array, penalties: Penalties) -> None:
         for i, row in enumerate(penalties.rows):
             history = tokens[penalties.slots[i], : penalties.lengths[i]]
-            values, seen, factor = widen(logits[row]), np.unique(history), penalties.repetition[i]
+            output = history[penalties.prompt_lengths[i] :]
+            values, factor = widen(logits[row]), penalties.repetition[i]
+            seen = np.unique(history[history >= 0])
             values[seen] = np.where(values[seen] > 0, values[seen] / factor, values[seen] * factor)
-            used, uses = np.unique(history[penalties.prompt_lengths[i] :], return_counts=True)
+            used, uses = np.unique(output[output >= 0], return_counts=True)
             values[used] -= uses * penalties.frequency[i] + penalties.presence[i]
             _store(logits[row], values)
 

@@ -160,6 +160,14 @@ def a_sequence_gets_the_same_bits_alone(backend, size=FULL):
     assert_same_bits(alone, _attend(device, heads, sequences), "sequences alone")
 
 
+def a_batch_may_name_a_slot_twice_in_any_order(backend, size=FULL):
+    heads, length = _heads(size.heads[0]), size.lengths[0]
+    paged = Paged(Device(backend), heads, _sequences(heads, [length]))
+    whole = paged.step([(0, 0, length)])
+    picked = paged.step([(0, length - 1, 1), (0, 2, 5), (0, 10, 1)])
+    assert_same_bits(picked, whole[np.r_[length - 1, 2:7, 10]], "chosen rows of one sequence")
+
+
 def a_head_gets_the_same_bits_in_any_shard(backend, size=FULL):
     device, heads = Device(backend), _heads(size.heads[0])
     group, dim = heads.num_heads // heads.num_kv_heads, heads.head_dim
@@ -246,6 +254,7 @@ CASES = [
     huge_scores_do_not_overflow,
     chunks_and_decoding_give_the_bits_of_one_prefill,
     a_sequence_gets_the_same_bits_alone,
+    a_batch_may_name_a_slot_twice_in_any_order,
     a_head_gets_the_same_bits_in_any_shard,
     block_size_order_and_unused_cache_change_no_bit,
     a_later_nan_in_the_chunk_spoils_no_earlier_row,

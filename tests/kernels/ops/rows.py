@@ -49,9 +49,9 @@ def lookup_follows_the_batch(backend, size=FULL):
 
 def embed_copies_or_adds_the_rows_it_has(backend, size=FULL):
     def run(device, width, first_id, accumulate):
-        out, table = device.put(normal(1, 8, width)), device.matrix(normal(2, 70, width))
-        ids = device.put(ints([0, 69, 70, 29, 30, 99, 100, 31]))
-        rows = device.batch([(0, 0, 7)], 8).rows
+        out, table = device.put(normal(1, 9, width)), device.matrix(normal(2, 70, width))
+        ids = device.put(ints([0, 69, 70, 29, 30, 99, 100, -1, 31]))
+        rows = device.batch([(0, 0, 8)], 9).rows
         device.backend.embed(out, table, ids, rows, first_id=first_id, accumulate=accumulate)
         return device.get(out)
 
@@ -62,7 +62,7 @@ def embed_copies_or_adds_the_rows_it_has(backend, size=FULL):
 def take_part_picks_the_owners_columns(backend, size=FULL):
     def run(device, width):
         out, parts = device.filled((5, width), "float32"), device.put(normal(3, 5, 3 * width))
-        device.backend.take_part(out, parts, device.put(ints([0, 9, 10, 29, 20])), 10)
+        device.backend.take_part(out, parts, device.put(ints([0, 9, 10, 29, -1])), 10)
         return device.get(out)
 
     for width in size.widths:
@@ -86,6 +86,15 @@ def copy_rows_gathers_and_rounds_to_nearest_even(backend, size=FULL):
     for width, pair, index in itertools.product(size.widths, pairs, (None, [5, 0, 0, 2])):
         what = f"copy_rows {width} {pair} {index}"
         assert_like_reference(backend, run, width, *pair, index, what=what, exact=True)
+
+
+def columns_of_ids_may_be_copied(backend, size=FULL):
+    def run(device):
+        out, ids = device.filled((3, 4), "int32"), device.put(ints([[5], [-1], [2**31 - 1], [0]]))
+        device.backend.copy_rows(out[:, 2:3], ids, index=device.put(ints([2, 1, 0])))
+        return device.get(out)
+
+    assert_like_reference(backend, run, what="copy_rows of int32")
 
 
 def _norm(device, x, kind, bias, out_dtype):
@@ -196,6 +205,7 @@ CASES = [
     embed_copies_or_adds_the_rows_it_has,
     take_part_picks_the_owners_columns,
     copy_rows_gathers_and_rounds_to_nearest_even,
+    columns_of_ids_may_be_copied,
     norm_matches_the_reference,
     norm_gives_a_row_the_same_bits_in_any_batch,
     all_gather_with_one_rank_does_nothing,

@@ -61,7 +61,7 @@ def scatter_writes_host_and_device_values(backend, size=FULL):
 def penalties_count_each_token_rightly(backend, size=FULL):
     def run(device, vocab):
         tokens = np.random.default_rng(0).integers(vocab - 30, vocab, (3, 150), np.int32)
-        tokens[:, ::7] = 0
+        tokens[:, ::7], tokens[1, 30] = 0, -1  # -1 is what a failed draw leaves
         logits = device.put(normal(1, 5, vocab) * 3)
         penalties = Penalties(
             rows=ints([4, 0, 1, 3]),
