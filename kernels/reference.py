@@ -347,7 +347,9 @@ def _normalized(x: HostArray, norm: Norm) -> HostArray:
     if norm.kind == "layer":
         x = x - x.mean(axis=-1, keepdims=True)
     x = x / np.sqrt(np.square(x).mean(axis=-1, keepdims=True) + norm.eps) * np.asarray(norm.weight)
-    return x if norm.bias is None else np.add(x, np.asarray(norm.bias))
+    if norm.bias is not None:
+        x = x + np.asarray(norm.bias)
+    return x
 
 
 def _sigmoid(x: HostArray) -> HostArray:
