@@ -1,0 +1,126 @@
+"""Rotary tables with the same bits on every machine.
+
+A maths library's `pow`, `log`, `sin` and `cos` differ from host to host, so only decimal arithmetic
+and IEEE's basic operations are used. Frequencies and angles are rounded to float32 where
+transformers rounds them: a model was trained with those angles, not with the exact ones.
+"""
+
+import math
+from decimal import Context, Decimal
+from typing import Literal
+
+import numpy as np
+from msgspec import Struct
+
+from samebit.kernels.dtypes import HostArray
+
+# Pi / 2 in three parts. The first two are short, so their products with a count of turns are exact.
+_HALF_PI_PARTS = (
+    float.fromhex("0x1.921fb5p+0"),
+    float.fromhex("0x1.110b46p-26"),
+    float.fromhex("0x1.1a62633145c07p-54"),
+)
+_SINE_SERIES = tuple((-1) ** n / math.factorial(2 * n + 1) for n in range(9))
+_COSINE_SERIES = tuple((-1) ** n / math.factorial(2 * n) for n in range(9))
+_DECIMAL_DIGITS = 40
+
+
+class Rotary(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """The fields have the names that `rope_parameters` gives them in a model's config."""
+
+    rope_type: Literal["default", "linear", "llama3", "yarn"] = "default"
+    rope_theta: float = 10_000.0
+    factor: float = 1.0
+    original_max_position_embeddings: int = 0
+    # llama3
+    low_freq_factor: float = 1.0
+    high_freq_factor: float = 4.0
+    # yarn
+    attention_factor: float | None = None
+    beta_fast: float = 32.0
+    beta_slow: float = 1.0
+    truncate: bool = True
+
+
+class RotaryTable:
+    """Computes any range of positions, so that a long context costs nothing until it is used."""
+
+    def __init__(self, rotary: Rotary, head_dim: int) -> None:
+        self._frequencies = _frequencies(rotary, head_dim)
+        self._amplitude = _amplitude(rotary)
+
+    def rows(self, start: int, stop: int) -> HostArray:
+        """float32 [stop - start, head_dim]: cosines, then sines."""
+        angles = np.arange(start, stop).astype(np.float32)[:, None] * self._frequencies
+        table = np.concatenate(_cosine_and_sine(angles.astype(np.float64)), axis=1)
+        return table.astype(np.float32) * np.float32(self._amplitude)
+
+
+def _frequencies(rotary: Rotary, head_dim: int) -> HostArray:
+    context = Context(prec=_DECIMAL_DIGITS)
+    base = Decimal.from_float(float(np.float32(rotary.rope_theta)))
+    exponents = np.arange(0, head_dim, 2, dtype=np.float32) / np.float32(head_dim)
+    powers = [float(context.power(base, Decimal.from_float(x))) for x in exponents.tolist()]
+    periods = np.array(powers, dtype=np.float32)
+    plain: HostArray = 1 / periods
+    match rotary.rope_type:
+        case "default":
+            return plain
+        case "linear":
+            return plain / rotary.factor
+        case "llama3":
+            turns = rotary.original_max_position_embeddings / (2 * math.pi / plain)
+            band = rotary.high_freq_factor - rotary.low_freq_factor
+            kept = np.clip((turns - rotary.low_freq_factor) / band, 0, 1)
+            blended: HostArray = (1 - kept) * plain / rotary.factor + kept * plain
+        case "yarn":
+            kept = 1 - _yarn_ramp(rotary, head_dim)
+            blended = 1 / (rotary.factor * periods) * (1 - kept) + plain * kept
+    return blended
+
+
+def _yarn_ramp(rotary: Rotary, head_dim: int) -> HostArray:
+    """0 for the pairs that turn often within the original context, rising to 1 for slow ones."""
+
+    def pair_that_turns(times: float) -> float:
+        period = rotary.original_max_position_embeddings / (times * 2 * math.pi)
+        return head_dim * _log(period) / (2 * _log(rotary.rope_theta))
+
+    low, high = pair_that_turns(rotary.beta_fast), pair_that_turns(rotary.beta_slow)
+    if rotary.truncate:
+        low, high = math.floor(low), math.ceil(high)
+    low, high = max(low, 0), min(high, head_dim - 1)
+    return np.clip((np.arange(head_dim // 2, dtype=np.float32) - low) / (high - low or 1e-3), 0, 1)
+
+
+def _amplitude(rotary: Rotary) -> float:
+    if rotary.rope_type != "yarn":
+        return 1.0
+    if rotary.attention_factor is not None:
+        return rotary.attention_factor
+    return 0.1 * _log(max(rotary.factor, 1.0)) + 1.0
+
+
+def _log(x: float) -> float:
+    return float(Context(prec=_DECIMAL_DIGITS).ln(Decimal.from_float(x)))
+
+
+def _cosine_and_sine(angles: HostArray) -> tuple[HostArray, HostArray]:
+    """In float64: take out whole quarter turns, sum Taylor's series, and put the turns back."""
+    quarters = np.rint(angles * (2 / math.pi))
+    for part in _HALF_PI_PARTS:
+        angles = angles - quarters * part
+    squares = angles * angles
+    cosine, sine = _polynomial(_COSINE_SERIES, squares), angles * _polynomial(_SINE_SERIES, squares)
+    quadrant = quarters.astype(np.int64) & 3
+    return (
+        np.choose(quadrant, (cosine, -sine, -cosine, sine)),
+        np.choose(quadrant, (sine, cosine, -sine, -cosine)),
+    )
+
+
+def _polynomial(coefficients: tuple[float, ...], x: HostArray) -> HostArray:
+    total = np.zeros_like(x)
+    for coefficient in reversed(coefficients):
+        total = total * x + coefficient
+    return total

@@ -1,0 +1,89 @@
+"""Settles what the user left open: the dtype, the limits of a step, and the KV pool's size."""
+
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+from samebit.kernels.dtypes import FloatType
+from samebit.kernels.interface import Backend
+from samebit.workers.checkpoint import StoredTensor
+from samebit.workers.device import Device
+from samebit.workers.protocol import Placement, WorkerConfig
+from samebit.workers.resources import available_memory
+from samebit.workers.settings import ModelSettings
+from samebit.workers.transformer import Limits
+
+_DEFAULT_SEQUENCES = 256
+_HOST_MEMORY_SHARE = 0.5  # of what is available once the weights are in; the host needs room too
+_HALF_TYPES: Mapping[str | None, FloatType] = {
+    "BF16": "bfloat16",
+    "bfloat16": "bfloat16",
+    "F16": "float16",
+    "float16": "float16",
+}
+
+
+class _Defaults(NamedTuple):
+    decoder_rows: int
+    encoder_rows: int
+    logit_rows: int
+
+
+# On a CPU a larger step gains nothing, and keeps every stream waiting for longer.
+_CPU = _Defaults(decoder_rows=512, encoder_rows=1024, logit_rows=128)
+_GPU = _Defaults(decoder_rows=8192, encoder_rows=8192, logit_rows=256)
+
+
+def choose_dtype(
+    config: WorkerConfig, declared: str | None, tensors: Iterable[StoredTensor]
+) -> FloatType:
+    """By default, a type that holds every stored weight exactly. Dummy ones follow the config."""
+    if config.dtype != "auto":
+        return config.dtype
+    stored = {tensor.stored_type for tensor in tensors}
+    if len(stored) > 1:
+        return "float32"
+    return _HALF_TYPES.get(stored.pop() if stored else declared, "float32")
+
+
+def choose_limits(config: WorkerConfig, settings: ModelSettings, device: Device) -> Limits:
+    length = config.max_model_len or settings.default_length or settings.max_positions
+    if length > settings.max_positions:
+        raise ValueError(
+            f"max_model_len is {length:,}, but the model takes at most "
+            f"{settings.max_positions:,} tokens; lower it"
+        )
+    defaults = _GPU if device == "cuda" else _CPU
+    if settings.is_encoder:
+        rows = max(config.max_num_batched_tokens or defaults.encoder_rows, length)
+    else:
+        rows = config.max_num_batched_tokens or defaults.decoder_rows
+    return Limits(length, config.max_num_seqs or _DEFAULT_SEQUENCES, rows, config.block_size)
+
+
+def choose_logit_rows(limits: Limits, device: Device) -> int:
+    return min((_GPU if device == "cuda" else _CPU).logit_rows, limits.max_rows)
+
+
+def choose_num_blocks(
+    config: WorkerConfig, placement: Placement, backend: Backend, limits: Limits, block_bytes: int
+) -> int:
+    """The pool may hold less than `max_model_len`; a request that it cannot hold is refused."""
+    if config.num_blocks is not None:
+        return config.num_blocks
+    if (given := config.kv_cache_memory_bytes) is not None:
+        if given < block_bytes:
+            raise ValueError(
+                f"kv_cache_memory_bytes is {given:,}, but one block of {limits.block_size} tokens "
+                f"takes {block_bytes:,}; raise it"
+            )
+        return given // block_bytes
+    spare = backend.spare_device_bytes(config.gpu_memory_utilization)
+    remedy = "raise gpu_memory_utilization or tensor_parallel_size, or lower max_num_batched_tokens"
+    if spare is None:
+        spare = int(available_memory() * _HOST_MEMORY_SHARE) // placement.local_size
+        remedy = "free some memory, or use a smaller model"
+    if spare < block_bytes:
+        raise ValueError(f"the model leaves no memory for the KV cache; {remedy}")
+    # A small model could fill memory with far more blocks than requests will ever come back to.
+    useful = max(limits.max_sequences, _DEFAULT_SEQUENCES) * limits.blocks_per_sequence
+    return min(spare // block_bytes, useful)
