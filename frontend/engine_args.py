@@ -1,5 +1,7 @@
 """An engine's arguments: as keywords, as flags, and as the core's configuration."""
 
+# ruff: noqa: RUF009 (`_argument` returns a dataclass field)
+
 import argparse
 import json
 import os
@@ -16,7 +18,7 @@ from samebit.workers.protocol import LogprobsMode, WorkerConfig
 _DTYPES = ("auto", "bfloat16", "float16", "float32", "half", "float")
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 _TASKS = ("auto", "generate", "embed", "embedding", "classify", "score")
-_CPU_ISAS = ("portable", "avx2", "avx512", "avx512_bf16")
+CPU_ISAS = ("portable", "avx2", "avx512", "avx512_bf16")
 _SIZES = (
     "max_model_len",
     "max_num_seqs",
@@ -165,7 +167,7 @@ class EngineArgs:
             gpu_memory_utilization=self.gpu_memory_utilization,
             enforce_eager=self.enforce_eager,
             num_threads=self.num_threads,
-            cpu_isa=_read_environment("SAMEBIT_CPU_ISA", _CPU_ISAS),
+            cpu_isa=_read_environment("SAMEBIT_CPU_ISA", CPU_ISAS),
             **checked,
         )
         local: ExecutorKind = "mp" if multiprocess else "threads"

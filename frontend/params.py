@@ -30,11 +30,15 @@ class StructuredOutputsParams:
     choice: list[str] | None = None
     grammar: str | None = None
     json_object: bool | None = None  # any JSON object
+    disable_any_whitespace: bool = False  # in JSON
+    whitespace_pattern: str | None = None
 
     def __post_init__(self) -> None:
-        given = [
-            key for key, value in vars(self).items() if value is not None and value is not False
-        ]
+        if write_schema := getattr(self.json, "model_json_schema", None):  # a pydantic model
+            self.json = write_schema()
+        kinds = ("json", "regex", "choice", "grammar")
+        given = [kind for kind in kinds if getattr(self, kind) is not None]
+        given += ["json_object"] if self.json_object else []
         if len(given) != 1:
             raise RequestError(
                 "structured_outputs takes exactly one of json, regex, choice, grammar and "
@@ -80,6 +84,10 @@ class SamplingParams:
         self._check_sampling()
         self._check_stopping()
         self._check_outputs()
+
+    @property
+    def returns_tensors(self) -> bool:
+        return self.return_logits or self.return_prompt_logits or self.return_hidden_states
 
     def clone(self) -> Self:
         """A copy that shares nothing with this one, checked again."""

@@ -27,6 +27,9 @@ if TYPE_CHECKING:
     from samebit.frontend.prompts import ChatPrompt as ChatPrompt
     from samebit.frontend.prompts import TextPrompt as TextPrompt
     from samebit.frontend.prompts import TokensPrompt as TokensPrompt
+    from samebit.frontend.records import load_outputs as load_outputs
+    from samebit.frontend.records import save_outputs as save_outputs
+    from samebit.frontend.verify import Verification as Verification
 
 __version__ = "0.1.0"
 
@@ -48,6 +51,8 @@ _NAMES_BY_MODULE = {
     ),
     "params": ("PoolingParams", "RequestOutputKind", "SamplingParams", "StructuredOutputsParams"),
     "prompts": ("ChatPrompt", "TextPrompt", "TokensPrompt"),
+    "records": ("load_outputs", "save_outputs"),
+    "verify": ("Verification",),
 }
 
 if not TYPE_CHECKING:  # so that a type checker still reports a misspelt name

@@ -1,0 +1,202 @@
+"""The awaiting face of the engine."""
+
+import asyncio
+import os
+from collections.abc import AsyncGenerator, Iterable, Sequence
+from typing import Any, Self, TypeVar
+
+from samebit.frontend import calls
+from samebit.frontend.calls import Call, Options
+from samebit.frontend.engine import Engine
+from samebit.frontend.errors import RequestFailedError
+from samebit.frontend.jobs import Job
+from samebit.frontend.outputs import (
+    EngineStats,
+    LoglikelihoodOutput,
+    PoolingRequestOutput,
+    RequestOutput,
+)
+from samebit.frontend.params import PoolingParams, SamplingParams
+from samebit.frontend.prompt_reader import Tokenization
+from samebit.frontend.prompts import Prompt
+from samebit.frontend.streams import Stream
+from samebit.frontend.verify import Verification
+from samebit.frontend.weight_staging import Weights
+
+T = TypeVar("T")
+Prompts = Prompt | Iterable[Prompt]
+Params = SamplingParams | PoolingParams
+
+
+class AsyncLLM(Engine):
+    """Streams results. It belongs to no event loop: any number may use it, on any threads.
+
+    Cancelling a task, or dropping its stream, stops that request's work.
+    """
+
+    def __init__(self, model: str | os.PathLike[str], **args: Any) -> None:
+        super().__init__(model, **args)
+        self._preparing: dict[Call[Any], str | None] = {}  # with the request's id
+
+    async def generate(
+        self,
+        prompt: Prompt,
+        sampling_params: SamplingParams | None = None,
+        request_id: str | None = None,
+        *,
+        tokenization_kwargs: Options = None,
+    ) -> AsyncGenerator[RequestOutput, None]:
+        """Raises QueueFullError if too many requests are waiting."""
+        params = self.get_default_sampling_params() if sampling_params is None else sampling_params
+        with await self._open(prompt, params, SamplingParams, request_id, tokenization_kwargs) as s:
+            async for _, output in s:
+                yield output
+
+    async def encode(
+        self,
+        prompt: Prompt,
+        pooling_params: PoolingParams | None = None,
+        request_id: str | None = None,
+        *,
+        tokenization_kwargs: Options = None,
+    ) -> AsyncGenerator[PoolingRequestOutput, None]:
+        """Yields one output, or none if the request is aborted."""
+        params = PoolingParams() if pooling_params is None else pooling_params
+        with await self._open(prompt, params, PoolingParams, request_id, tokenization_kwargs) as s:
+            async for _, output in s:
+                yield output
+
+    async def abort(self, request_id: str | Iterable[str]) -> None:
+        """End every open request with this id. Its last output has the finish reason "abort"."""
+        ids = [request_id] if isinstance(request_id, str) else list(map(str, request_id))
+        if not self._dispatcher.is_in_fork:
+            self._abort_unsubmitted(ids)
+            await asyncio.wrap_future(self._dispatcher.abort(ids))
+
+    async def prepare(
+        self,
+        prompts: Sequence[Prompt],
+        params: Params | Sequence[Params],
+        *,
+        request_ids: Sequence[str] | None = None,
+        tokenization_kwargs: Options = None,
+    ) -> list[Job]:
+        """Check several requests and start none, so that all can be refused or all submitted."""
+        call = calls.requests(
+            self._preparer, list(prompts), params, tokenization_kwargs, request_ids=request_ids
+        )
+        return await self._prepare(call)
+
+    def submit(self, jobs: Sequence[Job], *, wait: bool = False) -> Stream:
+        """Start prepared jobs. Past the waiting limit they wait too, or raise QueueFullError."""
+        return self._submit(list(jobs), wait=wait)
+
+    async def tokenize(self, prompt: Prompt, tokenization_kwargs: Options = None) -> list[int]:
+        """The ids that a request with this prompt would have, however many they are."""
+        arguments = prompt, Tokenization.parse(tokenization_kwargs)
+        read = self._preparer.reader.read
+        if calls.is_quick([prompt]):
+            return read(*arguments).token_ids
+        return (await asyncio.to_thread(read, *arguments)).token_ids
+
+    async def embed(
+        self,
+        prompts: Prompts,
+        pooling_params: PoolingParams | Sequence[PoolingParams] | None = None,
+        *,
+        tokenization_kwargs: Options = None,
+        wait: bool = True,
+    ) -> list[PoolingRequestOutput]:
+        call = calls.pooling(self._preparer, prompts, pooling_params, "embed", tokenization_kwargs)
+        return await self._run(call, wait)
+
+    async def classify(
+        self,
+        prompts: Prompts,
+        pooling_params: PoolingParams | Sequence[PoolingParams] | None = None,
+        *,
+        tokenization_kwargs: Options = None,
+        wait: bool = True,
+    ) -> list[PoolingRequestOutput]:
+        call = calls.pooling(
+            self._preparer, prompts, pooling_params, "classify", tokenization_kwargs
+        )
+        return await self._run(call, wait)
+
+    async def score(
+        self,
+        queries: Prompts,
+        documents: Prompts,
+        pooling_params: PoolingParams | None = None,
+        *,
+        tokenization_kwargs: Options = None,
+        wait: bool = True,
+    ) -> list[PoolingRequestOutput]:
+        call = calls.score(self._preparer, queries, documents, pooling_params, tokenization_kwargs)
+        return await self._run(call, wait)
+
+    async def loglikelihood(
+        self, pairs: Iterable[tuple[str | list[int], str | list[int]]]
+    ) -> list[LoglikelihoodOutput]:
+        return await self._run(calls.loglikelihood(self._preparer, pairs))
+
+    async def verify(self, outputs: RequestOutput | Iterable[RequestOutput]) -> list[Verification]:
+        return await self._run(calls.verification(self._preparer, outputs, self.fingerprint))
+
+    async def update_weights(self, weights: Weights) -> None:
+        await asyncio.wrap_future(await asyncio.to_thread(self._start_weight_update, weights))
+
+    async def reset_prefix_cache(self) -> bool:
+        await asyncio.wrap_future(self._living().reset_prefix_cache())
+        return True
+
+    async def stats(self) -> EngineStats:
+        return await asyncio.wrap_future(self._living().stats())
+
+    async def check_health(self) -> None:
+        """Raises EngineDeadError. An engine that is restarting is healthy."""
+        self._living()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await asyncio.to_thread(self.shutdown)
+
+    async def _open(
+        self, prompt: Prompt, params: Params, kind: type, request_id: str | None, options: Options
+    ) -> Stream:
+        ids = None if request_id is None else [request_id]
+        call = calls.requests(
+            self._preparer, [prompt], params, options, request_ids=ids, accept=(kind,)
+        )
+        # An abort can come while a long prompt is still being tokenized.
+        self._preparing[call] = request_id
+        try:
+            jobs = await self._prepare(call)
+        finally:
+            is_aborted = call not in self._preparing
+            self._preparing.pop(call, None)
+        stream = self._submit(jobs, wait=False)
+        if is_aborted:
+            stream.close()
+        return stream
+
+    def _abort_unsubmitted(self, ids: list[str]) -> None:
+        for call, request_id in self._preparing.copy().items():
+            if request_id in ids:
+                self._preparing.pop(call, None)
+
+    async def _prepare(self, call: Call[Any]) -> list[Job]:
+        self._living()
+        return call.prepare() if call.is_quick else await asyncio.to_thread(call.prepare)
+
+    async def _run(self, call: Call[T], wait: bool = True) -> list[T]:
+        jobs = await self._prepare(call)
+        results: list[Any] = [RequestFailedError("it was aborted")] * len(jobs)
+        with self._submit(jobs, wait=wait) as stream:
+            while (item := await stream.next_or_failure()) is not None:
+                results[item[0]] = item[1]
+        return (
+            call.finish(results) if call.is_quick else await asyncio.to_thread(call.finish, results)
+        )

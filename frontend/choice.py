@@ -1,0 +1,168 @@
+"""Builds one choice of a generation from the core's updates: tokens, text, logprobs and arrays."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from samebit.engine_core.protocol import Update
+from samebit.frontend.detokenizer import Detokenizer
+from samebit.frontend.outputs import CompletionOutput, Logprob, to_tensor
+from samebit.frontend.params import SamplingParams
+from samebit.frontend.stops import StopFinder
+from samebit.frontend.tokenizer import Codec
+from samebit.kernels.dtypes import HostArray
+from samebit.workers.protocol import Array, Extras, TokenScores
+
+if TYPE_CHECKING:
+    import torch
+
+
+def as_numpy(array: Array) -> HostArray:
+    """A view, which cannot be written."""
+    return np.frombuffer(array.data, "<f4").reshape(array.shape)
+
+
+def label_scores(scores: TokenScores, labeller: Detokenizer | None) -> dict[int, Logprob]:
+    """One position's entries. The labeller moves on past the position's own token."""
+    entries: dict[int, Logprob] = {}
+    for token_id, value, rank in zip(scores.ids, scores.values, scores.ranks, strict=True):
+        if value != value:
+            raise ArithmeticError("the model gave NaN for a logprob")
+        if token_id not in entries:
+            entries[token_id] = Logprob(value, rank, labeller and labeller.peek(token_id))
+    if labeller is not None:
+        labeller.push(scores.ids[0])
+    return entries
+
+
+class Rows:
+    """A matrix that grows at its end. What has been handed out is never written again."""
+
+    def __init__(self, width: int, expected: int = 0) -> None:
+        self._buffer: HostArray = np.empty((0, width), np.float32)
+        self._count = 0
+        self._expected = expected
+
+    def append(self, rows: HostArray) -> None:
+        end = self._count + len(rows)
+        if end > len(self._buffer):
+            size = max(end, 2 * self._count, self._expected)
+            grown = np.empty((size, self._buffer.shape[1]), np.float32)
+            grown[: self._count] = self._buffer[: self._count]
+            self._buffer = grown
+        self._buffer[self._count : end] = rows
+        self._count = end
+
+    def take(self, *, clear: bool) -> torch.Tensor:
+        tensor = to_tensor(self._buffer[: self._count])
+        if clear:
+            self._buffer, self._count = np.empty_like(self._buffer[:0]), 0
+        return tensor
+
+
+class Choice:
+    def __init__(
+        self,
+        index: int,
+        params: SamplingParams,
+        prompt_token_ids: list[int],
+        codec: Codec | None,
+        eos_token_ids: Collection[int],
+        widths: tuple[int, int],  # of logits and of hidden states
+    ) -> None:
+        self.token_ids: list[int] = []
+        self.finish_reason: str | None = None
+        self._index = index
+        self._params = params
+        self._codec = codec
+        self._eos_token_ids = eos_token_ids
+        self._stop_reason: int | str | None = None
+        self._num_taken = 0
+        self._pieces: list[str] = []
+        self._detokenizer = self._labeller = self._stops = None
+        self._logprobs: list[dict[int, Logprob]] | None = None
+        self._cumulative_logprob = 0.0
+        if params.logprobs is not None:
+            self._logprobs = []
+            self._labeller = codec and Detokenizer(codec, prompt_token_ids)
+        if codec is not None:
+            self._detokenizer = Detokenizer(codec, prompt_token_ids, params.skip_special_tokens)
+        if params.stop:
+            self._stops = StopFinder(params.stop, params.include_stop_str_in_output)
+        self._logits = Rows(widths[0]) if params.return_logits else None
+        self._states = Rows(widths[1]) if params.return_hidden_states else None
+
+    def extend(self, update: Update) -> int:
+        """Returns how many of the update's tokens count: those up to a stop string."""
+        token_ids = update.token_ids
+        ends_on_stop_token = update.finish_reason == "stop"
+        count = self._write_text(token_ids, ends_on_stop_token)
+        self.token_ids += token_ids[:count]
+        if update.extras is not None and count:
+            self._keep_extras(update.extras, count)
+        if self.finish_reason is None and update.finish_reason is not None:
+            if ends_on_stop_token:
+                is_eos = token_ids[-1] in self._eos_token_ids and not self._params.ignore_eos
+                is_listed = token_ids[-1] in (self._params.stop_token_ids or ())
+                self._stop_reason = token_ids[-1] if is_listed and not is_eos else None
+            self.finish(update.finish_reason)
+        return count
+
+    def finish(self, reason: str) -> None:
+        self.finish_reason = reason
+        if self._detokenizer is not None and self.token_ids:
+            self._pieces.append(self._stops.flush() if self._stops else "")
+            self._pieces.append(self._detokenizer.flush())
+
+    def take(self, *, delta: bool) -> CompletionOutput:
+        """A snapshot of everything, or of what is new since the last one."""
+        text = "".join(self._pieces)
+        output = CompletionOutput(
+            self._index,
+            text,
+            self.token_ids[self._num_taken :],
+            finish_reason=self.finish_reason,
+            stop_reason=self._stop_reason,
+            logits=self._logits and self._logits.take(clear=delta),
+            hidden_states=self._states and self._states.take(clear=delta),
+        )
+        self._pieces = [] if delta else [text]
+        if self._logprobs is not None:
+            output.cumulative_logprob = self._cumulative_logprob
+            output.logprobs = self._logprobs
+            self._logprobs = [] if delta else list(self._logprobs)
+        if delta:
+            self._num_taken = len(self.token_ids)
+        return output
+
+    def _write_text(self, token_ids: list[int], ends_on_stop_token: bool) -> int:
+        if self._detokenizer is None:
+            return len(token_ids)
+        hides_last = ends_on_stop_token and not self._params.include_stop_str_in_output
+        written = token_ids[:-1] if hides_last else token_ids
+        if self._stops is None:
+            self._pieces.append("".join(map(self._detokenizer.push, written)))
+            return len(token_ids)
+        assert self._codec is not None
+        omitted = self._codec.special_ids if self._params.skip_special_tokens else ()
+        for count, token_id in enumerate(written, 1):
+            shown = token_id not in omitted
+            piece = self._detokenizer.push(token_id) if shown else self._codec.decode([token_id])
+            may_stop = len(self.token_ids) + count > self._params.min_tokens
+            self._pieces.append(self._stops.feed(piece, shown=shown, may_stop=may_stop))
+            if self._stops.found is not None:
+                self.finish_reason, self._stop_reason = "stop", self._stops.found
+                return count
+        return len(token_ids)
+
+    def _keep_extras(self, extras: Extras, count: int) -> None:
+        if self._logprobs is not None:
+            for scores in (extras.logprobs or [])[:count]:
+                self._logprobs.append(label_scores(scores, self._labeller))
+                self._cumulative_logprob += scores.values[0]
+        for rows, array in ((self._logits, extras.logits), (self._states, extras.hidden_states)):
+            if rows is not None and array is not None:
+                rows.append(as_numpy(array)[:count])

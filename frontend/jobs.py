@@ -1,0 +1,302 @@
+"""A job is one prompt's checked request, and what has come back for it so far.
+
+It has one sequence in the core for each choice. It can describe each of them to a new core at any
+time, from where its stream stands, which is all that recovery needs.
+"""
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Collection
+from typing import Any
+
+from msgspec.structs import replace
+
+from samebit.engine_core.protocol import Request, Update
+from samebit.frontend.choice import Choice, Rows, as_numpy, label_scores
+from samebit.frontend.detokenizer import Detokenizer
+from samebit.frontend.outputs import (
+    LoglikelihoodOutput,
+    Logprob,
+    PoolingOutput,
+    PoolingRequestOutput,
+    RequestMetrics,
+    RequestOutput,
+)
+from samebit.frontend.params import PoolingParams, RequestOutputKind, SamplingParams
+from samebit.frontend.prompt_reader import TokenizedPrompt
+from samebit.frontend.tokenizer import Codec
+from samebit.workers.protocol import Extras, ModelInfo, Outputs, Pooling, Sampling
+
+
+class Job(ABC):
+    params: Any = None  # as used
+
+    def __init__(self, request_id: str, prompt: TokenizedPrompt, num_choices: int = 1) -> None:
+        self.request_id = request_id
+        self.prompt = prompt.text
+        self.prompt_token_ids = prompt.token_ids
+        self.num_choices = num_choices
+        self.num_generated = 0
+        self.fingerprint = ""  # set when the job is first sent, as weights can change until then
+        self.finished = False
+        self.has_news = False
+        self.is_submitted = False
+        self._cache_salt = prompt.cache_salt
+        self._num_cached_tokens = 0
+        self._metrics = RequestMetrics(time.monotonic())
+
+    @abstractmethod
+    def request(self, choice: int, core_id: int) -> Request:
+        """What a core needs to go on with this choice."""
+
+    @abstractmethod
+    def apply(self, choice: int, update: Update, now: float) -> bool:
+        """Returns whether the choice has ended."""
+
+    @abstractmethod
+    def take(self) -> Any:
+        """The next output, or None if there is none to give."""
+
+    def abort(self) -> None:
+        self.finished = self.has_news = True
+
+    def _prompt_only(self, core_id: int, **fields: Any) -> Request:
+        return Request(
+            id=core_id,
+            token_ids=self.prompt_token_ids,
+            num_prompt_tokens=len(self.prompt_token_ids),
+            max_tokens=0,
+            cache_salt=self._cache_salt,
+            urgent=False,
+            **fields,
+        )
+
+
+class GenerationJob(Job):
+    params: SamplingParams
+
+    def __init__(
+        self,
+        request_id: str,
+        prompt: TokenizedPrompt,
+        params: SamplingParams,
+        *,
+        sampling: Sampling,
+        outputs: Outputs,
+        grammar: str | None,
+        model: ModelInfo,
+        codec: Codec | None,  # None: write no text
+        eos_token_ids: Collection[int],
+    ) -> None:
+        super().__init__(request_id, prompt, params.n)
+        self.params = params
+        self.expected_token_ids: list[list[int]] | None = None  # by choice, to verify a claim
+        self._sampling = sampling
+        self._outputs = outputs
+        self._grammar = grammar
+        self._streams = params.output_kind is not RequestOutputKind.FINAL_ONLY
+        widths = model.vocab_size, model.hidden_size
+        self._choices = [
+            Choice(index, params, prompt.token_ids, codec, eos_token_ids, widths)
+            for index in range(params.n)
+        ]
+        self._num_open = params.n
+        self._changed: set[int] = set()
+        self._prompt_rows = None
+        if outputs.reads_prompt_rows:
+            self._prompt_rows = _PromptRows(prompt.token_ids, outputs, codec, widths)
+
+    def request(self, choice: int, core_id: int) -> Request:
+        outputs = self._outputs
+        if outputs.reads_prompt_rows:
+            num_prompt_tokens = len(self.prompt_token_ids)
+            rows = self._prompt_rows if choice == 0 else None
+            if rows is None or rows.count == num_prompt_tokens:
+                outputs = replace(
+                    outputs, prompt_logprobs=None, prompt_logits=False, prompt_hidden_states=False
+                )
+            else:
+                outputs = replace(outputs, prompt_from=rows.count)
+        return Request(
+            id=core_id,
+            token_ids=self.prompt_token_ids + self._choices[choice].token_ids,
+            num_prompt_tokens=len(self.prompt_token_ids),
+            max_tokens=self.params.max_tokens or 0,
+            sampling=replace(self._sampling, choice=choice),
+            outputs=outputs,
+            cache_salt=self._cache_salt,
+            grammar=self._grammar,
+            expected_token_ids=self.expected_token_ids[choice] if self.expected_token_ids else None,
+            urgent=self._streams or bool(self.params.stop),
+        )
+
+    def apply(self, choice: int, update: Update, now: float) -> bool:
+        state = self._choices[choice]
+        if choice == 0 and not state.token_ids:
+            self._num_cached_tokens = update.num_cached_tokens
+            if self._prompt_rows is not None and update.extras is not None:
+                self._prompt_rows.extend(update.extras)
+        if not update.token_ids and update.finish_reason is None:
+            return False
+        self.num_generated += state.extend(update)
+        self._changed.add(choice)
+        self._metrics.last_token_time = now
+        if self._metrics.first_token_time is None:
+            self._metrics.first_token_time = now
+        has_ended = state.finish_reason is not None
+        self._num_open -= has_ended
+        self.finished = not self._num_open
+        # The prompt's rows come with the first choice, and go out whole in the first output.
+        has_prompt = self._prompt_rows is None or self._prompt_rows.is_whole
+        self.has_news = self.finished or (self._streams and has_prompt)
+        return has_ended
+
+    def abort(self) -> None:
+        super().abort()
+        for index, choice in enumerate(self._choices):
+            if choice.finish_reason is None:
+                choice.finish("abort")
+                self._changed.add(index)
+
+    def take(self) -> RequestOutput:
+        delta = self.params.output_kind is RequestOutputKind.DELTA
+        indices = sorted(self._changed) if delta else range(self.num_choices)
+        self._changed.clear()
+        assert self.params.seed is not None
+        output = RequestOutput(
+            request_id=self.request_id,
+            prompt=self.prompt,
+            prompt_token_ids=self.prompt_token_ids,
+            outputs=[self._choices[index].take(delta=delta) for index in indices],
+            finished=self.finished,
+            num_cached_tokens=self._num_cached_tokens,
+            seed=self.params.seed,
+            fingerprint=self.fingerprint,
+            sampling_params=self.params,
+            metrics=self._metrics,
+        )
+        if (rows := self._prompt_rows) is not None and rows.is_whole:
+            output.prompt_logprobs = rows.logprobs
+            output.prompt_logits = rows.logits and rows.logits.take(clear=False)
+            output.prompt_hidden_states = rows.states and rows.states.take(clear=False)
+            if delta:
+                self._prompt_rows = None
+        return output
+
+
+class _PromptRows:
+    """The prompt's logprobs and arrays, which arrive a chunk at a time."""
+
+    def __init__(
+        self, token_ids: list[int], outputs: Outputs, codec: Codec | None, widths: tuple[int, int]
+    ) -> None:
+        self.count = 0
+        self._total = len(token_ids)
+        self._labeller = codec and Detokenizer(codec, token_ids[:1])
+        self.logprobs: list[dict[int, Logprob] | None] | None = None
+        if outputs.prompt_logprobs is not None:
+            self.logprobs = [None]
+        self.logits = Rows(widths[0], self._total) if outputs.prompt_logits else None
+        self.states = Rows(widths[1], self._total) if outputs.prompt_hidden_states else None
+
+    @property
+    def is_whole(self) -> bool:
+        return self.count == self._total
+
+    def extend(self, extras: Extras) -> None:
+        self.count += extras.num_prompt_rows
+        if self.logprobs is not None:
+            self.logprobs += [label_scores(s, self._labeller) for s in extras.prompt_logprobs or ()]
+        arrays = (self.logits, extras.prompt_logits), (self.states, extras.prompt_hidden_states)
+        for rows, array in arrays:
+            if rows is not None and array is not None:
+                rows.append(as_numpy(array))
+
+
+class PoolingJob(Job):
+    params: PoolingParams
+
+    def __init__(
+        self,
+        request_id: str,
+        prompt: TokenizedPrompt,
+        params: PoolingParams,
+        pooling: Pooling,
+        labels: tuple[str, ...],
+    ) -> None:
+        super().__init__(request_id, prompt)
+        self.params = params
+        self._pooling = pooling
+        self._labels = labels
+        self._result: PoolingOutput | None = None
+
+    def request(self, choice: int, core_id: int) -> Request:
+        return self._prompt_only(core_id, pooling=self._pooling)
+
+    def apply(self, choice: int, update: Update, now: float) -> bool:
+        if update.finish_reason is not None:
+            assert update.extras is not None and update.extras.pooled is not None
+            logits = update.extras.pooled_logits
+            self._result = PoolingOutput(
+                self._pooling.task,
+                as_numpy(update.extras.pooled).copy(),
+                None if logits is None else as_numpy(logits).copy(),
+                self._labels,
+            )
+            self._metrics.first_token_time = self._metrics.last_token_time = now
+            self.finished = self.has_news = True
+        return self.finished
+
+    def take(self) -> PoolingRequestOutput | None:
+        if self._result is None:
+            return None
+        return PoolingRequestOutput(
+            request_id=self.request_id,
+            outputs=self._result,
+            prompt_token_ids=self.prompt_token_ids,
+            fingerprint=self.fingerprint,
+            metrics=self._metrics,
+        )
+
+
+class LoglikelihoodJob(Job):
+    """Prompt logprobs from the context's last row on, so the rest can come from the cache."""
+
+    def __init__(self, request_id: str, context: list[int], continuation: list[int]) -> None:
+        super().__init__(request_id, TokenizedPrompt(context + continuation))
+        self._num_context = len(context)
+        self._next_row = len(context) - 1
+        self._logprobs: list[float] = []
+        self._is_greedy = True
+        self._is_scored = False
+
+    def request(self, choice: int, core_id: int) -> Request:
+        outputs = Outputs(prompt_logprobs=0, prompt_from=self._next_row)
+        return self._prompt_only(core_id, outputs=outputs)
+
+    def apply(self, choice: int, update: Update, now: float) -> bool:
+        self._num_cached_tokens = update.num_cached_tokens
+        if update.extras is not None:
+            self._next_row += update.extras.num_prompt_rows
+            for scores in update.extras.prompt_logprobs or ():
+                own = label_scores(scores, None)[scores.ids[0]]
+                self._logprobs.append(own.logprob)
+                self._is_greedy &= own.rank == 1
+        self.finished = self.has_news = self._is_scored = update.finish_reason is not None
+        return self.finished
+
+    def take(self) -> LoglikelihoodOutput | None:
+        if not self._is_scored:
+            return None
+        total = 0.0
+        for logprob in self._logprobs:  # `sum` compensates from Python 3.12 on, and so differs
+            total += logprob
+        return LoglikelihoodOutput(
+            logprob=total,
+            token_logprobs=self._logprobs,
+            is_greedy=self._is_greedy,
+            token_ids=self.prompt_token_ids[self._num_context :],
+            context_token_ids=self.prompt_token_ids[: self._num_context],
+            num_cached_tokens=self._num_cached_tokens,
+            fingerprint=self.fingerprint,
+        )

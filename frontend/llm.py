@@ -1,0 +1,182 @@
+"""The blocking face of the engine."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from typing import Any, TypeVar
+
+from samebit.frontend import calls, values
+from samebit.frontend.calls import Call, Options
+from samebit.frontend.engine import Engine
+from samebit.frontend.outputs import (
+    EngineStats,
+    LoglikelihoodOutput,
+    PoolingRequestOutput,
+    RequestOutput,
+)
+from samebit.frontend.params import PoolingParams, SamplingParams
+from samebit.frontend.prompts import ChatPrompt, Prompt
+from samebit.frontend.verify import Verification
+from samebit.frontend.weight_staging import Weights
+from samebit.workers.protocol import PoolingTask
+
+T = TypeVar("T")
+Prompts = Prompt | Iterable[Prompt]
+Conversation = Sequence[Mapping[str, Any]]
+UseTqdm = bool | Callable[..., Any]  # or a stand-in for tqdm
+
+
+class LLM(Engine):
+    """Takes lists of prompts, and returns their results in order. Any thread may call it.
+
+    A list is checked whole before any work starts. Ctrl-C stops a call's work and nothing else.
+    """
+
+    def generate(
+        self,
+        prompts: Prompts,
+        sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
+        use_tqdm: UseTqdm = True,
+        *,
+        tokenization_kwargs: Options = None,
+    ) -> list[RequestOutput]:
+        call = calls.requests(
+            self._preparer,
+            calls.listed(prompts),
+            self.get_default_sampling_params() if sampling_params is None else sampling_params,
+            tokenization_kwargs,
+            accept=(SamplingParams,),
+            final_only=True,
+        )
+        return self._run(call, use_tqdm)
+
+    def chat(
+        self,
+        messages: Conversation | Sequence[Conversation],
+        sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
+        use_tqdm: UseTqdm = True,
+        *,
+        chat_template: str | None = None,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        chat_template_kwargs: Options = None,
+        tokenization_kwargs: Options = None,
+    ) -> list[RequestOutput]:
+        """Answer one conversation, or each of a list."""
+        given = values.items("messages", messages, "a list of messages")
+        conversations = given if given and isinstance(given[0], list | tuple) else [given]
+        prompts = [
+            ChatPrompt(
+                conversation,
+                chat_template=chat_template,
+                add_generation_prompt=add_generation_prompt,
+                continue_final_message=continue_final_message,
+                tools=tools,
+                chat_template_kwargs=chat_template_kwargs,
+            )
+            for conversation in conversations
+        ]
+        return self.generate(
+            prompts, sampling_params, use_tqdm, tokenization_kwargs=tokenization_kwargs
+        )
+
+    def encode(
+        self,
+        prompts: Prompts,
+        pooling_params: PoolingParams | Sequence[PoolingParams] | None = None,
+        use_tqdm: UseTqdm = True,
+        *,
+        pooling_task: PoolingTask | None = None,
+        tokenization_kwargs: Options = None,
+    ) -> list[PoolingRequestOutput]:
+        """Run any pooling task, pooled or per token. Read `.outputs.data`."""
+        call = calls.pooling(
+            self._preparer, prompts, pooling_params, pooling_task, tokenization_kwargs
+        )
+        return self._run(call, use_tqdm)
+
+    def embed(
+        self,
+        prompts: Prompts,
+        pooling_params: PoolingParams | Sequence[PoolingParams] | None = None,
+        use_tqdm: UseTqdm = True,
+        *,
+        tokenization_kwargs: Options = None,
+    ) -> list[PoolingRequestOutput]:
+        """Read `.outputs.embedding`."""
+        call = calls.pooling(self._preparer, prompts, pooling_params, "embed", tokenization_kwargs)
+        return self._run(call, use_tqdm)
+
+    def classify(
+        self,
+        prompts: Prompts,
+        pooling_params: PoolingParams | Sequence[PoolingParams] | None = None,
+        use_tqdm: UseTqdm = True,
+        *,
+        tokenization_kwargs: Options = None,
+    ) -> list[PoolingRequestOutput]:
+        """Read `.outputs.probs`, `.outputs.label` and `.outputs.logits`."""
+        call = calls.pooling(
+            self._preparer, prompts, pooling_params, "classify", tokenization_kwargs
+        )
+        return self._run(call, use_tqdm)
+
+    def score(
+        self,
+        queries: Prompts,
+        documents: Prompts,
+        pooling_params: PoolingParams | None = None,
+        use_tqdm: UseTqdm = True,
+        *,
+        tokenization_kwargs: Options = None,
+    ) -> list[PoolingRequestOutput]:
+        """Score one query against each document, or pair them in order. Read `.outputs.score`."""
+        call = calls.score(self._preparer, queries, documents, pooling_params, tokenization_kwargs)
+        return self._run(call, use_tqdm)
+
+    def loglikelihood(
+        self, pairs: Iterable[tuple[str | list[int], str | list[int]]], use_tqdm: UseTqdm = True
+    ) -> list[LoglikelihoodOutput]:
+        """How likely each continuation is after its context."""
+        return self._run(calls.loglikelihood(self._preparer, pairs), use_tqdm)
+
+    def verify(
+        self, outputs: RequestOutput | Iterable[RequestOutput], use_tqdm: UseTqdm = True
+    ) -> list[Verification]:
+        """Check that this model gave exactly these results."""
+        return self._run(calls.verification(self._preparer, outputs, self.fingerprint), use_tqdm)
+
+    def update_weights(self, weights: Weights) -> None:
+        """Replace some or all weights, from named tensors or a folder, once open requests end."""
+        future = self._start_weight_update(weights)
+        try:
+            future.result()
+        finally:
+            future.cancel()  # after Ctrl-C, if it has not begun
+
+    def reset_prefix_cache(self) -> bool:
+        self._living().reset_prefix_cache().result()
+        return True
+
+    def stats(self) -> EngineStats:
+        return self._living().stats().result()
+
+    def _run(self, call: Call[T], use_tqdm: UseTqdm) -> list[T]:
+        self._living()
+        jobs = call.prepare()
+        results: list[Any] = [None] * len(jobs)
+        with ExitStack() as stack:
+            stream = stack.enter_context(self._submit(jobs, wait=True))
+            bar = stack.enter_context(_open_bar(use_tqdm, len(jobs))) if use_tqdm and jobs else None
+            for index, result in stream.wait_for_each():
+                results[index] = result
+                if bar is not None:
+                    bar.update(1)
+        return call.finish(results)
+
+
+def _open_bar(use_tqdm: UseTqdm, total: int) -> Any:
+    from samebit.frontend.progress import ProgressBar
+
+    make = use_tqdm if callable(use_tqdm) else ProgressBar
+    return make(total=total, desc="Processed prompts", dynamic_ncols=True, miniters=1)

@@ -1,0 +1,209 @@
+"""The one path from a prompt, in any of its forms, to checked token ids."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from samebit.frontend import values
+from samebit.frontend.chat import render_chat
+from samebit.frontend.errors import RequestError
+from samebit.frontend.limits import Limits
+from samebit.frontend.model_files import read_settings
+from samebit.frontend.prompts import ChatPrompt, PairPrompt, Prompt
+from samebit.frontend.tokenizer import Codec
+from samebit.workers.protocol import ModelInfo
+
+_PROMPT_KEYS = ("prompt", "prompt_token_ids", "token_type_ids", "cache_salt")
+_OPTION_KEYS = (
+    "add_special_tokens",
+    "truncate_prompt_tokens",
+    "truncation_side",
+    "truncation",
+    "max_length",
+)
+
+
+@dataclass(frozen=True)
+class Tokenization:
+    add_special_tokens: bool | None = None  # None: to plain text, and not to a chat
+    max_tokens: int | None = None  # -1: the model's limit
+    side: str | None = None  # the end that is cut; None: left to generate, right to pool
+
+    @classmethod
+    def parse(cls, options: Mapping[str, Any] | None) -> Self:
+        """From `tokenization_kwargs`, in the words of vLLM or of transformers."""
+        if not isinstance(options, Mapping | None):
+            raise values.refuse("tokenization_kwargs", "a dict", options)
+        given = {key: value for key, value in (options or {}).items() if value is not None}
+        for key in given:
+            values.one_of("tokenization_kwargs", key, _OPTION_KEYS)
+        limit, side = given.get("truncate_prompt_tokens"), given.get("truncation_side")
+        if values.flag("truncation", given.get("truncation", "max_length" in given)):
+            limit, side = given.get("max_length", -1), side or "right"
+        if limit is not None:
+            limit = values.integer("truncate_prompt_tokens", limit, -1)
+        if side is not None:
+            values.one_of("truncation_side", side, ("left", "right"))
+        if "add_special_tokens" in given:
+            values.flag("add_special_tokens", given["add_special_tokens"])
+        return cls(given.get("add_special_tokens"), limit, side)
+
+
+@dataclass(slots=True)
+class TokenizedPrompt:
+    token_ids: list[int]
+    text: str | None = None
+    token_type_ids: list[int] | None = None
+    cache_salt: str | None = None
+
+
+class PromptReader:
+    def __init__(self, folder: Path, codec: Codec | None, model: ModelInfo, limits: Limits) -> None:
+        self._codec = codec
+        self._model = model
+        self._limits = limits
+        # The steps of a sentence-transformers pipeline that come before its tokenizer.
+        self._lower_case = read_settings(folder / "sentence_bert_config.json").get("do_lower_case")
+        pipeline = read_settings(folder / "config_sentence_transformers.json")
+        self._prefix = (pipeline.get("prompts") or {}).get(pipeline.get("default_prompt_name"), "")
+
+    def read(
+        self, prompt: Prompt, options: Tokenization, *, pooling: bool = False, reserve: int = 0
+    ) -> TokenizedPrompt:
+        """A prompt that is cut to fit the model leaves `reserve` positions for the output."""
+        limit = options.max_tokens
+        if limit == -1:
+            limit = max(1, self._model.max_model_len - reserve)
+        elif limit is not None:
+            values.integer("truncate_prompt_tokens", limit, 1, self._model.max_model_len)
+        keep_end = (options.side or ("right" if pooling else "left")) == "left"
+        if isinstance(prompt, str):
+            prompt = {"prompt": prompt}
+        elif isinstance(prompt, ChatPrompt):
+            text = render_chat(self.codec("messages").chat_tokenizer, prompt)
+            prompt = {"prompt": text, "cache_salt": prompt.cache_salt}
+            options = Tokenization(bool(options.add_special_tokens))
+        elif not isinstance(prompt, Mapping | PairPrompt):
+            wanted = "a string, a list of token ids or a dict"
+            prompt = {"prompt_token_ids": values.items("prompt", prompt, wanted)}
+        add_special_tokens = options.add_special_tokens is not False
+        if isinstance(prompt, PairPrompt):
+            texts = [self._text("query", prompt.query), self._text("document", prompt.document)]
+            result = self._encode(texts, add_special_tokens, limit, keep_end, pooling)
+        else:
+            result = self._read_dict(prompt, add_special_tokens, limit, keep_end, pooling)
+        values.check_in_vocabulary("prompt", result.token_ids, self._model.vocab_size)
+        return result
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        return self.read(text, Tokenization(add_special_tokens)).token_ids
+
+    def codec(self, field: str) -> Codec:
+        if self._codec is None:
+            message = f"{field} needs a tokenizer, and this engine has skip_tokenizer_init=True"
+            raise RequestError(message, field)
+        return self._codec
+
+    def _read_dict(
+        self,
+        prompt: Mapping[str, Any],
+        add_special_tokens: bool,
+        limit: int | None,
+        keep_end: bool,
+        pooling: bool,
+    ) -> TokenizedPrompt:
+        for key in prompt:
+            if key not in _PROMPT_KEYS:
+                message = f"a prompt takes {', '.join(_PROMPT_KEYS)}, and {key!r} is not supported"
+                raise RequestError(message, "prompt")
+        text, ids, types, salt = map(prompt.get, _PROMPT_KEYS)
+        if ids is None:
+            if types is not None:
+                raise RequestError("token_type_ids need prompt_token_ids", "token_type_ids")
+            texts = [self._text("prompt", text)]
+            result = self._encode(texts, add_special_tokens, limit, keep_end, pooling)
+        else:
+            result = TokenizedPrompt(values.token_ids("prompt", ids))
+            result.text = None if text is None else self._text("prompt", text)
+            if types is not None:
+                result.token_type_ids = self._checked_types(types, len(result.token_ids))
+            if limit is not None and len(result.token_ids) > limit:
+                _keep(result, _kept(list(range(len(result.token_ids))), limit, keep_end))
+        result.cache_salt = None if salt is None else self._text("cache_salt", salt)
+        return result
+
+    def _text(self, field: str, text: object) -> str:
+        if isinstance(text, str) and len(text) > self._limits.max_prompt_chars:
+            raise RequestError(
+                f"{field} has {len(text):,} characters but max_prompt_chars is "
+                f"{self._limits.max_prompt_chars:,}; shorten it or raise the limit",
+                field,
+            )
+        return values.text(field, text)
+
+    def _checked_types(self, types: object, num_tokens: int) -> list[int]:
+        ids = values.token_ids("token_type_ids", types)
+        if len(ids) != num_tokens:
+            message = f"token_type_ids has {len(ids):,} entries for {num_tokens:,} tokens"
+            raise RequestError(message, "token_type_ids")
+        for type_id in set(ids):
+            values.integer("token_type_ids", type_id, 0, max(0, self._model.num_token_types - 1))
+        return ids
+
+    def _encode(
+        self,
+        texts: list[str],
+        add_special_tokens: bool,
+        limit: int | None,
+        keep_end: bool,
+        pooling: bool,
+    ) -> TokenizedPrompt:
+        codec, given = self.codec("prompt"), texts[0] if len(texts) == 1 else None
+        if pooling:
+            texts = [self._prefix + texts[0], *texts[1:]]
+            texts = [text.lower() for text in texts] if self._lower_case else texts
+        encoding = codec.encode(*texts, add_special_tokens=add_special_tokens)
+        result = TokenizedPrompt(encoding.ids, given)
+        if len(texts) == 2 and codec.gives_token_types and self._model.num_token_types > 1:
+            result.token_type_ids = self._checked_types(encoding.type_ids, len(encoding))
+        # Text that a chat template wrote brings its own BOS.
+        has_two_bos = (
+            result.token_ids[:2] == [codec.bos_token_id] * 2
+            and not self._model.is_encoder
+            and encoding.special_tokens_mask[:2] == [1, 0]
+        )
+        first = 1 if has_two_bos else 0
+        if limit is not None and len(encoding) - first > limit:
+            _keep(result, _cut_texts(encoding.sequence_ids, first, limit, keep_end))
+        elif has_two_bos:
+            _keep(result, list(range(first, len(encoding))), is_cut=False)
+        return result
+
+
+def _cut_texts(sources: list[int | None], first: int, limit: int, keep_end: bool) -> list[int]:
+    """The positions that remain. `sources` names each token's text: None for added tokens.
+
+    Added tokens all stay. Of two texts the longer is cut first, as in transformers.
+    """
+    positions: dict[int | None, list[int]] = {None: [], 0: [], 1: []}
+    for position in range(first, len(sources)):
+        positions[sources[position]].append(position)
+    added = positions[None]
+    room = values.integer("truncate_prompt_tokens", limit, len(added)) - len(added)
+    shorter, longer = sorted((positions[0], positions[1]), key=len)
+    num_shorter = min(len(shorter), room // 2)
+    kept = _kept(shorter, num_shorter, keep_end) + _kept(longer, room - num_shorter, keep_end)
+    return sorted(added + kept)
+
+
+def _kept(positions: list[int], count: int, keep_end: bool) -> list[int]:
+    return positions[len(positions) - count :] if keep_end else positions[:count]
+
+
+def _keep(prompt: TokenizedPrompt, positions: list[int], is_cut: bool = True) -> None:
+    prompt.token_ids = [prompt.token_ids[position] for position in positions]
+    if prompt.token_type_ids is not None:
+        prompt.token_type_ids = [prompt.token_type_ids[position] for position in positions]
+    if is_cut:
+        prompt.text = None  # it no longer says what the model read
