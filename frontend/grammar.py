@@ -103,7 +103,7 @@ class Grammars:
         tokenizer.decoder = decoders.ByteLevel()
         tokenizer.add_tokens(list(self._tokenizer.get_added_tokens_decoder().values()))
         size = max(self._vocab_size, tokenizer.get_vocab_size())
-        return LLTokenizer(tokenizer.to_str(), n_vocab=size, eos_token=size - 1, slices=[])
+        return LLTokenizer(tokenizer.to_str(), n_vocab=size, eos_token=0, slices=[])
 
 
 def schema_of(value: Any) -> Any:

@@ -41,7 +41,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         # Python flushes stdout again at exit, and would complain.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
-    except samebit.EngineDeadError as error:
+    except (samebit.EngineDeadError, samebit.RequestFailedError) as error:
         return _report(error, ENGINE_FAILED)
     except (ValueError, OSError) as error:
         return _report(error, BAD_INPUT)

@@ -4,9 +4,9 @@ import argparse
 import os
 from collections import Counter
 from collections.abc import AsyncIterator
-from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
+from samebit.frontend.cli.serving import read_chat_template
 from samebit.frontend.engine_args import EngineArgs
 from samebit.frontend.outputs import RequestOutput
 
@@ -22,6 +22,7 @@ class _Entry(NamedTuple):
     label: str
     outputs: list[RequestOutput]
     problem: str | None = None
+    other_fingerprint: bool = False
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,7 +32,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     batch = parser.add_argument_group("the files of a run-batch, in place of FILE")
     batch.add_argument("-i", "--input-file", metavar="FILE", help="its requests")
     batch.add_argument("-o", "--output-file", metavar="FILE", help="its results; only read")
-    batch.add_argument("--chat-template", metavar="FILE", help="the one that it was given")
+    batch.add_argument(
+        "--chat-template",
+        type=read_chat_template,
+        metavar="TEMPLATE",
+        help="the one that it was given",
+    )
     EngineArgs.add_cli_args(parser)
 
 
@@ -68,9 +74,9 @@ async def _saved(path: str) -> AsyncIterator[_Entry]:
 async def _batch(engine: "AsyncLLM", args: argparse.Namespace) -> AsyncIterator[_Entry]:
     from samebit.frontend.batch.audit import audit
 
-    template = args.chat_template and Path(args.chat_template).read_text()
-    async for claim in audit(engine, args.input_file, args.output_file, template):
-        yield _Entry(f"line {claim.line} ({claim.custom_id!r})", claim.outputs, claim.problem)
+    async for claim in audit(engine, args.input_file, args.output_file, args.chat_template):
+        label = f"line {claim.line} ({claim.custom_id!r})"
+        yield _Entry(label, claim.outputs, claim.problem, claim.other_fingerprint)
 
 
 async def _verify_all(engine: "AsyncLLM", entries: AsyncIterator[_Entry]) -> Counter[str]:
@@ -92,7 +98,9 @@ async def _verify_group(engine: "AsyncLLM", group: list[_Entry]) -> list[str]:
 
 def _report(entry: _Entry, verdicts: "list[Verification]") -> str:
     """Prints what there is to say about one line, and returns the heading it is counted under."""
-    notes, outcome = ([entry.problem], _FAILED) if entry.problem else ([], _VERIFIED)
+    notes, outcome = [], _VERIFIED
+    if entry.problem:
+        notes, outcome = [entry.problem], _OTHER_MODEL if entry.other_fingerprint else _FAILED
     for output, verdict in zip(entry.outputs, verdicts, strict=True):
         if verdict.reason:
             has_choice = verdict.choice is not None and len(output.outputs) > 1

@@ -1,0 +1,5 @@
+NGRAM = {"method": "ngram"}
+
+
+def verify(llm, outputs):
+    return llm.verify(outputs, use_tqdm=False)

@@ -1,0 +1,121 @@
+"""Compiling, with llguidance's own matcher as the judge of what a grammar accepts."""
+
+from pathlib import Path
+
+import pydantic
+import pytest
+from llguidance import LLMatcher, LLTokenizer
+from tokenizers import Tokenizer
+
+from samebit import RequestError, StructuredOutputsParams
+from samebit.frontend.grammar import MAX_GRAMMAR_CHARS, Grammars
+from tests.checkpoints import EOS, VOCAB_SIZE
+
+
+class Pet(pydantic.BaseModel):
+    legs: int
+
+
+def chain_of_references(length):
+    links = {f"d{i}": {"items": {"$ref": f"#/$defs/d{i + 1}"}} for i in range(length)}
+    return {"$defs": links | {f"d{length}": {"type": "null"}}, "$ref": "#/$defs/d0"}
+
+
+def chain_of_rules(length):
+    return (
+        "start: r0\n" + "".join(f'r{i}: "a" r{i + 1}\n' for i in range(length)) + f'r{length}: "b"'
+    )
+
+
+@pytest.fixture(scope="module")
+def grammars(tiny):
+    return Grammars(Tokenizer.from_file(str(Path(tiny(), "tokenizer.json"))), VOCAB_SIZE, [EOS])
+
+
+@pytest.fixture(scope="module")
+def accepts(grammars):
+    tokenizer = LLTokenizer(grammars.vocabulary().tokenizer_json, eos_token=EOS)
+
+    def check(constraint, text):
+        grammar = grammars.compile(StructuredOutputsParams(**constraint))
+        matcher = LLMatcher(tokenizer, grammar, log_level=0)
+        tokens = tokenizer.tokenize_str(text, parse_special=True)
+        return matcher.consume_tokens(tokens) and matcher.is_accepting()
+
+    return check
+
+
+WIDE = {"properties": {f"k{i}": {"type": "null"} for i in range(400)}}
+
+
+@pytest.mark.parametrize(
+    ("constraint", "good", "bad"),
+    [
+        ({"json": Pet}, '{"legs": 4}', '{"legs": "4"}'),
+        ({"json": '{"type": "boolean"}'}, "true", "1"),
+        ({"json": {}}, "[1]", "[1"),
+        ({"json": WIDE}, '{"k399":null}', '{"k399":1}'),
+        ({"json_object": True}, '{\n  "a": [1, 2]\n}', "[]"),
+        ({"json_object": True}, "{ }", "{  }"),
+        ({"json_object": True}, "{\n}", "{\n\n}"),
+        ({"json_object": True}, "{\n" + " " * 24 + "}", "{\n" + " " * 25 + "}"),
+        ({"regex": r"\d+/[a-c]"}, "12/b", "12/d"),
+        ({"choice": ['a"b\\', "😀\n", "a.c"]}, "😀\n", "abc"),
+        ({"choice": ['a"b\\', ""]}, 'a"b\\', 'a"b'),
+        ({"choice": ["a", ""]}, "", "b"),
+        ({"grammar": 'start: "(" start ")" | "x"'}, "((x))", "((x)"),
+        ({"grammar": 'root ::= "a" [0-9]+'}, "a12", "a"),
+        ({"grammar": 'start: "a" <pad>'}, "a<pad>", "a"),
+    ],
+)
+def test_each_kind_accepts_its_language_and_no_more(accepts, constraint, good, bad):
+    assert accepts(constraint, good)
+    assert not accepts(constraint, bad)
+
+
+@pytest.mark.parametrize(
+    ("kind", "value", "cause"),
+    [
+        ("json", {"type": "array", "uniqueItems": True}, "uniqueItems"),
+        ("json", {"properties": {"a": {"not": {"type": "null"}}}}, '"not"'),
+        ("json", {"if": {"type": "null"}, "then": False}, '"if"'),
+        ("json", {"oneOf": [{"type": "integer"}, {"type": "number"}]}, "oneOf"),
+        ("json", {"type": "string", "format": "colour"}, "colour"),
+        ("json", {"type": "integer", "minimum": 5, "maximum": 2}, "Unsatisfiable"),
+        ("json", {"$ref": "#/$defs/missing"}, "missing"),
+        ("json", {"x-guidance": {"lenient": True}, "not": {}}, "x-guidance"),
+        ("json", {"minimum": float("nan")}, "not JSON compliant"),
+        ("json", {"enum": {1, 2}}, "not JSON serializable"),
+        ("json", '{"type": ', "line 1 column 10"),
+        ("json", "[]", "must be a JSON object"),
+        ("json", "[" * 100_000, "nested too deeply"),
+        ("json", {"const": "a" * MAX_GRAMMAR_CHARS}, "the limit is 500,000"),
+        ("json", chain_of_references(5000), "too deeply"),
+        ("regex", "(", "unclosed group"),
+        ("regex", "(?=a)b", "look-around"),
+        ("regex", "\ud800", "surrogate"),
+        ("regex", 7, "must be a string"),
+        ("choice", [], "at least one"),
+        ("choice", "yes", "a list"),
+        ("choice", ["a", 1], "must be a string"),
+        ("grammar", "nonsense", "neither Lark"),
+        ("grammar", "start: missing", "missing"),
+        ("grammar", "start: <|no_such_token|>", "no_such_token"),
+        ("grammar", "start: a\na[temperature=0.1]: /a+/", "temperature="),
+        ("grammar", 'start: %json {"x-guidance": {"lenient": true}, "not": {}}', '"not"'),
+        ("grammar", chain_of_rules(20_000), "too deeply"),
+    ],
+    ids=lambda value: ascii(value)[:30],
+)
+def test_what_cannot_be_enforced_is_refused_by_name(grammars, kind, value, cause):
+    with pytest.raises(RequestError, match=f"structured_outputs.{kind} ") as refusal:
+        grammars.compile(StructuredOutputsParams(**{kind: value}))
+    assert cause in str(refusal.value)
+    assert refusal.value.field == "structured_outputs"
+
+
+def test_the_order_of_a_schemas_properties_is_kept_through_the_cache(accepts):
+    for first, second in ("ab", "ba"):
+        null = {"type": "null"}
+        schema = {"properties": {first: null, second: null}, "required": ["a", "b"]}
+        assert accepts({"json": schema}, f'{{"{first}":null,"{second}":null}}')
