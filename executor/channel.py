@@ -49,7 +49,7 @@ class Outbox:
     def send(self, message: msgspec.Struct | None) -> None:
         data = msgspec.msgpack.encode(message)
         for socket in self._sockets:
-            socket.send(data, copy=self._copy)
+            socket.send(data, 0, copy=self._copy)
 
     def close(self) -> None:
         for socket in self._sockets:

@@ -49,7 +49,7 @@ class Rank:
 
     def _obey(self, command: Command) -> Answer | None:
         if isinstance(command, Start):
-            return self._start(command.configs[self._rank], command.placements[self._rank])
+            return self._start(command.configs[self._rank], command.placements)
         assert self._worker is not None, "Start must come first"
         match command:
             case Submit(step):
@@ -65,9 +65,10 @@ class Rank:
                     return WeightsLoaded(self._rank, {}, printable(str(error)))
                 return WeightsLoaded(self._rank, digests)
 
-    def _start(self, config: WorkerConfig, placement: Placement) -> Started:
+    def _start(self, config: WorkerConfig, placements: list[Placement]) -> Started:
+        placement = placements[self._rank]
         on_gpu = resolve_device(config.device) == "cuda"
-        if on_gpu and placement.gpu_index >= (count := count_gpus()):
+        if on_gpu and max(other.gpu_index for other in placements) >= (count := count_gpus()):
             raise ValueError(
                 f"tensor_parallel_size is {config.tensor_parallel_size} but this machine shows "
                 f"{count} GPU(s); lower it, or use distributed_executor_backend='ray'"

@@ -4,7 +4,6 @@ import os
 import shutil
 import tempfile
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import msgspec
 import ray
@@ -12,10 +11,7 @@ import ray
 from samebit.executor.messages import Command
 from samebit.executor.rank import Rank
 from samebit.kernels.interface import Communicator
-from samebit.workers.communicators import connect_processes, host_tcp_store, join_tcp_store
-
-if TYPE_CHECKING:
-    from torch.distributed import Store
+from samebit.workers.communicators import Store, connect_processes, host_tcp_store, join_tcp_store
 
 
 def list_files(folder: str) -> dict[str, tuple[int, int]]:

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import time
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
@@ -28,6 +29,8 @@ Call = Any
 _RESERVE_SECONDS = 15.0  # long enough for the ranks of an engine that just crashed to make room
 _ACTOR_START_SECONDS = 120.0
 _CHUNK_BYTES = 32 << 20
+# What a worker may read. A sentence-transformers pipeline has numbered subfolders.
+_MODEL_FILE = re.compile(r"(\d+_[^/]*/)?[^/]*\.(json|safetensors)")
 
 
 def _result(rank: int, call: Call, timeout: float | None = None) -> Any:
@@ -207,7 +210,7 @@ class RayRanks(RankGroup):
 
     def _find_models(self) -> list[str]:
         config = self._config
-        files = [name for name in list_files(config.model) if not name.startswith(".")]
+        files = [name for name in list_files(config.model) if _MODEL_FILE.fullmatch(name)]
         folders = self._ask_nodes(
             "find_model", config.model, files, config.hub_name, config.revision
         )

@@ -6,18 +6,22 @@ torch is imported only by what needs it, so ranks that are threads on a CPU do w
 import socket
 import threading
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any
+from importlib import import_module
+from typing import Any
 
 import numpy as np
 
 from samebit.kernels.interface import Buffer, Communicator
 
-if TYPE_CHECKING:
-    from torch.distributed import Store
+Store = Any  # torch.distributed.Store
 
 LOOPBACK = "127.0.0.1"
 # Only a last resort: the executor notices a lost rank long before.
 _TIMEOUT = timedelta(minutes=30)
+
+
+def _distributed() -> Any:
+    return import_module("torch.distributed")
 
 
 class ThreadGroup:
@@ -68,14 +72,13 @@ class ThreadCommunicator:
 class GlooCommunicator:
     capturable = False
 
-    def __init__(self, store: "Store", rank: int, size: int, address: str) -> None:
+    def __init__(self, store: Store, rank: int, size: int, address: str) -> None:
         import torch
-        from torch.distributed import ProcessGroupGloo
 
         self.rank, self.size = rank, size
         self._as_tensor = torch.as_tensor  # shares a NumPy array's memory
         # Built by hand: init_process_group would listen wherever the host's name resolves.
-        gloo: Any = ProcessGroupGloo
+        gloo = _distributed().ProcessGroupGloo
         options = gloo._Options()
         options._devices = [gloo.create_device(hostname=address)]
         options._threads = 1
@@ -93,10 +96,10 @@ class NcclCommunicator:
 
     capturable = True
 
-    def __init__(self, store: "Store", rank: int, size: int, gpu_index: int) -> None:
+    def __init__(self, store: Store, rank: int, size: int, gpu_index: int) -> None:
         import torch
-        import torch.distributed as dist
 
+        dist = _distributed()
         self.rank, self.size = rank, size
         torch.cuda.set_device(gpu_index)
         # With a device named, NCCL connects now, and not in the middle of a graph capture.
@@ -117,7 +120,7 @@ class NcclCommunicator:
 
 
 def connect_processes(
-    store: "Store", rank: int, size: int, gpu_index: int | None, address: str = LOOPBACK
+    store: Store, rank: int, size: int, gpu_index: int | None, address: str = LOOPBACK
 ) -> Communicator:
     """Wait for all ranks. gloo listens at `address`; NCCL goes by NCCL_SOCKET_IFNAME."""
     if gpu_index is None:
@@ -125,23 +128,19 @@ def connect_processes(
     return NcclCommunicator(store, rank, size, gpu_index)
 
 
-def file_store(path: str, size: int) -> "Store":
+def file_store(path: str, size: int) -> Store:
     """Where ranks on one machine find each other, with no port to clash or to guard."""
-    from torch.distributed import FileStore
-
-    store = FileStore(path, size)
+    store = _distributed().FileStore(path, size)
     store.set_timeout(_TIMEOUT)
     return store
 
 
-def host_tcp_store(address: str) -> tuple["Store", int]:
+def host_tcp_store(address: str) -> tuple[Store, int]:
     """The store, and its port. Left to itself, TCPStore would listen on every interface."""
-    from torch.distributed import TCPStore
-
     family = socket.AF_INET6 if ":" in address else socket.AF_INET
     listener = socket.create_server((address, 0), family=family)
     port = listener.getsockname()[1]
-    store = TCPStore(
+    store = _distributed().TCPStore(
         address,
         port,
         is_master=True,
@@ -152,10 +151,8 @@ def host_tcp_store(address: str) -> tuple["Store", int]:
     return store, port
 
 
-def join_tcp_store(address: str, port: int) -> "Store":
-    from torch.distributed import TCPStore
-
+def join_tcp_store(address: str, port: int) -> Store:
     # The store is up before anyone joins, so a long wait here means a port that is blocked.
-    store = TCPStore(address, port, is_master=False, timeout=timedelta(seconds=20))
+    store = _distributed().TCPStore(address, port, is_master=False, timeout=timedelta(seconds=20))
     store.set_timeout(_TIMEOUT)
     return store
