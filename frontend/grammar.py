@@ -20,10 +20,14 @@ if TYPE_CHECKING:
 MAX_GRAMMAR_CHARS = 500_000
 MAX_COMPILE_SECONDS = 20
 _CACHED_GRAMMARS = 64
+_KINDS = ("json", "regex", "choice", "grammar")
 
 # Between two JSON tokens: a space, or one line break and its indent. Left unbounded, whitespace is
 # all that a small model writes once the grammar has refused the word it wanted.
 _WHITESPACE = r"\x20|\x0A[\x20\x09]{0,24}"
+# A pattern that could match anything else would let through text that is not JSON.
+_SPACE = r"(?:[ \t\n\r]|\\[ tnr]|\\x(?:20|0[9aAdD]))"
+_ONLY_SPACES = re.compile(rf"(?:{_SPACE}|\[{_SPACE}+\]|\(\?:|[()|?*+]|\{{[0-9,]+\}})*")
 
 # The engine would ignore `temperature`, and cannot take tokens back under the other two.
 _UNSUPPORTED_RULE_OPTION = re.compile(
@@ -60,29 +64,25 @@ class Grammars:
 
     def compile(self, params: StructuredOutputsParams) -> str:
         """Refuses whatever the engine could not enforce."""
-        [(kind, value)] = (
-            (name, given)
-            for name, given in vars(params).items()
-            if given is not None and given is not False
-        )
+        kind = next((k for k in _KINDS if getattr(params, k) is not None), "json_object")
         try:
             if not self._eos_token_ids:
                 raise ValueError("the model has no end-of-sequence token")
-            source = _source_text(kind, value)
+            source = _source_text(kind, getattr(params, kind))
             if len(source) > MAX_GRAMMAR_CHARS:
                 raise ValueError(
                     f"it has {len(source):,} characters, and the limit is {MAX_GRAMMAR_CHARS:,}"
                 )
-            return self._compile_cached(kind, source)
+            return self._compile_cached(kind, source, _whitespace(params))
         except (TypeError, ValueError, RecursionError) as error:
             cause = "it is nested too deeply" if isinstance(error, RecursionError) else error
             message = f"structured_outputs.{kind} cannot be used: {cause}"
             raise RequestError(message, "structured_outputs") from None
 
-    def _compile(self, kind: str, source: str) -> str:
+    def _compile(self, kind: str, source: str, whitespace: str) -> str:
         from llguidance import LLMatcher
 
-        grammar = _translate(kind, source)
+        grammar = _translate(kind, source, whitespace)
         if _count_parts(kind, source) > _SAFE_PARTS:
             _try_in_child(grammar)
         # A warning means that some constraint would be ignored, so it counts as an error.
@@ -106,9 +106,16 @@ class Grammars:
         return LLTokenizer(tokenizer.to_str(), n_vocab=size, eos_token=0, slices=[])
 
 
-def schema_of(value: Any) -> Any:
-    """A pydantic model's JSON schema. Anything else is returned as it is."""
-    return value.model_json_schema() if hasattr(value, "model_json_schema") else value
+def _whitespace(params: StructuredOutputsParams) -> str:
+    """Empty for none."""
+    pattern = params.whitespace_pattern
+    if pattern is None:
+        return "" if params.disable_any_whitespace else _WHITESPACE
+    if params.disable_any_whitespace:
+        raise ValueError("give disable_any_whitespace or whitespace_pattern, not both")
+    if not (isinstance(pattern, str) and len(pattern) < 256 and _ONLY_SPACES.fullmatch(pattern)):
+        raise ValueError(r"whitespace_pattern must be short and match only spaces, \t, \n and \r")
+    return pattern
 
 
 def _source_text(kind: str, value: Any) -> str:
@@ -121,13 +128,13 @@ def _source_text(kind: str, value: Any) -> str:
             raise ValueError("each choice must be a string")
         return json.dumps(value, ensure_ascii=False)
     if kind == "json" and not isinstance(value, str):
-        return json.dumps(schema_of(value), ensure_ascii=False, allow_nan=False)
+        return json.dumps(value, ensure_ascii=False, allow_nan=False)
     if not isinstance(value, str):
         raise ValueError(f"it must be a string, not {type(value).__name__}")
     return value
 
 
-def _translate(kind: str, source: str) -> str:
+def _translate(kind: str, source: str, whitespace: str) -> str:
     from llguidance import LLMatcher
 
     if kind == "regex":
@@ -142,7 +149,7 @@ def _translate(kind: str, source: str) -> str:
         raise ValueError("a schema must be a JSON object")
     if "x-guidance" in schema:
         raise ValueError("x-guidance is not supported, as it can turn constraints off")
-    options = {"whitespace_pattern": _WHITESPACE}
+    options = {"whitespace_pattern": whitespace} if whitespace else {"whitespace_flexible": False}
     return json.dumps({"grammars": [{"json_schema": schema | {"x-guidance": options}}]})
 
 

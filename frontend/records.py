@@ -17,7 +17,6 @@ import msgspec
 import numpy as np
 from msgspec import Meta, Struct
 
-from samebit.frontend.grammar import schema_of
 from samebit.frontend.lines import read_lines
 from samebit.frontend.outputs import CompletionOutput, Logprob, RequestOutput, to_tensor
 from samebit.frontend.params import RequestOutputKind, SamplingParams, StructuredOutputsParams
@@ -242,10 +241,7 @@ def _unpack_logprobs(positions: Iterable[_Position | None] | None) -> Any:
 
 
 def _pack_params(params: SamplingParams) -> dict[str, Any]:
-    packed = asdict(params) | {"output_kind": params.output_kind.name}
-    if constraint := packed["structured_outputs"]:
-        constraint["json"] = schema_of(constraint["json"])
-    return packed
+    return asdict(params) | {"output_kind": params.output_kind.name}
 
 
 def _unpack_params(packed: dict[str, Any]) -> SamplingParams:

@@ -59,6 +59,9 @@ WIDE = {"properties": {f"k{i}": {"type": "null"} for i in range(400)}}
         ({"json_object": True}, "{ }", "{  }"),
         ({"json_object": True}, "{\n}", "{\n\n}"),
         ({"json_object": True}, "{\n" + " " * 24 + "}", "{\n" + " " * 25 + "}"),
+        ({"json_object": True, "disable_any_whitespace": True}, '{"a":1}', '{"a": 1}'),
+        ({"json_object": True, "whitespace_pattern": r"[\n\t ]*"}, "{\n\n\t}", "{\r}"),
+        ({"json_object": True, "whitespace_pattern": ""}, "{}", "{ }"),
         ({"regex": r"\d+/[a-c]"}, "12/b", "12/d"),
         ({"choice": ['a"b\\', "😀\n", "a.c"]}, "😀\n", "abc"),
         ({"choice": ['a"b\\', ""]}, 'a"b\\', 'a"b'),
@@ -112,6 +115,12 @@ def test_what_cannot_be_enforced_is_refused_by_name(grammars, kind, value, cause
         grammars.compile(StructuredOutputsParams(**{kind: value}))
     assert cause in str(refusal.value)
     assert refusal.value.field == "structured_outputs"
+
+
+@pytest.mark.parametrize("pattern", [".", "[ *]", r"\s+", "[^ ]", " {2}x", 7])
+def test_whitespace_that_json_would_not_allow_is_refused(grammars, pattern):
+    with pytest.raises(RequestError, match="whitespace_pattern"):
+        grammars.compile(StructuredOutputsParams(json_object=True, whitespace_pattern=pattern))
 
 
 def test_the_order_of_a_schemas_properties_is_kept_through_the_cache(accepts):
