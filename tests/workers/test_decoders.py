@@ -7,7 +7,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from samebit.workers.protocol import Outputs
-from tests.checkpoints import DISTILGPT2, SMOL
+from tests.checkpoints import DECODERS, DISTILGPT2, SMOL
 from tests.workers.driver import EVERYTHING, Driver, edited, hub_folder, request, token_ids
 
 LLAMA3 = dict(
@@ -22,21 +22,17 @@ YARN = dict(rope_type="yarn", rope_theta=1e4, factor=4.0, original_max_position_
 LINEAR = dict(rope_type="linear", rope_theta=1e4, factor=3.0)
 SLIDING = dict(use_sliding_window=True, sliding_window=20, max_window_layers=1)
 VARIANTS = {
-    "llama": ("llama", {}),
+    **{family: (family, {}) for family in DECODERS},
     "llama, tied": ("llama", dict(tie_word_embeddings=True)),
     "llama, in shards": ("llama", dict(max_shard_size="100KB")),
     "llama, biases": ("llama", dict(attention_bias=True, mlp_bias=True)),
     "llama, gelu and wide heads": ("llama", dict(hidden_act="gelu_pytorch_tanh", head_dim=20)),
     "llama, llama3 scaling": ("llama", dict(rope_parameters=LLAMA3)),
     "llama, linear scaling": ("llama", dict(rope_parameters=LINEAR)),
-    "qwen2": ("qwen2", {}),
     "qwen2, yarn": ("qwen2", dict(rope_parameters=YARN)),
     "qwen2, one sliding layer": ("qwen2", SLIDING),
-    "qwen3": ("qwen3", {}),
     "qwen3, biases": ("qwen3", dict(attention_bias=True)),
-    "mistral": ("mistral", {}),
     "mistral, no window": ("mistral", dict(sliding_window=None)),
-    "gpt2": ("gpt2", {}),
     "gpt2, scaled by layer": ("gpt2", dict(scale_attn_by_inverse_layer_idx=True, n_inner=100)),
     "gpt2, unscaled": ("gpt2", dict(scale_attn_weights=False, tie_word_embeddings=False)),
 }

@@ -46,7 +46,7 @@ FAMILIES: Mapping[str, Family] = {
     "bert": Family("Bert", _ENCODERS, bert.describe_bert),
     "distilbert": Family("DistilBert", _ENCODERS, bert.describe_distilbert),
     "roberta": Family("Roberta", _ENCODERS, bert.describe_roberta),
-    "xlm-roberta": Family("XLMRoberta", _ENCODERS, bert.describe_roberta),
+    "xlm-roberta": Family("XLMRoberta", _ENCODERS, bert.describe_xlm_roberta),
 }
 
 

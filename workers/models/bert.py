@@ -59,9 +59,12 @@ class _Bert(Struct):
     layer_norm_eps: float = 1e-12
 
 
-class _Roberta(_Bert):
-    vocab_size: Size = 50265
+class _XlmRoberta(_Bert):
     pad_token_id: int = 1
+
+
+class _Roberta(_XlmRoberta):
+    vocab_size: Size = 50265
 
 
 class _DistilBert(_Bert):
@@ -89,7 +92,14 @@ def describe_distilbert(config: Config, purpose: Purpose) -> ModelSettings:
 
 
 def describe_roberta(config: Config, purpose: Purpose) -> ModelSettings:
-    bert = parse(config, _Roberta)
+    return _describe_roberta(config, parse(config, _Roberta), purpose)
+
+
+def describe_xlm_roberta(config: Config, purpose: Purpose) -> ModelSettings:
+    return _describe_roberta(config, parse(config, _XlmRoberta), purpose)
+
+
+def _describe_roberta(config: Config, bert: _XlmRoberta, purpose: Purpose) -> ModelSettings:
     names = replace(_NAMES, base="roberta")
     if purpose == "classify":
         dense = Dense("classifier.dense", bert.hidden_size, "tanh")

@@ -1,0 +1,225 @@
+"""Every parameter is loaded exactly once, or the checkpoint is refused with the cause."""
+
+import hashlib
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from samebit.workers import checkpoint
+from samebit.workers.models import FAMILIES, describe
+from samebit.workers.protocol import CheckpointError
+from tests.checkpoints import DECODERS, ENCODERS
+from tests.workers.driver import EVERYTHING, Driver, edited, request, token_ids
+
+NORM = "model.norm.weight"
+UP = "model.layers.1.mlp.up_proj.weight"
+EMBEDDING = "model.embed_tokens.weight"
+
+
+def answer(driver):
+    return driver.run([request(token_ids(9), EVERYTHING)], num_tokens=2)[0]
+
+
+def tensors_of(folder):
+    return load_file(f"{folder}/model.safetensors")
+
+
+def saved(folder, tensors):
+    Path(folder).mkdir(exist_ok=True)
+    tensors = {name: tensor.detach().clone() for name, tensor in tensors.items()}
+    save_file(tensors, f"{folder}/model.safetensors")
+    return str(folder)
+
+
+@pytest.mark.parametrize(
+    ("family", "config", "named"),
+    [
+        ("llama", dict(model_type="mamba", architectures=["MambaForCausalLM"]), "MambaForCausalLM"),
+        ("llama", dict(architectures=["LlamaForQuestionAnswering"]), "LlamaForQuestionAnswering"),
+        ("llama", dict(quantization_config={"quant_method": "awq"}), "quantized"),
+        ("llama", dict(rope_scaling={"type": "dynamic", "factor": 2.0}), "dynamic"),
+        ("llama", dict(rope_parameters={"rope_type": "longrope"}), "longrope"),
+        ("llama", dict(rope_parameters={"rope_type": "llama3", "factor": 8}), "low_freq_factor"),
+        ("llama", dict(rope_scaling={"type": "yarn", "factor": 2, "mscale": 0.7}), "mscale"),
+        ("llama", dict(rope_parameters={"partial_rotary_factor": 0.5}), "partial_rotary_factor"),
+        ("llama", dict(rope_interleaved=True), "rope_interleaved"),
+        ("llama", dict(hidden_act="relu2"), "relu2"),
+        ("llama", dict(hidden_size="72"), "hidden_size"),
+        ("llama", dict(num_hidden_layers=0), "num_hidden_layers"),
+        ("llama", dict(num_key_value_heads=4), "key-value heads"),
+        ("llama", dict(head_dim=13), "head_dim"),
+        ("llama", dict(num_hidden_layers=3), r"lacks layers\.2\..* and 4 more"),
+        ("llama", dict(num_hidden_layers=1), r"no place for model\.layers\.1\."),
+        ("llama", dict(intermediate_size=128), r"_proj\.weight has shape .*136.* needs .*128"),
+        ("llama", dict(tie_word_embeddings=True), "lm_head.weight differs"),
+        ("qwen2", dict(is_causal=False), "is_causal"),
+        ("qwen2", dict(layer_types=["linear_attention"] * 2), "linear_attention"),
+        ("gpt2", dict(add_cross_attention=True), "add_cross_attention"),
+        ("bert", dict(position_embedding_type="relative_key"), "relative_key"),
+        ("bert", dict(is_decoder=True), "is_decoder"),
+        ("bert", dict(architectures=["BertForTokenClassification"]), "lacks classifier.weight"),
+    ],
+)
+def test_a_config_that_is_not_understood_is_refused_by_name(tiny, tmp_path, family, config, named):
+    with pytest.raises(CheckpointError, match=named):
+        Driver(edited(tiny(family), tmp_path / "model", **config))
+
+
+def _cut(path, size):
+    path.write_bytes(path.read_bytes()[:size])
+
+
+def _replace_tensor(path, name, tensor):
+    saved(path.parent, load_file(path) | {name: tensor})
+
+
+@pytest.mark.parametrize(
+    ("damage", "named"),
+    [
+        (lambda path: _cut(path, -1), "model.safetensors is cut off"),
+        (lambda path: _cut(path, 100), "model.safetensors is cut off"),
+        (lambda path: _cut(path, 0), "model.safetensors is cut off"),
+        (lambda path: path.write_text("version https://git-lfs"), "not a safetensors file"),
+        (lambda path: path.write_bytes(b"\x02" + bytes(7) + b"[]"), "broken header"),
+        (lambda path: path.rename(path.with_name("pytorch_model.bin")), "pytorch_model.bin"),
+        (lambda path: path.unlink(), "no safetensors file"),
+        (lambda path: path.with_name("config.json").unlink(), "cannot read .*config.json"),
+        (lambda path: _cut(path.with_name("config.json"), 40), "config.json is not valid"),
+        (lambda path: _replace_tensor(path, UP, torch.ones(136, 72).char()), "I8; quantized"),
+        (lambda path: _replace_tensor(path, "norm.weight", torch.ones(72)), "the same weight"),
+    ],
+)
+def test_a_damaged_file_is_refused_by_name(tiny, tmp_path, damage, named):
+    folder = edited(tiny(), tmp_path / "model")
+    damage(Path(folder, "model.safetensors"))
+    with pytest.raises(CheckpointError, match=named):
+        Driver(folder)
+
+
+def test_a_missing_shard_is_named(tiny, tmp_path):
+    folder = edited(tiny(max_shard_size="100KB"), tmp_path / "model")
+    shard = sorted(Path(folder).glob("model-*"))[1]
+    shard.unlink()
+    with pytest.raises(CheckpointError, match=f"missing: {shard.name}"):
+        Driver(folder)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_settings_left_out_take_the_defaults_of_transformers(tmp_path, family):
+    assert family in DECODERS | ENCODERS  # or the accuracy tests would pass it by
+    AutoConfig.for_model(family).save_pretrained(tmp_path)
+    spelled_out = describe(tmp_path).settings
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": family}))
+    assert describe(tmp_path).settings == spelled_out
+
+
+def test_a_digest_is_the_hash_of_the_whole_tensor_in_the_models_type(tiny):
+    with Driver(tiny(), dtype="bfloat16") as driver:
+        assert driver.info.tensor_digests == {
+            name.removeprefix("model."): hashlib.sha256(
+                tensor.bfloat16().view(torch.int16).numpy()
+            ).hexdigest()
+            for name, tensor in tensors_of(tiny()).items()
+        }
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_the_size_of_the_pieces_read_changes_nothing(tiny, monkeypatch, family):
+    with Driver(tiny(family)) as whole:
+        monkeypatch.setattr(checkpoint, "_PIECE_ELEMENTS", 1)
+        assert len(list(checkpoint.pieces(0, 136, 72))) == 3
+        with Driver(tiny(family)) as in_pieces:
+            assert in_pieces.info == whole.info and answer(in_pieces) == answer(whole)
+
+
+def test_auto_never_rounds_whatever_the_config_says(tiny, tmp_path):
+    with Driver(edited(tiny(), tmp_path / "mislabelled", dtype="bfloat16")) as driver:
+        assert driver.info.model.dtype == "float32"
+    mixed = edited(tiny("llama", "bfloat16"), tmp_path / "mixed")
+    saved(mixed, tensors_of(mixed) | {NORM: tensors_of(tiny())[NORM]})
+    with Driver(mixed) as driver:
+        assert driver.info.model.dtype == "float32"
+
+
+def test_a_tied_matrix_is_held_and_hashed_once_however_it_is_stored(tiny, tmp_path):
+    tied = tiny(tie_word_embeddings=True)
+    tensors = tensors_of(tied)
+    twice = saved(
+        edited(tied, tmp_path / "twice"), tensors | {"lm_head.weight": tensors[EMBEDDING]}
+    )
+    with Driver(tied) as a, Driver(twice) as b:
+        assert a.info == b.info
+        assert a.info.weight_bytes == sum(tensor.nbytes for tensor in tensors.values())
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_dummy_weights_need_only_a_config_and_are_always_the_same(tiny, tmp_path, family):
+    (tmp_path / "config.json").write_text(Path(tiny(family, "bfloat16"), "config.json").read_text())
+    with Driver(tmp_path, load_format="dummy") as a, Driver(tmp_path, load_format="dummy") as b:
+        assert a.info == b.info and a.info.model.dtype == "bfloat16"
+        first = answer(a)
+        assert first == answer(b)
+    assert first.error is None and len(np.unique(first.array("logits")[0])) > 380
+
+
+@pytest.mark.parametrize("family", ["qwen3", "gpt2"])
+def test_an_update_gives_the_bits_and_digests_of_a_fresh_load(tiny, tmp_path, family):
+    old, new = tiny(family, "bfloat16"), tiny(family, seed=1)
+    update = saved(tmp_path / "update", AutoModelForCausalLM.from_pretrained(new).state_dict())
+    with Driver(old) as driver, Driver(new, dtype="bfloat16") as fresh:
+        assert answer(driver) != answer(fresh)
+        assert driver.worker.update_weights(update) == fresh.info.tensor_digests
+        assert answer(driver) == answer(fresh)
+
+
+def test_partial_updates_give_the_same_state_live_and_at_load(tiny, tmp_path):
+    tensors = tensors_of(tiny())
+    updates = (
+        saved(tmp_path / "first", {NORM: tensors[NORM] * 2, UP: tensors[UP].double() * 3}),
+        saved(tmp_path / "second", {NORM: tensors[NORM].half() + 1}),
+    )
+    with Driver(tiny()) as live, Driver(tiny(), weight_updates=updates) as restarted:
+        before, digests = answer(live), dict(live.info.tensor_digests)
+        for update in updates:
+            digests |= live.worker.update_weights(update)
+        assert digests == restarted.info.tensor_digests != live.info.tensor_digests
+        assert answer(live) == answer(restarted) != before
+
+
+@pytest.mark.parametrize(
+    ("bad", "named"),
+    [
+        ({"model.layers.9.weight": torch.ones(2)}, "no place for model.layers.9.weight"),
+        ({UP: torch.ones(72, 136)}, r"up_proj.weight has shape \[72, 136\]"),
+        ({UP: torch.ones(136, 72, dtype=torch.int32)}, "I32"),
+        ({EMBEDDING: torch.ones(384, 72), "lm_head.weight": torch.zeros(384, 72)}, "differs"),
+    ],
+)
+def test_a_bad_update_leaves_the_old_weights_whole(tiny, tmp_path, bad, named):
+    with Driver(tiny(tie_word_embeddings=True)) as driver:
+        before = answer(driver)
+        with pytest.raises(CheckpointError, match=named):
+            driver.worker.update_weights(saved(tmp_path, {NORM: torch.zeros(72)} | bad))
+        assert answer(driver) == before
+
+
+def test_a_cpu_worker_imports_neither_torch_nor_transformers(tiny):
+    script = (
+        "import sys\n"
+        "from tests.workers.driver import Driver, request\n"
+        "from samebit.workers import device\n"
+        "device._DRIVER_FILES = ()\n"
+        "with Driver(sys.argv[1], device='auto') as driver:\n"
+        "    print(len(driver.run([request([5, 6])], 2)[0].tokens))\n"
+        "print({'torch', 'transformers', 'triton'} & set(sys.modules))"
+    )
+    root = Path(__file__).parents[2]
+    printed = subprocess.check_output([sys.executable, "-c", script, tiny()], cwd=root, text=True)
+    assert printed.split() == ["2", "set()"]
