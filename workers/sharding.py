@@ -24,14 +24,14 @@ class Shard:
     size: int = 1
 
     def columns(self, width: int) -> Split:
-        """As even as aligned edges allow."""
-        units = -(-width // _ALIGNMENT)
-        return self._between(width, [-(-units * r // self.size) for r in range(self.size + 1)])
+        """Each edge is the aligned one nearest to an even division."""
+        edges = [round(width * r / self.size / _ALIGNMENT) * _ALIGNMENT for r in range(self.size)]
+        return self._from_starts(width, edges)
 
     def vocabulary(self, width: int) -> Split:
         """Ranges of one length, until the ids run out, so that a division finds an id's owner."""
-        units = -(-width // (_ALIGNMENT * self.size))
-        return self._between(width, [units * r for r in range(self.size + 1)])
+        length = -(-width // (_ALIGNMENT * self.size)) * _ALIGNMENT
+        return self._from_starts(width, [length * r for r in range(self.size)])
 
     def heads(self, num_heads: int, num_kv_heads: int, head_dim: int) -> Split:
         """Whole key-value heads stay together. Where they are too few, ranks repeat a shard."""
@@ -41,7 +41,6 @@ class Shard:
         ranges = tuple((shard * length, (shard + 1) * length) for shard in shards)
         return Split(num_heads * head_dim, ranges, ranges[self.rank])
 
-    def _between(self, width: int, edges_in_units: list[int]) -> Split:
-        edges = [min(edge * _ALIGNMENT, width) for edge in edges_in_units]
-        ranges = tuple(pairwise(edges))
+    def _from_starts(self, width: int, starts: list[int]) -> Split:
+        ranges = tuple(pairwise(min(edge, width) for edge in (*starts, width)))
         return Split(width, ranges, ranges[self.rank])
