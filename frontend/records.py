@@ -140,9 +140,11 @@ def from_record(data: object) -> RequestOutput:
         is_batch = isinstance(data, dict) and "custom_id" in data
         hint = "; verify a batch with -i INPUT -o OUTPUT" if is_batch else ""
         raise ValueError(f'this is not a saved result, as it has no "{_VERSION_KEY}" key{hint}')
-    if data[_VERSION_KEY] != FORMAT_VERSION:
+    if type(version := data[_VERSION_KEY]) is not int:
+        raise ValueError(f'the record is malformed: "{_VERSION_KEY}" must be an integer')
+    if version != FORMAT_VERSION:
         raise ValueError(
-            f"the record has format version {data[_VERSION_KEY]!r:.20}, and this release reads "
+            f"the record has format version {version}, and this release reads "
             f"version {FORMAT_VERSION}; upgrade Samebit"
         )
     try:

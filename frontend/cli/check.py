@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from samebit.frontend.checks import check_model
+    from samebit.frontend.checks import Row, check_model
     from samebit.frontend.server_checks import check_server
 
     if args.url is not None:
@@ -31,7 +31,7 @@ def run(args: argparse.Namespace) -> int:
         rows = check_model(EngineArgs.from_cli_args(args))
     else:
         raise ValueError("give a MODEL to check on this machine, or a server's --url")
-    done = []
+    done: list[Row] = []
     for row in rows:
         if not done:
             print(_COLUMNS.format("against each request alone", "compared", "differ", "evidence"))
