@@ -1,0 +1,1 @@
+"""OpenAI batch files: JSONL requests in, JSONL results out."""

@@ -1,0 +1,112 @@
+"""/v1/completions"""
+
+from typing import Any, Self
+
+from samebit.frontend.detokenizer import Detokenizer
+from samebit.frontend.outputs import CompletionOutput
+from samebit.frontend.server.errors import renaming
+from samebit.frontend.server.generation import Generation, constraint_of
+from samebit.frontend.server.logprobs import Position
+from samebit.frontend.server.replies import Completion, CompletionChoice, CompletionLogprobs, Usage
+from samebit.frontend.server.requests import CompletionRequest
+from samebit.frontend.server.service import Service, Stamp
+
+_DEFAULT_MAX_TOKENS = 16
+
+
+class TextCompletion(Generation[CompletionRequest, CompletionChoice]):
+    """Choice `i * n + j` is choice j of prompt i."""
+
+    def __init__(self, service: Service, request: CompletionRequest, stamp: Stamp) -> None:
+        super().__init__(service, request, stamp)
+        self._offsets: dict[int, int] = {}  # by choice, once begun: where its next token starts
+
+    @classmethod
+    async def prepare(cls, service: Service, request: CompletionRequest, stamp: Stamp) -> Self:
+        self = cls(service, request, stamp)
+        prompts: list[Any] = [
+            {"prompt" if isinstance(prompt, str) else "prompt_token_ids": prompt}
+            | {"cache_salt": request.cache_salt}
+            for prompt in service.split_prompts(request.prompt, "prompt")
+        ]
+        constraint_name, constraint = constraint_of(request)
+        names = {"structured_outputs": constraint_name}
+        prompt_logprobs = request.prompt_logprobs
+        if request.echo:
+            service.require_codec()
+            if prompt_logprobs is None:
+                prompt_logprobs, names["prompt_logprobs"] = request.logprobs, "logprobs"
+        with renaming(**names):
+            await self._prepare(
+                prompts,
+                _DEFAULT_MAX_TOKENS,
+                logprobs=request.logprobs,
+                prompt_logprobs=prompt_logprobs,
+                structured_outputs=constraint,
+            )
+        return self
+
+    def _reply(
+        self, choices: list[CompletionChoice], fingerprint: str, usage: Usage | None
+    ) -> Completion:
+        fields = self._service.reply_fields("cmpl", self.request, self._stamp, fingerprint)
+        return Completion(**fields, seed=self._seed(0), choices=choices, usage=usage)
+
+    def _choice(self, prompt_index: int, news: CompletionOutput) -> CompletionChoice:
+        index = prompt_index * self._params(prompt_index).n + news.index
+        choice = CompletionChoice(index=index, text=news.text, finish_reason=news.finish_reason)
+        if len(self.jobs) > 1:
+            choice.seed = self._seed(prompt_index)
+        echo = None
+        if index not in self._offsets:
+            self._add_prompt_fields(choice, prompt_index)
+            if self.request.echo:
+                echo = self._prompt_text(prompt_index)
+                choice.text = echo + news.text
+            self._offsets[index] = len(echo or "")
+        if self.request.logprobs is not None or news.logprobs:
+            choice.logprobs = self._write_logprobs(prompt_index, index, echo, news)
+        return choice
+
+    def _prompt_text(self, prompt_index: int) -> str:
+        job = self.jobs[prompt_index]
+        if job.prompt is not None:
+            return job.prompt
+        detokenizer = Detokenizer(self._service.require_codec())
+        text = "".join(map(detokenizer.push, job.prompt_token_ids))
+        # If the prompt ends inside a character, an output's text begins with that character.
+        return text if self._params(prompt_index).max_tokens else text + detokenizer.flush()
+
+    def _write_logprobs(
+        self, prompt_index: int, index: int, echo: str | None, news: CompletionOutput
+    ) -> CompletionLogprobs:
+        token_ids: list[int] = []
+        positions: list[Position | None] = []
+        offsets: list[int] = []
+        if echo is not None:
+            token_ids += self.jobs[prompt_index].prompt_token_ids
+            positions += self._firsts[prompt_index].prompt_logprobs or [None] * len(token_ids)
+            offsets += self._find_in_prompt(echo, token_ids)
+        codec = self._service.engine.codec
+        skips = self._params(prompt_index).skip_special_tokens
+        omitted = codec.special_ids if codec and skips else ()
+        for token_id, position in zip(news.token_ids, news.logprobs or [], strict=True):
+            token_ids.append(token_id)
+            positions.append(position)
+            offsets.append(self._offsets[index])
+            if token_id not in omitted:
+                self._offsets[index] += len(position[token_id].decoded_token or "")
+        return self._logprobs.for_completion(token_ids, positions, offsets)
+
+    def _find_in_prompt(self, text: str, token_ids: list[int]) -> list[int]:
+        """Where each token starts in `text`, which lacks what the tokenizer added to it."""
+        codec = self._service.require_codec()
+        detokenizer = Detokenizer(codec)
+        offsets, offset = [], 0
+        for token_id in token_ids:
+            offsets.append(offset)
+            piece = detokenizer.push(token_id)
+            if not text.startswith(piece, offset):
+                piece = "" if token_id in codec.special_ids else piece.removeprefix(" ")
+            offset = min(offset + len(piece), len(text))
+        return offsets

@@ -1,0 +1,207 @@
+"""What completions and chat share: their parameters, and the path from outputs to replies."""
+
+import asyncio
+import time
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any, Generic, TypeVar
+
+from msgspec import structs
+
+from samebit.frontend.jobs import Job
+from samebit.frontend.outputs import CompletionOutput, RequestOutput
+from samebit.frontend.params import RequestOutputKind, SamplingParams, StructuredOutputsParams
+from samebit.frontend.prompts import Prompt
+from samebit.frontend.records import encode_array
+from samebit.frontend.server.errors import ApiError
+from samebit.frontend.server.logprobs import LogprobWriter, by_token_id
+from samebit.frontend.server.replies import (
+    ChatCompletion,
+    Choice,
+    CompletionChoice,
+    Reply,
+    Usage,
+)
+from samebit.frontend.server.requests import (
+    ChatRequest,
+    CompletionRequest,
+    GenerationRequest,
+    SamplingFields,
+)
+from samebit.frontend.server.service import Service, Stamp, usage
+from samebit.frontend.streams import Stream
+
+RequestT = TypeVar("RequestT", CompletionRequest, ChatRequest)
+ChoiceT = TypeVar("ChoiceT", bound=Choice)
+
+_LARGE_LOGPROBS = 1000
+_SAMPLING_FIELDS = tuple(name for name in SamplingFields.__struct_fields__ if name != "model")
+
+
+class Generation(ABC, Generic[RequestT, ChoiceT]):
+    """A request that has passed every check. It is answered once: whole, or as a stream.
+
+    Both ways go through `_choice`, which sees a whole reply as a stream of one output, so the
+    chunks of a stream join to the whole reply.
+    """
+
+    def __init__(self, service: Service, request: RequestT, stamp: Stamp) -> None:
+        self.request: RequestT = request
+        self.jobs: Sequence[Job] = ()
+        self._service = service
+        self._stamp = stamp
+        self._arrival = time.monotonic()
+        self._logprobs = LogprobWriter(
+            service.engine.codec, ids_as_names=request.return_tokens_as_token_ids
+        )
+        self._firsts: dict[int, RequestOutput] = {}  # by prompt: the output with its prompt fields
+        self._last_token_times: dict[int, float | None] = {}
+        self._num_tokens = 0
+
+    @abstractmethod
+    def _choice(self, prompt_index: int, news: CompletionOutput) -> ChoiceT: ...
+
+    @abstractmethod
+    def _reply(self, choices: list[ChoiceT], fingerprint: str, usage: Usage | None) -> Reply: ...
+
+    def _opening(self, fingerprint: str) -> list[Reply]:
+        """The chunks that come before a stream's first news."""
+        return []
+
+    async def run(self) -> list[RequestOutput]:
+        """The final output of each prompt."""
+        outputs = {}
+        with self._service.engine.submit(self.jobs, wait=self._service.wait) as stream:
+            async for index, output in stream:
+                self._observe(index, output)
+                outputs[index] = output
+        return [outputs[index] for index in range(len(self.jobs))]
+
+    async def render(self, outputs: Sequence[RequestOutput]) -> Reply:
+        if _is_large(outputs):
+            return await asyncio.to_thread(self._render_whole, outputs)
+        return self._render_whole(outputs)
+
+    def _render_whole(self, outputs: Sequence[RequestOutput]) -> Reply:
+        choices = [choice for pair in enumerate(outputs) for choice in self._choices(*pair)]
+        return self._reply(choices, outputs[0].fingerprint, self._usage())
+
+    @contextmanager
+    def stream(self) -> Iterator[AsyncIterator[list[Reply]]]:
+        """Entering starts the work, or raises if the queue is full. Leaving stops it."""
+        with self._service.engine.submit(self.jobs) as outputs:
+            yield self._chunks(outputs)
+
+    async def _chunks(self, outputs: Stream) -> AsyncIterator[list[Reply]]:
+        fingerprint = ""
+        async for index, output in outputs:
+            self._observe(index, output)
+            fingerprint = output.fingerprint
+            if _is_large([output]):
+                yield await asyncio.to_thread(self._render_chunks, index, output)
+            else:
+                yield self._render_chunks(index, output)
+        if self.request.stream_options and self.request.stream_options.include_usage:
+            yield [self._reply([], fingerprint, self._usage())]
+
+    def _render_chunks(self, index: int, output: RequestOutput) -> list[Reply]:
+        is_first = not self._firsts
+        choices = self._choices(index, output)
+        options = self.request.stream_options
+        so_far = self._usage() if options and options.continuous_usage_stats else None
+        chunks = self._opening(output.fingerprint) if is_first else []
+        return chunks + [self._reply([choice], output.fingerprint, so_far) for choice in choices]
+
+    def _choices(self, index: int, output: RequestOutput) -> list[ChoiceT]:
+        self._firsts.setdefault(index, output)
+        choices = []
+        for news in output.outputs:
+            self._num_tokens += len(news.token_ids)
+            choice = self._choice(index, news)
+            choice.stop_reason = news.stop_reason
+            if self.request.return_token_ids:
+                choice.token_ids = news.token_ids
+            if news.logits is not None:
+                choice.logits = encode_array(news.logits)
+            if news.hidden_states is not None:
+                choice.hidden_states = encode_array(news.hidden_states)
+            choices.append(choice)
+        return choices
+
+    def _add_prompt_fields(self, target: CompletionChoice | ChatCompletion, index: int) -> None:
+        first = self._firsts[index]
+        if self.request.return_token_ids:
+            target.prompt_token_ids = self.jobs[index].prompt_token_ids
+        if self.request.prompt_logprobs is not None and first.prompt_logprobs:
+            target.prompt_logprobs = by_token_id(first.prompt_logprobs)
+        if first.prompt_logits is not None:
+            target.prompt_logits = encode_array(first.prompt_logits)
+        if first.prompt_hidden_states is not None:
+            target.prompt_hidden_states = encode_array(first.prompt_hidden_states)
+
+    def _observe(self, index: int, output: RequestOutput) -> None:
+        since = self._last_token_times.get(index)
+        self._last_token_times[index] = self._service.metrics.observe(output, self._arrival, since)
+
+    def _params(self, index: int) -> SamplingParams:
+        params: SamplingParams = self.jobs[index].params
+        return params
+
+    def _seed(self, index: int) -> int:
+        return self._params(index).seed or 0
+
+    def _usage(self) -> Usage:
+        prompt_tokens = sum(len(job.prompt_token_ids) for job in self.jobs)
+        cached_tokens = sum(first.num_cached_tokens for first in self._firsts.values())
+        return usage(prompt_tokens, self._num_tokens, cached_tokens)
+
+    async def _prepare(self, prompts: list[Prompt], default_length: int | None, **own: Any) -> None:
+        """`own` holds the sampling parameters that the route derives for itself."""
+        request, engine = self.request, self._service.engine
+        given = {name: getattr(request, name) for name in _SAMPLING_FIELDS}
+        given = {name: value for name, value in (given | own).items() if value is not None}
+        kind = RequestOutputKind.DELTA if request.stream else RequestOutputKind.FINAL_ONLY
+        fields: dict[str, Any] = {"max_tokens": default_length, **engine.sampling_defaults, **given}
+        params = SamplingParams(**fields, output_kind=kind)
+        seed_of = self._stamp.seed_of_prompt if request.seed is None else None
+        self.jobs = await engine.prepare(
+            prompts,
+            [replace(params, seed=seed_of(i)) for i in range(len(prompts))] if seed_of else params,
+            tokenization_kwargs={
+                "add_special_tokens": request.add_special_tokens,
+                "truncate_prompt_tokens": request.truncate_prompt_tokens,
+            },
+        )
+
+
+def _is_large(outputs: Sequence[RequestOutput]) -> bool:
+    """Whether writing them out on the event loop would hold up the other streams."""
+    num_logprobs = 0
+    for output in outputs:
+        if output.prompt_logprobs or output.sampling_params.returns_tensors:
+            return True
+        for choice in output.outputs:
+            num_logprobs += sum(map(len, choice.logprobs or ()))
+    return num_logprobs > _LARGE_LOGPROBS
+
+
+def constraint_of(request: GenerationRequest) -> tuple[str, StructuredOutputsParams | None]:
+    """The request's constraint on its text, after the name of the field that holds it."""
+    wanted = request.response_format
+    if wanted is None or wanted.type == "text":
+        given = request.structured_outputs
+        constraint = None if given is None else StructuredOutputsParams(**structs.asdict(given))
+        return "structured_outputs", constraint
+    if request.structured_outputs is not None:
+        raise ApiError(
+            "response_format and structured_outputs both constrain the output; send one",
+            param="response_format",
+        )
+    if wanted.type == "json_object":
+        return "response_format", StructuredOutputsParams(json_object=True)
+    if wanted.json_schema is None:
+        name = "response_format.json_schema"
+        raise ApiError(f"{name} is required for the type json_schema", param=name)
+    return "response_format", StructuredOutputsParams(json=wanted.json_schema.schema)

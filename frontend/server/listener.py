@@ -1,0 +1,54 @@
+"""Running the application under uvicorn, until a signal drains it."""
+
+import asyncio
+import logging
+import socket
+from collections.abc import Sequence
+
+import uvicorn
+import uvloop
+
+from samebit.frontend.server.app import build_app
+from samebit.frontend.server.metrics import log_throughput
+from samebit.frontend.server.service import Service
+
+logger = logging.getLogger(__name__)
+
+_BACKLOG = 4096
+# Longer than clients and load balancers keep an idle connection, so that they close it first.
+_KEEP_ALIVE_SECONDS = 75
+
+
+def serve(
+    service: Service, listener: socket.socket, *, api_keys: Sequence[str], drain_seconds: int
+) -> None:
+    """After draining, uvicorn raises the signal again for the handler that was there before."""
+    config = uvicorn.Config(
+        build_app(service, api_keys),
+        http="httptools",
+        ws="none",
+        lifespan="off",
+        log_config=None,
+        log_level="warning",
+        access_log=False,
+        server_header=False,
+        backlog=_BACKLOG,
+        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+        timeout_graceful_shutdown=drain_seconds,
+    )
+    listener.listen(_BACKLOG)
+    host, port = listener.getsockname()[:2]
+    url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    name, fingerprint = service.model_names[0], service.engine.fingerprint
+    logger.info("serving %r (fingerprint %s) at %s", name, fingerprint, url)
+    uvloop.run(_run(service, uvicorn.Server(config), listener))
+
+
+async def _run(service: Service, server: uvicorn.Server, listener: socket.socket) -> None:
+    is_quiet = service.engine.args.disable_log_stats
+    reporter = None if is_quiet else asyncio.create_task(log_throughput(service.engine))
+    try:
+        await server.serve([listener])
+    finally:
+        if reporter:
+            reporter.cancel()

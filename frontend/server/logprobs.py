@@ -1,0 +1,89 @@
+"""Logprobs in the shapes of completions, of chat and of vLLM."""
+
+import math
+from collections.abc import Collection, Sequence
+
+from samebit.frontend.outputs import Logprob
+from samebit.frontend.server.replies import (
+    ChatLogprobs,
+    CompletionLogprobs,
+    RankedLogprob,
+    TokenLogprob,
+    TopLogprob,
+)
+from samebit.frontend.tokenizer import Codec
+
+FLOOR = -9999.0  # stands for -inf, which JSON lacks; OpenAI uses the same number
+
+Position = dict[int, Logprob]
+
+
+class LogprobWriter:
+    def __init__(self, codec: Codec | None, *, ids_as_names: bool) -> None:
+        self._codec = codec
+        self._ids_as_names = ids_as_names or codec is None
+
+    def for_completion(
+        self,
+        token_ids: Sequence[int],
+        positions: Sequence[Position | None],
+        offsets: list[int],
+    ) -> CompletionLogprobs:
+        written = CompletionLogprobs([], [], [], offsets)
+        for token_id, position in zip(token_ids, positions, strict=True):
+            written.tokens.append(self._name(token_id))
+            written.token_logprobs.append(_value(position[token_id]) if position else None)
+            written.top_logprobs.append(self._by_name(position) if position else None)
+        return written
+
+    def for_chat(
+        self,
+        token_ids: Sequence[int],
+        positions: Sequence[Position],
+        num_best: int,
+        asked_ids: Collection[int],
+    ) -> ChatLogprobs:
+        content = []
+        for token_id, position in zip(token_ids, positions, strict=True):
+            ranked = sorted((-entry.logprob, other) for other, entry in position.items())
+            top = [
+                TopLogprob(self._name(other), _value(position[other]), list(self._bytes(other)))
+                for place, (_, other) in enumerate(ranked)
+                if place < num_best or other in asked_ids
+            ]
+            name, value = self._name(token_id), _value(position[token_id])
+            content.append(TokenLogprob(name, value, list(self._bytes(token_id)), top))
+        return ChatLogprobs(content)
+
+    def _by_name(self, position: Position) -> dict[str, float]:
+        """The position's own token comes first, so it is never the one to be renamed."""
+        named: dict[str, float] = {}
+        for token_id, entry in position.items():
+            name = self._name(token_id)
+            named[f"token_id:{token_id}" if name in named else name] = _value(entry)
+        return named
+
+    def _name(self, token_id: int) -> str:
+        if self._ids_as_names:
+            return f"token_id:{token_id}"
+        raw = self._bytes(token_id)
+        try:
+            return raw.decode()
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in raw)
+
+    def _bytes(self, token_id: int) -> bytes:
+        return self._codec.token_bytes(token_id) if self._codec else b""
+
+
+def by_token_id(positions: Sequence[Position | None]) -> list[dict[int, RankedLogprob] | None]:
+    return [
+        {i: RankedLogprob(_value(e), e.rank, e.decoded_token) for i, e in position.items()}
+        if position
+        else None
+        for position in positions
+    ]
+
+
+def _value(entry: Logprob) -> float:
+    return FLOOR if entry.logprob == -math.inf else entry.logprob

@@ -1,0 +1,155 @@
+"""The figures behind /metrics and the log's throughput line."""
+
+import asyncio
+import logging
+import time
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import accumulate
+
+from prometheus_client import generate_latest
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    Metric,
+)
+
+from samebit.frontend.async_llm import AsyncLLM
+from samebit.frontend.errors import EngineDeadError
+from samebit.frontend.outputs import EngineStats, RequestOutput
+
+logger = logging.getLogger(__name__)
+
+_BOUNDS = [float(f"{digit}e{power}") for power in range(-3, 4) for digit in (1, 2, 5)]  # seconds
+_LOG_INTERVAL = 10.0
+
+# The name after the prefix, the field of EngineStats, and what it counts.
+_COUNTERS = (
+    ("prompt_tokens", "prompt_tokens", "Prompt tokens taken in"),
+    ("generation_tokens", "generation_tokens", "Tokens generated"),
+    ("prefix_cache_queries", "prefix_query_tokens", "Tokens looked up in the prefix cache"),
+    ("prefix_cache_hits", "prefix_hit_tokens", "Tokens found in the prefix cache"),
+    ("num_preemptions", "preemptions", "Sequences put back to wait for KV blocks"),
+    ("spec_decode_num_draft_tokens", "draft_tokens", "Tokens drafted"),
+    ("spec_decode_num_accepted_tokens", "draft_tokens_accepted", "Drafted tokens kept"),
+    ("engine_restarts", "restarts", "Restarts after a crash or a stall"),
+)
+
+
+class Histogram:
+    """Unlike prometheus_client's, takes many equal samples at once: tokens arrive in groups."""
+
+    def __init__(self) -> None:
+        self._counts = [0] * (len(_BOUNDS) + 1)
+        self._sum = 0.0
+
+    def observe(self, seconds: float, count: int = 1) -> None:
+        self._counts[bisect_left(_BOUNDS, seconds)] += count
+        self._sum += seconds * count
+
+    def add_to(self, family: HistogramMetricFamily, labels: list[str]) -> None:
+        buckets = zip([*map(str, _BOUNDS), "+Inf"], accumulate(self._counts), strict=True)
+        family.add_metric(labels, list(buckets), self._sum)
+
+
+class Metrics:
+    """Touched by the event loop alone, so nothing here takes a lock."""
+
+    def __init__(self) -> None:
+        self.first_token = Histogram()
+        self.between_tokens = Histogram()
+        self.request = Histogram()
+        self.finish_reasons = Counter({"stop": 0, "length": 0})
+        self.statuses: Counter[int] = Counter()
+
+    def observe(self, output: RequestOutput, arrival: float, since: float | None) -> float | None:
+        """Count an output's news. Returns the time of its last token: the next call's `since`."""
+        num_tokens = 0
+        for choice in output.outputs:
+            num_tokens = max(num_tokens, len(choice.token_ids))
+            if choice.finish_reason:
+                self.finish_reasons[choice.finish_reason] += 1
+        if output.finished:
+            self.request.observe(time.monotonic() - arrival)
+        times = output.metrics
+        if not (num_tokens and times and times.first_token_time and times.last_token_time):
+            return since
+        if since is None:
+            since, num_tokens = times.first_token_time, num_tokens - 1
+            self.first_token.observe(since - arrival)
+        if num_tokens:
+            self.between_tokens.observe((times.last_token_time - since) / num_tokens, num_tokens)
+        return times.last_token_time
+
+    def exposition(self, model_name: str, stats: EngineStats | None) -> bytes:
+        """Prometheus's text format. `stats` is None for a dead engine."""
+        return generate_latest(_Snapshot(list(self._families(model_name, stats))))
+
+    def _families(self, model_name: str, stats: EngineStats | None) -> Iterator[Metric]:
+        gauges = [("engine_alive", float(stats is not None), "0 once the engine is lost for good")]
+        if stats:
+            gauges += [
+                ("num_requests_running", stats.running, "Sequences being computed"),
+                ("num_requests_waiting", stats.waiting, "Sequences that wait"),
+                ("kv_cache_usage_perc", _kv_usage(stats), "The share of KV blocks in use, 0 to 1"),
+            ]
+        for name, level, meaning in gauges:
+            gauge = GaugeMetricFamily(f"samebit:{name}", meaning, labels=["model_name"])
+            gauge.add_metric([model_name], level)
+            yield gauge
+        for name, field, meaning in _COUNTERS if stats else ():
+            counter = CounterMetricFamily(f"samebit:{name}", meaning, labels=["model_name"])
+            counter.add_metric([model_name], getattr(stats, field))
+            yield counter
+        for name, label, counts, meaning in (
+            ("request_success", "finished_reason", self.finish_reasons, "Choices finished"),
+            ("http_requests", "status", self.statuses, "POST requests answered"),
+        ):
+            counter = CounterMetricFamily(f"samebit:{name}", meaning, labels=["model_name", label])
+            for value, count in counts.items():
+                counter.add_metric([model_name, str(value)], count)
+            yield counter
+        for name, histogram, meaning in (
+            ("time_to_first_token_seconds", self.first_token, "From arrival to the first token"),
+            ("inter_token_latency_seconds", self.between_tokens, "Time between tokens"),
+            ("e2e_request_latency_seconds", self.request, "From a prompt's arrival to its end"),
+        ):
+            family = HistogramMetricFamily(f"samebit:{name}", meaning, labels=["model_name"])
+            histogram.add_to(family, [model_name])
+            yield family
+
+
+@dataclass
+class _Snapshot:
+    families: list[Metric]
+
+    def collect(self) -> list[Metric]:
+        return self.families
+
+
+def _kv_usage(stats: EngineStats) -> float:
+    return 1 - stats.kv_blocks_free / stats.kv_blocks_total if stats.kv_blocks_total else 0.0
+
+
+async def log_throughput(engine: AsyncLLM, interval: float = _LOG_INTERVAL) -> None:
+    """Runs until it is cancelled, and is silent while the engine is idle."""
+    try:
+        before, then = await engine.stats(), time.monotonic()
+        while True:
+            await asyncio.sleep(interval)
+            stats, now = await engine.stats(), time.monotonic()
+            if stats.steps > before.steps or stats.running or stats.waiting:
+                logger.info(
+                    "%.1f prompt tokens/s, %.1f output tokens/s, %d running, %d waiting, KV %.1f%%",
+                    (stats.prompt_tokens - before.prompt_tokens) / (now - then),
+                    (stats.generation_tokens - before.generation_tokens) / (now - then),
+                    stats.running,
+                    stats.waiting,
+                    100 * _kv_usage(stats),
+                )
+            before, then = stats, now
+    except EngineDeadError as error:
+        logger.error("the engine is dead: %r", str(error))

@@ -1,0 +1,51 @@
+"""The OpenAPI description, derived from the structs that requests and replies are made of."""
+
+from typing import Any
+
+import msgspec
+
+from samebit.frontend.server.replies import ErrorReply
+from samebit.frontend.server.requests import GenerationRequest
+from samebit.frontend.server.routes import GET_ROUTES, POST_ROUTES
+
+
+def describe(version: str, *, needs_key: bool) -> dict[str, Any]:
+    types: list[type] = [ErrorReply]
+    types += [route.reply for route in GET_ROUTES if route.reply]
+    types += [body for route in POST_ROUTES for body in (route.request, route.reply)]
+    references, components = msgspec.json.schema_components(
+        types, ref_template="#/components/schemas/{name}"
+    )
+    content = {
+        body: {"application/json": {"schema": reference}}
+        for body, reference in zip(types, references, strict=True)
+    }
+    text = {"schema": {"type": "string"}}
+
+    def operation(summary: str, success: dict[str, Any]) -> dict[str, Any]:
+        responses = {
+            "200": {"description": "Success", "content": success},
+            "default": {"description": "An error", "content": content[ErrorReply]},
+        }
+        return {"summary": summary, "responses": responses}
+
+    paths: dict[str, Any] = {}
+    for page in GET_ROUTES:
+        success = content[page.reply] if page.reply else {"text/plain": text}
+        paths[page.path] = {"get": operation(page.summary, success)}
+    for route in POST_ROUTES:
+        events = {"text/event-stream": {}} if issubclass(route.request, GenerationRequest) else {}
+        post = operation(route.summary, {**content[route.reply], **events})
+        post["requestBody"] = {"required": True, "content": content[route.request]}
+        paths |= {path: {"post": post} for path in route.paths}
+    description: dict[str, Any] = {
+        "openapi": "3.1.0",
+        "info": {"title": "Samebit", "version": version},
+        "paths": paths,
+        "components": {"schemas": components},
+    }
+    if needs_key:
+        description["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
+        description["security"] = [{"key": []}]
+        paths["/health"]["get"]["security"] = []
+    return description

@@ -1,0 +1,156 @@
+"""/v1/embeddings, /classify, /pooling, /score and /rerank"""
+
+import asyncio
+import base64
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from msgspec import UNSET
+
+from samebit.frontend.outputs import PoolingOutput, PoolingRequestOutput
+from samebit.frontend.params import PoolingParams
+from samebit.frontend.server import replies, requests
+from samebit.frontend.server.errors import ApiError, renaming
+from samebit.frontend.server.service import Service, Stamp, usage
+from samebit.workers.protocol import PoolingTask
+
+_LARGE_VALUES = 1 << 16  # more would hold up the event loop
+
+
+async def embed(
+    service: Service, request: requests.EmbeddingRequest, stamp: Stamp
+) -> replies.Embeddings:
+    outputs = await _pool(service, request, "embed", request.dimensions)
+    arrays = await _encode_arrays(outputs, request)
+    data = [replies.Embedding(index, array) for index, array in enumerate(arrays)]
+    return replies.Embeddings(**_reply_fields("embd", service, request, stamp, outputs), data=data)
+
+
+async def classify(
+    service: Service, request: requests.ClassifyRequest, stamp: Stamp
+) -> replies.Classifications:
+    outputs = await _pool(service, request, "classify", None)
+    data = [
+        replies.Classification(index, result.label, result.probs, result.num_classes)
+        for index, result in enumerate(output.outputs for output in outputs)
+    ]
+    fields = _reply_fields("classify", service, request, stamp, outputs)
+    return replies.Classifications(**fields, data=data)
+
+
+async def pool(
+    service: Service, request: requests.PoolingRequest, stamp: Stamp
+) -> replies.Poolings:
+    outputs = await _pool(service, request, request.task, request.dimensions)
+    arrays = await _encode_arrays(outputs, request)
+    data = [
+        replies.Pooled(index, array, list(outputs[index].outputs.array.shape))
+        for index, array in enumerate(arrays)
+    ]
+    return replies.Poolings(**_reply_fields("pool", service, request, stamp, outputs), data=data)
+
+
+async def score(service: Service, request: requests.ScoreRequest, stamp: Stamp) -> replies.Scores:
+    queries_name, queries = _either(request, "queries", "text_1")
+    documents_name, documents = _either(request, "documents", "text_2")
+    with renaming(
+        queries=queries_name, query=queries_name, document=documents_name, prompt=documents_name
+    ):
+        service.check_count(max(len(queries), len(documents)), documents_name)
+        outputs = await _score(service, request, queries, documents)
+    data = [replies.Score(index, output.outputs.score) for index, output in enumerate(outputs)]
+    return replies.Scores(**_reply_fields("score", service, request, stamp, outputs), data=data)
+
+
+async def rerank(
+    service: Service, request: requests.RerankRequest, stamp: Stamp
+) -> replies.Ranking:
+    service.check_count(len(request.documents), "documents")
+    texts = [text if isinstance(text, str) else text.text for text in request.documents]
+    with renaming(document="documents", prompt="documents"):
+        outputs = await _score(service, request, [request.query], texts)
+    results = [
+        replies.RankedDocument(
+            index, output.outputs.score, {"text": text} if request.return_documents else UNSET
+        )
+        for index, (text, output) in enumerate(zip(texts, outputs, strict=True))
+    ]
+    results.sort(key=lambda result: -result.relevance_score)
+    fields = _reply_fields("rerank", service, request, stamp, outputs)
+    return replies.Ranking(**fields, results=results[: request.top_n or None])
+
+
+async def _pool(
+    service: Service,
+    request: requests.ClassifyRequest,
+    task: PoolingTask | None,
+    dimensions: int | None,
+) -> list[PoolingRequestOutput]:
+    arrival = time.monotonic()
+    with renaming(prompt="input"):
+        jobs = await service.engine.prepare(
+            service.split_prompts(request.input, "input"),
+            _params(request, task, dimensions),
+            tokenization_kwargs={"add_special_tokens": request.add_special_tokens},
+        )
+    with service.engine.submit(jobs, wait=service.wait) as stream:
+        outputs = {index: output async for index, output in stream}
+    service.metrics.request.observe(time.monotonic() - arrival, len(jobs))
+    return [outputs[index] for index in range(len(jobs))]
+
+
+async def _score(
+    service: Service, request: requests.PooledRequest, queries: list[str], documents: list[str]
+) -> list[PoolingRequestOutput]:
+    arrival = time.monotonic()
+    params = _params(request, None, None)
+    outputs = await service.engine.score(queries, documents, params, wait=service.wait)
+    service.metrics.request.observe(time.monotonic() - arrival, len(outputs))
+    return outputs
+
+
+def _params(
+    request: requests.PooledRequest, task: PoolingTask | None, dimensions: int | None
+) -> PoolingParams:
+    return PoolingParams(
+        task=task,
+        use_activation=request.use_activation,
+        dimensions=dimensions,
+        truncate_prompt_tokens=request.truncate_prompt_tokens,
+    )
+
+
+def _either(request: requests.ScoreRequest, name: str, old_name: str) -> tuple[str, list[str]]:
+    given = [key for key in (name, old_name) if getattr(request, key) is not None]
+    if len(given) != 1:
+        raise ApiError(f"exactly one of {name} and {old_name} is required", param=name)
+    texts = getattr(request, given[0])
+    return given[0], [texts] if isinstance(texts, str) else texts
+
+
+async def _encode_arrays(
+    outputs: Sequence[PoolingRequestOutput], request: requests.EmbeddingRequest
+) -> list[list[Any] | str]:
+    def encode(result: PoolingOutput) -> list[Any] | str:
+        if request.encoding_format == "base64":
+            return base64.b64encode(result.array.astype("<f4").tobytes()).decode()
+        return list(result.array.tolist())
+
+    arrays = (encode(output.outputs) for output in outputs)
+    if sum(output.outputs.array.size for output in outputs) > _LARGE_VALUES:
+        return await asyncio.to_thread(list, arrays)
+    return list(arrays)
+
+
+def _reply_fields(
+    kind: str,
+    service: Service,
+    request: requests.Request,
+    stamp: Stamp,
+    outputs: Sequence[PoolingRequestOutput],
+) -> dict[str, Any]:
+    prompt_tokens = sum(len(output.prompt_token_ids) for output in outputs)
+    cached_tokens = sum(output.num_cached_tokens for output in outputs)
+    fields = service.reply_fields(kind, request, stamp, outputs[0].fingerprint)
+    return {**fields, "usage": usage(prompt_tokens, 0, cached_tokens)}

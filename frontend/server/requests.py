@@ -1,0 +1,234 @@
+"""The request bodies. Only types are checked here: the engine checks values, for every caller."""
+
+from typing import Annotated, Any, Literal, NotRequired, TypedDict
+
+from msgspec import Meta, Struct
+
+from samebit.workers.protocol import LogprobsMode, PoolingTask
+
+# Fields that cannot change a result.
+HARMLESS_FIELDS = frozenset(
+    {
+        "metadata",
+        "prediction",
+        "prompt_cache_key",
+        "prompt_cache_options",
+        "prompt_cache_retention",
+        "request_id",
+        "safety_identifier",
+        "service_tier",
+        "store",
+        "user",
+    }
+)
+
+# Fields that we lack, with the values at which they ask for nothing.
+NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
+    "bad_words": ([],),
+    "best_of": (1,),
+    "early_stopping": (False,),
+    "echo": (False,),
+    "embed_dtype": ("float32",),
+    "endianness": ("little", "native"),
+    "function_call": ("none",),
+    "functions": ([],),
+    "include_reasoning": (True,),
+    "length_penalty": (1,),
+    "mm_processor_kwargs": ({},),
+    "modalities": (["text"],),
+    "priority": (0,),
+    "reasoning_effort": ("none",),
+    "spaces_between_special_tokens": (True,),
+    "stream": (False,),
+    "suffix": ("",),
+    "use_beam_search": (False,),
+    "verbosity": ("medium",),
+    "vllm_xargs": ({},),
+}
+
+# One text, one list of token ids, or a list of either.
+Prompts = str | list[str | int | list[int]]
+Texts = str | Annotated[list[str], Meta(min_length=1)]
+
+
+class Request(Struct, kw_only=True):
+    model: str | None = None
+
+
+class StreamOptions(Struct, forbid_unknown_fields=True):
+    include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
+    include_obfuscation: bool | None = None  # padding that clients discard; none is sent
+
+
+class NamedSchema(Struct, forbid_unknown_fields=True):
+    schema: dict[str, Any]
+    name: str | None = None
+    description: str | None = None
+    strict: bool | None = None  # a schema is always enforced
+
+
+class ResponseFormat(Struct, forbid_unknown_fields=True):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+
+
+class StructuredOutputs(Struct, forbid_unknown_fields=True):
+    json: dict[str, Any] | str | None = None
+    regex: str | None = None
+    choice: list[str] | None = None
+    grammar: str | None = None
+    json_object: bool | None = None
+    disable_any_whitespace: bool = False
+    whitespace_pattern: str | None = None
+
+
+class SamplingFields(Request, kw_only=True):
+    """The fields that pass to SamplingParams under their own names, if they are given."""
+
+    n: int | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    seed: int | None = None
+    max_tokens: int | None = None
+    min_tokens: int | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repetition_penalty: float | None = None
+    logit_bias: dict[int, float] | None = None
+    allowed_token_ids: list[int] | None = None
+    stop: str | list[str] | None = None
+    stop_token_ids: list[int] | None = None
+    ignore_eos: bool | None = None
+    include_stop_str_in_output: bool | None = None
+    skip_special_tokens: bool | None = None
+    prompt_logprobs: int | None = None
+    logprob_token_ids: list[int] | None = None
+    logprobs_mode: LogprobsMode | None = None
+    return_logits: bool | None = None
+    return_prompt_logits: bool | None = None
+    return_hidden_states: bool | None = None
+
+
+class GenerationRequest(SamplingFields, kw_only=True):
+    stream: bool = False
+    stream_options: StreamOptions | None = None
+    response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputs | None = None
+    return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
+    cache_salt: str | None = None
+    truncate_prompt_tokens: int | None = None
+
+
+class CompletionRequest(GenerationRequest, kw_only=True):
+    prompt: Prompts
+    echo: bool = False
+    logprobs: int | None = None
+    add_special_tokens: bool = True
+
+
+class ContentPart(TypedDict):
+    type: str
+    text: NotRequired[str]
+
+
+class PastFunctionCall(TypedDict):
+    name: str
+    arguments: str | dict[str, Any]
+
+
+class PastToolCall(TypedDict):
+    function: PastFunctionCall
+    id: NotRequired[str | None]
+
+
+class Message(TypedDict):
+    role: str
+    content: NotRequired[str | list[ContentPart] | None]
+    name: NotRequired[str | None]
+    tool_calls: NotRequired[list[PastToolCall] | None]
+    tool_call_id: NotRequired[str | None]
+    audio: NotRequired[None]
+    function_call: NotRequired[None]
+
+
+class Function(TypedDict):
+    name: Annotated[str, Meta(min_length=1)]
+    description: NotRequired[str | None]
+    parameters: NotRequired[dict[str, Any] | None]
+
+
+class Tool(TypedDict):
+    type: NotRequired[Literal["function"]]
+    function: Function
+
+
+class ChatRequest(GenerationRequest, kw_only=True):
+    messages: Annotated[list[Message], Meta(min_length=1)]
+    max_completion_tokens: int | None = None
+    logprobs: bool = False
+    top_logprobs: Annotated[int, Meta(ge=0)] | None = None
+    tools: list[Tool] | None = None
+    tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
+    parallel_tool_calls: bool = True
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+    add_special_tokens: bool = False
+    chat_template_kwargs: dict[str, Any] | None = None
+
+
+class PooledRequest(Request, kw_only=True):
+    use_activation: bool | None = None
+    truncate_prompt_tokens: int | None = None
+
+
+class ClassifyRequest(PooledRequest, kw_only=True):
+    input: Prompts
+    add_special_tokens: bool = True
+
+
+class EmbeddingRequest(ClassifyRequest, kw_only=True):
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: int | None = None
+
+
+class PoolingRequest(EmbeddingRequest, kw_only=True):
+    task: PoolingTask | None = None
+
+
+class ScoreRequest(PooledRequest, kw_only=True):
+    queries: Texts | None = None
+    documents: Texts | None = None
+    text_1: Texts | None = None  # older names of the same two
+    text_2: Texts | None = None
+
+
+class Document(Struct, forbid_unknown_fields=True):
+    text: str
+
+
+class RerankRequest(PooledRequest, kw_only=True):
+    query: str
+    documents: Annotated[list[str | Document], Meta(min_length=1)]
+    top_n: Annotated[int, Meta(ge=0)] = 0  # 0: all
+    return_documents: bool = True
+
+
+class TokenizeRequest(Request, kw_only=True):
+    """Takes `prompt` or `messages`."""
+
+    prompt: str | None = None
+    messages: Annotated[list[Message], Meta(min_length=1)] | None = None
+    tools: list[Tool] | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+    add_special_tokens: bool | None = None  # by default for a prompt, and not for messages
+    chat_template_kwargs: dict[str, Any] | None = None
+    return_token_strs: bool = False
+
+
+class DetokenizeRequest(Request, kw_only=True):
+    tokens: list[int]

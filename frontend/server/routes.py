@@ -1,0 +1,150 @@
+"""Every route: its paths, its bodies and its handler."""
+
+import contextlib
+from collections.abc import Awaitable, Callable
+from typing import Any, NamedTuple
+
+from msgspec import Struct
+
+import samebit
+from samebit.frontend.errors import EngineDeadError
+from samebit.frontend.server import pooling, replies, requests, tokens
+from samebit.frontend.server.bodies import parse_request
+from samebit.frontend.server.chat import Chat
+from samebit.frontend.server.completions import TextCompletion
+from samebit.frontend.server.generation import Generation
+from samebit.frontend.server.service import Service, Stamp
+
+# A handler answers a request, or hands back a generation that is checked and not yet started.
+Answer = Struct | Generation[Any, Any]
+
+
+class PostRoute(NamedTuple):
+    paths: tuple[str, ...]
+    summary: str
+    request: type[requests.Request]
+    reply: type[Struct]
+    handler: Callable[[Service, Any, Stamp], Awaitable[Answer]]
+
+    async def answer(self, service: Service, fields: dict[str, Any], stamp: Stamp) -> Answer:
+        request = parse_request(fields, self.request)
+        service.check_model(request)
+        return await self.handler(service, request, stamp)
+
+
+class GetRoute(NamedTuple):
+    path: str
+    summary: str
+    reply: type[Struct] | None  # None: plain text
+    handler: Callable[[Service], Awaitable[Struct | bytes]]
+
+
+async def _list_models(service: Service) -> replies.Models:
+    info = service.engine.model_info
+    cards = [
+        replies.ModelCard(
+            id=name,
+            created=service.started,
+            max_model_len=info.max_model_len,
+            tasks=list(info.tasks),
+            system_fingerprint=service.engine.fingerprint,
+        )
+        for name in service.model_names
+    ]
+    return replies.Models(cards)
+
+
+async def _check_health(service: Service) -> replies.Health:
+    await service.engine.check_health()
+    return replies.Health()
+
+
+async def _tell_version(service: Service) -> replies.Version:
+    return replies.Version(samebit.__version__)
+
+
+async def _expose_metrics(service: Service) -> bytes:
+    stats = None
+    with contextlib.suppress(EngineDeadError):
+        stats = await service.engine.stats()
+    return service.metrics.exposition(service.model_names[0], stats)
+
+
+POST_ROUTES = (
+    PostRoute(
+        ("/v1/completions",),
+        "Continue prompts",
+        requests.CompletionRequest,
+        replies.Completion,
+        TextCompletion.prepare,
+    ),
+    PostRoute(
+        ("/v1/chat/completions",),
+        "Answer a conversation",
+        requests.ChatRequest,
+        replies.ChatCompletion,
+        Chat.prepare,
+    ),
+    PostRoute(
+        ("/v1/embeddings",),
+        "Embed texts",
+        requests.EmbeddingRequest,
+        replies.Embeddings,
+        pooling.embed,
+    ),
+    PostRoute(
+        ("/classify", "/v1/classify"),
+        "Classify texts",
+        requests.ClassifyRequest,
+        replies.Classifications,
+        pooling.classify,
+    ),
+    PostRoute(
+        ("/pooling", "/v1/pooling"),
+        "Run any pooling task, per text or per token",
+        requests.PoolingRequest,
+        replies.Poolings,
+        pooling.pool,
+    ),
+    PostRoute(
+        ("/score", "/v1/score"),
+        "Score pairs of queries and documents",
+        requests.ScoreRequest,
+        replies.Scores,
+        pooling.score,
+    ),
+    PostRoute(
+        ("/rerank", "/v1/rerank"),
+        "Order documents by their relevance to a query",
+        requests.RerankRequest,
+        replies.Ranking,
+        pooling.rerank,
+    ),
+    PostRoute(
+        ("/tokenize",),
+        "Turn a prompt or a conversation into token ids",
+        requests.TokenizeRequest,
+        replies.Tokens,
+        tokens.tokenize,
+    ),
+    PostRoute(
+        ("/detokenize",),
+        "Turn token ids into text",
+        requests.DetokenizeRequest,
+        replies.Detokenized,
+        tokens.detokenize,
+    ),
+)
+
+GET_ROUTES = (
+    GetRoute("/v1/models", "List the model's names", replies.Models, _list_models),
+    GetRoute(
+        "/tokenizer_info",
+        "Show special tokens and the chat template",
+        replies.TokenizerInfo,
+        tokens.describe_tokenizer,
+    ),
+    GetRoute("/health", "Tell whether the engine is alive", replies.Health, _check_health),
+    GetRoute("/version", "Show Samebit's version", replies.Version, _tell_version),
+    GetRoute("/metrics", "Show metrics for Prometheus", None, _expose_metrics),
+)

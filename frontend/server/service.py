@@ -1,0 +1,114 @@
+"""What every handler works with."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, TypedDict
+
+from samebit.frontend.async_llm import AsyncLLM
+from samebit.frontend.prompts import ChatPrompt
+from samebit.frontend.server.errors import ApiError
+from samebit.frontend.server.metrics import Metrics
+from samebit.frontend.server.replies import PromptTokensDetails, Usage
+from samebit.frontend.server.requests import (
+    ChatRequest,
+    Prompts,
+    Request,
+    TokenizeRequest,
+)
+from samebit.frontend.tokenizer import Codec
+
+
+@dataclass(frozen=True)
+class Stamp:
+    """All that a reply takes from outside its request and the engine."""
+
+    id: str
+    created: int = field(default_factory=lambda: int(time.time()))
+    seed_of_prompt: Callable[[int], int] | None = None  # if the request names no seed
+
+
+class ReplyFields(TypedDict):
+    id: str
+    created: int
+    model: str
+    system_fingerprint: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Service:
+    engine: AsyncLLM
+    model_names: tuple[str, ...]
+    chat_template: str | None = None  # None: the model's
+    wait: bool = False  # whether a request waits for room in a full queue, or is refused
+    metrics: Metrics = field(default_factory=Metrics)
+    started: int = field(default_factory=lambda: int(time.time()))
+
+    def require_codec(self) -> Codec:
+        if self.engine.codec is None:
+            raise ApiError("this needs a tokenizer, and --skip-tokenizer-init loads none")
+        return self.engine.codec
+
+    def check_model(self, request: Request) -> None:
+        if request.model and request.model not in self.model_names:
+            served = " or ".join(map(repr, self.model_names))
+            raise ApiError(
+                f"model {request.model!r} is not served here; ask for {served}",
+                param="model",
+                status=404,
+                code="model_not_found",
+            )
+
+    def check_count(self, num_prompts: int, name: str) -> None:
+        limit = self.engine.args.limits.max_prompts_per_request
+        if num_prompts > limit:
+            raise ApiError(
+                f"{name} holds {num_prompts:,} prompts but the limit is {limit:,}; "
+                "split the request or raise --max-prompts-per-request",
+                param=name,
+            )
+
+    def split_prompts(self, prompts: Prompts, name: str) -> list[Any]:
+        """One text or list of ids for each prompt."""
+        if isinstance(prompts, str):
+            return [prompts]
+        if not prompts:
+            raise ApiError(f"{name} is empty", param=name)
+        kinds = set(map(type, prompts))
+        if kinds == {int}:
+            return [prompts]
+        if int in kinds:
+            raise ApiError(f"{name} mixes token ids with whole prompts", param=name)
+        self.check_count(len(prompts), name)
+        return prompts
+
+    def chat_prompt(
+        self, request: ChatRequest | TokenizeRequest, cache_salt: str | None = None
+    ) -> ChatPrompt:
+        add_generation_prompt = request.add_generation_prompt
+        if add_generation_prompt is None:
+            add_generation_prompt = not request.continue_final_message
+        return ChatPrompt(
+            request.messages or [],
+            tools=request.tools or None,
+            chat_template=self.chat_template,
+            chat_template_kwargs=request.chat_template_kwargs,
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=request.continue_final_message,
+            cache_salt=cache_salt,
+        )
+
+    def reply_fields(
+        self, kind: str, request: Request, stamp: Stamp, fingerprint: str
+    ) -> ReplyFields:
+        return ReplyFields(
+            id=f"{kind}-{stamp.id}",
+            created=stamp.created,
+            model=request.model or self.model_names[0],
+            system_fingerprint=fingerprint,
+        )
+
+
+def usage(prompt_tokens: int, completion_tokens: int, cached_tokens: int) -> Usage:
+    total = prompt_tokens + completion_tokens
+    return Usage(prompt_tokens, completion_tokens, total, PromptTokensDetails(cached_tokens))
