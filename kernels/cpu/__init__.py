@@ -1,0 +1,1 @@
+"""The CPU backend: C++ kernels that give the same bits on every instruction set."""

@@ -1,0 +1,323 @@
+"""The op interface on NumPy buffers. The arithmetic and the checks are in the native module."""
+
+import math
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from samebit.kernels.cpu import _native
+from samebit.kernels.dtypes import NUMPY_TYPES, DType, FloatType, HostArray, convert
+from samebit.kernels.interface import (
+    Activation,
+    Attention,
+    Batch,
+    Buffer,
+    Communicator,
+    Draws,
+    KVCache,
+    Matrix,
+    Norm,
+    Penalties,
+    PoolMode,
+    RowActivation,
+    Rows,
+    Segments,
+)
+
+# The interface's `Buffer`, which here is always a NumPy array.
+Array = Any
+
+
+def available_isas() -> tuple[str, ...]:
+    """The instruction sets that this CPU can run, the fastest first."""
+    return tuple(_native.available_isas())
+
+
+class CpuBackend:
+    name = "cpu"
+    pipeline_depth = 1
+
+    def __init__(
+        self,
+        dtype: FloatType,
+        *,
+        num_threads: int,
+        isa: str | None = None,
+        communicator: Communicator | None = None,
+    ) -> None:
+        isa = available_isas()[0] if isa is None else isa
+        self.dtype = dtype
+        self.cpu_isa: str | None = isa
+        self._device = _native.Device(dtype, num_threads, isa)
+        self._communicator = communicator
+        self._recorded: list[Callable[[], None]] | None = None
+
+    # Memory
+
+    def zeros(self, shape: tuple[int, ...], dtype: DType) -> Array:
+        element = NUMPY_TYPES[dtype]
+        # Tables of ids are written sparsely, and huge pages would make all of them resident.
+        memory = _native.zeros(math.prod(shape) * element.itemsize, dtype != "int32")
+        return memory.view(element).reshape(shape)
+
+    def upload(self, out: Array, values: HostArray) -> None:
+        self._refuse_to_record("upload")
+        if (out.shape, out.dtype) != (values.shape, values.dtype):
+            raise ValueError(
+                f"cannot upload {values.dtype} {values.shape} into {out.dtype} {out.shape}"
+            )
+        out[...] = values
+
+    def download(self, x: Array) -> Callable[[], HostArray]:
+        self._refuse_to_record("download")
+        values: HostArray = x.copy()
+        return lambda: values
+
+    def matrix(self, out_features: int, in_features: int, gated: bool = False) -> Matrix:
+        return self._device.matrix(out_features, in_features, gated)
+
+    def write_matrix(self, matrix: Matrix, first_row: int, values: HostArray) -> None:
+        if values.strides[-1:] != (values.itemsize,):
+            values = np.ascontiguousarray(values)
+        self._device.write_matrix(matrix, first_row, values)
+
+    def kv_block_bytes(self, num_layers: int, block_size: int, heads: Attention) -> int:
+        return self._device.kv_block_bytes(num_layers, block_size, heads)
+
+    def kv_caches(
+        self, num_layers: int, num_blocks: int, block_size: int, heads: Attention
+    ) -> Sequence[KVCache]:
+        return self._device.kv_caches(num_layers, num_blocks, block_size, heads)
+
+    def spare_device_bytes(self, utilization: float) -> int | None:
+        return None
+
+    def batch(self, max_sequences: int, max_rows: int) -> Batch:
+        return _native.Batch(max_sequences, self.zeros((max_rows,), "int32"))
+
+    def record(self, body: Callable[[], None]) -> Callable[[], None]:
+        """The ops between two collectives become one native call."""
+        steps: list[Callable[[], None]] = []
+        self._device.start_recording()
+        self._recorded = steps
+        try:
+            body()
+        finally:
+            self._recorded = None
+            steps.append(partial(self._device.run, self._device.finish_recording()))
+
+        def replay() -> None:
+            for step in steps:
+                step()
+
+        return replay
+
+    def _refuse_to_record(self, op: str) -> None:
+        if self._recorded is not None:
+            raise ValueError(f"{op} cannot be recorded")
+
+    def self_check(self) -> None:
+        """A row's product alone, in a batch and on the portable path must be the same bits."""
+        rows, columns, depth = 14, 40, 72
+        numbers = (np.arange((rows + columns) * depth) * 7919 % 2003 - 1001) / 613
+        x, weights = np.split(convert(numbers, self.dtype).reshape(-1, depth), [rows])
+
+        def product(backend: CpuBackend, count: int) -> bytes:
+            out, matrix = backend.zeros((count, columns), "float32"), backend.matrix(columns, depth)
+            backend.write_matrix(matrix, 0, weights)
+            backend.linear(out, x[:count], matrix, activation="silu")
+            return bytes(out[0])
+
+        portable = CpuBackend(self.dtype, num_threads=1, isa="portable")
+        if len({product(self, 1), product(self, rows), product(portable, 1)}) > 1:
+            raise RuntimeError(
+                f"this CPU's {self.cpu_isa} instructions do not give the expected bits; "
+                f"choose another of {', '.join(available_isas())}"
+            )
+
+    def close(self) -> None:
+        self._device.close()
+
+    # The forward pass
+
+    def lookup(self, out: Buffer, table: Buffer, batch: Batch) -> None:
+        self._device.lookup(out, table, batch)
+
+    def embed(
+        self,
+        out: Buffer,
+        table: Matrix,
+        ids: Buffer,
+        rows: Rows | None = None,
+        *,
+        first_id: int = 0,
+        accumulate: bool = False,
+    ) -> None:
+        self._device.embed(out, table, ids, rows, first_id, accumulate)
+
+    def take_part(
+        self, out: Buffer, parts: Buffer, ids: Buffer, ids_per_part: int, rows: Rows | None = None
+    ) -> None:
+        self._device.take_part(out, parts, ids, ids_per_part, rows)
+
+    def copy_rows(
+        self, out: Buffer, x: Buffer, rows: Rows | None = None, *, index: Buffer | None = None
+    ) -> None:
+        self._device.copy_rows(out, x, rows, index)
+
+    def norm(self, out: Buffer, x: Buffer, norm: Norm, rows: Rows | None = None) -> None:
+        self._device.norm(out, x, norm, rows)
+
+    def linear(
+        self,
+        out: Buffer,
+        x: Buffer,
+        matrix: Matrix,
+        rows: Rows | None = None,
+        *,
+        bias: Buffer | None = None,
+        activation: Activation = "identity",
+        accumulate: bool = False,
+    ) -> None:
+        self._device.linear(out, x, matrix, rows, bias, activation, accumulate)
+
+    def store_kv(
+        self,
+        qkv: Buffer,
+        cache: KVCache,
+        block_table: Buffer,
+        batch: Batch,
+        heads: Attention,
+        *,
+        rotary: Buffer | None = None,
+        q_norm: Norm | None = None,
+        k_norm: Norm | None = None,
+    ) -> None:
+        self._device.store_kv(qkv, cache, block_table, batch, heads, rotary, q_norm, k_norm)
+
+    def attention(
+        self,
+        out: Buffer,
+        q: Buffer,
+        cache: KVCache,
+        block_table: Buffer,
+        batch: Batch,
+        heads: Attention,
+    ) -> None:
+        self._device.attention(out, q, cache, block_table, batch, heads)
+
+    def encoder_attention(self, out: Buffer, qkv: Buffer, batch: Batch, heads: Attention) -> None:
+        self._device.encoder_attention(out, qkv, batch, heads)
+
+    def all_gather(
+        self, x: Buffer, columns: Sequence[tuple[int, int]], rows: Rows | None = None
+    ) -> None:
+        group = self._communicator
+        if group is None or group.size == 1:
+            return
+        if len(columns) != group.size or not all(0 <= a <= b <= x.shape[1] for a, b in columns):
+            raise ValueError(f"{columns} are not {group.size} ranges of {x.shape[1]} columns")
+        gather = partial(_gather, group, x, tuple(columns), rows)
+        if self._recorded is None:
+            gather()
+        else:
+            self._recorded += [partial(self._device.run, self._device.finish_recording()), gather]
+            self._device.start_recording()
+
+    # Sampling
+
+    def scatter(
+        self, table: Buffer, slots: HostArray, columns: HostArray, values: Buffer | HostArray
+    ) -> None:
+        self._device.scatter(table, slots, columns, values)
+
+    def penalize(self, logits: Buffer, tokens: Buffer, penalties: Penalties) -> None:
+        self._device.penalize(logits, tokens, penalties)
+
+    def add_bias(self, logits: Buffer, rows: HostArray, ids: HostArray, biases: HostArray) -> None:
+        self._device.add_bias(logits, rows, ids, biases)
+
+    def mask(self, logits: Buffer, rows: HostArray, allowed: HostArray) -> None:
+        self._device.mask(logits, rows, allowed)
+
+    def sample(self, out: Buffer, logits: Buffer, draws: Draws) -> None:
+        self._device.sample(out, logits, draws)
+
+    def logprobs(
+        self,
+        ids: Buffer,
+        values: Buffer,
+        ranks: Buffer,
+        logits: Buffer,
+        rows: HostArray,
+        *,
+        num_given: int,
+        num_top: HostArray,
+        normalize: HostArray,
+    ) -> None:
+        self._device.logprobs(ids, values, ranks, logits, rows, num_given, num_top, normalize)
+
+    # Pooling
+
+    def pool(self, out: Buffer, x: Buffer, mode: PoolMode, segments: Segments) -> None:
+        self._device.pool(out, x, mode, segments)
+
+    def activate_rows(self, x: Buffer, activation: RowActivation) -> None:
+        self._device.activate_rows(x, activation)
+
+    # Measuring
+
+    def measure_bandwidth(self, size: int = 512 << 20) -> float:
+        """Bytes a second that these threads read from `size` bytes, which should exceed the caches."""
+        memory = self.zeros((size // 4,), "float32")
+        memory.fill(1)  # untouched pages would all be one page of zeros
+        return _best_rate(partial(self._device.probe_memory, memory))
+
+    def measure_multiply_peak(self) -> float:
+        """FLOP a second of the matmul's multiply instruction, on registers alone."""
+        factors = np.linspace(-0.9, 0.9, 64)
+        dtype: FloatType = "bfloat16" if self.dtype == "bfloat16" else "float32"
+        bits = convert(factors, dtype).view(np.float32)
+        return _best_rate(partial(self._device.probe_multiply, bits))
+
+    @contextmanager
+    def profile(self) -> Iterator[dict[str, float]]:
+        """On leaving, the dictionary holds the seconds that each kind of op took meanwhile."""
+        seconds: dict[str, float] = {}
+        self._device.start_profile()
+        try:
+            yield seconds
+        finally:
+            seconds.update(self._device.finish_profile())
+
+
+def _gather(
+    group: Communicator, x: Array, columns: Sequence[tuple[int, int]], rows: Rows | None
+) -> None:
+    if rows is not None:
+        if rows.count > len(x):
+            raise ValueError(f"x has {len(x)} rows but needs {rows.count}")
+        x = x[: rows.count]
+    shape = (len(x), max(end - start for start, end in columns))
+    if 0 in shape:
+        return
+    mine, parts = np.zeros(shape, x.dtype), np.empty((group.size, *shape), x.dtype)
+    start, end = columns[group.rank]
+    mine[:, : end - start] = x[:, start:end]
+    group.all_gather(parts.view(np.uint8).reshape(group.size, -1), mine.view(np.uint8).ravel())
+    for rank, (start, end) in enumerate(columns):
+        if rank != group.rank:
+            x[:, start:end] = parts[rank, :, : end - start]
+
+
+def _best_rate(probe: Callable[[], int]) -> float:
+    """A limit is the best of several tries: anything else on the machine can only slow one down."""
+    rates = []
+    for _ in range(9):
+        start = time.perf_counter()
+        rates.append(probe() / (time.perf_counter() - start))
+    return max(rates)

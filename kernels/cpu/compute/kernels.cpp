@@ -1,0 +1,51 @@
+// Compiled once for each instruction set. SAMEBIT_KERNELS names the one symbol that it exports.
+#include "attention.h"
+#include "matmul.h"
+#include "pooling.h"
+#include "probes.h"
+#include "sampling.h"
+
+namespace samebit {
+namespace {
+
+template <class T>
+Kernels kernels_of() {
+  return {
+      .operand_bytes = sizeof(Operand<T>),
+      .probe_flops = kProbeFlops<T>,
+      .write_matrix = write_matrix<T>,
+      .linear = linear<T>,
+      .lookup = lookup,
+      .embed = embed<T>,
+      .take_part = take_part,
+      .copy_rows = copy_rows<T>,
+      .norm = norm<T>,
+      .store_kv = store_kv<T>,
+      .attend = attend<T>,
+      .merge_segments = merge_segments<T>,
+      .attention_scratch = Attender<T>::scratch_bytes,
+      .penalize = penalize,
+      .add_bias = add_bias,
+      .mask = mask,
+      .sample = sample,
+      .logprobs = logprobs,
+      .sampling_scratch = sampling_scratch,
+      .pool = pool,
+      .activate_rows = activate_rows,
+      .probe_memory = probe_memory,
+      .probe_multiply = probe_multiply<T>,
+  };
+}
+
+}  // namespace
+
+Kernels SAMEBIT_KERNELS(Type dtype) {
+  if (dtype == Type::bfloat16) return kernels_of<BFloat16>();
+#ifdef SAMEBIT_BF16
+  return avx512_kernels(dtype);
+#else
+  return dtype == Type::float16 ? kernels_of<Float16>() : kernels_of<float>();
+#endif
+}
+
+}  // namespace samebit

@@ -1,0 +1,181 @@
+// Packed weights: writing them, multiplying by them, and reading a row back as an embedding.
+//
+// Order: that of tile.h, over the whole depth. Then, in float32: add the bias, activate, multiply
+// by the gated partner, add to `out`. The only other rounding is to the dtype of `out`.
+#pragma once
+
+#include "elementary.h"
+#include "tile.h"
+
+namespace samebit {
+namespace {
+
+// The first element of a row of the matrix, which is a column of its panel.
+template <class T>
+SAMEBIT_INLINE T* packed_column(const Weights& weights, Index row) {
+  const Index width = weights.gated ? kPanel / 2 : kPanel;
+  const bool partner = row >= weights.columns;
+  const Index column = partner ? row - weights.columns : row;
+  const Index lane = column % width + (partner ? width : 0);
+  return reinterpret_cast<T*>(weights.data) + column / width * weights.padded_depth * kPanel +
+         lane * kStep<T>;
+}
+
+// An item is 16 rows, which fill whole cache lines. `values` need not be aligned.
+template <class T>
+void write_matrix(const WriteMatrix& op, Index item, Workspace&) {
+  constexpr Index kUnit = kStep<T> * sizeof(T);
+  const Index first = item * kLanes, rows = min(kLanes, op.values.rows - first);
+  const Index depth = op.weights.depth, whole = depth / kStep<T> * kStep<T>;
+  T* to[kLanes];
+  const char* from[kLanes];
+  for (Index r = 0; r < rows; ++r) {
+    to[r] = packed_column<T>(op.weights, op.first_row + first + r);
+    from[r] = row_of<char>(op.values, first + r);
+  }
+  for (Index block = 0; block < whole; block += kDepth) {
+    const Index end = min(whole, block + kDepth);
+    for (Index r = 0; r < rows; ++r) {
+      T* const column = to[r];
+      const char* const row = from[r];
+      for (Index k = block; k < end; k += kStep<T>) {
+        std::memcpy(column + k * kPanel, row + k * sizeof(T), kUnit);
+      }
+    }
+  }
+  for (Index r = 0; r < rows && whole < depth; ++r) {
+    std::memcpy(to[r] + whole * kPanel, from[r] + whole * sizeof(T), sizeof(T));
+  }
+}
+
+template <class T>
+void embed(const Embed& op, Index row, Workspace&) {
+  const Index id = op.ids[row] - op.first_id;
+  if (id < 0 || id >= op.table.columns) return;
+  const T* column = packed_column<T>(op.table, id);
+  float* out = row_of<float>(op.out, row);
+  each_vector(op.table.depth, [&](Index first, Index count) {
+    T values[kLanes];  // reading into the padding is harmless
+    for (Index k = 0; k < kLanes; ++k)
+      values[k] = column[first * kPanel + packed_index<T>(k, 0, kPanel)];
+    store(out + first, op.accumulate ? load(out + first, count) + load(values) : load(values),
+          count);
+  });
+}
+
+// Copies a tile's rows into the layout of a left operand.
+template <class T>
+void pack_rows(Operand<T>* to, const View& x, Index first_row, Index rows, Index padded_depth) {
+  const Index depth = x.columns;
+  for (Index r = 0; r < rows; ++r) {
+    const T* from = row_of<T>(x, first_row + r);
+    for (Index k = 0; k < padded_depth; k += kDepth) {
+      Operand<T>* block = to + k * rows + r * kDepth;
+      if (sizeof(T) == sizeof(Operand<T>) && k + kDepth <= depth) {
+        std::memcpy(block, from + k, kDepth * sizeof(T));
+      } else {
+        store(block, load(from + k, depth - k));
+        store(block + kLanes,
+              k + kLanes < depth ? load(from + k + kLanes, depth - k - kLanes) : 0.0f);
+      }
+    }
+  }
+}
+
+// Memory to fetch while a tile multiplies: `pace` bytes with each step.
+struct Lookahead {
+  const void* base;
+  Index offset, pace;
+};
+
+template <class T, int Rows>
+__attribute__((noinline)) void multiply(float* sums, bool resume, const Operand<T>* left,
+                                        const T* panel, Index depth, const Lookahead& ahead) {
+  constexpr int kVectors = kTileVectors<Rows>;
+  constexpr Index kStepBytes = kPanel * kStep<T> * sizeof(T);
+  const Index pace = ahead.pace * kVectors / 2;
+  Index fetched = ahead.offset;
+  for (Index column = 0; column < kPanel; column += kVectors * kLanes) {
+    Tile<T, Rows, kVectors> tile(resume ? sums + column : nullptr, kPanel);
+    const T* w = panel + column * kStep<T>;
+    for (const Operand<T>* x = left; x < left + depth * Rows; x += Rows * kDepth) {
+#pragma GCC unroll 2
+      for (Index k = 0; k < kDepth; k += kStep<T>, w += kPanel * kStep<T>, fetched += pace) {
+        prefetch(ahead.base, fetched);
+        if (kStepBytes * kVectors / 2 > 64) prefetch(ahead.base, fetched + pace / 2);
+        tile.step(x + k, w, w + kLanes * kStep<T>);
+      }
+    }
+    tile.save(sums + column, kPanel);
+  }
+}
+
+template <class T, Activation kind>
+void finish_rows(const Linear& linear, const float* sums, Index panel, Index first_row,
+                 Index rows) {
+  const Linear op = linear;  // a copy, which the stores below cannot alias
+  const Index columns = op.weights.columns, width = op.weights.gated ? kLanes : kPanel;
+  for (Index lane = 0; lane < width && panel * width + lane < columns; lane += kLanes) {
+    const Index column = panel * width + lane, count = columns - column;
+    // Adding -0 changes no value, not even a zero's sign.
+    const Floats bias = op.bias ? load(op.bias + column, count) : -0.0f;
+    const Floats partner_bias =
+        op.bias && op.weights.gated ? load(op.bias + columns + column, count) : -0.0f;
+    for (Index r = 0; r < rows; ++r) {
+      const float* sum = sums + r * kPanel + lane;
+      Floats y = activate<kind>(load(sum) + bias);
+      if (op.weights.gated) y = y * (load(sum + kLanes) + partner_bias);
+      if (op.accumulate) y = load(row_of<float>(op.out, first_row + r) + column, count) + y;
+      store_at<T>(op.out, first_row + r, column, y, count);
+    }
+  }
+}
+
+template <class T>
+void linear(const Linear& op, Index item, Workspace& workspace) {
+  static constexpr decltype(&finish_rows<T, Activation::identity>) kFinish[] = {
+      finish_rows<T, Activation::identity>, finish_rows<T, Activation::silu>,
+      finish_rows<T, Activation::gelu>,     finish_rows<T, Activation::gelu_tanh>,
+      finish_rows<T, Activation::relu>,     finish_rows<T, Activation::tanh>};
+  constexpr Index kSliceBytes = 40 << 10, kStreamAhead = 4 << 10;
+
+  const Index block = item / op.weights.panels, panel = item % op.weights.panels;
+  const Index first_row = op.rows * block / op.row_blocks;
+  const Index rows = op.rows * (block + 1) / op.row_blocks - first_row;
+  const Index depth = op.weights.padded_depth, tiles = ceil_div(rows, kTileRows);
+  float* sums = reinterpret_cast<float*>(workspace.scratch);  // [rows][kPanel]
+  auto* left = reinterpret_cast<Operand<T>*>(sums + kMaxBlockRows * kPanel);
+  if (workspace.tag != block) {
+    each_tile(rows, [&](Index, Index first, Index height) {
+      pack_rows<T>(left + first * depth, op.x, first_row + first, height, depth);
+    });
+    workspace.tag = block;
+  }
+
+  // All tiles use one slice of the panel while it is in the cache, and fetch the next between them.
+  const Index slices = tiles == 1 ? 1 : ceil_div(depth * kPanel * sizeof(T), kSliceBytes);
+  const Index slice = ceil_div(depth / kDepth, slices) * kDepth;
+  const Index pace = ceil_div(kPanel * kStep<T> * sizeof(T), tiles);
+  const Index out_bytes = op.out.type == Type::float32 ? sizeof(float) : sizeof(T);
+  const Index panel_bytes = (op.weights.gated ? kLanes : kPanel) * out_bytes;
+  for (Index k = 0; k < depth; k += slice) {
+    const Index length = min(slice, depth - k), bytes = length * kPanel * sizeof(T);
+    const T* w = reinterpret_cast<const T*>(op.weights.data) + (panel * depth + k) * kPanel;
+    const bool last = k + length == depth;
+    each_tile(rows, [&](Index tile, Index first, Index height) {
+      for (Index r = 0; last && r < height; ++r) {
+        const char* out = row_of<char>(op.out, first_row + first + r);
+        for (Index at = 0; at < panel_bytes; at += 64) prefetch(out, panel * panel_bytes + at);
+      }
+      const Lookahead ahead{w, tiles == 1 ? kStreamAhead : bytes + bytes * tile / tiles, pace};
+      float* tile_sums = sums + first * kPanel;
+      with_rows(height, [&]<int Rows>(Constant<Rows>) {
+        multiply<T, Rows>(tile_sums, k > 0, left + first * depth + k * Rows, w, length, ahead);
+      });
+      if (last) kFinish[int(op.activation)](op, tile_sums, panel, first_row + first, height);
+    });
+  }
+}
+
+}  // namespace
+}  // namespace samebit

@@ -1,0 +1,244 @@
+// What the runtime hands to the kernels: each op's checked arguments, as plain data.
+//
+// This header is compiled for every instruction set, so it defines no function. The linker keeps
+// one copy of an inline function, and that copy could hold instructions that this CPU lacks.
+#pragma once
+
+#include <cstdint>
+
+namespace samebit {
+
+using Index = std::int64_t;
+using std::int32_t;
+using std::uint16_t;
+using std::uint32_t;
+using std::uint64_t;
+
+// Changing one of these three changes the bits.
+constexpr Index kLanes = 16;     // partial sums in a reduction
+constexpr Index kDepth = 32;     // dot products are padded with zeros to a multiple of this
+constexpr Index kSegment = 256;  // positions that share one softmax
+
+constexpr Index kPanel = 32;  // columns in a packed panel of weights
+constexpr Index kGroup = 16;  // positions in a packed group of keys or values
+constexpr Index kMaxHeadDim = 256;
+constexpr Index kMaxTileRows = 12;
+constexpr Index kMaxBlockRows = 192;   // rows that share one pass over the weights
+constexpr Index kMaxTaskQueries = 96;  // queries that share one pass over the keys and values
+constexpr Index kTopPBuckets = 2048;
+
+enum class Type { bfloat16, float16, float32, int32 };
+enum class Activation { identity, silu, gelu, gelu_tanh, relu, tanh };
+enum class RowActivation { softmax, sigmoid, normalize };
+enum class PoolMode { first, last, mean, max, mean_sqrt_len, weighted_mean };
+
+// Indices that an earlier op may have written can only be checked where they are used.
+enum class Fault { none, block_number, row_index, part_id };
+
+// One thread's own memory. `tag` names what a kernel left in `scratch`; each phase starts at -1.
+struct Workspace {
+  char* scratch;
+  Index tag;
+  Fault fault;
+};
+
+struct View {
+  char* data;
+  Index stride;  // bytes from row to row
+  Index rows, columns;
+  Type type;
+};
+
+// [panel][depth][kPanel], with bfloat16 in pairs along the depth. A gated panel is 16 gate
+// columns, then their 16 partners.
+struct Weights {
+  char* data;
+  Index columns, depth, padded_depth, panels;
+  bool gated;
+};
+
+struct Norm {
+  const float* weight;  // null for no norm
+  const float* bias;
+  float eps;
+  bool centred;
+};
+
+struct Heads {
+  Index queries, kv, dim, padded_dim, window;
+  float scale, soft_cap;
+};
+
+// One layer's share of the pool: [run][head][keys, values][block in run][slab]. Neighbouring
+// blocks form a run, so that a sequence is read in long streams. Where `block_size` is a multiple
+// of kGroup a slab holds packed groups, and otherwise plain rows.
+struct Cache {
+  char* data;
+  Index blocks, block_size, run_shift, run_bytes, slab_bytes;
+};
+
+struct Place {
+  int32_t slot, position;
+};
+
+struct WriteMatrix {
+  Weights weights;
+  View values;
+  Index first_row;
+};
+
+struct Linear {  // an item is one panel for one block of rows
+  View out, x;
+  Weights weights;
+  const float* bias;
+  Activation activation;
+  bool accumulate;
+  Index rows, row_blocks;
+};
+
+struct Lookup {
+  int32_t* out;
+  View table;
+  const Place* places;
+};
+
+struct Embed {
+  View out;
+  Weights table;
+  const int32_t* ids;
+  Index first_id;
+  bool accumulate;
+};
+
+struct TakePart {
+  View out, parts;
+  const int32_t* ids;
+  Index ids_per_part;
+};
+
+struct CopyRows {
+  View out, x;
+  const int32_t* index;
+};
+
+struct NormRows {
+  View out, x;
+  Norm norm;
+};
+
+struct StoreKv {
+  View qkv, block_table, rotary;
+  Cache cache;
+  Heads heads;
+  Norm q_norm, k_norm;
+  const Place* places;
+};
+
+// Queries [first, first + count) of one KV head in one chunk, numbered row * group size + head.
+// A task that covers only some segments leaves them in `partials`, from that index on.
+struct AttentionTask {
+  int32_t slot, kv_head, chunk_row, chunk_start, chunk_length;
+  int32_t first, count, first_segment, end_segment;
+  int32_t partial;  // -1 where the task covers all its segments
+};
+
+struct Attention {
+  View out, q, block_table;
+  Cache cache;  // no data for an encoder, whose keys and values follow the queries in `q`
+  Heads heads;
+  const AttentionTask* tasks;
+  const AttentionTask* merges;
+  Index num_tasks;
+  float* partials;  // [segment][query][padded_dim + kLanes]
+};
+
+struct Penalize {
+  View logits, tokens;
+  const int32_t *rows, *slots, *prompt_lengths, *lengths;
+  const float *repetition, *frequency, *presence;
+};
+
+struct AddBias {
+  View logits;
+  const int32_t *rows, *ids;
+  const float* biases;
+  Index count;
+};
+
+struct Mask {
+  View logits, allowed;
+  const int32_t* rows;
+};
+
+struct Sample {
+  int32_t* out;
+  View logits;
+  const int32_t *rows, *top_ks, *choices, *positions;
+  const float *temperatures, *top_ps, *min_ps;
+  const uint64_t* seeds;
+  const bool* write_back;
+};
+
+struct Logprobs {
+  View ids, values, ranks, logits;
+  const int32_t *rows, *num_top;
+  const bool* normalize;
+  Index num_given;
+};
+
+struct Pool {  // an item is kLanes columns of every segment
+  View out, x;
+  PoolMode mode;
+  const int32_t *targets, *first_rows, *counts, *starts, *lengths;
+  Index segments;
+};
+
+struct ActivateRows {
+  View x;
+  RowActivation activation;
+};
+
+struct Probe {
+  const char* data;
+  Index size;  // bytes to read, or steps to multiply, in each item
+};
+
+// A kernel does one item of an op: one row, unless the op says otherwise.
+template <class Op>
+using Kernel = void (*)(const Op&, Index item, Workspace&);
+
+// The kernels of one instruction set for one model dtype.
+struct Kernels {
+  Index operand_bytes;  // of a packed activation
+  Index probe_flops;    // in one step of `probe_multiply`
+  Kernel<WriteMatrix> write_matrix;
+  Kernel<Linear> linear;
+  Kernel<Lookup> lookup;
+  Kernel<Embed> embed;
+  Kernel<TakePart> take_part;
+  Kernel<CopyRows> copy_rows;
+  Kernel<NormRows> norm;
+  Kernel<StoreKv> store_kv;
+  Kernel<Attention> attend, merge_segments;
+  Index (*attention_scratch)(const Heads&);
+  Kernel<Penalize> penalize;
+  Kernel<AddBias> add_bias;
+  Kernel<Mask> mask;
+  Kernel<Sample> sample;
+  Kernel<Logprobs> logprobs;
+  Index (*sampling_scratch)(Index vocab);
+  Kernel<Pool> pool;
+  Kernel<ActivateRows> activate_rows;
+  Kernel<Probe> probe_memory, probe_multiply;
+};
+
+Kernels portable_kernels(Type);
+Kernels avx2_kernels(Type);
+Kernels avx512_kernels(Type);
+Kernels avx512_bf16_kernels(Type);
+
+// The standard algorithms, compiled once for the baseline CPU.
+void sort_descending(uint64_t* keys, Index count);
+void move_largest_first(uint64_t* keys, Index count, Index wanted);  // the least of them is last
+
+}  // namespace samebit

@@ -1,0 +1,79 @@
+// Ops on one row at a time: look-ups, copies and norms.
+//
+// Order: element i is added to lane i % 16 from left to right, and the lanes meet in the tree of
+// vectors.h. A layer norm takes the mean first, then the squares of the differences. A norm is
+// ((x - mean) * (1 / sqrt(variance + eps))) * weight + bias, and rounds once more to fit `out`.
+#pragma once
+
+#include "formats.h"
+
+namespace samebit {
+namespace {
+
+void lookup(const Lookup& op, Index row, Workspace&) {
+  op.out[row] = row_of<int32_t>(op.table, op.places[row].slot)[op.places[row].position];
+}
+
+SAMEBIT_INLINE Index row_bytes(const View& view) {
+  return view.columns * (view.type == Type::float32 || view.type == Type::int32 ? 4 : 2);
+}
+
+void take_part(const TakePart& op, Index row, Workspace& workspace) {
+  if (op.ids[row] < 0) return;
+  const Index part = op.ids[row] / op.ids_per_part, bytes = row_bytes(op.out);
+  if ((part + 1) * bytes > row_bytes(op.parts)) {
+    workspace.fault = Fault::part_id;
+    return;
+  }
+  std::memmove(row_of<char>(op.out, row), row_of<char>(op.parts, row) + part * bytes, bytes);
+}
+
+template <class T>
+void copy_rows(const CopyRows& op, Index row, Workspace& workspace) {
+  const Index source = op.index ? op.index[row] : row;
+  if (source < 0 || source >= op.x.rows) {
+    workspace.fault = Fault::row_index;
+  } else if (op.out.type == op.x.type) {
+    std::memmove(row_of<char>(op.out, row), row_of<char>(op.x, source), row_bytes(op.out));
+  } else {
+    T* out = row_of<T>(op.out, row);
+    const float* x = row_of<float>(op.x, source);
+    each_vector(op.x.columns,
+                [&](Index i, Index count) { store(out + i, load(x + i, count), count); });
+  }
+}
+
+float sum_of_squares(const float* x, Index width, float mean) {
+  Floats sums = 0.0f;
+  each_vector(width, [&](Index i, Index count) {
+    const Floats difference = load_or(x + i, count, mean) - mean;
+    sums = fma(difference, difference, sums);
+  });
+  return sum_lanes(sums);
+}
+
+template <class Out>
+void normalize(Out* out, const float* x, Index width, const Norm norm) {
+  float mean = 0;
+  if (norm.centred) {
+    Floats sums = 0.0f;
+    each_vector(width, [&](Index i, Index count) { sums = sums + load(x + i, count); });
+    mean = sum_lanes(sums) / float(width);
+  }
+  const float scale = 1 / __builtin_sqrtf(sum_of_squares(x, width, mean) / float(width) + norm.eps);
+  each_vector(width, [&](Index i, Index count) {
+    const Floats y = (load(x + i, count) - mean) * scale * load(norm.weight + i, count);
+    store(out + i, norm.bias ? y + load(norm.bias + i, count) : y, count);
+  });
+}
+
+template <class T>
+void norm(const NormRows& op, Index row, Workspace&) {
+  const float* x = row_of<float>(op.x, row);
+  if (op.out.type == Type::float32)
+    return normalize(row_of<float>(op.out, row), x, op.x.columns, op.norm);
+  normalize(row_of<T>(op.out, row), x, op.x.columns, op.norm);
+}
+
+}  // namespace
+}  // namespace samebit

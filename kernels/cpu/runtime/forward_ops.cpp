@@ -1,0 +1,216 @@
+// Checks and plans for weights, matmuls and the ops on single rows.
+#include <nanobind/stl/string_view.h>
+
+#include "device.h"
+
+namespace samebit {
+namespace {
+
+// How many rows an op has in this run: the batch's, or else all of `out`.
+class RowCount {
+ public:
+  RowCount(Buffers& buffers, nb::handle rows, Index out_rows)
+      : batch_(rows.is_none() ? nullptr : &buffers.object<Batch>(rows, "rows")),
+        out_rows_(out_rows) {}
+
+  Index operator()() const {
+    const Index rows = batch_ ? batch_->rows() : out_rows_;
+    require_rows(out_rows_, "out", rows);
+    return rows;
+  }
+
+  Index operator()(Index input_rows, const char* input) const {
+    const Index rows = (*this)();
+    require_rows(input_rows, input, rows);
+    return rows;
+  }
+
+ private:
+  const Batch* batch_;
+  Index out_rows_;
+};
+
+Index bytes_of(const Weights& weights, Type dtype) {
+  return weights.panels * kPanel * weights.padded_depth * samebit::bytes_of(dtype);
+}
+
+const Weights& read_weights(const Device& device, Buffers& buffers, nb::handle handle) {
+  const Matrix& matrix = buffers.object<Matrix>(handle, "the matrix");
+  require(matrix.dtype == device.dtype, "the matrix has another dtype than this backend");
+  return matrix.weights;
+}
+
+Matrix matrix(Device& device, Index out_features, Index in_features, bool gated) {
+  require_within(out_features, 0, kMaxSize, "out_features");
+  require_within(in_features, 1, kMaxSize, "in_features");
+  Weights weights{nullptr,
+                  out_features,
+                  in_features,
+                  round_up(in_features, kDepth),
+                  ceil_div(out_features, gated ? kPanel / 2 : kPanel),
+                  gated};
+  const Memory memory = device.weights.allocate(bytes_of(weights, device.dtype));
+  weights.data = memory.get();
+  return {memory, weights, device.dtype};
+}
+
+void write_matrix(Device& device, nb::handle matrix, Index first_row, nb::handle values) {
+  Buffers buffers;
+  const WriteMatrix op{read_weights(device, buffers, matrix),
+                       buffers.view(values, "values", device.dtype, Access::read_bytes), first_row};
+  const Index rows = op.weights.columns * (op.weights.gated ? 2 : 1);
+  require_columns(op.values, "values", op.weights.depth);
+  require_within(op.values.rows, 0, rows, "the number of rows to write");
+  require_within(first_row, 0, rows - op.values.rows, "first_row");
+  device.run_now([&](Schedule& schedule) {
+    schedule.add("write_matrix", device.kernels.write_matrix, op, ceil_div(op.values.rows, kLanes),
+                 kLanes * op.weights.depth);
+  });
+}
+
+// A block's packed rows should stay in the L2 cache, but it takes many rows to pay for reading
+// the weights once more.
+Index count_row_blocks(Index rows, Index row_bytes, Index threads) {
+  constexpr Index kBlockBytes = 384 << 10;
+  const Index height = std::clamp(kBlockBytes / row_bytes, kMaxBlockRows / 2, kMaxBlockRows);
+  const Index blocks = ceil_div(rows, height);
+  // Threads that have whole blocks need not pack the same rows.
+  return blocks > threads ? round_up(blocks, threads) : blocks;
+}
+
+void linear(Device& device, nb::handle out, nb::handle x, nb::handle matrix, nb::handle rows,
+            nb::handle bias, std::string_view activation, bool accumulate) {
+  Buffers buffers;
+  Linear op{};
+  op.weights = read_weights(device, buffers, matrix);
+  op.out = buffers.view(out, "out", accumulate ? Type::float32 : Types(device.dtype, Type::float32),
+                        Access::write);
+  op.x = buffers.view(x, "x", device.dtype);
+  require_columns(op.out, "out", op.weights.columns);
+  require_columns(op.x, "x", op.weights.depth);
+  if (!bias.is_none()) {
+    op.bias =
+        buffers.list<const float>(bias, "bias", op.weights.columns * (op.weights.gated ? 2 : 1));
+  }
+  op.activation = parse<Activation>(
+      activation, {"identity", "silu", "gelu", "gelu_tanh", "relu", "tanh"}, "activation");
+  op.accumulate = accumulate;
+  const RowCount count(buffers, rows, op.out.rows);
+  device.submit(std::move(buffers), [op, count, &device](Schedule& schedule) mutable {
+    op.rows = count(op.x.rows, "x");
+    if (op.rows == 0 || op.weights.panels == 0) return;
+    const Index row_bytes = op.weights.padded_depth * device.kernels.operand_bytes;
+    op.row_blocks = count_row_blocks(op.rows, row_bytes, schedule.threads);
+    const Index height = ceil_div(op.rows, op.row_blocks);
+    schedule.add("linear", device.kernels.linear, op, op.row_blocks * op.weights.panels,
+                 std::max<Index>(height, 8) * row_bytes / 4,
+                 kMaxBlockRows * kPanel * sizeof(float) + height * row_bytes);
+    schedule.phases.back().weights = op.weights.data;
+    schedule.phases.back().weight_bytes =
+        op.row_blocks == 1 ? bytes_of(op.weights, device.dtype) : 0;
+  });
+}
+
+void lookup(Device& device, nb::handle out, nb::handle table, nb::handle batch_handle) {
+  Buffers buffers;
+  Index size;
+  Lookup op{buffers.list<int32_t>(out, "out", 0, &size), buffers.view(table, "table", Type::int32),
+            nullptr};
+  const Batch& batch = buffers.object<Batch>(batch_handle, "the batch");
+  device.submit(std::move(buffers), [op, size, &batch, &device](Schedule& schedule) mutable {
+    require_rows(size, "out", batch.rows());
+    require_within(batch.slot_limit - 1, -1, op.table.rows - 1, "a slot");
+    require_within(batch.position_limit - 1, -1, op.table.columns - 1, "a position");
+    op.places = batch.places.data();
+    schedule.add("lookup", device.kernels.lookup, op, batch.rows(), 2);
+  });
+}
+
+void embed(Device& device, nb::handle out, nb::handle table, nb::handle ids, nb::handle rows,
+           int32_t first_id, bool accumulate) {
+  Buffers buffers;
+  Index size;
+  const Embed op{buffers.view(out, "out", Type::float32, Access::write),
+                 read_weights(device, buffers, table),
+                 buffers.list<const int32_t>(ids, "ids", 0, &size), first_id, accumulate};
+  require_columns(op.out, "out", op.table.depth);
+  require(!op.table.gated, "a gated matrix is no embedding table");
+  const RowCount count(buffers, rows, op.out.rows);
+  device.submit(std::move(buffers), [op, size, count, &device](Schedule& schedule) {
+    schedule.add("embed", device.kernels.embed, op, count(size, "ids"), 4 * op.table.depth);
+  });
+}
+
+void take_part(Device& device, nb::handle out, nb::handle parts, nb::handle ids, Index ids_per_part,
+               nb::handle rows) {
+  Buffers buffers;
+  Index size;
+  const View out_view = buffers.view(out, "out", kAnyType, Access::write);
+  const TakePart op{out_view, buffers.view(parts, "parts", out_view.type),
+                    buffers.list<const int32_t>(ids, "ids", 0, &size), ids_per_part};
+  require_within(ids_per_part, 1, INT32_MAX, "ids_per_part");
+  const RowCount count(buffers, rows, op.out.rows);
+  device.submit(std::move(buffers), [op, size, count, &device](Schedule& schedule) {
+    require_rows(op.parts.rows, "parts", count());
+    schedule.add("take_part", device.kernels.take_part, op, count(size, "ids"), op.out.columns / 4);
+  });
+}
+
+void copy_rows(Device& device, nb::handle out, nb::handle x, nb::handle rows, nb::handle index) {
+  Buffers buffers;
+  CopyRows op{};
+  op.out = buffers.view(out, "out", kAnyType, Access::write);
+  op.x = buffers.view(
+      x, "x", op.out.type == device.dtype ? Types(device.dtype, Type::float32) : op.out.type);
+  require_columns(op.out, "out", op.x.columns);
+  Index size = op.x.rows;
+  if (!index.is_none()) op.index = buffers.list<const int32_t>(index, "index", 0, &size);
+  const RowCount count(buffers, rows, op.out.rows);
+  device.submit(std::move(buffers), [op, size, count, &device](Schedule& schedule) {
+    schedule.add("copy_rows", device.kernels.copy_rows, op, count(size, op.index ? "index" : "x"),
+                 op.x.columns / 4);
+  });
+}
+
+void norm(Device& device, nb::handle out, nb::handle x, nb::handle settings, nb::handle rows) {
+  Buffers buffers;
+  NormRows op{};
+  op.out = buffers.view(out, "out", Types(device.dtype, Type::float32), Access::write);
+  op.x = buffers.view(x, "x", Type::float32);
+  require_columns(op.out, "out", op.x.columns);
+  op.norm = read_norm(buffers, settings, op.x.columns);
+  const RowCount count(buffers, rows, op.out.rows);
+  device.submit(std::move(buffers), [op, count, &device](Schedule& schedule) {
+    schedule.add("norm", device.kernels.norm, op, count(op.x.rows, "x"), op.x.columns / 2);
+  });
+}
+
+}  // namespace
+
+Norm read_norm(Buffers& buffers, nb::handle norm, Index width) {
+  const nb::object bias = norm.attr("bias");
+  const nb::str kind(norm.attr("kind"));
+  Index size;
+  const float* weight =
+      buffers.list<const float>(norm.attr("weight"), "the norm's weight", width, &size);
+  require(size == width, "the norm's weight has ", size, " entries but needs ", width);
+  return {weight,
+          bias.is_none() ? nullptr : buffers.list<const float>(bias, "the norm's bias", width),
+          nb::cast<float>(norm.attr("eps")), parse<bool>(kind.c_str(), {"rms", "layer"}, "norm")};
+}
+
+void bind_forward_ops(nb::class_<Device>& device) {
+  using namespace nb::literals;
+  const auto rows = "rows"_a.none();
+  device.def("matrix", matrix)
+      .def("write_matrix", write_matrix)
+      .def("linear", linear, "out"_a, "x"_a, "matrix"_a, rows, "bias"_a.none(), "activation"_a,
+           "accumulate"_a)
+      .def("lookup", lookup)
+      .def("embed", embed, "out"_a, "table"_a, "ids"_a, rows, "first_id"_a, "accumulate"_a)
+      .def("take_part", take_part, "out"_a, "parts"_a, "ids"_a, "ids_per_part"_a, rows)
+      .def("copy_rows", copy_rows, "out"_a, "x"_a, rows, "index"_a.none())
+      .def("norm", norm, "out"_a, "x"_a, "norm"_a, rows);
+}
+
+}  // namespace samebit

@@ -1,0 +1,64 @@
+#include "instruction_sets.h"
+
+#include <algorithm>
+#include <functional>
+
+#include "checks.h"
+
+#if defined(__x86_64__)
+#include <cpuid.h>
+#endif
+
+namespace samebit {
+namespace {
+
+struct InstructionSet {
+  const char* name;
+  Kernels (*kernels)(Type);
+};
+
+std::vector<InstructionSet> supported() {
+  std::vector<InstructionSet> sets;
+#if defined(__x86_64__)
+  // The builtin also asks whether the operating system saves the registers. Older compilers do not
+  // know F16C by name.
+  unsigned eax, ebx, ecx = 0, edx;
+  __get_cpuid(1, &eax, &ebx, &ecx, &edx);
+  const bool avx2 =
+      __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && ecx & bit_F16C;
+  const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") &&
+                      __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+                      __builtin_cpu_supports("avx512vl");
+  if (avx512 && __builtin_cpu_supports("avx512bf16"))
+    sets.push_back({"avx512_bf16", avx512_bf16_kernels});
+  if (avx512) sets.push_back({"avx512", avx512_kernels});
+  if (avx2) sets.push_back({"avx2", avx2_kernels});
+#endif
+  sets.push_back({"portable", portable_kernels});
+  return sets;
+}
+
+}  // namespace
+
+std::vector<std::string> available_isas() {
+  std::vector<std::string> names;
+  for (const InstructionSet& set : supported()) names.push_back(set.name);
+  return names;
+}
+
+Kernels kernels_for(const std::string& isa, Type dtype) {
+  std::string names;
+  for (const InstructionSet& set : supported()) {
+    if (isa == set.name) return set.kernels(dtype);
+    names.append(names.empty() ? "" : ", ").append(set.name);
+  }
+  refuse("the instruction set '", isa, "' is not available on this CPU; use one of ", names);
+}
+
+void sort_descending(uint64_t* keys, Index count) { std::sort(keys, keys + count, std::greater()); }
+
+void move_largest_first(uint64_t* keys, Index count, Index wanted) {
+  std::nth_element(keys, keys + wanted - 1, keys + count, std::greater());
+}
+
+}  // namespace samebit
