@@ -114,7 +114,7 @@ class Engine:
         self.eos_token_ids = tuple(
             sorted(i for i in eos_ids if i is not None and 0 <= i < model.vocab_size)
         )
-        reader = PromptReader(folder, self.codec, model, self.args.limits)
+        reader = PromptReader(self.codec, model, self.args.limits)
         self._preparer = Preparer(self.args, ready, reader, self.codec, self.eos_token_ids)
         for task in (self.args.runner, self.args.task):
             # Every model can pool in some way, and `score` has a way for each.
@@ -149,7 +149,7 @@ class Engine:
                 self._check_room(count, self._num_submitted - dispatcher.ledger.num_closed)
             self._num_submitted += count
             for job in jobs:
-                job.is_submitted = True
+                job.is_submitted, job.fingerprint = True, dispatcher.fingerprint
         mailbox = Mailbox(jobs)
         stream = Stream(mailbox, self._cancel)  # which also keeps this engine alive
         dispatcher.submit(mailbox)

@@ -36,11 +36,12 @@ class Job(ABC):
         self.prompt = prompt.text
         self.prompt_token_ids = prompt.token_ids
         self.num_choices = num_choices
+        self.max_bytes = 0  # the most that its logprobs and arrays can take
         self.num_generated = 0
-        self.fingerprint = ""  # set when the job is first sent, as weights can change until then
+        self.fingerprint = ""  # final once the job has started, as weights can change until then
         self.finished = False
         self.has_news = False
-        self.is_submitted = False
+        self.is_submitted = self.has_started = False
         self._cache_salt = prompt.cache_salt
         self._num_cached_tokens = 0
         self._metrics = RequestMetrics(time.monotonic())
@@ -109,9 +110,8 @@ class GenerationJob(Job):
     def request(self, choice: int, core_id: int) -> Request:
         outputs = self._outputs
         if outputs.reads_prompt_rows:
-            num_prompt_tokens = len(self.prompt_token_ids)
             rows = self._prompt_rows if choice == 0 else None
-            if rows is None or rows.count == num_prompt_tokens:
+            if rows is None or rows.is_whole:
                 outputs = replace(
                     outputs, prompt_logprobs=None, prompt_logits=False, prompt_hidden_states=False
                 )
@@ -191,7 +191,10 @@ class _PromptRows:
         self, token_ids: list[int], outputs: Outputs, codec: Codec | None, widths: tuple[int, int]
     ) -> None:
         self.count = 0
-        self._total = len(token_ids)
+        # The last row scores no token of the prompt, so only the arrays have it.
+        self._total = len(token_ids) - (
+            not outputs.prompt_logits and not outputs.prompt_hidden_states
+        )
         self._labeller = codec and Detokenizer(codec, token_ids[:1])
         self.logprobs: list[dict[int, Logprob] | None] | None = None
         if outputs.prompt_logprobs is not None:
@@ -201,7 +204,7 @@ class _PromptRows:
 
     @property
     def is_whole(self) -> bool:
-        return self.count == self._total
+        return self.count >= self._total
 
     def extend(self, extras: Extras) -> None:
         self.count += extras.num_prompt_rows

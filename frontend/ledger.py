@@ -122,8 +122,8 @@ class Ledger:
 
     def _send(self, ticket: Ticket, fingerprint: str) -> Request:
         job = ticket.job
-        if not job.fingerprint:
-            job.fingerprint = fingerprint
+        if not job.has_started:
+            job.has_started, job.fingerprint = True, fingerprint
             self.prompt_tokens += len(job.prompt_token_ids)
         with ticket.mailbox.lock:
             request = job.request(ticket.choice, ticket.id)

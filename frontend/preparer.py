@@ -117,10 +117,12 @@ class Preparer:
         num_tokens = len(tokens.token_ids)
         self._check_length(num_tokens)
         params.max_tokens = self._settle_max_tokens(num_tokens, params)
-        self._check_generation_bytes(num_tokens, params.n * params.max_tokens, checked.outputs)
+        num_bytes = self._generation_bytes(
+            num_tokens, params.n * params.max_tokens, checked.outputs
+        )
         if params.seed is None:
             params.seed = self._new_seed(number)
-        return GenerationJob(
+        job = GenerationJob(
             request_id,
             tokens,
             params,
@@ -131,6 +133,8 @@ class Preparer:
             codec=self._codec if params.detokenize else None,
             eos_token_ids=self._eos_token_ids,
         )
+        job.max_bytes = num_bytes
+        return job
 
     def check_pooling(self, given: PoolingParams, task: PoolingTask | None) -> PoolingParams:
         params = given.clone()
@@ -155,8 +159,6 @@ class Preparer:
             options = replace(options, max_tokens=params.truncate_prompt_tokens)
         tokens = self.reader.read(prompt, options, pooling=True)
         self._check_length(len(tokens.token_ids))
-        if params.task.startswith("token_"):
-            self._check_bytes(4 * len(tokens.token_ids) * self._width(params.task), "task")
         types = tokens.token_type_ids
         pooling = Pooling(
             task=params.task,
@@ -164,7 +166,10 @@ class Preparer:
             dimensions=params.dimensions,
             token_type_ids=tuple(types) if types and any(types) else None,
         )
-        return PoolingJob(request_id, tokens, params, pooling, self.model.labels)
+        job = PoolingJob(request_id, tokens, params, pooling, self.model.labels)
+        num_rows = len(tokens.token_ids) if params.task.startswith("token_") else 1
+        job.max_bytes = self._checked_bytes(4 * num_rows * self._width(params.task), "task")
+        return job
 
     def loglikelihood(self, request_id: str, pair: Any) -> LoglikelihoodJob:
         """Text is split at the seam as lm-evaluation-harness splits it."""
@@ -298,7 +303,7 @@ class Preparer:
             raise values.refuse("min_tokens", wanted, params.min_tokens)
         return count
 
-    def _check_generation_bytes(self, num_prompt: int, num_output: int, outputs: Outputs) -> None:
+    def _generation_bytes(self, num_prompt: int, num_output: int, outputs: Outputs) -> int:
         def logprob_bytes(best: int | None) -> int:
             return (
                 0 if best is None else _LOGPROB_BYTES * (1 + best + len(outputs.logprob_token_ids))
@@ -312,15 +317,16 @@ class Preparer:
             "logprobs": num_output * logprob_bytes(outputs.logprobs),
             "prompt_logprobs": num_prompt * logprob_bytes(outputs.prompt_logprobs),
         }
-        self._check_bytes(sum(needs.values()), max(needs, key=needs.__getitem__))
+        return self._checked_bytes(sum(needs.values()), max(needs, key=needs.__getitem__))
 
-    def _check_bytes(self, num_bytes: int, field: str) -> None:
+    def _checked_bytes(self, num_bytes: int, field: str) -> int:
         if num_bytes > self._limits.max_array_bytes:
             raise RequestError(
                 f"with {field}, the result could take {num_bytes:,} bytes but max_array_bytes is "
                 f"{self._limits.max_array_bytes:,}; ask for fewer tokens or raise the limit",
                 field,
             )
+        return num_bytes
 
     def _width(self, task: PoolingTask) -> int:
         widths = {"embed": self.model.embedding_size, "token_embed": self.model.hidden_size}

@@ -2,14 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Self
 
 from samebit.frontend import values
 from samebit.frontend.chat import render_chat
 from samebit.frontend.errors import RequestError
 from samebit.frontend.limits import Limits
-from samebit.frontend.model_files import read_settings
 from samebit.frontend.prompts import ChatPrompt, PairPrompt, Prompt
 from samebit.frontend.tokenizer import Codec
 from samebit.workers.protocol import ModelInfo
@@ -40,7 +38,7 @@ class Tokenization:
             values.one_of("tokenization_kwargs", key, _OPTION_KEYS)
         limit, side = given.get("truncate_prompt_tokens"), given.get("truncation_side")
         if values.flag("truncation", given.get("truncation", "max_length" in given)):
-            limit, side = given.get("max_length", -1), side or "right"
+            limit, side = given.get("max_length", limit or -1), side or "right"
         if limit is not None:
             limit = values.integer("truncate_prompt_tokens", limit, -1)
         if side is not None:
@@ -59,14 +57,10 @@ class TokenizedPrompt:
 
 
 class PromptReader:
-    def __init__(self, folder: Path, codec: Codec | None, model: ModelInfo, limits: Limits) -> None:
+    def __init__(self, codec: Codec | None, model: ModelInfo, limits: Limits) -> None:
         self._codec = codec
         self._model = model
         self._limits = limits
-        # The steps of a sentence-transformers pipeline that come before its tokenizer.
-        self._lower_case = read_settings(folder / "sentence_bert_config.json").get("do_lower_case")
-        pipeline = read_settings(folder / "config_sentence_transformers.json")
-        self._prefix = (pipeline.get("prompts") or {}).get(pipeline.get("default_prompt_name"), "")
 
     def read(
         self, prompt: Prompt, options: Tokenization, *, pooling: bool = False, reserve: int = 0
@@ -74,7 +68,8 @@ class PromptReader:
         """A prompt that is cut to fit the model leaves `reserve` positions for the output."""
         limit = options.max_tokens
         if limit == -1:
-            limit = max(1, self._model.max_model_len - reserve)
+            length = self._model.max_model_len
+            limit = length - (reserve if reserve < length else 1)
         elif limit is not None:
             values.integer("truncate_prompt_tokens", limit, 1, self._model.max_model_len)
         keep_end = (options.side or ("right" if pooling else "left")) == "left"
@@ -90,9 +85,9 @@ class PromptReader:
         add_special_tokens = options.add_special_tokens is not False
         if isinstance(prompt, PairPrompt):
             texts = [self._text("query", prompt.query), self._text("document", prompt.document)]
-            result = self._encode(texts, add_special_tokens, limit, keep_end, pooling)
+            result = self._encode(texts, add_special_tokens, limit, keep_end)
         else:
-            result = self._read_dict(prompt, add_special_tokens, limit, keep_end, pooling)
+            result = self._read_dict(prompt, add_special_tokens, limit, keep_end)
         values.check_in_vocabulary("prompt", result.token_ids, self._model.vocab_size)
         return result
 
@@ -111,7 +106,6 @@ class PromptReader:
         add_special_tokens: bool,
         limit: int | None,
         keep_end: bool,
-        pooling: bool,
     ) -> TokenizedPrompt:
         for key in prompt:
             if key not in _PROMPT_KEYS:
@@ -122,7 +116,7 @@ class PromptReader:
             if types is not None:
                 raise RequestError("token_type_ids need prompt_token_ids", "token_type_ids")
             texts = [self._text("prompt", text)]
-            result = self._encode(texts, add_special_tokens, limit, keep_end, pooling)
+            result = self._encode(texts, add_special_tokens, limit, keep_end)
         else:
             result = TokenizedPrompt(values.token_ids("prompt", ids))
             result.text = None if text is None else self._text("prompt", text)
@@ -157,12 +151,8 @@ class PromptReader:
         add_special_tokens: bool,
         limit: int | None,
         keep_end: bool,
-        pooling: bool,
     ) -> TokenizedPrompt:
         codec, given = self.codec("prompt"), texts[0] if len(texts) == 1 else None
-        if pooling:
-            texts = [self._prefix + texts[0], *texts[1:]]
-            texts = [text.lower() for text in texts] if self._lower_case else texts
         encoding = codec.encode(*texts, add_special_tokens=add_special_tokens)
         result = TokenizedPrompt(encoding.ids, given)
         if len(texts) == 2 and codec.gives_token_types and self._model.num_token_types > 1:
