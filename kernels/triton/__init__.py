@@ -1,0 +1,1 @@
+"""The op interface in Triton, for NVIDIA GPUs and for Triton's interpreter."""

@@ -1,0 +1,72 @@
+"""A step's chunks, in device memory, so that one CUDA graph serves many steps."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from samebit.kernels.dtypes import HostArray
+from samebit.kernels.triton.device import Device
+
+# Steps of up to this many rows are launched for a power of two, and replayed from graphs. Above
+# it, the GPU takes longer over a step than Python takes to launch it.
+MAX_GRAPH_ROWS = 512
+
+
+class Extent(NamedTuple):
+    """A launch covers `limit` rows, and its programs leave alone those from `count[0]` on."""
+
+    count_on_device: torch.Tensor
+    limit: int
+
+
+class TritonRows:
+    def __init__(self, count_on_device: torch.Tensor, capacity: int) -> None:
+        self.count = 0
+        self.count_on_device = count_on_device
+        self._capacity = capacity
+
+    @property
+    def bucket(self) -> int:
+        """All that a launch may know of the count."""
+        if self.count == 0 or self.count > MAX_GRAPH_ROWS:
+            return self.count
+        return min(1 << (self.count - 1).bit_length(), self._capacity)
+
+
+class TritonBatch:
+    def __init__(self, device: Device, max_sequences: int, max_rows: int) -> None:
+        self._device = device
+        self._max_sequences = max_sequences
+        sizes = [3, max_sequences + 1, max_rows, max_rows]
+        self._host = np.zeros(sum(sizes), np.int32)
+        self._host_parts = np.split(self._host, np.cumsum(sizes[:-1]))
+        self._memory = torch.zeros(sum(sizes), dtype=torch.int32, device=device.place)
+        # The header is the number of rows, of chunks, and of positions in the longest context.
+        # `first_rows` has an entry for each chunk and one for the end; the others, for each row.
+        self.header, self.first_rows, self.slots, self.positions = self._memory.split(sizes)
+        self.rows = TritonRows(self.header, max_rows)
+        self._num_chunks = 0
+
+    @property
+    def chunk_limit(self) -> int:
+        """At least the number of chunks; for a step in a graph, a function of its bucket alone."""
+        if self.rows.count > MAX_GRAPH_ROWS:
+            return self._num_chunks
+        return min(self.rows.bucket, self._max_sequences)
+
+    def set(self, slots: HostArray, starts: HostArray, counts: HostArray) -> None:
+        header, first_rows, row_slots, positions = self._host_parts
+        num_chunks, num_rows = len(counts), int(counts.sum())
+        if num_chunks > self._max_sequences or num_rows > len(positions):
+            raise ValueError(
+                f"a batch of {num_chunks} chunks and {num_rows} rows exceeds the limits of "
+                f"{self._max_sequences} and {len(positions)}"
+            )
+        header[:] = num_rows, num_chunks, (starts + counts).max(initial=0)
+        first_rows[1 : num_chunks + 1] = np.cumsum(counts)
+        row_slots[:num_rows] = np.repeat(slots, counts)
+        offsets = np.repeat(starts - first_rows[:num_chunks], counts)
+        positions[:num_rows] = offsets + np.arange(num_rows)
+        self._device.upload(self._memory, self._host)
+        self.rows.count, self._num_chunks = num_rows, num_chunks

@@ -1,0 +1,99 @@
+"""All the code that only a GPU can run: pinned copies, events, graphs and memory queries.
+
+Work goes to the calling thread's current stream on this GPU, where collectives expect it. Nothing
+here waits for the GPU but a download's result, `spare_bytes` and `close`.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+import triton
+
+from samebit.kernels.dtypes import HostArray
+from samebit.kernels.triton.device import as_array
+from samebit.kernels.triton.language import INTERPRETED, Kernel
+
+# For what is allocated after the KV pool: graphs, kernels, collectives' buffers, sampler scratch.
+HEADROOM_BYTES = 512 << 20
+
+
+class Gpu:
+    scratch_bytes = 64 << 20
+
+    def __init__(self, index: int) -> None:
+        if INTERPRETED:
+            raise RuntimeError("TRITON_INTERPRET is set, so kernels cannot run on a GPU; unset it")
+        if not 0 <= index < torch.cuda.device_count():
+            raise RuntimeError(f"there is no GPU {index}: torch sees {torch.cuda.device_count()}")
+        major, minor = torch.cuda.get_device_capability(index)
+        self.capability = 10 * major + minor
+        if self.capability < 80 or torch.version.hip:
+            raise RuntimeError(
+                f"{torch.cuda.get_device_name(index)} is not supported: the kernels need an NVIDIA "
+                'GPU of compute capability 8.0 or more; use device="cpu"'
+            )
+        self.place = torch.device("cuda", index)
+        self.name = f"sm_{self.capability} triton {triton.__version__}"
+        self._index = index
+        self._capture_stream = torch.cuda.Stream(self.place)
+        self._graphs: list[torch.cuda.CUDAGraph] = []
+
+    def launch(
+        self, kernel: Kernel, grid: Sequence[int], args: Sequence[Any], options: Mapping[str, Any]
+    ) -> None:
+        # Triton launches on the thread's current device, which belongs to the host program.
+        with torch.cuda.device(self._index):
+            kernel[tuple(grid)](*args, **options)
+
+    def upload(self, out: torch.Tensor, values: HostArray) -> None:
+        # torch's pinned allocator notes the copy's stream, and reuses a block only after its copy.
+        with torch.cuda.device(self._index):
+            staging = torch.empty(out.shape, dtype=out.dtype, device="cpu", pin_memory=True)
+            as_array(staging)[...] = values
+            out.copy_(staging, non_blocking=True)
+
+    def download(self, x: torch.Tensor) -> Callable[[], HostArray]:
+        with torch.cuda.device(self._index):
+            staging = torch.empty(x.shape, dtype=x.dtype, device="cpu", pin_memory=True)
+            staging.copy_(x.contiguous(), non_blocking=True)
+            copied = torch.cuda.Event(blocking=True)  # sleep, don't spin
+            copied.record()
+
+        def wait() -> HostArray:
+            copied.synchronize()
+            return as_array(staging).copy()
+
+        return wait
+
+    def capture(self, body: Callable[[], None]) -> Callable[[], None]:
+        # Not `torch.cuda.graph`, which waits for the GPU and empties the host program's caches.
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.device(self._index), torch.cuda.stream(self._capture_stream):
+            # Other threads, NCCL's watchdog among them, may go on using CUDA meanwhile.
+            graph.capture_begin(capture_error_mode="thread_local")
+            try:
+                body()
+            finally:
+                graph.capture_end()
+        self._graphs.append(graph)
+
+        def replay() -> None:
+            with torch.cuda.device(self._index):
+                graph.replay()
+
+        return replay
+
+    def spare_bytes(self, utilization: float) -> int | None:
+        with torch.cuda.device(self._index):
+            torch.cuda.synchronize()
+            torch.cuda.empty_cache()
+            free, total = torch.cuda.mem_get_info()
+            ours = torch.cuda.memory_reserved()
+        return max(0, min(int(utilization * total) - ours, free) - HEADROOM_BYTES)
+
+    def close(self) -> None:
+        # NCCL cannot destroy a communicator while a graph that uses it lives.
+        torch.cuda.synchronize(self._index)
+        while self._graphs:
+            self._graphs.pop().reset()

@@ -1,0 +1,108 @@
+"""How kernels are declared, and the arithmetic that several of them share."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import triton
+import triton.language as tl
+
+Kernel = Any
+
+# Triton settles this for its own library when it is first imported, so it cannot change later.
+INTERPRETED = tl.constexpr(not isinstance(tl.sum, triton.JITFunction))
+INFINITY = tl.constexpr(float("inf"))
+
+
+def kernel(*aligned: str) -> Callable[[Callable[..., None]], Kernel]:
+    """Declare a kernel whose binary follows the alignment of the named arguments, and no others.
+
+    Left to itself, Triton compiles another binary for every pointer or integer that is a multiple
+    of 16, and lays its tensors out differently there, which reorders sums. Vector loads need that,
+    so name an argument only if it does not follow the batch and no sum's order follows its layout.
+    """
+
+    def declare(function: Callable[..., None]) -> Kernel:
+        parameters = inspect.signature(function).parameters
+        plain = [
+            name
+            for name, parameter in parameters.items()
+            if name not in aligned and parameter.annotation is not tl.constexpr
+        ]
+        return triton.jit(function, do_not_specialize=plain)
+
+    return declare
+
+
+def inline(function: Callable[..., Any]) -> Kernel:
+    """Declare a function that kernels call."""
+    return triton.jit(function)
+
+
+@inline
+def widen(x: tl.tensor) -> tl.tensor:
+    if INTERPRETED and x.dtype == tl.bfloat16:
+        wide = (x.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
+    else:
+        wide = x.to(tl.float32)
+    return wide
+
+
+@inline
+def narrow(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """Round float32 to nearest even, which the interpreter's own cast to bfloat16 does not."""
+    if INTERPRETED and x.dtype == tl.float32 and tl.bfloat16 == DTYPE:
+        bits = x.to(tl.uint32, bitcast=True)
+        bits = tl.where(x == x, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16, 0x7FC0)
+        rounded = bits.to(tl.uint16).to(tl.bfloat16, bitcast=True)
+    else:
+        rounded = x.to(DTYPE)
+    return rounded
+
+
+@inline
+def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
+    """`total + a @ b` in float32: on tensor cores for 16-bit types, by IEEE FMAs for float32."""
+    if INTERPRETED:
+        # The interpreter cannot multiply bfloat16, and its BLAS orders sums by the tile's shape.
+        # In float64 that order is lost in the rounding to float32.
+        product = tl.dot(widen(a).to(tl.float64), widen(b).to(tl.float64), out_dtype=tl.float64)
+        total += product.to(tl.float32)
+    else:
+        total = tl.dot(a, b, total, input_precision="ieee")
+    return total
+
+
+@inline
+def cleared(total: tl.tensor) -> tl.tensor:
+    """Zeros, for restarting a `dot`'s total inside an `if`.
+
+    Triton would hoist plain zeros into a select that reads the total in every iteration, and on
+    Hopper that makes each MMA wait for the last. LLVM, which comes later, sees that this is 0.
+    """
+    return tl.where(tl.abs(total) < 0.0, total, 0.0)
+
+
+@inline
+def sigmoid(x: tl.tensor) -> tl.tensor:
+    return 1.0 / (1.0 + tl.exp(-x))
+
+
+@inline
+def tanh(x: tl.tensor) -> tl.tensor:
+    # Near 0 the quotient cancels, and the series takes over.
+    square = x * x
+    series = x + x * square * (-1 / 3 + square * (2 / 15 - square * (17 / 315)))
+    return tl.where(square < 1 / 32, series, 1.0 - 2.0 / (tl.exp(2.0 * x) + 1.0))
+
+
+@inline
+def live_rows(count: tl.tensor, limit: tl.tensor) -> tl.tensor:
+    """A launch covers `limit` rows. How many are real is read on the device: see `Extent`."""
+    return tl.minimum(tl.load(count), limit)
+
+
+@inline
+def load_float(field: tl.tensor) -> tl.tensor:
+    """A float32 column of an int32 table: see `Ops._table`."""
+    return tl.load(field).to(tl.float32, bitcast=True)

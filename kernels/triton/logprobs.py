@@ -1,0 +1,125 @@
+"""Log-softmax, ranks and best tokens, for the tokens that are asked for and no others.
+
+Order: each part of 2,048 logits sums exp(logit - its maximum) in a fixed tree, and the parts are
+rescaled and summed in another. A logprob is (logit - maximum) - log(sum), all in float32.
+"""
+
+import torch
+import triton.language as tl
+
+from samebit.kernels.dtypes import HostArray
+from samebit.kernels.triton.language import INFINITY, kernel
+from samebit.kernels.triton.ops import Ops, Tensor, ceil_div
+from samebit.kernels.triton.ranking import (
+    NO_KEY,
+    PART,
+    id_of,
+    load_keys,
+    load_part_keys,
+    logit_of,
+    to_keys,
+)
+
+ROW, NUM_TOP, NORMALIZE, FIELDS = (tl.constexpr(column) for column in range(4))
+RANK_BLOCK = tl.constexpr(8192)
+
+
+@kernel()
+def _sum_parts(
+    maxima: tl.tensor,
+    sums: tl.tensor,
+    entries: tl.tensor,
+    logits: tl.tensor,
+    vocab: tl.tensor,
+    stride: tl.tensor,
+) -> None:
+    row = logits + tl.load(entries + tl.program_id(0) * FIELDS + ROW).to(tl.int64) * stride
+    ids = tl.program_id(1) * PART + tl.arange(0, PART)
+    values = tl.load(row + ids, mask=ids < vocab, other=-INFINITY)
+    best = tl.max(tl.where(ids < vocab, to_keys(values, ids), NO_KEY))
+    shift = tl.where(logit_of(best) == -INFINITY, 0.0, logit_of(best))
+    part = tl.program_id(0) * tl.num_programs(1) + tl.program_id(1)
+    tl.store(maxima + part, best)
+    tl.store(sums + part, tl.sum(tl.exp(values - shift)))
+
+
+@kernel()
+def _score(
+    ids: tl.tensor,
+    values: tl.tensor,
+    ranks: tl.tensor,
+    ids_stride: tl.tensor,
+    values_stride: tl.tensor,
+    ranks_stride: tl.tensor,
+    num_given: tl.tensor,
+    maxima: tl.tensor,
+    sums: tl.tensor,
+    entries: tl.tensor,
+    logits: tl.tensor,
+    vocab: tl.tensor,
+    stride: tl.tensor,
+    NUM_PARTS: tl.constexpr,
+) -> None:
+    """A program for each given token of an entry, and one for its best tokens."""
+    entry = (tl.program_id(0) // (num_given + 1)).to(tl.int64)
+    column = tl.program_id(0) % (num_given + 1)
+    fields = entries + entry * FIELDS
+    row = logits + tl.load(fields + ROW).to(tl.int64) * stride
+    ids += entry * ids_stride + column
+    values += entry * values_stride + column
+    ranks += entry * ranks_stride + column
+
+    bests = load_part_keys(maxima, entry, NUM_PARTS)
+    parts = tl.arange(0, bests.shape[0])
+    largest = logit_of(tl.max(bests))
+    part_sums = tl.load(sums + entry * NUM_PARTS + parts, mask=parts < NUM_PARTS, other=0.0)
+    scales = tl.where(parts < NUM_PARTS, tl.exp(logit_of(bests) - largest), 0.0)
+    normalize = tl.load(fields + NORMALIZE) != 0
+    log_sum = tl.where(normalize, tl.log(tl.sum(part_sums * scales)), 0.0)
+    shift = tl.where(normalize, largest, 0.0)
+
+    if column < num_given:
+        token = tl.load(ids)
+        if token >= 0:
+            logit = tl.load(row + token)
+            key = to_keys(logit, token)
+            ahead = tl.full((RANK_BLOCK,), 0, tl.int32)
+            for start in range(0, vocab, RANK_BLOCK):
+                others = load_keys(row, start + tl.arange(0, RANK_BLOCK), vocab, None)
+                ahead += (others > key).to(tl.int32)
+            tl.store(values, logit - shift - log_sum)
+            tl.store(ranks, tl.sum(ahead) + 1)
+    else:
+        # Take the best of the parts' bests, and find its successor within its own part.
+        for rank in range(tl.load(fields + NUM_TOP)):
+            best = tl.max(bests)
+            part = id_of(best) // PART
+            tl.store(ids + rank, id_of(best))
+            tl.store(values + rank, tl.load(row + id_of(best)) - shift - log_sum)
+            tl.store(ranks + rank, rank + 1)
+            keys = load_keys(row, part * PART + tl.arange(0, PART), vocab, None)
+            bests = tl.where(parts == part, tl.max(tl.where(keys < best, keys, NO_KEY)), bests)
+
+
+class LogprobOps(Ops):
+    def logprobs(
+        self,
+        ids: Tensor,
+        values: Tensor,
+        ranks: Tensor,
+        logits: Tensor,
+        rows: HostArray,
+        *,
+        num_given: int,
+        num_top: HostArray,
+        normalize: HostArray,
+    ) -> None:
+        vocab = logits.shape[1]
+        by_part = (len(rows), ceil_div(vocab, PART.value))
+        maxima, sums = self._empty(by_part, torch.int64), self._empty(by_part, torch.float32)
+        entries = self._table(rows, num_top, normalize)
+        common = (maxima, sums, entries, logits, vocab, logits.stride(0))
+        self._launch(_sum_parts, by_part, *common, num_warps=4)
+        outputs = (ids, values, ranks, ids.stride(0), values.stride(0), ranks.stride(0))
+        grid = (len(rows) * (num_given + 1),)
+        self._launch(_score, grid, *outputs, num_given, *common, by_part[1], num_warps=16)

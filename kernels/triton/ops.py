@@ -1,0 +1,136 @@
+"""What every group of ops builds on: memory, launches and recording."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from types import MappingProxyType
+from typing import Any
+
+import numpy as np
+import torch
+
+from samebit.kernels.dtypes import NUMPY_TYPES, DType, FloatType, HostArray
+from samebit.kernels.triton.batch import MAX_GRAPH_ROWS, Extent, TritonBatch, TritonRows
+from samebit.kernels.triton.device import Device
+from samebit.kernels.triton.language import Kernel
+
+# The interface's `Buffer`, `Rows` and `Batch`, which here are always this backend's own.
+Tensor = Any
+AnyRows = Any
+AnyBatch = Any
+
+TORCH_TYPES = MappingProxyType({name: getattr(torch, name) for name in NUMPY_TYPES})
+
+
+@dataclass
+class _Trace:
+    """What a recorded body did while it ran."""
+
+    rows: list[TritonRows] = field(default_factory=list)
+    num_launches: int = 0
+    capturable: bool = True
+
+
+class Ops:
+    def __init__(self, dtype: FloatType, device: Device, use_graphs: bool) -> None:
+        self.dtype = dtype
+        self.device = device
+        self._use_graphs = use_graphs
+        self._trace: _Trace | None = None
+        # Graphs keep addresses, so recorded ops share this and allocate nothing.
+        self._scratch = self._empty((device.scratch_bytes,), torch.uint8)
+        self._all_rows = torch.full((1,), 2**31 - 1, dtype=torch.int32, device=device.place)
+
+    def zeros(self, shape: tuple[int, ...], dtype: DType) -> Tensor:
+        return torch.zeros(shape, dtype=TORCH_TYPES[dtype], device=self.device.place)
+
+    def upload(self, out: Tensor, values: HostArray) -> None:
+        dtype = str(out.dtype).removeprefix("torch.")
+        if out.shape != values.shape or values.dtype != NUMPY_TYPES[dtype]:  # type: ignore[index]
+            raise ValueError(
+                f"cannot upload {values.dtype} {values.shape} into {dtype} {tuple(out.shape)}"
+            )
+        self._forbid_capture()
+        if values.size:
+            self.device.upload(out, values)
+
+    def download(self, x: Tensor) -> Callable[[], HostArray]:
+        self._forbid_capture()
+        return self.device.download(x)
+
+    def spare_device_bytes(self, utilization: float) -> int | None:
+        return self.device.spare_bytes(utilization)
+
+    def batch(self, max_sequences: int, max_rows: int) -> TritonBatch:
+        return TritonBatch(self.device, max_sequences, max_rows)
+
+    def record(self, body: Callable[[], None]) -> Callable[[], None]:
+        """Keep a graph for each combination of buckets that the rows of `body` turn up in.
+
+        The first step of a combination runs eagerly, which compiles and loads its kernels, and is
+        then captured, which runs nothing. So each call takes effect exactly once.
+        """
+        if not self._use_graphs:
+            return body
+        graphs: dict[tuple[int, ...], Callable[[], None]] = {}
+        used_rows: list[TritonRows] = []
+
+        def run() -> None:
+            if replay := graphs.get(tuple(rows.bucket for rows in used_rows)):
+                replay()
+                return
+            trace = self._trace = _Trace(used_rows)
+            try:
+                body()
+            finally:
+                self._trace = None
+            small = all(rows.count <= MAX_GRAPH_ROWS for rows in used_rows)
+            if small and trace.capturable and trace.num_launches:
+                graphs[tuple(rows.bucket for rows in used_rows)] = self.device.capture(body)
+
+        return run
+
+    def _forbid_capture(self) -> None:
+        if self._trace is not None:
+            self._trace.capturable = False
+
+    def _extent(self, rows: AnyRows, out: Tensor) -> Extent:
+        """Every op that takes rows or a batch starts here, so that a recording learns of them."""
+        if rows is None:
+            return Extent(self._all_rows, len(out))
+        if self._trace is not None and rows not in self._trace.rows:
+            self._trace.rows.append(rows)
+        return Extent(rows.count_on_device, min(rows.bucket, len(out)))
+
+    def _launch(self, kernel: Kernel, grid: Sequence[int], *args: Any, **options: Any) -> None:
+        if 0 in grid:
+            return
+        if self._trace is not None:
+            self._trace.num_launches += 1
+        # Which multiplies and adds the compiler would fuse differs from one variant to the next.
+        self.device.launch(kernel, grid, args, {**options, "enable_fp_fusion": False})
+
+    def _table(self, *columns: HostArray) -> Tensor:
+        """One int32 row for each entry, in one copy. float32 columns travel as their bits."""
+        words = [x.view(np.int32) if x.dtype == np.float32 else x.astype(np.int32) for x in columns]
+        values = np.column_stack(words)
+        table = self._empty(values.shape, torch.int32)
+        self.upload(table, values)
+        return table
+
+    def _empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        return torch.empty(shape, dtype=dtype, device=self.device.place)
+
+    def _borrow(self, shape: tuple[int, ...], dtype: torch.dtype, offset: int = 0) -> Tensor:
+        """Scratch memory, good until the next op."""
+        size = math.prod(shape) * dtype.itemsize
+        return self._scratch[offset : offset + size].view(dtype).view(shape)
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def power_of_two(n: int) -> int:
+    """The least one that is at least `n`."""
+    return 1 << max(n - 1, 0).bit_length()
