@@ -21,4 +21,7 @@ def generate(llm, prompts, params):
 
 def bits(outputs):
     """Every token, text, logprob and array byte, with the seed and the fingerprint."""
-    return [to_record(output) | {"request_id": "", "num_cached_tokens": 0} for output in outputs]
+    records = [to_record(output) | {"request_id": "", "num_cached_tokens": 0} for output in outputs]
+    for record in records:
+        del record["sampling_params"]["output_kind"]
+    return records
