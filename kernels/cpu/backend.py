@@ -272,7 +272,7 @@ class CpuBackend:
     # Measuring
 
     def measure_bandwidth(self, size: int = 512 << 20) -> float:
-        """Bytes a second that these threads read from `size` bytes, which should exceed the caches."""
+        """Bytes a second that the threads read from memory. `size` should exceed the caches."""
         memory = self.zeros((size // 4,), "float32")
         memory.fill(1)  # untouched pages would all be one page of zeros
         return _best_rate(partial(self._device.probe_memory, memory))

@@ -8,7 +8,7 @@
 
 #include "ops.h"
 
-#if SAMEBIT_REGISTER_BYTES > 16
+#if defined(__x86_64__)
 // GCC 12 warns about the undefined values in its own intrinsics.
 #pragma GCC diagnostic push
 #pragma GCC diagnostic ignored "-Wuninitialized"
@@ -170,9 +170,11 @@ SAMEBIT_INLINE Doubles sum_to_odd(Doubles a, Doubles b, Doubles c) {
 template <class Operation>
 SAMEBIT_INLINE FloatRegister in_doubles(FloatRegister a, FloatRegister b, FloatRegister c,
                                         Operation operation) {
-  const Doubles low = operation(Doubles{a[0], a[1]}, Doubles{b[0], b[1]}, Doubles{c[0], c[1]});
-  const Doubles high = operation(Doubles{a[2], a[3]}, Doubles{b[2], b[3]}, Doubles{c[2], c[3]});
-  return FloatRegister{float(low[0]), float(low[1]), float(high[0]), float(high[1])};
+  // Intrinsics, because GCC 12 drops a plain cast to float that is followed by a cast back.
+  const auto low = [](FloatRegister x) { return _mm_cvtps_pd(x); };
+  const auto high = [](FloatRegister x) { return _mm_cvtps_pd(_mm_movehl_ps(x, x)); };
+  return _mm_movelh_ps(_mm_cvtpd_ps(operation(low(a), low(b), low(c))),
+                       _mm_cvtpd_ps(operation(high(a), high(b), high(c))));
 }
 
 __attribute__((noinline)) FloatRegister fma(FloatRegister a, FloatRegister b, FloatRegister c) {
