@@ -1,0 +1,139 @@
+"""Measure the matmuls against the hardware's limits, the scheduler, and too many threads.
+
+python -m scripts.bench.internals [matmul] [scheduler] [threads]
+"""
+
+import os
+import statistics
+import time
+from functools import partial
+
+import numpy as np
+
+from samebit import LLM
+from samebit.engine_core.protocol import Request
+from samebit.engine_core.scheduler import Scheduler, SchedulerConfig
+from samebit.engine_core.sequence import Sequence
+from samebit.frontend.workloads import Workload
+from samebit.kernels.cpu.backend import CpuBackend, available_isas
+from samebit.kernels.dtypes import convert
+from samebit.workers.protocol import StepResult
+from scripts.bench import machine
+from scripts.bench.report import Target
+from scripts.bench.timing import main, run_offline, take_turns
+from tests.checkpoints import SMOL
+
+# (out_features, in_features, gated) of a SmolLM2-135M layer, which has 30 and an output matrix.
+LAYER = ((960, 576, False), (576, 576, False), (1536, 576, True), (576, 1536, False))
+NUM_LAYERS = 38  # with the output matrix's bytes as further layers: 269 MB, more than any cache
+PREFILL_ROWS = 512
+
+
+def _matmuls(backend, num_rows):
+    """Return a pass over all the matrices for each count of rows, and how many weights it has."""
+    generator, calls, num_weights = np.random.default_rng(0), [], 0
+    for out_features, in_features, gated in LAYER:
+        shape = (out_features * (1 + gated), in_features)
+        weights, rows = (
+            convert(generator.standard_normal(size, np.float32) / 8, "bfloat16")
+            for size in (shape, (max(num_rows), in_features))
+        )
+        x = backend.zeros(rows.shape, "bfloat16")
+        backend.upload(x, rows)
+        out = backend.zeros((len(rows), out_features), "bfloat16" if gated else "float32")
+        for layer in range(NUM_LAYERS):
+            matrix = backend.matrix(out_features, in_features, gated)
+            backend.write_matrix(matrix, 0, weights)
+            calls.append((layer, out, x, matrix, "silu" if gated else "identity"))
+            num_weights += weights.size
+    calls.sort(key=lambda call: call[0])
+
+    def body(count):
+        for _, out, x, matrix, activation in calls:
+            backend.linear(out[:count], x[:count], matrix, activation=activation)
+
+    return [backend.record(partial(body, count)) for count in num_rows], num_weights
+
+
+def matmul(rounds):
+    for isa in available_isas()[:-1] or available_isas():  # portable, only if there is no other
+        backend = CpuBackend("bfloat16", num_threads=machine.count_cores(), isa=isa)
+        (decode, prefill), num_weights = _matmuls(backend, (1, PREFILL_ROWS))
+        # Limits drift with the machine's other tenants, so each round measures its own.
+        flops, reads = [], []
+        for _ in range(rounds):
+            peak, bandwidth = backend.measure_multiply_peak(), backend.measure_bandwidth()
+            flops.append((2 * num_weights * PREFILL_ROWS / _seconds(prefill), peak))
+            reads.append(
+                (2 * num_weights / statistics.median(map(_seconds, [decode] * 9)), bandwidth)
+            )
+        backend.close()
+        yield _share(
+            f"{isa} matmuls, {PREFILL_ROWS} rows", flops, "GFLOP/s", "its multiply peak", 0.7
+        )
+        yield _share(f"{isa} matmuls, 1 row", reads, "GB/s", "the memory bandwidth", 0.9)
+
+
+def _seconds(run):
+    start = time.perf_counter()
+    run()
+    return time.perf_counter() - start
+
+
+def _share(what, pairs, unit, limit_name, goal):
+    reached, limit = (statistics.median(column) for column in zip(*pairs, strict=True))
+    measured = f"{reached / limit:.0%}: {reached / 1e9:,.1f} of {limit / 1e9:,.1f} {unit}"
+    return Target(what, f"{goal:.0%} of {limit_name}", measured, reached / limit >= goal)
+
+
+def _scheduling_cost(num_waiting, num_steps=1500):
+    """Seconds for each running request and step, with a queue that is kept at one length."""
+    config = SchedulerConfig(
+        max_num_seqs=32, max_num_batched_tokens=512, block_size=16, num_blocks=4096
+    )
+    scheduler, next_id, num_chunks, seconds = Scheduler(config), 0, 0, 0.0
+    for step in range(num_steps):
+        start = time.perf_counter()
+        while scheduler.num_open < num_waiting + config.max_num_seqs:
+            tokens = [next_id] * 64
+            request = Request(
+                id=next_id, token_ids=tokens, num_prompt_tokens=64, max_tokens=20 + next_id % 25
+            )
+            scheduler.add(Sequence(request, b"", None))
+            next_id += 1
+        plan = scheduler.schedule()
+        tokens = [[7] * count for count in plan.to_step().num_samples]
+        scheduler.confirm(plan, StepResult(step_id=plan.step_id, token_ids=tokens))
+        if step:  # the first one fills the queue
+            seconds, num_chunks = seconds + time.perf_counter() - start, num_chunks + len(tokens)
+    assert scheduler.stats().waiting >= num_waiting
+    return seconds / num_chunks
+
+
+def scheduler(rounds):
+    lengths = (100, 1_000, 10_000)
+    costs = [[_scheduling_cost(length) for length in lengths] for _ in range(rounds)]
+    medians = [statistics.median(column) for column in zip(*costs, strict=True)]
+    measured = ", ".join(f"{cost * 1e6:.1f}" for cost in medians) + " µs"
+    what = "scheduling, for each request and step, with 100, 1,000 and 10,000 waiting"
+    yield Target(what, "flat, within 25%", measured, max(medians) <= 1.25 * medians[0])
+
+
+def threads(rounds):
+    """The same cores with one thread each, and with four."""
+    cores, all_cpus = machine.count_cores(), os.sched_getaffinity(0)
+    os.sched_setaffinity(0, machine.choose_cpus(cores))
+    with LLM(SMOL, num_threads=cores) as fitting, LLM(SMOL, num_threads=4 * cores) as crowded:
+        for name, workload in (
+            ("one stream", Workload(1, 32, 64)),
+            ("a batch", Workload(16, 64, 16)),
+        ):
+            runs = [partial(run_offline, llm, workload) for llm in (fitting, crowded)]
+            usual, slowed = take_turns(runs, rounds)
+            what, share = f"{name} with {4 * cores} threads on {cores} cores", usual / slowed
+            yield Target(what, f"80% of the speed with {cores}", f"{share:.0%}", share >= 0.8)
+    os.sched_setaffinity(0, all_cpus)
+
+
+if __name__ == "__main__":
+    main(__doc__, [matmul, scheduler, threads])
