@@ -87,6 +87,10 @@ class AsyncLLM(Engine):
         )
         return await self._prepare(call)
 
+    def check_room(self) -> None:
+        """Raises QueueFullError now if `submit` would, so that no prompt is prepared in vain."""
+        self._check_room(1)
+
     def submit(self, jobs: Sequence[Job], *, wait: bool = False) -> Stream:
         """Start prepared jobs. Past the waiting limit they wait too, or raise QueueFullError."""
         return self._submit(list(jobs), wait=wait)
@@ -166,6 +170,7 @@ class AsyncLLM(Engine):
     async def _open(
         self, prompt: Prompt, params: Params, kind: type, request_id: str | None, options: Options
     ) -> Stream:
+        self.check_room()
         ids = None if request_id is None else [request_id]
         call = calls.requests(
             self._preparer, [prompt], params, options, request_ids=ids, accept=(kind,)
@@ -192,6 +197,8 @@ class AsyncLLM(Engine):
         return call.prepare() if call.is_quick else await asyncio.to_thread(call.prepare)
 
     async def _run(self, call: Call[T], wait: bool = True) -> list[T]:
+        if not wait:
+            self.check_room()
         jobs = await self._prepare(call)
         results: list[Any] = [RequestFailedError("it was aborted")] * len(jobs)
         with self._submit(jobs, wait=wait) as stream:

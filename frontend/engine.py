@@ -146,7 +146,7 @@ class Engine:
             if any(job.is_submitted for job in jobs):
                 raise ValueError("a job can be submitted only once; prepare it again")
             if not wait:
-                self._check_room(count, self._num_submitted - dispatcher.ledger.num_closed)
+                self._check_room(count)
             self._num_submitted += count
             for job in jobs:
                 job.is_submitted, job.fingerprint = True, dispatcher.fingerprint
@@ -155,11 +155,12 @@ class Engine:
         dispatcher.submit(mailbox)
         return stream
 
-    def _check_room(self, count: int, num_open: int) -> None:
+    def _check_room(self, count: int) -> None:
+        num_open = self._num_submitted - self._living().ledger.num_closed
         limit = f"max_num_seqs and max_waiting_requests allow {self._capacity:,}"
         if count > self._capacity:
             raise RequestError(
-                f"the request has {count:,} sequences (prompts × n), and {limit}", "n"
+                f"the request has {count:,} sequences (prompts times n), and {limit}", "n"
             )
         if num_open + count > self._capacity:
             raise QueueFullError(f"{num_open:,} sequences are open, and {limit}; try again later")

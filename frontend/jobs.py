@@ -96,16 +96,23 @@ class GenerationJob(Job):
         self._outputs = outputs
         self._grammar = grammar
         self._streams = params.output_kind is not RequestOutputKind.FINAL_ONLY
-        widths = model.vocab_size, model.hidden_size
-        self._choices = [
-            Choice(index, params, prompt.token_ids, codec, eos_token_ids, widths)
-            for index in range(params.n)
-        ]
+        self._codec = codec
+        self._eos_token_ids = eos_token_ids
+        self._widths = model.vocab_size, model.hidden_size
+        self._made_choices: list[Choice] = []
         self._num_open = params.n
         self._changed: set[int] = set()
         self._prompt_rows = None
         if outputs.reads_prompt_rows:
-            self._prompt_rows = _PromptRows(prompt.token_ids, outputs, codec, widths)
+            self._prompt_rows = _PromptRows(prompt.token_ids, outputs, codec, self._widths)
+
+    @property
+    def _choices(self) -> list[Choice]:
+        """Made on first use, so that a job that is refused or waits costs little."""
+        if not self._made_choices:
+            shared = self.prompt_token_ids, self._codec, self._eos_token_ids, self._widths
+            self._made_choices = [Choice(i, self.params, *shared) for i in range(self.num_choices)]
+        return self._made_choices
 
     def request(self, choice: int, core_id: int) -> Request:
         outputs = self._outputs

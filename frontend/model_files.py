@@ -1,5 +1,7 @@
 """Finds a model's folder, fetching it from the hub if need be, and reads its small files."""
 
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -7,23 +9,21 @@ import msgspec
 
 from samebit.workers.protocol import CheckpointError
 
-TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "vocab.txt", "*.model")
-_TOKENIZER_SETTINGS = (
+VOCABULARIES = ("tokenizer.json", "vocab.json", "vocab.txt", "*.model")
+_SETTINGS = (
     "config.json",
+    "generation_config.json",
+    "tokenizer.json",
     "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "merges.txt",
     "chat_template.jinja",
     "additional_chat_templates/*",
-)
-_MODEL_SETTINGS = (
-    "generation_config.json",
     "modules.json",
     "sentence_*_config.json",
     "config_sentence_transformers.json",
     "[0-9]_*/config.json",
 )
+# tokenizer.json says the same, where there is one. A cache that lacks them may still serve.
+_OLDER_TOKENIZER = (*VOCABULARIES[1:], "merges.txt", "special_tokens_map.json", "added_tokens.json")
 _WEIGHTS = ("model*.safetensors", "model.safetensors.index.json", "[0-9]_*/model.safetensors")
 # A pattern's star also matches slashes, and these folders hold exports for other runtimes.
 _EXPORTS = ("onnx/*", "openvino/*", "coreml/*", "original/*")
@@ -53,26 +53,31 @@ def find_folder(
         return path.absolute(), None
     if not name or path.exists() or name.startswith(("/", ".", "~")):
         raise CheckpointError(f"{name!r} is not a folder; give a model's folder or its hub name")
+    patterns = [*_SETTINGS, *(_WEIGHTS if weights else ()), *(["*.py"] if code else [])]
+    folder = _fetch(name, revision, cache, patterns)
+    return folder, folder.name
 
+
+def _fetch(name: str, revision: str | None, cache: str | None, patterns: list[str]) -> Path:
     from huggingface_hub import snapshot_download
 
     from samebit.frontend.progress import DownloadBar
 
-    patterns = [*TOKENIZER_FILES, *_TOKENIZER_SETTINGS, *_MODEL_SETTINGS]
-    patterns += [*(_WEIGHTS if weights else ()), *(["*.py"] if code else [])]
-    options: dict[str, Any] = {
-        "revision": revision,
-        "cache_dir": cache,
-        "allow_patterns": patterns,
-        "ignore_patterns": list(_EXPORTS),
-        "tqdm_class": DownloadBar,
-    }
+    fetch = partial(
+        snapshot_download,
+        name,
+        revision=revision,
+        cache_dir=cache,
+        ignore_patterns=list(_EXPORTS),
+        tqdm_class=DownloadBar,
+    )
     try:
-        folder = Path(snapshot_download(name, **options))
+        return Path(str(fetch(allow_patterns=[*patterns, *_OLDER_TOKENIZER])))
     except Exception as error:
+        with suppress(OSError, ValueError):
+            return Path(str(fetch(allow_patterns=patterns, local_files_only=True)))
         message = f"{name!r} is not a folder, and cannot be fetched from the hub: {error}"
         raise CheckpointError(message) from error
-    return folder, folder.name
 
 
 def read_settings(path: Path) -> dict[str, Any]:

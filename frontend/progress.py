@@ -16,8 +16,11 @@ class DownloadBar(ProgressBar):
     """Shown only on a terminal and after a while, so never for files that are already here."""
 
     def __init__(self, *args: Any, **options: Any) -> None:
+        from huggingface_hub.utils.tqdm import are_progress_bars_disabled
+
         options.pop("name", None)
-        super().__init__(*args, **{**options, "delay": 1, "disable": None})
+        options |= {"delay": 1, "disable": are_progress_bars_disabled() or None}
+        super().__init__(*args, **options)
 
     def refresh(self, *args: Any, **options: Any) -> None:
         if self.n and self.format_dict["elapsed"] >= 1:

@@ -10,7 +10,7 @@ from hashlib import sha256
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from samebit.frontend.model_files import TOKENIZER_FILES, read_settings
+from samebit.frontend.model_files import VOCABULARIES, read_settings
 from samebit.workers.protocol import CheckpointError
 
 if TYPE_CHECKING:
@@ -53,7 +53,7 @@ _BYTE_OF_CHAR = {chr(byte): byte for byte in _PRINTABLE} | {
 
 def load_tokenizer(folder: Path, *, trust_remote_code: bool = False) -> Any:
     """What `AutoTokenizer.from_pretrained` gives, without importing torch where that can be."""
-    if not any(any(folder.glob(pattern)) for pattern in TOKENIZER_FILES):
+    if not any(any(folder.glob(pattern)) for pattern in VOCABULARIES):
         raise CheckpointError(
             f"{folder} holds no tokenizer; name one with tokenizer=, or pass "
             "skip_tokenizer_init=True and give prompts as token ids"

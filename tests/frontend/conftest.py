@@ -1,0 +1,30 @@
+import pytest
+
+from samebit import AsyncLLM
+from samebit.frontend.model_files import find_folder
+from samebit.frontend.tokenizer import Codec, load_tokenizer
+from tests.checkpoints import SMOL
+from tests.engines import start
+
+
+@pytest.fixture(scope="package")
+def llm(tiny):
+    with start(tiny()) as engine:
+        yield engine
+
+
+@pytest.fixture(scope="package")
+def async_llm(tiny):
+    with start(tiny(), face=AsyncLLM) as engine:
+        yield engine
+
+
+@pytest.fixture(scope="package")
+def smol():
+    with start(SMOL) as engine:
+        yield engine
+
+
+@pytest.fixture(scope="package")
+def smol_codec():
+    return Codec(load_tokenizer(find_folder(SMOL)[0]))

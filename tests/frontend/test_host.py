@@ -1,0 +1,101 @@
+"""The library inside someone's program: what it imports, reads and leaves behind."""
+
+import gc
+import os
+import shutil
+import subprocess
+import sys
+import threading
+
+import pytest
+
+import samebit
+from samebit import EngineDeadError, RequestError
+from tests.checkpoints import SMOL
+from tests.engines import start
+from tests.frontend.support import greedy, one, wait_until
+
+
+def run_script(script, *arguments, **environment):
+    command = [sys.executable, "-c", script, *arguments]
+    result = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    return result.stdout.strip()
+
+
+def test_every_public_name_resolves():
+    assert all(getattr(samebit, name).__name__ == name for name in samebit.__all__)
+    assert not hasattr(samebit, "Nothing")
+
+
+def test_importing_the_package_loads_nothing_else():
+    script = "import sys, samebit; print([m for m in sys.modules if m.startswith('samebit.')])"
+    assert run_script(script) == "[]"
+
+
+def test_a_chat_from_the_cache_needs_no_network_and_no_torch_and_changes_no_setting(smol):
+    script = """
+import logging, os, random, signal, sys
+from samebit import LLM, SamplingParams
+
+def settings():
+    handlers = [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)]
+    return dict(os.environ), handlers, logging.root.handlers[:], random.getstate()
+
+before = settings()
+llm = LLM(sys.argv[1], num_threads=1, device="cpu")
+llm.chat([{"role": "user", "content": "Hi"}], SamplingParams(max_tokens=2, logprobs=1))
+llm.embed("Hi")[0].outputs.embedding
+assert settings() == before
+print(llm.fingerprint, {"torch", "llguidance", "starlette", "uvloop"} & set(sys.modules))
+"""
+    assert run_script(script, SMOL, HF_HUB_OFFLINE="1") == f"{smol.fingerprint} set()"
+
+
+def test_a_folder_without_a_tokenizer_works_with_token_ids(tiny, tmp_path, llm):
+    folder = shutil.copytree(tiny(), tmp_path / "bare", ignore=shutil.ignore_patterns("tokenizer*"))
+    with pytest.raises(ValueError, match=r"no tokenizer.*skip_tokenizer_init"):
+        start(folder)
+    [expected] = one(llm, [5, 6], greedy()).outputs
+    with start(folder, skip_tokenizer_init=True) as bare:
+        [choice] = one(bare, [5, 6], greedy(logprobs=0)).outputs
+        assert (choice.token_ids, choice.text, bare.tokenizer) == (expected.token_ids, "", None)
+        for prompt, params in (("a", greedy()), ([5], greedy(stop="a"))):
+            with pytest.raises(RequestError, match="needs a tokenizer"):
+                one(bare, prompt, params)
+    with start(folder, tokenizer=tiny()) as borrowed:
+        assert one(borrowed, [5, 6], greedy()).outputs == [expected]
+        assert borrowed.fingerprint == llm.fingerprint
+
+
+def test_a_model_that_is_not_there_is_named(tmp_path):
+    with pytest.raises(ValueError, match="missing' is not a folder"):
+        start(tmp_path / "missing")
+    with pytest.raises(ValueError, match=r"config\.json"):
+        start(tmp_path)
+
+
+def test_an_engine_that_is_dropped_shuts_down(tiny):
+    before = set(threading.enumerate())
+    llm = start(tiny())
+    one(llm, "a", greedy())
+    assert set(threading.enumerate()) - before
+    del llm
+    gc.collect()
+    wait_until(lambda: set(threading.enumerate()) <= before)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_can_neither_use_nor_end_the_engine(llm):
+    expected = one(llm, "a", greedy()).outputs
+    if not (child := os.fork()):
+        status = 1
+        try:
+            with pytest.raises(EngineDeadError, match="forked"):
+                one(llm, "a", greedy())
+            llm.shutdown()
+            status = 0
+        finally:
+            os._exit(status)
+    assert os.waitpid(child, 0)[1] == 0
+    assert one(llm, "a", greedy()).outputs == expected

@@ -1,0 +1,264 @@
+"""The recovery policy. Real cores run on threads, behind a connection that loses them on cue."""
+
+import asyncio
+import os
+import shutil
+from dataclasses import replace
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from samebit import (
+    AsyncLLM,
+    EngineDeadError,
+    PoolingParams,
+    RequestFailedError,
+    RequestOutputKind,
+    StructuredOutputsParams,
+)
+from samebit.engine_core.protocol import Add, Failed, Ready, Reply, Updates, UpdateWeights
+from samebit.frontend import engine as engine_module
+from samebit.frontend import recovery
+from samebit.frontend.connection import Connection, CoreLost
+from tests.engines import bits, generate, start
+from tests.frontend.support import collect, is_idle, one, sampled, wait_until
+
+POISON = 333
+NORM, HEAD = "model.norm.weight", "lm_head.weight"
+
+
+class Cores:
+    """Every connection so far, and the cues for losing one."""
+
+    def __init__(self):
+        self.all = []
+        self.lose_on_send = lambda message: False
+        self.lose_on_receive = lambda message: False
+        self.start_failure = None
+
+    def kill(self):
+        self.all[-1].lose()
+
+    def connect(self, config, *, multiprocess, leftovers):
+        self.all.append(FragileConnection(self, config))
+        return self.all[-1]
+
+
+class FragileConnection(Connection):
+    def __init__(self, cores, config):
+        self.cores, self.is_lost = cores, False
+        self.added = []  # the lists of requests that this core was given
+        self.num_updates = 0
+        super().__init__(config, multiprocess=False)
+
+    def lose(self):
+        self.is_lost = True
+        self.wake()
+
+    def send(self, message):
+        if isinstance(message, Add):
+            self.added.append(message.requests)
+            for request in message.requests:
+                request.urgent = True  # one message a step, so that a cue can count steps
+        if self.cores.lose_on_send(message):
+            self.lose()
+        super().send(message)
+
+    def receive(self):
+        message = super().receive()
+        if isinstance(message, Ready) and self.cores.start_failure:
+            return Failed(self.cores.start_failure)
+        self.num_updates += isinstance(message, Updates)
+        if self.is_lost or self.cores.lose_on_receive(message):
+            raise CoreLost("killed on cue")
+        return message
+
+
+@pytest.fixture
+def cores(monkeypatch):
+    cores = Cores()
+    monkeypatch.setattr(engine_module, "Connection", cores.connect)
+    monkeypatch.setattr(recovery, "_PAUSE_SECONDS", 0)
+    return cores
+
+
+@pytest.fixture
+def fragile(cores, tiny):
+    """Starts engines that believe their core to be a process, and so restart it."""
+    return lambda model=None, **args: start(model or tiny(), multiprocess=True, **args)
+
+
+def test_every_kind_of_output_goes_on_with_the_same_bits(fragile, cores, llm):
+    arrays = {"return_logits": True, "return_prompt_logits": True, "return_hidden_states": True}
+    prompts = [list(range(10, 80)), "the rain", "b", "c"]
+    params = [
+        sampled(12, n=2, logprobs=2, prompt_logprobs=2, **arrays),
+        sampled(20, stop="never said", repetition_penalty=1.5, frequency_penalty=1, min_tokens=9),
+        sampled(20, structured_outputs=StructuredOutputsParams(regex="[a-c]{9}-[0-9]{9}")),
+        sampled(0, prompt_logprobs=0),
+    ]
+    cores.lose_on_receive = lambda message: cores.all[-1].num_updates == 3
+    with fragile(max_num_batched_tokens=16, max_num_seqs=8) as engine:
+        outputs = generate(engine, prompts, params)
+        stats = engine.stats()
+    resumed = [request for core in cores.all[1:] for added in core.added for request in added]
+    assert any(len(r.token_ids) > r.num_prompt_tokens and r.grammar for r in resumed)
+    assert any(0 < r.outputs.prompt_from < 70 for r in resumed)
+    assert bits(outputs) == bits(generate(llm, prompts, params))
+    assert stats.restarts == len(cores.all) - 1
+    assert stats.generation_tokens == sum(len(c.token_ids) for o in outputs for c in o.outputs)
+
+
+def test_a_likelihood_goes_on_from_the_rows_it_has(fragile, cores, llm):
+    pairs = [([5] * 9, list(range(20, 90)))]
+    cores.lose_on_receive = lambda message: cores.all[0].num_updates == 3 and len(cores.all) == 1
+    with fragile(max_num_batched_tokens=16, max_num_seqs=8) as engine:
+        [scored] = engine.loglikelihood(pairs, use_tqdm=False)
+    assert [core.added[0][0].outputs.prompt_from for core in cores.all] == [8, 32]
+    assert scored.token_logprobs == llm.loglikelihood(pairs, use_tqdm=False)[0].token_logprobs
+
+
+def test_pooling_survives_a_crash(fragile, cores, llm):
+    arguments = [[7] * 50, [8] * 3], PoolingParams(task="token_embed"), False
+    cores.lose_on_receive = lambda message: isinstance(message, Updates) and len(cores.all) == 1
+    with fragile(max_num_batched_tokens=16, max_num_seqs=8) as engine:
+        encoded = engine.encode(*arguments)
+    assert len(cores.all) == 2
+    assert [o.outputs for o in encoded] == [o.outputs for o in llm.encode(*arguments)]
+
+
+def test_a_stream_repeats_and_drops_nothing(fragile, cores, llm):
+    cores.lose_on_receive = lambda message: cores.all[-1].num_updates == 8
+    params = sampled(30, output_kind=RequestOutputKind.DELTA)
+    with fragile(face=AsyncLLM) as engine:
+        deltas = [o.outputs[0] for o in asyncio.run(collect(engine.generate("a", params)))]
+    [whole] = one(llm, "a", params).outputs
+    assert len(cores.all) == 5
+    assert "".join(delta.text for delta in deltas) == whole.text
+    assert [i for delta in deltas for i in delta.token_ids] == whole.token_ids
+
+
+def test_a_request_that_kills_the_core_each_time_fails_alone(fragile, cores, llm):
+    cores.lose_on_send = lambda message: (
+        isinstance(message, Add)
+        and any(
+            POISON in request.token_ids[: request.num_prompt_tokens] for request in message.requests
+        )
+    )
+    prompts = [[5], [6, POISON], [7], [8]]
+    with fragile() as engine:
+        with pytest.raises(RequestFailedError, match=r"index 1 .* alone: killed on cue") as failure:
+            generate(engine, prompts, sampled())
+        assert [max(map(len, core.added)) for core in cores.all] == [4, 4, 1, 1, 1]
+        generate(engine, [[5], [6]], sampled())
+        assert len(cores.all[-1].added[-1]) == 2
+        assert is_idle(engine.stats())
+    others = [output for output in failure.value.outputs if output]
+    assert bits(others) == bits(generate(llm, [[5], [7], [8]], sampled()))
+
+
+def test_requests_that_crash_only_together_all_finish(fragile, cores, llm):
+    cores.lose_on_send = lambda message: isinstance(message, Add) and len(message.requests) > 1
+    with fragile() as engine:
+        assert bits(generate(engine, ["a", "b", "c"], sampled())) == bits(
+            generate(llm, ["a", "b", "c"], sampled())
+        )
+    assert len(cores.all) == 3
+
+
+def test_an_idle_core_is_replaced_and_counts_go_on(fragile, cores):
+    with fragile() as engine:
+        for round_number in range(1, 2 + recovery.MAX_FAILED_STARTS):
+            one(engine, "a", sampled(3))
+            assert engine.stats().steps == 3 * round_number
+            cores.kill()
+            wait_until(lambda: len(cores.all) > round_number)  # noqa: B023
+        assert engine.stats().restarts == round_number
+
+
+def test_restarts_that_keep_failing_end_in_the_cause(fragile, cores):
+    with fragile() as engine:
+        cores.start_failure = "out of memory"
+        cores.kill()
+        for call in (lambda: one(engine, "a", sampled()), engine.stats):
+            with pytest.raises(EngineDeadError, match="keep failing: out of memory"):
+                call()
+    assert len(cores.all) <= 1 + recovery.MAX_FAILED_STARTS
+
+
+@pytest.mark.parametrize(
+    ("replace_them", "said"), [(True, "files have changed"), (False, "cannot load")]
+)
+def test_a_model_that_changed_meanwhile_is_not_served(
+    fragile, cores, tiny, tmp_path, replace_them, said
+):
+    folder = shutil.copytree(tiny(), tmp_path / "model")
+    with fragile(folder) as engine:
+        (folder / "model.safetensors").unlink()
+        if replace_them:
+            shutil.copy(f"{tiny(seed=1)}/model.safetensors", folder)
+        cores.kill()
+        with pytest.raises(EngineDeadError, match=said):
+            one(engine, "a", sampled())
+
+
+def test_a_core_on_a_thread_is_not_restarted(cores, tiny):
+    cores.lose_on_send = lambda message: isinstance(message, Add)
+    with start(tiny()) as engine, pytest.raises(EngineDeadError, match="killed on cue"):
+        one(engine, "a", sampled())
+    assert len(cores.all) == 1
+
+
+def test_an_update_waits_for_open_requests_and_holds_back_new_ones(tiny, llm):
+    new_weights = tiny(seed=1)
+    params = sampled(1000, n=2, output_kind=RequestOutputKind.FINAL_ONLY)
+
+    async def run():
+        async with start(tiny(), face=AsyncLLM) as engine:
+            early = engine.submit(await engine.prepare(["a"], params))
+            update = engine._start_weight_update(new_weights)
+            late = engine.submit(await engine.prepare(["a"], replace(params, n=1)))
+            stats = await engine.stats()
+            assert (stats.running + stats.waiting, update.done()) == (3, False)
+            return [(await anext(stream))[1] for stream in (early, late)]
+
+    early, late = asyncio.run(run())
+    assert bits([early]) == bits([one(llm, "a", params)])
+    with start(tiny(seed=1)) as fresh:
+        assert bits([late]) == bits([one(fresh, "a", replace(params, n=1))])
+
+
+def test_a_crash_during_or_after_an_update_keeps_the_new_weights(fragile, cores, tiny):
+    with fragile() as engine, start(tiny(seed=1), multiprocess=False) as fresh:
+        del cores.all[1]
+        cores.lose_on_receive = lambda message: len(cores.all) == 1 and isinstance(message, Reply)
+        engine.update_weights(tiny(seed=1))
+        assert len(cores.all) == 2
+        cores.kill()
+        assert bits([one(engine, "a", sampled())]) == bits([one(fresh, "a", sampled())])
+        assert len(cores.all) == 3
+
+
+def test_an_update_that_always_crashes_fails_and_the_old_weights_serve(fragile, cores, tiny, llm):
+    cores.lose_on_send = lambda message: isinstance(message, UpdateWeights)
+    with fragile() as engine:
+        with pytest.raises(RuntimeError, match="old weights stay: killed on cue"):
+            engine.update_weights(tiny(seed=1))
+        assert bits([one(engine, "a", sampled())]) == bits([one(llm, "a", sampled())])
+
+
+def test_staged_updates_are_kept_only_while_they_are_needed(fragile, cores, tiny):
+    weights = load_file(f"{tiny(seed=1)}/model.safetensors")
+    with fragile() as engine:
+        scratch, counts = engine._weights.scratch, []
+        for names in ([NORM, HEAD], [NORM], [NORM], [HEAD], [NORM, HEAD]):
+            engine.update_weights({name: weights[name] + len(counts) for name in names})
+            counts.append(len(os.listdir(scratch)))
+            expected = bits([one(engine, "a", sampled(2))])
+            cores.kill()
+            assert bits([one(engine, "a", sampled(2))]) == expected
+        with pytest.raises(ValueError, match=NORM):
+            engine.update_weights({NORM: torch.ones(3)})
+        assert [*counts, len(os.listdir(scratch))] == [1, 2, 2, 2, 1, 1]
+    assert not os.path.exists(scratch)
