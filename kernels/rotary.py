@@ -7,10 +7,10 @@ transformers rounds them: a model was trained with those angles, not with the ex
 
 import math
 from decimal import Context, Decimal
-from typing import Literal
+from typing import Annotated, Literal
 
 import numpy as np
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from samebit.kernels.dtypes import HostArray
 
@@ -23,23 +23,28 @@ _HALF_PI_PARTS = (
 _SINE_SERIES = tuple((-1) ** n / math.factorial(2 * n + 1) for n in range(9))
 _COSINE_SERIES = tuple((-1) ** n / math.factorial(2 * n) for n in range(9))
 _DECIMAL_DIGITS = 40
+_Positive = Annotated[float, Meta(gt=0)]
 
 
 class Rotary(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """The fields have the names that `rope_parameters` gives them in a model's config."""
 
     rope_type: Literal["default", "linear", "llama3", "yarn"] = "default"
-    rope_theta: float = 10_000.0
-    factor: float = 1.0
-    original_max_position_embeddings: int = 0
+    rope_theta: Annotated[float, Meta(gt=1, lt=1e38)] = 10_000.0
+    factor: _Positive = 1.0
+    original_max_position_embeddings: Annotated[int, Meta(gt=0)] = 1
     # llama3
     low_freq_factor: float = 1.0
     high_freq_factor: float = 4.0
     # yarn
     attention_factor: float | None = None
-    beta_fast: float = 32.0
-    beta_slow: float = 1.0
+    beta_fast: _Positive = 32.0
+    beta_slow: _Positive = 1.0
     truncate: bool = True
+
+    def __post_init__(self) -> None:
+        if self.high_freq_factor <= self.low_freq_factor:
+            raise ValueError("high_freq_factor must be above low_freq_factor")
 
 
 class RotaryTable:

@@ -6,6 +6,7 @@ weights, and a file that shrank would end the process with a signal.
 
 import hashlib
 import math
+import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -45,6 +46,7 @@ class Tensor(Protocol):
 class StoredTensor:
     name: str
     path: Path
+    version: tuple[int, ...]  # of the file, when its header was read
     offset: int
     stored_type: str
     shape: tuple[int, ...]
@@ -52,9 +54,11 @@ class StoredTensor:
     def read(self, start: int, stop: int, dtype: FloatType) -> HostArray:
         stored, width = FLOAT_TYPES[self.stored_type], math.prod(self.shape[1:])
         count, offset = (stop - start) * width, self.offset + start * width * stored.itemsize
-        values = np.fromfile(self.path, stored, count, offset=offset)
-        if values.size != count:
-            raise OSError(f"{self.path} was cut short while {self.name} was being read")
+        with self.path.open("rb", buffering=0) as file:
+            values = np.fromfile(file, stored, count, offset=offset)
+            # Otherwise the weights could mix two versions, or not be those that were hashed.
+            if values.size != count or _version(os.fstat(file.fileno())) != self.version:
+                raise OSError(f"{self.path} changed while it was being loaded")
         return convert(values.reshape(-1, *self.shape[1:]), dtype)
 
     def digest(self, dtype: FloatType) -> str:
@@ -117,10 +121,15 @@ def _find_files(folder: Path) -> list[Path]:
     raise CheckpointError(f"{folder} has no safetensors file")
 
 
+def _version(status: os.stat_result) -> tuple[int, ...]:
+    return status.st_size, status.st_mtime_ns
+
+
 def _read_header(path: Path) -> list[StoredTensor]:
     try:
-        file_size = path.stat().st_size
         with path.open("rb") as file:
+            status = os.fstat(file.fileno())
+            file_size = status.st_size
             length = int.from_bytes(file.read(8), "little")
             if length > min(file_size - 8, _MAX_HEADER_BYTES):
                 raise CheckpointError(f"{path} is cut off, or is not a safetensors file")
@@ -143,5 +152,5 @@ def _read_header(path: Path) -> list[StoredTensor]:
         stored = FLOAT_TYPES.get(entry.dtype)
         if stored is not None and end - begin != math.prod(entry.shape) * stored.itemsize:
             raise CheckpointError(f"{path} has a broken header: {name}'s size and shape disagree")
-        tensors.append(StoredTensor(name, path, begin, entry.dtype, entry.shape))
+        tensors.append(StoredTensor(name, path, _version(status), begin, entry.dtype, entry.shape))
     return tensors

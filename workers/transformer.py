@@ -126,8 +126,8 @@ class Transformer(ABC):
         self._backend.all_gather(attended, self._splits.queries.ranges, rows)
         self._project(hidden, attended, block.attention_out, self._splits.hidden, rows, add=True)
 
-    def _add_mlp(self, hidden: Buffer, block: Block, rows: Rows) -> None:
-        self._project(self._expanded, self._normed, block.mlp_in, self._splits.mlp, rows)
+    def _add_mlp(self, hidden: Buffer, x: Buffer, block: Block, rows: Rows) -> None:
+        self._project(self._expanded, x, block.mlp_in, self._splits.mlp, rows)
         self._project(hidden, self._expanded, block.mlp_out, self._splits.hidden, rows, add=True)
 
 
@@ -194,7 +194,7 @@ class Decoder(Transformer):
         self._backend.attention(own_heads, queries, cache, self.inputs.blocks, batch, block.heads)
         self._add_attention(hidden, self._attended, block, batch.rows)
         self._backend.norm(self._normed, hidden, block.mlp_norm, batch.rows)
-        self._add_mlp(hidden, block, batch.rows)
+        self._add_mlp(hidden, self._normed, block, batch.rows)
 
 
 class Encoder(Transformer):
@@ -227,18 +227,18 @@ class Encoder(Transformer):
         rows, hidden, attended = batch.rows, self._hidden, self._attended
         own_heads = columns(attended, self._splits.queries.own)
         self._embed()
-        self._norm(hidden, self._outer_norm, rows)
+        x = self._norm(hidden, self._outer_norm, rows)
         for block in self.blocks:
-            block.qkv(self._qkv, self._normed, rows)
+            block.qkv(self._qkv, x, rows)
             backend.encoder_attention(own_heads, self._qkv, batch, block.heads)
             if block is self.blocks[-1]:
                 rows = self.inputs.wanted.rows
                 hidden = self._take_wanted(self.states, hidden)
                 attended = self._take_wanted(self._wanted_attended, attended)
             self._add_attention(hidden, attended, block, rows)
-            self._norm(hidden, block.attention_norm, rows)
-            self._add_mlp(hidden, block, rows)
-            self._norm(hidden, block.mlp_norm, rows)
+            x = self._norm(hidden, block.attention_norm, rows)
+            self._add_mlp(hidden, x, block, rows)
+            x = self._norm(hidden, block.mlp_norm, rows)
 
     def _embed(self) -> None:
         backend, batch = self._backend, self.inputs.batch
@@ -254,7 +254,10 @@ class Encoder(Transformer):
             self._hidden, self._position_embedding, positions, batch.rows, accumulate=True
         )
 
-    def _norm(self, hidden: Buffer, norm: Norm, rows: Rows) -> None:
-        """The stream goes on in float32; the next product reads a rounded copy."""
+    def _norm(self, hidden: Buffer, norm: Norm, rows: Rows) -> Buffer:
+        """Norm the stream in place, and return it in the model dtype for the next product."""
         self._backend.norm(hidden, hidden, norm, rows)
+        if self._backend.dtype == "float32":
+            return hidden
         self._backend.copy_rows(self._normed, hidden, rows)
+        return self._normed

@@ -152,8 +152,8 @@ class Weights:
             table = tensors.setdefault(f"{names.token_embedding}.weight", output)
             if table is not output and not _equal(table, output, dtype):
                 raise CheckpointError(
-                    f"{output.name} differs from {table.name}, "
-                    "but config.json has tie_word_embeddings=true"
+                    f"{output.name} differs from {table.name}, but the model ties them; if they "
+                    "are meant to differ, set tie_word_embeddings to false in config.json"
                 )
         return tensors
 

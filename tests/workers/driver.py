@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from samebit.frontend.model_files import find_folder
 from samebit.workers.protocol import Admit, Outputs, Pooling, Sampling, Step, WorkerConfig
 from samebit.workers.worker import Worker
 
@@ -40,9 +41,7 @@ def as_numpy(array):
 
 
 def hub_folder(name):
-    from huggingface_hub import hf_hub_download
-
-    return str(Path(hf_hub_download(name, "config.json", local_files_only=True)).parent)
+    return str(find_folder(name, weights=True)[0])
 
 
 def edited(folder, copy, *, without=(), **config):

@@ -49,6 +49,8 @@ def saved(folder, tensors):
         ("llama", dict(rope_parameters={"rope_type": "llama3", "factor": 8}), "low_freq_factor"),
         ("llama", dict(rope_scaling={"type": "yarn", "factor": 2, "mscale": 0.7}), "mscale"),
         ("llama", dict(rope_parameters={"partial_rotary_factor": 0.5}), "partial_rotary_factor"),
+        ("llama", dict(rope_parameters={"rope_theta": 0}), "rope_theta"),
+        ("llama", dict(rope_parameters={"high_freq_factor": 1}), "high_freq_factor"),
         ("llama", dict(rope_interleaved=True), "rope_interleaved"),
         ("llama", dict(hidden_act="relu2"), "relu2"),
         ("llama", dict(hidden_size="72"), "hidden_size"),
@@ -101,6 +103,14 @@ def test_a_damaged_file_is_refused_by_name(tiny, tmp_path, damage, named):
     damage(Path(folder, "model.safetensors"))
     with pytest.raises(CheckpointError, match=named):
         Driver(folder)
+
+
+def test_a_file_that_is_overwritten_during_the_load_is_noticed(tiny, tmp_path):
+    folder = edited(tiny(), tmp_path / "model")
+    tensor = checkpoint.find_tensors(Path(folder))[UP]
+    saved(folder, tensors_of(tiny(seed=1)))
+    with pytest.raises(OSError, match="changed while it was being loaded"):
+        tensor.read(0, 1, "float32")
 
 
 def test_a_missing_shard_is_named(tiny, tmp_path):

@@ -67,8 +67,9 @@ def assert_agrees(folder, prompt, oracle_folder=None):
     assert answer.tokens == logits[n - 1 : -1].argmax(-1).tolist()
     scores = answer.scores("prompt_logprobs") + answer.scores()
     assert [score.ids[0] for score in scores] == ids[1:]
+    logprobs = [score.values[0] for score in scores]
     for ours, theirs in [
-        ([score.values[0] for score in scores], next_logprobs(logits, ids)),
+        (logprobs, next_logprobs(logits, ids)),
         ([score.values[1:] for score in scores], logits[:-1].log_softmax(-1).topk(2).values),
         (answer.array("prompt_logits"), logits[:n]),
         (answer.array("logits"), logits[n - 1 : -1]),
@@ -76,7 +77,7 @@ def assert_agrees(folder, prompt, oracle_folder=None):
         (answer.array("hidden_states"), states[n - 1 : -1]),
     ]:
         np.testing.assert_allclose(ours, theirs, atol=1e-3, rtol=0)
-    return answer
+    print(f"largest logprob error: {np.abs(logprobs - next_logprobs(logits, ids)).max():.1e}")
 
 
 @pytest.mark.parametrize("variant", VARIANTS)

@@ -220,6 +220,35 @@ def test_older_pooling_flags_join_in_the_librarys_order(pipeline, tmp_path):
     assert_embeds_like(SentenceTransformer(str(folder)), folder)
 
 
+@pytest.mark.parametrize(
+    ("declared", "by_tokenizer", "expected"),
+    [(50, 100, 50), (None, 100, 100), (None, int(1e30), 130), (512, 100, 130)],
+)
+def test_the_default_length_is_the_pipelines(pipeline, tmp_path, declared, by_tokenizer, expected):
+    folder = shutil.copytree(pipeline[1], tmp_path / "model")
+    (folder / "sentence_bert_config.json").write_text(json.dumps({"max_seq_length": declared}))
+    (folder / "tokenizer_config.json").write_text(json.dumps({"model_max_length": by_tokenizer}))
+    with Driver(folder) as default, Driver(folder, max_model_len=120) as chosen:
+        assert default.info.model.max_model_len == expected
+        assert chosen.info.model.max_model_len == 120
+
+
+def test_a_saved_pipeline_is_an_update_dense_modules_and_all(pipeline):
+    with Driver(pipeline[1], load_format="dummy") as driver, Driver(pipeline[1]) as fresh:
+        assert driver.worker.update_weights(str(pipeline[1])) == fresh.info.tensor_digests
+        assert_close(driver.pool(PROMPTS, "embed"), fresh.pool(PROMPTS, "embed"), 0)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("bfloat16", 0.02), ("float16", 0.003)])
+def test_an_encoder_runs_in_16_bits(tiny, dtype, tolerance):
+    folder = tiny("bert", dtype, head=SEQUENCE, num_labels=5)
+    with Driver(folder) as driver:
+        assert driver.info.model.dtype == dtype
+        probabilities = driver.pool(PROMPTS, "classify")
+    expected = [logits.softmax(-1) for logits in oracle(folder, SEQUENCE, PROMPTS)]
+    assert_close(probabilities, expected, tolerance)
+
+
 def _change(value, changes):
     if isinstance(value, list):
         return [*value, changes]

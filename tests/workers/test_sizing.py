@@ -1,12 +1,17 @@
 """Threads, memory and lengths that the user left open."""
 
+import json
 import os
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
 from samebit.workers import device, sizing
+from samebit.workers.protocol import Outputs
 from samebit.workers.resources import available_memory, usable_cores
-from tests.workers.driver import Driver, request
+from tests.workers.driver import Driver, request, token_ids
 
 GIB = 2**30
 BLOCK_BYTES = 2 * 2 * 2 * 12 * 16 * 4  # the tiny Llama's, if nothing is padded
@@ -96,3 +101,28 @@ def test_without_a_driver_auto_is_the_cpu_and_cuda_is_refused(monkeypatch):
     assert device.resolve_device("auto") == "cpu"
     with pytest.raises(ValueError, match="no GPU is visible"):
         device.resolve_device("cuda")
+
+
+def peak_growth_while_scoring(folder):
+    def peak():
+        status = Path("/proc/self/status").read_text().split()
+        return 1024 * int(status[status.index("VmHWM:") + 1])
+
+    before = peak()
+    sizes = dict(max_num_seqs=256, num_blocks=None, kv_cache_memory_bytes=2 * GIB)
+    with Driver(folder, load_format="dummy", **sizes) as driver:
+        (answer,) = driver.run([request(token_ids(8000), Outputs(prompt_logprobs=1))], chunk=512)
+    assert len(answer.scores("prompt_logprobs")) == 7999
+    return peak() - before
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the peak resident size from /proc")
+def test_memory_follows_use_and_not_the_pool_or_the_prompt_times_the_vocabulary(tmp_path):
+    """The prompt's logits would take 1.6 GB, the pool 2 GiB, and the tables of ids 143 MB."""
+    config = dict(model_type="llama", vocab_size=49152, max_position_embeddings=131072)
+    config |= dict(hidden_size=32, intermediate_size=32, num_hidden_layers=1, num_attention_heads=1)
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    script = f"import sys, {__name__} as test; print(test.peak_growth_while_scoring(sys.argv[1]))"
+    root = Path(__file__).parents[2]
+    grown = int(subprocess.check_output([sys.executable, "-c", script, tmp_path], cwd=root))
+    assert 20 * 2**20 < grown < 70 * 2**20  # one slice of logits takes 24 MiB

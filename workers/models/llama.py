@@ -194,7 +194,4 @@ def _rotary(llama: _Llama) -> Rotary:
         given.setdefault("original_max_position_embeddings", llama.max_position_embeddings)
         if llama.original_max_position_embeddings:
             given["original_max_position_embeddings"] = llama.original_max_position_embeddings
-    rotary = parse(given, Rotary, source)
-    if rotary.rope_theta <= 1 or rotary.factor <= 0:
-        raise CheckpointError(f"{source}: rope_theta must be above 1, and factor above 0")
-    return rotary
+    return parse(given, Rotary, source)
