@@ -6,6 +6,8 @@ import hmac
 import logging
 import uuid
 from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -30,9 +32,11 @@ from samebit.frontend.server.service import Service, Stamp
 
 logger = logging.getLogger(__name__)
 
+LAST_WORDS_SECONDS = 1  # for a stopping server to tell a client so
 _LARGE_BODY_BYTES = 1 << 16
 _ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
-_EVENT_STREAM_HEADERS = (
+_DONE = b"data: [DONE]\n\n"
+_STREAM_HEADERS = (
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # or nginx holds the stream back
@@ -82,23 +86,40 @@ class _RequireKey:
         return matches > 0 and scheme.lower() == "bearer"
 
 
+@dataclass
 class _Post:
     """A bare ASGI endpoint, as Starlette's notice a dropped connection only while they stream."""
 
-    def __init__(self, service: Service, route: PostRoute) -> None:
-        self._service = service
-        self._route = route
+    service: Service
+    route: PostRoute
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        exchange = _Exchange(self.service, self.route, Request(scope, receive), send)
         try:
-            body = await self._read_body(Request(scope, receive))
+            await exchange.run()
         except ClientDisconnect:
-            return
-        except ApiError as error:
-            await self._refuse(error)(scope, receive, send)
-            return
-        work = asyncio.create_task(self._respond(body, scope, receive, send))
-        hang_up = asyncio.create_task(_wait_for_disconnect(receive))
+            pass
+        except asyncio.CancelledError:  # by uvicorn, when draining has run out of time
+            error = ApiError("the server is stopping", status=503, code="server_stopping")
+            with suppress(TimeoutError):
+                await asyncio.wait_for(exchange.fail(error), LAST_WORDS_SECONDS)
+        except Exception as error:
+            await exchange.fail(to_api_error(error))
+
+
+@dataclass
+class _Exchange:
+    """One request and its response."""
+
+    service: Service
+    route: PostRoute
+    request: Request
+    send: Send
+    is_streaming: bool = False
+
+    async def run(self) -> None:
+        work = asyncio.create_task(self._answer(await self._read_body()))
+        hang_up = asyncio.create_task(self._wait_for_disconnect())
         try:
             await asyncio.wait((work, hang_up), return_when=asyncio.FIRST_COMPLETED)
         finally:
@@ -107,64 +128,59 @@ class _Post:
         if work.done():
             work.result()
 
-    async def _read_body(self, request: Request) -> bytes:
-        limit = self._service.engine.args.limits.max_body_bytes
-        too_large = ApiError(
+    async def fail(self, error: ApiError) -> None:
+        # The message stays out of the log, as it may quote a prompt.
+        logger.info("%s: %d %.80a", self.route.paths[0], error.status, error.param or error.code)
+        if self.is_streaming:
+            await self.send({"type": "http.response.body", "body": _event(error.reply()) + _DONE})
+        else:
+            await self._respond(_error(error))
+
+    async def _read_body(self) -> bytes:
+        limit = self.service.engine.args.limits.max_body_bytes
+        body = bytearray()
+        if int(self.request.headers.get("content-length", 0)) <= limit:
+            async for piece in self.request.stream():
+                body += piece
+                if len(body) > limit:
+                    break
+            else:
+                return bytes(body)
+        raise ApiError(
             f"the body is over the limit of {limit:,} bytes; split it or raise --max-body-bytes",
             status=413,
             code="body_too_large",
         )
-        if int(request.headers.get("content-length", 0)) > limit:
-            raise too_large
-        body = bytearray()
-        async for piece in request.stream():
-            body += piece
-            if len(body) > limit:
-                raise too_large
-        return bytes(body)
 
-    async def _respond(self, body: bytes, scope: Scope, receive: Receive, send: Send) -> None:
-        try:
-            parse = partial(parse_json, body, self._service.engine.args.limits.max_json_depth)
-            fields = await asyncio.to_thread(parse) if len(body) > _LARGE_BODY_BYTES else parse()
-            answer = await self._route.answer(self._service, fields, Stamp(uuid.uuid4().hex))
-            if not isinstance(answer, Generation):
-                response = _json(answer)
-            elif answer.request.stream:
-                with answer.stream() as chunks:
-                    await self._send_events(chunks, send)
-                return
-            else:
-                response = _json(await answer.render(await answer.run()))
-            self._service.metrics.statuses[200] += 1
-        except Exception as error:
-            response = self._refuse(error)
-        await response(scope, receive, send)
+    async def _wait_for_disconnect(self) -> None:
+        while (await self.request.receive())["type"] != "http.disconnect":
+            pass
 
-    async def _send_events(self, chunks: AsyncIterator[list[Reply]], send: Send) -> None:
-        await send({"type": "http.response.start", "status": 200, "headers": _EVENT_STREAM_HEADERS})
-        self._service.metrics.statuses[200] += 1
-        ending = b"data: [DONE]\n\n"
-        try:
-            # `send` waits while the client is behind, and the engine merges its news meanwhile.
-            async for group in chunks:
-                events = b"".join(map(_event, group))
-                await send({"type": "http.response.body", "body": events, "more_body": True})
-        except Exception as error:
-            ending = _event(to_api_error(error).reply()) + ending
-        await send({"type": "http.response.body", "body": ending})
+    async def _answer(self, body: bytes) -> None:
+        parse = partial(parse_json, body, self.service.engine.args.limits.max_json_depth)
+        fields = await asyncio.to_thread(parse) if len(body) > _LARGE_BODY_BYTES else parse()
+        answer = await self.route.answer(self.service, fields, Stamp(uuid.uuid4().hex))
+        if not isinstance(answer, Generation):
+            await self._respond(_json(answer))
+        elif answer.request.stream:
+            with answer.stream() as chunks:
+                await self._stream(chunks)
+        else:
+            await self._respond(_json(await answer.render(await answer.run())))
 
-    def _refuse(self, cause: Exception) -> Response:
-        error = to_api_error(cause)
-        self._service.metrics.statuses[error.status] += 1
-        # The message may quote a prompt.
-        logger.info("%s: %d %.80a", self._route.paths[0], error.status, error.param or error.code)
-        return _error(error)
+    async def _respond(self, response: Response) -> None:
+        self.service.metrics.statuses[response.status_code] += 1
+        await response(self.request.scope, self.request.receive, self.send)
 
-
-async def _wait_for_disconnect(receive: Receive) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass
+    async def _stream(self, chunks: AsyncIterator[list[Reply]]) -> None:
+        self.service.metrics.statuses[200] += 1
+        await self.send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        self.is_streaming = True
+        # `send` waits while the client is behind, and the engine merges its news meanwhile.
+        async for group in chunks:
+            events = b"".join(map(_event, group))
+            await self.send({"type": "http.response.body", "body": events, "more_body": True})
+        await self.send({"type": "http.response.body", "body": _DONE})
 
 
 async def _get(service: Service, route: GetRoute, request: Request) -> Response:

@@ -44,6 +44,7 @@ class TextCompletion(Generation[CompletionRequest, CompletionChoice]):
                 prompt_logprobs=prompt_logprobs,
                 structured_outputs=constraint,
             )
+        service.check_size(self.jobs, "prompt")
         return self
 
     def _reply(

@@ -94,6 +94,7 @@ async def _pool(
             _params(request, task, dimensions),
             tokenization_kwargs={"add_special_tokens": request.add_special_tokens},
         )
+    service.check_size(jobs, "input")
     with service.engine.submit(jobs, wait=service.wait) as stream:
         outputs = {index: output async for index, output in stream}
     service.metrics.request.observe(time.monotonic() - arrival, len(jobs))

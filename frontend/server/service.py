@@ -1,11 +1,12 @@
 """What every handler works with."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypedDict
 
 from samebit.frontend.async_llm import AsyncLLM
+from samebit.frontend.jobs import Job
 from samebit.frontend.prompts import ChatPrompt
 from samebit.frontend.server.errors import ApiError
 from samebit.frontend.server.metrics import Metrics
@@ -65,6 +66,16 @@ class Service:
             raise ApiError(
                 f"{name} holds {num_prompts:,} prompts but the limit is {limit:,}; "
                 "split the request or raise --max-prompts-per-request",
+                param=name,
+            )
+
+    def check_size(self, jobs: Sequence[Job], name: str) -> None:
+        """The engine limits each prompt's arrays, but one reply holds those of all."""
+        total, limit = sum(job.max_bytes for job in jobs), self.engine.args.limits.max_array_bytes
+        if total > limit:
+            raise ApiError(
+                f"the results for {name} could take {total:,} bytes in all but the limit is "
+                f"{limit:,}; split the request or raise --max-array-bytes",
                 param=name,
             )
 

@@ -156,5 +156,5 @@ def test_response_format_and_structured_outputs_constrain_the_text(client, serve
         jsonschema.validate(json.loads(choice.message.content), SCHEMA)
     (choice,) = whole_and_streamed(client, response_format={"type": "json_object"})
     assert choice.message.content.startswith("{")
-    reply = server.post("/v1/completions", prompt="a", structured_outputs={"regex": r"\d{3}-x"})
-    assert re.fullmatch(r"\d{3}-x", reply["choices"][0]["text"])
+    reply = server.post("/v1/completions", prompt="a", structured_outputs={"regex": "[0-9]{3}-x"})
+    assert re.fullmatch("[0-9]{3}-x", reply["choices"][0]["text"])

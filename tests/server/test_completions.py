@@ -41,6 +41,7 @@ def reply_bits(reply):
     return [(c.text, c.token_ids, c.logprobs.token_logprobs) for c in reply.choices]
 
 
+@pytest.mark.filterwarnings("ignore:deprecated")  # says the client of all completions
 def test_sync_and_async_clients_get_the_bits_of_both_engines(server, llm, tiny):
     (offline,) = llm.generate(PROMPT, SamplingParams(**SAMPLED), use_tqdm=False)
     request = dict(SAMPLED, model="tiny", prompt=PROMPT)
@@ -211,16 +212,20 @@ def test_smol_answers_and_labels_the_bytes_of_a_split_emoji():
         ask = dict(model=SMOL, temperature=0, max_tokens=16)
         ask["messages"] = [{"role": "user", "content": "What is the capital of France?"}]
         assert "Paris" in client.chat.completions.create(**ask).choices[0].message.content
-        forced = {"structured_outputs": {"choice": [text]}, "allowed_token_ids": [*emoji, 2]}
-        (choice,) = client.chat.completions.create(**ask, logprobs=True, extra_body=forced).choices
-        (echo,) = smol.post(PATH, prompt=[28, *emoji, 28], echo=True, logprobs=0, max_tokens=0)[
-            "choices"
-        ]
+        only_emoji = {"allowed_token_ids": emoji, "return_token_ids": True}
+        ask |= dict(temperature=1000, seed=1, max_tokens=32, logprobs=True, extra_body=only_emoji)
+        (choice,) = client.chat.completions.create(**ask).choices
+        scored = smol.post(PATH, prompt=[28, *emoji, 28], echo=True, logprobs=0, max_tokens=0)
+        unfinished = smol.post(
+            PATH, prompt=[173, 220], echo=True, max_tokens=1, allowed_token_ids=[122]
+        )
         for bad in ("", [], [49152], [-1]):
             assert refusal(smol.http.post(PATH, json={"prompt": bad}))["param"] == "prompt"
-    pieces = [entry.bytes for entry in choice.logprobs.content[:4]]
-    assert len(text) == 1 and choice.message.content == text
-    assert pieces == [[byte] for byte in text.encode()]
+    own_bytes = dict(zip(emoji, text.encode(), strict=True))
+    assert len(text) == 1 and set(choice.token_ids) == set(emoji)
+    assert [e.bytes for e in choice.logprobs.content] == [[own_bytes[i]] for i in choice.token_ids]
+    assert unfinished["choices"][0]["text"] == "€"
+    (echo,) = scored["choices"]
     assert echo["text"] == f",{text},"
     assert echo["logprobs"]["tokens"][1:5] == [f"bytes:\\x{byte:02x}" for byte in text.encode()]
     assert echo["logprobs"]["text_offset"] == [0, 1, 1, 1, 1, 2]

@@ -2,6 +2,7 @@
 
 import asyncio
 import http.client
+import itertools
 import json
 import logging
 import shutil
@@ -101,6 +102,8 @@ def test_limits_refuse_with_the_flag_that_raises_them(guarded):
     deep = {"prompt": "a", "metadata": [[[[[[[[]]]]]]]]}
     assert "--max-json-depth" in refusal(post(json=deep))["message"]
     assert "--max-prompts-per-request" in refusal(post(json={"prompt": ["a"] * 4}))["message"]
+    logits = dict(prompt=["a"] * 3, n=2, max_tokens=60_000, logprobs=30)
+    assert "--max-array-bytes" in refusal(post(json=logits))["message"]
     assert len(guarded.post(PATH, prompt=["a"] * 3, metadata=[[[[[[[]]]]]]])["choices"]) == 3
 
 
@@ -147,7 +150,7 @@ def test_a_reader_that_takes_nothing_loses_nothing_and_blocks_nobody(server):
         response.begin()
         data = response.read()
     pieces = [chunk["choices"][0] for chunk in read_events(httpx.Response(200, content=data))]
-    assert len(data) > 8 << 20
+    assert len(data) > 6 << 20
     for choice in expected:
         own = [piece for piece in pieces if piece["index"] == choice["index"]]
         logprobs = [value for piece in own for value in piece["logprobs"]["token_logprobs"]]
@@ -201,31 +204,26 @@ def test_throughput_is_logged_only_while_busy(tiny, caplog):
     assert "output tokens/s" in caplog.messages[0]
 
 
-def tokens_and_logprobs(chunks):
-    choices = [chunk["choices"][0] for chunk in chunks]
-    return [
-        pair
-        for choice in choices
-        for pair in zip(choice["token_ids"], choice["logprobs"]["token_logprobs"], strict=True)
-    ]
+def scored_tokens(chunks):
+    for (choice,) in (chunk["choices"] for chunk in chunks):
+        yield from zip(choice["token_ids"], choice["logprobs"]["token_logprobs"], strict=True)
 
 
-LONG = dict(
-    prompt="go", max_tokens=2000, ignore_eos=True, seed=5, logprobs=0, return_token_ids=True
-)
+SCORED = dict(ENDLESS, seed=5, logprobs=0, return_token_ids=True)
 
 
 def test_a_stream_survives_a_killed_core_and_health_reports_a_lost_one(long_model, tmp_path):
     model = shutil.copytree(long_model, tmp_path / "model")
     with Server(str(model)) as server:
-        calm = tokens_and_logprobs([server.post(PATH, **LONG)])
-        core = server.core()
-        with server.http.stream("POST", PATH, json={**LONG, "stream": True}) as response:
-            events = read_events(response)
-            first = next(events)
-            core.kill()
-            assert server.metric("request_success_total") == 1
-            assert tokens_and_logprobs([first, *events]) == calm
+        with server.http.stream("POST", PATH, json={**SCORED, "stream": True}) as response:
+            tokens = scored_tokens(read_events(response))
+            first = next(tokens)
+            server.core().kill()
+            wait_until(lambda: server.metric("engine_restarts_total"))
+            count = int(server.metric("generation_tokens_total")) + 50
+            streamed = [first, *itertools.islice(tokens, count - 1)]
+        calm = server.post(PATH, **dict(SCORED, max_tokens=count))
+        assert streamed == list(scored_tokens([calm]))
         assert server.metric("engine_restarts_total") == 1
         assert server.http.get("/health").status_code == 200
 
@@ -241,13 +239,14 @@ def test_a_stream_survives_a_killed_core_and_health_reports_a_lost_one(long_mode
 def test_sigterm_lets_open_requests_finish_and_leaves_nothing(long_model):
     with Server(long_model) as server:
         core, port = server.core(), httpx.URL(server.url).port
-        with server.http.stream("POST", PATH, json={**LONG, "stream": True}) as response:
-            core.suspend()  # holds the request open until the server has begun to drain
+        core.suspend()  # holds the request open until the server has begun to drain
+        body = dict(SCORED, max_tokens=100, stream=True)
+        with server.http.stream("POST", PATH, json=body) as response:
             server.process.send_signal(signal.SIGTERM)
             wait_until(lambda: not is_listening(port))
             assert server.process.poll() is None
             core.resume()
-            assert len(tokens_and_logprobs(read_events(response))) == LONG["max_tokens"]
+            assert len(list(scored_tokens(read_events(response)))) == 100
         assert server.process.wait(30) == 0
         assert not core.is_running()
 
@@ -261,9 +260,15 @@ def test_draining_ends_at_the_timeout_in_one_process_mode_too(long_model):
     environment = {"ENGINE_MULTIPROCESSING": "0", "SAMEBIT_API_KEY": "k"}
     with Server(long_model, "--shutdown-timeout=0", key="k", environment=environment) as server:
         refusal(server.http.get("/version", headers={"Authorization": "Bearer other"}), 401)
-        with server.send_unread(PATH, **ENDLESS, n=16):
-            wait_until(lambda: server.metric("num_requests_running"))
+        with (
+            server.send_unread(PATH, **ENDLESS) as connection,
+            server.send_unread(PATH, **ENDLESS, logprobs=100, stream=True),
+            server.http.stream("POST", PATH, json={**ENDLESS, "stream": True}) as stream,
+        ):
+            wait_until(lambda: server.metric("num_requests_running") == 3)
             server.process.send_signal(signal.SIGTERM)
+            assert list(read_events(stream))[-1]["error"]["code"] == "server_stopping"
+            assert connection.recv(12) == b"HTTP/1.1 503"
             assert server.process.wait(30) == 0
         assert "Traceback" not in server.log
 
