@@ -148,7 +148,7 @@ def _rows_of_one_engine(llm: "LLM", requests: _Requests, alone: _Trial) -> Itera
     trial = _Trial(verdicts, before, llm.stats())
     differing = sum(not verdict.ok for verdict in verdicts)
     if differing or trial.count("steps") < _NEW_TOKENS:
-        evidence = f"verified {_NEW_TOKENS} tokens each in {trial.count('steps')} steps"
+        evidence = _batching_evidence(alone, trial)
         yield Row("prefilled, not decoded", evidence, len(verdicts), differing)
     else:
         yield Row("prefilled, not decoded", "not tested: the steps are too small")
@@ -159,7 +159,7 @@ def _scheduling_variants(
 ) -> Iterator[_Variant]:
     def more_steps(trial: _Trial) -> str:
         steps, usual = trial.count("steps"), together.count("steps")
-        return f"{steps} steps, not {usual}" if steps > usual else ""
+        return f"steps: {steps} against {usual}" if steps > usual else ""
 
     if is_encoder:  # it takes each prompt whole, and has no KV cache
         yield _Variant("two prompts a step", more_steps, {"max_num_seqs": 2}, {})
@@ -214,12 +214,14 @@ def _ran_on(isa: str, usual: EngineStats) -> Callable[[_Trial], str]:
 
 def _batching_evidence(alone: _Trial, trial: _Trial) -> str:
     steps, apart = trial.count("steps"), alone.count("steps")
-    return f"{steps} steps, not {apart}" if steps < apart else ""
+    return f"steps: {steps} against {apart}" if steps < apart else ""
 
 
 def _compare(condition: str, alone: _Trial, trial: _Trial, evidence: str) -> Row:
     pairs = zip(alone.outputs, trial.outputs, strict=True)
     differing = sum(_bits(first) != _bits(second) for first, second in pairs)
+    if trial.outputs[0].fingerprint != alone.outputs[0].fingerprint:
+        evidence = "the fingerprint changed; did the model's files?"
     if not evidence and not differing:
         return Row(condition, "not tested: the condition did not arise")
     return Row(condition, evidence, len(trial.outputs), differing)

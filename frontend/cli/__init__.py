@@ -7,6 +7,7 @@ import signal
 import sys
 from collections.abc import Sequence
 from types import MappingProxyType
+from typing import NoReturn
 
 import samebit
 
@@ -27,10 +28,16 @@ BAD_INPUT = 2
 ENGINE_FAILED = 3
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        """Without the usage, whose forty flags would bury the message."""
+        self.exit(BAD_INPUT, f"samebit: error: {message}; see `{self.prog} --help`\n")
+
+
 def main(argv: Sequence[str] | None = None) -> int:
-    argv = sys.argv[1:] if argv is None else argv
+    argv = (sys.argv[1:] if argv is None else argv) or ["--help"]
     try:
-        args = _build_parser(argv[0] if argv else None).parse_args(argv)
+        args = _build_parser(argv[0]).parse_args(argv)
         status: int = args.run(args)
         sys.stdout.flush()
         return status
@@ -47,8 +54,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _report(error, BAD_INPUT)
 
 
-def _build_parser(chosen: str | None) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+def _build_parser(chosen: str) -> argparse.ArgumentParser:
+    parser = _Parser(
         prog="samebit", description="An LLM inference engine that returns the same bits, always."
     )
     parser.add_argument("--version", action="version", version=f"samebit {samebit.__version__}")

@@ -84,6 +84,8 @@ def test_a_mistake_gets_one_line_and_status_2(samebit, tiny, without_template, t
         "absent.jsonl: No such file": ("verify", tiny(), tmp_path / "absent.jsonl"),
         "holds no results": ("verify", tiny(), tmp_path / "empty.jsonl"),
         "either a FILE": ("verify", tiny(), "-i", tmp_path / "empty.jsonl"),
+        "required: PROMPT; see `samebit generate --help`": ("generate", tiny()),
+        "unrecognized arguments: --temp": ("chat", tiny(), "--temp", 1),
         "give a MODEL": ("check",),
     }
     for cause, argv in mistakes.items():
