@@ -10,8 +10,8 @@ from typing import Any
 import msgspec
 
 from samebit.frontend.async_llm import AsyncLLM
-from samebit.frontend.batch.ledger import Entry, Ledger
-from samebit.frontend.batch.results import Result, read_results
+from samebit.frontend.batch.input_file import Entry, InputFile
+from samebit.frontend.batch.output_file import Result, read_results
 from samebit.frontend.batch.runner import answer_entry, explain_stray, reply_id
 from samebit.frontend.errors import RequestFailedError
 from samebit.frontend.outputs import RequestOutput
@@ -39,18 +39,18 @@ async def audit(
     chat_template: str | None = None,
 ) -> AsyncIterator[Claim]:
     """A claim for each answer and for each line without a result. An error claims nothing."""
-    with closing(Ledger(Path(input_path), engine.args.limits)) as ledger:
+    with closing(InputFile(Path(input_path), engine.args.limits)) as source:
         for number, result in read_results(Path(output_path)):
             if result is None:
                 continue
-            entry = ledger.check_off(result.samebit.request_sha256)
+            entry = source.check_off(result.samebit.request_sha256)
             if result.error and not (result.response and result.response.status_code == 200):
                 continue
             claim = Claim(result.custom_id, number)
             if entry is None:
-                claim.problem = f"it {explain_stray(result, ledger)}"
-                if changed := ledger.find(result.custom_id):
-                    ledger.check_off(changed.digest)
+                claim.problem = f"it {explain_stray(result, source)}"
+                if changed := source.find(result.custom_id):
+                    source.check_off(changed.digest)
             elif result.samebit.fingerprint != engine.fingerprint:
                 claim.other_fingerprint = True
                 claim.problem = (
@@ -63,7 +63,7 @@ async def audit(
                 except (ApiError, ValueError, RequestFailedError) as error:
                     claim.problem = str(error)
             yield claim
-        for entry in ledger.missing():
+        for entry in source.missing():
             problem = f"line {entry.number} of the input has no result"
             yield Claim(entry.custom_id, entry.number, problem=problem)
 
@@ -72,7 +72,8 @@ async def _tie(
     engine: AsyncLLM, chat_template: str | None, entry: Entry, result: Result
 ) -> list[RequestOutput]:
     """Write the reply anew from the input line and the records, and compare it with the stored."""
-    stored = result.response.body if result.response else None
+    response = result.response
+    stored = response.body if response and response.status_code == 200 else None
     if entry.problem or not isinstance(stored, dict):
         raise ValueError("its response does not belong to its input line")
     if result.custom_id != entry.custom_id:
@@ -105,10 +106,18 @@ def _check_records(generation: Generation[Any, Any], outputs: list[RequestOutput
             raise ValueError("the input line has another prompt than the one that was answered")
         if [choice.index for choice in output.outputs] != list(range(job.params.n)):
             raise ValueError(f"it does not hold each of its {job.params.n} choices once")
-        for name in (parameter.name for parameter in fields(job.params)):
+        names = [parameter.name for parameter in fields(job.params)]
+        # The engine's context cuts max_tokens, which is no matter to outputs that stop short of it.
+        most = job.params.max_tokens
+        if all(c.finish_reason == "stop" and len(c.token_ids) <= most for c in output.outputs):
+            names.remove("max_tokens")
+        for name in names:
             asked, used = getattr(job.params, name), getattr(output.sampling_params, name)
-            if asked != used and name != "output_kind":
-                raise ValueError(f"the input line gives {name} {asked!r}, but {used!r} was used")
+            if asked != used:
+                hint = "; is --max-model-len the run's?" if name == "max_tokens" else ""
+                raise ValueError(
+                    f"the input line gives {name} {asked!r}, but {used!r} was used{hint}"
+                )
 
 
 def _first_difference(stored: Any, made: Any, path: str) -> str | None:

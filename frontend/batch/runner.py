@@ -1,16 +1,16 @@
 """Answers the lines of a batch file that its output file lacks."""
 
 import asyncio
-import hashlib
+import sys
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 import msgspec
-from tqdm import tqdm
 
-from samebit.frontend.batch.ledger import Entry, Ledger
-from samebit.frontend.batch.results import (
+import samebit
+from samebit.frontend.batch.input_file import Entry, InputFile, digest_of
+from samebit.frontend.batch.output_file import (
     FORMAT_VERSION,
     Failure,
     OutputFile,
@@ -19,6 +19,7 @@ from samebit.frontend.batch.results import (
     Result,
     read_results,
 )
+from samebit.frontend.progress import ProgressBar
 from samebit.frontend.records import to_record
 from samebit.frontend.server.errors import ApiError, to_api_error
 from samebit.frontend.server.generation import Generation
@@ -34,15 +35,18 @@ _MAX_OPEN_BYTES = 64 << 20
 class Progress:
     num_answers: int = 0
     num_errors: int = 0
-    fingerprints: set[str] = field(default_factory=set)  # of the results from earlier runs
+    num_new: int = 0
+    # The rest is about earlier runs.
+    fingerprints: set[str] = field(default_factory=set)  # of their answers
     dropped_lines: set[int] = field(default_factory=set)  # of the output file
+    errors: list[tuple[str | None, int, int]] = field(default_factory=list)  # settings, in, out
 
     def count(self, result: Result) -> None:
         self.num_errors += result.error is not None
         self.num_answers += result.error is None
 
 
-def take_stock(ledger: Ledger, output: OutputFile) -> Progress:
+def take_stock(source: InputFile, output: OutputFile) -> Progress:
     """Check off the results of earlier runs, and refuse a file that holds any others.
 
     An error whose input line has since been mended or removed is dropped; an answer never is.
@@ -53,18 +57,20 @@ def take_stock(ledger: Ledger, output: OutputFile) -> Progress:
         if result is None:
             progress.dropped_lines.add(number)
             continue
-        changed = ledger.find(result.custom_id)
-        if ledger.check_off(result.samebit.request_sha256):
+        changed = source.find(result.custom_id)
+        if entry := source.check_off(result.samebit.request_sha256):
             is_related = True
             progress.count(result)
             if result.error is None:
                 progress.fingerprints.add(result.samebit.fingerprint)
+            else:
+                progress.errors.append((result.samebit.settings_sha256, entry.number, number))
         elif result.error is not None:
             is_related, stale_line = is_related or changed is not None, number
             progress.dropped_lines.add(number)
         else:
             raise ValueError(
-                f"{output.path} line {number} {explain_stray(result, ledger)}; "
+                f"{output.path} line {number} {explain_stray(result, source)}; "
                 "delete that line or name another output file"
             )
     if stale_line and not is_related:
@@ -72,33 +78,58 @@ def take_stock(ledger: Ledger, output: OutputFile) -> Progress:
     return progress
 
 
-def explain_stray(result: Result, ledger: Ledger) -> str:
+def explain_stray(result: Result, source: InputFile) -> str:
     """Why a result answers no line that still lacks one."""
-    entry = ledger.find(result.custom_id)
+    entry = source.find(result.custom_id)
     if entry is None:
-        return f"answers custom_id {result.custom_id!r}, which {ledger.path} does not hold"
+        return f"answers custom_id {result.custom_id!r}, which {source.path} does not hold"
     if entry.digest == result.samebit.request_sha256:
         return f"answers custom_id {result.custom_id!r} a second time"
-    return f"answers another request than {ledger.path} line {entry.number} now holds"
+    return f"answers another request than {source.path} line {entry.number} now holds"
 
 
 async def run_batch(
-    service: Service, ledger: Ledger, output: OutputFile, progress: Progress
+    service: Service, source: InputFile, output: OutputFile, progress: Progress
 ) -> None:
+    _resume(service, source, output, progress)
+    await _run_missing(service, source, output, progress)
+
+
+def _resume(service: Service, source: InputFile, output: OutputFile, progress: Progress) -> None:
     if others := progress.fingerprints - {service.engine.fingerprint}:
         raise ValueError(
             f"{output.path} holds results of fingerprint {min(others)!r}, but this engine's is "
             f"{service.engine.fingerprint!r}; use the same model and dtype, or another output file"
         )
+    # Other flags may have mended an error's cause, such as a limit or the model's name.
+    settings = _digest_settings(service)
+    for settings_then, input_line, output_line in progress.errors:
+        if settings_then != settings:
+            source.reopen(input_line)
+            progress.dropped_lines.add(output_line)
+            progress.num_errors -= 1
     output.tidy(progress.dropped_lines)
+
+
+def _digest_settings(service: Service) -> str:
+    engine, names, template = service.engine, service.model_names, service.chat_template
+    return digest_of([samebit.__version__, engine.fingerprint, repr(engine.args), names, template])
+
+
+async def _run_missing(
+    service: Service, source: InputFile, output: OutputFile, progress: Progress
+) -> None:
     sizes: dict[asyncio.Task[None], int] = {}  # of the lines in flight
     finished: asyncio.Queue[asyncio.Task[None]] = asyncio.Queue()
     open_bytes = 0
 
     async def run_line(entry: Entry) -> None:
         result = await _run_entry(service, entry)
+        if result.error:
+            result.samebit.settings_sha256 = _digest_settings(service)
         output.append(result)
         progress.count(result)
+        progress.num_new += 1
         bar.update()
 
     async def reap() -> int:
@@ -107,9 +138,10 @@ async def run_batch(
         return sizes.pop(task)
 
     done = progress.num_answers + progress.num_errors
-    with tqdm(total=len(ledger), initial=done, unit="line", dynamic_ncols=True) as bar:
+    pause = 0.1 if sys.stderr.isatty() else 10.0  # a log file keeps every redrawing
+    with ProgressBar(total=len(source), initial=done, unit="line", mininterval=pause) as bar:
         try:
-            for entry in ledger.missing():
+            for entry in source.missing():
                 while len(sizes) >= _MAX_OPEN_LINES or open_bytes > _MAX_OPEN_BYTES:
                     open_bytes -= await reap()
                 task = asyncio.create_task(run_line(entry))
@@ -165,5 +197,4 @@ async def _run_entry(service: Service, entry: Entry) -> Result:
 
 def _derive_seed(engine_seed: int, custom_id: str | None, prompt_index: int) -> int:
     """The engine would count requests, and the count starts anew when a run is resumed."""
-    digest = hashlib.sha256(msgspec.json.encode([engine_seed, custom_id, prompt_index])).digest()
-    return int.from_bytes(digest[:6], "little")
+    return int(digest_of([engine_seed, custom_id, prompt_index])[:13], 16)

@@ -29,26 +29,25 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     import uvloop
 
-    from samebit.frontend.batch.ledger import Ledger
-    from samebit.frontend.batch.results import OutputFile
+    from samebit.frontend.batch.input_file import InputFile
+    from samebit.frontend.batch.output_file import OutputFile
     from samebit.frontend.batch.runner import run_batch, take_stock
 
-    source, target = args.input_file, args.output_file
-    if target.is_file() and target.samefile(source):
-        raise ValueError(f"{target} is the input file; name another output file")
+    input_path, output_path = args.input_file, args.output_file
+    if output_path.is_file() and output_path.samefile(input_path):
+        raise ValueError(f"{output_path} is the input file; name another output file")
     engine_args = EngineArgs.from_cli_args(args)
-    with closing(Ledger(source, engine_args.limits)) as ledger, OutputFile(target) as output:
-        progress = take_stock(ledger, output)
-        num_earlier = progress.num_answers + progress.num_errors
+    with (
+        closing(InputFile(input_path, engine_args.limits)) as source,
+        OutputFile(output_path) as output,
+    ):
+        progress = take_stock(source, output)
         with serving.open_service(args, engine_args, wait=True) as service:
             try:
-                uvloop.run(run_batch(service, ledger, output, progress))
+                uvloop.run(run_batch(service, source, output, progress))
             except KeyboardInterrupt:
                 print("interrupted; the same command does what is missing", file=sys.stderr)
                 return 128 + signal.SIGINT
-    earlier = f", {num_earlier:,} of them from earlier runs" if num_earlier else ""
-    print(
-        f"{target}: {progress.num_answers:,} answers and {progress.num_errors:,} errors{earlier}",
-        file=sys.stderr,
-    )
+    counts = f"answers: {progress.num_answers:,}, errors: {progress.num_errors:,}"
+    print(f"{output_path}: {counts} ({progress.num_new:,} from this run)", file=sys.stderr)
     return 0

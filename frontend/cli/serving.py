@@ -5,9 +5,11 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from samebit.frontend.engine_args import EngineArgs
+from samebit.frontend.errors import RequestError
+from samebit.frontend.prompts import ChatPrompt
 
 if TYPE_CHECKING:
     from samebit.frontend.server.service import Service
@@ -49,7 +51,24 @@ def open_service(
 
     engine = AsyncLLM.from_engine_args(engine_args)
     try:
+        if args.chat_template and engine.codec:
+            _check_syntax(engine.codec.chat_tokenizer, args.chat_template)
         names = tuple(args.served_model_name or [args.model])
         yield Service(engine=engine, model_names=names, chat_template=args.chat_template, wait=wait)
     finally:
         engine.shutdown()
+
+
+def _check_syntax(tokenizer: Any, template: str) -> None:
+    """A template may refuse this conversation. One that cannot be parsed would refuse them all."""
+    from jinja2 import TemplateSyntaxError
+
+    from samebit.frontend.chat import render_chat
+
+    try:
+        render_chat(
+            tokenizer, ChatPrompt([{"role": "user", "content": ""}], chat_template=template)
+        )
+    except RequestError as error:
+        if isinstance(cause := error.__cause__, TemplateSyntaxError):
+            raise ValueError(f"--chat-template line {cause.lineno}: {cause.message}") from None

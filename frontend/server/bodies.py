@@ -106,6 +106,8 @@ def _unsupported(name: str) -> ApiError:
     advice = "remove it"
     if name in NEUTRAL_VALUES:
         advice += f" or set it to {json.dumps(NEUTRAL_VALUES[name][0])}"
+    elif name.startswith("guided_"):
+        advice = "use structured_outputs"
     elif name == "chat_template":
         advice = "the template is chosen at start-up, with --chat-template"
     return ApiError(

@@ -1,6 +1,6 @@
 """/v1/completions"""
 
-from typing import Any, Self
+from typing import Self
 
 from samebit.frontend.detokenizer import Detokenizer
 from samebit.frontend.outputs import CompletionOutput
@@ -24,11 +24,7 @@ class TextCompletion(Generation[CompletionRequest, CompletionChoice]):
     @classmethod
     async def prepare(cls, service: Service, request: CompletionRequest, stamp: Stamp) -> Self:
         self = cls(service, request, stamp)
-        prompts: list[Any] = [
-            {"prompt" if isinstance(prompt, str) else "prompt_token_ids": prompt}
-            | {"cache_salt": request.cache_salt}
-            for prompt in service.split_prompts(request.prompt, "prompt")
-        ]
+        prompts = service.split_prompts(request.prompt, "prompt", request.cache_salt)
         constraint_name, constraint = constraint_of(request)
         names = {"structured_outputs": constraint_name}
         prompt_logprobs = request.prompt_logprobs

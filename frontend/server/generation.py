@@ -166,12 +166,14 @@ class Generation(ABC, Generic[RequestT, ChoiceT]):
         fields: dict[str, Any] = {"max_tokens": default_length, **engine.sampling_defaults, **given}
         params = SamplingParams(**fields, output_kind=kind)
         seed_of = self._stamp.seed_of_prompt if request.seed is None else None
+        self._service.check_room()
         self.jobs = await engine.prepare(
             prompts,
             [replace(params, seed=seed_of(i)) for i in range(len(prompts))] if seed_of else params,
             tokenization_kwargs={
                 "add_special_tokens": request.add_special_tokens,
                 "truncate_prompt_tokens": request.truncate_prompt_tokens,
+                "truncation_side": request.truncation_side,
             },
         )
 

@@ -1,6 +1,7 @@
 """Running the application under uvicorn, until a signal drains it."""
 
 import asyncio
+import ipaddress
 import logging
 import signal
 import socket
@@ -44,6 +45,8 @@ def serve(
     host, port = listener.getsockname()[:2]
     url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
     name, fingerprint = service.model_names[0], service.engine.fingerprint
+    if not api_keys and not ipaddress.ip_address(host).is_loopback:
+        logger.warning("anyone who can reach this port can use it; --api-key would guard it")
     logger.info("serving %r (fingerprint %s) at %s", name, fingerprint, url)
     uvloop.run(_run(service, server, listener))
 

@@ -88,11 +88,15 @@ async def _pool(
     dimensions: int | None,
 ) -> list[PoolingRequestOutput]:
     arrival = time.monotonic()
+    service.check_room()
     with renaming(prompt="input"):
         jobs = await service.engine.prepare(
-            service.split_prompts(request.input, "input"),
+            service.split_prompts(request.input, "input", request.cache_salt),
             _params(request, task, dimensions),
-            tokenization_kwargs={"add_special_tokens": request.add_special_tokens},
+            tokenization_kwargs={
+                "add_special_tokens": request.add_special_tokens,
+                "truncation_side": request.truncation_side,
+            },
         )
     service.check_size(jobs, "input")
     with service.engine.submit(jobs, wait=service.wait) as stream:
@@ -105,8 +109,15 @@ async def _score(
     service: Service, request: requests.PooledRequest, queries: list[str], documents: list[str]
 ) -> list[PoolingRequestOutput]:
     arrival = time.monotonic()
+    service.check_room()
     params = _params(request, None, None)
-    outputs = await service.engine.score(queries, documents, params, wait=service.wait)
+    outputs = await service.engine.score(
+        queries,
+        documents,
+        params,
+        tokenization_kwargs={"truncation_side": request.truncation_side},
+        wait=service.wait,
+    )
     service.metrics.request.observe(time.monotonic() - arrival, len(outputs))
     return outputs
 

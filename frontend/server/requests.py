@@ -29,6 +29,7 @@ NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
     "early_stopping": (False,),
     "echo": (False,),
     "embed_dtype": ("float32",),
+    "encoding_format": ("float",),
     "endianness": ("little", "native"),
     "function_call": ("none",),
     "functions": ([],),
@@ -121,6 +122,7 @@ class GenerationRequest(SamplingFields, kw_only=True):
     return_tokens_as_token_ids: bool = False
     cache_salt: str | None = None
     truncate_prompt_tokens: int | None = None
+    truncation_side: Literal["left", "right"] | None = None
 
 
 class CompletionRequest(GenerationRequest, kw_only=True):
@@ -183,10 +185,12 @@ class ChatRequest(GenerationRequest, kw_only=True):
 class PooledRequest(Request, kw_only=True):
     use_activation: bool | None = None
     truncate_prompt_tokens: int | None = None
+    truncation_side: Literal["left", "right"] | None = None
 
 
 class ClassifyRequest(PooledRequest, kw_only=True):
     input: Prompts
+    cache_salt: str | None = None
     add_special_tokens: bool = True
 
 

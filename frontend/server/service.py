@@ -7,7 +7,7 @@ from typing import Any, TypedDict
 
 from samebit.frontend.async_llm import AsyncLLM
 from samebit.frontend.jobs import Job
-from samebit.frontend.prompts import ChatPrompt
+from samebit.frontend.prompts import ChatPrompt, Prompt, TextPrompt, TokensPrompt
 from samebit.frontend.server.errors import ApiError
 from samebit.frontend.server.metrics import Metrics
 from samebit.frontend.server.replies import PromptTokensDetails, Usage
@@ -60,6 +60,11 @@ class Service:
                 code="model_not_found",
             )
 
+    def check_room(self) -> None:
+        """So that an overloaded server refuses a request before it tokenizes it."""
+        if not self.wait:
+            self.engine.check_room()
+
     def check_count(self, num_prompts: int, name: str) -> None:
         limit = self.engine.args.limits.max_prompts_per_request
         if num_prompts > limit:
@@ -79,7 +84,15 @@ class Service:
                 param=name,
             )
 
-    def split_prompts(self, prompts: Prompts, name: str) -> list[Any]:
+    def split_prompts(self, prompts: Prompts, name: str, cache_salt: str | None) -> list[Prompt]:
+        return [
+            TextPrompt(prompt=prompt, cache_salt=cache_salt)
+            if isinstance(prompt, str)
+            else TokensPrompt(prompt_token_ids=prompt, cache_salt=cache_salt)
+            for prompt in self._split(prompts, name)
+        ]
+
+    def _split(self, prompts: Prompts, name: str) -> list[Any]:
         """One text or list of ids for each prompt."""
         if isinstance(prompts, str):
             return [prompts]

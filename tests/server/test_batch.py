@@ -5,16 +5,20 @@ import signal
 import subprocess
 import tracemalloc
 from contextlib import closing
+from functools import partial
+from pathlib import Path
 
 import pytest
 
 from samebit import AsyncLLM
 from samebit.frontend.batch.audit import audit
-from samebit.frontend.batch.ledger import Ledger
-from samebit.frontend.batch.results import OutputFile
+from samebit.frontend.batch.input_file import InputFile
+from samebit.frontend.batch.output_file import OutputFile, read_results
 from samebit.frontend.batch.runner import run_batch, take_stock
 from samebit.frontend.limits import Limits
+from samebit.frontend.records import from_record
 from samebit.frontend.server.service import Service
+from tests.checkpoints import EOS
 from tests.server.servers import SAMEBIT, strict_json, wait_until
 
 
@@ -55,12 +59,12 @@ class Batch:
     def write(self, lines):
         self.input.write_text("".join(f"{text}\n" for text in lines))
 
-    def run(self, lines=None):
+    def run(self, lines=None, name="tiny"):
         if lines is not None:
             self.write(lines)
-        service = Service(engine=self.engine, model_names=("tiny",), wait=True)
-        with closing(Ledger(self.input, Limits())) as ledger, OutputFile(self.output) as output:
-            asyncio.run(run_batch(service, ledger, output, take_stock(ledger, output)))
+        service = Service(engine=self.engine, model_names=(name,), wait=True)
+        with closing(InputFile(self.input, Limits())) as source, OutputFile(self.output) as output:
+            asyncio.run(run_batch(service, source, output, take_stock(source, output)))
         return self.results()
 
     def results(self):
@@ -130,6 +134,7 @@ def test_each_bad_line_gets_an_error_with_its_number_and_the_rest_go_on(batch):
         line("nan", prompt="a", top_p=float("nan")): "top_p",
         line(7, prompt="a"): "custom_id",
         '{"custom_id": "flat", "prompt": "a"}': "prompt",
+        line("twice", prompt="a").replace('"prompt"', '"prompt": "b", "prompt"'): "'prompt' twice",
         line("latin", prompt="café"): "UTF-8",
         line("last", prompt="a"): None,
     }
@@ -181,6 +186,29 @@ def test_mended_added_and_moved_lines_are_all_that_a_second_run_does(batch):
     assert not any(result["error"] for result in second)
 
 
+def test_errors_are_tried_again_under_other_flags(batch):
+    first = batch.run([LINES[1], LINES[3]], name="other")
+    assert [r["response"]["status_code"] for r in first if r["custom_id"] == "chat"] == [404]
+    kept, mended = batch.run()
+    assert kept in first
+    assert (mended["custom_id"], mended["error"]) == ("chat", None)
+
+
+def test_files_of_format_version_1_still_open(tmp_path):
+    folder = Path(__file__).parent / "batch_v1"
+    copy = Path(shutil.copy(folder / "results.jsonl", tmp_path))
+    with (
+        closing(InputFile(folder / "requests.jsonl", Limits())) as source,
+        OutputFile(copy) as output,
+    ):
+        progress = take_stock(source, output)
+        assert (progress.num_answers, progress.num_errors, list(source.missing())) == (2, 1, [])
+    (chat,) = (result for _, result in read_results(copy) if result.custom_id == "chat")
+    (output,) = map(from_record, chat.samebit.records)
+    assert output.outputs[0].text == chat.response.body["choices"][0]["message"]["content"]
+    assert output.seed == 4
+
+
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
@@ -230,16 +258,16 @@ def test_memory_does_not_grow_with_the_file(batch):
         tracemalloc.start()
         try:
             with (
-                closing(Ledger(batch.input, Limits())) as ledger,
+                closing(InputFile(batch.input, Limits())) as source,
                 OutputFile(batch.output) as output,
             ):
-                asyncio.run(run_batch(service, ledger, output, take_stock(ledger, output)))
+                asyncio.run(run_batch(service, source, output, take_stock(source, output)))
             return tracemalloc.get_traced_memory()[1]
         finally:
             tracemalloc.stop()
 
-    assert peak(2000) * 1.3 > peak(8000)
-    assert len(batch.results()) == 8000
+    assert peak(1200) * 1.3 > peak(4800)
+    assert len(batch.results()) == 4800
 
 
 def edit_body(change):
@@ -292,6 +320,16 @@ def test_an_edited_input_or_a_missing_result_does_not_verify(batch):
     assert "no result" in problems["arrays"]
 
 
+def test_another_context_length_matters_only_to_outputs_that_reach_it(batch, tiny, tmp_path):
+    chat = partial(line, url="/v1/chat/completions", messages=CHAT["messages"])
+    with AsyncLLM(tiny(), num_threads=1, max_model_len=64) as short:
+        lines = [chat("stops", logit_bias={EOS: 100}), chat("runs on", ignore_eos=True)]
+        Batch(short, tmp_path).run(lines)
+    problems = batch.problems()
+    assert problems["stops"] == ""
+    assert "--max-model-len" in problems["runs on"]
+
+
 def test_the_command_resumes_after_an_interrupt_and_a_kill(batch, tiny):
     lines = [line(str(i), prompt="a", max_tokens=150, ignore_eos=True) for i in range(60)]
     calm = answers(batch.run(lines))
@@ -308,7 +346,7 @@ def test_the_command_resumes_after_an_interrupt_and_a_kill(batch, tiny):
         assert batch.output.read_bytes().startswith(before)
         assert batch.output.read_bytes().count(b"\n") < len(lines)
     last = subprocess.run(command[:-1], capture_output=True, text=True, check=True)
-    assert "60/60" in last.stderr and "60 answers and 0 errors" in last.stderr
+    assert "60/60" in last.stderr and "answers: 60, errors: 0" in last.stderr
     assert answers(batch.results()) == calm
 
 

@@ -92,6 +92,12 @@ def test_the_given_template_is_used_in_a_sandbox_and_user_text_stays_text(guarde
     assert "unsafe" in refusal(guarded.http.post("/v1/chat/completions", json=body))["message"]
 
 
+def test_a_template_that_cannot_be_parsed_stops_the_start(tiny):
+    command = [*SAMEBIT, "serve", tiny(), "--port=0", "--chat-template=a\n{% if %}"]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert result.returncode == 2 and "--chat-template line 2" in result.stderr
+
+
 def test_limits_refuse_with_the_flag_that_raises_them(guarded):
     def post(**request):
         return guarded.http.post(PATH, **request)

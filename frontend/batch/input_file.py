@@ -1,6 +1,7 @@
 """A batch's input file, and which of its lines have a result."""
 
 import hashlib
+import json
 import sqlite3
 from collections.abc import Iterator
 from pathlib import Path
@@ -20,6 +21,7 @@ class BatchRequest(Struct, forbid_unknown_fields=True):
     url: str
     body: dict[str, Any]
     method: Literal["POST", "post"] = "POST"
+    metadata: Any = None
 
 
 class Entry(NamedTuple):
@@ -34,7 +36,7 @@ class Entry(NamedTuple):
 _COLUMNS = ", ".join(Entry._fields)
 
 
-class Ledger:
+class InputFile:
     """Reads the input once, into a temporary database, so that its size costs no memory."""
 
     def __init__(self, path: Path, limits: Limits) -> None:
@@ -69,6 +71,9 @@ class Ledger:
             self._db.execute("INSERT INTO done VALUES (?)", (entry.number,))
         return entry
 
+    def reopen(self, number: int) -> None:
+        self._db.execute("DELETE FROM done WHERE number = ?", (number,))
+
     def missing(self) -> Iterator[Entry]:
         return self._select("number NOT IN done")
 
@@ -97,6 +102,7 @@ class Ledger:
             fields = parse_json(line.text.encode(), self._limits.max_json_depth)
             if isinstance(fields.get("custom_id"), str):
                 custom_id = fields["custom_id"]
+            json.loads(line.text, object_pairs_hook=_refuse_repeated_keys)
             request = msgspec.convert(fields, BatchRequest)
         except (ApiError, msgspec.ValidationError) as error:
             return self._unusable(line, custom_id, str(error))
@@ -104,13 +110,26 @@ class Ledger:
             problem = f"custom_id {custom_id!r} is taken by line {earlier.number}"
             return self._unusable(line, None, problem)
         # Spacing and escapes do not change a request. The order of keys can, in a chat template.
+        digest = digest_of([custom_id, request.url, request.body])
         body = msgspec.json.encode(request.body)
-        digest = hashlib.sha256(msgspec.json.encode([custom_id, request.url]) + body).hexdigest()
         return Entry(line.number, digest, custom_id, request.url, body, None)
 
     def _unusable(self, line: Line, custom_id: str | None, problem: str) -> Entry:
         # Readers key results by custom_id, so an error must not shadow an earlier line's answer.
         if self.find(custom_id):
             custom_id = None
-        digest = hashlib.sha256(f"{line.number}:{line.text}".encode()).hexdigest()
+        digest = digest_of([line.number, line.text])
         return Entry(line.number, digest, custom_id, "", b"", problem)
+
+
+def digest_of(value: object) -> str:
+    """Results store these, so the encoding can never change."""
+    return hashlib.sha256(json.dumps(value, separators=(",", ":")).encode()).hexdigest()
+
+
+def _refuse_repeated_keys(pairs: list[tuple[str, object]]) -> None:
+    keys = set()
+    for key, _ in pairs:
+        if key in keys:
+            raise ApiError(f"an object has the key {key!r} twice; keep one")
+        keys.add(key)

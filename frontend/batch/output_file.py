@@ -32,6 +32,7 @@ class Provenance(Struct, omit_defaults=True):
     format_version: int
     request_sha256: str  # ties the result to its input line, wherever that line moves
     fingerprint: str
+    settings_sha256: str | None = None  # of the run that gave an error
     records: list[dict[str, Any]] = []  # a generation's outputs, one for each prompt
 
 
