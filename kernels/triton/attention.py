@@ -296,18 +296,21 @@ class AttentionOps(Ops):
         self._attend(out, qkv, keys, None, batch, heads, num_pieces=0, spread=1)
 
     def _attention_tiles(self, head_dim: int) -> dict[str, int]:
-        """These follow the model alone. A program holds two sets of sums, which limits them."""
+        """These follow the model alone. Registers limit them, as a program keeps two sets of sums.
+
+        Keys hang on a load from the block table, so 2n + 1 stages keep n tiles of them in flight.
+        """
         dims = max(power_of_two(head_dim), 16)
         if self.dtype == "float32":
-            return {"KEY_DIMS": dims, "VALUE_DIMS": dims, "ROWS": 16, "TILE": 16}
-        if dims > 128:
-            return {"KEY_DIMS": dims, "VALUE_DIMS": 64, "ROWS": 64, "TILE": 32}
-        return {
-            "KEY_DIMS": dims,
-            "VALUE_DIMS": dims,
-            "ROWS": 64,
-            "TILE": 64 if dims < 128 else 32,
-        }
+            rows, tile, value_dims, stages = 16, 16, min(dims, 128), 3
+        elif dims <= 64:
+            rows, tile, value_dims, stages = 64, 64, dims, 5
+        elif dims == 128:
+            rows, tile, value_dims, stages = 64, 32, dims, 7
+        else:
+            rows, tile, value_dims, stages = 64, 32, 64, 3
+        shape = {"ROWS": rows, "TILE": tile, "KEY_DIMS": dims, "VALUE_DIMS": value_dims}
+        return {**shape, "num_warps": 4, "num_stages": stages}
 
     def _attention_grid(self, batch: AnyBatch, heads: Attention) -> tuple[int, int]:
         tiles = self._attention_tiles(heads.head_dim)
@@ -339,8 +342,6 @@ class AttentionOps(Ops):
             GROUP=heads.num_heads // heads.num_kv_heads,
             HEAD_DIM=heads.head_dim,
             **self._attention_tiles(heads.head_dim),
-            num_warps=4,
-            num_stages=7 if heads.head_dim == 128 else 5,
         )
 
 

@@ -74,16 +74,6 @@ def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
 
 
 @inline
-def cleared(total: tl.tensor) -> tl.tensor:
-    """Zeros, for restarting a `dot`'s total inside an `if`.
-
-    Triton would hoist plain zeros into a select that reads the total in every iteration, and on
-    Hopper that makes each MMA wait for the last. LLVM, which comes later, sees that this is 0.
-    """
-    return tl.where(tl.abs(total) < 0.0, total, 0.0)
-
-
-@inline
 def sigmoid(x: tl.tensor) -> tl.tensor:
     return 1.0 / (1.0 + tl.exp(-x))
 

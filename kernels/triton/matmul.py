@@ -14,7 +14,6 @@ import triton.language as tl
 from samebit.kernels.dtypes import HostArray
 from samebit.kernels.interface import Activation
 from samebit.kernels.triton.language import (
-    cleared,
     dot,
     inline,
     kernel,
@@ -49,6 +48,16 @@ def _weight_offsets(rows: tl.tensor, num_tiles: tl.tensor, DEPTH: tl.constexpr) 
 
 
 @inline
+def _cleared(total: tl.tensor) -> tl.tensor:
+    """Zeros, for restarting a `dot`'s total inside an `if`.
+
+    Triton would hoist plain zeros into a select that reads the total in every iteration, and on
+    Hopper that makes each MMA wait for the last. LLVM, which comes later, sees that this is 0.
+    """
+    return tl.where(tl.abs(total) < 0.0, total, 0.0)
+
+
+@inline
 def _activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
     if ACTIVATION == "silu":
         x = x * sigmoid(x)
@@ -61,6 +70,12 @@ def _activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
     elif ACTIVATION == "tanh":
         x = tanh(x)
     return x
+
+
+@inline
+def _halves(x: tl.tensor) -> tuple[tl.tensor, ...]:
+    left, right = tl.split(tl.permute(tl.reshape(x, (x.shape[0], 2, x.shape[1] // 2)), (0, 2, 1)))
+    return left, right
 
 
 @inline
@@ -150,15 +165,19 @@ def _matmul(
         if FOLD:  # noqa: SIM102 (the outer test is made at compile time)
             if tile + 1 == segment_end:
                 total += segment
-                segment = cleared(segment)
+                segment = _cleared(segment)
                 segment_end = tl.minimum(segment_end + segment_tiles, num_tiles)
     out_rows = out + (tl.program_id(1) * limit + rows).to(tl.int64) * out_stride
     sums = total if FOLD else segment
-    # Half by half, which halves the registers that the residual takes.
-    halves = tl.split(tl.permute(tl.reshape(sums, (ROWS, 2, COLUMNS // 2)), (0, 2, 1)))
-    for half in tl.static_range(2):
-        half_tile = 2 * column_tile + half
-        _finish(halves[half], out_rows, live, bias, half_tile, width, ACTIVATION, GATED, ACCUMULATE)
+    # In strips, so that the residual and the activation's temporaries fit beside the sums.
+    strips = (sums,)
+    if COLUMNS >= 128:
+        strips = _halves(sums)
+    if COLUMNS >= 256:
+        strips = _halves(strips[0]) + _halves(strips[1])
+    for i in tl.static_range(len(strips)):
+        strip = len(strips) * column_tile + i
+        _finish(strips[i], out_rows, live, bias, strip, width, ACTIVATION, GATED, ACCUMULATE)
 
 
 @kernel("out", "partials", "bias", "width", "out_stride")
@@ -285,7 +304,9 @@ class MatmulOps(Ops):
         num_sums, in_features, tiles = matrix.num_rows, matrix.in_features, self.tiles
         if limit == 0 or num_sums == 0:
             return
-        tile, split = plan or tiles.plan(limit, num_sums, in_features, self.device.scratch_bytes)
+        aligned = _is_aligned(out) and _is_aligned(x) and in_features % tiles.depth == 0
+        scratch_bytes = self.device.scratch_bytes
+        tile, split = plan or tiles.plan(limit, num_sums, in_features, scratch_bytes, aligned)
         num_segments, segment_tiles = tiles.segments(in_features)
         width = num_sums // (2 if matrix.gated else 1)
         epilogue = {"ACTIVATION": activation, "GATED": matrix.gated, "ACCUMULATE": accumulate}
@@ -314,3 +335,7 @@ class MatmulOps(Ops):
             grid = (ceil_div(num_sums, 256), ceil_div(limit, 4))
             args = (out, target, bias, count, limit, width, out.stride(0), num_segments)
             self._launch(_fold_segments, grid, *args, ROWS=4, COLUMNS=256, **epilogue)
+
+
+def _is_aligned(x: Tensor) -> bool:
+    return not (x.shape[1] % 16 or x.stride(0) % 16 or x.data_ptr() % 16)

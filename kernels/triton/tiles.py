@@ -40,12 +40,16 @@ class TileTable:
         length = ceil_div(num_tiles, wanted)
         return ceil_div(num_tiles, length), length
 
-    def plan(self, rows: int, columns: int, in_features: int, scratch_bytes: int) -> Plan:
+    def plan(
+        self, rows: int, columns: int, in_features: int, scratch_bytes: int, aligned: bool
+    ) -> Plan:
         """The largest tile that the rows can fill and that still fills the GPU."""
         num_segments, _ = self.segments(in_features)
         can_split = num_segments > 1 and 4 * num_segments * rows * columns <= scratch_bytes
         for tile in self.tiles:
             if tile.rows > max(power_of_two(rows), self.tiles[-1].rows):
+                continue
+            if tile.columns > 128 and not aligned:  # no registers are left for scalar accesses
                 continue
             programs = ceil_div(rows, tile.rows) * ceil_div(columns, tile.columns)
             if programs >= ENOUGH_PROGRAMS:

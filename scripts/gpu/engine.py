@@ -1,0 +1,154 @@
+"""The whole engine on a small random Llama: near transformers, and equal to itself."""
+
+import os
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property, partial
+from unittest import mock
+
+import numpy as np
+import torch
+import transformers
+
+from samebit import LLM, SamplingParams
+from samebit.frontend.records import to_record
+from samebit.workers.communicators import ThreadCommunicator, ThreadGroup
+from scripts.gpu.kernels import error_of
+from tests.checkpoints import save_tiny
+from tests.workers.driver import EVERYTHING, Driver, request, token_ids
+
+# Deep enough for the matmul's segments and long enough for attention's, with Llama 3's heads.
+GPU_SHAPE = dict(
+    hidden_size=2048,
+    intermediate_size=3072,
+    num_attention_heads=8,
+    num_key_value_heads=2,
+    head_dim=128,
+    max_position_embeddings=2048,
+)
+GPU_LENGTHS = (1100, 505, 1, 17, *range(2, 70))
+INTERPRETER_LENGTHS = (21, 1, 6)
+# Mean error in a logprob against float32 transformers, over the spread of the logits.
+TOLERANCES = {"float32": 1e-4, "float16": 4e-3, "bfloat16": 3e-2}
+
+
+class EngineChecks:
+    def __init__(self, folder, interpret, dtype="bfloat16", family="llama"):
+        self.interpret, self.dtype = interpret, dtype
+        self.device = "interpreter" if interpret else "cuda"
+        self.model = _save_model(folder, family, dtype, {} if interpret else GPU_SHAPE)
+        lengths = INTERPRETER_LENGTHS if interpret else GPU_LENGTHS
+        self.prompts = [token_ids(length, seed) for seed, length in enumerate(lengths)]
+        self.num_tokens = 3 if interpret else 16
+        draws = [
+            dict(temperature=0),
+            dict(temperature=0.8, top_p=0.9, top_k=50, repetition_penalty=1.2),
+            dict(temperature=1.0),
+        ]
+        common = dict(max_tokens=self.num_tokens, ignore_eos=True, logprobs=1, return_logits=True)
+        self.params = [
+            SamplingParams(seed=seed, **common, **draws[seed % 3]) for seed in range(len(lengths))
+        ]
+
+    def start(self, multiprocess=False, **args):
+        defaults = dict(device=self.device, num_gpu_blocks_override=1024, max_num_seqs=128)
+        with mock.patch.dict(os.environ, ENGINE_MULTIPROCESSING=str(int(multiprocess))):
+            return LLM(self.model, enable_prefix_caching=False, **defaults | args)
+
+    def generate(self, **args):
+        with self.start(**args) as llm:
+            return llm.generate(self.prompts, self.params, use_tqdm=False)
+
+    @cached_property
+    def together(self):
+        return self.generate()
+
+    def logprobs_are_near_those_of_transformers(self):
+        oracle = transformers.AutoModelForCausalLM.from_pretrained(self.model, dtype=torch.float32)
+        for output in self.together[:4]:
+            ours = output.outputs[0]
+            ids = torch.tensor([[*output.prompt_token_ids, *ours.token_ids[:-1]]])
+            with torch.no_grad():
+                theirs = oracle(ids).logits[0, -self.num_tokens :]
+            error = (ours.logits.log_softmax(1) - theirs.log_softmax(1)).abs().mean() / theirs.std()
+            assert error < TOLERANCES[self.dtype], f"the mean error is {error:.1e} of the spread"
+
+    def a_request_gets_the_same_bits_alone(self):
+        with self.start() as llm:
+            alone = [
+                llm.generate([prompt], params, use_tqdm=False)[0]
+                for prompt, params in zip(self.prompts[:12], self.params, strict=False)
+            ]
+        _assert_same(alone, self.together[:12])
+
+    def chunks_and_block_size_change_no_bit(self):
+        budget = 8 if self.interpret else 48
+        assert budget < len(self.prompts[0])
+        _assert_same(self.generate(max_num_batched_tokens=budget, block_size=32), self.together)
+
+    def prefill_gives_the_bits_of_decode(self):
+        texts = [[*out.prompt_token_ids, *out.outputs[0].token_ids[:-1]] for out in self.together]
+        with self.start() as llm:
+            params = SamplingParams(max_tokens=0, return_prompt_logits=True)
+            scored = llm.generate(texts, params, use_tqdm=False)
+        for index, (decoded, prefilled) in enumerate(zip(self.together, scored, strict=True)):
+            ours, theirs = decoded.outputs[0].logits, prefilled.prompt_logits[-self.num_tokens :]
+            assert ours.numpy().tobytes() == theirs.numpy().tobytes(), f"request {index} differs"
+
+    def graphs_change_no_bit(self):
+        _assert_same(self.generate(enforce_eager=True), self.together)
+
+    def column_shards_on_one_device_change_no_bit(self):
+        def run(communicator=None):
+            requests = [request(prompt[:100], EVERYTHING) for prompt in self.prompts[:3]]
+            try:
+                with Driver(self.model, communicator, device=self.device) as driver:
+                    return driver.run(requests, num_tokens=2, depth=2)
+            except BaseException:
+                group.abort()
+                raise
+
+        # Two ranks split the KV heads; three share them, and get uneven columns.
+        for size in (2,) if self.interpret else (2, 3):
+            group = ThreadGroup(size)
+            with ThreadPoolExecutor(size) as pool:
+                answers = list(pool.map(run, map(partial(ThreadCommunicator, group), range(size))))
+            assert answers == [run()] * size, f"{size} shards differ from one"
+
+    def ranks_in_processes_change_no_bit(self):
+        size = 2 if self.interpret else min(torch.cuda.device_count(), 4)
+        _assert_same(self.generate(multiprocess=True, tensor_parallel_size=size), self.together)
+
+
+def run_all(folder, interpret):
+    checks = EngineChecks(folder, interpret)
+    todo = [
+        checks.logprobs_are_near_those_of_transformers,
+        checks.a_request_gets_the_same_bits_alone,
+        checks.chunks_and_block_size_change_no_bit,
+        checks.prefill_gives_the_bits_of_decode,
+        checks.graphs_change_no_bit,
+        checks.column_shards_on_one_device_change_no_bit,
+    ]
+    several = interpret or torch.cuda.device_count() > 1
+    for check in todo + [checks.ranks_in_processes_change_no_bit] * several:
+        yield check.__name__.replace("_", " "), error_of(check)
+    if not several:
+        print("  skip  ranks in processes: there is one GPU")
+
+
+def _save_model(folder, family, dtype, shape):
+    save_tiny(folder, family, dtype, **shape)
+    if shape:
+        # At this width the usual spread would make attention pick one key, and hide its sums.
+        model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
+        weights = {k: v if v.ndim == 1 else v / 8 for k, v in model.state_dict().items()}
+        model.save_pretrained(folder, state_dict={k: v.clone() for k, v in weights.items()})
+    return str(folder)
+
+
+def _assert_same(outputs, expected):
+    ours, theirs = (
+        [to_record(output) | {"request_id": ""} for output in side] for side in (outputs, expected)
+    )
+    wrong = np.flatnonzero([a != b for a, b in zip(ours, theirs, strict=True)])
+    assert not len(wrong), f"requests {wrong.tolist()} of {len(ours)} differ"

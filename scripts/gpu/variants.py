@@ -1,0 +1,180 @@
+"""Calls that reach every variant of the kernels: each tile, epilogue, head shape and mode.
+
+Each function yields (label, call). A label's calls differ only in the rows and in the number of
+ranks. Constants such as a model's width make further binaries, so this takes common models' shapes.
+"""
+
+from dataclasses import replace
+from functools import partial
+from types import SimpleNamespace
+from typing import get_args
+
+import numpy as np
+
+from samebit.kernels.interface import (
+    Attention,
+    Draws,
+    Norm,
+    Penalties,
+    PoolMode,
+    RowActivation,
+    Segments,
+)
+from samebit.kernels.triton.tiles import Plan
+
+VOCAB = 128_256
+LLAMA_HEADS = Attention(num_heads=32, num_kv_heads=8, head_dim=128, scale=128**-0.5)
+OTHER_HEADS = {
+    "9/3 heads of 64": Attention(9, 3, 64, 1.0),
+    "8/4 heads of 256, capped": Attention(8, 4, 256, 1.0, window=4096, soft_cap=50.0),
+    "6/2 heads of 12": Attention(6, 2, 12, 1.0),
+}
+# Output type (None: the model's), gated, bias, activation, accumulate.
+EPILOGUES = {
+    "plain": ("float32", False, False, "identity", False),
+    "gated silu": (None, True, False, "silu", False),
+    "residual": ("float32", False, False, "identity", True),
+    "bias": ("float32", False, True, "identity", False),
+    "bias, residual": ("float32", False, True, "identity", True),
+    "bias, rounded": (None, False, True, "identity", False),
+    "bias, gelu": (None, False, True, "gelu", False),
+    "bias, gelu_tanh": (None, False, True, "gelu_tanh", False),
+    "bias, relu": (None, False, True, "relu", False),
+    "bias, tanh": (None, False, True, "tanh", False),
+    "gated gelu_tanh, bias": (None, True, True, "gelu_tanh", False),
+}
+LLAMA_EPILOGUES = ("plain", "gated silu", "residual")
+
+
+def launch_sample(backend):
+    """The kernels of a Llama-3-8B step, for one row and for many."""
+    for rows in (1, 2048):
+        yield "linear, gated silu", partial(_linear, backend, "gated silu", rows, 14336)
+        yield "linear, residual", partial(_linear, backend, "residual", rows, 4096)
+    yield "32/8 heads of 128", partial(_attention, backend, LLAMA_HEADS)
+    yield "rms norm of 4096", partial(_norm, backend, "rms", 4096, backend.dtype)
+
+
+def launch_all(backend):
+    yield from _linears(backend)
+    for label, heads in {"32/8 heads of 128": LLAMA_HEADS, **OTHER_HEADS}.items():
+        yield label, partial(_attention, backend, heads)
+    yield "normed heads of 128", partial(_attention, backend, Attention(16, 8, 128, 1.0), True)
+    for head_dim in (32, 64):
+        yield f"encoder heads of {head_dim}", partial(_encoder_attention, backend, head_dim)
+    for kind, width in (("rms", 576), ("rms", 4096), ("rms", 16384), ("layer", 768)):
+        yield f"{kind} norm of {width}", partial(_norm, backend, kind, width, backend.dtype)
+    yield "copies", partial(_copies, backend)
+    if backend.dtype == "float32":  # the rest never sees the model's type
+        yield "sampling", partial(_sampling, backend)
+        yield "pooling", partial(_pooling, backend)
+
+
+def _linears(backend):
+    """Llama's epilogues in every tile. The others in the largest, where registers are scarcest."""
+    tiles = backend.tiles
+    depths = (4096, 768) if tiles.max_segments > 1 else (4096,)
+    for name in EPILOGUES:
+        label = f"linear, {name}"
+        for tile in tiles.tiles if name in LLAMA_EPILOGUES else tiles.tiles[:1]:
+            for depth in depths if name in LLAMA_EPILOGUES else depths[:1]:
+                yield label, partial(_linear, backend, name, 256, 4096, depth, Plan(tile, False))
+            if tiles.max_segments > 1:
+                yield label, partial(_linear, backend, name, 16, 4096, plan=Plan(tile, True))
+    for rows in (1, 256):
+        yield "linear, odd vocabulary", partial(_linear, backend, "plain", rows, 50257, 768)
+        yield "linear, odd shard", partial(_linear, backend, "residual", rows, 1365, first=1365)
+
+
+def _linear(backend, epilogue, rows, width, depth=4096, plan=None, first=0):
+    dtype, gated, has_bias, activation, accumulate = EPILOGUES[epilogue]
+    out = backend.zeros((rows, first + width), dtype or backend.dtype)[:, first:]
+    x, matrix = backend.zeros((rows, depth), backend.dtype), backend.matrix(width, depth, gated)
+    bias = backend.zeros((matrix.num_rows,), "float32") if has_bias else None
+    options = {"activation": activation, "accumulate": accumulate, "plan": plan}
+    backend.linear(out, x, matrix, bias=bias, **options)
+
+
+def _steps(backend):
+    """Decode and prefill, at sizes that Triton would tell apart if it were allowed to."""
+    batch = backend.batch(256, 2048)
+    for chunks, count in ((1, 1), (16, 1), (255, 1), (2, 1024)):
+        ones = np.ones(chunks, np.int32)
+        batch.set(ones, ones, ones * count)
+        yield batch
+
+
+def _attention(backend, all_heads, normed=False):
+    group, head_dim = all_heads.num_heads // all_heads.num_kv_heads, all_heads.head_dim
+    table = backend.zeros((256, 512), "int32")
+    norm = Norm("rms", backend.zeros((head_dim,), "float32"), None, 1e-6) if normed else None
+    options = {"rotary": backend.zeros((8192, head_dim), "float32"), "q_norm": norm, "k_norm": norm}
+    # One rank with every head, and the last of as many ranks as there are KV heads.
+    for heads in (all_heads, replace(all_heads, num_heads=group, num_kv_heads=1)):
+        width = heads.num_heads * head_dim
+        qkv = backend.zeros((2048, width + 2 * heads.num_kv_heads * head_dim), "float32")
+        out = backend.zeros((2048, all_heads.num_heads * head_dim), backend.dtype)[:, -width:]
+        (cache,) = backend.kv_caches(1, 64, 16, heads)
+        for batch in _steps(backend):
+            backend.store_kv(qkv, cache, table, batch, heads, **options)
+            backend.attention(out, qkv[:, :width], cache, table, batch, heads)
+
+
+def _encoder_attention(backend, head_dim):
+    for num_heads in (12, 1):
+        qkv = backend.zeros((2048, 3 * num_heads * head_dim), backend.dtype)
+        out = backend.zeros((2048, num_heads * head_dim), backend.dtype)
+        for batch in _steps(backend):
+            backend.encoder_attention(out, qkv, batch, Attention(num_heads, num_heads, head_dim, 1))
+
+
+def _norm(backend, kind, width, dtype):
+    weight = backend.zeros((width,), "float32")
+    norm = Norm(kind, weight, weight if kind == "layer" else None, 1e-5)
+    x, out = backend.zeros((2048, width + 1), "float32"), backend.zeros((2048, width), dtype)
+    for batch in _steps(backend):
+        backend.norm(out, x[:, :-1], norm, batch.rows)
+        backend.norm(out[:16], x[:, 1:], norm)
+
+
+def _copies(backend):
+    batch = next(_steps(backend))
+    ids, x = backend.zeros((16,), "int32"), backend.zeros((16, 4096), "float32")
+    rounded = backend.zeros((16, 4096), backend.dtype)
+    backend.lookup(ids, backend.zeros((4, 8193), "int32"), batch)
+    for accumulate in (False, True):
+        backend.embed(x, backend.matrix(VOCAB, 4096), ids, accumulate=accumulate)
+    backend.take_part(x[:, :2048], x, ids, 100)
+    backend.copy_rows(rounded, x)
+    backend.copy_rows(rounded, rounded, index=ids)
+    backend.copy_rows(ids[:, None], ids[:, None], index=ids)
+    group = SimpleNamespace(rank=0, size=2, capturable=True, all_gather=lambda out, part: None)
+    sharded = type(backend)(
+        backend.dtype, gpu_index=None, communicator=group, device=backend.device
+    )
+    sharded.all_gather(rounded, [(0, 2048), (2048, 4096)])
+
+
+def _sampling(backend):
+    logits, table = backend.zeros((17, VOCAB), "float32"), backend.zeros((4, 8193), "int32")
+    for count in (1, 16):
+        ints, floats = np.ones(count, np.int32), np.ones(count, np.float32)
+        ids, values = backend.zeros((count, count), "int32"), logits[:count, :count]
+        backend.scatter(table, ints, ints, ints)
+        backend.scatter(table, ints, ints, ids[:, 0])
+        backend.add_bias(logits, ints, ints, floats)
+        backend.penalize(logits, table, Penalties(ints, ints, ints, ints, floats, floats, floats))
+        backend.mask(logits, ints, np.ones((count, VOCAB // 32), np.int32))
+        seeds = ints.astype(np.uint64)
+        draws = Draws(ints, floats, ints, floats, floats, seeds, ints, ints, ints > 0)
+        backend.sample(ids[0], logits, draws)
+        options = {"num_given": count, "num_top": ints, "normalize": ints > 0}
+        backend.logprobs(ids, values, ids, logits, ints, **options)
+
+
+def _pooling(backend):
+    x, ints = backend.zeros((16, 768), "float32"), np.ones(1, np.int32)
+    for mode in get_args(PoolMode):
+        backend.pool(x, x, mode, Segments(ints, ints, ints, ints, ints))
+    for activation in get_args(RowActivation):
+        backend.activate_rows(x, activation)

@@ -1,0 +1,70 @@
+"""The kernels compile for Ampere and Hopper, and the tile tables do what they promise."""
+
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+pytest.importorskip("triton", reason="Triton runs on Linux only")
+
+from samebit.kernels.triton.backend import TritonBackend
+from samebit.kernels.triton.gpu import Gpu
+from samebit.kernels.triton.tiles import AMPERE, ENOUGH_PROGRAMS, HOPPER
+from scripts.gpu.compiling import Binary, find_faults
+
+SCRIPT = Path(__file__).parents[2] / "scripts" / "gpu_check.py"
+
+
+@pytest.mark.parametrize("which", ["sample", pytest.param("all", marks=pytest.mark.slow)])
+def test_kernels_compile_with_no_spills_and_one_mma_instruction(which):
+    command = [sys.executable, SCRIPT, "--compile-only", which]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout[-6000:] + done.stderr[-3000:]
+    for expected in ("sm_80", "m16n8k16", "sm_90", "m64n128k16", "_attend"):
+        assert expected in done.stdout
+
+
+GOOD = Binary("_matmul", "linear", 128, 0, 1024, frozenset({"mma.m16n8k16"}), 64, False)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (dict(spilled_bytes=8), "spills 8 bytes"),
+        (dict(shared_bytes=200_000), "shared memory"),
+        (dict(has_atomics=True), "atomics"),
+        (dict(mma=frozenset({"wgmma.m64n64k16"})), "one MMA instruction"),
+        (dict(depth=32), "one K tile"),
+        (dict(kernel="_attend"), "2 binaries"),
+    ],
+)
+def test_each_kind_of_fault_in_a_binary_is_reported(change, message):
+    other = replace(GOOD, **change)
+    launches = {("linear", other.kernel): {0, 1}}
+    device = SimpleNamespace(capability=80, binaries={0: GOOD, 1: other}, by_label=launches)
+    (fault,) = find_faults(device, "bfloat16")
+    assert message in fault
+
+
+@pytest.mark.parametrize("table", [AMPERE, HOPPER], ids=["ampere", "hopper"])
+def test_every_matmul_of_llama_3_8b_fills_the_gpu(table):
+    shapes = [(6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336), (128256, 4096)]
+    for rows in (1, 2, 16, 32, 64, 128, 256, 512, 513, 8192):
+        for columns, depth in shapes:
+            tile, split = table.plan(rows, columns, depth, Gpu.scratch_bytes, aligned=True)
+            programs = -(-rows // tile.rows) * -(-columns // tile.columns)
+            segments = table.segments(depth)[0] if split else 1
+            assert programs * segments >= ENOUGH_PROGRAMS, (rows, columns, depth)
+
+
+def test_the_interpreter_says_how_to_turn_it_on():
+    with pytest.raises(RuntimeError, match="TRITON_INTERPRET=1"):
+        TritonBackend("bfloat16", gpu_index=None)
+
+
+def test_a_gpu_that_is_not_there_is_named():
+    with pytest.raises(RuntimeError, match="there is no GPU 99"):
+        TritonBackend("bfloat16", gpu_index=99)
