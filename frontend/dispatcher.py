@@ -283,11 +283,6 @@ class Dispatcher:
                 "the engine was lost, and the model's files have changed since it started: the "
                 f"fingerprint was {self.fingerprint} and would now be {fingerprint}"
             )
-        if ready.kv_capacity < min(self._ready.kv_capacity, ready.model.max_model_len):
-            raise CoreLost(
-                f"the KV cache now holds {ready.kv_capacity:,} tokens, too few for requests that "
-                "were admitted before"
-            )
         self._is_ready = True
         self._starts.note_ready()
 

@@ -44,17 +44,17 @@ class Engine:
         )
         config = self.args.core_config(str(folder), commit, multiprocess=multiprocess)
         self._weights = WeightHistory(keeps_updates=multiprocess)
-        connect = partial(_connect, config, multiprocess, self._weights)
         with ExitStack() as on_failure:
-            connection = connect()
+            connection = _connect(config, multiprocess, self._weights)
             on_failure.callback(connection.close)
             ready = self._load(folder, connection)
+            reconnect = partial(_connect, _with_same_pool(config, ready), True, self._weights)
             grammars = self._preparer.grammars
             digest = None if self.codec is None else self.codec.digest
             self._dispatcher = Dispatcher(
                 connection,
                 ready,
-                reconnect=connect if multiprocess else None,
+                reconnect=reconnect if multiprocess else None,
                 weights=self._weights,
                 fingerprint_of=partial(_fingerprint, digest, self.eos_token_ids),
                 vocabulary=None if grammars is None else grammars.vocabulary,
@@ -178,6 +178,14 @@ class Engine:
 def _connect(config: CoreConfig, multiprocess: bool, weights: WeightHistory) -> Connection:
     config = replace(config, worker=replace(config.worker, weight_updates=weights.folders))
     return Connection(config, multiprocess=multiprocess, leftovers=[weights.scratch])
+
+
+def _with_same_pool(config: CoreConfig, ready: Ready) -> CoreConfig:
+    """Open requests were admitted against this pool, so a restart must not size another."""
+    if ready.model.is_encoder:
+        return config
+    num_blocks = ready.kv_capacity // config.worker.block_size
+    return replace(config, worker=replace(config.worker, num_blocks=num_blocks))
 
 
 def _wait_until_ready(connection: Connection) -> Ready:

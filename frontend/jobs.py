@@ -4,6 +4,7 @@ It has one sequence in the core for each choice. It can describe each of them to
 time, from where its stream stands, which is all that recovery needs.
 """
 
+import copy
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Collection
@@ -102,6 +103,7 @@ class GenerationJob(Job):
         self._made_choices: list[Choice] = []
         self._num_open = params.n
         self._changed: set[int] = set()
+        self._shown: tuple[list[int], SamplingParams] | None = None
         self._prompt_rows = None
         if outputs.reads_prompt_rows:
             self._prompt_rows = _PromptRows(prompt.token_ids, outputs, codec, self._widths)
@@ -169,17 +171,21 @@ class GenerationJob(Job):
         delta = self.params.output_kind is RequestOutputKind.DELTA
         indices = sorted(self._changed) if delta else range(self.num_choices)
         self._changed.clear()
+        if self._shown is None:
+            self._shown = self.prompt_token_ids, self.params
+            if not self.finished:  # the reader may edit these, and a restart still needs ours
+                self._shown = list(self.prompt_token_ids), copy.copy(self.params)
         assert self.params.seed is not None
         output = RequestOutput(
             request_id=self.request_id,
             prompt=self.prompt,
-            prompt_token_ids=self.prompt_token_ids,
+            prompt_token_ids=self._shown[0],
             outputs=[self._choices[index].take(delta=delta) for index in indices],
             finished=self.finished,
             num_cached_tokens=self._num_cached_tokens,
             seed=self.params.seed,
             fingerprint=self.fingerprint,
-            sampling_params=self.params,
+            sampling_params=self._shown[1],
             metrics=self._metrics,
         )
         if (rows := self._prompt_rows) is not None and rows.is_whole:

@@ -214,6 +214,16 @@ def test_a_call_beyond_the_waiting_limit_is_fed_in_as_room_appears(tiny, llm):
         )
 
 
+@pytest.mark.slow
+def test_a_hundred_thousand_prompts_are_one_call(tiny):
+    prompts = [[BOS, 3 + number % 100] for number in range(100_000)]
+    with start(tiny(), multiprocess=True) as llm:
+        outputs = generate(llm, prompts, greedy(1))
+        assert is_idle(llm.stats())
+    assert [output.prompt_token_ids for output in outputs] == prompts
+    assert all(o.outputs == outputs[number % 100].outputs for number, o in enumerate(outputs))
+
+
 def test_threads_share_an_engine(llm):
     prompts = [f"prompt {number}" for number in range(16)]
     with ThreadPoolExecutor(8) as pool:

@@ -11,6 +11,7 @@ import pytest
 
 import samebit
 from samebit import EngineDeadError, RequestError
+from samebit.frontend.model_files import find_folder
 from tests.checkpoints import SMOL
 from tests.engines import start
 from tests.frontend.support import greedy, one, wait_until
@@ -50,6 +51,18 @@ assert settings() == before
 print(llm.fingerprint, {"torch", "llguidance", "starlette", "uvloop"} & set(sys.modules))
 """
     assert run_script(script, SMOL, HF_HUB_OFFLINE="1") == f"{smol.fingerprint} set()"
+
+
+def test_offline_a_cache_serves_if_it_has_the_files_that_matter(tmp_path, monkeypatch):
+    snapshot, commit = find_folder(SMOL)
+    repository = snapshot.parent.parent
+    spare = shutil.ignore_patterns("blobs", "*.safetensors", "merges.txt", "vocab.json")
+    shutil.copytree(repository, tmp_path / repository.name, ignore=spare)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    folder, found = find_folder(SMOL, cache=str(tmp_path))
+    assert (folder.is_relative_to(tmp_path), found) == (True, commit)
+    with pytest.raises(ValueError, match="cannot be fetched"):
+        find_folder(SMOL, cache=str(tmp_path / "empty"))
 
 
 def test_a_folder_without_a_tokenizer_works_with_token_ids(tiny, tmp_path, llm):

@@ -22,7 +22,7 @@ from samebit.frontend import engine as engine_module
 from samebit.frontend import recovery
 from samebit.frontend.connection import Connection, CoreLost
 from tests.engines import bits, generate, start
-from tests.frontend.support import collect, is_idle, one, sampled, wait_until
+from tests.frontend.support import is_idle, one, sampled, wait_until
 
 POISON = 333
 NORM, HEAD = "model.norm.weight", "lm_head.weight"
@@ -128,11 +128,19 @@ def test_pooling_survives_a_crash(fragile, cores, llm):
     assert [o.outputs for o in encoded] == [o.outputs for o in llm.encode(*arguments)]
 
 
-def test_a_stream_repeats_and_drops_nothing(fragile, cores, llm):
+def test_a_stream_repeats_and_drops_nothing_whatever_its_reader_edits(fragile, cores, llm):
+    async def read_and_edit():
+        deltas = []
+        async for output in engine.generate("a", params):
+            output.prompt_token_ids.append(5)
+            output.sampling_params.max_tokens = 1
+            deltas += output.outputs
+        return deltas
+
     cores.lose_on_receive = lambda message: cores.all[-1].num_updates == 8
     params = sampled(30, output_kind=RequestOutputKind.DELTA)
     with fragile(face=AsyncLLM) as engine:
-        deltas = [o.outputs[0] for o in asyncio.run(collect(engine.generate("a", params)))]
+        deltas = asyncio.run(read_and_edit())
     [whole] = one(llm, "a", params).outputs
     assert len(cores.all) == 5
     assert "".join(delta.text for delta in deltas) == whole.text
@@ -175,6 +183,15 @@ def test_an_idle_core_is_replaced_and_counts_go_on(fragile, cores):
             cores.kill()
             wait_until(lambda: len(cores.all) > round_number)  # noqa: B023
         assert engine.stats().restarts == round_number
+
+
+def test_a_restart_keeps_the_pool_that_requests_were_admitted_against(fragile, cores, monkeypatch):
+    with fragile() as engine:
+        before = engine.stats().kv_blocks_total
+        monkeypatch.setattr("samebit.workers.sizing.available_memory", lambda: 2**16)
+        cores.kill()
+        one(engine, [5] * 1000, sampled(1))
+        assert (engine.stats().restarts, engine.stats().kv_blocks_total) == (1, before)
 
 
 def test_restarts_that_keep_failing_end_in_the_cause(fragile, cores):

@@ -103,6 +103,14 @@ def test_a_cut_pair_keeps_the_segment_ids_of_its_tokens(marco, first, second, li
     assert [ours.token_type_ids] == expected["token_type_ids"]
 
 
+def test_a_long_pair_is_cut_like_a_short_one(marco):
+    reader, oracle = marco
+    texts = "a query", "a long document " * 1000
+    ours = reader.read(PairPrompt(*texts), Tokenization(None, 32, "right"))
+    expected = oracle(*texts, truncation=True, max_length=32)
+    assert (ours.token_ids, ours.token_type_ids) == (expected.input_ids, expected.token_type_ids)
+
+
 def test_a_chat_is_written_as_transformers_writes_it():
     folder = find_folder(SMOL)[0]
     messages = [*HELLO, {"role": "assistant", "content": "Hi {{ 1 + 1 }}"}, *HELLO]
