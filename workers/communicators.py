@@ -3,10 +3,14 @@
 torch is imported only by what needs it, so ranks that are threads on a CPU do without.
 """
 
+import os
 import socket
 import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from datetime import timedelta
 from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -80,7 +84,8 @@ class GlooCommunicator:
         # Built by hand: init_process_group would listen wherever the host's name resolves.
         gloo = _distributed().ProcessGroupGloo
         options = gloo._Options()
-        options._devices = [gloo.create_device(hostname=address)]
+        with ThreadPoolExecutor(1, initializer=_calm_this_thread) as parent:
+            options._devices = [parent.submit(gloo.create_device, hostname=address).result()]
         options._threads = 1
         options._timeout = _TIMEOUT
         self._group = gloo(store, rank, size, options)
@@ -89,6 +94,18 @@ class GlooCommunicator:
         if part.shape[0]:
             rows = list(self._as_tensor(out).unbind())
             self._group.allgather([rows], [self._as_tensor(part)]).wait()
+
+
+def _calm_this_thread() -> None:
+    """Two settings for gloo's socket thread to inherit.
+
+    It spins while a sender holds a lock, so it must not take that sender's core when it wakes. And
+    when idle it wakes every 10 ms for nothing, which costs over half a percent of a core.
+    """
+    with suppress(OSError, AttributeError):  # Linux only
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    with suppress(OSError):
+        Path(f"/proc/{threading.get_native_id()}/timerslack_ns").write_text("100000000")
 
 
 class NcclCommunicator:
