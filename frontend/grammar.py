@@ -141,7 +141,9 @@ def _translate(kind: str, source: str, whitespace: str) -> str:
         return LLMatcher.grammar_from_regex(source)
     if kind == "choice":
         literals = (json.dumps(choice, ensure_ascii=False) for choice in json.loads(source))
-        return LLMatcher.grammar_from_lark("start: CHOICE\nCHOICE: " + " | ".join(literals))
+        # Lark's strings are JSON's, but for the one control character that JSON leaves bare.
+        options = " | ".join(literals).replace("\x7f", r"\u007f")
+        return LLMatcher.grammar_from_lark(f"start: CHOICE\nCHOICE: {options}")
     if kind == "grammar":
         return LLMatcher.grammar_from_lark(_to_lark(source))
     schema = json.loads(source)
@@ -149,8 +151,8 @@ def _translate(kind: str, source: str, whitespace: str) -> str:
         raise ValueError("a schema must be a JSON object")
     if "x-guidance" in schema:
         raise ValueError("x-guidance is not supported, as it can turn constraints off")
-    options = {"whitespace_pattern": whitespace} if whitespace else {"whitespace_flexible": False}
-    return json.dumps({"grammars": [{"json_schema": schema | {"x-guidance": options}}]})
+    spacing = {"whitespace_pattern": whitespace} if whitespace else {"whitespace_flexible": False}
+    return json.dumps({"grammars": [{"json_schema": schema | {"x-guidance": spacing}}]})
 
 
 def _to_lark(source: str) -> str:

@@ -65,6 +65,7 @@ WIDE = {"properties": {f"k{i}": {"type": "null"} for i in range(400)}}
         ({"regex": r"\d+/[a-c]"}, "12/b", "12/d"),
         ({"choice": ['a"b\\', "😀\n", "a.c"]}, "😀\n", "abc"),
         ({"choice": ['a"b\\', ""]}, 'a"b\\', 'a"b'),
+        ({"choice": ["\x00\x7f\x85\u2028"]}, "\x00\x7f\x85\u2028", "\x00"),
         ({"choice": ["a", ""]}, "", "b"),
         ({"grammar": 'start: "(" start ")" | "x"'}, "((x))", "((x)"),
         ({"grammar": 'root ::= "a" [0-9]+'}, "a12", "a"),
