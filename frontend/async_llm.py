@@ -87,9 +87,9 @@ class AsyncLLM(Engine):
         )
         return await self._prepare(call)
 
-    def check_room(self) -> None:
-        """Raises QueueFullError now if `submit` would, so that no prompt is prepared in vain."""
-        self._check_room(1)
+    def check_room(self, count: int = 1) -> None:
+        """Raises what `submit` would for `count` sequences, so that none is prepared in vain."""
+        self._check_room(count)
 
     def submit(self, jobs: Sequence[Job], *, wait: bool = False) -> Stream:
         """Start prepared jobs. Past the waiting limit they wait too, or raise QueueFullError."""
