@@ -306,7 +306,7 @@ class AttentionOps(Ops):
         elif dims <= 64:
             rows, tile, value_dims, stages = 64, 64, dims, 5
         elif dims == 128:
-            rows, tile, value_dims, stages = 64, 32, dims, 7
+            rows, tile, value_dims, stages = 64, 32, dims, 7 if self.device.capability >= 90 else 5
         else:
             rows, tile, value_dims, stages = 64, 32, 64, 3
         shape = {"ROWS": rows, "TILE": tile, "KEY_DIMS": dims, "VALUE_DIMS": value_dims}

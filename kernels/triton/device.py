@@ -69,13 +69,10 @@ class Interpreter:
             with self._lock, np.errstate(all="ignore"):
                 kernel[tuple(grid)](*args, **options)
 
-        self.enqueue(run)
-
-    def enqueue(self, work: Callable[[], None]) -> None:
         if self._captured is None:
-            work()
+            run()
         else:
-            self._captured.append(work)
+            self._captured.append(run)
 
     def upload(self, out: torch.Tensor, values: HostArray) -> None:
         as_array(out)[...] = values

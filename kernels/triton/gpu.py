@@ -4,6 +4,7 @@ Work goes to the calling thread's current stream on this GPU, where collectives 
 here waits for the GPU but a download's result, `spare_bytes` and `close`.
 """
 
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -20,6 +21,8 @@ HEADROOM_BYTES = 512 << 20
 
 class Gpu:
     scratch_bytes = 64 << 20
+    # Triton publishes a new binary before it has loaded it, and other threads must not use it yet.
+    _lock = threading.Lock()
 
     def __init__(self, index: int) -> None:
         if INTERPRETED:
@@ -43,7 +46,7 @@ class Gpu:
         self, kernel: Kernel, grid: Sequence[int], args: Sequence[Any], options: Mapping[str, Any]
     ) -> None:
         # Triton launches on the thread's current device, which belongs to the host program.
-        with torch.cuda.device(self._index):
+        with self._lock, torch.cuda.device(self._index):
             kernel[tuple(grid)](*args, **options)
 
     def upload(self, out: torch.Tensor, values: HostArray) -> None:

@@ -122,4 +122,6 @@ class LogprobOps(Ops):
         self._launch(_sum_parts, by_part, *common, num_warps=4)
         outputs = (ids, values, ranks, ids.stride(0), values.stride(0), ranks.stride(0))
         grid = (len(rows) * (num_given + 1),)
-        self._launch(_score, grid, *outputs, num_given, *common, by_part[1], num_warps=16)
+        # Without a stated limit, ptxas spills a register to fit one more program on an SM.
+        options = {"num_warps": 16, "maxnreg": 64}
+        self._launch(_score, grid, *outputs, num_given, *common, by_part[1], **options)

@@ -147,7 +147,7 @@ def _shortlist(
 
 @inline
 def _measure(
-    source: tuple[tl.tensor, ...], use_list: tl.tensor, pivot: tl.tensor, WEIGH: tl.constexpr
+    source: tl.tuple, use_list: tl.tensor, pivot: tl.tensor, WEIGH: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
     """The count or weight of the keys from `pivot` up, the least of those, and the next below."""
     shortlist, num_listed, draw, logits, vocab, stride, best = source
@@ -168,7 +168,7 @@ def _measure(
 
 @inline
 def _bisect(
-    source: tuple[tl.tensor, ...],
+    source: tl.tuple,
     use_list: tl.tensor,
     low: tl.tensor,
     high: tl.tensor,

@@ -3,11 +3,13 @@
 import os
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property, partial
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 
 from samebit import LLM, SamplingParams
 from samebit.frontend.records import to_record
@@ -138,11 +140,11 @@ def run_all(folder, interpret):
 
 def _save_model(folder, family, dtype, shape):
     save_tiny(folder, family, dtype, **shape)
-    if shape:
-        # At this width the usual spread would make attention pick one key, and hide its sums.
-        model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
-        weights = {k: v if v.ndim == 1 else v / 8 for k, v in model.state_dict().items()}
-        model.save_pretrained(folder, state_dict={k: v.clone() for k, v in weights.items()})
+    # Weights shrink as the model widens, or attention would pick one key and hide its sums.
+    scale = (72 / shape.get("hidden_size", 72)) ** 0.5
+    path = Path(folder, "model.safetensors")
+    weights = {k: v * (scale if v.ndim > 1 else 1) for k, v in load_file(path).items()}
+    save_file(weights, path, metadata={"format": "pt"})
     return str(folder)
 
 

@@ -27,6 +27,15 @@ LLAMA_3_8B = dict(
     num_key_value_heads=8,
     max_position_embeddings=8192,
 )
+TINY = LLAMA_3_8B | dict(
+    vocab_size=500,
+    hidden_size=64,
+    intermediate_size=128,
+    num_hidden_layers=1,
+    num_attention_heads=4,
+    num_key_value_heads=1,
+    max_position_embeddings=64,
+)
 BANDWIDTH_TARGET, BASELINE_TARGET = 0.7, 0.9
 
 
@@ -51,15 +60,16 @@ REHEARSAL = (Workload(1, 4, 4), Workload(3, 4, 4), Workload(2, 16, 0))
 
 
 def measure(folder, interpret):
-    save_tiny(folder)  # for its tokenizer, and for its shape in a rehearsal
-    if interpret:
-        config = transformers.AutoConfig.from_pretrained(folder)
-    else:
-        config = transformers.LlamaConfig(architectures=["LlamaForCausalLM"], **LLAMA_3_8B)
+    config = transformers.LlamaConfig(
+        architectures=["LlamaForCausalLM"], **(TINY if interpret else LLAMA_3_8B)
+    )
+    torch.cuda.empty_cache()
+    if not interpret:
         # A layer takes 0.7 GiB with its share of the cache. Smaller cards get fewer layers.
         free_gib = torch.cuda.mem_get_info()[0] / 2**30
         config.num_hidden_layers = min(32, max(1, int((0.85 * free_gib - 5) / 0.72)))
-        config.save_pretrained(folder)
+    save_tiny(folder)  # for its tokenizer
+    config.save_pretrained(folder)
     workloads, place = (REHEARSAL, "cpu") if interpret else (WORKLOADS, "cuda")
     args = dict(load_format="dummy", dtype="bfloat16", enable_prefix_caching=False)
     with LLM(str(folder), device="interpreter" if interpret else "cuda", **args) as llm:
