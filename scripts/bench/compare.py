@@ -48,12 +48,15 @@ class Comparison:
             peers.model_for("llama.cpp", peers.large_model())
 
     def run(self):
-        self.save(model=self.args.model, rounds=self.args.rounds, scale=self.args.scale)
+        for key in ("model", "threads", "rounds", "scale"):
+            if self.results.setdefault(key, getattr(self.args, key)) != getattr(self.args, key):
+                sys.exit(f"{self.path} was measured with --{key} {self.results[key]}")
         if "speed" in self.args.parts or "machine" not in self.results:
             self.save(machine=machine.measure(self.args.threads), work=work_of(self.folder))
         if "speed" in self.args.parts:
             with self.running(self.names, self.folder) as engines:
-                self.save(engines={engine.name: engine.describe() for engine in engines})
+                facts = {engine.name: engine.describe() for engine in engines}
+                self.save(engines=self.results.get("engines", {}) | facts)
                 self.race_all(engines)
         if "start" in self.args.parts:
             self.time_starts()
@@ -217,10 +220,16 @@ def parse_arguments():
     add("--model", default=SMOL, help="a bfloat16 Llama: a hub name or a folder")
     add("--peers", nargs="*", choices=DEFAULT_PEERS, default=DEFAULT_PEERS)
     add("--vllm-python", metavar="PYTHON", help="also measure the vLLM that this Python has")
-    add("--parts", nargs="*", choices=PARTS, default=PARTS, help="none: only print the report")
+    add(
+        "--parts",
+        nargs="*",
+        choices=PARTS,
+        default=PARTS,
+        help="with --update and none, only the report is made",
+    )
     add("--workloads", nargs="+", choices=list(WORKLOADS), default=list(WORKLOADS))
     add("--rounds", type=int, default=3)
-    add("--large-rounds", type=int, default=1, help="on the 1B shape, at 3 minutes each on 2 cores")
+    add("--large-rounds", type=int, default=1, help="on the 1B shape, at 2 minutes each on 2 cores")
     add("--all-rounds", action="store_true", help="even for a peer at under half the best's rate")
     add("--threads", type=int, default=machine.count_cores())
     add("--scale", type=float, default=1.0, help="shrink the token counts, to try the script")

@@ -24,7 +24,7 @@ class Target:
 
 
 def table(header, rows):
-    lines = [header, ["---"] * len(header), *rows]
+    lines = [header, ["---"] * len(header), *rows] if rows else []
     return "".join(f"| {' | '.join(map(str, line))} |\n" for line in lines)
 
 
