@@ -135,10 +135,11 @@ def _source_text(kind: str, value: Any) -> str:
 
 
 def _translate(kind: str, source: str, whitespace: str) -> str:
-    from llguidance import LLMatcher
+    from llguidance import LLMatcher, regex_to_lark
 
     if kind == "regex":
-        return LLMatcher.grammar_from_regex(source)
+        # Whoever writes \d means 0 to 9, and a sampled model would find every script's digits.
+        return LLMatcher.grammar_from_lark(f"start: /{regex_to_lark(source, 'd')}/")
     if kind == "choice":
         literals = (json.dumps(choice, ensure_ascii=False) for choice in json.loads(source))
         # Lark's strings are JSON's, but for the one control character that JSON leaves bare.

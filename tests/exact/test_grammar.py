@@ -66,6 +66,8 @@ WIDE = {"properties": {f"k{i}": {"type": "null"} for i in range(400)}}
         ({"choice": ['a"b\\', "😀\n", "a.c"]}, "😀\n", "abc"),
         ({"choice": ['a"b\\', ""]}, 'a"b\\', 'a"b'),
         ({"choice": ["\x00\x7f\x85\u2028"]}, "\x00\x7f\x85\u2028", "\x00"),
+        ({"regex": r"\d[\d.]"}, "1.", "1٣"),
+        ({"regex": "a/\n\\\\d"}, "a/\n\\d", "a/\n\\1"),
         ({"choice": ["a", ""]}, "", "b"),
         ({"grammar": 'start: "(" start ")" | "x"'}, "((x))", "((x)"),
         ({"grammar": 'root ::= "a" [0-9]+'}, "a12", "a"),
