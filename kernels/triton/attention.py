@@ -79,6 +79,51 @@ def _output(values: tl.tensor, weight: tl.tensor, DTYPE: tl.constexpr) -> tl.ten
     return narrow(values * (1.0 / weight) + 0.0, DTYPE)
 
 
+@inline
+def _attend_segment(
+    segment: tl.tensor,
+    queries: tl.tensor,
+    context: tl.tuple,
+    scale: tl.tensor,
+    soft_cap: tl.tensor,
+    block_table: tl.tensor,
+    BLOCK_SIZE: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    TILE: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
+    """Each row's best score in base 2, total weight, and weighted sum of values."""
+    keys, stride, to_values, value_dims, begin, end, last_seen, window = context
+    ROWS: tl.constexpr = queries.shape[0]
+    key_dims = tl.arange(0, queries.shape[1])[None, :]
+    best = tl.full((ROWS,), NO_SCORE, tl.float32)
+    weight = tl.full((ROWS,), 0.0, tl.float32)
+    mixed = tl.full((ROWS, value_dims.shape[1]), 0.0, tl.float32)
+    segment_begin = tl.maximum(segment * SEGMENT, begin // TILE * TILE)
+    for tile_start in range(segment_begin, tl.minimum((segment + 1) * SEGMENT, end), TILE):
+        positions = tile_start + tl.arange(0, TILE)
+        seen = (positions >= begin) & (positions < end)
+        if block_table is None:
+            at = positions.to(tl.int64) * stride
+        else:
+            at = cache_offsets(block_table, positions, seen, stride, BLOCK_SIZE, HEAD_DIM)
+        tokens, seen = keys + at[:, None], seen[:, None]
+        k = tl.load(tokens + key_dims, mask=seen & (key_dims < HEAD_DIM), other=0.0)
+        v = tl.load(tokens + value_dims + to_values, mask=seen & (value_dims < HEAD_DIM), other=0.0)
+        scores = dot(queries, tl.trans(k), tl.full((ROWS, TILE), 0.0, tl.float32))
+        if soft_cap is None:
+            scores *= scale * LOG2_E
+        else:
+            scores = tanh(scores * (scale / soft_cap)) * (soft_cap * LOG2_E)
+        # As an unsigned number, a later position's age is beyond any window.
+        ages = (last_seen - tile_start)[:, None] - tl.arange(0, TILE)[None, :]
+        scores = tl.where(ages.to(tl.uint32) < window.to(tl.uint32), scores, -INFINITY)
+        new_best = tl.maximum(best, tl.max(scores, 1))
+        decay, weights = tl.exp2(best - new_best), tl.exp2(scores - new_best[:, None])
+        best, weight = new_best, weight * decay + tl.sum(weights, 1)
+        mixed = dot(narrow(weights, v.dtype), v, mixed * decay[:, None])
+    return best, weight, mixed
+
+
 def _attend(
     out: tl.tensor,
     q: tl.tensor,
@@ -129,16 +174,19 @@ def _attend(
 
     # Some row of this program sees each position from `begin` to `end`, and none sees any other.
     if block_table is None:
-        to_values = num_kv_heads * HEAD_DIM
+        keys += first_row.to(tl.int64) * q_stride + kv_head * HEAD_DIM
+        stride, to_values = q_stride, num_kv_heads * HEAD_DIM
         begin, end = 0, num_tokens
         last_seen = tl.full((ROWS,), 0, tl.int32) + num_tokens - 1
     else:
-        to_values = BLOCK_SIZE * HEAD_DIM
+        keys += kv_head * (2 * BLOCK_SIZE * HEAD_DIM)
+        stride, to_values = num_kv_heads * (2 * BLOCK_SIZE * HEAD_DIM), BLOCK_SIZE * HEAD_DIM
         start = tl.load(row_positions + first_row)
         begin = tl.maximum(start + first_pair // GROUP - window + 1, 0)
         end = start + tl.minimum((first_pair + ROWS - 1) // GROUP + 1, num_tokens)
         last_seen = start + pairs // GROUP
         block_table += tl.load(slots + first_row).to(tl.int64) * table_stride
+    context = (keys, stride, to_values, value_dims, begin, end, last_seen, window)
 
     shared = _shared_segments(header, num_pieces)
     first_piece = tl.maximum(begin // SEGMENT - shared, 0) + tl.program_id(2)
@@ -150,36 +198,9 @@ def _attend(
         total_weight = tl.full((ROWS,), 0.0, tl.float32)
         total = tl.full((ROWS, VALUE_DIMS), 0.0, tl.float32)
         for segment in range(first_segment, last_segment + 1):
-            best = tl.full((ROWS,), NO_SCORE, tl.float32)
-            weight = tl.full((ROWS,), 0.0, tl.float32)
-            mixed = tl.full((ROWS, VALUE_DIMS), 0.0, tl.float32)
-            segment_begin = tl.maximum(segment * SEGMENT, begin // TILE * TILE)
-            for tile_start in range(segment_begin, tl.minimum((segment + 1) * SEGMENT, end), TILE):
-                positions = tile_start + tl.arange(0, TILE)
-                seen = (positions >= begin) & (positions < end)
-                if block_table is None:
-                    at = (first_row + positions).to(tl.int64) * q_stride + kv_head * HEAD_DIM
-                else:
-                    at = cache_offsets(
-                        block_table, positions, seen, kv_head, num_kv_heads, BLOCK_SIZE, HEAD_DIM
-                    )
-                tokens, seen = keys + at[:, None], seen[:, None]
-                k = tl.load(tokens + key_dims, mask=seen & (key_dims < HEAD_DIM), other=0.0)
-                v_places = tokens + value_dims + to_values
-                v = tl.load(v_places, mask=seen & (value_dims < HEAD_DIM), other=0.0)
-                scores = dot(queries, tl.trans(k), tl.full((ROWS, TILE), 0.0, tl.float32))
-                if soft_cap is None:
-                    scores *= scale * LOG2_E
-                else:
-                    scores = tanh(scores * (scale / soft_cap)) * (soft_cap * LOG2_E)
-                ages = ((last_seen - tile_start)[:, None] - tl.arange(0, TILE)[None, :]).to(
-                    tl.uint32
-                )
-                scores = tl.where(ages < window.to(tl.uint32), scores, -INFINITY)
-                new_best = tl.maximum(best, tl.max(scores, 1))
-                decay, weights = tl.exp2(best - new_best), tl.exp2(scores - new_best[:, None])
-                best, weight = new_best, weight * decay + tl.sum(weights, 1)
-                mixed = dot(narrow(weights, DTYPE), v, mixed * decay[:, None])
+            best, weight, mixed = _attend_segment(
+                segment, queries, context, scale, soft_cap, block_table, BLOCK_SIZE, HEAD_DIM, TILE
+            )
             total_max, left, right = _fold_scales(total_max, best)
             total_weight = total_weight * left + weight * right
             total = total * left[:, None] + mixed * right[:, None]
@@ -306,7 +327,7 @@ class AttentionOps(Ops):
         elif dims <= 64:
             rows, tile, value_dims, stages = 64, 64, dims, 5
         elif dims == 128:
-            rows, tile, value_dims, stages = 64, 32, dims, 7 if self.device.capability >= 90 else 5
+            rows, tile, value_dims, stages = 64, 32, dims, 7
         else:
             rows, tile, value_dims, stages = 64, 32, 64, 3
         shape = {"ROWS": rows, "TILE": tile, "KEY_DIMS": dims, "VALUE_DIMS": value_dims}

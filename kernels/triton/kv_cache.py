@@ -23,14 +23,14 @@ def cache_offsets(
     table_rows: tl.tensor,
     positions: tl.tensor,
     live: tl.tensor,
-    kv_heads: tl.tensor,
-    num_kv_heads: tl.tensor,
+    block_stride: tl.tensor,
     BLOCK_SIZE: tl.constexpr,
     HEAD_DIM: tl.constexpr,
 ) -> tl.tensor:
-    """Where a key starts in [blocks, kv_heads, 2, block_size, head_dim]: keys, then values."""
-    blocks = tl.load(table_rows + positions // BLOCK_SIZE, mask=live, other=0).to(tl.int64)
-    return ((blocks * num_kv_heads + kv_heads) * 2 * BLOCK_SIZE + positions % BLOCK_SIZE) * HEAD_DIM
+    """Of head 0's keys in [blocks, kv_heads, 2, block_size, head_dim]: keys, then values."""
+    positions = positions.to(tl.uint32)  # divides in one instruction
+    blocks = tl.load(table_rows + positions // BLOCK_SIZE, mask=live, other=0)
+    return blocks.to(tl.int64) * block_stride + (positions % BLOCK_SIZE * HEAD_DIM).to(tl.int64)
 
 
 @inline
@@ -122,9 +122,11 @@ def _store_kv(
         finite = (tl.abs(v_low) < INFINITY) & (tl.abs(v_high) < INFINITY)
         finite = (tl.min(finite.to(tl.int32), 1) == 1)[:, None]
         table_rows = block_table + tl.load(slots + rows, mask=live).to(tl.int64) * table_stride
-        at = cache_offsets(table_rows, positions, live, heads, num_kv_heads, BLOCK_SIZE, 2 * HALF)
-        keys = cache + at[:, None] + dims
-        values = keys + BLOCK_SIZE * 2 * HALF
+        HEAD_SIZE: tl.constexpr = 2 * BLOCK_SIZE * 2 * HALF
+        stride = num_kv_heads * HEAD_SIZE
+        at = cache_offsets(table_rows, positions, live, stride, BLOCK_SIZE, 2 * HALF)
+        keys = cache + (at + heads * HEAD_SIZE)[:, None] + dims
+        values = keys + HEAD_SIZE // 2
         tl.store(keys, narrow(tl.where(finite, low, float("nan")), DTYPE), mask=mask)
         tl.store(keys + HALF, narrow(high, DTYPE), mask=mask)
         tl.store(values, narrow(tl.where(finite, v_low, 0.0), DTYPE), mask=mask)
