@@ -47,6 +47,32 @@ class Constraint:
         return mask[: self._mask_bytes].ljust(self._mask_bytes, b"\0")
 
 
+class _TextTokenizer:
+    """Never turns text into a special token.
+
+    llguidance tokenizes the text that a grammar forces. Left alone, it would force the token
+    `<think>`, or even an EOS, where the grammar wants those characters, and then reject it.
+    """
+
+    bos_token_id = None
+
+    def __init__(self, tokenizer: "LLTokenizer") -> None:
+        self._tokenizer = tokenizer
+        self.eos_token_id = tokenizer.eos_token
+        ids = range(tokenizer.vocab_size)
+        self.tokens = [tokenizer.decode_bytes([token]) for token in ids]
+        self.special_token_ids = list(filter(tokenizer.is_special_token, ids))
+
+    def __call__(self, text: bytes) -> list[int]:
+        tokenizer, tokens = self._tokenizer, []
+        for token in tokenizer.tokenize_bytes(text):
+            if tokenizer.is_special_token(token):
+                tokens += tokenizer.greedy_tokenize(tokenizer.decode_str([token]))
+            else:
+                tokens.append(token)
+        return tokens
+
+
 class ConstraintCompiler:
     """Builds constraints on other threads, where llguidance works without the GIL."""
 
@@ -64,10 +90,11 @@ class ConstraintCompiler:
         self._threads.shutdown(cancel_futures=True)
 
     def _load_tokenizer(self, tokenizer_json: str) -> "LLTokenizer":
-        from llguidance import LLTokenizer
+        from llguidance import LLTokenizer, TokenizerWrapper
 
         # Tokens past the tokenizer's own, which pad many models' vocabularies, stay masked.
-        return LLTokenizer(tokenizer_json, eos_token=self._eos_token_ids)
+        loaded = LLTokenizer(tokenizer_json, eos_token=self._eos_token_ids, slices=[])
+        return LLTokenizer(TokenizerWrapper(_TextTokenizer(loaded)), eos_token=self._eos_token_ids)
 
     def _build_matcher(self, grammar: str) -> "LLMatcher":
         from llguidance import LLMatcher
