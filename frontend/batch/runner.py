@@ -26,9 +26,9 @@ from samebit.frontend.server.generation import Generation
 from samebit.frontend.server.routes import POST_ROUTES, Answer
 from samebit.frontend.server.service import Service, Stamp
 
-# Lines in flight: enough to keep the largest step full, and few enough to bound memory.
-_MAX_OPEN_LINES = 1024
+# The work in flight: 1,024 sequences keep the largest step full, and bound the memory.
 _MAX_OPEN_BYTES = 64 << 20
+_SEQUENCE_BYTES = 64 << 10
 
 
 @dataclass
@@ -142,18 +142,28 @@ async def _run_missing(
     with ProgressBar(total=len(source), initial=done, unit="line", mininterval=pause) as bar:
         try:
             for entry in source.missing():
-                while len(sizes) >= _MAX_OPEN_LINES or open_bytes > _MAX_OPEN_BYTES:
+                while open_bytes >= _MAX_OPEN_BYTES:
                     open_bytes -= await reap()
                 task = asyncio.create_task(run_line(entry))
                 task.add_done_callback(finished.put_nowait)
-                sizes[task] = len(entry.body)
-                open_bytes += len(entry.body)
+                sizes[task] = _weigh(entry)
+                open_bytes += sizes[task]
             while sizes:
                 await reap()
         finally:
             for task in sizes:
                 task.cancel()
             await asyncio.gather(*sizes, return_exceptions=True)
+
+
+def _weigh(entry: Entry) -> int:
+    """A guess at a line's memory while it runs, made before the line is checked."""
+    fields = msgspec.json.decode(entry.body or b"{}")
+    lists = [fields.get(name) for name in ("prompt", "input", "documents", "text_2")]
+    prompts = [p for given in lists if isinstance(given, list) for p in given if type(p) is not int]
+    n = fields.get("n")
+    num_sequences = max(1, len(prompts)) * (max(1, n) if isinstance(n, int) else 1)
+    return len(entry.body) + num_sequences * _SEQUENCE_BYTES
 
 
 async def answer_entry(service: Service, entry: Entry, stamp: Stamp) -> Answer:

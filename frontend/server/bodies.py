@@ -42,7 +42,9 @@ def parse_request(fields: dict[str, Any], request_type: type[R]) -> R:
         if value is None:
             continue
         if name in request_type.__struct_fields__:
-            known[name] = value
+            # A table's column of integers turns to floats as soon as one cell is empty.
+            is_whole = isinstance(value, float) and value.is_integer() and abs(value) < 2**53
+            known[name] = int(value) if is_whole else value
         elif name not in HARMLESS_FIELDS and value not in NEUTRAL_VALUES.get(name, ()):
             raise _unsupported(name)
     try:

@@ -12,6 +12,7 @@ from samebit.frontend.server.requests import CompletionRequest
 from samebit.frontend.server.service import Service, Stamp
 
 _DEFAULT_MAX_TOKENS = 16
+_ENTRY_BYTES = 64  # about what a token and its logprob take in JSON
 
 
 class TextCompletion(Generation[CompletionRequest, CompletionChoice]):
@@ -40,8 +41,18 @@ class TextCompletion(Generation[CompletionRequest, CompletionChoice]):
                 prompt_logprobs=prompt_logprobs,
                 structured_outputs=constraint,
             )
-        service.check_size(self.jobs, "prompt")
+        service.check_size(self.jobs, "prompt", self._count_repeated_bytes())
         return self
+
+    def _count_repeated_bytes(self) -> int:
+        """The engine holds a prompt's tokens and logprobs once, and each choice repeats them."""
+        request, params = self.request, self._params(0)
+        entries = int(request.echo or request.return_token_ids)
+        if (best := params.prompt_logprobs) is not None:
+            best = self._service.engine.model_info.vocab_size if best == -1 else best
+            entries = 1 + best + len(params.logprob_token_ids or ())
+        num_tokens = sum(len(job.prompt_token_ids) for job in self.jobs)
+        return (params.n - 1) * num_tokens * entries * _ENTRY_BYTES
 
     def _reply(
         self, choices: list[CompletionChoice], fingerprint: str, usage: Usage | None
@@ -56,7 +67,7 @@ class TextCompletion(Generation[CompletionRequest, CompletionChoice]):
             choice.seed = self._seed(prompt_index)
         echo = None
         if index not in self._offsets:
-            self._add_prompt_fields(choice, prompt_index)
+            self._add_prompt_fields(choice, prompt_index, arrays=news.index == 0)
             if self.request.echo:
                 echo = self._prompt_text(prompt_index)
                 choice.text = echo + news.text

@@ -58,7 +58,7 @@ class Generation(ABC, Generic[RequestT, ChoiceT]):
         )
         self._firsts: dict[int, RequestOutput] = {}  # by prompt: the output with its prompt fields
         self._last_token_times: dict[int, float | None] = {}
-        self._num_tokens = 0
+        self._num_prompt_tokens = self._num_cached_tokens = self._num_tokens = 0
 
     @abstractmethod
     def _choice(self, prompt_index: int, news: CompletionOutput) -> ChoiceT: ...
@@ -115,7 +115,10 @@ class Generation(ABC, Generic[RequestT, ChoiceT]):
         return chunks + [self._reply([choice], output.fingerprint, so_far) for choice in choices]
 
     def _choices(self, index: int, output: RequestOutput) -> list[ChoiceT]:
-        self._firsts.setdefault(index, output)
+        if index not in self._firsts:
+            self._firsts[index] = output
+            self._num_prompt_tokens += len(output.prompt_token_ids)
+            self._num_cached_tokens += output.num_cached_tokens
         choices = []
         for news in output.outputs:
             self._num_tokens += len(news.token_ids)
@@ -130,15 +133,17 @@ class Generation(ABC, Generic[RequestT, ChoiceT]):
             choices.append(choice)
         return choices
 
-    def _add_prompt_fields(self, target: CompletionChoice | ChatCompletion, index: int) -> None:
+    def _add_prompt_fields(
+        self, target: CompletionChoice | ChatCompletion, index: int, *, arrays: bool = True
+    ) -> None:
         first = self._firsts[index]
         if self.request.return_token_ids:
             target.prompt_token_ids = self.jobs[index].prompt_token_ids
         if self.request.prompt_logprobs is not None and first.prompt_logprobs:
             target.prompt_logprobs = by_token_id(first.prompt_logprobs)
-        if first.prompt_logits is not None:
+        if arrays and first.prompt_logits is not None:
             target.prompt_logits = encode_array(first.prompt_logits)
-        if first.prompt_hidden_states is not None:
+        if arrays and first.prompt_hidden_states is not None:
             target.prompt_hidden_states = encode_array(first.prompt_hidden_states)
 
     def _observe(self, index: int, output: RequestOutput) -> None:
@@ -153,9 +158,7 @@ class Generation(ABC, Generic[RequestT, ChoiceT]):
         return self._params(index).seed or 0
 
     def _usage(self) -> Usage:
-        prompt_tokens = sum(len(job.prompt_token_ids) for job in self.jobs)
-        cached_tokens = sum(first.num_cached_tokens for first in self._firsts.values())
-        return usage(prompt_tokens, self._num_tokens, cached_tokens)
+        return usage(self._num_prompt_tokens, self._num_tokens, self._num_cached_tokens)
 
     async def _prepare(self, prompts: list[Prompt], default_length: int | None, **own: Any) -> None:
         """`own` holds the sampling parameters that the route derives for itself."""
@@ -166,7 +169,7 @@ class Generation(ABC, Generic[RequestT, ChoiceT]):
         fields: dict[str, Any] = {"max_tokens": default_length, **engine.sampling_defaults, **given}
         params = SamplingParams(**fields, output_kind=kind)
         seed_of = self._stamp.seed_of_prompt if request.seed is None else None
-        self._service.check_room()
+        self._service.check_room(len(prompts) * min(params.n, engine.args.limits.max_n))
         self.jobs = await engine.prepare(
             prompts,
             [replace(params, seed=seed_of(i)) for i in range(len(prompts))] if seed_of else params,

@@ -60,10 +60,10 @@ class Service:
                 code="model_not_found",
             )
 
-    def check_room(self) -> None:
+    def check_room(self, num_sequences: int = 1) -> None:
         """So that an overloaded server refuses a request before it tokenizes it."""
         if not self.wait:
-            self.engine.check_room()
+            self.engine.check_room(num_sequences)
 
     def check_count(self, num_prompts: int, name: str) -> None:
         limit = self.engine.args.limits.max_prompts_per_request
@@ -74,9 +74,10 @@ class Service:
                 param=name,
             )
 
-    def check_size(self, jobs: Sequence[Job], name: str) -> None:
+    def check_size(self, jobs: Sequence[Job], name: str, more_bytes: int = 0) -> None:
         """The engine limits each prompt's arrays, but one reply holds those of all."""
-        total, limit = sum(job.max_bytes for job in jobs), self.engine.args.limits.max_array_bytes
+        total = sum(job.max_bytes for job in jobs) + more_bytes
+        limit = self.engine.args.limits.max_array_bytes
         if total > limit:
             raise ApiError(
                 f"the results for {name} could take {total:,} bytes in all but the limit is "

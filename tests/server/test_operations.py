@@ -113,6 +113,11 @@ def test_limits_refuse_with_the_flag_that_raises_them(guarded):
     assert len(guarded.post(PATH, prompt=["a"] * 3, metadata=[[[[[[[]]]]]]])["choices"]) == 3
 
 
+def test_a_prompts_logprobs_count_once_for_each_choice_that_repeats_them(server):
+    body = dict(prompt="x" * 1000, n=100, echo=True, logprobs=300, max_tokens=0)
+    assert "--max-array-bytes" in refusal(server.http.post(PATH, json=body))["message"]
+
+
 def test_a_full_queue_answers_429_until_there_is_room(guarded):
     with guarded.send_unread(PATH, **ENDLESS, n=6):
         wait_until(lambda: guarded.metric("num_requests_waiting") == 2)

@@ -130,6 +130,7 @@ def test_harmless_neutral_and_null_fields_change_nothing(server, path):
     extras = dict(user="u", metadata={"a": "b"}, store=False, best_of=1, suffix=None, top_k=2**31)
     extras |= dict(use_beam_search=False, audio=None, stop=None, logit_bias={}, tools=None, n=None)
     extras |= dict(response_format={"type": "text"}, stream=None, logprobs=None, echo=False)
+    assert server.post(path, **dict(body, max_tokens=8.0))["usage"]["completion_tokens"] == 8
     assert server.post(path, **body, **extras)["choices"] == server.post(path, **body)["choices"]
 
 
