@@ -346,10 +346,9 @@ def _row_numbers(out: HostArray, rows: Rows | None) -> range:
 def _normalized(x: HostArray, norm: Norm) -> HostArray:
     if norm.kind == "layer":
         x = x - x.mean(axis=-1, keepdims=True)
-    x = x / np.sqrt(np.square(x).mean(axis=-1, keepdims=True) + norm.eps) * np.asarray(norm.weight)
-    if norm.bias is not None:
-        x = x + np.asarray(norm.bias)
-    return x
+    size = np.sqrt(np.square(x).mean(axis=-1, keepdims=True) + norm.eps)
+    bias = 0 if norm.bias is None else np.asarray(norm.bias)
+    return np.asarray(x / size * np.asarray(norm.weight) + bias)
 
 
 def _sigmoid(x: HostArray) -> HostArray:
