@@ -4,6 +4,7 @@ import copy
 from dataclasses import replace
 
 import numpy as np
+import torch
 
 from samebit.kernels.interface import Attention, Draws
 from samebit.kernels.reference import ReferenceBackend
@@ -85,6 +86,35 @@ def splitting_attention_changes_no_bit_whatever_the_scratch_holds(backend, size)
         assert_same_bits(
             run(with_scratch(backend, two_pieces), heads, split=True), whole, "cramped"
         )
+
+
+def a_program_finds_its_chunk_among_hundreds(backend, size):
+    """A sequence of one token attends to nothing else, so it gets its own value back."""
+    device, count = Device(backend), 260
+    qkv, out = (
+        device.put(normal(0, count, 48), device.dtype),
+        device.filled((count, 16), device.dtype),
+    )
+    batch = device.batch([(slot, 0, 1) for slot in range(count)])
+    backend.encoder_attention(out, qkv, batch, Attention(1, 1, 16, scale=1.0))
+    assert_same_bits(device.get(out), device.get(qkv[:, 32:]), "values")
+
+
+def a_pool_may_hold_more_elements_than_an_int32_counts(backend, size):
+    device, heads = Device(backend), Attention(2, 1, 16, scale=0.5)
+    (small,) = backend.kv_caches(1, 1, 16, heads)
+    last = 2**31 // small.numel() + 1
+    # Not zeroed, so that on the host it costs only the pages that are touched.
+    large = torch.empty((last + 1, *small.shape[1:]), dtype=small.dtype, device=small.device)
+    batch, results = device.batch([(0, 0, 5)]), []
+    for cache, block in ((small, 0), (large, last)):
+        qkv, out = device.put(normal(0, 5, 64)), device.filled((5, 32), device.dtype)
+        table = device.put(ints([[block]]))
+        backend.store_kv(qkv, cache, table, batch, heads)
+        backend.attention(out, qkv[:, :32], cache, table, batch, heads)
+        results.append((device.get(out), device.get(cache[block, 0, :, :5])))
+    for high, low in zip(*results, strict=True):
+        assert_same_bits(high, low, "the last block")
 
 
 def cuts_within_and_beyond_the_shortlist_are_exact(backend, size):
@@ -181,6 +211,8 @@ CASES = [
     every_matmul_plan_gives_the_same_bits,
     row_tiles_in_several_bands_cover_every_row,
     splitting_attention_changes_no_bit_whatever_the_scratch_holds,
+    a_program_finds_its_chunk_among_hundreds,
+    a_pool_may_hold_more_elements_than_an_int32_counts,
     cuts_within_and_beyond_the_shortlist_are_exact,
     best_tokens_and_ranks_cross_the_parts_of_a_row,
     a_graph_serves_its_whole_bucket_and_each_call_counts_once,

@@ -9,8 +9,9 @@ from samebit.kernels.triton.device import Interpreter
 from tests.kernels import op_cases
 from tests.triton import cases
 
-# These take the interpreter ten seconds or more. Shorter cases cover the same kernels.
+# These take the interpreter long. Shorter cases cover the same kernels.
 SLOW = {
+    "a_program_finds_its_chunk_among_hundreds",
     "draws_follow_the_distribution_along_every_key",
     "long_contexts_are_right_and_equal_in_prefill_and_decode",
 }
