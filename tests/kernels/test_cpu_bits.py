@@ -26,7 +26,7 @@ GOLDEN = {
     "bfloat16": {
         "linear": "512c17ed5612a152",
         "norm": "c55869658d128a59",
-        "attention": "9ac10d0ac1df2e38",
+        "attention": "9352d0b567cba873",
         "sampling": "d518d57908fbf3b3",
         "pooling": "3f054633baf4a962",
     },

@@ -102,3 +102,8 @@ def test_top_tokens_of_a_row_with_nan_are_still_real_ids():
     CpuBackend("float32", num_threads=1).logprobs(ids, values, ranks, logits, ints([0]), **options)
     assert len(set(ids[0].tolist()) & set(range(500))) == 20
     assert np.isnan(values).all()
+
+
+def test_a_row_that_is_written_back_cannot_serve_a_second_draw():
+    with pytest.raises(ValueError, match="row 0 is written back, so it can serve one draw only"):
+        draw(normal(3, 1, 50), 2, write_back=[False, True])

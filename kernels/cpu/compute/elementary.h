@@ -7,7 +7,7 @@
 namespace samebit {
 namespace {
 
-constexpr float kLog2E = 1.44269502f;
+constexpr float kLog2E = 1.44269502f, kLog2ERest = 1.92596303e-8f;
 // Adding this rounds to an integer, and leaves that integer's exponent field in the low bits.
 constexpr float kRounder = 0x1.8p23f + 127;
 
@@ -18,25 +18,42 @@ SAMEBIT_INLINE Floats polynomial(const Floats& x, Floats sum, Rest... coefficien
   return sum;
 }
 
-// 2^(n + fraction), where `rounded` is n + kRounder. A minimax fit on [-1/2, 1/2], within 1e-7.
-SAMEBIT_INLINE Floats exp2_parts(const Floats& rounded, const Floats& fraction) {
-  const Floats power = view_as<float>(view_as<uint32_t>(rounded) << 23);
-  return power * polynomial(fraction, 0.00132647459f, 0.00967152044f, 0.0555073395f, 0.240222424f,
-                            0.693147004f, 1.0f);
+// Minimax fits to 2^x on [-1/2, 1/2]. The rough one is for results that round to bfloat16.
+template <bool rough>
+SAMEBIT_INLINE Floats exp2_near_zero(const Floats& x) {
+  if (rough)
+    return polynomial(x, 0.0550087579f, 0.242211387f, 0.693283021f, 1.0f);  // within 1.1e-4
+  return polynomial(x, 0.00132647459f, 0.00967152044f, 0.0555073395f, 0.240222424f, 0.693147004f,
+                    1.0f);  // within 1e-7
 }
 
-// For x <= 127. Exactly 1 at 0, and exactly 0 from -127 down.
+// 2^n, where `rounded` is n + kRounder.
+SAMEBIT_INLINE Floats power_of_two(const Floats& rounded) {
+  return view_as<float>(view_as<uint32_t>(rounded) << 23);
+}
+
+// For x <= 127. Exactly 1 at 0, and exactly 0 below -126.
+template <bool rough = false>
 SAMEBIT_INLINE Floats exp2(Floats x) {
+#if SAMEBIT_REGISTER_BYTES == 64
+  // The same arithmetic in fewer instructions.
+  Floats fraction;
+  fraction.part[0] = _mm512_reduce_ps(x.part[0], _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
+  x.part[0] = _mm512_scalef_ps(exp2_near_zero<rough>(fraction).part[0], (x - fraction).part[0]);
+  return x;
+#else
   x = larger(-127.0f, x);
   const Floats rounded = x + kRounder;
-  return exp2_parts(rounded, x - (rounded - kRounder));
+  return power_of_two(rounded) * exp2_near_zero<rough>(x - (rounded - kRounder));
+#endif
 }
 
 // Exactly 0 from -88 down, and infinite from 88.4 up.
 SAMEBIT_INLINE Floats exp(Floats x) {
   x = smaller(88.5f, larger(-88.0f, x));
   const Floats rounded = fma(x, kLog2E, kRounder);
-  return exp2_parts(rounded, fma(x, 1.92596303e-8f, fma(x, kLog2E, kRounder - rounded)));
+  const Floats fraction = fma(x, kLog2ERest, fma(x, kLog2E, kRounder - rounded));
+  return power_of_two(rounded) * exp2_near_zero<false>(fraction);
 }
 
 // For finite x > 0. With x = 2^e * m and m near 1, log(m) = 2 atanh((m - 1) / (m + 1)).

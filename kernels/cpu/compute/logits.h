@@ -22,12 +22,6 @@ SAMEBIT_INLINE void each_set_lane(uint32_t lanes, Index first, Body body) {
   for (; lanes; lanes &= lanes - 1) body(first + __builtin_ctz(lanes));
 }
 
-// The lanes of `x`, which starts at id `first`, that rank no lower than token `id` with `logit`.
-SAMEBIT_INLINE uint32_t ranked_up_to(const Floats& x, Index first, float logit, Index id) {
-  const uint32_t lanes = at_least(x, logit);
-  return lanes & (~at_least(logit, x) | first_lanes(id + 1 - first));
-}
-
 // NaN if the row holds one.
 float largest_of(const float* x, Index width) {
   Floats largest[4] = {-kInfinity, -kInfinity, -kInfinity, -kInfinity};

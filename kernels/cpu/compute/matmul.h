@@ -54,6 +54,8 @@ void embed(const Embed& op, Index row, Workspace&) {
   if (id < 0 || id >= op.table.columns) return;
   const T* column = packed_column<T>(op.table, id);
   float* out = row_of<float>(op.out, row);
+  // Each step lies in a cache line of its own.
+  for (Index k = 0; k < op.table.depth; k += kStep<T>) prefetch(column + k * kPanel);
   each_vector(op.table.depth, [&](Index first, Index count) {
     T values[kLanes];  // reading into the padding is harmless
     for (Index k = 0; k < kLanes; ++k)
@@ -72,7 +74,10 @@ void pack_rows(Operand<T>* to, const View& x, Index first_row, Index rows, Index
     for (Index k = 0; k < padded_depth; k += kDepth) {
       Operand<T>* block = to + k * rows + r * kDepth;
       if (sizeof(T) == sizeof(Operand<T>) && k + kDepth <= depth) {
-        std::memcpy(block, from + k, kDepth * sizeof(T));
+        for (Index i = 0; i < kDepth; i += 64 / sizeof(T)) {
+          prefetch(from + k + i, 4 * x.stride);
+          store_bits(block + i, load_bits<uint32_t>(from + k + i));
+        }
       } else {
         store(block, load(from + k, depth - k));
         store(block + kLanes,
@@ -82,27 +87,17 @@ void pack_rows(Operand<T>* to, const View& x, Index first_row, Index rows, Index
   }
 }
 
-// Memory to fetch while a tile multiplies: `pace` bytes with each step.
-struct Lookahead {
-  const void* base;
-  Index offset, pace;
-};
-
 template <class T, int Rows>
 __attribute__((noinline)) void multiply(float* sums, bool resume, const Operand<T>* left,
-                                        const T* panel, Index depth, const Lookahead& ahead) {
+                                        const T* panel, Index depth, const Lookahead& upcoming) {
   constexpr int kVectors = kTileVectors<Rows>;
-  constexpr Index kStepBytes = kPanel * kStep<T> * sizeof(T);
-  const Index pace = ahead.pace * kVectors / 2;
-  Index fetched = ahead.offset;
+  Lookahead ahead{upcoming.base, upcoming.offset, ceil_div(upcoming.pace * kVectors, 2)};
   for (Index column = 0; column < kPanel; column += kVectors * kLanes) {
     Tile<T, Rows, kVectors> tile(resume ? sums + column : nullptr, kPanel);
     const T* w = panel + column * kStep<T>;
     for (const Operand<T>* x = left; x < left + depth * Rows; x += Rows * kDepth) {
-#pragma GCC unroll 2
-      for (Index k = 0; k < kDepth; k += kStep<T>, w += kPanel * kStep<T>, fetched += pace) {
-        prefetch(ahead.base, fetched);
-        if (kStepBytes * kVectors / 2 > 64) prefetch(ahead.base, fetched + pace / 2);
+      for (Index k = 0; k < kDepth; k += kStep<T>, w += kPanel * kStep<T>) {
+        ahead.step();
         tile.step(x + k, w, w + kLanes * kStep<T>);
       }
     }
@@ -111,22 +106,22 @@ __attribute__((noinline)) void multiply(float* sums, bool resume, const Operand<
 }
 
 template <class T, Activation kind>
-void finish_rows(const Linear& linear, const float* sums, Index panel, Index first_row,
-                 Index rows) {
-  const Linear op = linear;  // a copy, which the stores below cannot alias
-  const Index columns = op.weights.columns, width = op.weights.gated ? kLanes : kPanel;
+void finish_rows(const Linear& op, const float* sums, Index panel, Index first_row, Index rows) {
+  // Copies, which the stores below cannot alias.
+  const View out = op.out;
+  const bool gated = op.weights.gated, accumulate = op.accumulate;
+  const Index columns = op.weights.columns, width = gated ? kLanes : kPanel;
   for (Index lane = 0; lane < width && panel * width + lane < columns; lane += kLanes) {
     const Index column = panel * width + lane, count = columns - column;
     // Adding -0 changes no value, not even a zero's sign.
     const Floats bias = op.bias ? load(op.bias + column, count) : -0.0f;
-    const Floats partner_bias =
-        op.bias && op.weights.gated ? load(op.bias + columns + column, count) : -0.0f;
+    const Floats partner_bias = op.bias && gated ? load(op.bias + columns + column, count) : -0.0f;
     for (Index r = 0; r < rows; ++r) {
       const float* sum = sums + r * kPanel + lane;
       Floats y = activate<kind>(load(sum) + bias);
-      if (op.weights.gated) y = y * (load(sum + kLanes) + partner_bias);
-      if (op.accumulate) y = load(row_of<float>(op.out, first_row + r) + column, count) + y;
-      store_at<T>(op.out, first_row + r, column, y, count);
+      if (gated) y = y * (load(sum + kLanes) + partner_bias);
+      if (accumulate) y = load(row_of<float>(out, first_row + r) + column, count) + y;
+      store_at<T>(out, first_row + r, column, y, count);
     }
   }
 }
@@ -165,7 +160,8 @@ void linear(const Linear& op, Index item, Workspace& workspace) {
     each_tile(rows, [&](Index tile, Index first, Index height) {
       for (Index r = 0; last && r < height; ++r) {
         const char* out = row_of<char>(op.out, first_row + first + r);
-        for (Index at = 0; at < panel_bytes; at += 64) prefetch(out, panel * panel_bytes + at);
+        prefetch(out, panel * panel_bytes);
+        prefetch(out, (panel + 1) * panel_bytes - 1);
       }
       const Lookahead ahead{w, tiles == 1 ? kStreamAhead : bytes + bytes * tile / tiles, pace};
       float* tile_sums = sums + first * kPanel;

@@ -25,7 +25,6 @@ constexpr Index kMaxHeadDim = 256;
 constexpr Index kMaxTileRows = 12;
 constexpr Index kMaxBlockRows = 192;   // rows that share one pass over the weights
 constexpr Index kMaxTaskQueries = 96;  // queries that share one pass over the keys and values
-constexpr Index kTopPBuckets = 2048;
 
 enum class Type { bfloat16, float16, float32, int32 };
 enum class Activation { identity, silu, gelu, gelu_tanh, relu, tanh };

@@ -14,9 +14,10 @@ void lookup(const Lookup& op, Index row, Workspace&) {
   op.out[row] = row_of<int32_t>(op.table, op.places[row].slot)[op.places[row].position];
 }
 
-SAMEBIT_INLINE Index row_bytes(const View& view) {
-  return view.columns * (view.type == Type::float32 || view.type == Type::int32 ? 4 : 2);
+SAMEBIT_INLINE Index element_bytes(const View& view) {
+  return view.type == Type::float32 || view.type == Type::int32 ? 4 : 2;
 }
+SAMEBIT_INLINE Index row_bytes(const View& view) { return view.columns * element_bytes(view); }
 
 void take_part(const TakePart& op, Index row, Workspace& workspace) {
   if (op.ids[row] < 0) return;
@@ -70,6 +71,7 @@ void normalize(Out* out, const float* x, Index width, const Norm norm) {
 template <class T>
 void norm(const NormRows& op, Index row, Workspace&) {
   const float* x = row_of<float>(op.x, row);
+
   if (op.out.type == Type::float32)
     return normalize(row_of<float>(op.out, row), x, op.x.columns, op.norm);
   normalize(row_of<T>(op.out, row), x, op.x.columns, op.norm);

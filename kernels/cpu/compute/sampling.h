@@ -11,145 +11,156 @@
 namespace samebit {
 namespace {
 
-// Room for one key and one weight a token, and for the buckets of top-p.
-Index sampling_scratch(Index vocab) { return (vocab + kLanes) * 12 + kTopPBuckets * 8 + 64; }
+// Lists are read and written in whole vectors, a few at a time.
+Index list_size(Index vocab) { return (ceil_div(vocab, kLanes) + Noise::kVectors) * kLanes; }
 
+// The sampler's four lists, or a key for each token.
+Index sampling_scratch(Index vocab) { return 4 * list_size(vocab) * sizeof(float); }
+
+// The sum of the weights of the logits that are at least `bar`. Weights are at most 2^30.
+Index weight_from(float bar, const float* logits, const int32_t* weights, Index count) {
+  constexpr Index kBlock = kLanes << 15;  // so few that sums of 15-bit halves cannot overflow
+  Index total = 0;
+  for (Index block = 0; block < count; block += kBlock) {
+    Ints high = 0, low = 0;
+    each_vector(min(kBlock, count - block), [&](Index i, Index lanes) {
+      const Floats x = load_or(logits + block + i, lanes, -kInfinity);
+      const Ints counted =
+          if_less(x, Floats(bar), Ints(0), load_bits<int32_t>(weights + block + i));
+      high = high + (counted >> 15), low = low + (counted & 0x7FFF);
+    });
+    for (Index lane = 0; lane < kLanes; ++lane) total += (Index(high[lane]) << 15) + low[lane];
+  }
+  return total;
+}
+
+// Keeps a list of the tokens that are still in, in the order of their ids. Nothing is sorted.
 class Sampler {
  public:
-  Sampler(float* logits, Index vocab, float largest, float temperature, float min_p, char* scratch)
-      : x_(logits),
-        vocab_(vocab),
-        largest_(largest),
+  Sampler(float largest, float temperature, Index vocab, char* scratch)
+      : largest_(largest),
         temperature_(temperature),
-        least_gap_(min_p > 0 ? log(min_p)[0] : -__FLT_MAX__),
-        last_id_(vocab),
-        buckets_(reinterpret_cast<uint64_t*>(scratch)),
-        keys_(buckets_ + kTopPBuckets),
-        weights_(reinterpret_cast<int32_t*>(keys_ + ceil_div(vocab, kLanes) * kLanes)) {}
+        logits_(reinterpret_cast<float*>(scratch)),
+        undecided_(logits_ + list_size(vocab)),
+        ids_(reinterpret_cast<int32_t*>(undecided_ + list_size(vocab))),
+        weights_(ids_ + list_size(vocab)) {}
 
-  void filter(Index top_k, float top_p) {
-    if (top_k > 0 && top_k < vocab_) {
-      find_best(keys_, x_, vocab_, top_k);
-      cut_after(keys_[top_k - 1]);
-    }
-    if (top_p < 1) keep_nucleus(top_p);
+  void start(const float* row, Index vocab, float min_p) {
+    const Floats least_gap = min_p > 0 ? log(min_p) : -__FLT_MAX__;
+    Index kept = 0;
+    each_vector(vocab, [&](Index first, Index lanes) {
+      const Floats x = load_or(row + first, lanes, -kInfinity);
+      kept = keep(kept, lane_numbers() + int32_t(first), x, at_least(gaps(x), least_gap));
+    });
+    count_ = kept;
+  }
+
+  void keep_top_k(Index k) {
+    if (k == 0 || k >= count_) return;
+    for (Index i = 0; i < count_; i += kLanes) store_bits(weights_ + i, Ints(1));
+    keep_prefix(k);
+  }
+
+  void keep_top_p(float p) {
+    if (p >= 1) return;
+    each_vector(count_, [&](Index i, Index lanes) {
+      const Floats weights = fma(exp(gaps(load_or(logits_ + i, lanes, -kInfinity))), 0x1p30f, 0.5f);
+      store_bits(weights_ + i, convert<int32_t>(weights));
+    });
+    const double share = double(p) * double(weight_from(-__FLT_MAX__, logits_, weights_, count_));
+    keep_prefix(max(1, Index(share) + (double(Index(share)) < share)));
   }
 
   int32_t draw(const Noise& noise) const {
     Floats best = -kInfinity;
     Ints winners = 0;
-    const auto offer = [&](const Ints& ids, const Floats& logits) {
-      const Floats score = gaps(logits) + noise.of(ids);
-      winners = if_less(best, score, ids, winners);
-      best = larger(score, best);
-    };
-    // Noise is dear, so survivors are collected until they fill a vector.
-    int32_t ids[2 * kLanes] = {};
-    float logits[2 * kLanes] = {};
-    Index waiting = 0;
-    each_vector(vocab_, [&](Index first, Index count) {
-      const Floats x = load_or(x_ + first, count, -kInfinity);
-      const uint32_t lanes = survivors(x, first);
-      if (__builtin_popcount(lanes) > 6) {
-        return offer(lane_numbers() + int32_t(first), keep_lanes(lanes, x, -kInfinity));
+    float bar = -__FLT_MAX__;
+    for (Index first = 0; first < count_; first += Noise::kVectors * kLanes) {
+      Floats u[Noise::kVectors];
+      noise.uniform(u, ids_ + first);
+    SAMEBIT_UNROLL for (int v = 0; v < Noise::kVectors; ++v) {
+        const Index i = first + v * kLanes;
+        const Floats gap = gaps(load_or(logits_ + i, count_ - i, -kInfinity));
+        if (!at_least(gap + Noise::ceiling(u[v]), bar)) continue;  // most cannot win
+        const Floats score = gap + Noise::gumbel(u[v]);
+        winners = if_less(best, score, load_bits<int32_t>(ids_ + i), winners);
+        best = larger(score, best);
+        bar = largest_lane(best);
       }
-      each_set_lane(lanes, first, [&](Index id) { ids[waiting] = id, logits[waiting++] = x_[id]; });
-      if (waiting >= kLanes) {
-        waiting -= kLanes;
-        offer(load_bits<int32_t>(ids + waiting), load(logits + waiting));
-      }
-    });
-    offer(load_bits<int32_t>(ids), load_or(logits, waiting, -kInfinity));
-    return settle(best, winners);
+    }
+    uint64_t winner = 0;
+    for (Index lane = 0; lane < kLanes; ++lane) {
+      const uint64_t key = key_of(best[lane], winners[lane]);
+      winner = key > winner ? key : winner;
+    }
+    return id_of(winner);
   }
 
-  void write_back() const {
-    each_vector(vocab_, [&](Index first, Index count) {
-      const Floats x = load_or(x_ + first, count, -kInfinity);
-      store(x_ + first, keep_lanes(survivors(x, first), x / temperature_, -kInfinity), count);
-    });
+  void write_back(float* row, Index vocab) const {
+    each_vector(vocab, [&](Index first, Index lanes) { store(row + first, -kInfinity, lanes); });
+    for (Index i = 0; i < count_; ++i) row[ids_[i]] = logits_[i] / temperature_;
   }
 
  private:
+  // All above `logit` stay, and the first `ties` that equal it.
+  struct Cut {
+    float logit;
+    Index ties;
+  };
+
   SAMEBIT_INLINE Floats gaps(const Floats& x) const { return (x - largest_) / temperature_; }
 
-  SAMEBIT_INLINE uint32_t survivors(const Floats& x, Index first) const {
-    if (!at_least(x, last_logit_)) return 0;
-    return ranked_up_to(x, first, last_logit_, last_id_) & at_least(gaps(x), least_gap_);
+  SAMEBIT_INLINE Index keep(Index kept, const Ints& ids, const Floats& logits, uint32_t lanes) {
+    store_lanes(ids_ + kept, ids, lanes);
+    store_lanes(logits_ + kept, logits, lanes);
+    return kept + __builtin_popcount(lanes);
   }
 
-  void cut_after(uint64_t key) {
-    last_id_ = id_of(key);
-    last_logit_ = x_[last_id_];
-  }
-
-  static int32_t settle(const Floats& scores, const Ints& ids) {
-    uint64_t best = 0;
-    for (Index lane = 0; lane < kLanes; ++lane) {
-      const uint64_t key = key_of(scores[lane], ids[lane]);
-      best = key > best ? key : best;
-    }
-    return id_of(best);
-  }
-
-  // Fills `weights_`, with 0 for tokens that are already out, and gives their total.
-  uint64_t weigh_tokens() const {
-    each_vector(vocab_, [&](Index first, Index count) {
-      const Floats x = load_or(x_ + first, count, -kInfinity);
-      const uint32_t lanes = survivors(x, first);
-      const Floats weights =
-          lanes ? keep_lanes(lanes, fma(exp(gaps(x)), 0x1p30f, 0.5f), 0.0f) : 0.0f;
-      store_bits(weights_ + first, convert<int32_t>(weights));
-    });
-    uint64_t total = 0;
-    for (Index id = 0; id < vocab_; ++id) total += uint32_t(weights_[id]);
-    return total;
-  }
-
-  // Buckets of nearby logits show where the cut falls, and only that bucket is sorted.
-  void keep_nucleus(float top_p) {
-    const uint64_t total = weigh_tokens();
-    const double share = double(top_p) * double(total);
-    uint64_t needed = max(1, Index(share) + (double(Index(share)) < share));
-    // Tokens this light weigh less, all together, than the nucleus leaves out.
-    const float least_weight = float((total - needed) / vocab_ / 2 + 1);
-
-    const float per_logit = 96 / temperature_;  // weights end at a gap of -21.5
-    const auto bucket_of = [&](Index id) {
-      const float bucket = (largest_ - x_[id]) * per_logit;
-      return x_[id] == largest_ ? 0 : bucket < kTopPBuckets ? Index(bucket) : kTopPBuckets - 1;
-    };
-    std::memset(buckets_, 0, kTopPBuckets * sizeof *buckets_);
-    Index found = 0;
-    for (Index first = 0; first < vocab_; first += kLanes) {
-      const Floats weights = convert<float>(load_bits<int32_t>(weights_ + first));
-      each_set_lane(at_least(weights, least_weight), first, [&](Index id) {
-        const Index bucket = bucket_of(id);
-        buckets_[bucket] += weights_[id];
-        keys_[found++] = uint64_t(bucket) << 32 | id;
+  // Keeps the fewest of the best tokens whose weights reach `needed`.
+  void keep_prefix(Index needed) {
+    Cut cut = find_cut(needed);
+    Index kept = 0;
+    each_vector(count_, [&](Index i, Index count) {
+      const Floats x = load_or(logits_ + i, count, -kInfinity);
+      uint32_t lanes = at_least(x, cut.logit);
+      each_set_lane(lanes & at_least(cut.logit, x), 0, [&](Index lane) {
+        if (--cut.ties < 0) lanes ^= 1u << lane;
       });
-    }
-    Index edge = 0, members = 0;
-    for (; edge + 1 < kTopPBuckets && buckets_[edge] < needed; ++edge) needed -= buckets_[edge];
-    for (Index i = 0; i < found; ++i) {
-      const Index id = uint32_t(keys_[i]);
-      if (Index(keys_[i] >> 32) == edge) keys_[members++] = key_of(x_[id], id);
-    }
-    sort_descending(keys_, members);
-    for (Index i = 0; i < members; ++i) {
-      const uint64_t weight = weights_[id_of(keys_[i])];
-      if (weight >= needed) return cut_after(keys_[i]);
-      needed -= weight;
+      kept = keep(kept, load_bits<int32_t>(ids_ + i), x, lanes);
+    });
+    count_ = kept;
+  }
+
+  // Quickselect by weight. The pivots decide how long it takes, and not what it finds.
+  Cut find_cut(Index needed) {
+    const float* logits = logits_;
+    Index count = count_;
+    for (uint32_t dice = 0x9E3779B9;; dice = dice * 1664525 + 1013904223, logits = undecided_) {
+      const Index chosen = uint64_t(dice) * count >> 32, weight = weights_[chosen];
+      const float pivot = logits[chosen];
+      const Index reached = weight_from(pivot, logits, weights_, count);
+      const bool enough = reached >= needed;
+      Index left = 0, ties = 0;
+      each_vector(count, [&](Index i, Index valid) {
+        const Floats x = load(logits + i, valid);
+        const uint32_t from = at_least(x, pivot), up_to = at_least(pivot, x);
+        const uint32_t lanes = ~(enough ? up_to : from) & first_lanes(valid);
+        ties += __builtin_popcount(from & up_to & first_lanes(valid));
+        store_lanes(weights_ + left, load_bits<int32_t>(weights_ + i), lanes);
+        store_lanes(undecided_ + left, x, lanes);
+        left += __builtin_popcount(lanes);
+      });
+      const Index above = reached - ties * weight;  // equal logits have equal weights
+      if (enough && above < needed) return {pivot, ceil_div(needed - above, weight)};
+      if (!enough) needed -= reached;
+      count = left;
     }
   }
 
-  float* const x_;
-  const Index vocab_;
-  const float largest_, temperature_, least_gap_;
-  float last_logit_ = -__FLT_MAX__;  // with `last_id_`, the lowest token that top-k and top-p keep
-  Index last_id_;
-  uint64_t *const buckets_, *const keys_;
-  int32_t* const weights_;
+  const float largest_, temperature_;
+  float *const logits_, *const undecided_;
+  int32_t *const ids_, *const weights_;
+  Index count_ = 0;
 };
 
 int32_t first_at_least(const float* x, Index width, float value) {
@@ -169,11 +180,12 @@ void sample(const Sample& op, Index item, Workspace& workspace) {
   } else if (op.temperatures[item] == 0) {
     op.out[item] = first_at_least(logits, vocab, largest);
   } else {
-    Sampler sampler(logits, vocab, largest, op.temperatures[item], op.min_ps[item],
-                    workspace.scratch);
-    sampler.filter(op.top_ks[item], op.top_ps[item]);
+    Sampler sampler(largest, op.temperatures[item], vocab, workspace.scratch);
+    sampler.start(logits, vocab, op.min_ps[item]);
+    sampler.keep_top_k(op.top_ks[item]);
+    sampler.keep_top_p(op.top_ps[item]);
     op.out[item] = sampler.draw(Noise(op.seeds[item], op.choices[item], op.positions[item]));
-    if (op.write_back[item]) sampler.write_back();
+    if (op.write_back[item]) sampler.write_back(logits, vocab);
   }
 }
 

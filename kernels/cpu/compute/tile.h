@@ -35,13 +35,21 @@ struct OperandOf<BFloat16> {
 template <class T>
 using Operand = typename OperandOf<T>::Type;
 
-// Stores a left operand that was computed in float32. Only bfloat16 needs it rounded.
+// Stores 32 elements of a left operand that was computed in float32. Only bfloat16 rounds them.
 template <class T>
-SAMEBIT_INLINE void store_operand(Operand<T>* to, Floats x) {
-  if constexpr (kIsBFloat16<T> && !kIsBFloat16<Operand<T>>) {
-  SAMEBIT_UNROLL for (auto& part : x.part) part = (FloatRegister)round_to_bfloat16(part);
+SAMEBIT_INLINE void store_operand(Operand<T>* to, Floats low, Floats high) {
+  if constexpr (kIsBFloat16<T>) {
+#ifdef SAMEBIT_BF16
+    return _mm512_storeu_si512(to, (__m512i)_mm512_cvtne2ps_pbh(high.part[0], low.part[0]));
+#else
+  SAMEBIT_UNROLL for (int i = 0; i < kParts; ++i) {
+      low.part[i] = (FloatRegister)round_to_bfloat16(low.part[i]);
+      high.part[i] = (FloatRegister)round_to_bfloat16(high.part[i]);
+    }
+#endif
   }
-  store(to, x);
+  store(to, low);
+  store(to + kLanes, high);
 }
 
 constexpr int kTileRows = kParts == 1 ? 12 : kParts == 2 ? 6 : 4;
@@ -109,6 +117,20 @@ struct Tile {
       });
 #endif
     }
+  }
+};
+
+// Memory to fetch while a tile multiplies: `pace` bytes with each step, two cache lines at most.
+// A CPU drops prefetches that come in bursts.
+struct Lookahead {
+  const void* base;
+  Index offset, pace;
+
+  
+  SAMEBIT_INLINE void step() {
+    prefetch(base, offset);
+    prefetch(base, offset + (pace >> 1));
+    offset += pace;
   }
 };
 

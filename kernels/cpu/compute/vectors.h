@@ -239,6 +239,32 @@ SAMEBIT_INLINE Floats keep_lanes(uint32_t lanes, const Floats& x, const Floats& 
   return if_less(Ints(0), load_bits<int32_t>(kBits) & int32_t(lanes), x, fill);
 }
 
+#if SAMEBIT_REGISTER_BYTES == 32
+// For each set of 8 lanes, the numbers of its members, a byte each.
+constexpr struct LaneLists {
+  uint64_t of[256] = {};
+  constexpr LaneLists() {
+    for (int set = 1; set < 256; ++set) of[set] = of[set & (set - 1)] << 8 | __builtin_ctz(set);
+  }
+} kLaneLists;
+#endif
+
+// Stores the lanes whose bit is set next to one another. May write all 16 places.
+template <class T>
+SAMEBIT_INLINE void store_lanes(T* to, const Vector<T>& x, uint32_t lanes) {
+#if SAMEBIT_REGISTER_BYTES == 64
+  _mm512_storeu_si512(to, _mm512_maskz_compress_epi32(lanes, (__m512i)x.part[0]));
+#elif SAMEBIT_REGISTER_BYTES == 32
+  SAMEBIT_UNROLL for (int i = 0; i < kParts; ++i, lanes >>= 8) {
+    const __m256i order = _mm256_cvtepu8_epi32(_mm_cvtsi64_si128(kLaneLists.of[lanes & 255]));
+    _mm256_storeu_si256((__m256i*)to, _mm256_permutevar8x32_epi32((__m256i)x.part[i], order));
+    to += __builtin_popcount(lanes & 255);
+  }
+#else
+  for (; lanes; lanes &= lanes - 1) *to++ = x[__builtin_ctz(lanes)];
+#endif
+}
+
 template <int N, class Combine>
 SAMEBIT_INLINE float fold_halves(typename Simd<float, N>::Type x, Combine combine) {
   if constexpr (N == 2) {

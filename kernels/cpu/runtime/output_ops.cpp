@@ -137,6 +137,14 @@ void sample(Device& device, nb::handle out, nb::handle logits, nb::handle draws)
   op.positions = entries.list<int32_t>(draws.attr("positions"), "positions");
   op.write_back = entries.list<bool>(draws.attr("write_back"), "write_back");
   op.out = buffers.list<int32_t>(out, "out", entries.count);
+  if (std::count(op.write_back, op.write_back + entries.count, true)) {
+    std::vector<int32_t> draws_of(op.logits.rows);
+    for (Index i = 0; i < entries.count; ++i) ++draws_of[op.rows[i]];
+    for (Index i = 0; i < entries.count; ++i) {
+      require(!op.write_back[i] || draws_of[op.rows[i]] == 1, "row ", op.rows[i],
+              " is written back, so it can serve one draw only");
+    }
+  }
   device.run_now([&](Schedule& schedule) {
     schedule.add("sample", device.kernels.sample, op, entries.count, op.logits.columns,
                  device.kernels.sampling_scratch(op.logits.columns));
