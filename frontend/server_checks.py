@@ -6,7 +6,7 @@ import time
 import urllib.error
 import urllib.request
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.pool import ThreadPool
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
@@ -122,8 +122,9 @@ def check_server(url: str, model: str | None, api_key: str | None) -> Iterator[R
         alone = [server.first_answer(requests[0]), *map(server.answer, requests[1:])]
         again = [server.answer(request) for request in requests]
         yield _compare(f"{name}, alone again", list(zip(alone, again, strict=True)))
-        with ThreadPoolExecutor(len(requests) * _ROUNDS_UNDER_LOAD) as threads:
-            loaded = list(threads.map(server.answer, requests * _ROUNDS_UNDER_LOAD))
+        # This pool's threads are daemons, so Ctrl-C does not wait for a server that hangs.
+        with ThreadPool(len(requests) * _ROUNDS_UNDER_LOAD) as threads:
+            loaded = threads.map(server.answer, requests * _ROUNDS_UNDER_LOAD, chunksize=1)
         pairs = list(zip(alone * _ROUNDS_UNDER_LOAD, loaded, strict=True))
         peak = max(sum(o.sent <= answer.sent < o.received for o in loaded) for answer in loaded)
         row = _compare(f"{name}, under load", pairs, f"; {peak} requests open at once")

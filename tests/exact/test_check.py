@@ -13,6 +13,7 @@ import pytest
 from samebit import LLM, EngineArgs
 from samebit.frontend.checks import check_model
 from tests.checkpoints import MINILM, SMOL
+from tests.server.servers import Server
 
 
 def table(out):
@@ -38,8 +39,8 @@ MACHINE = {"the other process mode", "tensor-parallel size 2", "thread count 1",
     ids=["decoder", "classifier", "SmolLM2", "MiniLM"],
 )
 def test_every_condition_arises_and_no_result_differs(samebit, tiny, model, conditions):
-    environment = dict(os.environ)
-    status, out, _ = samebit("check", model(tiny), "--device", "cpu", "--num-threads", 1)
+    folder, environment = model(tiny), dict(os.environ)
+    status, out, _ = samebit("check", folder, "--device", "cpu", "--num-threads", 1)
     rows = table(out)
     assert {name for name in rows if "instruction set" not in name} == conditions | MACHINE
     assert {row[:2] for row in rows.values()} == {("8", "0")}, out
@@ -101,10 +102,10 @@ class Mock(BaseHTTPRequestHandler):
 
 @contextmanager
 def mock(respond):
-    class Server(ThreadingHTTPServer):
+    class Listener(ThreadingHTTPServer):
         request_queue_size = 64
 
-    with Server(("127.0.0.1", 0), Mock) as server:
+    with Listener(("127.0.0.1", 0), Mock) as server:
         server.respond, server.open, server.keys = respond, set(), []
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
         try:
@@ -130,6 +131,13 @@ def test_a_reproducible_server_passes(samebit, path):
         status, out, _ = samebit("check", "--url", url + path, "--api-key", "k")
     assert status == 0 and out.endswith("0 of 80 results differ.\n")
     assert keys == ["Bearer k"] * 97
+
+
+def test_samebits_own_server_passes(samebit, tiny):
+    with Server(tiny()) as server:
+        status, out, _ = samebit("check", "--url", server.url)
+    assert status == 0 and out.endswith("0 of 80 results differ.\n")
+    assert "0 in logprobs only" in table(out)["seeded, under load"][2]
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 import asyncio
 import json
 import re
+import threading
 from dataclasses import replace
 
 import jsonschema
@@ -8,7 +9,9 @@ import psutil
 import pytest
 
 from samebit import AsyncLLM, RequestError, SamplingParams, StructuredOutputsParams
-from tests.checkpoints import SMOL
+from samebit.engine_core.constraints import ConstraintCompiler
+from samebit.frontend.grammar import Grammars
+from tests.checkpoints import PAD, SMOL
 from tests.engines import bits, generate, start
 from tests.exact.shorthand import NGRAM, verify
 
@@ -36,11 +39,12 @@ def is_balanced(text):
     return re.fullmatch(r"\(*x\)*", text) and text.count("(") == text.count(")")
 
 
+# Each language is finite, so every output has to finish.
 CASES = [
     (dict(json=PERSON), fits_schema),
     (dict(regex=REGEX), re.compile(REGEX).fullmatch),
     (dict(choice=CHOICES), CHOICES.__contains__),
-    (dict(grammar='start: "(" start ")" | "x"'), is_balanced),
+    (dict(grammar='start: "(" inner ")" | inner\ninner: "((x))" | "x"'), is_balanced),
     (dict(grammar='root ::= "n=" [1-9] [0-9]?'), re.compile("n=[1-9][0-9]?").fullmatch),
 ]
 STYLES = [dict(temperature=0), dict(n=3), dict(temperature=2, top_k=5, repetition_penalty=1.2)]
@@ -112,6 +116,32 @@ def test_the_bits_hold_through_a_crash(tiny, llm):
     assert output.outputs == generate(llm, "a", params)[0].outputs
 
 
+@pytest.mark.parametrize(
+    ("owner", "method"), [(Grammars, "_compile"), (ConstraintCompiler, "_build_matcher")]
+)
+def test_other_requests_go_on_while_a_grammar_compiles(tiny, monkeypatch, owner, method):
+    began, may_end, compile_now = threading.Event(), threading.Event(), getattr(owner, method)
+
+    def compile_slowly(*args):
+        began.set()
+        assert may_end.wait(60)
+        return compile_now(*args)
+
+    async def answer(engine, params):
+        return [output async for output in engine.generate("a", params)][-1].outputs[0]
+
+    async def run():
+        async with start(tiny(), face=AsyncLLM) as engine:
+            constrained = asyncio.create_task(answer(engine, PARAMS[6]))
+            assert await asyncio.to_thread(began.wait, 60)
+            assert (await answer(engine, SamplingParams())).token_ids and not constrained.done()
+            may_end.set()
+            assert (await constrained).text in CHOICES
+
+    monkeypatch.setattr(owner, method, compile_slowly)
+    asyncio.run(run())
+
+
 def test_a_claim_that_breaks_its_grammar_is_found_at_that_token(llm):
     [output] = generate(llm, PROMPTS[0], PARAMS[0])
     output.outputs[0].token_ids[3] = llm.tokenizer.convert_tokens_to_ids("Ā")  # a zero byte
@@ -121,6 +151,21 @@ def test_a_claim_that_breaks_its_grammar_is_found_at_that_token(llm):
 def test_a_finished_grammar_ends_the_request_even_if_eos_is_ignored(llm):
     [output] = generate(llm, "a", replace(PARAMS[6], ignore_eos=True))
     assert output.outputs[0].text in CHOICES and output.outputs[0].finish_reason == "stop"
+
+
+@pytest.mark.parametrize("text", ["</s>", "<pad>", "a<s>€</s>b"])
+def test_text_that_spells_a_special_token_is_written_as_text(llm, text):
+    """As `<think>` or `<tool_call>` does on models that have such a token."""
+    constraints = [dict(choice=[text]), dict(regex=f"{text}[0-9]"), dict(json={"const": text})]
+    params = [SamplingParams(structured_outputs=StructuredOutputsParams(**c)) for c in constraints]
+    choice, regex, const = (output.outputs[0].text for output in generate(llm, ["a"] * 3, params))
+    assert (choice, regex[:-1], json.loads(const)) == (text, text, text)
+
+
+def test_a_grammar_can_name_a_special_token(llm):
+    constraint = StructuredOutputsParams(grammar='start: <pad> "<pad>"')
+    [output] = generate(llm, "a", SamplingParams(structured_outputs=constraint))
+    assert (output.outputs[0].token_ids.count(PAD), output.outputs[0].text) == (1, "<pad>")
 
 
 def test_an_output_that_runs_out_of_tokens_says_so(llm):
