@@ -136,7 +136,7 @@ class CpuBackend:
         if len({product(self, 1), product(self, rows), product(portable, 1)}) > 1:
             raise RuntimeError(
                 f"this CPU's {self.cpu_isa} instructions do not give the expected bits; "
-                f"choose another of {', '.join(available_isas())}"
+                f"set SAMEBIT_CPU_ISA to another of {', '.join(available_isas())}"
             )
 
     def close(self) -> None:
