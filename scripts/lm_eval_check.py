@@ -191,7 +191,7 @@ def compare(findings, seams):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("model", nargs="?", default="distilbert/distilgpt2")
     parser.add_argument("--harness", nargs=2, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.harness:
@@ -208,7 +208,7 @@ def main():
             sys.exit(f"the harness failed:\n{run.stderr[-4000:]}")
         findings = json.loads(Path(folder, "findings.json").read_text())
     with LLM(model, dtype="float32") as llm:
-        rows = list(compare(findings, llm.loglikelihood(SEAMS)))
+        rows = list(compare(findings, llm.loglikelihood(SEAMS, use_tqdm=False)))
     for name, figure, passes in rows:
         print(f"{name:48}{figure:>22}  {'ok' if passes else 'FAILED'}")
     return 0 if all(passes for _, _, passes in rows) else 1

@@ -155,6 +155,6 @@ def test_response_format_and_structured_outputs_constrain_the_text(client, serve
     for choice in whole_and_streamed(client, response_format=wanted, n=4):
         jsonschema.validate(json.loads(choice.message.content), SCHEMA)
     (choice,) = whole_and_streamed(client, response_format={"type": "json_object"})
-    assert choice.message.content.startswith("{")
+    assert choice.message.content.lstrip().startswith("{")
     reply = server.post("/v1/completions", prompt="a", structured_outputs={"regex": "[0-9]{3}-x"})
     assert re.fullmatch("[0-9]{3}-x", reply["choices"][0]["text"])

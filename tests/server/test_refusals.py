@@ -126,7 +126,7 @@ def test_two_constraints_or_a_missing_tool_are_refused(server):
 
 @pytest.mark.parametrize("path", BODIES)
 def test_harmless_neutral_and_null_fields_change_nothing(server, path):
-    body = {**BODIES[path], "seed": 1, "max_tokens": 8}
+    body = {**BODIES[path], "seed": 1, "max_tokens": 8, "ignore_eos": True}
     extras = dict(user="u", metadata={"a": "b"}, store=False, best_of=1, suffix=None, top_k=2**31)
     extras |= dict(use_beam_search=False, audio=None, stop=None, logit_bias={}, tools=None, n=None)
     extras |= dict(response_format={"type": "text"}, stream=None, logprobs=None, echo=False)
