@@ -82,10 +82,6 @@ class Child:
         words = self._last_words.decode(errors="replace")
         raise EOFError(f"{cause}: {words}" if words else cause)
 
-    def wants_a_core(self) -> bool:
-        """Whether a thread is running or waiting its turn, as on an overloaded machine."""
-        return any(state == "R" for state, _ in _read_states(f"/proc/{self.pid}/task"))
-
     def kill(self) -> None:
         self._process.kill()
 
@@ -132,6 +128,11 @@ class Child:
             time.sleep(0.005)
 
 
+def wants_a_core(pid: int) -> bool:
+    """Whether one of its threads is running or waiting its turn, as on an overloaded machine."""
+    return any(state == "R" for state, _ in _read_states(f"/proc/{pid}/task"))
+
+
 def _read_states(folder: str) -> list[tuple[str, int]]:
     """The state and the process group of each process or thread in a folder of /proc."""
     states = []
@@ -175,7 +176,7 @@ class ChildWatch:
             heard = child.listen()
         except EOFError as end:
             raise self._error(f"{child.name} {end}") from None
-        if heard or (self._silence[child] > self.interval and child.wants_a_core()):
+        if heard or (self._silence[child] > self.interval and wants_a_core(child.pid)):
             self._silence[child] = 0.0
         elif due:
             self._silence[child] += self.interval

@@ -5,6 +5,7 @@ that the tie holds before the slow imports begin.
 """
 
 import contextlib
+import ctypes
 import os
 import select
 import shutil
@@ -22,6 +23,7 @@ from samebit.executor.failures import describe_error
 BEAT = b"\0"
 DISMISSAL = b"x"
 SEND_FLAGS = socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL
+_PR_SET_PDEATHSIG = 1
 
 
 class Lifeline:
@@ -78,10 +80,13 @@ class Lifeline:
 
 
 def run_child(main: Callable[[Lifeline], NoReturn]) -> NoReturn:
-    # The terminal's signals are for the host. A group that is stopped when the host dies gets
-    # SIGHUP and then SIGCONT, and must live through the first to clean up after the second.
+    # The terminal's signals are for the host.
     for number in (signal.SIGINT, signal.SIGHUP, signal.SIGTTOU):
         signal.signal(number, signal.SIG_IGN)
+    # A stopped child must wake to see that its parent is gone. SIGKILL would not do here: this
+    # signal also comes when only the thread that started the child ends.
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGCONT))
     lifeline = Lifeline(sys.argv[1:])
     try:
         main(lifeline)

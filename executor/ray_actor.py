@@ -33,8 +33,9 @@ class RankActor:
         return msgspec.msgpack.encode(self._rank.handle(self._decoder.decode(command)))
 
     @ray.method(concurrency_group="health")  # type: ignore[untyped-decorator]
-    def ping(self) -> None:
+    def ping(self) -> int:
         """Answered on a thread of its own, and so in the middle of a long step too."""
+        return os.getpid()
 
     def host_store(self) -> int:
         self._store, port = host_tcp_store(self._address)

@@ -3,8 +3,7 @@
 import logging
 import os
 import re
-import time
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -13,59 +12,19 @@ import ray
 from msgspec.structs import replace
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from samebit.executor.children import SINGLE_THREADED_LIBRARIES, beat_interval
-from samebit.executor.failures import describe_stall
+from samebit.executor.children import SINGLE_THREADED_LIBRARIES
 from samebit.executor.group import RankGroup
 from samebit.executor.interface import RankError
 from samebit.executor.messages import Answer, Command, RankFailed, Start
 from samebit.executor.ray_actor import RankActor, list_files
+from samebit.executor.ray_watch import Actor, ActorWatch, Call, result_of
 from samebit.workers.communicators import LOOPBACK
 from samebit.workers.protocol import Placement, WorkerConfig
 
-# Ray's handles, which have no types of their own to check.
-Actor = Any
-Call = Any
-
 _RESERVE_SECONDS = 15.0  # long enough for the ranks of an engine that just crashed to make room
-_ACTOR_START_SECONDS = 120.0
 _CHUNK_BYTES = 32 << 20
 # What a worker may read. A sentence-transformers pipeline has numbered subfolders.
 _MODEL_FILE = re.compile(r"(\d+_[^/]*/)?[^/]*\.(json|safetensors)")
-
-
-def _result(rank: int, call: Call, timeout: float | None = None) -> Any:
-    try:
-        return ray.get(call, timeout=timeout)
-    except ray.exceptions.RayTaskError as error:
-        raise RankError(f"rank {rank} failed: {error.cause!r}") from None
-    except ray.exceptions.RayError as error:
-        raise RankError(f"rank {rank} was lost: {' '.join(str(error).split())}") from None
-
-
-class _ActorWatch:
-    """Keeps one ping on its way to each actor. Silence is counted in checks, as for children."""
-
-    def __init__(self, actors: list[Actor], stall_timeout: float) -> None:
-        self.interval = beat_interval(stall_timeout)
-        self.descriptors: list[int] = []
-        self._actors = actors
-        self._stall_timeout = stall_timeout
-        self._pings = [actor.ping.remote() for actor in actors]
-        self._silence = [0.0] * len(actors)
-        self._next_check = time.monotonic() + self.interval
-
-    def check(self, readable: Collection[object]) -> None:
-        if time.monotonic() < self._next_check:
-            return
-        self._next_check = time.monotonic() + self.interval
-        answered, _ = ray.wait(self._pings, num_returns=len(self._pings), timeout=0)
-        for rank, ping in enumerate(self._pings):
-            self._silence[rank] += self.interval
-            if ping in answered:
-                _result(rank, ping)
-                self._pings[rank], self._silence[rank] = self._actors[rank].ping.remote(), 0.0
-            elif self._silence[rank] > self._stall_timeout:
-                raise RankError(f"rank {rank} {describe_stall(self._stall_timeout)}")
 
 
 class RayRanks(RankGroup):
@@ -116,12 +75,14 @@ class RayRanks(RankGroup):
     def _receive(self) -> Answer:
         while True:
             call = self._wait_for_any(list(self._unanswered))
-            answer: Answer | None = self._decoder.decode(_result(self._unanswered.pop(call), call))
+            answer: Answer | None = self._decoder.decode(
+                result_of(self._unanswered.pop(call), call)
+            )
             if isinstance(answer, RankFailed) and not answer.bad_input:
                 # A collective fails when a peer dies, and that death is the cause to report.
                 pings = {actor.ping.remote(): rank for rank, actor in enumerate(self._actors)}
                 for ping in ray.wait(list(pings), num_returns=len(pings), timeout=2)[0]:
-                    _result(pings[ping], ping)
+                    result_of(pings[ping], ping)
             if answer is not None:
                 return answer
 
@@ -132,7 +93,7 @@ class RayRanks(RankGroup):
         return done[0]
 
     def _wait_for_all(self, calls: dict[int, Call]) -> dict[int, Any]:
-        return {rank: _result(rank, self._wait_for_any([call])) for rank, call in calls.items()}
+        return {rank: result_of(rank, self._wait_for_any([call])) for rank, call in calls.items()}
 
     # Start-up
 
@@ -188,9 +149,7 @@ class RayRanks(RankGroup):
             ).remote(rank, self._size, address)
             self._actors.append(actor)
             self._resources.callback(ray.kill, actor)
-        for rank, actor in enumerate(self._actors):
-            _result(rank, actor.ping.remote(), _ACTOR_START_SECONDS)
-        self.watch = _ActorWatch(self._actors, self._stall_timeout)
+        self.watch = ActorWatch(self._actors, self._nodes, self._stall_timeout)
 
     def _share_store(self) -> None:
         if self._size == 1:
@@ -233,8 +192,8 @@ class RayRanks(RankGroup):
                 self._copy_file(folder, name, copies)
             yield paths
         finally:
-            for rank, path in copies.items():
-                self._actors[rank].remove_folder.remote(path)
+            if calls := [self._actors[r].remove_folder.remote(p) for r, p in copies.items()]:
+                ray.wait(calls, num_returns=len(calls), timeout=5)  # a rank may be lost by now
 
     def _copy_file(self, folder: str, name: str, copies: dict[int, str]) -> None:
         with open(os.path.join(folder, name), "rb") as file:

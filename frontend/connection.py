@@ -145,7 +145,9 @@ class Connection:
 
 def _make_private_folder() -> Path:
     parent = os.path.abspath(tempfile.gettempdir())
-    if len(os.fsencode(parent)) > _MAX_TEMP_PATH_BYTES or not parent.isprintable():
+    # The path has to fit into a socket's address, and into PYTHONPATH.
+    is_plain = parent.isprintable() and os.pathsep not in parent
+    if not is_plain or len(os.fsencode(parent)) > _MAX_TEMP_PATH_BYTES:
         parent = "/tmp"
     return Path(tempfile.mkdtemp(prefix="samebit-", dir=parent))
 

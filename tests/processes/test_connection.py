@@ -66,10 +66,10 @@ def test_a_cut_off_checkpoint_is_bad_input(tiny, tmp_path, multiprocess, size):
     assert "model.safetensors" in failed.cause
 
 
-@pytest.mark.parametrize("padding", [0, 120])
-def test_sockets_lie_in_a_private_folder_that_close_removes(tiny, monkeypatch, padding):
+@pytest.mark.parametrize("suffix", ["", "x" * 120, " é", ":"], ids=["plain", "long", "é", "colon"])
+def test_sockets_lie_in_a_private_folder_that_close_removes(tiny, monkeypatch, suffix):
     model = tiny()
-    with tempfile.TemporaryDirectory(suffix="x" * padding) as temp:
+    with tempfile.TemporaryDirectory(suffix=suffix) as temp:
         monkeypatch.setattr(tempfile, "tempdir", temp)
         with connect(model) as connection:
             core = psutil.Process(ready(connection).pid)

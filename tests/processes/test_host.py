@@ -153,7 +153,6 @@ def test_a_killed_host_leaves_nothing(start_host, in_children, tmp_path, temp, m
     mark = mark_steps(in_children, tmp_path) if moment == "generating" else tmp_path / "reached"
     if moment == "loading":
         in_children(f"before('__init__')(lambda *_: (open('{mark}', 'w'), time.sleep(9999)))")
-    shared_memory = set(os.listdir("/dev/shm"))
     host = start_host(f"""
         llm = LLM(MODEL, num_threads=1, tensor_parallel_size={size})
         llm.update_weights(MODEL)  # so that weights are staged on disk too
@@ -169,13 +168,13 @@ def test_a_killed_host_leaves_nothing(start_host, in_children, tmp_path, temp, m
     processes = engine_processes(host.pid)
     assert len(processes) == (1 if size == 1 else 1 + size)
     assert any(path.is_socket() for path in temp.glob("*/*"))
+    assert not any("/dev/shm" in area.path for p in processes for area in p.memory_maps())
     if moment == "stopped":
         processes[0].suspend()
         wait_until(lambda: processes[0].status() == psutil.STATUS_STOPPED)
     host.kill()
     wait_until(lambda: all(map(has_ended, processes)))
     assert os.listdir(temp) == []
-    assert set(os.listdir("/dev/shm")) <= shared_memory
 
 
 @BOTH_MODES

@@ -88,8 +88,10 @@ class Result(dict):
         return not self.finished and bool(self.get((0, "ids")))
 
     def _extend(self, key, piece):
-        if piece:
-            self[key] = self[key] + piece if key in self else piece
+        if piece and key in self:
+            self[key] += piece
+        elif piece:
+            self[key] = piece
 
 
 async def stream(engine, prompt, params, result):
