@@ -10,12 +10,19 @@ import multiprocessing
 import os
 import sys
 import tempfile
+import textwrap
 import time
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
+from types import ModuleType
 
-sys.path[0] = str(Path(__file__).resolve().parents[1])
+ROOT = Path(__file__).resolve().parents[1]
+sys.path[0] = str(ROOT)
+# Stray wheels install packages of these names, which would beat folders that have no __init__.py.
+for package in ("scripts", "tests"):
+    sys.modules[package] = ModuleType(package)
+    sys.modules[package].__path__ = [str(ROOT / package)]
 
 STAGES = ("kernels", "engine", "speed")
 TARGETS = (80, 90)
@@ -79,7 +86,9 @@ def check(interpret, stages):
         if "engine" in stages:
             faults += report("Engine", engine.run_all(Path(folder, "small"), interpret))
         if "speed" in stages:
-            print(f"\n{speed.measure(Path(folder, 'llama'), interpret)}")
+            print()
+            error = kernels.error_of(lambda: print(speed.measure(Path(folder, "llama"), interpret)))
+            faults += report("Speed", [("timing", error)]) if error else []
     return faults
 
 
@@ -89,7 +98,8 @@ def report(title, outcomes):
     for name, error in outcomes:
         print(f"  {'FAIL' if error else 'ok':6}{name}", flush=True)
         if error:
-            faults.append(f"{name}: {error}")
+            print(textwrap.indent(error, " " * 8), flush=True)
+            faults.append(name)
     return faults
 
 
@@ -104,7 +114,7 @@ def main():
     else:
         faults = check(args.interpret, args.only)
     for fault in faults:
-        print(f"\nFAIL {fault}")
+        print(f"FAIL {fault}")
     print(f"\n{len(faults)} failed, in {time.monotonic() - started:.0f} s")
     return int(bool(faults))
 

@@ -17,6 +17,7 @@ import torch
 import triton.language as tl
 
 from samebit.kernels.interface import Attention
+from samebit.kernels.triton.batch import MAX_GRAPH_ROWS
 from samebit.kernels.triton.kv_cache import cache_offsets
 from samebit.kernels.triton.language import INFINITY, dot, inline, kernel, live_rows, narrow, tanh
 from samebit.kernels.triton.ops import AnyBatch, Ops, Tensor, ceil_div, power_of_two
@@ -25,7 +26,7 @@ SEGMENT = tl.constexpr(512)
 NO_SCORE = tl.constexpr(-3.0e38)  # finite, so that the difference of two is 0 and not NaN
 LOG2_E = tl.constexpr(math.log2(math.e))
 NO_WINDOW = 1 << 30
-# A step with fewer programs than this spreads its segments over about twice as many.
+# A step with fewer programs than this spreads its segments over twice as many or more.
 ENOUGH_PROGRAMS = 320
 
 
@@ -293,10 +294,13 @@ class AttentionOps(Ops):
         max_segments = ceil_div(block_table.shape[1] * cache.shape[3], SEGMENT.value)
         piece_bytes = 4 * extent.limit * heads.num_heads * (heads.head_dim + 4)
         num_pieces = min(max_segments, self.device.scratch_bytes // piece_bytes)
-        if num_pieces < 2 or not (programs < ENOUGH_PROGRAMS if split is None else split):
+        if split is None:
+            lopsided = batch.rows.has_long_context and extent.limit <= MAX_GRAPH_ROWS
+            split = lopsided or programs < ENOUGH_PROGRAMS
+        if num_pieces < 2 or not split:
             self._attend(out, q, cache, block_table, batch, heads, num_pieces=0, spread=1)
             return
-        spread = min(num_pieces, ceil_div(2 * ENOUGH_PROGRAMS, programs))
+        spread = min(num_pieces, max(ceil_div(2 * ENOUGH_PROGRAMS, programs), 4))
         self._attend(out, q, cache, block_table, batch, heads, num_pieces, spread)
         self._launch(
             _fold_pieces,

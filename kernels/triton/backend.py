@@ -68,7 +68,8 @@ class TritonBackend(
 
     def _attentions(self) -> dict[str, HostArray]:
         heads = Attention(num_heads=4, num_kv_heads=1, head_dim=128, scale=128**-0.5, window=96)
-        position, num_blocks = SEGMENT.value + 48, SEGMENT.value // 16 + 8
+        # The rows around this one make prefill walk a tile at each end that this one cannot see.
+        position, num_blocks = SEGMENT.value + 63, SEGMENT.value // 16 + 8
         cache = self._random((num_blocks, 1, 2, 16, 128), self.dtype, seed=2)
         table = self._table(np.arange(num_blocks)[None])
         q, batch = self._random((4, 512), "float32", seed=3), self.batch(1, 4)

@@ -11,6 +11,8 @@ from samebit.kernels.triton.device import Device
 # Steps of up to this many rows are launched for a power of two, and replayed from graphs. Above
 # it, the GPU takes longer over a step than Python takes to launch it.
 MAX_GRAPH_ROWS = 512
+# From this many positions on, one sequence can keep a whole step waiting for its attention.
+LONG_CONTEXT = 8192
 
 
 class Extent(NamedTuple):
@@ -23,15 +25,20 @@ class Extent(NamedTuple):
 class TritonRows:
     def __init__(self, count_on_device: torch.Tensor, capacity: int) -> None:
         self.count = 0
+        self.has_long_context = False
         self.count_on_device = count_on_device
         self._capacity = capacity
 
     @property
     def bucket(self) -> int:
-        """All that a launch may know of the count."""
         if self.count == 0 or self.count > MAX_GRAPH_ROWS:
             return self.count
         return min(1 << (self.count - 1).bit_length(), self._capacity)
+
+    @property
+    def graph_key(self) -> tuple[int, bool]:
+        """All that a launch may know of a batch."""
+        return self.bucket, self.has_long_context
 
 
 class TritonBatch:
@@ -63,10 +70,12 @@ class TritonBatch:
                 f"a batch of {num_chunks} chunks and {num_rows} rows exceeds the limits of "
                 f"{self._max_sequences} and {len(positions)}"
             )
-        header[:] = num_rows, num_chunks, (starts + counts).max(initial=0)
+        longest = int((starts + counts).max(initial=0))
+        header[:] = num_rows, num_chunks, longest
         first_rows[1 : num_chunks + 1] = np.cumsum(counts)
         row_slots[:num_rows] = np.repeat(slots, counts)
         offsets = np.repeat(starts - first_rows[:num_chunks], counts)
         positions[:num_rows] = offsets + np.arange(num_rows)
         self._device.upload(self._memory, self._host)
         self.rows.count, self._num_chunks = num_rows, num_chunks
+        self.rows.has_long_context = longest >= LONG_CONTEXT

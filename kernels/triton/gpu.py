@@ -20,7 +20,7 @@ HEADROOM_BYTES = 512 << 20
 
 
 class Gpu:
-    scratch_bytes = 64 << 20
+    scratch_bytes = 256 << 20
     # Triton publishes a new binary before it has loaded it, and other threads must not use it yet.
     _lock = threading.Lock()
 

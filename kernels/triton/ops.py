@@ -1,7 +1,7 @@
 """What every group of ops builds on: memory, launches and recording."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import Any
@@ -72,11 +72,11 @@ class Ops:
         """
         if not self._use_graphs:
             return body
-        graphs: dict[tuple[int, ...], Callable[[], None]] = {}
+        graphs: dict[Hashable, Callable[[], None]] = {}
         used_rows: list[TritonRows] = []
 
         def run() -> None:
-            if replay := graphs.get(tuple(rows.bucket for rows in used_rows)):
+            if replay := graphs.get(tuple(rows.graph_key for rows in used_rows)):
                 replay()
                 return
             trace = self._trace = _Trace(used_rows)
@@ -86,7 +86,7 @@ class Ops:
                 self._trace = None
             small = all(rows.count <= MAX_GRAPH_ROWS for rows in used_rows)
             if small and trace.capturable and trace.num_launches:
-                graphs[tuple(rows.bucket for rows in used_rows)] = self.device.capture(body)
+                graphs[tuple(rows.graph_key for rows in used_rows)] = self.device.capture(body)
 
         return run
 

@@ -119,11 +119,14 @@ def _exchange_columns(
     height: tl.tensor,
     part_width: tl.tensor,
     x_stride: tl.tensor,
+    UNIT: tl.constexpr,
     PACK: tl.constexpr,
 ) -> None:
     """Copy between `parts[r]`, [height, part_width], and the columns `ranges[r]` of `x`."""
     part = tl.program_id(2)
-    start, end = tl.load(ranges + 2 * part), tl.load(ranges + 2 * part + 1)
+    # Every edge is a multiple of UNIT. Showing the compiler so gets vector accesses.
+    start = tl.load(ranges + 2 * part) // UNIT * UNIT
+    end = tl.load(ranges + 2 * part + 1) // UNIT * UNIT
     rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     live = (rows < height) & (first_row + rows < live_rows(count, limit))
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
@@ -197,6 +200,7 @@ class RowOps(Ops):
         width = 16 * ceil_div(max(end - start for start, end in columns), 16)
         if width == 0:
             return
+        unit = 1 if any(edge % 16 for span in columns for edge in span) else 16
         row_bytes = width * x.element_size()
         max_height = self.device.scratch_bytes // ((group.size + 1) * row_bytes)
         for first_row in range(0, extent.limit, max_height):
@@ -206,10 +210,10 @@ class RowOps(Ops):
             grid = (ceil_div(height, ROWS.value), ceil_div(width, COLUMNS.value))
             sizes = (*extent, first_row, height, width, x.stride(0))
             pack = (x, mine.view(x.dtype), ranges, *sizes)
-            self._launch(_exchange_columns, (*grid, 1), *pack, PACK=True)
+            self._launch(_exchange_columns, (*grid, 1), *pack, UNIT=unit, PACK=True)
             group.all_gather(parts, mine)
             unpack = (x, parts.view(x.dtype), ranges[1:], *sizes)
-            self._launch(_exchange_columns, (*grid, group.size), *unpack, PACK=False)
+            self._launch(_exchange_columns, (*grid, group.size), *unpack, UNIT=unit, PACK=False)
 
     def _device_ranges(self, columns: tuple[tuple[int, int], ...], rank: int) -> Tensor:
         """This rank's own range, then what to take from each rank: nothing that it has already."""

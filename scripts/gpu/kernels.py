@@ -3,6 +3,8 @@
 import traceback
 from typing import NamedTuple
 
+import torch
+
 from samebit.kernels.triton.backend import TritonBackend
 from tests.kernels import op_cases
 from tests.triton import cases
@@ -40,5 +42,16 @@ def error_of(check):
     try:
         check()
     except Exception:
-        return traceback.format_exc(limit=-4)
+        return traceback.format_exc(limit=-4) + _lasting_damage()
     return None
+
+
+def _lasting_damage():
+    try:
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+    except RuntimeError:
+        return (
+            "CUDA is now broken in this process, which fails its later checks too: see the first."
+        )
+    return ""

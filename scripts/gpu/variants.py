@@ -152,7 +152,8 @@ def _copies(backend):
     sharded = type(backend)(
         backend.dtype, gpu_index=None, communicator=group, device=backend.device
     )
-    sharded.all_gather(rounded, [(0, 2048), (2048, 4096)])
+    for edge in (2048, 2047):
+        sharded.all_gather(rounded, [(0, edge), (edge, 4096)])
 
 
 def _sampling(backend):

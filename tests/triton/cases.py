@@ -10,6 +10,7 @@ from samebit.kernels.interface import Attention, Draws
 from samebit.kernels.reference import ReferenceBackend
 from samebit.kernels.triton.attention import SEGMENT
 from samebit.kernels.triton.backend import TritonBackend
+from samebit.kernels.triton.batch import LONG_CONTEXT
 from samebit.kernels.triton.ranking import PART
 from samebit.kernels.triton.tiles import Plan
 from tests.kernels.ops.harness import (
@@ -173,8 +174,9 @@ def a_graph_serves_its_whole_bucket_and_each_call_counts_once(backend, size):
     program = backend.record(body)
     # Rows of each batch, and how often Python runs: to run and capture, not at all, or only to run.
     steps = [(5, 1, 2), (8, 1, 0), (7, 0, 2), (6, 1, 0), (5, 0, 0), (513, 1, 1), (513, 1, 1)]
-    for one, other, runs in steps:
-        set_chunks(first, [(0, 0, one)])
+    long_steps = [(LONG_CONTEXT, 5, 1, 2), (2 * LONG_CONTEXT, 6, 1, 0)]
+    for start, one, other, runs in [(0, *step) for step in steps] + long_steps:
+        set_chunks(first, [(0, start, one)])
         set_chunks(second, [(0, 0, other)] * bool(other))
         python_runs.clear()
         program()
