@@ -8,7 +8,6 @@ import msgspec
 
 from samebit.engine_core.blocks import hash_root
 from samebit.engine_core.constraints import Constraint, ConstraintCompiler
-from samebit.engine_core.outbox import Outbox
 from samebit.engine_core.protocol import (
     Abort,
     Add,
@@ -27,6 +26,7 @@ from samebit.engine_core.protocol import (
 )
 from samebit.engine_core.scheduler import Plan, Scheduler, SchedulerConfig
 from samebit.engine_core.sequence import Sequence
+from samebit.engine_core.update_buffer import UpdateBuffer
 from samebit.executor.interface import Executor
 from samebit.workers.protocol import CheckpointError
 
@@ -62,7 +62,7 @@ class EngineCore:
                 step_cost_in_rows=12 if info.cpu_isa else 128,
             )
         )
-        self._outbox = Outbox(link)
+        self._updates = UpdateBuffer(link)
         self._in_flight: deque[Plan] = deque()
         self._compiler: ConstraintCompiler | None = None
         self._compiling: dict[int, tuple[Request, Future[Constraint]]] = {}
@@ -86,7 +86,7 @@ class EngineCore:
     def _idle_timeout(self) -> float | None:
         if self._in_flight or self._scheduler.num_open:
             return 0
-        self._outbox.send()
+        self._updates.send()
         return _COMPILE_POLL_SECONDS if self._compiling else None
 
     def _step(self) -> None:
@@ -100,8 +100,8 @@ class EngineCore:
     def _collect(self) -> None:
         plan = self._in_flight.popleft()
         for sequence, update in self._scheduler.confirm(plan, self._executor.collect()):
-            self._outbox.put(update, sequence.request.urgent)
-        self._outbox.send_if_due()
+            self._updates.put(update, sequence.request.urgent)
+        self._updates.send_if_due()
 
     def _handle(self, message: ToCore) -> None:
         match message:
@@ -135,7 +135,7 @@ class EngineCore:
         for request, future in [entry for entry in self._compiling.values() if entry[1].done()]:
             del self._compiling[request.id]
             if error := future.exception():
-                self._outbox.put(Update(request.id, [], 0, "error", error=str(error)), urgent=True)
+                self._updates.put(Update(request.id, [], 0, "error", error=str(error)), urgent=True)
             else:
                 self._enqueue(request, future.result())
 
@@ -162,7 +162,7 @@ class EngineCore:
         self._model_digest = sha256(msgspec.json.encode(parts)).hexdigest()
 
     def _reply(self, call_id: int, error: str | None = None) -> None:
-        self._outbox.send()
+        self._updates.send()
         stats = self._scheduler.stats()
         stats.waiting += len(self._compiling)
         self._link.send(Reply(call_id, stats, self._model_digest, error))

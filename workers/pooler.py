@@ -11,7 +11,7 @@ from samebit.workers.layers import Linear, whole
 from samebit.workers.protocol import Admit, Pooling, Step, StepResult
 from samebit.workers.results import Download, Finish, Span, checked_array, extras_of, lay_out
 from samebit.workers.settings import Dense, ModelSettings
-from samebit.workers.transformer import Limits
+from samebit.workers.transformer import StepLimits
 from samebit.workers.weights import Weights
 
 
@@ -51,7 +51,7 @@ class _DenseStage:
 
 class Pooler:
     def __init__(
-        self, weights: Weights, settings: ModelSettings, states: Buffer, limits: Limits
+        self, weights: Weights, settings: ModelSettings, states: Buffer, limits: StepLimits
     ) -> None:
         self._backend = backend = weights.backend
         self._head = head = settings.head

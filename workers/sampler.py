@@ -17,7 +17,7 @@ from samebit.kernels.interface import Backend, Draws, Penalties
 from samebit.workers.logits import Logits, Query
 from samebit.workers.protocol import Admit, Step, StepResult, TokenScores
 from samebit.workers.results import NOT_FINITE, Download, Finish, checked_array, extras_of
-from samebit.workers.transformer import Limits, Transformer
+from samebit.workers.transformer import StepLimits, Transformer
 
 _NO_TOKEN = (
     "no token can be chosen: the model computed NaN or infinity, or this request's constraints "
@@ -85,7 +85,7 @@ _Scores = tuple[list[_Row], Callable[[], list[TokenScores]]]
 
 
 class Sampler:
-    def __init__(self, backend: Backend, model: Transformer, logits: Logits, limits: Limits):
+    def __init__(self, backend: Backend, model: Transformer, logits: Logits, limits: StepLimits):
         self._backend = backend
         self._states, self._tokens = model.states, model.inputs.tokens
         self._logits = logits

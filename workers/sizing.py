@@ -10,7 +10,7 @@ from samebit.workers.device import Device
 from samebit.workers.protocol import Placement, WorkerConfig
 from samebit.workers.resources import available_memory
 from samebit.workers.settings import ModelSettings
-from samebit.workers.transformer import Limits
+from samebit.workers.transformer import StepLimits
 
 _DEFAULT_SEQUENCES = 256
 _HOST_MEMORY_SHARE = 0.5  # of what is available once the weights are in; the host needs room too
@@ -45,7 +45,7 @@ def choose_dtype(
     return _HALF_TYPES.get(stored.pop() if stored else declared, "float32")
 
 
-def choose_limits(config: WorkerConfig, settings: ModelSettings, device: Device) -> Limits:
+def choose_limits(config: WorkerConfig, settings: ModelSettings, device: Device) -> StepLimits:
     length = config.max_model_len or settings.default_length or settings.max_positions
     if length > settings.max_positions:
         raise ValueError(
@@ -57,15 +57,19 @@ def choose_limits(config: WorkerConfig, settings: ModelSettings, device: Device)
         rows = max(config.max_num_batched_tokens or defaults.encoder_rows, length)
     else:
         rows = config.max_num_batched_tokens or defaults.decoder_rows
-    return Limits(length, config.max_num_seqs or _DEFAULT_SEQUENCES, rows, config.block_size)
+    return StepLimits(length, config.max_num_seqs or _DEFAULT_SEQUENCES, rows, config.block_size)
 
 
-def choose_logit_rows(limits: Limits, device: Device) -> int:
+def choose_logit_rows(limits: StepLimits, device: Device) -> int:
     return min((_GPU if device == "cuda" else _CPU).logit_rows, limits.max_rows)
 
 
 def choose_num_blocks(
-    config: WorkerConfig, placement: Placement, backend: Backend, limits: Limits, block_bytes: int
+    config: WorkerConfig,
+    placement: Placement,
+    backend: Backend,
+    limits: StepLimits,
+    block_bytes: int,
 ) -> int:
     """The pool may hold less than `max_model_len`; a request that it cannot hold is refused."""
     if config.num_blocks is not None:

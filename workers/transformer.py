@@ -31,7 +31,7 @@ _ROTARY_ROWS_AT_ONCE = 512
 
 
 @dataclass(frozen=True)
-class Limits:
+class StepLimits:
     max_model_len: int
     max_sequences: int
     max_rows: int
@@ -50,7 +50,7 @@ class Limits:
 class Inputs:
     """What a pass reads. The tables have a row for each slot, and live on the device."""
 
-    def __init__(self, backend: Backend, limits: Limits) -> None:
+    def __init__(self, backend: Backend, limits: StepLimits) -> None:
         slots = limits.max_sequences
         # The last position samples a token too.
         self.tokens = backend.zeros((slots, limits.max_model_len + 1), "int32")
@@ -64,7 +64,7 @@ class Transformer(ABC):
     """What decoders and encoders have in common."""
 
     def __init__(
-        self, weights: Weights, settings: ModelSettings, shard: Shard, limits: Limits
+        self, weights: Weights, settings: ModelSettings, shard: Shard, limits: StepLimits
     ) -> None:
         self._backend = backend = weights.backend
         self._settings = s = settings
@@ -135,7 +135,7 @@ class Decoder(Transformer):
     """Causal attention over the KV cache, with a norm before each branch."""
 
     def __init__(
-        self, weights: Weights, settings: ModelSettings, shard: Shard, limits: Limits
+        self, weights: Weights, settings: ModelSettings, shard: Shard, limits: StepLimits
     ) -> None:
         super().__init__(weights, settings, shard, limits)
         splits = self._splits
@@ -201,7 +201,7 @@ class Encoder(Transformer):
     """Attention within whole sequences, with a norm after each sum."""
 
     def __init__(
-        self, weights: Weights, settings: ModelSettings, shard: Shard, limits: Limits
+        self, weights: Weights, settings: ModelSettings, shard: Shard, limits: StepLimits
     ) -> None:
         super().__init__(weights, settings, shard, limits)
         backend, splits = self._backend, self._splits

@@ -13,7 +13,7 @@ from samebit.workers.dummy_weights import dummy_tensors
 from samebit.workers.logits import Logits
 from samebit.workers.models import describe
 from samebit.workers.pooler import Pooler
-from samebit.workers.prompt_reader import PromptReader
+from samebit.workers.prompt_rows import PromptRowReader
 from samebit.workers.protocol import (
     CheckpointError,
     ModelInfo,
@@ -92,7 +92,7 @@ class Worker:
         if "generate" in settings.tasks:
             logits = Logits(weights, settings, model, sizing.choose_logit_rows(limits, device))
             sampler = Sampler(backend, model, logits, limits)
-            readers.append(PromptReader(backend, model.states, logits))
+            readers.append(PromptRowReader(backend, model.states, logits))
         digests = self._load(stored)
         num_blocks = self._make_kv_pool(model)
         self._runner = Runner(backend, model, sampler, readers)

@@ -48,7 +48,7 @@ class _Reading:
     num_scores: int = 0
 
 
-class PromptReader:
+class PromptRowReader:
     def __init__(self, backend: Backend, states: Buffer, logits: Logits) -> None:
         self._backend = backend
         self._states = states

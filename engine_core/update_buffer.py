@@ -8,7 +8,7 @@ from samebit.engine_core.protocol import Link, Update, Updates
 _MAX_DELAY_SECONDS = 0.25
 
 
-class Outbox:
+class UpdateBuffer:
     def __init__(self, link: Link) -> None:
         self._link = link
         self._updates: list[Update] = []
