@@ -6,11 +6,11 @@ import copy
 import re
 from collections.abc import Callable, Iterable
 from functools import cached_property
-from hashlib import sha256
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from samebit.frontend.model_files import VOCABULARIES, read_settings
+from samebit.frontend.tokenizer_digest import digest_tokenizer
 from samebit.workers.protocol import CheckpointError
 
 if TYPE_CHECKING:
@@ -98,7 +98,7 @@ class Codec:
         # tokenizer.json may ask for both. Padding would reach a mean, and nothing is cut unasked.
         self.backend.no_padding()
         self.backend.no_truncation()
-        self.digest = sha256(self.backend.to_str().encode()).hexdigest()
+        self.digest = digest_tokenizer(self.backend)
         self.bos_token_id: int | None = tokenizer.bos_token_id
         self.eos_token_id: int | None = tokenizer.eos_token_id
         self.gives_token_types = "token_type_ids" in tokenizer.model_input_names

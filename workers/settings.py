@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 from msgspec import Meta, Struct
+from msgspec.structs import fields
 
 from samebit.kernels.interface import Activation, PoolMode, RowActivation
 from samebit.kernels.rotary import Rotary
@@ -123,6 +124,22 @@ class ModelSettings(Struct, frozen=True, kw_only=True):
                 return ("embed", "token_embed")
             case purpose:
                 return (purpose,)
+
+
+def canonical_form(settings: ModelSettings) -> dict[str, Any]:
+    """What the fingerprint covers, in a form that a later release can keep.
+
+    A setting that has its default is left out, so one may be added but no default may change. So
+    are the tensors' names: each weight is hashed under its own.
+    """
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, Struct):
+            given = ((field, getattr(value, field.name)) for field in fields(value))
+            return {field.name: plain(item) for field, item in given if item != field.default}
+        return [plain(item) for item in value] if isinstance(value, tuple) else value
+
+    return {name: value for name, value in plain(settings).items() if name != "names"}
 
 
 def read_json(path: Path, shape: type[T]) -> T:

@@ -1,9 +1,8 @@
 """One rank: loads its shard of a model, sizes its memory, and runs the steps that it is sent."""
 
 import hashlib
+import json
 from pathlib import Path
-
-import msgspec
 
 from samebit.kernels.interface import NUMERICS_VERSION, Communicator
 from samebit.workers import sizing
@@ -27,6 +26,7 @@ from samebit.workers.resources import usable_cores
 from samebit.workers.results import RowReader
 from samebit.workers.runner import Runner
 from samebit.workers.sampler import Sampler
+from samebit.workers.settings import canonical_form
 from samebit.workers.sharding import Shard
 from samebit.workers.transformer import Decoder, Encoder, Transformer
 from samebit.workers.weights import Weights, read_tensors
@@ -74,10 +74,10 @@ class Worker:
         return self._weights.write(self._read_update(folder), hashing=Shard())
 
     def close(self) -> None:
-        self._backend.close()
         # A closed engine may stay in a variable; its weights and KV pool should not.
         vars(self).pop("_runner", None)
         self._weights.parameters.clear()
+        self._backend.close()
 
     def _start(self, device: Device, stored: dict[str, StoredTensor]) -> WorkerInfo:
         backend, settings = self._backend, self._settings
@@ -96,7 +96,7 @@ class Worker:
         digests = self._load(stored)
         num_blocks = self._make_kv_pool(model)
         self._runner = Runner(backend, model, sampler, readers)
-        identity = (settings, backend.dtype, NUMERICS_VERSION, backend.name)
+        identity = (canonical_form(settings), backend.dtype, NUMERICS_VERSION, backend.name)
         return WorkerInfo(
             model=self._model_info(pooler.width),
             max_num_seqs=limits.max_sequences,
@@ -106,7 +106,9 @@ class Worker:
             pipeline_depth=backend.pipeline_depth,
             cpu_isa=backend.cpu_isa,
             weight_bytes=weights.num_bytes,
-            settings_digest=hashlib.sha256(msgspec.json.encode(identity)).hexdigest(),
+            settings_digest=hashlib.sha256(
+                json.dumps(identity, sort_keys=True).encode()
+            ).hexdigest(),
             tensor_digests=digests,
         )
 

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from tokenizers import Tokenizer, models
 from transformers import AutoTokenizer
 
 from samebit import ChatPrompt, Limits, RequestError
@@ -14,6 +15,7 @@ from samebit.frontend.model_files import find_folder
 from samebit.frontend.prompt_reader import PromptReader, Tokenization
 from samebit.frontend.prompts import PairPrompt
 from samebit.frontend.tokenizer import PLAIN_CHOICES, Codec, load_tokenizer
+from samebit.frontend.tokenizer_digest import digest_tokenizer
 from samebit.workers.protocol import ModelInfo
 from tests.checkpoints import BOS, DISTILGPT2, MARCO, MINILM, NER, SMOL, SST2, XLMR
 
@@ -86,6 +88,48 @@ def test_the_digest_follows_the_content_and_not_the_path(tiny, tmp_path):
 
     copy = shutil.copytree(tiny(), tmp_path / "copy")
     assert digest(copy) == digest(tiny()) != digest(tiny("bert"))
+
+
+def digest_after(folder, edit):
+    settings = json.loads(Path(folder, "tokenizer.json").read_text())
+    edit(settings)
+    return digest_tokenizer(Tokenizer.from_str(json.dumps(settings)))
+
+
+def test_the_digest_ignores_how_a_library_spells_a_tokenizer(tiny):
+    def respell(settings):
+        model = settings["model"]
+        model["merges"] = [" ".join(pair) for pair in model["merges"]]
+        model["continuing_subword_prefix"] = ""
+        settings["normalizer"] = {"type": "Sequence", "normalizers": []}
+        steps = [settings["pre_tokenizer"] | {"trim_offsets": False}]
+        settings["pre_tokenizer"] = {"type": "Sequence", "pretokenizers": steps}
+
+    assert digest_after(tiny(), respell) == digest_after(tiny(), lambda settings: None)
+
+
+def test_the_digest_follows_every_part_that_changes_ids_or_text(tiny):
+    edits = [
+        lambda s: None,
+        lambda s: s["model"]["vocab"].update(zz=384),
+        lambda s: s["model"]["merges"].pop(),
+        lambda s: s["added_tokens"][1].update(special=False),
+        lambda s: s["added_tokens"][2].update(rstrip=True),
+        lambda s: s.update(normalizer={"type": "Lowercase"}),
+        lambda s: s.update(normalizer={"type": "NFC"}),
+        lambda s: s.update(normalizer={"type": "NFKC"}),
+        lambda s: s["pre_tokenizer"].update(add_prefix_space=True),
+        lambda s: s.update(post_processor=None),
+        lambda s: s.update(decoder=None),
+    ]
+    assert len({digest_after(tiny(), edit) for edit in edits}) == len(edits)
+
+
+def test_the_digest_follows_unigram_scores_but_not_their_last_bits():
+    def digest(score):
+        return digest_tokenizer(Tokenizer(models.Unigram([("a", -1.0), ("zz", score)], 0)))
+
+    assert digest(-2.5) == digest(-2.5 + 1e-15) != digest(-2.6)
 
 
 @given(

@@ -1,12 +1,17 @@
 """Decoders against transformers in float32."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
+from msgspec.structs import asdict, replace
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from samebit.workers.models import describe
 from samebit.workers.protocol import Outputs
+from samebit.workers.settings import ModelSettings, canonical_form
 from tests.checkpoints import DECODERS, DISTILGPT2, SMOL
 from tests.workers.driver import EVERYTHING, Driver, edited, hub_folder, request, token_ids
 
@@ -114,6 +119,16 @@ def test_older_spellings_give_the_same_settings(tiny, tmp_path, family, options,
     folder = edited(new, tmp_path / "old", without=without, torch_dtype="float32", **old)
     with Driver(new) as a, Driver(folder) as b, Driver(tiny(family)) as plain:
         assert a.info.settings_digest == b.info.settings_digest != plain.info.settings_digest
+
+
+def test_a_later_release_can_add_a_setting_and_keep_the_fingerprint(tiny):
+    class Later(ModelSettings, frozen=True, kw_only=True):
+        soft_cap: float = 0.0
+
+    settings = describe(Path(tiny())).settings
+    fields = asdict(settings) | {"names": replace(settings.names, unused="more")}
+    assert canonical_form(Later(**fields, soft_cap=float("0"))) == canonical_form(settings)
+    assert canonical_form(Later(**fields, soft_cap=30.0)) != canonical_form(settings)
 
 
 def test_gpt2_loads_without_a_prefix_and_with_mask_buffers(tiny, tmp_path):
