@@ -34,6 +34,9 @@ class AsyncLLM(Engine):
     Cancelling a task, or dropping its stream, stops that request's work.
     """
 
+    # Callers often number their own requests, and aborting one must not end an unnamed one.
+    _ID_PREFIX = "samebit-"
+
     def __init__(self, model: str | os.PathLike[str], **args: Any) -> None:
         super().__init__(model, **args)
         self._preparing: dict[Call[Any], str | None] = {}  # with the request's id

@@ -59,7 +59,7 @@ def requests(
     name = "pooling_params" if accept == (PoolingParams,) else "sampling_params"
     each = params if isinstance(params, list | tuple) else [params] * len(prompts)
     numbers = preparer.take_numbers(len(prompts))
-    ids = list(map(str, numbers)) if request_ids is None else request_ids
+    ids = [f"{preparer.id_prefix}{n}" for n in numbers] if request_ids is None else request_ids
     for field, given in ((name, each), ("request_ids", ids)):
         if len(given) != len(prompts):
             raise RequestError(
@@ -136,7 +136,7 @@ def loglikelihood(preparer: Preparer, pairs: Iterable[Any]) -> Call[Loglikelihoo
     numbers = preparer.take_numbers(len(given))
 
     def make(index: int) -> Job:
-        return preparer.loglikelihood(str(numbers[index]), given[index])
+        return preparer.loglikelihood(f"{preparer.id_prefix}{numbers[index]}", given[index])
 
     return Call(lambda: _make_each(make, len(given)), _raise_failures)
 
@@ -160,7 +160,8 @@ def verification(preparer: Preparer, outputs: Any, fingerprint: str) -> Call[ver
         try:
             checked = preparer.check_sampling(plan.sampling_params)
             checked.params.output_kind = RequestOutputKind.FINAL_ONLY
-            job = preparer.generation(0, "verify", plan.prompt_token_ids, checked, Tokenization())
+            name = f"{preparer.id_prefix}verify"
+            job = preparer.generation(0, name, plan.prompt_token_ids, checked, Tokenization())
         except RequestError as error:
             settled[index] = verify.judge(claim, error)
             return None

@@ -31,6 +31,8 @@ from samebit.workers.protocol import CheckpointError
 
 
 class Engine:
+    _ID_PREFIX = ""
+
     def __init__(self, model: str | os.PathLike[str], **args: Any) -> None:
         """Load a model from the hub or a folder. `args` are the fields of `EngineArgs`."""
         self.args = EngineArgs(os.fspath(model), **args)
@@ -115,7 +117,9 @@ class Engine:
             sorted(i for i in eos_ids if i is not None and 0 <= i < model.vocab_size)
         )
         reader = PromptReader(self.codec, model, self.args.limits)
-        self._preparer = Preparer(self.args, ready, reader, self.codec, self.eos_token_ids)
+        self._preparer = Preparer(
+            self.args, ready, reader, self.codec, self.eos_token_ids, self._ID_PREFIX
+        )
         for task in (self.args.runner, self.args.task):
             # Every model can pool in some way, and `score` has a way for each.
             if task not in (None, "auto", "pooling", "score"):

@@ -52,8 +52,10 @@ class Preparer:
         reader: PromptReader,
         codec: Codec | None,
         eos_token_ids: tuple[int, ...],
+        id_prefix: str,  # of the requests that their callers do not name
     ) -> None:
         self.reader = reader
+        self.id_prefix = id_prefix
         self.model = ready.model
         self.grammars = codec and Grammars(codec.backend, ready.model.vocab_size, eos_token_ids)
         self._args = args
@@ -183,7 +185,8 @@ class Preparer:
             context = self.reader.encode(context.rstrip())
             continuation = whole[len(context) :]
         else:
-            context = read(context, Tokenization()).token_ids if context != "" else []
+            is_empty = isinstance(context, str) and not context
+            context = [] if is_empty else read(context, Tokenization()).token_ids
             continuation = read(continuation, plain).token_ids
         if not context:
             context = [self._prefix_token_id()]

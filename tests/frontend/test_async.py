@@ -162,6 +162,18 @@ def test_abort_ends_every_request_with_that_id_and_no_other(async_llm, llm):
         assert choice.token_ids == other.outputs[0].token_ids[: len(choice.token_ids)]
 
 
+def test_aborting_a_numbered_request_spares_those_without_an_id(async_llm):
+    async def run():
+        stream = async_llm.generate("a", greedy(600))
+        first = await anext(stream)
+        await async_llm.abort(map(str, range(10_000)))
+        return first, await collect(stream)
+
+    first, later = asyncio.run(run())
+    assert not first.finished
+    assert later[-1].outputs[0].finish_reason == "length"
+
+
 def test_a_long_prompt_is_tokenized_off_the_loop_and_can_be_aborted_meanwhile(
     async_llm, monkeypatch
 ):

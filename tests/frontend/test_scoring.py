@@ -145,6 +145,13 @@ def test_text_is_split_at_the_seam_as_the_harness_splits_it(smol):
     assert split(smol.tokenizer.encode("It is"), " Paris") == ("It is", " Paris")
 
 
+def test_a_pair_can_be_arrays_or_tensors(llm):
+    pair = torch.tensor([5, 6, 7]), torch.tensor([8, 9])
+    forms = [[ids.tolist() for ids in pair], [ids.numpy() for ids in pair], pair]
+    lists, arrays, tensors = (result.token_logprobs for result in likelihoods(llm, forms))
+    assert lists == arrays == tensors
+
+
 def test_the_right_answer_is_the_likeliest(smol):
     pairs = [("The capital of France is", f" {city}") for city in ("Paris", "Rome", "Oslo")]
     paris, *others = likelihoods(smol, pairs)
