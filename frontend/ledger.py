@@ -85,13 +85,16 @@ class Ledger:
             if ticket.crashes:
                 self._num_suspects_sent -= ticket.is_suspect
                 ticket.crashes = 0
+            failure = None
             if update.finish_reason == "error":
-                self._end(ticket.mailbox, ticket.index, update.error or "the engine gave no cause")
-                continue
+                # Its tokens count first: they may hold a stop string that the core ran past.
+                failure, update.finish_reason = update.error or "the engine gave no cause", None
             try:
                 self._apply(ticket, update, now)
             except Exception as error:  # whatever it is, it must not reach the other requests
                 self._end(ticket.mailbox, ticket.index, f"{type(error).__name__}: {error}")
+            if failure is not None and not ticket.is_done:
+                self._end(ticket.mailbox, ticket.index, failure)
 
     def abort(self, request_id: str) -> None:
         for mailbox, index in list(self._by_request_id.get(request_id, ())):
@@ -99,7 +102,8 @@ class Ledger:
 
     def cancel(self, mailbox: Mailbox) -> None:
         for index, job in enumerate(mailbox.jobs):
-            if not job.finished:
+            # Ctrl-C can drop a stream that was never opened.
+            if (mailbox, index) in self._by_request_id.get(job.request_id, ()):
                 self._end(mailbox, index)
 
     def recall(self, cause: str) -> None:

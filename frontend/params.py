@@ -56,7 +56,7 @@ class SamplingParams:
     top_p: float = 1.0
     top_k: int = 0  # 0 or -1: no filter
     min_p: float = 0.0
-    seed: int | None = None
+    seed: int | None = None  # None or -1: a fresh one
     max_tokens: int | None = 16  # None: to the context's end; 0: score the prompt only
     min_tokens: int = 0
     presence_penalty: float = 0.0
@@ -100,7 +100,8 @@ class SamplingParams:
         self.top_k = values.integer("top_k", self.top_k, -1)
         self.min_p = values.number("min_p", self.min_p, 0, 1)
         if self.seed is not None:
-            self.seed = values.integer("seed", self.seed, -(2**63), 2**64 - 1)
+            seed = values.integer("seed", self.seed, -(2**63), 2**64 - 1)
+            self.seed = None if seed == -1 else seed
         self.presence_penalty = values.number("presence_penalty", self.presence_penalty, -2, 2)
         self.frequency_penalty = values.number("frequency_penalty", self.frequency_penalty, -2, 2)
         self.repetition_penalty = values.number(

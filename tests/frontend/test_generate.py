@@ -1,5 +1,6 @@
 """`LLM.generate` and `LLM.chat`: parameters, outputs, stops and settings."""
 
+import gc
 import math
 import signal
 import threading
@@ -8,7 +9,15 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from samebit import Limits, SamplingParams, TokensPrompt
+from samebit import (
+    Limits,
+    RequestFailedError,
+    SamplingParams,
+    StructuredOutputsParams,
+    TokensPrompt,
+)
+from samebit.engine_core.constraints import Constraint, GrammarError
+from samebit.frontend.dispatcher import Dispatcher
 from tests.checkpoints import BOS, EOS
 from tests.engines import bits, generate, start
 from tests.frontend.support import chosen, edited_copy, greedy, is_idle, one, sampled, wait_until
@@ -23,6 +32,11 @@ def test_smol_answers_a_question(smol):
     assert "Paris" in choice.text
     assert choice.text == smol.tokenizer.decode(choice.token_ids, skip_special_tokens=True)
     assert output.prompt.endswith("<|im_start|>assistant\n")
+
+
+def test_smols_fingerprint_is_the_one_that_stored_records_carry(smol):
+    """Only a new numerics version may change it, and no other version of a library."""
+    assert smol.fingerprint == "b9ee873f3ff7d2fd"
 
 
 def test_every_form_of_a_prompt_gives_the_same_result(llm):
@@ -60,6 +74,12 @@ def test_unseeded_requests_differ_and_their_reported_settings_repeat_them(llm):
     assert params.seed is None
     assert first.seed == first.sampling_params.seed < 2**53
     assert bits([one(llm, "a", first.sampling_params)]) == bits([first])
+
+
+def test_a_seed_of_minus_one_means_no_seed_as_in_vllm(llm):
+    first, second = generate(llm, ["a", "a"], sampled(seed=-1))
+    assert first.seed != second.seed
+    assert first.outputs[0].token_ids != second.outputs[0].token_ids
 
 
 def test_an_engine_seed_gives_each_request_its_own_and_repeats(tiny):
@@ -246,3 +266,28 @@ def test_ctrl_c_stops_the_call_and_leaves_the_engine_usable(llm):
         signal.signal(signal.SIGINT, previous)
     assert is_idle(llm.stats())
     assert bits([one(llm, "a", sampled())]) == expected
+
+
+def test_ctrl_c_just_before_a_call_is_handed_over_leaves_the_engine_usable(tiny, monkeypatch):
+    def interrupt(self, mailbox):
+        raise KeyboardInterrupt
+
+    with start(tiny()) as engine:
+        expected = generate(engine, ["a"], sampled())
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(Dispatcher, "submit", interrupt)
+            generate(engine, ["a"], sampled())
+        gc.collect()
+        assert bits(generate(engine, ["a"], sampled())) == bits(expected)
+
+
+def test_a_stop_string_wins_over_a_failure_that_comes_with_its_token(llm, monkeypatch):
+    def fail(self, token_ids):
+        raise GrammarError("no way on")
+
+    monkeypatch.setattr(Constraint, "advance", fail)
+    grammar = StructuredOutputsParams(regex="x+")
+    [choice] = one(llm, "a", greedy(structured_outputs=grammar, stop="x")).outputs
+    assert (choice.finish_reason, choice.stop_reason, len(choice.token_ids)) == ("stop", "x", 1)
+    with pytest.raises(RequestFailedError, match="no way on"):
+        one(llm, "a", greedy(structured_outputs=grammar, stop="y"))
