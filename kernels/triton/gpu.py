@@ -100,3 +100,5 @@ class Gpu:
         torch.cuda.synchronize(self._index)
         while self._graphs:
             self._graphs.pop().reset()
+        # Otherwise torch would keep the pool's memory from an engine in another process.
+        torch.cuda.empty_cache()

@@ -1,5 +1,7 @@
 """The whole engine on the interpreted kernels. `test_interpreter.py` runs this file."""
 
+import weakref
+
 import numpy as np
 import pytest
 import torch
@@ -7,6 +9,7 @@ import transformers
 
 from scripts.gpu.engine import EngineChecks
 from tests.engines import start
+from tests.workers.driver import Driver, request
 
 TEXTS = ["a short one", "and then another that is longer than that", "x"]
 
@@ -24,6 +27,7 @@ def test_a_request_gets_the_same_bits_alone_and_batched(llama):
     llama.a_request_gets_the_same_bits_alone()
 
 
+@pytest.mark.slow
 def test_prefill_gives_the_bits_of_decode(llama):
     llama.prefill_gives_the_bits_of_decode()
 
@@ -38,6 +42,14 @@ def test_prefill_gives_the_bits_of_decode(llama):
 )
 def test_other_families_and_types_are_near_transformers(tmp_path, family, dtype):
     EngineChecks(tmp_path, True, dtype, family).logprobs_are_near_those_of_transformers()
+
+
+def test_a_worker_lets_go_of_its_pool_before_the_device_hands_memory_back(llama):
+    with Driver(llama.model, device="interpreter") as driver:
+        driver.run([request([5])], num_tokens=1)
+        pool, still_held = weakref.ref(driver.worker._runner._model.caches[0]), []
+        driver.worker._backend.device.close = lambda: still_held.append(pool() is not None)
+    assert still_held == [False]
 
 
 def test_a_classifier_is_near_transformers_and_the_same_alone(tiny):

@@ -33,6 +33,7 @@ def test_op(case, dtype):
     case(TritonBackend(dtype, gpu_index=None), op_cases.SMALL)
 
 
+@pytest.mark.slow
 def test_amperes_tiles_give_the_same_bits():
     backend = TritonBackend("bfloat16", gpu_index=None, device=Interpreter(capability=80))
     cases.every_matmul_plan_gives_the_same_bits(backend, op_cases.SMALL)
