@@ -9,6 +9,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import msgspec
+
 from samebit.frontend.model_files import VOCABULARIES, read_settings
 from samebit.frontend.tokenizer_digest import digest_tokenizer
 from samebit.workers.protocol import CheckpointError
@@ -21,6 +23,7 @@ if TYPE_CHECKING:
 _GENERIC = "TokenizersBackend"
 PLAIN_CHOICES = {
     ("llama", "GPT2Tokenizer"): "GPT2Tokenizer",
+    ("llama", "LlamaTokenizer"): "LlamaTokenizer",
     ("gpt2", None): "GPT2Tokenizer",
     ("gpt2", "GPT2Tokenizer"): "GPT2Tokenizer",
     ("qwen2", "Qwen2Tokenizer"): "Qwen2Tokenizer",
@@ -66,6 +69,10 @@ def load_tokenizer(folder: Path, *, trust_remote_code: bool = False) -> Any:
     pair = str(config.get("model_type")), str(declared).removesuffix("Fast") if declared else None
     name = None if "auto_map" in settings else PLAIN_CHOICES.get(pair)
     try:
+        # That class forces SentencePiece's steps on any vocabulary, and so would lose the spaces of
+        # DeepSeek's Llamas. AutoTokenizer's list of such models goes by hub name, not by folder.
+        if name == "LlamaTokenizer" and _is_byte_level(folder / "tokenizer.json"):
+            name = _GENERIC
         if name is not None:
             return getattr(transformers, name).from_pretrained(folder)
         return transformers.AutoTokenizer.from_pretrained(
@@ -73,6 +80,13 @@ def load_tokenizer(folder: Path, *, trust_remote_code: bool = False) -> Any:
         )
     except Exception as error:
         raise CheckpointError(f"the tokenizer in {folder} cannot be loaded: {error}") from error
+
+
+def _is_byte_level(path: Path) -> bool:
+    if not path.exists():
+        return False
+    parts = msgspec.json.decode(path.read_bytes(), type=dict[str, msgspec.Raw])
+    return b'"ByteLevel"' in bytes(parts.get("decoder", b""))
 
 
 class _Table(dict[int, bytes]):

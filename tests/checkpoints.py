@@ -1,6 +1,9 @@
 """The real models that tests use, and tiny random ones saved by transformers."""
 
 import itertools
+import json
+import shutil
+from pathlib import Path
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DISTILGPT2 = "distilbert/distilgpt2"
@@ -65,6 +68,14 @@ def save_tiny(
     model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size=max_shard_size)
     _tiny_tokenizer(is_encoder, with_segments=family == "bert").save_pretrained(folder)
     return str(folder)
+
+
+def edited(folder, copy, name="config.json", *, without=(), **changes):
+    """A copy of a checkpoint, with some keys of one JSON file changed or removed."""
+    path = Path(shutil.copytree(folder, copy), name)
+    kept = {key: value for key, value in json.loads(path.read_text()).items() if key not in without}
+    path.write_text(json.dumps(kept | changes))
+    return str(copy)
 
 
 def _tiny_tokenizer(is_encoder, with_segments):

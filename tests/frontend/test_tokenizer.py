@@ -8,16 +8,17 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, models
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, LlamaTokenizer
 
 from samebit import ChatPrompt, Limits, RequestError
+from samebit.frontend.detokenizer import Detokenizer
 from samebit.frontend.model_files import find_folder
 from samebit.frontend.prompt_reader import PromptReader, Tokenization
 from samebit.frontend.prompts import PairPrompt
 from samebit.frontend.tokenizer import PLAIN_CHOICES, Codec, load_tokenizer
 from samebit.frontend.tokenizer_digest import digest_tokenizer
 from samebit.workers.protocol import ModelInfo
-from tests.checkpoints import BOS, DISTILGPT2, MARCO, MINILM, NER, SMOL, SST2, XLMR
+from tests.checkpoints import BOS, DISTILGPT2, MARCO, MINILM, NER, SMOL, SST2, XLMR, edited
 
 TEXTS = [
     "Hello, world!",
@@ -80,6 +81,26 @@ def test_each_shortcut_is_the_class_that_auto_tokenizer_picks(
     (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type}))
     (tmp_path / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": declared}))
     assert load_tokenizer(tmp_path) is AutoTokenizer.from_pretrained(tmp_path)
+
+
+def test_a_byte_level_tokenizer_that_calls_itself_llamas_keeps_its_spaces(tiny, tmp_path, reader):
+    name, text = "tokenizer_config.json", "the rain  in spain"
+    folder = edited(tiny(), tmp_path / "copy", name, tokenizer_class="LlamaTokenizerFast")
+    ours = reader_for(folder)
+    assert ours.encode(text) == reader.encode(text)
+    assert ours.codec("prompt").decode(ours.encode(text), skip_special_tokens=True) == text
+
+
+def test_a_sentencepiece_llama_reads_and_writes_as_transformers_does(tmp_path):
+    tokens = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *"▁ab", "▁a"]
+    vocab = {token: index for index, token in enumerate(tokens)}
+    LlamaTokenizer(vocab, [("▁", "a")], add_bos_token=True).save_pretrained(tmp_path)
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama"}))
+    ours, oracle = reader_for(tmp_path), AutoTokenizer.from_pretrained(tmp_path)
+    ids = ours.encode("ab  a €</s> a")
+    assert ids == oracle("ab  a €</s> a").input_ids
+    detokenizer = Detokenizer(ours.codec("prompt"), skip_special_tokens=True)
+    assert "".join(map(detokenizer.push, ids)) == oracle.decode(ids, skip_special_tokens=True)
 
 
 def test_the_digest_follows_the_content_and_not_the_path(tiny, tmp_path):
