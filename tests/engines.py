@@ -15,8 +15,8 @@ def start(model, *, face=LLM, multiprocess=False, isa=None, **args):
         return face(model, **{"num_threads": 1, "device": "cpu"} | args)
 
 
-def generate(llm, prompts, params):
-    return llm.generate(prompts, params, use_tqdm=False)
+def generate(llm, prompts, params, **options):
+    return llm.generate(prompts, params, use_tqdm=False, **options)
 
 
 def bits(outputs):

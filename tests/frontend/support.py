@@ -1,12 +1,9 @@
 """Small things that several of these tests need."""
 
 import asyncio
-import json
-import shutil
-import time
-from pathlib import Path
 
 from samebit import SamplingParams
+from tests.engines import generate
 
 
 def greedy(max_tokens=8, **options):
@@ -18,7 +15,7 @@ def sampled(max_tokens=8, seed=1, **options):
 
 
 def one(llm, prompt, params, **options):
-    [output] = llm.generate([prompt], params, use_tqdm=False, **options)
+    [output] = generate(llm, [prompt], params, **options)
     return output
 
 
@@ -36,18 +33,3 @@ def chosen(logprobs, token_ids):
 
 def is_idle(stats):
     return (stats.running, stats.waiting, stats.kv_blocks_free) == (0, 0, stats.kv_blocks_total)
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.002)
-
-
-def edited_copy(folder, destination, name, **changes):
-    """A copy of a checkpoint, with some keys of one JSON file changed."""
-    copy = Path(shutil.copytree(folder, destination))
-    path = copy / name
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
-    return copy

@@ -18,9 +18,10 @@ from samebit import (
 )
 from samebit.engine_core.constraints import Constraint, GrammarError
 from samebit.frontend.dispatcher import Dispatcher
-from tests.checkpoints import BOS, EOS
+from tests.checkpoints import BOS, EOS, edited
 from tests.engines import bits, generate, start
-from tests.frontend.support import chosen, edited_copy, greedy, is_idle, one, sampled, wait_until
+from tests.frontend.support import chosen, greedy, is_idle, one, sampled
+from tests.processes.watching import wait_until
 
 LETTERS = list(range(259, 384))  # tokens of two letters, so that text is plain
 
@@ -195,7 +196,7 @@ def test_a_cache_salt_keeps_prompts_apart(llm):
 
 def test_generation_config_fills_in_only_for_a_caller_who_gave_nothing(tiny, tmp_path):
     settings = {"temperature": 0.25, "top_k": 3, "max_new_tokens": 5, "eos_token_id": [EOS, 300]}
-    folder = edited_copy(tiny(), tmp_path / "model", "generation_config.json", **settings)
+    folder = edited(tiny(), tmp_path / "model", "generation_config.json", **settings)
     with start(folder) as llm:
         used = one(llm, "a", None).sampling_params
         assert (used.temperature, used.top_k, used.max_tokens) == (0.25, 3, 5)

@@ -22,7 +22,8 @@ from samebit.frontend import engine as engine_module
 from samebit.frontend import recovery
 from samebit.frontend.connection import Connection, CoreLost
 from tests.engines import bits, generate, start
-from tests.frontend.support import is_idle, one, sampled, wait_until
+from tests.frontend.support import is_idle, one, sampled
+from tests.processes.watching import wait_until
 
 POISON = 333
 NORM, HEAD = "model.norm.weight", "lm_head.weight"

@@ -1,9 +1,6 @@
 """Drives a Worker by hand, so that a test decides exactly what each step holds."""
 
-import json
-import shutil
 from collections import defaultdict
-from pathlib import Path
 
 import numpy as np
 
@@ -42,15 +39,6 @@ def as_numpy(array):
 
 def hub_folder(name):
     return str(find_folder(name, weights=True)[0])
-
-
-def edited(folder, copy, *, without=(), **config):
-    """A copy of a checkpoint with another config.json."""
-    shutil.copytree(folder, copy)
-    path = Path(copy, "config.json")
-    kept = {key: value for key, value in json.loads(path.read_text()).items() if key not in without}
-    path.write_text(json.dumps(kept | config))
-    return str(copy)
 
 
 class Answer:

@@ -15,8 +15,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from samebit.workers import checkpoint
 from samebit.workers.models import FAMILIES, describe
 from samebit.workers.protocol import CheckpointError
-from tests.checkpoints import DECODERS, ENCODERS
-from tests.workers.driver import EVERYTHING, Driver, edited, request, token_ids
+from tests.checkpoints import DECODERS, ENCODERS, edited
+from tests.workers.driver import EVERYTHING, Driver, request, token_ids
 
 NORM = "model.norm.weight"
 UP = "model.layers.1.mlp.up_proj.weight"

@@ -12,8 +12,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from samebit.workers.models import describe
 from samebit.workers.protocol import Outputs
 from samebit.workers.settings import ModelSettings, canonical_form
-from tests.checkpoints import DECODERS, DISTILGPT2, SMOL
-from tests.workers.driver import EVERYTHING, Driver, edited, hub_folder, request, token_ids
+from tests.checkpoints import DECODERS, DISTILGPT2, SMOL, edited
+from tests.workers.driver import EVERYTHING, Driver, hub_folder, request, token_ids
 
 LLAMA3 = dict(
     rope_type="llama3",

@@ -13,8 +13,8 @@ from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 
 from samebit.workers.protocol import CheckpointError, Pooling
-from tests.checkpoints import DECODERS, ENCODERS, MARCO, MINILM, NER, PAD, SST2, XLMR
-from tests.workers.driver import EVERYTHING, Driver, edited, hub_folder, request, token_ids
+from tests.checkpoints import DECODERS, ENCODERS, MARCO, MINILM, NER, PAD, SST2, XLMR, edited
+from tests.workers.driver import EVERYTHING, Driver, hub_folder, request, token_ids
 
 PROMPTS = [token_ids(length, seed=length) for length in (1, 7, 33)]
 SENTENCES = [

@@ -6,8 +6,8 @@ from msgspec.structs import replace
 from safetensors.numpy import load_file, save_file
 
 from samebit.workers.protocol import Outputs, Pooling
-from tests.checkpoints import VOCAB_SIZE
-from tests.workers.driver import EVERYTHING, Answer, Driver, edited, request, token_ids
+from tests.checkpoints import VOCAB_SIZE, edited
+from tests.workers.driver import EVERYTHING, Answer, Driver, request, token_ids
 
 PROMPT = token_ids(12)
 ALL_IDS = tuple(range(VOCAB_SIZE))
