@@ -1,6 +1,6 @@
 """Check that a long run leaks nothing, and that ten times the work costs about ten times as much.
 
-python scripts/soak.py [--requests 20000] [--only soak|scaling]
+python scripts/soak.py [--requests 20000] [--usual 1000] [--only soak|scaling]
 """
 
 import argparse
@@ -140,18 +140,19 @@ def scales(model, face, work, usual):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--requests", type=int, default=20_000)
+    parser.add_argument("--usual", type=int, default=1000, help="prompts, and tokens of output")
     parser.add_argument("--only", choices=("soak", "scaling"))
     args = parser.parse_args()
     passed = True
     with tempfile.TemporaryDirectory() as folder:
         # A sliding window makes attention cost the same at every position.
-        model = save_tiny(folder, "mistral", max_position_embeddings=16384)
+        model = save_tiny(folder, "mistral", max_position_embeddings=11 * args.usual + 1024)
         if args.only != "scaling":
             passed &= in_fresh_host(run_soak, model, args.requests)
         if args.only != "soak":
-            passed &= scales(model, LLM, prompt_count, 1000)
-            passed &= scales(model, AsyncLLM, output_length, 1000)
-            passed &= scales(model, AsyncLLM, open_streams, 250)
+            passed &= scales(model, LLM, prompt_count, args.usual)
+            passed &= scales(model, AsyncLLM, output_length, args.usual)
+            passed &= scales(model, AsyncLLM, open_streams, args.usual // 4)
     print("passed" if passed else "FAILED")
     return int(not passed)
 

@@ -119,19 +119,24 @@ class NcclCommunicator:
         dist = _distributed()
         self.rank, self.size = rank, size
         torch.cuda.set_device(gpu_index)
-        # With a device named, NCCL connects now, and not in the middle of a graph capture.
+        device = torch.device("cuda", gpu_index)
         dist.init_process_group(
             "nccl",
             store=store,
             rank=rank,
             world_size=size,
             timeout=_TIMEOUT,
-            device_id=torch.device("cuda", gpu_index),
+            device_id=device,
         )
         # torch 2.11 knows it by the second name only; 2.13 deprecates that one.
         self._gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+        # NCCL connects, and takes its memory, in the first collective. That must come before the
+        # KV pool is sized or a graph is captured, and a broken link must fail the start.
+        part = torch.zeros(8 << 20, dtype=torch.uint8, device=device)
+        self.all_gather(part.new_empty(size, len(part)), part)
+        torch.cuda.synchronize(device)
 
-    def all_gather(self, out: Any, part: Buffer) -> None:
+    def all_gather(self, out: Any, part: Any) -> None:
         if part.shape[0]:
             self._gather(out.view(-1), part)
 

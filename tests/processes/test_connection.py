@@ -74,7 +74,8 @@ def test_sockets_lie_in_a_private_folder_that_close_removes(tiny, monkeypatch, s
         with connect(model) as connection:
             core = psutil.Process(ready(connection).pid)
             assert core.net_connections("inet") == []
-            (folder,) = {Path(c.laddr).parent for c in core.net_connections("unix") if c.laddr}
+            (folder,) = (Path(word).parent for word in core.cmdline() if ".settings" in word)
+            assert sum(path.is_socket() for path in folder.iterdir()) == 2
             assert stat.S_IMODE(folder.stat().st_mode) == 0o700
         assert not folder.exists()
         assert os.listdir(temp) == []
