@@ -160,6 +160,8 @@ def check_all(root):
 def main():
     if os.getpid() == 1 and len(sys.argv) == 2:
         return int(not all(list(check_all(Path(sys.argv[1])))))
+    # unshare ignores SIGTERM. As an exception, it makes subprocess.run kill the namespace.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
     # Ray's sockets lie deep inside, and their paths are limited to 107 bytes.
     with tempfile.TemporaryDirectory(dir="/tmp") as root:
         for node in ("head", "other"):
