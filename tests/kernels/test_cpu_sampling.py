@@ -58,11 +58,9 @@ def test_the_winner_has_the_largest_logit_plus_noise(top_k):
 
 def test_the_noise_stays_exact_far_into_its_upper_tail():
     """Noise from 24 random bits stops at 17.3, and moves in steps of 0.4 or more up there."""
-    vocab = 2**18
-    seed, noise = 0, gumbel(0, 0, 0, np.arange(vocab))
-    while noise.max() < 17.5:
-        seed += 1
-        noise = gumbel(seed, 0, 0, np.arange(vocab))
+    vocab, seed = 2**18, 122
+    noise = gumbel(seed, 0, 0, np.arange(vocab))
+    assert noise.max() > 17.5
     rare, logits = noise.argmax(), np.full((1, vocab), -np.inf, np.float32)
     logits[0, 0] = 0
     for margin, winner in ((1e-4, rare), (-1e-4, 0)):

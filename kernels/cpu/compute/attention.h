@@ -108,9 +108,9 @@ class Attender {
     for (Index number = task_.first_segment; number < task_.end_segment; ++number) {
       const Index origin = number * kSegment;
       const Span span{clip(seen_[0], origin).begin, clip(seen_[task_.count - 1], origin).end};
-      if (!(packed_ ? find_groups(tile_.groups, task_, number, span, workspace_)
-                    : gather_groups(number, span)))
-        return;
+      const bool found = packed_ ? find_groups(tile_.groups, task_, number, span, workspace_)
+                                 : gather_groups(number, span);
+      if (!found) return;
       plan_fetches(number, span);
       each_tile(task_.count,
                 [&](Index, Index first, Index rows) { attend_tile(number, first, rows); });
@@ -153,8 +153,9 @@ class Attender {
                         : op_.partials + (task_.partial + nth * task_.count + first) * size_;
     const bool fold = task_.partial < 0 && nth > 0;
     tile_.run(fold ? fresh_ : states, queries_ + first * dim_, spans, rows);
-    for (Index r = 0; fold && r < rows; ++r)
+    for (Index r = 0; fold && r < rows; ++r) {
       fold_segment(states + r * size_, fresh_ + r * size_, dim_);
+    }
   }
 
   // Finds the groups that hold a span of a segment. False on a bad block number.
@@ -162,8 +163,8 @@ class Attender {
                    Workspace& workspace) const {
     const int32_t* blocks = row_of<int32_t>(op_.block_table, task.slot);
     const Index first = span.begin / kGroup, last = (span.end - 1) / kGroup;
-    const uint32_t per_block = op_.cache.block_size / kGroup,
-                   start = number * kSegmentGroups + first;
+    const uint32_t per_block = op_.cache.block_size / kGroup;  // 32 bits divide faster
+    const uint32_t start = number * kSegmentGroups + first;
     Index block = start / per_block, within = start % per_block;
     for (Index i = first; i <= last; ++i) {
       const T* slab = slab_of<T>(op_.cache, blocks[block], task.kv_head, workspace);
@@ -180,7 +181,7 @@ class Attender {
   bool gather_groups(Index number, Span span) {
     const Heads& heads = op_.heads;
     for (Index i = 0; i < kSegmentGroups; ++i) tile_.groups[i] = gathered_ + i * group_size_;
-    if (item_ > 0 && followed_ && same_single_segment(op_.tasks[item_ - 1])) return true;
+    if (followed_ && same_single_segment(op_.tasks[item_ - 1])) return true;
     T key[kMaxHeadDim], value[kMaxHeadDim];
     std::memset(key, 0, dim_ * sizeof(T));
     std::memset(value, 0, dim_ * sizeof(T));

@@ -21,8 +21,9 @@ SAMEBIT_INLINE Floats polynomial(const Floats& x, Floats sum, Rest... coefficien
 // Minimax fits to 2^x on [-1/2, 1/2]. The rough one is for results that round to bfloat16.
 template <bool rough>
 SAMEBIT_INLINE Floats exp2_near_zero(const Floats& x) {
-  if (rough)
+  if (rough) {
     return polynomial(x, 0.0550087579f, 0.242211387f, 0.693283021f, 1.0f);  // within 1.1e-4
+  }
   return polynomial(x, 0.00132647459f, 0.00967152044f, 0.0555073395f, 0.240222424f, 0.693147004f,
                     1.0f);  // within 1e-7
 }

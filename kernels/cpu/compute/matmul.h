@@ -58,10 +58,11 @@ void embed(const Embed& op, Index row, Workspace&) {
   for (Index k = 0; k < op.table.depth; k += kStep<T>) prefetch(column + k * kPanel);
   each_vector(op.table.depth, [&](Index first, Index count) {
     T values[kLanes];  // reading into the padding is harmless
-    for (Index k = 0; k < kLanes; ++k)
+    for (Index k = 0; k < kLanes; ++k) {
       values[k] = column[first * kPanel + packed_index<T>(k, 0, kPanel)];
-    store(out + first, op.accumulate ? load(out + first, count) + load(values) : load(values),
-          count);
+    }
+    const Floats x = load(values);
+    store(out + first, op.accumulate ? load(out + first, count) + x : x, count);
   });
 }
 
@@ -79,14 +80,15 @@ void pack_rows(Operand<T>* to, const View& x, Index first_row, Index rows, Index
           store_bits(block + i, load_bits<uint32_t>(from + k + i));
         }
       } else {
+        prefetch(from + k, 4 * x.stride);
         store(block, load(from + k, depth - k));
-        store(block + kLanes,
-              k + kLanes < depth ? load(from + k + kLanes, depth - k - kLanes) : 0.0f);
+        store(block + kLanes, load(from + min(k + kLanes, depth), depth - k - kLanes));
       }
     }
   }
 }
 
+// sums[row][kPanel] (+)= left . panel, over one slice of the depth.
 template <class T, int Rows>
 __attribute__((noinline)) void multiply(float* sums, bool resume, const Operand<T>* left,
                                         const T* panel, Index depth, const Lookahead& upcoming) {
@@ -126,6 +128,7 @@ void finish_rows(const Linear& op, const float* sums, Index panel, Index first_r
   }
 }
 
+// A thread packs a block's rows once, and keeps them for as long as its items share that block.
 template <class T>
 void linear(const Linear& op, Index item, Workspace& workspace) {
   static constexpr decltype(&finish_rows<T, Activation::identity>) kFinish[] = {

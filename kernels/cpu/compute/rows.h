@@ -72,8 +72,9 @@ template <class T>
 void norm(const NormRows& op, Index row, Workspace&) {
   const float* x = row_of<float>(op.x, row);
 
-  if (op.out.type == Type::float32)
+  if (op.out.type == Type::float32) {
     return normalize(row_of<float>(op.out, row), x, op.x.columns, op.norm);
+  }
   normalize(row_of<T>(op.out, row), x, op.x.columns, op.norm);
 }
 

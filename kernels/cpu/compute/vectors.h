@@ -19,8 +19,14 @@
 #pragma GCC diagnostic pop
 #endif
 
+// With the sanitizers' checks in every copy, the unrolled tiles would take minutes to compile.
+#ifdef SAMEBIT_SANITIZE
+#define SAMEBIT_INLINE inline
+#define SAMEBIT_UNROLL
+#else
 #define SAMEBIT_INLINE inline __attribute__((always_inline))
 #define SAMEBIT_UNROLL _Pragma("GCC unroll 16")
+#endif
 
 namespace samebit {
 namespace {

@@ -75,8 +75,9 @@ void Device::execute(Plan plan) {
     const auto held = std::move(lock);  // let go before taking the GIL, which `close` may hold
     fault = pool_->run(schedule_, timed);
   }
-  for (Index i = 0; profile_ && i < Index(phases.size()); ++i)
+  for (Index i = 0; profile_ && i < Index(phases.size()); ++i) {
     (*profile_)[phases[i].name] += phases[i].seconds;
+  }
   require(fault != Fault::block_number, "the block table names a block outside the KV cache");
   require(fault != Fault::row_index, "index names a row outside x");
   require(fault != Fault::part_id, "an id belongs to none of the parts");

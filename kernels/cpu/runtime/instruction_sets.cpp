@@ -29,8 +29,9 @@ std::vector<InstructionSet> supported() {
   const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") &&
                       __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
                       __builtin_cpu_supports("avx512vl");
-  if (avx512 && __builtin_cpu_supports("avx512bf16"))
+  if (avx512 && __builtin_cpu_supports("avx512bf16")) {
     sets.push_back({"avx512_bf16", avx512_bf16_kernels});
+  }
   if (avx512) sets.push_back({"avx512", avx512_kernels});
   if (avx2) sets.push_back({"avx2", avx2_kernels});
 #endif

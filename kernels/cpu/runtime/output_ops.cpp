@@ -34,8 +34,9 @@ class Entries {
 
   const float* finite(nb::handle array, const char* name, float low, float high) {
     const float* values = list<float>(array, name);
-    for (Index i = 0; i < count; ++i)
+    for (Index i = 0; i < count; ++i) {
       require(low <= values[i] && values[i] <= high, name, " holds a value out of range");
+    }
     return values;
   }
 

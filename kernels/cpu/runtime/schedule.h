@@ -38,8 +38,9 @@ struct Schedule {
     if (items == 0) return;
     const auto call = [](const Phase& phase, Index first, Index end, Workspace& workspace) {
       const auto typed = reinterpret_cast<Kernel<Op>>(phase.kernel);
-      for (Index item = first; item < end; ++item)
+      for (Index item = first; item < end; ++item) {
         typed(*static_cast<const Op*>(phase.op), item, workspace);
+      }
     };
     const Index grain = std::max(ceil_div(kUnitCycles, cycles + 1), ceil_div(items, kMaxSize));
     phases.push_back({name, call, reinterpret_cast<void (*)()>(kernel), &op, items, grain});

@@ -29,8 +29,9 @@ void relax() {
 
 ThreadPool::ThreadPool(Index threads) : seats_(threads) {
   try {
-    for (Index seat = 1; seat < threads; ++seat)
+    for (Index seat = 1; seat < threads; ++seat) {
       helpers_.emplace_back(&ThreadPool::help, this, seat);
+    }
   } catch (...) {
     stop();
     throw;
@@ -58,8 +59,9 @@ Fault ThreadPool::run(Schedule& schedule, bool timed) {
   }
   Fault fault = Fault::none;
   for (Seat& seat : seats_) {
-    if (seat.workspace.fault != Fault::none)
+    if (seat.workspace.fault != Fault::none) {
       fault = std::exchange(seat.workspace.fault, Fault::none);
+    }
   }
   return fault;
 }
