@@ -60,6 +60,14 @@ def test_results_come_in_order_each_with_its_own_parameters(llm):
     assert {o.outputs[0].finish_reason for o in outputs} == {"length"}
 
 
+def test_a_penalty_stays_with_its_request_in_either_order(llm):
+    params = [greedy(40, seed=0, repetition_penalty=2), greedy(40, seed=0)]
+    alone = [one(llm, "the rain", each) for each in params]
+    assert alone[0].outputs[0].token_ids != alone[1].outputs[0].token_ids
+    for order in (1, -1):
+        assert bits(generate(llm, ["the rain"] * 2, params[::order])) == bits(alone[::order])
+
+
 def test_four_choices_differ_and_repeat(llm):
     first, again = (one(llm, "a", sampled(seed=7, n=4)).outputs for _ in range(2))
     assert [choice.index for choice in first] == [0, 1, 2, 3]

@@ -93,6 +93,27 @@ def test_prompt_logprobs_arrive_once_and_whole_under_preemption(tiny, llm):
     assert bits(outputs) == bits(generate(llm, prompts, params))
 
 
+def test_prompts_that_share_a_prefix_score_alike_in_either_order_and_uncached(llm, tiny):
+    a, b = ([*range(10, 42), *range(first, first + 8)] for first in (100, 200))
+    params = greedy(2, seed=0, prompt_logprobs=1)
+    with start(tiny(), enable_prefix_caching=False) as uncached:
+        expected = bits(generate(uncached, [a, b], params))
+    for order in (1, -1):
+        llm.reset_prefix_cache()
+        assert bits([one(llm, prompt, params) for prompt in [a, b][::order]]) == expected[::order]
+    assert one(llm, b, greedy(1)).num_cached_tokens == 32
+
+
+def test_the_one_prompt_of_a_step_that_asks_for_states_gets_its_own(llm):
+    prompts = [list(range(10 * length, 11 * length)) for length in (5, 9, 13)]
+    asking, before = greedy(1, seed=0, return_hidden_states=True), llm.stats().steps
+    *others, last = generate(llm, prompts, [greedy(1), greedy(1), asking])
+    assert llm.stats().steps == before + 1
+    assert [output.prompt_hidden_states for output in others] == [None, None]
+    assert last.prompt_hidden_states.shape == (13, 72)
+    assert bits([last]) == bits([one(llm, prompts[2], asking)])
+
+
 def test_logprobs_are_raw_by_default_and_agree_with_the_logits(llm):
     [choice] = one(llm, "a", sampled(top_p=0.001, logprobs=-1, return_logits=True)).outputs
     assert choice.logits.dtype == torch.float32
