@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Protocol
 from samebit.frontend.server.requests import Function
 
 _OPEN, _CLOSE = "<tool_call>", "</tool_call>"
+_THINK, _END_THINK = "<think>", "</think>"
 _LLAMA_MARK = "<|python_tag|>"
 _BETWEEN_CALLS = re.compile(r"[\s;,]*")
 
@@ -42,7 +43,8 @@ class WrittenCalls:
     """Calls between Hermes tags, as Qwen writes them, or as the whole output, as Llama 3 does.
 
     A call is held until it is whole. One that is cut short or is not JSON stays content, so no
-    text is lost and a client never gets arguments that it cannot parse.
+    text is lost and a client never gets arguments that it cannot parse. So does one that the
+    model only drafts while it thinks, as Qwen3 does, or the client would run it twice.
     """
 
     def __init__(self, names: Collection[str], *, parallel: bool) -> None:
@@ -50,25 +52,33 @@ class WrittenCalls:
         self._parallel = parallel
         self._held = ""
         self._at_start = True
+        self._is_thinking = False
         self._after_call = False
         self._num_calls = 0
 
     def feed(self, text: str, last: bool) -> tuple[str, list[CallPiece]]:
         self._held += text
-        if self._at_start and self._may_be_bare_json():
-            if not last:
-                return "", []
-            calls = _parse_calls(self._held.strip().removeprefix(_LLAMA_MARK))
-            # With no tags, only a tool's name tells a call from an answer in JSON.
-            if calls and all(call.name in self._names for call in calls):
-                return "", self._allow(calls)
-        self._at_start = False
-        content, calls = self._take_tagged(last)
-        return content, self._allow(calls)
+        if self._at_start:
+            head = self._held.lstrip()
+            is_unclear = _LLAMA_MARK.startswith(head) or _THINK.startswith(head)
+            if is_unclear or head.startswith(("{", "[", _LLAMA_MARK)):
+                if not last:
+                    return "", []
+                calls, rest = _parse_calls(head.removeprefix(_LLAMA_MARK))
+                # With no tags, only a tool's name tells a call from an answer in JSON.
+                if calls and not rest and all(call.name in self._names for call in calls):
+                    return "", self._allow(calls)
+            self._at_start, self._is_thinking = False, head.startswith(_THINK)
+        thought = self._take_thought(last) if self._is_thinking else ""
+        content, calls = ("", []) if self._is_thinking else self._take_tagged(last)
+        return thought + content, self._allow(calls)
 
-    def _may_be_bare_json(self) -> bool:
-        head = self._held.lstrip()
-        return _LLAMA_MARK.startswith(head) or head.startswith(("{", "[", _LLAMA_MARK))
+    def _take_thought(self, last: bool) -> str:
+        thought, tag, _ = self._held.partition(_END_THINK)
+        self._is_thinking = not tag
+        thought = thought + tag if tag or last else _without_partial(_END_THINK, thought)
+        self._held = self._held[len(thought) :]
+        return thought
 
     def _take_tagged(self, last: bool) -> tuple[str, list[CallPiece]]:
         """White space beside a call is layout, not content."""
@@ -78,13 +88,20 @@ class WrittenCalls:
                 self._held = self._held.lstrip()
                 self._after_call = not self._held
             before, tag, inside = self._held.partition(_OPEN)
-            found, rest = _parse_tagged(inside, last) if tag else ([], "")
-            if not found:
+            is_prose = inside.lstrip()[:1] not in ("", "{", "[")
+            found, rest = [], ""
+            if not is_prose and (last or _CLOSE in inside):
+                found, rest = _parse_calls(inside)
+            if found and (rest or last):
+                content += before.rstrip()
+                calls += found
+                self._held, self._after_call = rest.removeprefix(_CLOSE), True
+            elif tag and (is_prose or last):  # no call, but one may follow
+                content += before + tag
+                self._held = inside
+            else:
                 break
-            content += before.rstrip()
-            calls += found
-            self._held, self._after_call = rest, True
-        certain = before if tag else _without_partial_tag(before)
+        certain = before if tag else _without_partial(_OPEN, before)
         settled = self._held if last else certain.rstrip()
         self._held = self._held[len(settled) :]
         return content + settled, calls
@@ -96,33 +113,28 @@ class WrittenCalls:
         return calls
 
 
-def _without_partial_tag(text: str) -> str:
+def _without_partial(tag: str, text: str) -> str:
     start = text.rfind("<")
-    return text[:start] if start >= 0 and _OPEN.startswith(text[start:]) else text
+    return text[:start] if start >= 0 and tag.startswith(text[start:]) else text
 
 
-def _parse_tagged(inside: str, last: bool) -> tuple[list[CallPiece], str]:
-    """The calls after an opening tag, and the text after the closing one."""
-    # A closing tag may also stand in an argument's string.
-    for close in re.finditer(_CLOSE, inside):
-        if calls := _parse_calls(inside[: close.start()]):
-            return calls, inside[close.end() :]
-    return _parse_calls(inside) if last else [], ""
+def _parse_calls(text: str) -> tuple[list[CallPiece], str]:
+    """Calls in a row or in an array, up to a closing tag or the end, and the text from there on.
 
-
-def _parse_calls(text: str) -> list[CallPiece]:
-    """Calls in a row or in an array. Nothing, unless all of `text` is calls."""
+    Nothing, if anything else stands among them.
+    """
     values: list[Any] = []
     position = 0
     try:
         while gap := _BETWEEN_CALLS.match(text, position):
-            if gap.end() == len(text):
+            position = gap.end()
+            if position == len(text) or text.startswith(_CLOSE, position):
                 break
-            value, position = json.JSONDecoder().raw_decode(text, gap.end())
+            value, position = json.JSONDecoder().raw_decode(text, position)
             values += value if isinstance(value, list) else [value]
-        return [_to_call(value) for value in values]
+        return [_to_call(value) for value in values], text[position:]
     except (ValueError, RecursionError):
-        return []
+        return [], ""
 
 
 def _to_call(value: Any) -> CallPiece:

@@ -7,6 +7,8 @@ from samebit.frontend.server.tool_calls import WrittenCalls, calls_schema
 
 WEATHER = '{"name": "weather", "arguments": {"city": "Zürich"}}'
 CALL = ("weather", '{"city": "Zürich"}')
+TAGGED = f"<tool_call>\n{WEATHER}\n</tool_call>"
+THOUGHT = f"<think>\nI could write {TAGGED}, in <tool_call> tags.\n</think>"
 
 
 def parse(pieces, parallel=True):
@@ -34,6 +36,9 @@ def parse(pieces, parallel=True):
             [CALL, ("time", "{}")],
         ),
         (f" [{WEATHER}, {WEATHER}]", "", [CALL, CALL]),
+        (f"{THOUGHT}\n\n{TAGGED}", THOUGHT, [CALL]),
+        (f"I use <tool_call> tags. {TAGGED}", "I use <tool_call> tags.", [CALL]),
+        (f"<tool_call>{{no</tool_call>\n{TAGGED}", "<tool_call>{no</tool_call>", [CALL]),
     ],
 )
 def test_hermes_and_llama_calls_are_read_whole_and_letter_by_letter(text, content, calls):
@@ -48,6 +53,7 @@ def test_hermes_and_llama_calls_are_read_whole_and_letter_by_letter(text, conten
         '{"name": "weather", "age": 36}',
         "[1] is a footnote",
         "[]",
+        f"<think>{TAGGED}</thi",
         '<tool_call>{"name": "weather", "arguments": {"city": "Zü',
         "<tool_call>not JSON</tool_call> and more",
         '<tool_call>{"name": "time", "arguments": {"a": NaN}}</tool_call>',
@@ -64,6 +70,7 @@ def test_plain_text_is_not_held_back():
     assert parser.feed("It is", False) == ("It is", [])
     assert parser.feed(" warm <tool", False) == (" warm", [])
     assert parser.feed("s>", False) == (" <tools>", [])
+    assert parser.feed(" <tool_call> is a tag", False) == (" <tool_call> is a tag", [])
 
 
 def test_only_the_first_call_is_kept_when_parallel_calls_are_off():
@@ -75,6 +82,8 @@ FRAGMENTS = [
     "</tool_call>",
     WEATHER,
     "<",
+    "<think>",
+    "</think>",
     "<|python_tag|>",
     " ",
     "\n",
