@@ -14,6 +14,15 @@ class GrammarError(Exception):
     """Fails one request."""
 
 
+DEAD_END = "the grammar has a dead end, where the text can neither go on nor stop"
+
+
+def explain(matcher: "LLMatcher") -> str:
+    """Why a matcher has failed."""
+    cause = matcher.get_error().partition("\n")[0]
+    return DEAD_END if cause.startswith("NoExtension") else cause
+
+
 class Constraint:
     def __init__(self, matcher: "LLMatcher", vocab_size: int, eos_token_ids: list[int]) -> None:
         self._matcher = matcher
@@ -42,16 +51,17 @@ class Constraint:
     def _mask(self, matcher: "LLMatcher") -> bytes:
         mask = matcher.compute_bitmask()
         if matcher.is_error():
-            cause = matcher.get_error().partition("\n")[0]
-            raise GrammarError(f"structured_outputs could not be applied: {cause}")
+            raise GrammarError(f"structured_outputs could not be applied: {explain(matcher)}")
         return mask[: self._mask_bytes].ljust(self._mask_bytes, b"\0")
 
 
 class _TextTokenizer:
-    """Never turns text into a special token.
+    """Never turns text into a special token, or into other text.
 
     llguidance tokenizes the text that a grammar forces. Left alone, it would force the token
     `<think>`, or even an EOS, where the grammar wants those characters, and then reject it.
+    The same goes for what a tokenizer rewrites: Qwen's composes accents, and SentencePiece reads
+    U+2581 as a space.
     """
 
     bos_token_id = None
@@ -62,6 +72,12 @@ class _TextTokenizer:
         ids = range(tokenizer.vocab_size)
         self.tokens = [tokenizer.decode_bytes([token]) for token in ids]
         self.special_token_ids = list(filter(tokenizer.is_special_token, ids))
+        special = set(self.special_token_ids)
+        self._token_of_byte = {
+            text[0]: token
+            for token, text in enumerate(self.tokens)
+            if len(text) == 1 and token not in special
+        }
 
     def __call__(self, text: bytes) -> list[int]:
         tokenizer, tokens = self._tokenizer, []
@@ -70,7 +86,9 @@ class _TextTokenizer:
                 tokens += tokenizer.greedy_tokenize(tokenizer.decode_str([token]))
             else:
                 tokens.append(token)
-        return tokens
+        if tokenizer.decode_bytes(tokens) == text:
+            return tokens
+        return [self._token_of_byte[byte] for byte in text if byte in self._token_of_byte]
 
 
 class ConstraintCompiler:

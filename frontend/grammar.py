@@ -2,13 +2,15 @@
 
 import functools
 import json
+import math
 import re
 import subprocess
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from samebit.engine_core.constraints import DEAD_END, explain
 from samebit.engine_core.protocol import SetVocabulary
 from samebit.frontend.errors import RequestError
 from samebit.frontend.params import StructuredOutputsParams
@@ -21,6 +23,11 @@ MAX_GRAMMAR_CHARS = 500_000
 MAX_COMPILE_SECONDS = 20
 _CACHED_GRAMMARS = 64
 _KINDS = ("json", "regex", "choice", "grammar")
+
+# Keywords of JSON Schema.
+_BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
+_DATA = ("const", "enum", "default", "examples")
+_BOUNDS = ("minimum", "exclusiveMinimum", "maximum", "exclusiveMaximum")
 
 # Between two JSON tokens: a space, or one line break and its indent. Left unbounded, whitespace is
 # all that a small model writes once the grammar has refused the word it wanted.
@@ -36,15 +43,20 @@ _UNSUPPORTED_RULE_OPTION = re.compile(
 )
 
 # llguidance follows references by recursion, and some 2,000 levels overflow the stack and kill the
-# process. So a grammar with enough parts to go deep is first tried in a child, on half a stack.
+# process. A long list can take it minutes, and a thread cannot be stopped. So a grammar with
+# enough parts for either is first tried in a child, on half a stack and with a time limit.
 _SAFE_PARTS = 256
+_ITEMS_PER_PART = 4
 _TRIAL = """
 import resource, sys, threading
 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 sys.path.insert(0, sys.argv[1])
-from llguidance import LLMatcher
+from llguidance import LLMatcher, LLTokenizer
+def start(grammar):
+    LLMatcher.validate_grammar(grammar)
+    LLMatcher(LLTokenizer("byte"), grammar, log_level=0).compute_bitmask()
 threading.stack_size(4 << 20)
-threading.Thread(target=LLMatcher.validate_grammar, args=[sys.stdin.buffer.read().decode()]).start()
+threading.Thread(target=start, args=[sys.stdin.buffer.read().decode()]).start()
 """
 
 
@@ -57,6 +69,8 @@ class Grammars:
         self._tokenizer = tokenizer
         self._vocab_size = vocab_size
         self._eos_token_ids = list(eos_token_ids)
+        steps = b"" if tokenizer.decoder is None else tokenizer.decoder.__getstate__()
+        self._can_write_any_byte = b'"ByteLevel"' in steps or b'"ByteFallback"' in steps
         self._compile_cached = functools.lru_cache(_CACHED_GRAMMARS)(self._compile)
 
     def vocabulary(self) -> SetVocabulary:
@@ -68,6 +82,8 @@ class Grammars:
         try:
             if not self._eos_token_ids:
                 raise ValueError("the model has no end-of-sequence token")
+            if not self._can_write_any_byte:
+                raise ValueError("the tokenizer is neither byte-level nor has byte fallback")
             source = _source_text(kind, getattr(params, kind))
             if len(source) > MAX_GRAMMAR_CHARS:
                 raise ValueError(
@@ -90,6 +106,11 @@ class Grammars:
         if problems:
             problem = problems[0].replace("Unimplemented keys", "unsupported keywords")
             raise ValueError(problem.partition(". Enable '")[0].rstrip()[:500])
+        matcher = LLMatcher(self._named_tokens, grammar, log_level=0)
+        matcher.compute_bitmask()
+        # A grammar that names tokens by number can fail here only for want of the vocabulary.
+        if "<[" not in source and explain(matcher) == DEAD_END:
+            raise ValueError("no text matches it")
         return grammar
 
     @functools.cached_property
@@ -100,10 +121,13 @@ class Grammars:
 
         alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
         tokenizer = Tokenizer(models.BPE({byte: i for i, byte in enumerate(alphabet)}, []))
+        tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
         tokenizer.decoder = decoders.ByteLevel()
         tokenizer.add_tokens(list(self._tokenizer.get_added_tokens_decoder().values()))
-        size = max(self._vocab_size, tokenizer.get_vocab_size())
-        return LLTokenizer(tokenizer.to_str(), n_vocab=size, eos_token=0, slices=[])
+        tokenizer.add_special_tokens(["<end of any grammar>"])
+        count = tokenizer.get_vocab_size()
+        size = max(self._vocab_size, count)
+        return LLTokenizer(tokenizer.to_str(), n_vocab=size, eos_token=count - 1, slices=[])
 
 
 def _whitespace(params: StructuredOutputsParams) -> str:
@@ -152,8 +176,45 @@ def _translate(kind: str, source: str, whitespace: str) -> str:
         raise ValueError("a schema must be a JSON object")
     if "x-guidance" in schema:
         raise ValueError("x-guidance is not supported, as it can turn constraints off")
+    for part in _subschemas(schema):
+        _close_narrow_range(part)
+        _check_min_properties(part)
     spacing = {"whitespace_pattern": whitespace} if whitespace else {"whitespace_flexible": False}
     return json.dumps({"grammars": [{"json_schema": schema | {"x-guidance": spacing}}]})
+
+
+def _subschemas(schema: Any) -> Iterator[dict[str, Any]]:
+    if isinstance(schema, list):
+        for item in schema:
+            yield from _subschemas(item)
+    elif isinstance(schema, dict):
+        yield schema
+        for key, value in schema.items():
+            if key in _BY_NAME and isinstance(value, dict):
+                yield from _subschemas(list(value.values()))
+            elif key not in _DATA:
+                yield from _subschemas(value)
+
+
+def _close_narrow_range(schema: dict[str, Any]) -> None:
+    """In a range narrower than 1, llguidance allows an excluded whole bound: 0 in (0, 0.5]."""
+    given = {key: schema[key] for key in _BOUNDS if type(schema.get(key)) in (int, float)}
+    low = max((given[key] for key in _BOUNDS[:2] if key in given), default=None)
+    high = min((given[key] for key in _BOUNDS[2:] if key in given), default=None)
+    if low is None or high is None or not -(2**52) < low < high < min(low + 1, 2**52):
+        return
+    step = min(1e-9, (high - low) / 4)
+    if given.get("exclusiveMinimum") == low == int(low):
+        schema["minimum"] = max(low + step, math.nextafter(low, high))
+    if given.get("exclusiveMaximum") == high == int(high):
+        schema["maximum"] = min(high - step, math.nextafter(high, low))
+
+
+def _check_min_properties(schema: dict[str, Any]) -> None:
+    least, required = schema.get("minProperties"), schema.get("required")
+    is_open = schema.get("additionalProperties") is not False or schema.get("patternProperties")
+    if is_open and isinstance(least, int | float) and least > len(required or ()) + 1:
+        raise ValueError("minProperties could be met by writing one key twice; use required")
 
 
 def _to_lark(source: str) -> str:
@@ -171,9 +232,10 @@ def _to_lark(source: str) -> str:
 
 
 def _count_parts(kind: str, source: str) -> int:
-    """At least the number of levels that compiling can descend."""
+    """At least the number of levels that compiling can descend, and more for long lists."""
     openers = {"json": "{", "grammar": "{([:"}.get(kind, "")
-    return sum(map(source.count, openers))
+    items = {"json": ",?*", "grammar": ",?*", "regex": "?*{"}.get(kind, "")
+    return sum(map(source.count, openers)) + sum(map(source.count, items)) // _ITEMS_PER_PART
 
 
 def _try_in_child(grammar: str) -> None:

@@ -5,7 +5,7 @@ from pathlib import Path
 import pydantic
 import pytest
 from llguidance import LLMatcher, LLTokenizer
-from tokenizers import Tokenizer
+from tokenizers import Tokenizer, decoders
 
 from samebit import RequestError, StructuredOutputsParams
 from samebit.frontend.grammar import MAX_GRAMMAR_CHARS, Grammars
@@ -54,6 +54,9 @@ WIDE = {"properties": {f"k{i}": {"type": "null"} for i in range(400)}}
         ({"json": Pet}, '{"legs": 4}', '{"legs": "4"}'),
         ({"json": '{"type": "boolean"}'}, "true", "1"),
         ({"json": {}}, "[1]", "[1"),
+        ({"json": {"exclusiveMinimum": 0, "maximum": 0.5}}, "0.001", "0"),
+        ({"json": {"items": {"minimum": -1.5, "exclusiveMaximum": -1}}}, "[-1.01]", "[-1]"),
+        ({"json": {"const": {"minProperties": 3}}}, '{"minProperties":3}', "{}"),
         ({"json": WIDE}, '{"k399":null}', '{"k399":1}'),
         ({"json_object": True}, '{\n  "a": [1, 2]\n}', "[]"),
         ({"json_object": True}, "{ }", "{  }"),
@@ -69,6 +72,10 @@ WIDE = {"properties": {f"k{i}": {"type": "null"} for i in range(400)}}
         ({"regex": r"\d[\d.]"}, "1.", "1٣"),
         ({"regex": "a/\n\\\\d"}, "a/\n\\d", "a/\n\\1"),
         ({"choice": ["a", ""]}, "", "b"),
+        ({"choice": [""]}, "", "b"),
+        ({"choice": [" é"]}, " é", "é"),
+        ({"regex": "!"}, "!", ""),
+        ({"grammar": "start: <[1]>"}, "<pad>", "a"),
         ({"grammar": 'start: "(" start ")" | "x"'}, "((x))", "((x)"),
         ({"grammar": 'root ::= "a" [0-9]+'}, "a12", "a"),
         ({"grammar": 'start: "a" <pad>'}, "a<pad>", "a"),
@@ -88,6 +95,7 @@ def test_each_kind_accepts_its_language_and_no_more(accepts, constraint, good, b
         ("json", {"oneOf": [{"type": "integer"}, {"type": "number"}]}, "oneOf"),
         ("json", {"type": "string", "format": "colour"}, "colour"),
         ("json", {"type": "integer", "minimum": 5, "maximum": 2}, "Unsatisfiable"),
+        ("json", {"properties": {"enum": {"minProperties": 2}}}, "one key twice"),
         ("json", {"$ref": "#/$defs/missing"}, "missing"),
         ("json", {"x-guidance": {"lenient": True}, "not": {}}, "x-guidance"),
         ("json", {"minimum": float("nan")}, "not JSON compliant"),
@@ -97,6 +105,8 @@ def test_each_kind_accepts_its_language_and_no_more(accepts, constraint, good, b
         ("json", "[" * 100_000, "nested too deeply"),
         ("json", {"const": "a" * MAX_GRAMMAR_CHARS}, "the limit is 500,000"),
         ("json", chain_of_references(5000), "too deeply"),
+        ("regex", r"a[^\s\S]", "no text matches it"),
+        ("grammar", "start: start", "no text matches it"),
         ("regex", "(", "unclosed group"),
         ("regex", "(?=a)b", "look-around"),
         ("regex", "\ud800", "surrogate"),
@@ -131,3 +141,25 @@ def test_the_order_of_a_schemas_properties_is_kept_through_the_cache(accepts):
         null = {"type": "null"}
         schema = {"properties": {first: null, second: null}, "required": ["a", "b"]}
         assert accepts({"json": schema}, f'{{"{first}":null,"{second}":null}}')
+
+
+@pytest.mark.parametrize(
+    "constraint",
+    [
+        {"json": {"properties": {f"k{i}": True for i in range(20_000)}}},
+        {"json": {"required": [f"k{i}" for i in range(20_000)]}},
+        {"regex": "a?" * 100_000},
+    ],
+    ids=["properties", "required", "regex"],
+)
+def test_a_long_flat_list_cannot_hold_a_thread_without_end(grammars, monkeypatch, constraint):
+    monkeypatch.setattr("samebit.frontend.grammar.MAX_COMPILE_SECONDS", 0.3)
+    with pytest.raises(RequestError, match=r"to compile|too deeply"):
+        grammars.compile(StructuredOutputsParams(**constraint))
+
+
+def test_a_tokenizer_that_cannot_write_every_byte_is_refused(tiny):
+    tokenizer = Tokenizer.from_file(str(Path(tiny(), "tokenizer.json")))
+    tokenizer.decoder = decoders.Metaspace()
+    with pytest.raises(RequestError, match="byte fallback"):
+        Grammars(tokenizer, VOCAB_SIZE, [EOS]).compile(StructuredOutputsParams(choice=["a"]))
