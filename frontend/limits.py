@@ -12,6 +12,7 @@ class Limits:
     """Past a limit, a request is refused before the costly work. Each one is also a flag."""
 
     max_body_bytes: int = _limit(64 * 2**20, "bytes in an HTTP body or a line of a batch file")
+    max_body_seconds: int = _limit(120, "seconds that an HTTP body may take to arrive")
     max_json_depth: int = _limit(64, "levels of nesting in an HTTP body or a line of a batch file")
     max_prompts_per_request: int = _limit(4096, "prompts in one HTTP request")
     max_prompt_chars: int = _limit(4 * 2**20, "characters in one prompt")

@@ -34,7 +34,11 @@ logger = logging.getLogger(__name__)
 
 LAST_WORDS_SECONDS = 1  # for a stopping server to tell a client so
 _LARGE_BODY_BYTES = 1 << 16
-_ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+_ERROR_HEADERS = {
+    401: {"WWW-Authenticate": "Bearer"},
+    408: {"Connection": "close"},
+    429: {"Retry-After": "1"},
+}
 _DONE = b"data: [DONE]\n\n"
 _STREAM_HEADERS = (
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -118,7 +122,7 @@ class _Exchange:
     is_streaming: bool = False
 
     async def run(self) -> None:
-        work = asyncio.create_task(self._answer(await self._read_body()))
+        work = asyncio.create_task(self._answer(await self._read_body_in_time()))
         hang_up = asyncio.create_task(self._wait_for_disconnect())
         try:
             await asyncio.wait((work, hang_up), return_when=asyncio.FIRST_COMPLETED)
@@ -135,6 +139,16 @@ class _Exchange:
             await self.send({"type": "http.response.body", "body": _event(error.reply()) + _DONE})
         else:
             await self._respond(_error(error))
+
+    async def _read_body_in_time(self) -> bytes:
+        """A client that never ends its body would hold its memory, and hold up draining."""
+        limit = self.service.engine.args.limits.max_body_seconds
+        try:
+            async with asyncio.timeout(limit):
+                return await self._read_body()
+        except TimeoutError:
+            message = f"the body took over {limit:,} s to arrive; retry or raise --max-body-seconds"
+            raise ApiError(message, status=408, code="body_too_slow") from None
 
     async def _read_body(self) -> bytes:
         limit = self.service.engine.args.limits.max_body_bytes

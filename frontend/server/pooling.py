@@ -54,9 +54,8 @@ async def pool(
 async def score(service: Service, request: requests.ScoreRequest, stamp: Stamp) -> replies.Scores:
     queries_name, queries = _either(request, "queries", "text_1")
     documents_name, documents = _either(request, "documents", "text_2")
-    with renaming(
-        queries=queries_name, query=queries_name, document=documents_name, prompt=documents_name
-    ):
+    names = dict.fromkeys(("document", "prompt", "n"), documents_name)
+    with renaming(queries=queries_name, query=queries_name, **names):
         service.check_count(max(len(queries), len(documents)), documents_name)
         outputs = await _score(service, request, queries, documents)
     data = [replies.Score(index, output.outputs.score) for index, output in enumerate(outputs)]
@@ -68,7 +67,7 @@ async def rerank(
 ) -> replies.Ranking:
     service.check_count(len(request.documents), "documents")
     texts = [text if isinstance(text, str) else text.text for text in request.documents]
-    with renaming(document="documents", prompt="documents"):
+    with renaming(document="documents", prompt="documents", n="documents"):
         outputs = await _score(service, request, [request.query], texts)
     results = [
         replies.RankedDocument(
@@ -88,10 +87,11 @@ async def _pool(
     dimensions: int | None,
 ) -> list[PoolingRequestOutput]:
     arrival = time.monotonic()
-    service.check_room()
-    with renaming(prompt="input"):
+    prompts = service.split_prompts(request.input, "input", request.cache_salt)
+    with renaming(prompt="input", n="input"):
+        service.check_room(len(prompts))
         jobs = await service.engine.prepare(
-            service.split_prompts(request.input, "input", request.cache_salt),
+            prompts,
             _params(request, task, dimensions),
             tokenization_kwargs={
                 "add_special_tokens": request.add_special_tokens,
@@ -109,7 +109,7 @@ async def _score(
     service: Service, request: requests.PooledRequest, queries: list[str], documents: list[str]
 ) -> list[PoolingRequestOutput]:
     arrival = time.monotonic()
-    service.check_room()
+    service.check_room(max(len(queries), len(documents)))
     params = _params(request, None, None)
     outputs = await service.engine.score(
         queries,

@@ -138,6 +138,30 @@ def test_a_request_that_no_empty_queue_could_hold_is_not_told_to_retry(guarded):
     assert "max_waiting_requests" in refusal(response)["message"].replace("-", "_")
 
 
+def test_texts_that_do_not_all_fit_the_queue_are_refused_before_they_are_read(guarded):
+    unreadable = [[5], [5], [10**6]]
+    assert "vocabulary" in guarded.http.post("/pooling", json={"input": unreadable}).text
+    with guarded.send_unread(PATH, **ENDLESS, n=4):
+        wait_until(lambda: guarded.metric("num_requests_running") == 4)
+        refusal(guarded.http.post("/pooling", json={"input": unreadable}), 429)
+    wait_until(guarded.is_idle)
+
+
+def test_a_body_that_never_ends_is_given_up_and_does_not_hold_up_draining(tiny):
+    with (
+        Server(tiny(), "--max-body-seconds=2") as server,
+        socket.create_connection(("127.0.0.1", httpx.URL(server.url).port), 60) as connection,
+    ):
+        head = f"POST {PATH} HTTP/1.1\r\nHost: test\r\nContent-Length: 99\r\n"
+        connection.sendall(f"{head}Expect: 100-continue\r\n\r\n{{".encode())
+        assert b"100 Continue" in connection.recv(25)  # so the request is open
+        server.process.send_signal(signal.SIGTERM)
+        with connection.makefile("rb") as reply:
+            said = reply.read()
+        assert said.startswith(b"HTTP/1.1 408") and b"--max-body-seconds" in said
+        assert server.process.wait(30) == 0
+
+
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_dropped_connection_stops_all_of_its_work(guarded, stream):
     finished = guarded.metric("request_success_total")
