@@ -31,6 +31,9 @@ def render_chat(tokenizer: Any, chat: ChatPrompt) -> str:
     if not given:
         raise RequestError("messages must hold at least one message", "messages")
     messages = [_plain_message(message, index) for index, message in enumerate(given)]
+    # OpenAI's newer name for "system". Qwen's template drops a message whose role it does not know.
+    if "developer" not in str(chat.chat_template or tokenizer.chat_template):
+        messages = [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
     variables = _template_variables(tokenizer, chat.chat_template_kwargs)
     try:
         text = tokenizer.apply_chat_template(

@@ -158,3 +158,11 @@ def test_response_format_and_structured_outputs_constrain_the_text(client, serve
     assert choice.message.content.lstrip().startswith("{")
     reply = server.post("/v1/completions", prompt="a", structured_outputs={"regex": "[0-9]{3}-x"})
     assert re.fullmatch("[0-9]{3}-x", reply["choices"][0]["text"])
+
+
+def test_a_developer_message_is_a_system_message_to_a_template_that_lacks_the_role(server):
+    developer, system = (
+        server.post("/tokenize", messages=[{"role": role, "content": "be brief"}, *MESSAGES])
+        for role in ("developer", "system")
+    )
+    assert developer == system
