@@ -30,6 +30,7 @@ class Claim:
     outputs: list[RequestOutput] = field(default_factory=list)
     problem: str | None = None
     other_fingerprint: bool = False  # then `problem` says so, and nothing was checked
+    is_error: bool = False  # then it claims nothing
 
 
 async def audit(
@@ -38,16 +39,16 @@ async def audit(
     output_path: str | os.PathLike[str],
     chat_template: str | None = None,
 ) -> AsyncIterator[Claim]:
-    """A claim for each answer and for each line without a result. An error claims nothing."""
+    """A claim for each result, and for each line without one."""
     with closing(InputFile(Path(input_path), engine.args.limits)) as source:
         for number, result in read_results(Path(output_path)):
             if result is None:
                 continue
             entry = source.check_off(result.samebit.request_sha256)
-            if result.error and not (result.response and result.response.status_code == 200):
-                continue
             claim = Claim(result.custom_id, number)
-            if entry is None:
+            if result.error and not (result.response and result.response.status_code == 200):
+                claim.is_error = True
+            elif entry is None:
                 claim.problem = f"it {explain_stray(result, source)}"
                 if changed := source.find(result.custom_id):
                     source.check_off(changed.digest)
@@ -85,7 +86,10 @@ async def _tie(
         engine=engine, model_names=(str(name),), chat_template=chat_template, wait=True
     )
     seeds = {index: output.seed for index, output in enumerate(outputs)}
-    stamp = Stamp(reply_id(entry), stored.get("created", 0), lambda index: seeds.get(index, 0))
+    created = stored.get("created", 0)
+    if type(created) is not int or not 0 <= created < 2**37:
+        raise ValueError("response.body.created is not a time")
+    stamp = Stamp(reply_id(entry), created, lambda index: seeds.get(index, 0))
     reply = await answer_entry(service, entry, stamp)
     if isinstance(reply, Generation):
         _check_records(reply, outputs)
@@ -106,6 +110,9 @@ def _check_records(generation: Generation[Any, Any], outputs: list[RequestOutput
             raise ValueError("the input line has another prompt than the one that was answered")
         if [choice.index for choice in output.outputs] != list(range(job.params.n)):
             raise ValueError(f"it does not hold each of its {job.params.n} choices once")
+        # The engine verifies an unfinished output as far as it goes, but a batch never holds one.
+        if any(choice.finish_reason not in ("stop", "length") for choice in output.outputs):
+            raise ValueError("it was cut short before the model had finished")
         names = [parameter.name for parameter in fields(job.params)]
         # The engine's context cuts max_tokens, which is no matter to outputs that stop short of it.
         most = job.params.max_tokens

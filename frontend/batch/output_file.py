@@ -109,6 +109,7 @@ class OutputFile:
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        self._failure: OSError | None = None
         self._is_new = not path.exists()
         self.is_resumable = self._is_new or path.is_file()  # a pipe or a terminal is not
         self._file: BinaryIO = path.open("ab")
@@ -128,8 +129,15 @@ class OutputFile:
         self._file.close()
 
     def append(self, result: Result) -> None:
-        self._file.write(msgspec.json.encode(result) + b"\n")
-        self._file.flush()
+        # A failed write may leave part of a line, which the next run can drop only if it is last.
+        if self._failure:
+            raise self._failure
+        try:
+            self._file.write(msgspec.json.encode(result) + b"\n")
+            self._file.flush()
+        except OSError as error:
+            self._failure = error
+            raise
 
     def tidy(self, dropped_lines: Collection[int]) -> None:
         """Make the file fit to append to. An interrupt here leaves the old one whole."""

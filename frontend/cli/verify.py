@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 _LINES_AT_ONCE = 64
 _VERIFIED, _FAILED, _OTHER_MODEL = "verified", "failed", "from another model"
+_ERROR = "error"
 
 
 class _Entry(NamedTuple):
@@ -23,6 +24,7 @@ class _Entry(NamedTuple):
     outputs: list[RequestOutput]
     problem: str | None = None
     other_fingerprint: bool = False
+    is_error: bool = False
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -54,10 +56,13 @@ def run(args: argparse.Namespace) -> int:
     with AsyncLLM.from_engine_args(EngineArgs.from_cli_args(args)) as engine:
         entries = _saved(args.file) if args.file else _batch(engine, args)
         counts = uvloop.run(_verify_all(engine, entries))
+    num_errors = counts.pop(_ERROR, 0)
     if not counts:
-        raise ValueError(f"{paths[-1]} holds no results")
+        raise ValueError(f"{paths[-1]} holds no results" + ", only errors" * bool(num_errors))
     faults = [f"{counts[kind]:,} {kind}" for kind in (_FAILED, _OTHER_MODEL) if counts[kind]]
     print(", ".join([f"{counts[_VERIFIED]:,} of {counts.total():,} {_VERIFIED}", *faults]))
+    if num_errors:  # or an error put in the place of an answer would pass unseen
+        print(f"lines that hold an error, and so were not checked: {num_errors:,}")
     return 1 if faults else 0
 
 
@@ -76,7 +81,7 @@ async def _batch(engine: "AsyncLLM", args: argparse.Namespace) -> AsyncIterator[
 
     async for claim in audit(engine, args.input_file, args.output_file, args.chat_template):
         label = f"line {claim.line} ({claim.custom_id!r})"
-        yield _Entry(label, claim.outputs, claim.problem, claim.other_fingerprint)
+        yield _Entry(label, claim.outputs, claim.problem, claim.other_fingerprint, claim.is_error)
 
 
 async def _verify_all(engine: "AsyncLLM", entries: AsyncIterator[_Entry]) -> Counter[str]:
@@ -98,7 +103,7 @@ async def _verify_group(engine: "AsyncLLM", group: list[_Entry]) -> list[str]:
 
 def _report(entry: _Entry, verdicts: "list[Verification]") -> str:
     """Prints what there is to say about one line, and returns the heading it is counted under."""
-    notes, outcome = [], _VERIFIED
+    notes, outcome = [], _ERROR if entry.is_error else _VERIFIED
     if entry.problem:
         notes, outcome = [entry.problem], _OTHER_MODEL if entry.other_fingerprint else _FAILED
     for output, verdict in zip(entry.outputs, verdicts, strict=True):

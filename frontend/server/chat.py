@@ -53,7 +53,7 @@ class Chat(Generation[ChatRequest, ChatChoice]):
             structured_outputs="tools" if forced_call else constraint_name,
         ):
             await self._prepare(
-                [service.chat_prompt(request, request.cache_salt)],
+                [service.chat_prompt(request, stamp, request.cache_salt)],
                 None,
                 max_tokens=getattr(request, length_name),
                 logprobs=(request.top_logprobs or 0) if request.logprobs else None,

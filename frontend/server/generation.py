@@ -168,7 +168,7 @@ class Generation(ABC, Generic[RequestT, ChoiceT]):
         kind = RequestOutputKind.DELTA if request.stream else RequestOutputKind.FINAL_ONLY
         fields: dict[str, Any] = {"max_tokens": default_length, **engine.sampling_defaults, **given}
         params = SamplingParams(**fields, output_kind=kind)
-        seed_of = self._stamp.seed_of_prompt if request.seed is None else None
+        seed_of = self._stamp.seed_of_prompt if params.seed is None else None
         self._service.check_room(len(prompts) * min(params.n, engine.args.limits.max_n))
         self.jobs = await engine.prepare(
             prompts,

@@ -1,5 +1,6 @@
 """What every handler works with."""
 
+import re
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -18,6 +19,8 @@ from samebit.frontend.server.requests import (
     TokenizeRequest,
 )
 from samebit.frontend.tokenizer import Codec
+
+_DATED = re.compile(r"""date_string = strftime_now\(["']([^"']+)["']\)""")
 
 
 @dataclass(frozen=True)
@@ -60,7 +63,7 @@ class Service:
                 code="model_not_found",
             )
 
-    def check_room(self, num_sequences: int = 1) -> None:
+    def check_room(self, num_sequences: int) -> None:
         """So that an overloaded server refuses a request before it tokenizes it."""
         if not self.wait:
             self.engine.check_room(num_sequences)
@@ -108,16 +111,21 @@ class Service:
         return prompts
 
     def chat_prompt(
-        self, request: ChatRequest | TokenizeRequest, cache_salt: str | None = None
+        self, request: ChatRequest | TokenizeRequest, stamp: Stamp, cache_salt: str | None = None
     ) -> ChatPrompt:
         add_generation_prompt = request.add_generation_prompt
         if add_generation_prompt is None:
             add_generation_prompt = not request.continue_final_message
+        variables, codec = request.chat_template_kwargs, self.engine.codec
+        # Llama 3.2's template writes the date. With the reply's own, a batch verifies on any day.
+        if dated := _DATED.search(str(self.chat_template or (codec and codec.chat_template))):
+            today = time.strftime(dated[1], time.localtime(stamp.created))
+            variables = {"date_string": today, **(variables or {})}
         return ChatPrompt(
             request.messages or [],
             tools=request.tools or None,
             chat_template=self.chat_template,
-            chat_template_kwargs=request.chat_template_kwargs,
+            chat_template_kwargs=variables,
             add_generation_prompt=add_generation_prompt,
             continue_final_message=request.continue_final_message,
             cache_salt=cache_salt,

@@ -15,7 +15,7 @@ async def tokenize(service: Service, request: TokenizeRequest, stamp: Stamp) -> 
     codec = service.require_codec()
     engine = service.engine
     token_ids = await engine.tokenize(
-        service.chat_prompt(request) if request.prompt is None else request.prompt,
+        service.chat_prompt(request, stamp) if request.prompt is None else request.prompt,
         {"add_special_tokens": request.add_special_tokens},
     )
     names = None

@@ -139,6 +139,11 @@ def test_verify_ties_a_batchs_results_to_its_requests(samebit, tiny, tmp_path):
         status, out, _ = samebit("verify", tiny(), *files)
         assert status == 1 and "/v1/chat/completions" in out and "1 of 2 verified" in out
         path.write_text(text)
+    first, second = map(json.loads, results.read_text().splitlines())
+    second.update(response=None, error={"code": "invalid_request", "message": "line 2"})
+    results.write_text("\n".join(map(json.dumps, (first, second))))
+    said = "1 of 1 verified\nlines that hold an error, and so were not checked: 1\n"
+    assert samebit("verify", tiny(), *files)[:2] == (0, said)
 
 
 def start_command(*argv, **streams):

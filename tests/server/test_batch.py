@@ -17,7 +17,7 @@ from samebit.frontend.batch.output_file import OutputFile, read_results
 from samebit.frontend.batch.runner import run_batch, take_stock
 from samebit.frontend.limits import Limits
 from samebit.frontend.records import from_record
-from samebit.frontend.server.service import Service
+from samebit.frontend.server.service import Service, Stamp
 from tests.checkpoints import EOS
 from tests.server.servers import SAMEBIT, strict_json, wait_until
 
@@ -300,6 +300,7 @@ def edit_record_and_body(result):
             "top_k",
         ),
         (1, lambda result: result["samebit"].update(fingerprint="x"), "fingerprint"),
+        (1, edit_body(lambda b: b.update(created="today")), "body.created"),
         (1, edit_record_and_body, "text"),
         (3, edit_body(lambda b: b["data"][1]["embedding"].reverse()), "data[1].embedding[0]"),
     ],
@@ -318,6 +319,56 @@ def test_an_edited_input_or_a_missing_result_does_not_verify(batch):
     assert "another request" in problems["text"]
     assert problems["chat"] == ""
     assert "no result" in problems["arrays"]
+
+
+def test_a_seed_of_minus_one_is_no_seed(batch):
+    (unseeded,) = batch.run([line("a", prompt="the sea")])
+    batch.output.unlink()
+    (result,) = batch.run([line("a", prompt="the sea", seed=-1)])
+    assert result["response"]["body"]["seed"] == unseeded["response"]["body"]["seed"]
+    assert batch.problems() == {"a": ""}
+
+
+def test_an_answer_that_was_cut_short_does_not_verify(batch):
+    body = dict(prompt="the sea", seed=4, ignore_eos=True)
+    (short,) = batch.run([line("a", **body, max_tokens=3)])
+    batch.output.unlink()
+    (result,) = batch.run([line("a", **body, max_tokens=12)])
+    (record,), (cut,) = result["samebit"]["records"], short["samebit"]["records"][0]["outputs"]
+    record.update(outputs=[cut | {"finish_reason": None}], finished=False)
+    reply = short["response"]["body"]
+    reply["choices"][0]["finish_reason"] = None
+    result["response"]["body"].update(choices=reply["choices"], usage=reply["usage"])
+    batch.output.write_text(json.dumps(result) + "\n")
+    assert "cut short" in batch.problems()["a"]
+
+
+def test_a_template_that_writes_the_date_verifies_on_a_later_day(batch, monkeypatch):
+    tokenizer = batch.engine.codec.chat_tokenizer
+    template = '{% if not date_string is defined %}{% set date_string = strftime_now("%b %Y") %}'
+    monkeypatch.setattr(tokenizer, "chat_template", template + "{% endif %}{{ date_string }}")
+    monkeypatch.setattr("samebit.frontend.batch.runner.Stamp", partial(Stamp, created=10**9))
+    (result,) = batch.run([LINES[1]])
+    assert tokenizer.decode(result["samebit"]["records"][0]["prompt_token_ids"]) == "Sep 2001"
+    assert batch.problems() == {"chat": ""}
+
+
+def test_a_disk_that_fills_and_then_has_room_leaves_a_file_that_resumes(batch):
+    calm = answers(batch.run(LINES[:2]))
+    first, second = (result for _, result in read_results(batch.output))
+    batch.output.unlink()
+    with OutputFile(batch.output) as output:
+
+        def write_half(data):
+            del output._file.write
+            output._file.write(data[: len(data) // 2])
+            raise OSError("no space left")
+
+        output._file.write = write_half
+        for result in (first, second):
+            with pytest.raises(OSError, match="no space"):
+                output.append(result)
+    assert answers(batch.run()) == calm
 
 
 def test_another_context_length_matters_only_to_outputs_that_reach_it(batch, tiny, tmp_path):
