@@ -3,10 +3,14 @@
 import dataclasses
 import functools
 
+import numpy as np
 import pytest
 
 from samebit.kernels.cpu.backend import CpuBackend, available_isas
+from samebit.kernels.dtypes import convert
+from samebit.kernels.interface import Attention
 from tests.kernels.op_cases import CASES, FULL, SMALL, digest
+from tests.kernels.ops.harness import Device, assert_same_bits, normal
 
 DTYPES = ["bfloat16", "float16", "float32"]
 ISAS = ["avx512_bf16", "avx512", "avx2", "portable"]
@@ -57,3 +61,36 @@ def test_every_instruction_set_and_thread_count_gives_the_same_bits(isa, dtype):
 def test_the_same_bits_at_full_size(isa, dtype):
     backend, usual = backend_for(isa, dtype, num_threads=7), CpuBackend(dtype, num_threads=1)
     assert [case.__name__ for case in CASES if digest(case, backend) != digest(case, usual)] == []
+
+
+def attend_in_chunks(backend, qkv, heads, block_size, ends, random):
+    """Over shuffled blocks of a pool that holds NaN wherever nothing has been stored yet."""
+    device, blocks = Device(backend), len(qkv) // block_size + 1
+    (cache,) = backend.kv_caches(1, blocks, block_size, heads)
+    table = random.permutation(blocks).astype(np.int32)[None]
+    poison = np.full((blocks * block_size, qkv.shape[1]), np.nan, np.float32)
+    backend.store_kv(poison, cache, table, device.batch([(0, 0, len(poison))]), heads)
+    out = backend.zeros((len(qkv), heads.num_heads * heads.head_dim), backend.dtype)
+    for start, end in zip([0, *ends], ends, strict=False):
+        batch = device.batch([(0, start, end - start)])
+        backend.store_kv(qkv[start:end], cache, table, batch, heads)
+        backend.attention(out[start:end], qkv[start:end], cache, table, batch, heads)
+    return out
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_attention_is_the_same_however_tiles_segments_and_threads_cut_it(seed):
+    random, dtype = np.random.default_rng(seed), DTYPES[seed % 3]
+    length, kv_heads, group = random.integers([200, 1, 1], [800, 3, 6]).tolist()
+    window = (None, int(random.integers(1, 20)), int(random.integers(200, 600)))[seed // 3 % 3]
+    heads = Attention(kv_heads * group, kv_heads, 2 * int(random.integers(1, 25)), 0.3, window)
+    qkv = normal(seed, length, (group + 2) * kv_heads * heads.head_dim)
+    whole = attend_in_chunks(CpuBackend(dtype, num_threads=1), qkv, heads, 16, [length], random)
+    assert np.isfinite(convert(whole, "float32")).all()
+
+    isa = str(random.choice(available_isas()))
+    backend = CpuBackend(dtype, num_threads=int(random.integers(2, 9)), isa=isa)
+    ends = sorted({*random.integers(1, length, 12).tolist(), *range(length - 5, length + 1)})
+    block_size = int(random.choice([1, 7, 16, 48, 512]))
+    cut = attend_in_chunks(backend, qkv, heads, block_size, ends, random)
+    assert_same_bits(cut, whole, f"{heads} on {isa}, blocks of {block_size}")

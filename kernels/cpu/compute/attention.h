@@ -92,7 +92,8 @@ class Attender {
         packed_(op.cache.data && op.cache.block_size % kGroup == 0) {
     float* memory = reinterpret_cast<float*>(workspace.scratch);
     const auto take = [&](Index floats) { return (memory += floats) - floats; };
-    tile_.dim = dim_, tile_.scale = op.heads.scale, tile_.soft_cap = op.heads.soft_cap;
+    const float scale = op.heads.scale, cap = op.heads.soft_cap;
+    tile_.dim = dim_, tile_.soft_cap = cap, tile_.factor = cap != 0 ? scale / cap : scale * kLog2E;
     tile_.values_offset = packed_ ? values_offset<T>(op.cache) : kSegment * dim_;
     tile_.scores = take(kMaxTileRows * kSegment);
     tile_.weights = reinterpret_cast<Operand<T>*>(take(kMaxTileRows * kSegment));

@@ -150,8 +150,10 @@ void linear(const Linear& op, Index item, Workspace& workspace) {
     workspace.tag = block;
   }
 
-  // All tiles use one slice of the panel while it is in the cache, and fetch the next between them.
-  const Index slices = tiles == 1 ? 1 : ceil_div(depth * kPanel * sizeof(T), kSliceBytes);
+  // A few rows read the panel once, as a stream. More take it a slice at a time: all their passes
+  // use one slice while it is in the cache, and fetch the next between them.
+  const bool stream = rows <= kOnePassRows;
+  const Index slices = stream ? 1 : ceil_div(depth * kPanel * sizeof(T), kSliceBytes);
   const Index slice = ceil_div(depth / kDepth, slices) * kDepth;
   const Index pace = ceil_div(kPanel * kStep<T> * sizeof(T), tiles);
   const Index out_bytes = op.out.type == Type::float32 ? sizeof(float) : sizeof(T);
@@ -166,7 +168,7 @@ void linear(const Linear& op, Index item, Workspace& workspace) {
         prefetch(out, panel * panel_bytes);
         prefetch(out, (panel + 1) * panel_bytes - 1);
       }
-      const Lookahead ahead{w, tiles == 1 ? kStreamAhead : bytes + bytes * tile / tiles, pace};
+      const Lookahead ahead{w, stream ? kStreamAhead : bytes + bytes * tile / tiles, pace};
       float* tile_sums = sums + first * kPanel;
       with_rows(height, [&]<int Rows>(Constant<Rows>) {
         multiply<T, Rows>(tile_sums, k > 0, left + first * depth + k * Rows, w, length, ahead);

@@ -63,7 +63,8 @@ template <class T>
 struct SoftmaxTile {
   // Fixed for a task.
   Index dim;
-  float scale, soft_cap;
+  float factor;  // turns a product into a score in base 2, or into the argument of the cap's tanh
+  float soft_cap;
   float* scores;        // [kSegment / 32][rows][32]
   Operand<T>* weights;  // likewise
   // Set for each segment.
@@ -106,7 +107,7 @@ struct SoftmaxTile {
   template <int Rows>
   __attribute__((noinline)) void score(const Operand<T>* queries, Span span) {
     constexpr int kVectors = kTileVectors<Rows>;
-    const float factor = soft_cap != 0 ? scale / soft_cap : scale * kLog2E;
+
     const Operand<T>* const end = queries + dim * Rows;
     for (Index at = span.begin & -kPanel; at < span.end; at += kVectors * kGroup) {
       Tile<T, Rows, kVectors> tile(nullptr, 0);
@@ -118,7 +119,8 @@ struct SoftmaxTile {
           tile.step(x + k, first, second);
         }
       }
-      tile.each([&](int r, int v) { tile.sums[r][v] = tile.sums[r][v] * factor; });
+      const Floats times = factor;  // read here, so that it takes no register from the loop
+      tile.each([&](int r, int v) { tile.sums[r][v] = tile.sums[r][v] * times; });
       tile.save(scores + operand_index(at, Rows), kPanel);
     }
   }

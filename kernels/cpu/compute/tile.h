@@ -55,8 +55,9 @@ SAMEBIT_INLINE void store_operand(Operand<T>* to, Floats low, Floats high) {
 constexpr int kTileRows = kParts == 1 ? 12 : kParts == 2 ? 6 : 4;
 
 // With narrow registers, a tall tile takes the 32 columns in two passes.
+constexpr int kOnePassRows = kParts == 1 ? kTileRows : 2;
 template <int Rows>
-constexpr int kTileVectors = kParts == 1 || Rows <= kTileRows / 2 ? 2 : 1;
+constexpr int kTileVectors = Rows <= kOnePassRows ? 2 : 1;
 
 SAMEBIT_INLINE Floats fma_of_bfloat16(const Floats& a, const Floats& b, const Floats& c) {
 #ifdef SAMEBIT_NO_FMA

@@ -300,7 +300,7 @@ SAMEBIT_INLINE float largest_lane(const Floats& x) {
 
 // Calls `body(first, count)` for each vector of a row. Only the last can be short.
 template <class Body>
-SAMEBIT_INLINE void each_vector(Index length, Body body) {
+__attribute__((flatten)) SAMEBIT_INLINE void each_vector(Index length, Body body) {
   Index first = 0;
   for (; first + kLanes <= length; first += kLanes) body(first, kLanes);
   if (first < length) body(first, length - first);
