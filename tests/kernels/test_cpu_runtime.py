@@ -107,6 +107,29 @@ def test_idle_helpers_sleep_and_closing_ends_them():
     wait_until(lambda: thread_ids() <= before)
 
 
+def test_a_helper_on_the_callers_cpu_moves_away_and_keeps_its_affinity():
+    if not hasattr(os, "sched_getaffinity") or len(allowed := os.sched_getaffinity(0)) < 2:
+        pytest.skip("needs Linux and two CPUs")
+    before, cpu = thread_ids(), min(allowed)
+    os.sched_setaffinity(0, {cpu})
+    try:
+        chain = Chain(2)
+        (helper,) = thread_ids() - before
+        chain.run()
+        assert (psutil.Process(helper).cpu_num(), os.sched_getaffinity(helper)) == (cpu, {cpu})
+        os.sched_setaffinity(helper, allowed)
+
+        def has_moved():
+            chain.run(4)
+            return psutil.Process(helper).cpu_num() != cpu
+
+        wait_until(has_moved)
+        wait_until(lambda: os.sched_getaffinity(helper) == allowed)
+        assert os.sched_getaffinity(0) == {cpu}
+    finally:
+        os.sched_setaffinity(0, allowed)
+
+
 def test_python_runs_during_a_program_but_cannot_use_the_same_backend():
     chain, refusals = Chain(1, layers=400), []
 

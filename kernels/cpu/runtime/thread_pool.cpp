@@ -1,5 +1,7 @@
 #include "thread_pool.h"
 
+#include <sched.h>
+
 #include <bit>
 #include <utility>
 
@@ -15,6 +17,7 @@ using std::memory_order_acq_rel, std::memory_order_acquire, std::memory_order_re
 // A waiting thread first spins, then offers its core to others, then sleeps. It stays awake for
 // about as long as Python needs between two steps.
 constexpr auto kSpinTime = 20us, kAwakeTime = 500us;
+constexpr auto kStayTime = 5ms;  // between two moves to another CPU
 constexpr Index kFetchBytes = 256 << 10;
 
 void relax() {
@@ -54,6 +57,7 @@ Fault ThreadPool::run(Schedule& schedule, bool timed) {
   finished_.store(false, memory_order_relaxed);
   for (Index done = open_next_phase(0); !finished_.load(memory_order_acquire); done = 0) {
     const uint32_t seen = news_.load(memory_order_acquire);
+    leave_shared_cpu(0);
     work(0, done);
     if (!finished_.load(memory_order_acquire)) wait(0, seen);
   }
@@ -71,9 +75,34 @@ void ThreadPool::help(Index seat) {
   while (true) {
     const uint32_t seen = news_.load(memory_order_acquire);
     if (stopping_) return;
+    leave_shared_cpu(seat);
     work(seat, 0);
     wait(seat, seen);
   }
+}
+
+// Linux often wakes a helper on the CPU of the thread that woke it, and may leave the two there for
+// many milliseconds. So a helper moves itself to a CPU that the pool does not use, and is then free
+// to go anywhere again. The calling thread is the host's, and only says where it is.
+void ThreadPool::leave_shared_cpu([[maybe_unused]] Index seat) {
+#ifdef __linux__
+  Seat& own = seats_[seat];
+  const int cpu = sched_getcpu();
+  if (own.cpu.load(memory_order_relaxed) != cpu) own.cpu.store(cpu, memory_order_relaxed);
+  const auto is_here = [&](const Seat& other) {
+    return other.cpu.load(memory_order_relaxed) == cpu;
+  };
+  if (std::none_of(seats_.begin(), seats_.begin() + seat, is_here)) return;
+  if (Clock::now() - own.moved < kStayTime) return;
+  own.moved = Clock::now();
+  cpu_set_t allowed;
+  if (sched_getaffinity(0, sizeof allowed, &allowed) != 0) return;
+  if (CPU_COUNT(&allowed) < Index(seats_.size())) return;
+  cpu_set_t unused = allowed;
+  for (const Seat& other : seats_) CPU_CLR(other.cpu.load(memory_order_relaxed), &unused);
+  if (sched_setaffinity(0, sizeof unused, &unused) == 0)
+    sched_setaffinity(0, sizeof allowed, &allowed);
+#endif
 }
 
 // A phase cannot end while this thread has finished units that it has not reported.

@@ -35,10 +35,13 @@ class ThreadPool {
     alignas(128) std::atomic<uint64_t> range{0};
     alignas(128) Workspace workspace{};
     Scratch scratch;
+    alignas(128) std::atomic<int> cpu{-1};  // where its thread was last seen
+    Clock::time_point moved;
   };
 
   void stop();
   void help(Index seat);
+  void leave_shared_cpu(Index seat);
   void work(Index seat, Index done);
   bool claim(Index seat, Range& units);
   bool steal(Index seat, Range& units);
