@@ -84,7 +84,8 @@ class _Requests:
     def run(self, llm: "LLM", calls: Sequence[Sequence[int]] = (), *, cold: bool = True) -> _Trial:
         """Each call holds the indexes of the requests that it sends together; by default, all."""
         run: Any = llm.generate if self.generates else llm.encode
-        before, outputs = llm.stats(), {}
+        before = llm.stats()
+        outputs: dict[int, Any] = {}
         for call in calls or [range(len(self.prompts))]:
             if cold:
                 llm.reset_prefix_cache()

@@ -32,7 +32,7 @@ def label_scores(scores: TokenScores, labeller: Detokenizer | None) -> dict[int,
         if value != value:
             raise ArithmeticError("the model gave NaN for a logprob")
         if token_id not in entries:
-            entries[token_id] = Logprob(value, rank, labeller and labeller.peek(token_id))
+            entries[token_id] = Logprob(value, rank, labeller.peek(token_id) if labeller else None)
     if labeller is not None:
         labeller.push(scores.ids[0])
     return entries
@@ -87,7 +87,7 @@ class Choice:
         self._cumulative_logprob = 0.0
         if params.logprobs is not None:
             self._logprobs = []
-            self._labeller = codec and Detokenizer(codec, prompt_token_ids)
+            self._labeller = Detokenizer(codec, prompt_token_ids) if codec else None
         if codec is not None:
             self._detokenizer = Detokenizer(codec, prompt_token_ids, params.skip_special_tokens)
         if params.stop:
@@ -126,8 +126,8 @@ class Choice:
             self.token_ids[self._num_taken :],
             finish_reason=self.finish_reason,
             stop_reason=self._stop_reason,
-            logits=self._logits and self._logits.take(clear=delta),
-            hidden_states=self._states and self._states.take(clear=delta),
+            logits=self._logits.take(clear=delta) if self._logits else None,
+            hidden_states=self._states.take(clear=delta) if self._states else None,
         )
         self._pieces = [] if delta else [text]
         if self._logprobs is not None:

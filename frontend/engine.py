@@ -110,7 +110,8 @@ class Engine:
         self.sampling_defaults = model_files.read_sampling_defaults(
             folder, self.args.generation_config
         )
-        eos_ids = {*model_files.read_eos_token_ids(folder), self.codec and self.codec.eos_token_id}
+        tokenizer_eos = self.codec.eos_token_id if self.codec else None
+        eos_ids = {*model_files.read_eos_token_ids(folder), tokenizer_eos}
         ready = _wait_until_ready(connection)
         self.model_info = model = ready.model
         self.eos_token_ids = tuple(

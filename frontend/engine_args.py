@@ -128,7 +128,7 @@ class EngineArgs:
             for argument in fields(holder):
                 if not argument.metadata:
                     continue
-                flag = dict(argument.metadata, default=argument.default)
+                flag: dict[str, Any] = dict(argument.metadata, default=argument.default)
                 if isinstance(argument.default, bool):
                     flag["action"] = argparse.BooleanOptionalAction
                 elif argument.default is not None:

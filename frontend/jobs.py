@@ -190,8 +190,8 @@ class GenerationJob(Job):
         )
         if (rows := self._prompt_rows) is not None and rows.is_whole:
             output.prompt_logprobs = rows.logprobs
-            output.prompt_logits = rows.logits and rows.logits.take(clear=False)
-            output.prompt_hidden_states = rows.states and rows.states.take(clear=False)
+            output.prompt_logits = rows.logits.take(clear=False) if rows.logits else None
+            output.prompt_hidden_states = rows.states.take(clear=False) if rows.states else None
             if delta:
                 self._prompt_rows = None
         return output
@@ -208,7 +208,7 @@ class _PromptRows:
         self._total = len(token_ids) - (
             not outputs.prompt_logits and not outputs.prompt_hidden_states
         )
-        self._labeller = codec and Detokenizer(codec, token_ids[:1])
+        self._labeller = Detokenizer(codec, token_ids[:1]) if codec else None
         self.logprobs: list[dict[int, Logprob] | None] | None = None
         if outputs.prompt_logprobs is not None:
             self.logprobs = [None]

@@ -57,7 +57,9 @@ class Preparer:
         self.reader = reader
         self.id_prefix = id_prefix
         self.model = ready.model
-        self.grammars = codec and Grammars(codec.backend, ready.model.vocab_size, eos_token_ids)
+        self.grammars = (
+            Grammars(codec.backend, ready.model.vocab_size, eos_token_ids) if codec else None
+        )
         self._args = args
         self._limits = args.limits
         self._kv_capacity = ready.kv_capacity
@@ -339,4 +341,4 @@ class Preparer:
         if self._args.seed is None:
             return secrets.randbits(_SEED_BITS)
         digest = sha256(f"{self._args.seed},{number}".encode()).digest()
-        return int.from_bytes(digest, "little") % 2**_SEED_BITS
+        return int.from_bytes(digest, "little") % (1 << _SEED_BITS)

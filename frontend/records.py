@@ -11,7 +11,7 @@ import uuid
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict, fields
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypedDict
 
 import msgspec
 import numpy as np
@@ -167,7 +167,13 @@ def from_record(data: object) -> RequestOutput:
     )
 
 
-def encode_array(array: Any) -> dict[str, Any]:
+class EncodedArray(TypedDict):
+    dtype: str
+    shape: list[int]
+    data: str  # base64 of little-endian values, in row order
+
+
+def encode_array(array: Any) -> EncodedArray:
     """A tensor or a NumPy array, as arrays travel in records and over HTTP."""
     values = np.asarray(array, "<f4")
     data = base64.b64encode(values.tobytes()).decode()
@@ -234,7 +240,9 @@ def _pack_logprobs(positions: Iterable[dict[int, Logprob] | None] | None) -> Any
 
 def _unpack_logprobs(positions: Iterable[_Position | None] | None) -> Any:
     def unpack(position: _Position) -> dict[int, Logprob]:
-        entries = {token: Logprob(float(value), *rest) for token, value, *rest in position}
+        entries = {
+            token: Logprob(float(value), rank, text) for token, value, rank, text in position
+        }
         if len(entries) != len(position):
             raise ValueError("the record is malformed: one position scores a token twice")
         return entries

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 # AutoTokenizer imports torch, and the classes that it chooses between do not. For these pairs of a
 # model type and a declared class its choice is plain. It is asked about every other pair.
 _GENERIC = "TokenizersBackend"
-PLAIN_CHOICES = {
+PLAIN_CHOICES: dict[tuple[str, str | None], str] = {
     ("llama", "GPT2Tokenizer"): "GPT2Tokenizer",
     ("llama", "LlamaTokenizer"): "LlamaTokenizer",
     ("gpt2", None): "GPT2Tokenizer",
@@ -143,9 +143,15 @@ class Codec:
 
     def encode(self, text: str, pair: str | None = None, *, add_special_tokens: bool) -> Encoding:
         if len(text) + len(pair or "") < _LONG_TEXT_CHARS:
-            return self.backend.encode(text, pair, add_special_tokens=add_special_tokens)
-        batch = [text if pair is None else (text, pair)]
-        return self.backend.encode_batch_fast(batch, add_special_tokens=add_special_tokens)[0]
+            encoding: Encoding = self.backend.encode(
+                text, pair, add_special_tokens=add_special_tokens
+            )
+        else:
+            batch = [text if pair is None else (text, pair)]
+            (encoding,) = self.backend.encode_batch_fast(
+                batch, add_special_tokens=add_special_tokens
+            )
+        return encoding
 
     def decode(self, token_ids: Iterable[int], skip_special_tokens: bool = False) -> str:
         text: str = self.backend.decode(list(token_ids), skip_special_tokens=skip_special_tokens)

@@ -17,7 +17,7 @@ def refuse(name: str, wanted: str, value: object) -> RequestError:
 
 
 def integer(name: str, value: Any, low: int, high: int | None = None) -> int:
-    is_integer = type(value) is int or (isinstance(value, Integral) and type(value) is not bool)
+    is_integer = type(value) is int or (type(value) is not bool and isinstance(value, Integral))
     if not is_integer or value < low or (high is not None and value > high):
         span = f"of at least {low:,}" if high is None else f"from {low:,} to {high:,}"
         raise refuse(name, f"an integer {span}", value)
@@ -26,7 +26,7 @@ def integer(name: str, value: Any, low: int, high: int | None = None) -> int:
 
 def number(name: str, value: Any, low: float, high: float, *, above: bool = False) -> float:
     """`above` leaves out `low` itself. NaN is in no range."""
-    is_number = type(value) is float or (isinstance(value, Real) and type(value) is not bool)
+    is_number = type(value) is float or (type(value) is not bool and isinstance(value, Real))
     if not is_number or not low <= value <= high or (above and value == low):
         span = f"above {low:g} and at most" if above else f"from {low:g} to"
         raise refuse(name, f"a number {span} {high:g}", value)
@@ -72,7 +72,7 @@ def token_ids(name: str, value: Any) -> list[int]:
     if set(map(type, ids)) <= {int}:
         return ids
     for token_id in ids:
-        if not isinstance(token_id, Integral) or type(token_id) is bool:
+        if type(token_id) is bool or not isinstance(token_id, Integral):
             raise refuse(name, "a list of integers", token_id)
     return [int(token_id) for token_id in ids]
 

@@ -3,7 +3,7 @@
 import argparse
 import io
 import sys
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from samebit.frontend.engine_args import EngineArgs
 from samebit.frontend.outputs import RequestOutput
@@ -59,7 +59,7 @@ def print_answer(engine: "AsyncLLM", prompt: Prompt, args: argparse.Namespace) -
     return output
 
 
-def _sampling_params(args: argparse.Namespace, defaults: dict[str, object]) -> SamplingParams:
+def _sampling_params(args: argparse.Namespace, defaults: dict[str, Any]) -> SamplingParams:
     given = {name: value for name in _SAMPLING_FLAGS if (value := getattr(args, name)) is not None}
     return SamplingParams(**defaults | given)
 

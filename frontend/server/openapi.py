@@ -34,7 +34,8 @@ def describe(version: str, *, needs_key: bool) -> dict[str, Any]:
         success = content[page.reply] if page.reply else {"text/plain": text}
         paths[page.path] = {"get": operation(page.summary, success)}
     for route in POST_ROUTES:
-        events = {"text/event-stream": {}} if issubclass(route.request, GenerationRequest) else {}
+        streams = issubclass(route.request, GenerationRequest)
+        events: dict[str, Any] = {"text/event-stream": {}} if streams else {}
         post = operation(route.summary, {**content[route.reply], **events})
         post["requestBody"] = {"required": True, "content": content[route.request]}
         paths |= {path: {"post": post} for path in route.paths}

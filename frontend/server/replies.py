@@ -1,14 +1,10 @@
 """The reply bodies. A field that may be UNSET is ours or vLLM's, and is sent only on request."""
 
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal
 
 from msgspec import UNSET, Struct, UnsetType
 
-
-class Array(TypedDict):
-    dtype: str
-    shape: list[int]
-    data: str  # base64 of little-endian values, in row order
+from samebit.frontend.records import EncodedArray
 
 
 class PromptTokensDetails(Struct):
@@ -40,8 +36,8 @@ class Choice(Struct, kw_only=True):
     finish_reason: str | None = None
     stop_reason: int | str | None = None
     token_ids: list[int] | UnsetType = UNSET
-    logits: Array | UnsetType = UNSET
-    hidden_states: Array | UnsetType = UNSET
+    logits: EncodedArray | UnsetType = UNSET
+    hidden_states: EncodedArray | UnsetType = UNSET
 
 
 class CompletionLogprobs(Struct):
@@ -57,8 +53,8 @@ class CompletionChoice(Choice, kw_only=True):
     seed: int | UnsetType = UNSET  # its prompt's, when there are several prompts
     prompt_token_ids: list[int] | UnsetType = UNSET
     prompt_logprobs: list[dict[int, RankedLogprob] | None] | UnsetType = UNSET
-    prompt_logits: Array | UnsetType = UNSET
-    prompt_hidden_states: Array | UnsetType = UNSET
+    prompt_logits: EncodedArray | UnsetType = UNSET
+    prompt_hidden_states: EncodedArray | UnsetType = UNSET
 
 
 class Completion(Reply, kw_only=True):
@@ -117,8 +113,8 @@ class ChatCompletion(Reply, kw_only=True):
     usage: Usage | None = None
     prompt_token_ids: list[int] | UnsetType = UNSET
     prompt_logprobs: list[dict[int, RankedLogprob] | None] | UnsetType = UNSET
-    prompt_logits: Array | UnsetType = UNSET
-    prompt_hidden_states: Array | UnsetType = UNSET
+    prompt_logits: EncodedArray | UnsetType = UNSET
+    prompt_hidden_states: EncodedArray | UnsetType = UNSET
 
 
 class Embedding(Struct):

@@ -89,9 +89,8 @@ class WrittenCalls:
                 self._after_call = not self._held
             before, tag, inside = self._held.partition(_OPEN)
             is_prose = inside.lstrip()[:1] not in ("", "{", "[")
-            found, rest = [], ""
-            if not is_prose and (last or _CLOSE in inside):
-                found, rest = _parse_calls(inside)
+            is_whole = not is_prose and (last or _CLOSE in inside)
+            found, rest = _parse_calls(inside) if is_whole else ([], "")
             if found and (rest or last):
                 content += before.rstrip()
                 calls += found

@@ -174,7 +174,7 @@ def _matmul(
     if COLUMNS >= 128:
         strips = _halves(sums)
     if COLUMNS >= 256:
-        strips = _halves(strips[0]) + _halves(strips[1])
+        strips = _halves(strips[0]) + _halves(strips[1])  # type: ignore[misc]
     for i in tl.static_range(len(strips)):
         strip = len(strips) * column_tile + i
         _finish(strips[i], out_rows, live, bias, strip, width, ACTIVATION, GATED, ACCUMULATE)
