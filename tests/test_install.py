@@ -1,10 +1,8 @@
 """The package as users get it: built, installed elsewhere, and run from a bare script."""
 
 import os
-import site
 import subprocess
 import sys
-import venv
 import zipfile
 from pathlib import Path
 
@@ -12,6 +10,7 @@ import pytest
 
 from samebit import SamplingParams
 from tests.engines import generate, start
+from tests.environments import bare_python
 
 ROOT = Path(__file__).parent.parent
 SCRIPT = """from samebit import LLM, SamplingParams
@@ -23,14 +22,11 @@ pytestmark = pytest.mark.slow
 
 
 def check_install(requirement, folder, model):
-    """Dependencies come from this environment, but its .pth files, and so its Samebit, do not."""
-    venv.create(folder / "env")
-    python = folder / "env" / "bin" / "python"
-    pip = [sys.executable, "-m", "pip", "--python", python]
-    subprocess.run([*pip, "install", "--quiet", "--no-deps", requirement], check=True)
-    (packages,) = (folder / "env" / "lib").glob("*/site-packages")
-    assert {path.name.split("-")[0] for path in packages.iterdir()} == {"samebit"}
-    (packages / "dependencies.pth").write_text("\n".join(site.getsitepackages()))
+    python, packages = bare_python(folder / "env")
+    pip = [sys.executable, "-m", "pip", "--python", python, "install", "--quiet"]
+    subprocess.run([*pip, "--no-deps", "--ignore-installed", requirement], check=True)
+    installed = {path.name.split("-")[0] for path in packages.iterdir()}
+    assert installed == {"samebit", "dependencies.pth"}
     (folder / "script.py").write_text(SCRIPT.format(model=model))
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
 

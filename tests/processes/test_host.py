@@ -16,6 +16,8 @@ import pytest
 
 import samebit
 from samebit import LLM, AsyncLLM, SamplingParams
+from samebit.kernels.cpu import _native
+from tests.environments import bare_python
 from tests.processes.traffic import Result, stream
 from tests.processes.watching import engine_processes, has_ended, idle_share, ranks, wait_until
 
@@ -48,13 +50,13 @@ def temp(tmp_path_factory):
 def start_host(tiny, temp, tmp_path):
     """Runs a script that has no main guard, with MODEL set, in a process group of its own."""
 
-    def start(code, *, from_stdin=False, **environment):
+    def start(code, *, from_stdin=False, python=sys.executable, **environment):
         script = tmp_path / "host.py"
         script.write_text(f"{PREAMBLE}MODEL = {tiny()!r}\n{textwrap.dedent(code)}")
         checkout = str(Path(samebit.__file__).parent.parent)
         path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), checkout]))
         host = subprocess.Popen(
-            [sys.executable, "-" if from_stdin else script.name],
+            [python, "-" if from_stdin else script.name],
             stdin=stack.enter_context(script.open()) if from_stdin else subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
@@ -106,7 +108,9 @@ def test_children_run_the_hosts_copy_of_the_package(start_host, tmp_path, expect
     copy = shutil.copytree(Path(samebit.__file__).parent, tmp_path / "samebit")
     with (copy / "workers" / "worker.py").open("a") as file:
         file.write(f"open('{tmp_path}/loaded', 'w').close()\n")
-    host = start_host("print(answer(LLM(MODEL, num_threads=1)))")
+    shutil.copy(_native.__file__, copy / "kernels" / "cpu")
+    python, _ = bare_python(tmp_path / "env")
+    host = start_host("print(answer(LLM(MODEL, num_threads=1)))", python=python)
     assert printed_lines(host) == [str(expected)]
     assert (tmp_path / "loaded").exists()
 
@@ -185,7 +189,7 @@ def test_five_engines_leave_no_process_thread_or_descriptor(start_host, multipro
             me = psutil.Process()
             return len(me.children(recursive=True)), me.num_threads(), me.num_fds()
         for _ in range(6):
-            with LLM(MODEL, num_threads=2) as llm:
+            with LLM(MODEL, num_threads=2, max_logprobs=-1) as llm:
                 params = SamplingParams(max_tokens=1, prompt_logprobs=-1)  # a large message
                 llm.generate("Hello " * 20, params, use_tqdm=False)
                 busy = held()
