@@ -78,7 +78,7 @@ class EngineArgs:
     logprobs_mode: LogprobsMode = _argument(
         "raw_logprobs", "for requests that name none", choices=get_args(LogprobsMode)
     )
-    max_logprobs: int = _argument(-1, "best tokens for each position; -1: any number", type=int)
+    max_logprobs: int = _argument(20, "best tokens for each position; -1: any number", type=int)
     stall_timeout: float = _argument(30.0, "seconds until a silent process is lost", type=float)
     runner: str = _argument(
         "auto", "refuse a model that cannot do this", choices=("auto", "generate", "pooling")

@@ -229,7 +229,11 @@ class Preparer:
         vocab_size, most = self.model.vocab_size, self._args.max_logprobs
         count = vocab_size if count == -1 else values.integer(name, count, -1, vocab_size)
         if 0 <= most < count:
-            raise RequestError(f"{name} asks for {count:,} but max_logprobs is {most:,}", name)
+            raise RequestError(
+                f"{name} asks for {count:,} but max_logprobs is {most:,}; "
+                "ask for fewer or raise it",
+                name,
+            )
         return count
 
     def _sampling(self, params: SamplingParams) -> Sampling:

@@ -9,7 +9,7 @@ from tests.engines import start
 
 @pytest.fixture(scope="package")
 def llm(tiny):
-    with start(tiny()) as engine:
+    with start(tiny(), max_logprobs=-1) as engine:
         yield engine
 
 

@@ -116,6 +116,14 @@ def test_a_request_larger_than_the_pool_is_refused_and_one_that_just_fits_runs(t
             assert len(one(llm, [5] * 60, greedy(max_tokens)).outputs[0].token_ids) == 5
 
 
+def test_twenty_logprobs_are_the_most_by_default(smol):
+    [output] = generate(smol, "a", greedy(1, logprobs=20))
+    assert len(output.outputs[0].logprobs[0]) == 20
+    for count in (21, -1):
+        with pytest.raises(ValueError, match="max_logprobs is 20"):
+            generate(smol, "a", greedy(1, logprobs=count))
+
+
 def test_limits_can_be_set(tiny):
     limits = Limits(max_prompt_chars=50, max_n=2, max_array_bytes=10 * 384 * 4)
     with start(tiny(), limits=limits, max_logprobs=3) as llm:

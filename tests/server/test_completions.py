@@ -152,7 +152,7 @@ def test_minus_infinity_is_the_floor(server):
 
 def test_no_two_tokens_share_a_key_in_top_logprobs(tiny):
     # The tokenizer has no text for the ids that only pad the vocabulary.
-    with Server(tiny(vocab_size=400)) as padded:
+    with Server(tiny(vocab_size=400), "--max-logprobs=400") as padded:
         (choice,) = padded.post(PATH, prompt=PROMPT, max_tokens=1, logprobs=400)["choices"]
     (top,) = choice["logprobs"]["top_logprobs"]
     assert len(top) == 400

@@ -37,7 +37,7 @@ def guarded(long_model, tmp_path_factory):
     template.write_text(TEMPLATE)
     flags = ["--api-key", "first", "second", "--chat-template", str(template)]
     flags += ["--max-body-bytes=4000", "--max-json-depth=8", "--max-prompts-per-request=3"]
-    flags += ["--max-num-seqs=4", "--max-waiting-requests=2"]
+    flags += ["--max-num-seqs=4", "--max-waiting-requests=2", "--max-logprobs=30"]
     with Server(long_model, *flags, key="second") as server:
         yield server
 
@@ -293,7 +293,8 @@ def is_listening(port):
 
 def test_draining_ends_at_the_timeout_in_one_process_mode_too(long_model):
     environment = {"ENGINE_MULTIPROCESSING": "0", "SAMEBIT_API_KEY": "k"}
-    with Server(long_model, "--shutdown-timeout=0", key="k", environment=environment) as server:
+    flags = "--shutdown-timeout=0", "--max-logprobs=100"
+    with Server(long_model, *flags, key="k", environment=environment) as server:
         refusal(server.http.get("/version", headers={"Authorization": "Bearer other"}), 401)
         with (
             server.send_unread(PATH, **ENDLESS) as connection,
