@@ -29,6 +29,10 @@ class Mailbox:
         self._death: str | None = None
         self._bell: Bell | None = None
 
+    @property
+    def has_news(self) -> bool:
+        return bool(self._news)
+
     def post(self, index: int, failure: str | None = None) -> Bell | None:
         """With the lock held. Returns a bell for the caller to ring."""
         if failure is not None:
@@ -92,6 +96,11 @@ class Stream:
         self._mailbox = mailbox
         self._cancel = cancel
         self._is_closed = False
+
+    @property
+    def has_news(self) -> bool:
+        """Whether some job has an output that can be taken without waiting."""
+        return self._mailbox.has_news
 
     def wait_for_each(self) -> Iterator[tuple[int, Any]]:
         """Blocks this thread. A job that failed yields its RequestFailedError."""

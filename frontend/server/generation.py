@@ -91,7 +91,7 @@ class Generation(ABC, Generic[RequestT, ChoiceT]):
     @contextmanager
     def stream(self) -> Iterator[AsyncIterator[list[Reply]]]:
         """Entering starts the work, or raises if the queue is full. Leaving stops it."""
-        with self._service.engine.submit(self.jobs) as outputs:
+        with self._service.engine.submit(self.jobs) as outputs, self._service.pacer.counting():
             yield self._chunks(outputs)
 
     async def _chunks(self, outputs: Stream) -> AsyncIterator[list[Reply]]:
@@ -103,6 +103,8 @@ class Generation(ABC, Generic[RequestT, ChoiceT]):
                 yield await asyncio.to_thread(self._render_chunks, index, output)
             else:
                 yield self._render_chunks(index, output)
+            if not output.finished and not outputs.has_news:
+                await self._service.pacer.pause()
         if self.request.stream_options and self.request.stream_options.include_usage:
             yield [self._reply([], fingerprint, self._usage())]
 

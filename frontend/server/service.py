@@ -11,6 +11,7 @@ from samebit.frontend.jobs import Job
 from samebit.frontend.prompts import ChatPrompt, Prompt, TextPrompt, TokensPrompt
 from samebit.frontend.server.errors import ApiError
 from samebit.frontend.server.metrics import Metrics
+from samebit.frontend.server.pacing import Pacer
 from samebit.frontend.server.replies import PromptTokensDetails, Usage
 from samebit.frontend.server.requests import (
     ChatRequest,
@@ -46,6 +47,7 @@ class Service:
     chat_template: str | None = None  # None: the model's
     wait: bool = False  # whether a request waits for room in a full queue, or is refused
     metrics: Metrics = field(default_factory=Metrics)
+    pacer: Pacer = field(default_factory=Pacer)
     started: int = field(default_factory=lambda: int(time.time()))
 
     def require_codec(self) -> Codec:

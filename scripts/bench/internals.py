@@ -62,8 +62,11 @@ def matmul(rounds):
     backends = [CpuBackend("bfloat16", num_threads=machine.count_cores(), isa=isa) for isa in isas]
     decodes, prefills = zip(*map(_matmuls, backends), strict=True)
     for backend, prefill in zip(backends, prefills, strict=True):
+        # Before and after, as a busy moment would lower the peak and so flatter the share.
+        peak = backend.measure_multiply_peak()
         (seconds,) = take_turns([prefill], rounds)
-        reached, peak = 2 * NUM_WEIGHTS * PREFILL_ROWS / seconds, backend.measure_multiply_peak()
+        peak = max(peak, backend.measure_multiply_peak())
+        reached = 2 * NUM_WEIGHTS * PREFILL_ROWS / seconds
         measured = f"{reached / peak:.0%}: {reached / 1e9:,.0f} of {peak / 1e9:,.0f} GFLOP/s"
         what = f"{backend.cpu_isa} matmuls, {PREFILL_ROWS} rows"
         yield Target(what, "70% of its multiply peak", measured, reached / peak >= 0.7)
