@@ -335,6 +335,9 @@ class AttentionOps(Ops):
         else:
             rows, tile, value_dims, stages = 64, 32, 64, 3
         shape = {"ROWS": rows, "TILE": tile, "KEY_DIMS": dims, "VALUE_DIMS": value_dims}
+        if self.dtype == "float32" and dims <= 64:
+            # Told no limit, ptxas spills a little here to fit one more program on each SM.
+            shape["maxnreg"] = 255
         return {**shape, "num_warps": 4, "num_stages": stages}
 
     def _attention_grid(self, batch: AnyBatch, heads: Attention) -> tuple[int, int]:
