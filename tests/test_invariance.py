@@ -10,7 +10,7 @@ import pytest
 
 from samebit import AsyncLLM, SamplingParams, TokensPrompt
 from samebit.engine_core import core
-from samebit.kernels.cpu.backend import available_isas
+from samebit.kernels.cpu.backend import CpuBackend, available_isas
 from tests.checkpoints import SMOL
 from tests.engines import bits, generate, start
 
@@ -156,17 +156,13 @@ def test_the_instruction_set_changes_no_bit(workload, isa):
 
 
 def test_scheduling_a_step_ahead_changes_no_bit(workload, monkeypatch):
-    depths, collect, init = set(), core.EngineCore._collect, core.EngineCore.__init__
-
-    def init_at_depth_two(self, *args):
-        init(self, *args)
-        self._depth = 2
+    depths, collect = set(), core.EngineCore._collect
 
     def collect_and_note_depth(self):
         depths.add(len(self._in_flight))
         collect(self)
 
-    monkeypatch.setattr(core.EngineCore, "__init__", init_at_depth_two)
+    monkeypatch.setattr(CpuBackend, "pipeline_depth", 2)
     monkeypatch.setattr(core.EngineCore, "_collect", collect_and_note_depth)
     assert workload.run(num_gpu_blocks_override=20).preemptions > 0
     assert max(depths) == 2

@@ -5,6 +5,7 @@ import threading
 import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import psutil
@@ -13,6 +14,7 @@ import pytest
 from samebit.kernels.cpu.backend import CpuBackend
 from samebit.kernels.interface import Attention, Norm
 from tests.kernels.ops.harness import Device, assert_same_bits, ints, normal, set_chunks
+from tests.processes import watching
 
 WIDTH = 256
 
@@ -84,11 +86,7 @@ def thread_ids():
     return {thread.id for thread in psutil.Process().threads()}
 
 
-def wait_until(condition):
-    deadline = time.monotonic() + 30
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
+wait_until = partial(watching.wait_until, timeout=30)
 
 
 def test_idle_helpers_sleep_and_closing_ends_them():

@@ -7,22 +7,19 @@ import socket
 import subprocess
 import sysconfig
 import tempfile
-import time
+from functools import partial
 
 import httpx
 import openai
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
+from tests.processes import watching
+
 SAMEBIT = [os.path.join(sysconfig.get_path("scripts"), "samebit")]
 
 
-def wait_until(condition, seconds=120):
-    deadline = time.monotonic() + seconds
-    while not (value := condition()):
-        assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.02)
-    return value
+wait_until = partial(watching.wait_until, timeout=120)
 
 
 def read_events(response):

@@ -168,7 +168,7 @@ def test_a_dropped_connection_stops_all_of_its_work(guarded, stream):
     with guarded.send_unread(PATH, **dict(ENDLESS, prompt=["a", "b"]), n=2, stream=stream):
         wait_until(lambda: guarded.metric("num_requests_running") == 4)
         assert guarded.metric("kv_cache_usage_perc") > 0
-    wait_until(guarded.is_idle, seconds=10)
+    wait_until(guarded.is_idle, timeout=10)
     assert guarded.metric("kv_cache_usage_perc") == 0
     assert guarded.metric("request_success_total") == finished
     assert "Traceback" not in guarded.log
