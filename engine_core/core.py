@@ -54,7 +54,10 @@ class EngineCore:
                 max_num_seqs=info.max_num_seqs,
                 max_num_batched_tokens=info.max_num_batched_tokens,
                 block_size=info.block_size,
-                num_blocks=min(rank.num_blocks for rank in executor.infos),
+                num_blocks=min(
+                    (rank.kv_pools[0].num_blocks for rank in executor.infos if rank.kv_pools),
+                    default=0,
+                ),
                 is_encoder=info.model.is_encoder,
                 enable_prefix_caching=config.enable_prefix_caching,
                 speculation=config.speculation,

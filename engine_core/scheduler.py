@@ -53,7 +53,7 @@ class Plan:
     budget: int  # rows still to give out
     chunks: dict[Sequence, Chunk] = field(default_factory=dict)
     admits: list[Admit] = field(default_factory=list)
-    block_writes: list[tuple[int, int, int]] = field(default_factory=list)
+    block_writes: list[tuple[int, int, int, int]] = field(default_factory=list)
 
     def to_step(self) -> Step:
         chunks = self.chunks.values()
@@ -186,7 +186,7 @@ class Scheduler:
         self._running[request.id] = sequence, seat
         sequence.seat = seat
         plan.admits.append(sequence.admit(seat.slot))
-        plan.block_writes += [(seat.slot, i, block) for i, block in enumerate(seat.blocks)]
+        plan.block_writes += [(0, seat.slot, i, block) for i, block in enumerate(seat.blocks)]
         if sequence.num_cached_tokens is None:
             sequence.num_cached_tokens = min(seat.num_scheduled, request.num_prompt_tokens)
             sequence.drafter = self._drafter_for(sequence)
@@ -206,7 +206,9 @@ class Scheduler:
             return True
         if (blocks := self.pool.take([], missing)) is None:
             return False
-        plan.block_writes += [(seat.slot, *entry) for entry in enumerate(blocks, len(seat.blocks))]
+        plan.block_writes += [
+            (0, seat.slot, *entry) for entry in enumerate(blocks, len(seat.blocks))
+        ]
         seat.blocks += blocks
         return True
 

@@ -58,12 +58,19 @@ class ModelInfo(Struct, frozen=True, kw_only=True):
     num_token_types: int = 0  # 0: the model takes no segment ids
 
 
+class KVPool(Struct, frozen=True):
+    """The KV blocks of all layers that have one window. Each pool has its own block tables."""
+
+    window: int | None  # position p reads positions p - window + 1 to p; None: all before it
+    num_blocks: int
+
+
 class WorkerInfo(Struct, frozen=True, kw_only=True):
     model: ModelInfo
     max_num_seqs: int
     max_num_batched_tokens: int  # for an encoder, at least max_model_len
     block_size: int
-    num_blocks: int
+    kv_pools: tuple[KVPool, ...]  # the widest window first; an encoder has none
     pipeline_depth: int
     cpu_isa: str | None
     weight_bytes: int
@@ -132,7 +139,7 @@ class Step(Struct, kw_only=True, omit_defaults=True):
 
     step_id: int
     admits: list[Admit]
-    block_writes: list[tuple[int, int, int]]  # (slot, index in its block table, block)
+    block_writes: list[tuple[int, int, int, int]]  # (pool, slot, index in its table, block)
     slots: list[int]
     starts: list[int]
     counts: list[int]

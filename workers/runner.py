@@ -62,7 +62,8 @@ class Runner:
             for nth, token in enumerate(drafts)
         ]
         if step.block_writes:
-            self._backend.scatter(self._inputs.blocks, *_by_field(step.block_writes))
+            writes = [write[1:] for write in step.block_writes]
+            self._backend.scatter(self._inputs.blocks, *_by_field(writes))
         if guesses:
             self._backend.scatter(self._inputs.tokens, *_by_field(guesses))
 

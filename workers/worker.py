@@ -15,6 +15,7 @@ from samebit.workers.pooler import Pooler
 from samebit.workers.prompt_rows import PromptRowReader
 from samebit.workers.protocol import (
     CheckpointError,
+    KVPool,
     ModelInfo,
     Placement,
     Step,
@@ -102,7 +103,7 @@ class Worker:
             max_num_seqs=limits.max_sequences,
             max_num_batched_tokens=limits.max_rows,
             block_size=limits.block_size,
-            num_blocks=num_blocks,
+            kv_pools=(KVPool(None, num_blocks),) if num_blocks else (),
             pipeline_depth=backend.pipeline_depth,
             cpu_isa=backend.cpu_isa,
             weight_bytes=weights.num_bytes,

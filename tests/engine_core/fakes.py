@@ -8,6 +8,7 @@ from samebit.engine_core.protocol import CoreConfig, GetStats, Reply, Shutdown, 
 from samebit.workers.protocol import (
     CheckpointError,
     Extras,
+    KVPool,
     ModelInfo,
     StepResult,
     TokenScores,
@@ -51,7 +52,7 @@ class FakeExecutor:
             max_num_seqs=seqs,
             max_num_batched_tokens=budget,
             block_size=block_size,
-            num_blocks=0 if is_encoder else blocks,
+            kv_pools=() if is_encoder else (KVPool(None, blocks),),
             pipeline_depth=depth,
             cpu_isa="fake",
             weight_bytes=0,
@@ -74,8 +75,8 @@ class FakeExecutor:
             self._admits[admit.slot] = admit
             self._tokens[admit.slot] = dict(enumerate(admit.token_ids))
             self._tables[admit.slot] = {}
-        for slot, index, block in step.block_writes:
-            assert 0 <= block < self.info.num_blocks
+        for pool, slot, index, block in step.block_writes:
+            assert 0 <= block < self.info.kv_pools[pool].num_blocks
             self._tables[slot][index] = block
         entries = list(zip(step.slots, step.starts, step.counts, strict=True))
         for index, (slot, start, count) in enumerate(entries):

@@ -95,9 +95,14 @@ class Driver:
 
     def step(self, entries, admits=(), **more):
         """Entries are (slot, start, count, number of samples). Each slot has blocks of its own."""
-        share = self.info.num_blocks // self.info.max_num_seqs
         slots, starts, counts, num_samples = map(list, zip(*entries, strict=True))
-        writes = [(a.slot, i, a.slot * share + i) for a in admits for i in range(self._span(share))]
+        shares = [pool.num_blocks // self.info.max_num_seqs for pool in self.info.kv_pools]
+        writes = [
+            (pool, admit.slot, i, admit.slot * share + i)
+            for pool, share in enumerate(shares)
+            for admit in admits
+            for i in range(self._span(share))
+        ]
         return Step(
             step_id=0,
             admits=list(admits),

@@ -75,10 +75,12 @@ def test_memory_follows_the_host_and_the_container(tmp_path, files, gibibytes):
 def test_the_pool_takes_half_of_what_is_free_and_may_hold_less_than_the_context(tiny, monkeypatch):
     monkeypatch.setattr(sizing, "available_memory", lambda: 20 * BLOCK_BYTES)
     with Driver(tiny(), num_blocks=None, max_num_seqs=1) as sized:
-        assert 1 <= sized.info.num_blocks <= 10 and sized.info.model.max_model_len == 1024
+        assert (
+            1 <= sized.info.kv_pools[0].num_blocks <= 10 and sized.info.model.max_model_len == 1024
+        )
         assert len(sized.run([request([5, 6])], 3)[0].tokens) == 3
     with Driver(tiny(), num_blocks=None, kv_cache_memory_bytes=10 * BLOCK_BYTES) as given:
-        assert given.info.num_blocks == sized.info.num_blocks
+        assert given.info.kv_pools[0].num_blocks == sized.info.kv_pools[0].num_blocks
 
 
 def test_sizes_that_cannot_work_are_refused_with_the_numbers(tiny, monkeypatch):
