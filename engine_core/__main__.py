@@ -1,4 +1,4 @@
-"""The engine core's process, which `frontend.connection` starts."""
+"""The engine core's process, which `frontend.core_client.replica` starts."""
 
 from typing import NoReturn
 

@@ -5,30 +5,30 @@ import os
 from collections.abc import AsyncGenerator, Iterable, Sequence
 from typing import Any, Self, TypeVar
 
-from samebit.frontend import calls
-from samebit.frontend.calls import Call, Options
-from samebit.frontend.engine import Engine
-from samebit.frontend.errors import RequestFailedError
-from samebit.frontend.jobs import Job
-from samebit.frontend.outputs import (
+from samebit.frontend.api.errors import RequestFailedError
+from samebit.frontend.api.outputs import (
     EngineStats,
     LoglikelihoodOutput,
     PoolingRequestOutput,
     RequestOutput,
 )
-from samebit.frontend.params import PoolingParams, SamplingParams
-from samebit.frontend.prompt_reader import Tokenization
-from samebit.frontend.prompts import Prompt
-from samebit.frontend.streams import Stream
-from samebit.frontend.verify import Verification
-from samebit.frontend.weight_staging import Weights
+from samebit.frontend.api.params import PoolingParams, SamplingParams
+from samebit.frontend.api.prompts import Prompt
+from samebit.frontend.base_llm import BaseLLM
+from samebit.frontend.core_client.weight_staging import Weights
+from samebit.frontend.exactness.verify import Verification
+from samebit.frontend.inputs import calls
+from samebit.frontend.inputs.calls import Call, Options
+from samebit.frontend.inputs.tokenize import Tokenization
+from samebit.frontend.results.request_state import RequestState
+from samebit.frontend.results.stream import Stream
 
 T = TypeVar("T")
 Prompts = Prompt | Iterable[Prompt]
 Params = SamplingParams | PoolingParams
 
 
-class AsyncLLM(Engine):
+class AsyncLLM(BaseLLM):
     """Streams results. It belongs to no event loop: any number may use it, on any threads.
 
     Cancelling a task, or dropping its stream, stops that request's work.
@@ -72,9 +72,9 @@ class AsyncLLM(Engine):
     async def abort(self, request_id: str | Iterable[str]) -> None:
         """End every open request with this id. Its last output has the finish reason "abort"."""
         ids = [request_id] if isinstance(request_id, str) else list(map(str, request_id))
-        if not self._dispatcher.is_in_fork:
+        if not self._client.is_in_fork:
             self._abort_unsubmitted(ids)
-            await asyncio.wrap_future(self._dispatcher.abort(ids))
+            await asyncio.wrap_future(self._client.abort(ids))
 
     async def prepare(
         self,
@@ -83,10 +83,10 @@ class AsyncLLM(Engine):
         *,
         request_ids: Sequence[str] | None = None,
         tokenization_kwargs: Options = None,
-    ) -> list[Job]:
+    ) -> list[RequestState]:
         """Check several requests and start none, so that all can be refused or all submitted."""
         call = calls.requests(
-            self._preparer, list(prompts), params, tokenization_kwargs, request_ids=request_ids
+            self._processor, list(prompts), params, tokenization_kwargs, request_ids=request_ids
         )
         return await self._prepare(call)
 
@@ -94,14 +94,14 @@ class AsyncLLM(Engine):
         """Raises what `submit` would for `count` sequences, so that none is prepared in vain."""
         self._check_room(count)
 
-    def submit(self, jobs: Sequence[Job], *, wait: bool = False) -> Stream:
+    def submit(self, jobs: Sequence[RequestState], *, wait: bool = False) -> Stream:
         """Start prepared jobs. Past the waiting limit they wait too, or raise QueueFullError."""
         return self._submit(list(jobs), wait=wait)
 
     async def tokenize(self, prompt: Prompt, tokenization_kwargs: Options = None) -> list[int]:
         """The ids that a request with this prompt would have, however many they are."""
         arguments = prompt, Tokenization.parse(tokenization_kwargs)
-        read = self._preparer.reader.read
+        read = self._processor.reader.read
         if calls.is_quick([prompt]):
             return read(*arguments).token_ids
         return (await asyncio.to_thread(read, *arguments)).token_ids
@@ -114,7 +114,7 @@ class AsyncLLM(Engine):
         tokenization_kwargs: Options = None,
         wait: bool = True,
     ) -> list[PoolingRequestOutput]:
-        call = calls.pooling(self._preparer, prompts, pooling_params, "embed", tokenization_kwargs)
+        call = calls.pooling(self._processor, prompts, pooling_params, "embed", tokenization_kwargs)
         return await self._run(call, wait)
 
     async def classify(
@@ -126,7 +126,7 @@ class AsyncLLM(Engine):
         wait: bool = True,
     ) -> list[PoolingRequestOutput]:
         call = calls.pooling(
-            self._preparer, prompts, pooling_params, "classify", tokenization_kwargs
+            self._processor, prompts, pooling_params, "classify", tokenization_kwargs
         )
         return await self._run(call, wait)
 
@@ -139,16 +139,16 @@ class AsyncLLM(Engine):
         tokenization_kwargs: Options = None,
         wait: bool = True,
     ) -> list[PoolingRequestOutput]:
-        call = calls.score(self._preparer, queries, documents, pooling_params, tokenization_kwargs)
+        call = calls.score(self._processor, queries, documents, pooling_params, tokenization_kwargs)
         return await self._run(call, wait)
 
     async def loglikelihood(
         self, pairs: Iterable[tuple[str | list[int], str | list[int]]]
     ) -> list[LoglikelihoodOutput]:
-        return await self._run(calls.loglikelihood(self._preparer, pairs))
+        return await self._run(calls.loglikelihood(self._processor, pairs))
 
     async def verify(self, outputs: RequestOutput | Iterable[RequestOutput]) -> list[Verification]:
-        return await self._run(calls.verification(self._preparer, outputs, self.fingerprint))
+        return await self._run(calls.verification(self._processor, outputs, self.fingerprint))
 
     async def update_weights(self, weights: Weights) -> None:
         await asyncio.wrap_future(await asyncio.to_thread(self._start_weight_update, weights))
@@ -176,7 +176,7 @@ class AsyncLLM(Engine):
         self.check_room()
         ids = None if request_id is None else [request_id]
         call = calls.requests(
-            self._preparer, [prompt], params, options, request_ids=ids, accept=(kind,)
+            self._processor, [prompt], params, options, request_ids=ids, accept=(kind,)
         )
         # An abort can come while a long prompt is still being tokenized.
         self._preparing[call] = request_id
@@ -195,7 +195,7 @@ class AsyncLLM(Engine):
             if request_id in ids:
                 self._preparing.pop(call, None)
 
-    async def _prepare(self, call: Call[Any]) -> list[Job]:
+    async def _prepare(self, call: Call[Any]) -> list[RequestState]:
         self._living()
         return call.prepare() if call.is_quick else await asyncio.to_thread(call.prepare)
 

@@ -4,19 +4,20 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any, TypeVar
 
-from samebit.frontend import calls, values
-from samebit.frontend.calls import Call, Options
-from samebit.frontend.engine import Engine
-from samebit.frontend.outputs import (
+from samebit.frontend.api import validation
+from samebit.frontend.api.outputs import (
     EngineStats,
     LoglikelihoodOutput,
     PoolingRequestOutput,
     RequestOutput,
 )
-from samebit.frontend.params import PoolingParams, SamplingParams
-from samebit.frontend.prompts import ChatPrompt, Prompt
-from samebit.frontend.verify import Verification
-from samebit.frontend.weight_staging import Weights
+from samebit.frontend.api.params import PoolingParams, SamplingParams
+from samebit.frontend.api.prompts import ChatPrompt, Prompt
+from samebit.frontend.base_llm import BaseLLM
+from samebit.frontend.core_client.weight_staging import Weights
+from samebit.frontend.exactness.verify import Verification
+from samebit.frontend.inputs import calls
+from samebit.frontend.inputs.calls import Call, Options
 from samebit.workers.protocol import PoolingTask
 
 T = TypeVar("T")
@@ -25,7 +26,7 @@ Conversation = Sequence[Mapping[str, Any]]
 UseTqdm = bool | Callable[..., Any]  # or a stand-in for tqdm
 
 
-class LLM(Engine):
+class LLM(BaseLLM):
     """Takes lists of prompts, and returns their results in order. Any thread may call it.
 
     A list is checked whole before any work starts. Ctrl-C stops a call's work and nothing else.
@@ -40,7 +41,7 @@ class LLM(Engine):
         tokenization_kwargs: Options = None,
     ) -> list[RequestOutput]:
         call = calls.requests(
-            self._preparer,
+            self._processor,
             calls.listed(prompts),
             self.get_default_sampling_params() if sampling_params is None else sampling_params,
             tokenization_kwargs,
@@ -63,7 +64,7 @@ class LLM(Engine):
         tokenization_kwargs: Options = None,
     ) -> list[RequestOutput]:
         """Answer one conversation, or each of a list."""
-        given = values.items("messages", messages, "a list of messages")
+        given = validation.items("messages", messages, "a list of messages")
         conversations = given if given and isinstance(given[0], list | tuple) else [given]
         prompts = [
             ChatPrompt(
@@ -91,7 +92,7 @@ class LLM(Engine):
     ) -> list[PoolingRequestOutput]:
         """Run any pooling task, pooled or per token. Read `.outputs.data`."""
         call = calls.pooling(
-            self._preparer, prompts, pooling_params, pooling_task, tokenization_kwargs
+            self._processor, prompts, pooling_params, pooling_task, tokenization_kwargs
         )
         return self._run(call, use_tqdm)
 
@@ -104,7 +105,7 @@ class LLM(Engine):
         tokenization_kwargs: Options = None,
     ) -> list[PoolingRequestOutput]:
         """Read `.outputs.embedding`."""
-        call = calls.pooling(self._preparer, prompts, pooling_params, "embed", tokenization_kwargs)
+        call = calls.pooling(self._processor, prompts, pooling_params, "embed", tokenization_kwargs)
         return self._run(call, use_tqdm)
 
     def classify(
@@ -117,7 +118,7 @@ class LLM(Engine):
     ) -> list[PoolingRequestOutput]:
         """Read `.outputs.probs`, `.outputs.label` and `.outputs.logits`."""
         call = calls.pooling(
-            self._preparer, prompts, pooling_params, "classify", tokenization_kwargs
+            self._processor, prompts, pooling_params, "classify", tokenization_kwargs
         )
         return self._run(call, use_tqdm)
 
@@ -131,20 +132,20 @@ class LLM(Engine):
         tokenization_kwargs: Options = None,
     ) -> list[PoolingRequestOutput]:
         """Score one query against each document, or pair them in order. Read `.outputs.score`."""
-        call = calls.score(self._preparer, queries, documents, pooling_params, tokenization_kwargs)
+        call = calls.score(self._processor, queries, documents, pooling_params, tokenization_kwargs)
         return self._run(call, use_tqdm)
 
     def loglikelihood(
         self, pairs: Iterable[tuple[str | list[int], str | list[int]]], use_tqdm: UseTqdm = True
     ) -> list[LoglikelihoodOutput]:
         """How likely each continuation is after its context."""
-        return self._run(calls.loglikelihood(self._preparer, pairs), use_tqdm)
+        return self._run(calls.loglikelihood(self._processor, pairs), use_tqdm)
 
     def verify(
         self, outputs: RequestOutput | Iterable[RequestOutput], use_tqdm: UseTqdm = True
     ) -> list[Verification]:
         """Check that this model gave exactly these results."""
-        return self._run(calls.verification(self._preparer, outputs, self.fingerprint), use_tqdm)
+        return self._run(calls.verification(self._processor, outputs, self.fingerprint), use_tqdm)
 
     def update_weights(self, weights: Weights) -> None:
         """Replace some or all weights, from named tensors or a folder, once open requests end."""

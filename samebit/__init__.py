@@ -4,43 +4,43 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from samebit.frontend.api.engine_args import AsyncEngineArgs as AsyncEngineArgs
+    from samebit.frontend.api.engine_args import EngineArgs as EngineArgs
+    from samebit.frontend.api.errors import EngineDeadError as EngineDeadError
+    from samebit.frontend.api.errors import QueueFullError as QueueFullError
+    from samebit.frontend.api.errors import RequestError as RequestError
+    from samebit.frontend.api.errors import RequestFailedError as RequestFailedError
+    from samebit.frontend.api.limits import Limits as Limits
+    from samebit.frontend.api.outputs import CompletionOutput as CompletionOutput
+    from samebit.frontend.api.outputs import EngineStats as EngineStats
+    from samebit.frontend.api.outputs import LoglikelihoodOutput as LoglikelihoodOutput
+    from samebit.frontend.api.outputs import Logprob as Logprob
+    from samebit.frontend.api.outputs import PoolingOutput as PoolingOutput
+    from samebit.frontend.api.outputs import PoolingRequestOutput as PoolingRequestOutput
+    from samebit.frontend.api.outputs import RequestOutput as RequestOutput
+    from samebit.frontend.api.params import PoolingParams as PoolingParams
+    from samebit.frontend.api.params import RequestOutputKind as RequestOutputKind
+    from samebit.frontend.api.params import SamplingParams as SamplingParams
+    from samebit.frontend.api.params import StructuredOutputsParams as StructuredOutputsParams
+    from samebit.frontend.api.prompts import ChatPrompt as ChatPrompt
+    from samebit.frontend.api.prompts import TextPrompt as TextPrompt
+    from samebit.frontend.api.prompts import TokensPrompt as TokensPrompt
     from samebit.frontend.async_llm import AsyncLLM as AsyncLLM
-    from samebit.frontend.engine_args import AsyncEngineArgs as AsyncEngineArgs
-    from samebit.frontend.engine_args import EngineArgs as EngineArgs
-    from samebit.frontend.errors import EngineDeadError as EngineDeadError
-    from samebit.frontend.errors import QueueFullError as QueueFullError
-    from samebit.frontend.errors import RequestError as RequestError
-    from samebit.frontend.errors import RequestFailedError as RequestFailedError
-    from samebit.frontend.limits import Limits as Limits
+    from samebit.frontend.exactness.records import load_outputs as load_outputs
+    from samebit.frontend.exactness.records import save_outputs as save_outputs
+    from samebit.frontend.exactness.verify import Verification as Verification
     from samebit.frontend.llm import LLM as LLM
-    from samebit.frontend.outputs import CompletionOutput as CompletionOutput
-    from samebit.frontend.outputs import EngineStats as EngineStats
-    from samebit.frontend.outputs import LoglikelihoodOutput as LoglikelihoodOutput
-    from samebit.frontend.outputs import Logprob as Logprob
-    from samebit.frontend.outputs import PoolingOutput as PoolingOutput
-    from samebit.frontend.outputs import PoolingRequestOutput as PoolingRequestOutput
-    from samebit.frontend.outputs import RequestOutput as RequestOutput
-    from samebit.frontend.params import PoolingParams as PoolingParams
-    from samebit.frontend.params import RequestOutputKind as RequestOutputKind
-    from samebit.frontend.params import SamplingParams as SamplingParams
-    from samebit.frontend.params import StructuredOutputsParams as StructuredOutputsParams
-    from samebit.frontend.prompts import ChatPrompt as ChatPrompt
-    from samebit.frontend.prompts import TextPrompt as TextPrompt
-    from samebit.frontend.prompts import TokensPrompt as TokensPrompt
-    from samebit.frontend.records import load_outputs as load_outputs
-    from samebit.frontend.records import save_outputs as save_outputs
-    from samebit.frontend.verify import Verification as Verification
 
 __version__ = "0.1.0"
 
 # Every child process imports this package, so a name's module is loaded only when it is used.
 _NAMES_BY_MODULE = {
     "async_llm": ("AsyncLLM",),
-    "engine_args": ("AsyncEngineArgs", "EngineArgs"),
-    "errors": ("EngineDeadError", "QueueFullError", "RequestError", "RequestFailedError"),
-    "limits": ("Limits",),
+    "api.engine_args": ("AsyncEngineArgs", "EngineArgs"),
+    "api.errors": ("EngineDeadError", "QueueFullError", "RequestError", "RequestFailedError"),
+    "api.limits": ("Limits",),
     "llm": ("LLM",),
-    "outputs": (
+    "api.outputs": (
         "CompletionOutput",
         "EngineStats",
         "LoglikelihoodOutput",
@@ -49,10 +49,15 @@ _NAMES_BY_MODULE = {
         "PoolingRequestOutput",
         "RequestOutput",
     ),
-    "params": ("PoolingParams", "RequestOutputKind", "SamplingParams", "StructuredOutputsParams"),
-    "prompts": ("ChatPrompt", "TextPrompt", "TokensPrompt"),
-    "records": ("load_outputs", "save_outputs"),
-    "verify": ("Verification",),
+    "api.params": (
+        "PoolingParams",
+        "RequestOutputKind",
+        "SamplingParams",
+        "StructuredOutputsParams",
+    ),
+    "api.prompts": ("ChatPrompt", "TextPrompt", "TokensPrompt"),
+    "exactness.records": ("load_outputs", "save_outputs"),
+    "exactness.verify": ("Verification",),
 }
 
 if not TYPE_CHECKING:  # so that a type checker still reports a misspelt name

@@ -198,7 +198,7 @@ def main():
         return run_harness(args.model, args.harness[0], Path(args.harness[1]))
 
     from samebit import LLM
-    from samebit.frontend.model_files import find_folder
+    from samebit.frontend.model.hub import find_folder
 
     python, model = install_harness(), str(find_folder(args.model, weights=True)[0])
     with tempfile.TemporaryDirectory() as folder, serving(model) as url:

@@ -3,7 +3,7 @@
 import pytest
 
 from samebit import LLM
-from samebit.frontend.records import to_record
+from samebit.frontend.exactness.records import to_record
 
 
 def start(model, *, face=LLM, multiprocess=False, isa=None, **args):

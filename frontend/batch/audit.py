@@ -9,16 +9,16 @@ from typing import Any
 
 import msgspec
 
+from samebit.frontend.api.errors import RequestFailedError
+from samebit.frontend.api.outputs import RequestOutput
 from samebit.frontend.async_llm import AsyncLLM
 from samebit.frontend.batch.input_file import Entry, InputFile
 from samebit.frontend.batch.output_file import Result, read_results
 from samebit.frontend.batch.runner import answer_entry, explain_stray, reply_id
-from samebit.frontend.errors import RequestFailedError
-from samebit.frontend.outputs import RequestOutput
-from samebit.frontend.records import from_record
+from samebit.frontend.exactness.records import from_record
 from samebit.frontend.server.errors import ApiError
 from samebit.frontend.server.generation import Generation
-from samebit.frontend.server.service import Service, Stamp
+from samebit.frontend.server.service import ReplyMeta, Service
 
 
 @dataclass
@@ -89,8 +89,8 @@ async def _tie(
     created = stored.get("created", 0)
     if type(created) is not int or not 0 <= created < 2**37:
         raise ValueError("response.body.created is not a time")
-    stamp = Stamp(reply_id(entry), created, lambda index: seeds.get(index, 0))
-    reply = await answer_entry(service, entry, stamp)
+    meta = ReplyMeta(reply_id(entry), created, lambda index: seeds.get(index, 0))
+    reply = await answer_entry(service, entry, meta)
     if isinstance(reply, Generation):
         _check_records(reply, outputs)
         try:
@@ -103,23 +103,23 @@ async def _tie(
 
 
 def _check_records(generation: Generation[Any, Any], outputs: list[RequestOutput]) -> None:
-    if len(outputs) != len(generation.jobs):
-        raise ValueError(f"it has {len(outputs)} records for {len(generation.jobs)} prompts")
-    for job, output in zip(generation.jobs, outputs, strict=True):
-        if output.prompt_token_ids != job.prompt_token_ids:
+    if len(outputs) != len(generation.states):
+        raise ValueError(f"it has {len(outputs)} records for {len(generation.states)} prompts")
+    for state, output in zip(generation.states, outputs, strict=True):
+        if output.prompt_token_ids != state.prompt_token_ids:
             raise ValueError("the input line has another prompt than the one that was answered")
-        if [choice.index for choice in output.outputs] != list(range(job.params.n)):
-            raise ValueError(f"it does not hold each of its {job.params.n} choices once")
+        if [choice.index for choice in output.outputs] != list(range(state.params.n)):
+            raise ValueError(f"it does not hold each of its {state.params.n} choices once")
         # The engine verifies an unfinished output as far as it goes, but a batch never holds one.
         if any(choice.finish_reason not in ("stop", "length") for choice in output.outputs):
             raise ValueError("it was cut short before the model had finished")
-        names = [parameter.name for parameter in fields(job.params)]
+        names = [parameter.name for parameter in fields(state.params)]
         # The engine's context cuts max_tokens, which is no matter to outputs that stop short of it.
-        most = job.params.max_tokens
+        most = state.params.max_tokens
         if all(c.finish_reason == "stop" and len(c.token_ids) <= most for c in output.outputs):
             names.remove("max_tokens")
         for name in names:
-            asked, used = getattr(job.params, name), getattr(output.sampling_params, name)
+            asked, used = getattr(state.params, name), getattr(output.sampling_params, name)
             if asked != used:
                 hint = "; is --max-model-len the run's?" if name == "max_tokens" else ""
                 raise ValueError(

@@ -10,8 +10,8 @@ from typing import Any, Literal, NamedTuple
 import msgspec
 from msgspec import Struct
 
-from samebit.frontend.limits import Limits
-from samebit.frontend.lines import Line, read_lines
+from samebit.frontend.api.limits import Limits
+from samebit.frontend.exactness.jsonl import Line, read_lines
 from samebit.frontend.server.bodies import parse_json
 from samebit.frontend.server.errors import ApiError
 

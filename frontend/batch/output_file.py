@@ -11,7 +11,7 @@ from typing import Any, BinaryIO, Self
 import msgspec
 from msgspec import Struct
 
-from samebit.frontend.lines import read_lines
+from samebit.frontend.exactness.jsonl import read_lines
 
 FORMAT_VERSION = 1
 _LINE_START = '{"id":"batch_req_'

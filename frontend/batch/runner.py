@@ -19,12 +19,12 @@ from samebit.frontend.batch.output_file import (
     Result,
     read_results,
 )
+from samebit.frontend.exactness.records import to_record
 from samebit.frontend.progress import ProgressBar
-from samebit.frontend.records import to_record
 from samebit.frontend.server.errors import ApiError, to_api_error
 from samebit.frontend.server.generation import Generation
 from samebit.frontend.server.routes import POST_ROUTES, Answer
-from samebit.frontend.server.service import Service, Stamp
+from samebit.frontend.server.service import ReplyMeta, Service
 
 # The work in flight: 1,024 sequences keep the largest step full, and bound the memory.
 _MAX_OPEN_BYTES = 64 << 20
@@ -166,7 +166,7 @@ def _weigh(entry: Entry) -> int:
     return len(entry.body) + num_sequences * _SEQUENCE_BYTES
 
 
-async def answer_entry(service: Service, entry: Entry, stamp: Stamp) -> Answer:
+async def answer_entry(service: Service, entry: Entry, meta: ReplyMeta) -> Answer:
     route = next((route for route in POST_ROUTES if entry.url in route.paths), None)
     if route is None:
         known = ", ".join(route.paths[0] for route in POST_ROUTES)
@@ -174,7 +174,7 @@ async def answer_entry(service: Service, entry: Entry, stamp: Stamp) -> Answer:
     fields = msgspec.json.decode(entry.body)
     if fields.get("stream") is True:
         raise ApiError("stream must be false in a batch file", param="stream")
-    return await route.answer(service, fields, stamp)
+    return await route.answer(service, fields, meta)
 
 
 def reply_id(entry: Entry) -> str:
@@ -190,7 +190,9 @@ async def _run_entry(service: Service, entry: Entry) -> Result:
     engine_seed = service.engine.args.seed
     seeds = None if engine_seed is None else partial(_derive_seed, engine_seed, entry.custom_id)
     try:
-        body: Any = await answer_entry(service, entry, Stamp(reply_id(entry), seed_of_prompt=seeds))
+        body: Any = await answer_entry(
+            service, entry, ReplyMeta(reply_id(entry), seed_of_prompt=seeds)
+        )
         if isinstance(body, Generation):
             outputs = await body.run()
             body, provenance.records = await body.render(outputs), list(map(to_record, outputs))

@@ -5,10 +5,10 @@ import io
 import sys
 from typing import TYPE_CHECKING, Any
 
-from samebit.frontend.engine_args import EngineArgs
-from samebit.frontend.outputs import RequestOutput
-from samebit.frontend.params import SamplingParams
-from samebit.frontend.prompts import Prompt
+from samebit.frontend.api.engine_args import EngineArgs
+from samebit.frontend.api.outputs import RequestOutput
+from samebit.frontend.api.params import SamplingParams
+from samebit.frontend.api.prompts import Prompt
 
 if TYPE_CHECKING:
     from samebit.frontend.async_llm import AsyncLLM

@@ -11,10 +11,10 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 import samebit
-from samebit.frontend import values
-from samebit.frontend.engine_args import EngineArgs
-from samebit.frontend.errors import RequestError
-from samebit.frontend.workloads import WORKLOADS, Workload, run_round
+from samebit.frontend.api import validation
+from samebit.frontend.api.engine_args import EngineArgs
+from samebit.frontend.api.errors import RequestError
+from samebit.frontend.cli.workloads import WORKLOADS, Workload, run_round
 
 if TYPE_CHECKING:
     from samebit.frontend.async_llm import AsyncLLM
@@ -38,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    values.integer("--rounds", args.rounds, 1)
+    validation.integer("--rounds", args.rounds, 1)
     engine = samebit.AsyncLLM.from_engine_args(EngineArgs.from_cli_args(args))
     return asyncio.run(_bench(engine, args))
 

@@ -5,9 +5,9 @@ import contextlib
 import sys
 from collections.abc import Iterator
 
+from samebit.frontend.api.errors import RequestError
+from samebit.frontend.api.prompts import ChatPrompt
 from samebit.frontend.cli import answering
-from samebit.frontend.errors import RequestError
-from samebit.frontend.prompts import ChatPrompt
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

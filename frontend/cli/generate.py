@@ -3,8 +3,8 @@
 import argparse
 import sys
 
+from samebit.frontend.api.prompts import ChatPrompt, Prompt
 from samebit.frontend.cli import answering
-from samebit.frontend.prompts import ChatPrompt, Prompt
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,7 +26,7 @@ def run(args: argparse.Namespace) -> int:
             raise ValueError("--system needs a chat template, and this prompt uses none")
         output = answering.print_answer(engine, prompt, args)
     if args.save:
-        from samebit.frontend.records import save_outputs
+        from samebit.frontend.exactness.records import save_outputs
 
         save_outputs(output, args.save)
     return 0

@@ -6,8 +6,8 @@ import sys
 from contextlib import closing
 from pathlib import Path
 
+from samebit.frontend.api.engine_args import EngineArgs
 from samebit.frontend.cli import serving
-from samebit.frontend.engine_args import EngineArgs
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

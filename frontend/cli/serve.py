@@ -8,8 +8,8 @@ import signal
 import socket
 from contextlib import closing, suppress
 
+from samebit.frontend.api.engine_args import EngineArgs
 from samebit.frontend.cli import serving
-from samebit.frontend.engine_args import EngineArgs
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -7,9 +7,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from samebit.frontend.engine_args import EngineArgs
-from samebit.frontend.errors import RequestError
-from samebit.frontend.prompts import ChatPrompt
+from samebit.frontend.api.engine_args import EngineArgs
+from samebit.frontend.api.errors import RequestError
+from samebit.frontend.api.prompts import ChatPrompt
 
 if TYPE_CHECKING:
     from samebit.frontend.server.service import Service
@@ -63,7 +63,7 @@ def _check_syntax(tokenizer: Any, template: str) -> None:
     """A template may refuse this conversation. One that cannot be parsed would refuse them all."""
     from jinja2 import TemplateSyntaxError
 
-    from samebit.frontend.chat import render_chat
+    from samebit.frontend.inputs.chat import render_chat
 
     try:
         render_chat(

@@ -6,13 +6,13 @@ from collections import Counter
 from collections.abc import AsyncIterator
 from typing import TYPE_CHECKING, NamedTuple
 
+from samebit.frontend.api.engine_args import EngineArgs
+from samebit.frontend.api.outputs import RequestOutput
 from samebit.frontend.cli.serving import read_chat_template
-from samebit.frontend.engine_args import EngineArgs
-from samebit.frontend.outputs import RequestOutput
 
 if TYPE_CHECKING:
     from samebit.frontend.async_llm import AsyncLLM
-    from samebit.frontend.verify import Verification
+    from samebit.frontend.exactness.verify import Verification
 
 _LINES_AT_ONCE = 64
 _VERIFIED, _FAILED, _OTHER_MODEL = "verified", "failed", "from another model"
@@ -67,7 +67,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 async def _saved(path: str) -> AsyncIterator[_Entry]:
-    from samebit.frontend.records import read_records
+    from samebit.frontend.exactness.records import read_records
 
     for number, output in read_records(path):
         if isinstance(output, ValueError):

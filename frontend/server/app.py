@@ -28,7 +28,7 @@ from samebit.frontend.server.errors import ApiError, to_api_error
 from samebit.frontend.server.generation import Generation
 from samebit.frontend.server.replies import Reply
 from samebit.frontend.server.routes import GET_ROUTES, POST_ROUTES, GetRoute, PostRoute
-from samebit.frontend.server.service import Service, Stamp
+from samebit.frontend.server.service import ReplyMeta, Service
 
 logger = logging.getLogger(__name__)
 
@@ -173,7 +173,7 @@ class _Exchange:
     async def _answer(self, body: bytes) -> None:
         parse = partial(parse_json, body, self.service.engine.args.limits.max_json_depth)
         fields = await asyncio.to_thread(parse) if len(body) > _LARGE_BODY_BYTES else parse()
-        answer = await self.route.answer(self.service, fields, Stamp(uuid.uuid4().hex))
+        answer = await self.route.answer(self.service, fields, ReplyMeta(uuid.uuid4().hex))
         if not isinstance(answer, Generation):
             await self._respond(_json(answer))
         elif answer.request.stream:

@@ -10,9 +10,9 @@ import msgspec
 import numpy as np
 
 from samebit.frontend.server.errors import ApiError
-from samebit.frontend.server.requests import HARMLESS_FIELDS, NEUTRAL_VALUES, Request
+from samebit.frontend.server.requests import HARMLESS_FIELDS, NEUTRAL_VALUES, RequestBody
 
-R = TypeVar("R", bound=Request)
+R = TypeVar("R", bound=RequestBody)
 
 # Each array or object costs about 30 times its bytes once parsed, and parsing holds the GIL.
 MAX_CONTAINERS = 1 << 20

@@ -6,8 +6,8 @@ from typing import Self
 
 from msgspec import UNSET
 
-from samebit.frontend.outputs import CompletionOutput
-from samebit.frontend.params import StructuredOutputsParams
+from samebit.frontend.api.outputs import CompletionOutput
+from samebit.frontend.api.params import StructuredOutputsParams
 from samebit.frontend.server import tool_calls
 from samebit.frontend.server.errors import ApiError, renaming
 from samebit.frontend.server.generation import Generation, constraint_of
@@ -21,19 +21,19 @@ from samebit.frontend.server.replies import (
     Usage,
 )
 from samebit.frontend.server.requests import ChatRequest
-from samebit.frontend.server.service import Service, Stamp
+from samebit.frontend.server.service import ReplyMeta, Service
 from samebit.frontend.server.tool_calls import CallPiece, ToolParser
 
 
 class Chat(Generation[ChatRequest, ChatChoice]):
-    def __init__(self, service: Service, request: ChatRequest, stamp: Stamp) -> None:
-        super().__init__(service, request, stamp)
+    def __init__(self, service: Service, request: ChatRequest, meta: ReplyMeta) -> None:
+        super().__init__(service, request, meta)
         self._parsers: list[ToolParser] = []  # by choice
         self._num_calls: list[int] = []
 
     @classmethod
-    async def prepare(cls, service: Service, request: ChatRequest, stamp: Stamp) -> Self:
-        self = cls(service, request, stamp)
+    async def prepare(cls, service: Service, request: ChatRequest, meta: ReplyMeta) -> Self:
+        self = cls(service, request, meta)
         if request.top_logprobs and not request.logprobs:
             raise ApiError("top_logprobs needs logprobs to be true", param="top_logprobs")
         constraint_name, constraint = constraint_of(request)
@@ -53,7 +53,7 @@ class Chat(Generation[ChatRequest, ChatChoice]):
             structured_outputs="tools" if forced_call else constraint_name,
         ):
             await self._prepare(
-                [service.chat_prompt(request, stamp, request.cache_salt)],
+                [service.chat_prompt(request, meta, request.cache_salt)],
                 None,
                 max_tokens=getattr(request, length_name),
                 logprobs=(request.top_logprobs or 0) if request.logprobs else None,
@@ -76,7 +76,7 @@ class Chat(Generation[ChatRequest, ChatChoice]):
         self, choices: list[ChatChoice], fingerprint: str, usage: Usage | None
     ) -> ChatCompletion:
         reply = ChatCompletion(
-            **self._service.reply_fields("chatcmpl", self.request, self._stamp, fingerprint),
+            **self._service.reply_fields("chatcmpl", self.request, self._meta, fingerprint),
             object="chat.completion.chunk" if self.request.stream else "chat.completion",
             seed=self._seed(0),
             choices=choices,
@@ -115,7 +115,7 @@ class Chat(Generation[ChatRequest, ChatChoice]):
     def _tool_call(self, choice: int, piece: CallPiece) -> ToolCall:
         call = ToolCall(function=FunctionCall(arguments=piece.arguments))
         if piece.name is not None:
-            call.id = f"call_{self._stamp.id[:24]}_{choice}_{self._num_calls[choice]}"
+            call.id = f"call_{self._meta.id[:24]}_{choice}_{self._num_calls[choice]}"
             call.type, call.function.name = "function", piece.name
             self._num_calls[choice] += 1
         call.index = self._num_calls[choice] - 1 if self.request.stream else UNSET

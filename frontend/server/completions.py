@@ -2,14 +2,14 @@
 
 from typing import Self
 
-from samebit.frontend.detokenizer import Detokenizer
-from samebit.frontend.outputs import CompletionOutput
+from samebit.frontend.api.outputs import CompletionOutput
+from samebit.frontend.results.detokenizer import Detokenizer
 from samebit.frontend.server.errors import renaming
 from samebit.frontend.server.generation import Generation, constraint_of
 from samebit.frontend.server.logprobs import Position
 from samebit.frontend.server.replies import Completion, CompletionChoice, CompletionLogprobs, Usage
 from samebit.frontend.server.requests import CompletionRequest
-from samebit.frontend.server.service import Service, Stamp
+from samebit.frontend.server.service import ReplyMeta, Service
 
 _DEFAULT_MAX_TOKENS = 16
 _ENTRY_BYTES = 64  # about what a token and its logprob take in JSON
@@ -18,13 +18,13 @@ _ENTRY_BYTES = 64  # about what a token and its logprob take in JSON
 class TextCompletion(Generation[CompletionRequest, CompletionChoice]):
     """Choice `i * n + j` is choice j of prompt i."""
 
-    def __init__(self, service: Service, request: CompletionRequest, stamp: Stamp) -> None:
-        super().__init__(service, request, stamp)
+    def __init__(self, service: Service, request: CompletionRequest, meta: ReplyMeta) -> None:
+        super().__init__(service, request, meta)
         self._offsets: dict[int, int] = {}  # by choice, once begun: where its next token starts
 
     @classmethod
-    async def prepare(cls, service: Service, request: CompletionRequest, stamp: Stamp) -> Self:
-        self = cls(service, request, stamp)
+    async def prepare(cls, service: Service, request: CompletionRequest, meta: ReplyMeta) -> Self:
+        self = cls(service, request, meta)
         prompts = service.split_prompts(request.prompt, "prompt", request.cache_salt)
         constraint_name, constraint = constraint_of(request)
         names = {"structured_outputs": constraint_name}
@@ -41,7 +41,7 @@ class TextCompletion(Generation[CompletionRequest, CompletionChoice]):
                 prompt_logprobs=prompt_logprobs,
                 structured_outputs=constraint,
             )
-        service.check_size(self.jobs, "prompt", self._count_repeated_bytes())
+        service.check_size(self.states, "prompt", self._count_repeated_bytes())
         return self
 
     def _count_repeated_bytes(self) -> int:
@@ -51,19 +51,19 @@ class TextCompletion(Generation[CompletionRequest, CompletionChoice]):
         if (best := params.prompt_logprobs) is not None:
             best = self._service.engine.model_info.vocab_size if best == -1 else best
             entries = 1 + best + len(params.logprob_token_ids or ())
-        num_tokens = sum(len(job.prompt_token_ids) for job in self.jobs)
+        num_tokens = sum(len(state.prompt_token_ids) for state in self.states)
         return (params.n - 1) * num_tokens * entries * _ENTRY_BYTES
 
     def _reply(
         self, choices: list[CompletionChoice], fingerprint: str, usage: Usage | None
     ) -> Completion:
-        fields = self._service.reply_fields("cmpl", self.request, self._stamp, fingerprint)
+        fields = self._service.reply_fields("cmpl", self.request, self._meta, fingerprint)
         return Completion(**fields, seed=self._seed(0), choices=choices, usage=usage)
 
     def _choice(self, prompt_index: int, news: CompletionOutput) -> CompletionChoice:
         index = prompt_index * self._params(prompt_index).n + news.index
         choice = CompletionChoice(index=index, text=news.text, finish_reason=news.finish_reason)
-        if len(self.jobs) > 1:
+        if len(self.states) > 1:
             choice.seed = self._seed(prompt_index)
         echo = None
         if index not in self._offsets:
@@ -77,11 +77,11 @@ class TextCompletion(Generation[CompletionRequest, CompletionChoice]):
         return choice
 
     def _prompt_text(self, prompt_index: int) -> str:
-        job = self.jobs[prompt_index]
-        if job.prompt is not None:
-            return job.prompt
+        state = self.states[prompt_index]
+        if state.prompt is not None:
+            return state.prompt
         detokenizer = Detokenizer(self._service.require_codec())
-        text = "".join(map(detokenizer.push, job.prompt_token_ids))
+        text = "".join(map(detokenizer.push, state.prompt_token_ids))
         # If the prompt ends inside a character, an output's text begins with that character.
         return text if self._params(prompt_index).max_tokens else text + detokenizer.flush()
 
@@ -92,7 +92,7 @@ class TextCompletion(Generation[CompletionRequest, CompletionChoice]):
         positions: list[Position | None] = []
         offsets: list[int] = []
         if echo is not None:
-            token_ids += self.jobs[prompt_index].prompt_token_ids
+            token_ids += self.states[prompt_index].prompt_token_ids
             positions += self._firsts[prompt_index].prompt_logprobs or [None] * len(token_ids)
             offsets += self._find_in_prompt(echo, token_ids)
         codec = self._service.engine.codec

@@ -5,7 +5,7 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from samebit.frontend.errors import (
+from samebit.frontend.api.errors import (
     EngineDeadError,
     QueueFullError,
     RequestError,

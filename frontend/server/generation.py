@@ -10,11 +10,12 @@ from typing import Any, Generic, TypeVar
 
 from msgspec import structs
 
-from samebit.frontend.jobs import Job
-from samebit.frontend.outputs import CompletionOutput, RequestOutput
-from samebit.frontend.params import RequestOutputKind, SamplingParams, StructuredOutputsParams
-from samebit.frontend.prompts import Prompt
-from samebit.frontend.records import encode_array
+from samebit.frontend.api.outputs import CompletionOutput, RequestOutput
+from samebit.frontend.api.params import RequestOutputKind, SamplingParams, StructuredOutputsParams
+from samebit.frontend.api.prompts import Prompt
+from samebit.frontend.exactness.records import encode_array
+from samebit.frontend.results.request_state import RequestState
+from samebit.frontend.results.stream import Stream
 from samebit.frontend.server.errors import ApiError
 from samebit.frontend.server.logprobs import LogprobWriter, by_token_id
 from samebit.frontend.server.replies import (
@@ -30,8 +31,7 @@ from samebit.frontend.server.requests import (
     GenerationRequest,
     SamplingFields,
 )
-from samebit.frontend.server.service import Service, Stamp, usage
-from samebit.frontend.streams import Stream
+from samebit.frontend.server.service import ReplyMeta, Service, usage
 
 RequestT = TypeVar("RequestT", CompletionRequest, ChatRequest)
 ChoiceT = TypeVar("ChoiceT", bound=Choice)
@@ -47,11 +47,11 @@ class Generation(ABC, Generic[RequestT, ChoiceT]):
     chunks of a stream join to the whole reply.
     """
 
-    def __init__(self, service: Service, request: RequestT, stamp: Stamp) -> None:
+    def __init__(self, service: Service, request: RequestT, meta: ReplyMeta) -> None:
         self.request: RequestT = request
-        self.jobs: Sequence[Job] = ()
+        self.states: Sequence[RequestState] = ()
         self._service = service
-        self._stamp = stamp
+        self._meta = meta
         self._arrival = time.monotonic()
         self._logprobs = LogprobWriter(
             service.engine.codec, ids_as_names=request.return_tokens_as_token_ids
@@ -73,11 +73,11 @@ class Generation(ABC, Generic[RequestT, ChoiceT]):
     async def run(self) -> list[RequestOutput]:
         """The final output of each prompt."""
         outputs = {}
-        with self._service.engine.submit(self.jobs, wait=self._service.wait) as stream:
+        with self._service.engine.submit(self.states, wait=self._service.wait) as stream:
             async for index, output in stream:
                 self._observe(index, output)
                 outputs[index] = output
-        return [outputs[index] for index in range(len(self.jobs))]
+        return [outputs[index] for index in range(len(self.states))]
 
     async def render(self, outputs: Sequence[RequestOutput]) -> Reply:
         if _is_large(outputs):
@@ -91,7 +91,7 @@ class Generation(ABC, Generic[RequestT, ChoiceT]):
     @contextmanager
     def stream(self) -> Iterator[AsyncIterator[list[Reply]]]:
         """Entering starts the work, or raises if the queue is full. Leaving stops it."""
-        with self._service.engine.submit(self.jobs) as outputs, self._service.pacer.counting():
+        with self._service.engine.submit(self.states) as outputs, self._service.pacer.counting():
             yield self._chunks(outputs)
 
     async def _chunks(self, outputs: Stream) -> AsyncIterator[list[Reply]]:
@@ -103,7 +103,7 @@ class Generation(ABC, Generic[RequestT, ChoiceT]):
                 yield await asyncio.to_thread(self._render_chunks, index, output)
             else:
                 yield self._render_chunks(index, output)
-            if not output.finished and not outputs.has_news:
+            if not output.finished and not outputs.has_output:
                 await self._service.pacer.pause()
         if self.request.stream_options and self.request.stream_options.include_usage:
             yield [self._reply([], fingerprint, self._usage())]
@@ -140,7 +140,7 @@ class Generation(ABC, Generic[RequestT, ChoiceT]):
     ) -> None:
         first = self._firsts[index]
         if self.request.return_token_ids:
-            target.prompt_token_ids = self.jobs[index].prompt_token_ids
+            target.prompt_token_ids = self.states[index].prompt_token_ids
         if self.request.prompt_logprobs is not None and first.prompt_logprobs:
             target.prompt_logprobs = by_token_id(first.prompt_logprobs)
         if arrays and first.prompt_logits is not None:
@@ -153,7 +153,7 @@ class Generation(ABC, Generic[RequestT, ChoiceT]):
         self._last_token_times[index] = self._service.metrics.observe(output, self._arrival, since)
 
     def _params(self, index: int) -> SamplingParams:
-        params: SamplingParams = self.jobs[index].params
+        params: SamplingParams = self.states[index].params
         return params
 
     def _seed(self, index: int) -> int:
@@ -170,9 +170,9 @@ class Generation(ABC, Generic[RequestT, ChoiceT]):
         kind = RequestOutputKind.DELTA if request.stream else RequestOutputKind.FINAL_ONLY
         fields: dict[str, Any] = {"max_tokens": default_length, **engine.sampling_defaults, **given}
         params = SamplingParams(**fields, output_kind=kind)
-        seed_of = self._stamp.seed_of_prompt if params.seed is None else None
+        seed_of = self._meta.seed_of_prompt if params.seed is None else None
         self._service.check_room(len(prompts) * min(params.n, engine.args.limits.max_n))
-        self.jobs = await engine.prepare(
+        self.states = await engine.prepare(
             prompts,
             [replace(params, seed=seed_of(i)) for i in range(len(prompts))] if seed_of else params,
             tokenization_kwargs={

@@ -3,7 +3,8 @@
 import math
 from collections.abc import Collection, Sequence
 
-from samebit.frontend.outputs import Logprob
+from samebit.frontend.api.outputs import Logprob
+from samebit.frontend.model.tokenizer import Codec
 from samebit.frontend.server.replies import (
     ChatLogprobs,
     CompletionLogprobs,
@@ -11,7 +12,6 @@ from samebit.frontend.server.replies import (
     TokenLogprob,
     TopLogprob,
 )
-from samebit.frontend.tokenizer import Codec
 
 FLOOR = -9999.0  # stands for -inf, which JSON lacks; OpenAI uses the same number
 

@@ -17,9 +17,9 @@ from prometheus_client.core import (
     Metric,
 )
 
+from samebit.frontend.api.errors import EngineDeadError
+from samebit.frontend.api.outputs import EngineStats, RequestOutput
 from samebit.frontend.async_llm import AsyncLLM
-from samebit.frontend.errors import EngineDeadError
-from samebit.frontend.outputs import EngineStats, RequestOutput
 
 logger = logging.getLogger(__name__)
 

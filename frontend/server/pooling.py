@@ -8,39 +8,39 @@ from typing import Any
 
 from msgspec import UNSET
 
-from samebit.frontend.outputs import PoolingOutput, PoolingRequestOutput
-from samebit.frontend.params import PoolingParams
+from samebit.frontend.api.outputs import PoolingOutput, PoolingRequestOutput
+from samebit.frontend.api.params import PoolingParams
 from samebit.frontend.server import replies, requests
 from samebit.frontend.server.errors import ApiError, renaming
-from samebit.frontend.server.service import Service, Stamp, usage
+from samebit.frontend.server.service import ReplyMeta, Service, usage
 from samebit.workers.protocol import PoolingTask
 
 _LARGE_VALUES = 1 << 16  # more would hold up the event loop
 
 
 async def embed(
-    service: Service, request: requests.EmbeddingRequest, stamp: Stamp
+    service: Service, request: requests.EmbeddingRequest, meta: ReplyMeta
 ) -> replies.Embeddings:
     outputs = await _pool(service, request, "embed", request.dimensions)
     arrays = await _encode_arrays(outputs, request)
     data = [replies.Embedding(index, array) for index, array in enumerate(arrays)]
-    return replies.Embeddings(**_reply_fields("embd", service, request, stamp, outputs), data=data)
+    return replies.Embeddings(**_reply_fields("embd", service, request, meta, outputs), data=data)
 
 
 async def classify(
-    service: Service, request: requests.ClassifyRequest, stamp: Stamp
+    service: Service, request: requests.ClassifyRequest, meta: ReplyMeta
 ) -> replies.Classifications:
     outputs = await _pool(service, request, "classify", None)
     data = [
         replies.Classification(index, result.label, result.probs, result.num_classes)
         for index, result in enumerate(output.outputs for output in outputs)
     ]
-    fields = _reply_fields("classify", service, request, stamp, outputs)
+    fields = _reply_fields("classify", service, request, meta, outputs)
     return replies.Classifications(**fields, data=data)
 
 
 async def pool(
-    service: Service, request: requests.PoolingRequest, stamp: Stamp
+    service: Service, request: requests.PoolingRequest, meta: ReplyMeta
 ) -> replies.Poolings:
     outputs = await _pool(service, request, request.task, request.dimensions)
     arrays = await _encode_arrays(outputs, request)
@@ -48,10 +48,12 @@ async def pool(
         replies.Pooled(index, array, list(outputs[index].outputs.array.shape))
         for index, array in enumerate(arrays)
     ]
-    return replies.Poolings(**_reply_fields("pool", service, request, stamp, outputs), data=data)
+    return replies.Poolings(**_reply_fields("pool", service, request, meta, outputs), data=data)
 
 
-async def score(service: Service, request: requests.ScoreRequest, stamp: Stamp) -> replies.Scores:
+async def score(
+    service: Service, request: requests.ScoreRequest, meta: ReplyMeta
+) -> replies.Scores:
     queries_name, queries = _either(request, "queries", "text_1")
     documents_name, documents = _either(request, "documents", "text_2")
     names = dict.fromkeys(("document", "prompt", "n"), documents_name)
@@ -59,11 +61,11 @@ async def score(service: Service, request: requests.ScoreRequest, stamp: Stamp) 
         service.check_count(max(len(queries), len(documents)), documents_name)
         outputs = await _score(service, request, queries, documents)
     data = [replies.Score(index, output.outputs.score) for index, output in enumerate(outputs)]
-    return replies.Scores(**_reply_fields("score", service, request, stamp, outputs), data=data)
+    return replies.Scores(**_reply_fields("score", service, request, meta, outputs), data=data)
 
 
 async def rerank(
-    service: Service, request: requests.RerankRequest, stamp: Stamp
+    service: Service, request: requests.RerankRequest, meta: ReplyMeta
 ) -> replies.Ranking:
     service.check_count(len(request.documents), "documents")
     texts = [text if isinstance(text, str) else text.text for text in request.documents]
@@ -76,7 +78,7 @@ async def rerank(
         for index, (text, output) in enumerate(zip(texts, outputs, strict=True))
     ]
     results.sort(key=lambda result: -result.relevance_score)
-    fields = _reply_fields("rerank", service, request, stamp, outputs)
+    fields = _reply_fields("rerank", service, request, meta, outputs)
     return replies.Ranking(**fields, results=results[: request.top_n or None])
 
 
@@ -90,7 +92,7 @@ async def _pool(
     prompts = service.split_prompts(request.input, "input", request.cache_salt)
     with renaming(prompt="input", n="input"):
         service.check_room(len(prompts))
-        jobs = await service.engine.prepare(
+        states = await service.engine.prepare(
             prompts,
             _params(request, task, dimensions),
             tokenization_kwargs={
@@ -98,11 +100,11 @@ async def _pool(
                 "truncation_side": request.truncation_side,
             },
         )
-    service.check_size(jobs, "input")
-    with service.engine.submit(jobs, wait=service.wait) as stream:
+    service.check_size(states, "input")
+    with service.engine.submit(states, wait=service.wait) as stream:
         outputs = {index: output async for index, output in stream}
-    service.metrics.request.observe(time.monotonic() - arrival, len(jobs))
-    return [outputs[index] for index in range(len(jobs))]
+    service.metrics.request.observe(time.monotonic() - arrival, len(states))
+    return [outputs[index] for index in range(len(states))]
 
 
 async def _score(
@@ -158,11 +160,11 @@ async def _encode_arrays(
 def _reply_fields(
     kind: str,
     service: Service,
-    request: requests.Request,
-    stamp: Stamp,
+    request: requests.RequestBody,
+    meta: ReplyMeta,
     outputs: Sequence[PoolingRequestOutput],
 ) -> dict[str, Any]:
     prompt_tokens = sum(len(output.prompt_token_ids) for output in outputs)
     cached_tokens = sum(output.num_cached_tokens for output in outputs)
-    fields = service.reply_fields(kind, request, stamp, outputs[0].fingerprint)
+    fields = service.reply_fields(kind, request, meta, outputs[0].fingerprint)
     return {**fields, "usage": usage(prompt_tokens, 0, cached_tokens)}

@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from msgspec import UNSET, Struct, UnsetType
 
-from samebit.frontend.records import EncodedArray
+from samebit.frontend.exactness.records import EncodedArray
 
 
 class PromptTokensDetails(Struct):

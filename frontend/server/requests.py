@@ -52,7 +52,7 @@ Prompts = str | list[str | int | list[int]]
 Texts = str | Annotated[list[str], Meta(min_length=1)]
 
 
-class Request(Struct, kw_only=True):
+class RequestBody(Struct, kw_only=True):
     model: str | None = None
 
 
@@ -84,7 +84,7 @@ class StructuredOutputs(Struct, forbid_unknown_fields=True):
     whitespace_pattern: str | None = None
 
 
-class SamplingFields(Request, kw_only=True):
+class SamplingFields(RequestBody, kw_only=True):
     """The fields that pass to SamplingParams under their own names, if they are given."""
 
     n: int | None = None
@@ -182,7 +182,7 @@ class ChatRequest(GenerationRequest, kw_only=True):
     chat_template_kwargs: dict[str, Any] | None = None
 
 
-class PooledRequest(Request, kw_only=True):
+class PooledRequest(RequestBody, kw_only=True):
     use_activation: bool | None = None
     truncate_prompt_tokens: int | None = None
     truncation_side: Literal["left", "right"] | None = None
@@ -221,7 +221,7 @@ class RerankRequest(PooledRequest, kw_only=True):
     return_documents: bool = True
 
 
-class TokenizeRequest(Request, kw_only=True):
+class TokenizeRequest(RequestBody, kw_only=True):
     """Takes `prompt` or `messages`."""
 
     prompt: str | None = None
@@ -234,5 +234,5 @@ class TokenizeRequest(Request, kw_only=True):
     return_token_strs: bool = False
 
 
-class DetokenizeRequest(Request, kw_only=True):
+class DetokenizeRequest(RequestBody, kw_only=True):
     tokens: list[int]

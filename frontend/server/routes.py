@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 from msgspec import Struct
 
 import samebit
-from samebit.frontend.errors import EngineDeadError
+from samebit.frontend.api.errors import EngineDeadError
 from samebit.frontend.server import pooling, replies, requests, tokens
 from samebit.frontend.server.bodies import parse_request
 from samebit.frontend.server.chat import Chat
 from samebit.frontend.server.completions import TextCompletion
 from samebit.frontend.server.generation import Generation
-from samebit.frontend.server.service import Service, Stamp
+from samebit.frontend.server.service import ReplyMeta, Service
 
 # A handler answers a request, or hands back a generation that is checked and not yet started.
 Answer = Struct | Generation[Any, Any]
@@ -22,14 +22,14 @@ Answer = Struct | Generation[Any, Any]
 class PostRoute(NamedTuple):
     paths: tuple[str, ...]
     summary: str
-    request: type[requests.Request]
+    request: type[requests.RequestBody]
     reply: type[Struct]
-    handler: Callable[[Service, Any, Stamp], Awaitable[Answer]]
+    handler: Callable[[Service, Any, ReplyMeta], Awaitable[Answer]]
 
-    async def answer(self, service: Service, fields: dict[str, Any], stamp: Stamp) -> Answer:
+    async def answer(self, service: Service, fields: dict[str, Any], meta: ReplyMeta) -> Answer:
         request = parse_request(fields, self.request)
         service.check_model(request)
-        return await self.handler(service, request, stamp)
+        return await self.handler(service, request, meta)
 
 
 class GetRoute(NamedTuple):

@@ -6,9 +6,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypedDict
 
+from samebit.frontend.api.prompts import ChatPrompt, Prompt, TextPrompt, TokensPrompt
 from samebit.frontend.async_llm import AsyncLLM
-from samebit.frontend.jobs import Job
-from samebit.frontend.prompts import ChatPrompt, Prompt, TextPrompt, TokensPrompt
+from samebit.frontend.model.tokenizer import Codec
+from samebit.frontend.results.request_state import RequestState
 from samebit.frontend.server.errors import ApiError
 from samebit.frontend.server.metrics import Metrics
 from samebit.frontend.server.pacing import Pacer
@@ -16,16 +17,15 @@ from samebit.frontend.server.replies import PromptTokensDetails, Usage
 from samebit.frontend.server.requests import (
     ChatRequest,
     Prompts,
-    Request,
+    RequestBody,
     TokenizeRequest,
 )
-from samebit.frontend.tokenizer import Codec
 
 _DATED = re.compile(r"""date_string = strftime_now\(["']([^"']+)["']\)""")
 
 
 @dataclass(frozen=True)
-class Stamp:
+class ReplyMeta:
     """All that a reply takes from outside its request and the engine."""
 
     id: str
@@ -55,7 +55,7 @@ class Service:
             raise ApiError("this needs a tokenizer, and --skip-tokenizer-init loads none")
         return self.engine.codec
 
-    def check_model(self, request: Request) -> None:
+    def check_model(self, request: RequestBody) -> None:
         if request.model and request.model not in self.model_names:
             served = " or ".join(map(repr, self.model_names))
             raise ApiError(
@@ -79,9 +79,9 @@ class Service:
                 param=name,
             )
 
-    def check_size(self, jobs: Sequence[Job], name: str, more_bytes: int = 0) -> None:
+    def check_size(self, states: Sequence[RequestState], name: str, more_bytes: int = 0) -> None:
         """The engine limits each prompt's arrays, but one reply holds those of all."""
-        total = sum(job.max_bytes for job in jobs) + more_bytes
+        total = sum(state.max_bytes for state in states) + more_bytes
         limit = self.engine.args.limits.max_array_bytes
         if total > limit:
             raise ApiError(
@@ -113,7 +113,7 @@ class Service:
         return prompts
 
     def chat_prompt(
-        self, request: ChatRequest | TokenizeRequest, stamp: Stamp, cache_salt: str | None = None
+        self, request: ChatRequest | TokenizeRequest, meta: ReplyMeta, cache_salt: str | None = None
     ) -> ChatPrompt:
         add_generation_prompt = request.add_generation_prompt
         if add_generation_prompt is None:
@@ -121,7 +121,7 @@ class Service:
         variables, codec = request.chat_template_kwargs, self.engine.codec
         # Llama 3.2's template writes the date. With the reply's own, a batch verifies on any day.
         if dated := _DATED.search(str(self.chat_template or (codec and codec.chat_template))):
-            today = time.strftime(dated[1], time.localtime(stamp.created))
+            today = time.strftime(dated[1], time.localtime(meta.created))
             variables = {"date_string": today, **(variables or {})}
         return ChatPrompt(
             request.messages or [],
@@ -134,11 +134,11 @@ class Service:
         )
 
     def reply_fields(
-        self, kind: str, request: Request, stamp: Stamp, fingerprint: str
+        self, kind: str, request: RequestBody, meta: ReplyMeta, fingerprint: str
     ) -> ReplyFields:
         return ReplyFields(
-            id=f"{kind}-{stamp.id}",
-            created=stamp.created,
+            id=f"{kind}-{meta.id}",
+            created=meta.created,
             model=request.model or self.model_names[0],
             system_fingerprint=fingerprint,
         )

@@ -2,20 +2,20 @@
 
 import asyncio
 
-from samebit.frontend import values
+from samebit.frontend.api import validation
 from samebit.frontend.server.errors import ApiError
 from samebit.frontend.server.replies import Detokenized, TokenizerInfo, Tokens
 from samebit.frontend.server.requests import DetokenizeRequest, TokenizeRequest
-from samebit.frontend.server.service import Service, Stamp
+from samebit.frontend.server.service import ReplyMeta, Service
 
 
-async def tokenize(service: Service, request: TokenizeRequest, stamp: Stamp) -> Tokens:
+async def tokenize(service: Service, request: TokenizeRequest, meta: ReplyMeta) -> Tokens:
     if (request.prompt is None) == (request.messages is None):
         raise ApiError("exactly one of prompt and messages is required", param="prompt")
     codec = service.require_codec()
     engine = service.engine
     token_ids = await engine.tokenize(
-        service.chat_prompt(request, stamp) if request.prompt is None else request.prompt,
+        service.chat_prompt(request, meta) if request.prompt is None else request.prompt,
         {"add_special_tokens": request.add_special_tokens},
     )
     names = None
@@ -24,7 +24,7 @@ async def tokenize(service: Service, request: TokenizeRequest, stamp: Stamp) -> 
     return Tokens(token_ids, len(token_ids), engine.model_info.max_model_len, names)
 
 
-async def detokenize(service: Service, request: DetokenizeRequest, stamp: Stamp) -> Detokenized:
+async def detokenize(service: Service, request: DetokenizeRequest, meta: ReplyMeta) -> Detokenized:
     # No prompt within the limit has more tokens than that.
     limit = service.engine.args.limits.max_prompt_chars
     if len(request.tokens) > limit:
@@ -33,7 +33,7 @@ async def detokenize(service: Service, request: DetokenizeRequest, stamp: Stamp)
             "split them or raise --max-prompt-chars",
             param="tokens",
         )
-    values.check_in_vocabulary("tokens", request.tokens, service.engine.model_info.vocab_size)
+    validation.check_in_vocabulary("tokens", request.tokens, service.engine.model_info.vocab_size)
     return Detokenized(await asyncio.to_thread(service.require_codec().decode, request.tokens))
 
 

@@ -9,7 +9,7 @@ import os
 import time
 
 from samebit import LLM
-from samebit.frontend.workloads import WORKLOADS
+from samebit.frontend.cli.workloads import WORKLOADS
 from samebit.kernels.cpu.backend import CpuBackend
 from scripts.bench.report import table
 from scripts.bench.timing import run_offline

@@ -18,7 +18,7 @@ from pathlib import Path
 import psutil
 from huggingface_hub import snapshot_download
 
-from samebit.frontend.workloads import WORKLOADS, Workload
+from samebit.frontend.cli.workloads import WORKLOADS, Workload
 from scripts.bench import machine, peers, report
 from scripts.bench.engines import Engine
 from scripts.bench.questions import QUESTIONS, as_chat

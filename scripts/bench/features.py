@@ -19,7 +19,7 @@ from pathlib import Path
 import numpy as np
 
 from samebit import LLM, SamplingParams
-from samebit.frontend.workloads import WORKLOADS, Workload
+from samebit.frontend.cli.workloads import WORKLOADS, Workload
 from scripts.bench import machine
 from scripts.bench.questions import QUESTIONS, as_chat
 from scripts.bench.report import Target

@@ -15,7 +15,7 @@ from samebit import LLM
 from samebit.engine_core.protocol import Request
 from samebit.engine_core.scheduler import Scheduler, SchedulerConfig
 from samebit.engine_core.sequence import Sequence
-from samebit.frontend.workloads import Workload
+from samebit.frontend.cli.workloads import Workload
 from samebit.kernels.cpu.backend import CpuBackend, available_isas
 from samebit.kernels.dtypes import convert
 from samebit.workers.protocol import StepResult

@@ -12,7 +12,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from samebit import LLM, SamplingParams
-from samebit.frontend.records import to_record
+from samebit.frontend.exactness.records import to_record
 from samebit.workers.communicators import ThreadCommunicator, ThreadGroup
 from scripts.gpu.kernels import error_of
 from tests.checkpoints import save_tiny

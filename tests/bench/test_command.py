@@ -3,7 +3,7 @@ import json
 import pytest
 
 from samebit.frontend.cli import main
-from samebit.frontend.workloads import WORKLOADS
+from samebit.frontend.cli.workloads import WORKLOADS
 
 QUICK = ["--rounds", "1", "--num-threads", "1"]
 

@@ -11,7 +11,7 @@ from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 from samebit import StructuredOutputsParams
 from samebit.engine_core.constraints import ConstraintCompiler, GrammarError
-from samebit.frontend.grammar import Grammars
+from samebit.frontend.inputs.grammar import Grammars
 
 SPECIALS = ["<unk>", "<s>", "</s>"]
 EOS = 2

@@ -18,8 +18,8 @@ from samebit import (
     SamplingParams,
     StructuredOutputsParams,
 )
-from samebit.frontend.lines import read_lines
-from samebit.frontend.records import from_record, load_outputs, save_outputs, to_record
+from samebit.frontend.exactness.jsonl import read_lines
+from samebit.frontend.exactness.records import from_record, load_outputs, save_outputs, to_record
 
 # Written by the first release. Never regenerate it: every later release must open these bytes.
 VERSION_1 = Path(__file__).with_name("records_v1.jsonl")

@@ -10,7 +10,7 @@ import pytest
 
 from samebit import AsyncLLM, RequestError, SamplingParams, StructuredOutputsParams
 from samebit.engine_core.constraints import ConstraintCompiler
-from samebit.frontend.grammar import Grammars
+from samebit.frontend.inputs.grammar import Grammars
 from tests.checkpoints import PAD, SMOL
 from tests.engines import bits, generate, start
 from tests.exact.shorthand import NGRAM, verify

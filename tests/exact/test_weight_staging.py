@@ -6,8 +6,8 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from samebit.frontend import weight_staging
-from samebit.frontend.weight_staging import stage_weights
+from samebit.frontend.core_client import weight_staging
+from samebit.frontend.core_client.weight_staging import stage_weights
 
 
 @pytest.fixture

@@ -1,8 +1,8 @@
 import pytest
 
 from samebit import AsyncLLM
-from samebit.frontend.model_files import find_folder
-from samebit.frontend.tokenizer import Codec, load_tokenizer
+from samebit.frontend.model.hub import find_folder
+from samebit.frontend.model.tokenizer import Codec, load_tokenizer
 from tests.checkpoints import SMOL
 from tests.engines import start
 

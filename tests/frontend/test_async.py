@@ -18,7 +18,7 @@ from samebit import (
     RequestError,
     RequestOutputKind,
 )
-from samebit.frontend.tokenizer import Codec
+from samebit.frontend.model.tokenizer import Codec
 from tests.engines import bits, start
 from tests.frontend.support import collect, greedy, is_idle, one, sampled, streamed
 

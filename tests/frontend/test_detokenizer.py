@@ -8,10 +8,10 @@ from transformers import PreTrainedTokenizerFast
 
 from samebit import SamplingParams
 from samebit.engine_core.protocol import Update
-from samebit.frontend.choice import Choice
-from samebit.frontend.detokenizer import Detokenizer
-from samebit.frontend.stops import StopFinder
-from samebit.frontend.tokenizer import Codec
+from samebit.frontend.model.tokenizer import Codec
+from samebit.frontend.results.completion import CompletionBuilder
+from samebit.frontend.results.detokenizer import Detokenizer
+from samebit.frontend.results.stop_strings import StopFinder
 
 EURO = [173, 220, 122]
 EMOJI = [187, 249, 242, 228]
@@ -138,7 +138,7 @@ def test_the_earliest_stop_wins_and_only_a_possible_stop_is_held_back(tokens, st
 
 def run_choice(codec, groups, finish_reason="length", **options):
     """The deltas of a choice that gets these groups of tokens, one group an update."""
-    choice = Choice(0, SamplingParams(**options), [504], codec, (2,), (1, 1))
+    choice = CompletionBuilder(0, SamplingParams(**options), [504], codec, (2,), (1, 1))
     deltas = []
     for index, group in enumerate(groups):
         choice.extend(Update(0, group, 0, finish_reason if index == len(groups) - 1 else None))

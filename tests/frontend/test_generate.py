@@ -17,7 +17,7 @@ from samebit import (
     TokensPrompt,
 )
 from samebit.engine_core.constraints import Constraint, GrammarError
-from samebit.frontend.dispatcher import Dispatcher
+from samebit.frontend.core_client.client import CoreClient
 from tests.checkpoints import BOS, EOS, edited
 from tests.engines import bits, generate, start
 from tests.frontend.support import chosen, greedy, is_idle, one, sampled
@@ -278,13 +278,13 @@ def test_ctrl_c_stops_the_call_and_leaves_the_engine_usable(llm):
 
 
 def test_ctrl_c_just_before_a_call_is_handed_over_leaves_the_engine_usable(tiny, monkeypatch):
-    def interrupt(self, mailbox):
+    def interrupt(self, collector):
         raise KeyboardInterrupt
 
     with start(tiny()) as engine:
         expected = generate(engine, ["a"], sampled())
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-            patch.setattr(Dispatcher, "submit", interrupt)
+            patch.setattr(CoreClient, "submit", interrupt)
             generate(engine, ["a"], sampled())
         gc.collect()
         assert bits(generate(engine, ["a"], sampled())) == bits(expected)

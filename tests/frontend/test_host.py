@@ -11,7 +11,7 @@ import pytest
 
 import samebit
 from samebit import EngineDeadError, RequestError
-from samebit.frontend.model_files import find_folder
+from samebit.frontend.model.hub import find_folder
 from tests.checkpoints import SMOL
 from tests.engines import start
 from tests.frontend.support import greedy, one

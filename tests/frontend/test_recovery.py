@@ -1,4 +1,4 @@
-"""The recovery policy. Real cores run on threads, behind a connection that loses them on cue."""
+"""The recovery policy. Real cores run on threads, behind a replica that loses them on cue."""
 
 import asyncio
 import os
@@ -18,9 +18,9 @@ from samebit import (
     StructuredOutputsParams,
 )
 from samebit.engine_core.protocol import Add, Failed, Ready, Reply, Updates, UpdateWeights
-from samebit.frontend import engine as engine_module
-from samebit.frontend import recovery
-from samebit.frontend.connection import Connection, CoreLost
+from samebit.frontend import base_llm as engine_module
+from samebit.frontend.core_client import crash_policy
+from samebit.frontend.core_client.replica import CoreLost, Replica
 from tests.engines import bits, generate, start
 from tests.frontend.support import is_idle, one, sampled
 from tests.processes.watching import wait_until
@@ -30,7 +30,7 @@ NORM, HEAD = "model.norm.weight", "lm_head.weight"
 
 
 class Cores:
-    """Every connection so far, and the cues for losing one."""
+    """Every replica so far, and the cues for losing one."""
 
     def __init__(self):
         self.all = []
@@ -42,11 +42,11 @@ class Cores:
         self.all[-1].lose()
 
     def connect(self, config, *, multiprocess, leftovers):
-        self.all.append(FragileConnection(self, config))
+        self.all.append(FragileReplica(self, config))
         return self.all[-1]
 
 
-class FragileConnection(Connection):
+class FragileReplica(Replica):
     def __init__(self, cores, config):
         self.cores, self.is_lost = cores, False
         self.added = []  # the lists of requests that this core was given
@@ -79,8 +79,8 @@ class FragileConnection(Connection):
 @pytest.fixture
 def cores(monkeypatch):
     cores = Cores()
-    monkeypatch.setattr(engine_module, "Connection", cores.connect)
-    monkeypatch.setattr(recovery, "_PAUSE_SECONDS", 0)
+    monkeypatch.setattr(engine_module, "Replica", cores.connect)
+    monkeypatch.setattr(crash_policy, "_PAUSE_SECONDS", 0)
     return cores
 
 
@@ -178,7 +178,7 @@ def test_requests_that_crash_only_together_all_finish(fragile, cores, llm):
 
 def test_an_idle_core_is_replaced_and_counts_go_on(fragile, cores):
     with fragile() as engine:
-        for round_number in range(1, 2 + recovery.MAX_FAILED_STARTS):
+        for round_number in range(1, 2 + crash_policy.MAX_FAILED_STARTS):
             one(engine, "a", sampled(3))
             assert engine.stats().steps == 3 * round_number
             cores.kill()
@@ -202,7 +202,7 @@ def test_restarts_that_keep_failing_end_in_the_cause(fragile, cores):
         for call in (lambda: one(engine, "a", sampled()), engine.stats):
             with pytest.raises(EngineDeadError, match="keep failing: out of memory"):
                 call()
-    assert len(cores.all) <= 1 + recovery.MAX_FAILED_STARTS
+    assert len(cores.all) <= 1 + crash_policy.MAX_FAILED_STARTS
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ from samebit import (
     SamplingParams,
     StructuredOutputsParams,
 )
-from samebit.frontend.detokenizer import Detokenizer
+from samebit.frontend.results.detokenizer import Detokenizer
 from tests.engines import bits, generate, start
 from tests.frontend.support import greedy, is_idle, one, sampled
 

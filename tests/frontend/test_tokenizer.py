@@ -11,12 +11,12 @@ from tokenizers import Tokenizer, models
 from transformers import AutoTokenizer, LlamaTokenizer
 
 from samebit import ChatPrompt, Limits, RequestError
-from samebit.frontend.detokenizer import Detokenizer
-from samebit.frontend.model_files import find_folder
-from samebit.frontend.prompt_reader import PromptReader, Tokenization
-from samebit.frontend.prompts import PairPrompt
-from samebit.frontend.tokenizer import PLAIN_CHOICES, Codec, load_tokenizer
-from samebit.frontend.tokenizer_digest import digest_tokenizer
+from samebit.frontend.api.prompts import PairPrompt
+from samebit.frontend.inputs.tokenize import PromptTokenizer, Tokenization
+from samebit.frontend.model.fingerprint import digest_tokenizer
+from samebit.frontend.model.hub import find_folder
+from samebit.frontend.model.tokenizer import PLAIN_CHOICES, Codec, load_tokenizer
+from samebit.frontend.results.detokenizer import Detokenizer
 from samebit.workers.protocol import ModelInfo
 from tests.checkpoints import BOS, DISTILGPT2, MARCO, MINILM, NER, SMOL, SST2, XLMR, edited
 
@@ -41,7 +41,7 @@ def reader_for(folder, is_encoder=False):
         tasks=(),
         num_token_types=2 * is_encoder,
     )
-    return PromptReader(Codec(load_tokenizer(Path(folder))), model, Limits())
+    return PromptTokenizer(Codec(load_tokenizer(Path(folder))), model, Limits())
 
 
 @pytest.fixture(scope="module")

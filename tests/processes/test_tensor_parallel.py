@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 
 from samebit import LLM, PoolingParams, SamplingParams
 from samebit.engine_core.protocol import Add, CoreConfig, Request
-from samebit.frontend.connection import Connection
+from samebit.frontend.core_client.replica import Replica
 from samebit.workers.protocol import Outputs, Sampling, WorkerConfig
 from tests.checkpoints import SMOL
 from tests.processes.traffic import KINDS, NGRAM, mixed_requests, run_offline
@@ -156,11 +156,11 @@ def test_ranks_take_a_second_step_before_the_first_is_collected(tiny, multiproce
         )
         config = CoreConfig(worker=worker, pipeline_depth=depth)
         results, unfinished = {request.id: [] for request in requests}, len(requests)
-        with closing(Connection(config, multiprocess=multiprocess)) as connection:
-            connection.receive()
-            connection.send(Add(requests))
+        with closing(Replica(config, multiprocess=multiprocess)) as replica:
+            replica.receive()
+            replica.send(Add(requests))
             while unfinished:
-                for update in connection.receive().updates:
+                for update in replica.receive().updates:
                     results[update.id] += update.extras.logprobs
                     unfinished -= update.finish_reason == "length"
         return results

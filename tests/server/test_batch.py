@@ -11,13 +11,13 @@ from pathlib import Path
 import pytest
 
 from samebit import AsyncLLM
+from samebit.frontend.api.limits import Limits
 from samebit.frontend.batch.audit import audit
 from samebit.frontend.batch.input_file import InputFile
 from samebit.frontend.batch.output_file import OutputFile, read_results
 from samebit.frontend.batch.runner import run_batch, take_stock
-from samebit.frontend.limits import Limits
-from samebit.frontend.records import from_record
-from samebit.frontend.server.service import Service, Stamp
+from samebit.frontend.exactness.records import from_record
+from samebit.frontend.server.service import ReplyMeta, Service
 from tests.checkpoints import EOS
 from tests.server.servers import SAMEBIT, strict_json, wait_until
 
@@ -347,7 +347,9 @@ def test_a_template_that_writes_the_date_verifies_on_a_later_day(batch, monkeypa
     tokenizer = batch.engine.codec.chat_tokenizer
     template = '{% if not date_string is defined %}{% set date_string = strftime_now("%b %Y") %}'
     monkeypatch.setattr(tokenizer, "chat_template", template + "{% endif %}{{ date_string }}")
-    monkeypatch.setattr("samebit.frontend.batch.runner.Stamp", partial(Stamp, created=10**9))
+    monkeypatch.setattr(
+        "samebit.frontend.batch.runner.ReplyMeta", partial(ReplyMeta, created=10**9)
+    )
     (result,) = batch.run([LINES[1]])
     assert tokenizer.decode(result["samebit"]["records"][0]["prompt_token_ids"]) == "Sep 2001"
     assert batch.problems() == {"chat": ""}

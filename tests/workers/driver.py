@@ -4,7 +4,7 @@ from collections import defaultdict
 
 import numpy as np
 
-from samebit.frontend.model_files import find_folder
+from samebit.frontend.model.hub import find_folder
 from samebit.workers.protocol import Admit, Outputs, Pooling, Sampling, Step, WorkerConfig
 from samebit.workers.worker import Worker
 

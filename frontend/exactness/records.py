@@ -17,9 +17,9 @@ import msgspec
 import numpy as np
 from msgspec import Meta, Struct
 
-from samebit.frontend.lines import read_lines
-from samebit.frontend.outputs import CompletionOutput, Logprob, RequestOutput, to_tensor
-from samebit.frontend.params import RequestOutputKind, SamplingParams, StructuredOutputsParams
+from samebit.frontend.api.outputs import CompletionOutput, Logprob, RequestOutput, to_tensor
+from samebit.frontend.api.params import RequestOutputKind, SamplingParams, StructuredOutputsParams
+from samebit.frontend.exactness.jsonl import read_lines
 
 if TYPE_CHECKING:
     import torch

@@ -7,8 +7,8 @@ import tempfile
 import threading
 from pathlib import Path
 
-from samebit.frontend.errors import EngineDeadError
-from samebit.frontend.weight_staging import Weights, stage_weights
+from samebit.frontend.api.errors import EngineDeadError
+from samebit.frontend.core_client.weight_staging import Weights, stage_weights
 
 
 class WeightHistory:

@@ -29,7 +29,7 @@ class CoreLost(RuntimeError):
     """The core or one of its ranks died, stalled or failed. The message is the cause."""
 
 
-class Connection:
+class Replica:
     """Starts a core and returns at once. The first message is Ready, or Failed.
 
     Should the host be killed, a core in its own process removes the folders in `leftovers`.

@@ -5,9 +5,9 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from samebit.frontend import values
-from samebit.frontend.errors import RequestError
-from samebit.frontend.prompts import ChatPrompt
+from samebit.frontend.api import validation
+from samebit.frontend.api.errors import RequestError
+from samebit.frontend.api.prompts import ChatPrompt
 
 _TEXT_KEY_OF_PART = {
     "text": "text",
@@ -27,7 +27,7 @@ def render_chat(tokenizer: Any, chat: ChatPrompt) -> str:
     if chat.add_generation_prompt and chat.continue_final_message:
         message = "continue_final_message needs add_generation_prompt=False"
         raise RequestError(message, "continue_final_message")
-    given = values.items("messages", chat.messages, "a list of messages")
+    given = validation.items("messages", chat.messages, "a list of messages")
     if not given:
         raise RequestError("messages must hold at least one message", "messages")
     messages = [_plain_message(message, index) for index, message in enumerate(given)]
@@ -48,14 +48,14 @@ def render_chat(tokenizer: Any, chat: ChatPrompt) -> str:
     except Exception as error:  # a template is a program, and can fail in any way
         message = f"the chat template cannot write these messages: {str(error)[:500]}"
         raise RequestError(message, "messages") from error
-    return values.text("messages", text)
+    return validation.text("messages", text)
 
 
 def _template_variables(tokenizer: Any, variables: object) -> Mapping[str, Any]:
     if not variables:
         return {}
     if not isinstance(variables, Mapping):
-        raise values.refuse("chat_template_kwargs", "a dict", variables)
+        raise validation.refuse("chat_template_kwargs", "a dict", variables)
     # These would reach the renderer as its own arguments, and one of them replaces the template.
     arguments = inspect.signature(tokenizer.apply_chat_template).parameters
     reserved = {*arguments, "messages", "conversations"} - {"documents"}
@@ -82,7 +82,7 @@ def _plain_message(message: Any, index: int) -> dict[str, Any]:
     plain["content"] = content or ""
     # Templates test whether the key is there, not whether its list is empty.
     if calls := plain.pop("tool_calls", None):
-        calls = values.items("messages", calls, "given their tool_calls as a list")
+        calls = validation.items("messages", calls, "given their tool_calls as a list")
         plain["tool_calls"] = [_plain_call(call, index) for call in calls]
     return plain
 

@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
-from samebit.frontend import values
-from samebit.frontend.chat import render_chat
-from samebit.frontend.errors import RequestError
-from samebit.frontend.limits import Limits
-from samebit.frontend.prompts import ChatPrompt, PairPrompt, Prompt
-from samebit.frontend.tokenizer import Codec
+from samebit.frontend.api import validation
+from samebit.frontend.api.errors import RequestError
+from samebit.frontend.api.limits import Limits
+from samebit.frontend.api.prompts import ChatPrompt, PairPrompt, Prompt
+from samebit.frontend.inputs.chat import render_chat
+from samebit.frontend.model.tokenizer import Codec
 from samebit.workers.protocol import ModelInfo
 
 _PROMPT_KEYS = ("prompt", "prompt_token_ids", "token_type_ids", "cache_salt")
@@ -32,19 +32,19 @@ class Tokenization:
     def parse(cls, options: Mapping[str, Any] | None) -> Self:
         """From `tokenization_kwargs`, in the words of vLLM or of transformers."""
         if not isinstance(options, Mapping | None):
-            raise values.refuse("tokenization_kwargs", "a dict", options)
+            raise validation.refuse("tokenization_kwargs", "a dict", options)
         given = {key: value for key, value in (options or {}).items() if value is not None}
         for key in given:
-            values.one_of("tokenization_kwargs", key, _OPTION_KEYS)
+            validation.one_of("tokenization_kwargs", key, _OPTION_KEYS)
         limit, side = given.get("truncate_prompt_tokens"), given.get("truncation_side")
-        if values.flag("truncation", given.get("truncation", "max_length" in given)):
+        if validation.flag("truncation", given.get("truncation", "max_length" in given)):
             limit, side = given.get("max_length", limit or -1), side or "right"
         if limit is not None:
-            limit = values.integer("truncate_prompt_tokens", limit, -1)
+            limit = validation.integer("truncate_prompt_tokens", limit, -1)
         if side is not None:
-            values.one_of("truncation_side", side, ("left", "right"))
+            validation.one_of("truncation_side", side, ("left", "right"))
         if "add_special_tokens" in given:
-            values.flag("add_special_tokens", given["add_special_tokens"])
+            validation.flag("add_special_tokens", given["add_special_tokens"])
         return cls(given.get("add_special_tokens"), limit, side)
 
 
@@ -56,7 +56,7 @@ class TokenizedPrompt:
     cache_salt: str | None = None
 
 
-class PromptReader:
+class PromptTokenizer:
     def __init__(self, codec: Codec | None, model: ModelInfo, limits: Limits) -> None:
         self._codec = codec
         self._model = model
@@ -71,7 +71,7 @@ class PromptReader:
             length = self._model.max_model_len
             limit = length - (reserve if reserve < length else 1)
         elif limit is not None:
-            values.integer("truncate_prompt_tokens", limit, 1, self._model.max_model_len)
+            validation.integer("truncate_prompt_tokens", limit, 1, self._model.max_model_len)
         keep_end = (options.side or ("right" if pooling else "left")) == "left"
         if isinstance(prompt, str):
             prompt = {"prompt": prompt}
@@ -81,14 +81,14 @@ class PromptReader:
             options = Tokenization(bool(options.add_special_tokens))
         elif not isinstance(prompt, Mapping | PairPrompt):
             wanted = "a string, a list of token ids or a dict"
-            prompt = {"prompt_token_ids": values.items("prompt", prompt, wanted)}
+            prompt = {"prompt_token_ids": validation.items("prompt", prompt, wanted)}
         add_special_tokens = options.add_special_tokens is not False
         if isinstance(prompt, PairPrompt):
             texts = [self._text("query", prompt.query), self._text("document", prompt.document)]
             result = self._encode(texts, add_special_tokens, limit, keep_end)
         else:
             result = self._read_dict(prompt, add_special_tokens, limit, keep_end)
-        values.check_in_vocabulary("prompt", result.token_ids, self._model.vocab_size)
+        validation.check_in_vocabulary("prompt", result.token_ids, self._model.vocab_size)
         return result
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
@@ -118,7 +118,7 @@ class PromptReader:
             texts = [self._text("prompt", text)]
             result = self._encode(texts, add_special_tokens, limit, keep_end)
         else:
-            result = TokenizedPrompt(values.token_ids("prompt", ids))
+            result = TokenizedPrompt(validation.token_ids("prompt", ids))
             result.text = None if text is None else self._text("prompt", text)
             if types is not None:
                 result.token_type_ids = self._checked_types(types, len(result.token_ids))
@@ -134,15 +134,17 @@ class PromptReader:
                 f"{self._limits.max_prompt_chars:,}; shorten it or raise the limit",
                 field,
             )
-        return values.text(field, text)
+        return validation.text(field, text)
 
     def _checked_types(self, types: object, num_tokens: int) -> list[int]:
-        ids = values.token_ids("token_type_ids", types)
+        ids = validation.token_ids("token_type_ids", types)
         if len(ids) != num_tokens:
             message = f"token_type_ids has {len(ids):,} entries for {num_tokens:,} tokens"
             raise RequestError(message, "token_type_ids")
         for type_id in set(ids):
-            values.integer("token_type_ids", type_id, 0, max(0, self._model.num_token_types - 1))
+            validation.integer(
+                "token_type_ids", type_id, 0, max(0, self._model.num_token_types - 1)
+            )
         return ids
 
     def _encode(
@@ -180,7 +182,7 @@ def _cut_texts(sources: list[int | None], first: int, limit: int, keep_end: bool
     for position in range(first, len(sources)):
         positions[sources[position]].append(position)
     added = positions[None]
-    room = values.integer("truncate_prompt_tokens", limit, len(added)) - len(added)
+    room = validation.integer("truncate_prompt_tokens", limit, len(added)) - len(added)
     shorter, longer = sorted((positions[0], positions[1]), key=len)
     num_shorter = min(len(shorter), room // 2)
     kept = _kept(shorter, num_shorter, keep_end) + _kept(longer, room - num_shorter, keep_end)

@@ -1,4 +1,4 @@
-"""What `LLM` and `AsyncLLM` share: starting the core, handing it jobs, and ending it."""
+"""What `LLM` and `AsyncLLM` share: starting the core, handing it requests, and ending it."""
 
 import os
 import threading
@@ -14,30 +14,30 @@ from typing import Any, Self
 from msgspec.structs import replace
 
 from samebit.engine_core.protocol import CoreConfig, Failed, Ready
-from samebit.frontend import model_files
-from samebit.frontend.connection import Connection, CoreLost
-from samebit.frontend.dispatcher import Dispatcher
-from samebit.frontend.engine_args import EngineArgs, multiprocessing_is_on
-from samebit.frontend.errors import EngineDeadError, QueueFullError, RequestError
-from samebit.frontend.jobs import Job
-from samebit.frontend.params import SamplingParams
-from samebit.frontend.preparer import Preparer
-from samebit.frontend.prompt_reader import PromptReader
-from samebit.frontend.streams import Mailbox, Stream
-from samebit.frontend.tokenizer import Codec, load_tokenizer
-from samebit.frontend.weight_history import WeightHistory
-from samebit.frontend.weight_staging import Weights
+from samebit.frontend.api.engine_args import EngineArgs, multiprocessing_is_on
+from samebit.frontend.api.errors import EngineDeadError, QueueFullError, RequestError
+from samebit.frontend.api.params import SamplingParams
+from samebit.frontend.core_client.client import CoreClient
+from samebit.frontend.core_client.replica import CoreLost, Replica
+from samebit.frontend.core_client.weight_staging import Weights
+from samebit.frontend.core_client.weight_updates import WeightHistory
+from samebit.frontend.inputs.processor import Processor
+from samebit.frontend.inputs.tokenize import PromptTokenizer
+from samebit.frontend.model import hub
+from samebit.frontend.model.tokenizer import Codec, load_tokenizer
+from samebit.frontend.results.request_state import RequestState
+from samebit.frontend.results.stream import OutputCollector, Stream
 from samebit.workers.protocol import CheckpointError
 
 
-class Engine:
+class BaseLLM:
     _ID_PREFIX = ""
 
     def __init__(self, model: str | os.PathLike[str], **args: Any) -> None:
         """Load a model from the hub or a folder. `args` are the fields of `EngineArgs`."""
         self.args = EngineArgs(os.fspath(model), **args)
         multiprocess = multiprocessing_is_on()
-        folder, commit = model_files.find_folder(
+        folder, commit = hub.find_folder(
             self.args.model,
             revision=self.args.revision,
             cache=self.args.download_dir,
@@ -47,14 +47,14 @@ class Engine:
         config = self.args.core_config(str(folder), commit, multiprocess=multiprocess)
         self._weights = WeightHistory(keeps_updates=multiprocess)
         with ExitStack() as on_failure:
-            connection = _connect(config, multiprocess, self._weights)
-            on_failure.callback(connection.close)
-            ready = self._load(folder, connection)
+            replica = _connect(config, multiprocess, self._weights)
+            on_failure.callback(replica.close)
+            ready = self._load(folder, replica)
             reconnect = partial(_connect, _with_same_pool(config, ready), True, self._weights)
-            grammars = self._preparer.grammars
+            grammars = self._processor.grammars
             digest = None if self.codec is None else self.codec.digest
-            self._dispatcher = Dispatcher(
-                connection,
+            self._client = CoreClient(
+                replica,
                 ready,
                 reconnect=reconnect if multiprocess else None,
                 weights=self._weights,
@@ -67,7 +67,7 @@ class Engine:
         self._num_submitted = 0
         self._submit_lock = threading.Lock()
         # A collection can run on any thread, the core's too, so it must not wait for the end.
-        weakref.finalize(self, self._dispatcher.close, wait=False)
+        weakref.finalize(self, self._client.close, wait=False)
 
     @classmethod
     def from_engine_args(cls, engine_args: EngineArgs) -> Self:
@@ -76,7 +76,7 @@ class Engine:
     @property
     def fingerprint(self) -> str:
         """A short hash of all that a result depends on, besides its request."""
-        return self._dispatcher.fingerprint
+        return self._client.fingerprint
 
     @property
     def tokenizer(self) -> Any:
@@ -92,7 +92,7 @@ class Engine:
 
     def shutdown(self) -> None:
         """End every process and thread. Open requests raise EngineDeadError."""
-        self._dispatcher.close()
+        self._client.close()
 
     def __enter__(self) -> Self:
         return self
@@ -100,68 +100,66 @@ class Engine:
     def __exit__(self, *exception: object) -> None:
         self.shutdown()
 
-    def _load(self, folder: Path, connection: Connection) -> Ready:
+    def _load(self, folder: Path, replica: Replica) -> Ready:
         """Read the frontend's files while the core reads the weights."""
         try:
             self.codec = None if self.args.skip_tokenizer_init else self._load_codec(folder)
         except CheckpointError:
-            _wait_until_ready(connection)  # a fault in the model itself says more
+            _wait_until_ready(replica)  # a fault in the model itself says more
             raise
-        self.sampling_defaults = model_files.read_sampling_defaults(
-            folder, self.args.generation_config
-        )
+        self.sampling_defaults = hub.read_sampling_defaults(folder, self.args.generation_config)
         tokenizer_eos = self.codec.eos_token_id if self.codec else None
-        eos_ids = {*model_files.read_eos_token_ids(folder), tokenizer_eos}
-        ready = _wait_until_ready(connection)
+        eos_ids = {*hub.read_eos_token_ids(folder), tokenizer_eos}
+        ready = _wait_until_ready(replica)
         self.model_info = model = ready.model
         self.eos_token_ids = tuple(
             sorted(i for i in eos_ids if i is not None and 0 <= i < model.vocab_size)
         )
-        reader = PromptReader(self.codec, model, self.args.limits)
-        self._preparer = Preparer(
+        reader = PromptTokenizer(self.codec, model, self.args.limits)
+        self._processor = Processor(
             self.args, ready, reader, self.codec, self.eos_token_ids, self._ID_PREFIX
         )
         for task in (self.args.runner, self.args.task):
             # Every model can pool in some way, and `score` has a way for each.
             if task not in (None, "auto", "pooling", "score"):
-                self._preparer.require("embed" if task == "embedding" else str(task))
+                self._processor.require("embed" if task == "embedding" else str(task))
         return ready
 
     def _load_codec(self, folder: Path) -> Codec:
         trusts = self.args.trust_remote_code
         if self.args.tokenizer not in (None, self.args.model):
             name = str(self.args.tokenizer)
-            folder, _ = model_files.find_folder(name, cache=self.args.download_dir, code=trusts)
+            folder, _ = hub.find_folder(name, cache=self.args.download_dir, code=trusts)
         return Codec(load_tokenizer(folder, trust_remote_code=trusts))
 
-    def _living(self) -> Dispatcher:
-        if self._dispatcher.is_in_fork:
+    def _living(self) -> CoreClient:
+        if self._client.is_in_fork:
             raise EngineDeadError(
                 "this engine belongs to the process that this one was forked from; build a new one"
             )
-        if self._dispatcher.death is not None:
-            raise EngineDeadError(self._dispatcher.death)
-        return self._dispatcher
+        if self._client.death is not None:
+            raise EngineDeadError(self._client.death)
+        return self._client
 
-    def _submit(self, jobs: list[Job], *, wait: bool) -> Stream:
+    def _submit(self, states: list[RequestState], *, wait: bool) -> Stream:
         """With `wait`, sequences beyond the waiting limit are fed in as room appears."""
-        dispatcher = self._living()
-        count = sum(job.num_choices for job in jobs)
+        client = self._living()
+        count = sum(state.num_choices for state in states)
         with self._submit_lock:
-            if any(job.is_submitted for job in jobs):
+            if any(state.is_submitted for state in states):
                 raise ValueError("a job can be submitted only once; prepare it again")
             if not wait:
                 self._check_room(count)
             self._num_submitted += count
-            for job in jobs:
-                job.is_submitted, job.fingerprint = True, dispatcher.fingerprint
-        mailbox = Mailbox(jobs)
-        stream = Stream(mailbox, self._cancel)  # which also keeps this engine alive
-        dispatcher.submit(mailbox)
+            for state in states:
+                state.is_submitted, state.fingerprint = True, client.fingerprint
+        collector = OutputCollector(states)
+        stream = Stream(collector, self._cancel)  # which also keeps this engine alive
+        client.submit(collector)
         return stream
 
     def _check_room(self, count: int) -> None:
-        num_open = self._num_submitted - self._living().ledger.num_closed
+        num_open = self._num_submitted - self._living().open_requests.num_closed
         limit = f"max_num_seqs and max_waiting_requests allow {self._capacity:,}"
         if count > self._capacity:
             raise RequestError(
@@ -170,19 +168,19 @@ class Engine:
         if num_open + count > self._capacity:
             raise QueueFullError(f"{num_open:,} sequences are open, and {limit}; try again later")
 
-    def _cancel(self, mailbox: Mailbox) -> None:
-        if not self._dispatcher.is_in_fork:
-            self._dispatcher.cancel(mailbox)
+    def _cancel(self, collector: OutputCollector) -> None:
+        if not self._client.is_in_fork:
+            self._client.cancel(collector)
 
     def _start_weight_update(self, weights: Weights) -> Future[None]:
         """Copies the weights first, which takes a while."""
-        dispatcher = self._living()
-        return dispatcher.update_weights(self._weights.stage(weights))
+        client = self._living()
+        return client.update_weights(self._weights.stage(weights))
 
 
-def _connect(config: CoreConfig, multiprocess: bool, weights: WeightHistory) -> Connection:
+def _connect(config: CoreConfig, multiprocess: bool, weights: WeightHistory) -> Replica:
     config = replace(config, worker=replace(config.worker, weight_updates=weights.folders))
-    return Connection(config, multiprocess=multiprocess, leftovers=[weights.scratch])
+    return Replica(config, multiprocess=multiprocess, leftovers=[weights.scratch])
 
 
 def _with_same_pool(config: CoreConfig, ready: Ready) -> CoreConfig:
@@ -193,9 +191,9 @@ def _with_same_pool(config: CoreConfig, ready: Ready) -> CoreConfig:
     return replace(config, worker=replace(config.worker, num_blocks=num_blocks))
 
 
-def _wait_until_ready(connection: Connection) -> Ready:
+def _wait_until_ready(replica: Replica) -> Ready:
     try:
-        message = connection.receive()
+        message = replica.receive()
     except CoreLost as loss:
         message = Failed(str(loss))
     if isinstance(message, Failed):

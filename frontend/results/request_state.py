@@ -13,9 +13,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from samebit.engine_core.protocol import Request, Update
-from samebit.frontend.choice import Choice, Rows, as_numpy, label_scores
-from samebit.frontend.detokenizer import Detokenizer
-from samebit.frontend.outputs import (
+from samebit.frontend.api.outputs import (
     LoglikelihoodOutput,
     Logprob,
     PoolingOutput,
@@ -23,13 +21,15 @@ from samebit.frontend.outputs import (
     RequestMetrics,
     RequestOutput,
 )
-from samebit.frontend.params import PoolingParams, RequestOutputKind, SamplingParams
-from samebit.frontend.prompt_reader import TokenizedPrompt
-from samebit.frontend.tokenizer import Codec
+from samebit.frontend.api.params import PoolingParams, RequestOutputKind, SamplingParams
+from samebit.frontend.inputs.tokenize import TokenizedPrompt
+from samebit.frontend.model.tokenizer import Codec
+from samebit.frontend.results.completion import CompletionBuilder, Rows, as_numpy, label_scores
+from samebit.frontend.results.detokenizer import Detokenizer
 from samebit.workers.protocol import Extras, ModelInfo, Outputs, Pooling, Sampling
 
 
-class Job(ABC):
+class RequestState(ABC):
     params: Any = None  # as used
 
     def __init__(self, request_id: str, prompt: TokenizedPrompt, num_choices: int = 1) -> None:
@@ -41,7 +41,7 @@ class Job(ABC):
         self.num_generated = 0
         self.fingerprint = ""  # final once the job has started, as weights can change until then
         self.finished = False
-        self.has_news = False
+        self.has_output = False
         self.is_submitted = self.has_started = False
         self._cache_salt = prompt.cache_salt
         self._num_cached_tokens = 0
@@ -60,7 +60,7 @@ class Job(ABC):
         """The next output, or None if there is none to give."""
 
     def abort(self) -> None:
-        self.finished = self.has_news = True
+        self.finished = self.has_output = True
 
     def _prompt_only(self, core_id: int, **fields: Any) -> Request:
         return Request(
@@ -74,7 +74,7 @@ class Job(ABC):
         )
 
 
-class GenerationJob(Job):
+class GenerationState(RequestState):
     params: SamplingParams
 
     def __init__(
@@ -100,7 +100,7 @@ class GenerationJob(Job):
         self._codec = codec
         self._eos_token_ids = eos_token_ids
         self._widths = model.vocab_size, model.hidden_size
-        self._made_choices: list[Choice] = []
+        self._made_choices: list[CompletionBuilder] = []
         self._num_open = params.n
         self._changed: set[int] = set()
         self._shown: tuple[list[int], SamplingParams] | None = None
@@ -109,11 +109,13 @@ class GenerationJob(Job):
             self._prompt_rows = _PromptRows(prompt.token_ids, outputs, codec, self._widths)
 
     @property
-    def _choices(self) -> list[Choice]:
+    def _choices(self) -> list[CompletionBuilder]:
         """Made on first use, so that a job that is refused or waits costs little."""
         if not self._made_choices:
             shared = self.prompt_token_ids, self._codec, self._eos_token_ids, self._widths
-            self._made_choices = [Choice(i, self.params, *shared) for i in range(self.num_choices)]
+            self._made_choices = [
+                CompletionBuilder(i, self.params, *shared) for i in range(self.num_choices)
+            ]
         return self._made_choices
 
     def request(self, choice: int, core_id: int) -> Request:
@@ -157,7 +159,7 @@ class GenerationJob(Job):
         self.finished = not self._num_open
         # The prompt's rows come with the first choice, and go out whole in the first output.
         has_prompt = self._prompt_rows is None or self._prompt_rows.is_whole
-        self.has_news = self.finished or (self._streams and has_prompt)
+        self.has_output = self.finished or (self._streams and has_prompt)
         return has_ended
 
     def abort(self) -> None:
@@ -229,7 +231,7 @@ class _PromptRows:
                 rows.append(as_numpy(array))
 
 
-class PoolingJob(Job):
+class PoolingState(RequestState):
     params: PoolingParams
 
     def __init__(
@@ -260,7 +262,7 @@ class PoolingJob(Job):
                 self._labels,
             )
             self._metrics.first_token_time = self._metrics.last_token_time = now
-            self.finished = self.has_news = True
+            self.finished = self.has_output = True
         return self.finished
 
     def take(self) -> PoolingRequestOutput | None:
@@ -275,7 +277,7 @@ class PoolingJob(Job):
         )
 
 
-class LoglikelihoodJob(Job):
+class LoglikelihoodState(RequestState):
     """Prompt logprobs from the context's last row on, so the rest can come from the cache."""
 
     def __init__(self, request_id: str, context: list[int], continuation: list[int]) -> None:
@@ -298,7 +300,7 @@ class LoglikelihoodJob(Job):
                 own = label_scores(scores, None)[scores.ids[0]]
                 self._logprobs.append(own.logprob)
                 self._is_greedy &= own.rank == 1
-        self.finished = self.has_news = self._is_scored = update.finish_reason is not None
+        self.finished = self.has_output = self._is_scored = update.finish_reason is not None
         return self.finished
 
     def take(self) -> LoglikelihoodOutput | None:

@@ -11,14 +11,15 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from samebit.frontend import values, verify
-from samebit.frontend.errors import RequestError, RequestFailedError
-from samebit.frontend.jobs import Job
-from samebit.frontend.outputs import LoglikelihoodOutput, PoolingOutput, PoolingRequestOutput
-from samebit.frontend.params import PoolingParams, RequestOutputKind, SamplingParams
-from samebit.frontend.preparer import CheckedSampling, Preparer
-from samebit.frontend.prompt_reader import Tokenization
-from samebit.frontend.prompts import ChatPrompt, PairPrompt, Prompt
+from samebit.frontend.api import validation
+from samebit.frontend.api.errors import RequestError, RequestFailedError
+from samebit.frontend.api.outputs import LoglikelihoodOutput, PoolingOutput, PoolingRequestOutput
+from samebit.frontend.api.params import PoolingParams, RequestOutputKind, SamplingParams
+from samebit.frontend.api.prompts import ChatPrompt, PairPrompt, Prompt
+from samebit.frontend.exactness import verify
+from samebit.frontend.inputs.processor import CheckedSampling, Processor
+from samebit.frontend.inputs.tokenize import Tokenization
+from samebit.frontend.results.request_state import RequestState
 from samebit.workers.protocol import PoolingTask
 
 T = TypeVar("T")
@@ -31,7 +32,7 @@ _CHARS_PER_REQUEST = 256
 
 @dataclass(eq=False)
 class Call(Generic[T]):
-    prepare: Callable[[], list[Job]]  # checks everything, and starts nothing
+    prepare: Callable[[], list[RequestState]]  # checks everything, and starts nothing
     finish: Callable[[list[Any]], list[T]]  # from each job's last output, or its failure
     is_quick: bool = False  # may be prepared on an event loop
 
@@ -40,12 +41,12 @@ def listed(prompts: Any) -> list[Any]:
     """One prompt, or a collection of them. A flat list of ids is one prompt."""
     if isinstance(prompts, str | Mapping | ChatPrompt | PairPrompt):
         return [prompts]
-    items = values.items("prompt", prompts, "a string, a dict or a list of prompts")
+    items = validation.items("prompt", prompts, "a string, a dict or a list of prompts")
     return [items] if items and isinstance(items[0], Integral) else items
 
 
 def requests(
-    preparer: Preparer,
+    processor: Processor,
     prompts: list[Prompt],
     params: Any,  # SamplingParams or PoolingParams: one for all, or one for each
     options: Options = None,
@@ -58,8 +59,8 @@ def requests(
     """Generation and pooling."""
     name = "pooling_params" if accept == (PoolingParams,) else "sampling_params"
     each = params if isinstance(params, list | tuple) else [params] * len(prompts)
-    numbers = preparer.take_numbers(len(prompts))
-    ids = [f"{preparer.id_prefix}{n}" for n in numbers] if request_ids is None else request_ids
+    numbers = processor.take_numbers(len(prompts))
+    ids = [f"{processor.id_prefix}{n}" for n in numbers] if request_ids is None else request_ids
     for field, given in ((name, each), ("request_ids", ids)):
         if len(given) != len(prompts):
             raise RequestError(
@@ -70,22 +71,24 @@ def requests(
 
     def check(given: Any) -> CheckedSampling | PoolingParams:
         if not isinstance(given, accept):
-            raise values.refuse(name, "a " + " or a ".join(kind.__name__ for kind in accept), given)
+            raise validation.refuse(
+                name, "a " + " or a ".join(kind.__name__ for kind in accept), given
+            )
         if isinstance(given, PoolingParams):
-            return preparer.check_pooling(given, pooling_task)
+            return processor.check_pooling(given, pooling_task)
         assert isinstance(given, SamplingParams)
-        sampling = preparer.check_sampling(given)
+        sampling = processor.check_sampling(given)
         if final_only:
             sampling.params.output_kind = RequestOutputKind.FINAL_ONLY
         return sampling
 
-    def make(index: int) -> Job:
+    def make(index: int) -> RequestState:
         if (key := id(each[index])) not in checked:
             checked[key] = check(each[index])
-        settings, request_id = checked[key], values.text("request_id", ids[index])
+        settings, request_id = checked[key], validation.text("request_id", ids[index])
         if isinstance(settings, PoolingParams):
-            return preparer.pooling(request_id, prompts[index], settings, tokenization)
-        return preparer.generation(
+            return processor.pooling(request_id, prompts[index], settings, tokenization)
+        return processor.generation(
             numbers[index], request_id, prompts[index], settings, tokenization
         )
 
@@ -93,16 +96,20 @@ def requests(
 
 
 def pooling(
-    preparer: Preparer, prompts: Any, params: Any, task: PoolingTask | None, options: Options
+    processor: Processor, prompts: Any, params: Any, task: PoolingTask | None, options: Options
 ) -> Call[PoolingRequestOutput]:
     params = PoolingParams() if params is None else params
     return requests(
-        preparer, listed(prompts), params, options, pooling_task=task, accept=(PoolingParams,)
+        processor, listed(prompts), params, options, pooling_task=task, accept=(PoolingParams,)
     )
 
 
 def score(
-    preparer: Preparer, queries: Any, documents: Any, params: PoolingParams | None, options: Options
+    processor: Processor,
+    queries: Any,
+    documents: Any,
+    params: PoolingParams | None,
+    options: Options,
 ) -> Call[PoolingRequestOutput]:
     """A cross-encoder reads each pair together. Any other model embeds both, for their cosine."""
     queries, documents = listed(queries), listed(documents)
@@ -113,13 +120,13 @@ def score(
             "queries",
         )
     query_of = [index if len(queries) > 1 else 0 for index in range(len(documents))]
-    if "classify" in preparer.model.tasks:
-        if (num_labels := len(preparer.model.labels)) != 1:
+    if "classify" in processor.model.tasks:
+        if (num_labels := len(processor.model.labels)) != 1:
             message = f"score needs a classifier with one label, and this one has {num_labels}"
-            tasks = ", ".join(preparer.model.tasks)
+            tasks = ", ".join(processor.model.tasks)
             raise RequestError(f"{message}; its tasks are {tasks}", "task")
         pairs = [PairPrompt(queries[q], text) for q, text in zip(query_of, documents, strict=True)]
-        return pooling(preparer, pairs, params, "classify", options)
+        return pooling(processor, pairs, params, "classify", options)
 
     def finish(results: list[Any]) -> list[PoolingRequestOutput]:
         of_queries = results[len(documents) :]
@@ -127,41 +134,41 @@ def score(
         return _raise_failures(scores)
 
     # Documents first, so that an error's index is the pair's.
-    return replace(pooling(preparer, documents + queries, params, "embed", options), finish=finish)
+    return replace(pooling(processor, documents + queries, params, "embed", options), finish=finish)
 
 
-def loglikelihood(preparer: Preparer, pairs: Iterable[Any]) -> Call[LoglikelihoodOutput]:
-    preparer.require("generate")
-    given = values.items("pairs", pairs, "a list of (context, continuation)")
-    numbers = preparer.take_numbers(len(given))
+def loglikelihood(processor: Processor, pairs: Iterable[Any]) -> Call[LoglikelihoodOutput]:
+    processor.require("generate")
+    given = validation.items("pairs", pairs, "a list of (context, continuation)")
+    numbers = processor.take_numbers(len(given))
 
-    def make(index: int) -> Job:
-        return preparer.loglikelihood(f"{preparer.id_prefix}{numbers[index]}", given[index])
+    def make(index: int) -> RequestState:
+        return processor.loglikelihood(f"{processor.id_prefix}{numbers[index]}", given[index])
 
     return Call(lambda: _make_each(make, len(given)), _raise_failures)
 
 
-def verification(preparer: Preparer, outputs: Any, fingerprint: str) -> Call[verify.Verification]:
+def verification(processor: Processor, outputs: Any, fingerprint: str) -> Call[verify.Verification]:
     """Each claim is replayed as a request that ends at the first token that differs."""
-    preparer.require("generate")
+    processor.require("generate")
     claims = list(outputs) if isinstance(outputs, Iterable) else [outputs]
     settled: dict[int, verify.Verification] = {}
 
-    def replay(index: int, claim: Any) -> Job | None:
+    def replay(index: int, claim: Any) -> RequestState | None:
         plan = verify.plan(
             claim,
             fingerprint=fingerprint,
-            vocab_size=preparer.model.vocab_size,
-            encode=preparer.reader.encode,
+            vocab_size=processor.model.vocab_size,
+            encode=processor.reader.encode,
         )
         if isinstance(plan, verify.Verification):
             settled[index] = plan
             return None
         try:
-            checked = preparer.check_sampling(plan.sampling_params)
+            checked = processor.check_sampling(plan.sampling_params)
             checked.params.output_kind = RequestOutputKind.FINAL_ONLY
-            name = f"{preparer.id_prefix}verify"
-            job = preparer.generation(0, name, plan.prompt_token_ids, checked, Tokenization())
+            name = f"{processor.id_prefix}verify"
+            job = processor.generation(0, name, plan.prompt_token_ids, checked, Tokenization())
         except RequestError as error:
             settled[index] = verify.judge(claim, error)
             return None
@@ -208,8 +215,8 @@ def _params_cost(params: Any) -> float:
     return sum(len(value) for value in vars(params).values() if isinstance(value, list | dict))
 
 
-def _make_each(make: Callable[[int], Job], count: int) -> list[Job]:
-    jobs: list[Job] = []
+def _make_each(make: Callable[[int], RequestState], count: int) -> list[RequestState]:
+    jobs: list[RequestState] = []
     try:
         for index in range(count):
             jobs.append(make(index))

@@ -9,7 +9,7 @@ import re
 from codecs import utf_8_decode
 from collections.abc import Sequence
 
-from samebit.frontend.tokenizer import Codec
+from samebit.frontend.model.tokenizer import Codec
 
 _MAX_PENDING_BYTES = 3
 _ESCAPED_BYTE = re.compile("[\udc80-\udcff]")

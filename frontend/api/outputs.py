@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from samebit.frontend.params import SamplingParams
+from samebit.frontend.api.params import SamplingParams
 from samebit.workers.protocol import PoolingTask
 
 if TYPE_CHECKING:

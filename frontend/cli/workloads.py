@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from types import MappingProxyType
 from typing import TYPE_CHECKING
 
-from samebit.frontend.params import RequestOutputKind, SamplingParams
+from samebit.frontend.api.params import RequestOutputKind, SamplingParams
 
 if TYPE_CHECKING:
     from samebit.frontend.async_llm import AsyncLLM

@@ -14,15 +14,15 @@ from typing import Any
 import msgspec
 
 from samebit.engine_core.protocol import Ready
-from samebit.frontend import values
-from samebit.frontend.engine_args import EngineArgs
-from samebit.frontend.errors import RequestError
-from samebit.frontend.grammar import Grammars
-from samebit.frontend.jobs import GenerationJob, LoglikelihoodJob, PoolingJob
-from samebit.frontend.params import PoolingParams, SamplingParams
-from samebit.frontend.prompt_reader import PromptReader, Tokenization
-from samebit.frontend.prompts import Prompt
-from samebit.frontend.tokenizer import Codec
+from samebit.frontend.api import validation
+from samebit.frontend.api.engine_args import EngineArgs
+from samebit.frontend.api.errors import RequestError
+from samebit.frontend.api.params import PoolingParams, SamplingParams
+from samebit.frontend.api.prompts import Prompt
+from samebit.frontend.inputs.grammar import Grammars
+from samebit.frontend.inputs.tokenize import PromptTokenizer, Tokenization
+from samebit.frontend.model.tokenizer import Codec
+from samebit.frontend.results.request_state import GenerationState, LoglikelihoodState, PoolingState
 from samebit.workers.protocol import Outputs, Pooling, PoolingTask, Sampling
 
 _GREEDY_BELOW = 1e-5
@@ -42,14 +42,14 @@ class CheckedSampling:
     grammar: str | None
 
 
-class Preparer:
+class Processor:
     """Safe on any thread."""
 
     def __init__(
         self,
         args: EngineArgs,
         ready: Ready,
-        reader: PromptReader,
+        reader: PromptTokenizer,
         codec: Codec | None,
         eos_token_ids: tuple[int, ...],
         id_prefix: str,  # of the requests that their callers do not name
@@ -90,7 +90,7 @@ class Preparer:
             params.logprobs = 0
         self._check_limits(params)
         for name in ("logit_bias", "allowed_token_ids", "stop_token_ids", "logprob_token_ids"):
-            values.check_in_vocabulary(name, getattr(params, name), self.model.vocab_size)
+            validation.check_in_vocabulary(name, getattr(params, name), self.model.vocab_size)
         outputs = Outputs(
             logprobs=self._count_best("logprobs", params.logprobs),
             prompt_logprobs=self._count_best("prompt_logprobs", params.prompt_logprobs),
@@ -112,7 +112,7 @@ class Preparer:
         prompt: Prompt,
         checked: CheckedSampling,
         options: Tokenization,
-    ) -> GenerationJob:
+    ) -> GenerationState:
         params = copy.copy(checked.params)
         reserve = 1 if params.max_tokens is None else params.max_tokens
         tokens = self.reader.read(prompt, options, reserve=reserve)
@@ -126,7 +126,7 @@ class Preparer:
         )
         if params.seed is None:
             params.seed = self._new_seed(number)
-        job = GenerationJob(
+        job = GenerationState(
             request_id,
             tokens,
             params,
@@ -143,7 +143,7 @@ class Preparer:
     def check_pooling(self, given: PoolingParams, task: PoolingTask | None) -> PoolingParams:
         params = given.clone()
         if task is not None and params.task not in (None, task):
-            raise values.refuse("task", f"None or {task!r} in this call", params.task)
+            raise validation.refuse("task", f"None or {task!r} in this call", params.task)
         offered = (task for task in _POOLING_TASKS if task in self.model.tasks)
         params.task = task or params.task or next(offered, "embed")
         self.require(params.task)
@@ -151,12 +151,12 @@ class Preparer:
         if params.dimensions is not None:
             if params.task not in ("embed", "token_embed"):
                 raise RequestError(f"dimensions does not apply to {params.task}", "dimensions")
-            values.integer("dimensions", params.dimensions, 1, self._width(params.task))
+            validation.integer("dimensions", params.dimensions, 1, self._width(params.task))
         return params
 
     def pooling(
         self, request_id: str, prompt: Prompt, params: PoolingParams, options: Tokenization
-    ) -> PoolingJob:
+    ) -> PoolingState:
         """`params` come from `check_pooling`."""
         assert params.task is not None
         if params.truncate_prompt_tokens is not None:
@@ -170,15 +170,15 @@ class Preparer:
             dimensions=params.dimensions,
             token_type_ids=tuple(types) if types and any(types) else None,
         )
-        job = PoolingJob(request_id, tokens, params, pooling, self.model.labels)
+        job = PoolingState(request_id, tokens, params, pooling, self.model.labels)
         num_rows = len(tokens.token_ids) if params.task.startswith("token_") else 1
         job.max_bytes = self._checked_bytes(4 * num_rows * self._width(params.task), "task")
         return job
 
-    def loglikelihood(self, request_id: str, pair: Any) -> LoglikelihoodJob:
+    def loglikelihood(self, request_id: str, pair: Any) -> LoglikelihoodState:
         """Text is split at the seam as lm-evaluation-harness splits it."""
         if not isinstance(pair, tuple | list) or len(pair) != 2:
-            raise values.refuse("each pair", "(context, continuation)", pair)
+            raise validation.refuse("each pair", "(context, continuation)", pair)
         context, continuation = pair
         read, plain = self.reader.read, Tokenization(add_special_tokens=False)
         if isinstance(context, str) and isinstance(continuation, str) and context:
@@ -197,7 +197,7 @@ class Preparer:
         if not continuation:
             raise RequestError("the continuation adds no token to its context", "continuation")
         self._check_length(len(context) + len(continuation))
-        return LoglikelihoodJob(request_id, context, continuation)
+        return LoglikelihoodState(request_id, context, continuation)
 
     def _prefix_token_id(self) -> int:
         codec = self.reader.codec("an empty context")
@@ -227,7 +227,7 @@ class Preparer:
         if count is None:
             return None
         vocab_size, most = self.model.vocab_size, self._args.max_logprobs
-        count = vocab_size if count == -1 else values.integer(name, count, -1, vocab_size)
+        count = vocab_size if count == -1 else validation.integer(name, count, -1, vocab_size)
         if 0 <= most < count:
             raise RequestError(
                 f"{name} asks for {count:,} but max_logprobs is {most:,}; "
@@ -309,7 +309,7 @@ class Preparer:
             )
         if params.min_tokens > count:
             wanted = f"at most {count:,}, the room after this prompt"
-            raise values.refuse("min_tokens", wanted, params.min_tokens)
+            raise validation.refuse("min_tokens", wanted, params.min_tokens)
         return count
 
     def _generation_bytes(self, num_prompt: int, num_output: int, outputs: Outputs) -> int:

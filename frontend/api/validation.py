@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Mapping
 from numbers import Integral, Real
 from typing import Any, TypeVar
 
-from samebit.frontend.errors import RequestError
+from samebit.frontend.api.errors import RequestError
 
 _T = TypeVar("_T")
 

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from samebit.engine_core.protocol import Update
-from samebit.frontend.detokenizer import Detokenizer
-from samebit.frontend.outputs import CompletionOutput, Logprob, to_tensor
-from samebit.frontend.params import SamplingParams
-from samebit.frontend.stops import StopFinder
-from samebit.frontend.tokenizer import Codec
+from samebit.frontend.api.outputs import CompletionOutput, Logprob, to_tensor
+from samebit.frontend.api.params import SamplingParams
+from samebit.frontend.model.tokenizer import Codec
+from samebit.frontend.results.detokenizer import Detokenizer
+from samebit.frontend.results.stop_strings import StopFinder
 from samebit.kernels.dtypes import HostArray
 from samebit.workers.protocol import Array, Extras, TokenScores
 
@@ -63,7 +63,7 @@ class Rows:
         return tensor
 
 
-class Choice:
+class CompletionBuilder:
     def __init__(
         self,
         index: int,

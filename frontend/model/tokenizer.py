@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from samebit.frontend.model_files import VOCABULARIES, read_settings
-from samebit.frontend.tokenizer_digest import digest_tokenizer
+from samebit.frontend.model.fingerprint import digest_tokenizer
+from samebit.frontend.model.hub import VOCABULARIES, read_settings
 from samebit.workers.protocol import CheckpointError
 
 if TYPE_CHECKING:

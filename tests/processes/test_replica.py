@@ -1,4 +1,4 @@
-"""One core behind a Connection, with no client and so no restart."""
+"""One core behind a Replica, with no client and so no restart."""
 
 import os
 import shutil
@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 from samebit.engine_core.protocol import Add, CoreConfig, Failed, GetStats, Ready, Request
-from samebit.frontend.connection import Connection, CoreLost
+from samebit.frontend.core_client.replica import CoreLost, Replica
 from samebit.workers.protocol import WorkerConfig
 from tests.processes.watching import has_ended, ranks
 
@@ -24,44 +24,44 @@ REQUEST = Add([Request(id=1, token_ids=[5, 6, 7], num_prompt_tokens=3, max_token
 
 def connect(model, size=1, *, multiprocess=True, **core):
     worker = WorkerConfig(model=model, tensor_parallel_size=size, num_threads=1, num_blocks=64)
-    return closing(Connection(CoreConfig(worker=worker, **core), multiprocess=multiprocess))
+    return closing(Replica(CoreConfig(worker=worker, **core), multiprocess=multiprocess))
 
 
-def ready(connection):
-    message = connection.receive()
+def ready(replica):
+    message = replica.receive()
     assert isinstance(message, Ready), message
-    return connection
+    return replica
 
 
 @BOTH_MODES
 def test_no_message_is_dropped_however_many_wait(tiny, multiprocess):
-    with connect(tiny(), multiprocess=multiprocess) as connection:
+    with connect(tiny(), multiprocess=multiprocess) as replica:
         for call_id in range(5000):  # ZMQ's default would hold 1,000
-            connection.send(GetStats(call_id))
-        ready(connection)
-        assert [connection.receive().call_id for _ in range(5000)] == list(range(5000))
+            replica.send(GetStats(call_id))
+        ready(replica)
+        assert [replica.receive().call_id for _ in range(5000)] == list(range(5000))
 
 
 @BOTH_MODES
 def test_wake_and_close_free_the_reader(tiny, multiprocess):
-    with connect(tiny(), multiprocess=multiprocess) as connection, ThreadPoolExecutor(1) as pool:
-        ready(connection).wake()
-        assert connection.receive() is None
-        reading = pool.submit(connection.receive)
+    with connect(tiny(), multiprocess=multiprocess) as replica, ThreadPoolExecutor(1) as pool:
+        ready(replica).wake()
+        assert replica.receive() is None
+        reading = pool.submit(replica.receive)
         time.sleep(0.05)
         assert not reading.done()
-        connection.close()
+        replica.close()
         assert reading.result(timeout=30) is None
-        connection.send(GetStats(1))
-        assert connection.receive() is None
+        replica.send(GetStats(1))
+        assert replica.receive() is None
 
 
 @pytest.mark.parametrize(("multiprocess", "size"), [(True, 1), (False, 1), (False, 3)])
 def test_a_cut_off_checkpoint_is_bad_input(tiny, tmp_path, multiprocess, size):
     folder = shutil.copytree(tiny(), tmp_path / "model")
     os.truncate(folder / "model.safetensors", 5000)
-    with connect(str(folder), size, multiprocess=multiprocess) as connection:
-        failed = connection.receive()
+    with connect(str(folder), size, multiprocess=multiprocess) as replica:
+        failed = replica.receive()
     assert failed.bad_input
     assert "model.safetensors" in failed.cause
 
@@ -71,8 +71,8 @@ def test_sockets_lie_in_a_private_folder_that_close_removes(tiny, monkeypatch, s
     model = tiny()
     with tempfile.TemporaryDirectory(suffix=suffix) as temp:
         monkeypatch.setattr(tempfile, "tempdir", temp)
-        with connect(model) as connection:
-            core = psutil.Process(ready(connection).pid)
+        with connect(model) as replica:
+            core = psutil.Process(ready(replica).pid)
             assert core.net_connections("inet") == []
             (folder,) = (Path(word).parent for word in core.cmdline() if ".settings" in word)
             assert sum(path.is_socket() for path in folder.iterdir()) == 2
@@ -84,9 +84,9 @@ def test_sockets_lie_in_a_private_folder_that_close_removes(tiny, monkeypatch, s
 def test_a_cpu_core_imports_neither_torch_nor_transformers(tiny, monkeypatch, capfd):
     model = tiny()
     monkeypatch.setenv("PYTHONPROFILEIMPORTTIME", "1")
-    with connect(model) as connection:
-        ready(connection).send(REQUEST)
-        assert connection.receive().updates[0].finish_reason == "length"
+    with connect(model) as replica:
+        ready(replica).send(REQUEST)
+        assert replica.receive().updates[0].finish_reason == "length"
     modules = {line.rpartition("|")[2].strip() for line in capfd.readouterr().err.splitlines()}
     assert "samebit.workers.worker" in modules
     assert not modules & {"torch", "transformers", "samebit.frontend"}
@@ -105,19 +105,19 @@ def test_a_cpu_core_imports_neither_torch_nor_transformers(tiny, monkeypatch, ca
 )
 def test_a_lost_core_is_reported_with_its_cause_and_reaped(tiny, in_children, action, cause):
     in_children(f"before('submit')(lambda step: {action})")
-    with connect(tiny(), stall_timeout=0.5) as connection:
-        ready(connection).send(REQUEST)
+    with connect(tiny(), stall_timeout=0.5) as replica:
+        ready(replica).send(REQUEST)
         for _ in range(2):
             with pytest.raises(CoreLost, match=cause):
-                connection.receive()
-            connection.send(GetStats(1))
-    assert not psutil.pid_exists(connection.pid)
+                replica.receive()
+            replica.send(GetStats(1))
+    assert not psutil.pid_exists(replica.pid)
 
 
 def test_a_core_that_cannot_import_says_what_is_missing(tiny, in_children):
     in_children("sys.modules['zmq'] = None")
-    with connect(tiny()) as connection, pytest.raises(CoreLost, match=r"code 1: ModuleNot.*zmq"):
-        connection.receive()
+    with connect(tiny()) as replica, pytest.raises(CoreLost, match=r"code 1: ModuleNot.*zmq"):
+        replica.receive()
 
 
 @pytest.mark.parametrize(
@@ -135,27 +135,27 @@ def test_a_long_step_is_not_a_stall(tiny, in_children, work):
             while time.monotonic() < end:
                 {work}
     """)
-    with connect(tiny(), stall_timeout=0.2) as connection:
-        ready(connection).send(REQUEST)
-        assert connection.receive().updates[0].finish_reason == "length"
+    with connect(tiny(), stall_timeout=0.2) as replica:
+        ready(replica).send(REQUEST)
+        assert replica.receive().updates[0].finish_reason == "length"
 
 
 def test_close_does_not_wait_for_a_step(tiny, in_children, tmp_path):
     in_children(f"before('submit')(lambda step: os.mkdir('{tmp_path}/began') or time.sleep(9999))")
-    with connect(tiny()) as connection:
-        ready(connection).send(REQUEST)
+    with connect(tiny()) as replica:
+        ready(replica).send(REQUEST)
         while not (tmp_path / "began").exists():
             time.sleep(0.01)
-    assert not psutil.pid_exists(connection.pid)
+    assert not psutil.pid_exists(replica.pid)
 
 
 def test_a_stopped_rank_is_noticed_while_idle(tiny, own_processes):
-    with connect(tiny(), 2, stall_timeout=1) as connection:
-        ready(connection)
+    with connect(tiny(), 2, stall_timeout=1) as replica:
+        ready(replica)
         processes = own_processes(ranks)
         processes[0].send_signal(signal.SIGSTOP)
         with pytest.raises(CoreLost, match=r"rank \d stalled"):
-            connection.receive()
+            replica.receive()
     assert len(processes) == 2
     assert all(map(has_ended, processes))
 
@@ -163,8 +163,8 @@ def test_a_stopped_rank_is_noticed_while_idle(tiny, own_processes):
 def test_a_rank_that_dies_while_starting_is_named(tiny, in_children):
     # Rank 0 is left waiting for it at the rendezvous.
     in_children("'rank-1' in ' '.join(sys.orig_argv) and os._exit(3)")
-    with connect(tiny(), 2) as connection:
-        assert connection.receive() == Failed("rank 1 exited with code 3")
+    with connect(tiny(), 2) as replica:
+        assert replica.receive() == Failed("rank 1 exited with code 3")
 
 
 def test_fewer_gpus_than_ranks_is_refused(tiny, in_children):
@@ -173,8 +173,8 @@ def test_fewer_gpus_than_ranks_is_refused(tiny, in_children):
         device.resolve_device = lambda name: "cuda"
         device.count_gpus = lambda: 1
     """)
-    with connect(tiny(), 2) as connection:
-        failed = connection.receive()
+    with connect(tiny(), 2) as replica:
+        failed = replica.receive()
     assert failed.bad_input
     assert "tensor_parallel_size is 2 but this machine shows 1 GPU" in failed.cause
 
@@ -188,24 +188,24 @@ def test_a_failing_thread_rank_frees_the_others(tiny, monkeypatch):
         gather(self, out, part)
 
     gather = ThreadCommunicator.all_gather
-    with connect(tiny(), 3, multiprocess=False) as connection:
-        ready(connection)
+    with connect(tiny(), 3, multiprocess=False) as replica:
+        ready(replica)
         monkeypatch.setattr(ThreadCommunicator, "all_gather", fail_on_one)
-        connection.send(REQUEST)
+        replica.send(REQUEST)
         with pytest.raises(CoreLost, match="rank 1 failed: OSError: no more"):
-            connection.receive()
+            replica.receive()
 
 
 def test_ray_without_its_extra_is_refused(tiny, in_children):
     in_children("sys.modules['ray'] = None")
-    with connect(tiny(), 2, executor="ray") as connection:
-        failed = connection.receive()
+    with connect(tiny(), 2, executor="ray") as replica:
+        failed = replica.receive()
     assert failed.bad_input
     assert "samebit[ray]" in failed.cause
 
 
 def test_ray_without_multiprocessing_is_refused(tiny):
-    with connect(tiny(), 2, executor="ray", multiprocess=False) as connection:
-        failed = connection.receive()
+    with connect(tiny(), 2, executor="ray", multiprocess=False) as replica:
+        failed = replica.receive()
     assert failed.bad_input
     assert "ENGINE_MULTIPROCESSING=0" in failed.cause

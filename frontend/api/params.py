@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from enum import Enum
 from typing import Any, Self, get_args
 
-from samebit.frontend import values
-from samebit.frontend.errors import RequestError
+from samebit.frontend.api import validation
+from samebit.frontend.api.errors import RequestError
 from samebit.workers.protocol import LogprobsMode, PoolingTask
 
 # Workers compute in float32. Within these bounds no setting overflows a logit.
@@ -94,58 +94,64 @@ class SamplingParams:
         return replace(self)
 
     def _check_sampling(self) -> None:
-        self.n = values.integer("n", self.n, 1)
-        self.temperature = values.number("temperature", self.temperature, 0, _LARGEST)
-        self.top_p = values.number("top_p", self.top_p, 0, 1, above=True)
-        self.top_k = values.integer("top_k", self.top_k, -1)
-        self.min_p = values.number("min_p", self.min_p, 0, 1)
+        self.n = validation.integer("n", self.n, 1)
+        self.temperature = validation.number("temperature", self.temperature, 0, _LARGEST)
+        self.top_p = validation.number("top_p", self.top_p, 0, 1, above=True)
+        self.top_k = validation.integer("top_k", self.top_k, -1)
+        self.min_p = validation.number("min_p", self.min_p, 0, 1)
         if self.seed is not None:
-            seed = values.integer("seed", self.seed, -(2**63), 2**64 - 1)
+            seed = validation.integer("seed", self.seed, -(2**63), 2**64 - 1)
             self.seed = None if seed == -1 else seed
-        self.presence_penalty = values.number("presence_penalty", self.presence_penalty, -2, 2)
-        self.frequency_penalty = values.number("frequency_penalty", self.frequency_penalty, -2, 2)
-        self.repetition_penalty = values.number(
+        self.presence_penalty = validation.number("presence_penalty", self.presence_penalty, -2, 2)
+        self.frequency_penalty = validation.number(
+            "frequency_penalty", self.frequency_penalty, -2, 2
+        )
+        self.repetition_penalty = validation.number(
             "repetition_penalty", self.repetition_penalty, _SMALLEST_REPETITION_PENALTY, _LARGEST
         )
         if self.logit_bias is not None:
             self.logit_bias = _checked_bias(self.logit_bias)
         if self.allowed_token_ids is not None:
-            self.allowed_token_ids = values.token_ids("allowed_token_ids", self.allowed_token_ids)
+            self.allowed_token_ids = validation.token_ids(
+                "allowed_token_ids", self.allowed_token_ids
+            )
             if not self.allowed_token_ids:
-                raise values.refuse("allowed_token_ids", "None or hold at least one id", [])
+                raise validation.refuse("allowed_token_ids", "None or hold at least one id", [])
         if self.structured_outputs is not None:
             self.structured_outputs = _copied_constraint(self.structured_outputs)
 
     def _check_stopping(self) -> None:
         if self.max_tokens is not None:
-            self.max_tokens = values.integer("max_tokens", self.max_tokens, 0, 2**63 - 1)
-        self.min_tokens = values.integer("min_tokens", self.min_tokens, 0, 2**63 - 1)
+            self.max_tokens = validation.integer("max_tokens", self.max_tokens, 0, 2**63 - 1)
+        self.min_tokens = validation.integer("min_tokens", self.min_tokens, 0, 2**63 - 1)
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             wanted = f"at most max_tokens, which is {self.max_tokens:,}"
-            raise values.refuse("min_tokens", wanted, self.min_tokens)
+            raise validation.refuse("min_tokens", wanted, self.min_tokens)
         stop = [] if self.stop is None else [self.stop] if isinstance(self.stop, str) else self.stop
-        stop = values.items("stop", stop, "a string or a list of strings")
-        self.stop = [values.text("stop", string) for string in stop]
+        stop = validation.items("stop", stop, "a string or a list of strings")
+        self.stop = [validation.text("stop", string) for string in stop]
         if "" in self.stop:
             raise RequestError("stop must not hold an empty string", "stop")
         if self.stop and not self.detokenize:
             raise RequestError("stop strings need detokenize=True", "stop")
         stop_ids = [] if self.stop_token_ids is None else self.stop_token_ids
-        self.stop_token_ids = values.token_ids("stop_token_ids", stop_ids)
+        self.stop_token_ids = validation.token_ids("stop_token_ids", stop_ids)
 
     def _check_outputs(self) -> None:
         if self.logprobs is not None:
-            self.logprobs = values.integer("logprobs", self.logprobs, -1)
+            self.logprobs = validation.integer("logprobs", self.logprobs, -1)
         if self.prompt_logprobs is not None:
-            self.prompt_logprobs = values.integer("prompt_logprobs", self.prompt_logprobs, -1)
+            self.prompt_logprobs = validation.integer("prompt_logprobs", self.prompt_logprobs, -1)
         if self.logprob_token_ids is not None:
-            self.logprob_token_ids = values.token_ids("logprob_token_ids", self.logprob_token_ids)
+            self.logprob_token_ids = validation.token_ids(
+                "logprob_token_ids", self.logprob_token_ids
+            )
         if self.logprobs_mode is not None:
-            values.one_of("logprobs_mode", self.logprobs_mode, get_args(LogprobsMode))
+            validation.one_of("logprobs_mode", self.logprobs_mode, get_args(LogprobsMode))
         if not isinstance(self.output_kind, RequestOutputKind):
-            raise values.refuse("output_kind", "a RequestOutputKind", self.output_kind)
+            raise validation.refuse("output_kind", "a RequestOutputKind", self.output_kind)
         for name in _FLAGS:
-            values.flag(name, getattr(self, name))
+            validation.flag(name, getattr(self, name))
 
 
 _FLAGS = tuple(name for name, kind in SamplingParams.__annotations__.items() if kind is bool)
@@ -153,16 +159,18 @@ _FLAGS = tuple(name for name, kind in SamplingParams.__annotations__.items() if 
 
 def _checked_bias(bias: object) -> dict[int, float]:
     if not isinstance(bias, Mapping):
-        raise values.refuse("logit_bias", "a dict from token ids to numbers", bias)
+        raise validation.refuse("logit_bias", "a dict from token ids to numbers", bias)
     # JSON has only strings for keys.
     keys = [int(k) if isinstance(k, str) and k.isdecimal() and len(k) < 20 else k for k in bias]
-    amounts = [values.number("logit_bias", value, -_LARGEST, _LARGEST) for value in bias.values()]
-    return dict(zip(values.token_ids("logit_bias", keys), amounts, strict=True))
+    amounts = [
+        validation.number("logit_bias", value, -_LARGEST, _LARGEST) for value in bias.values()
+    ]
+    return dict(zip(validation.token_ids("logit_bias", keys), amounts, strict=True))
 
 
 def _copied_constraint(constraint: object) -> StructuredOutputsParams:
     if not isinstance(constraint, StructuredOutputsParams):
-        raise values.refuse("structured_outputs", "a StructuredOutputsParams", constraint)
+        raise validation.refuse("structured_outputs", "a StructuredOutputsParams", constraint)
     try:
         return replace(copy.deepcopy(constraint))
     except RecursionError:
@@ -181,13 +189,13 @@ class PoolingParams:
 
     def __post_init__(self) -> None:
         if self.task is not None:
-            values.one_of("task", self.task, get_args(PoolingTask))
+            validation.one_of("task", self.task, get_args(PoolingTask))
         if self.use_activation is not None:
-            values.flag("use_activation", self.use_activation)
+            validation.flag("use_activation", self.use_activation)
         if self.dimensions is not None:
-            self.dimensions = values.integer("dimensions", self.dimensions, 1)
+            self.dimensions = validation.integer("dimensions", self.dimensions, 1)
         if self.truncate_prompt_tokens is not None:
-            self.truncate_prompt_tokens = values.integer(
+            self.truncate_prompt_tokens = validation.integer(
                 "truncate_prompt_tokens", self.truncate_prompt_tokens, -1
             )
 

@@ -21,13 +21,13 @@ from msgspec.structs import asdict
 
 from samebit.engine_core import protocol
 from samebit.engine_core.protocol import CoreStats, Ready, Reply
-from samebit.frontend.connection import Connection, CoreLost
-from samebit.frontend.errors import EngineDeadError
-from samebit.frontend.ledger import Ledger, WeightUpdate
-from samebit.frontend.outputs import EngineStats
-from samebit.frontend.recovery import CRASHES_UNTIL_SUSPECT, StartRecord
-from samebit.frontend.streams import Mailbox
-from samebit.frontend.weight_history import WeightHistory
+from samebit.frontend.api.errors import EngineDeadError
+from samebit.frontend.api.outputs import EngineStats
+from samebit.frontend.core_client.crash_policy import CRASHES_UNTIL_SUSPECT, StartRecord
+from samebit.frontend.core_client.open_requests import OpenRequests, WeightUpdate
+from samebit.frontend.core_client.replica import CoreLost, Replica
+from samebit.frontend.core_client.weight_updates import WeightHistory
+from samebit.frontend.results.stream import OutputCollector
 from samebit.workers.protocol import CheckpointError
 
 logger = logging.getLogger("samebit")
@@ -42,13 +42,13 @@ class _Command(NamedTuple):
     refuse: Callable[[str], object]  # called instead, with the cause, if the engine is dead
 
 
-class Dispatcher:
+class CoreClient:
     def __init__(
         self,
-        connection: Connection,
+        replica: Replica,
         ready: Ready,
         *,
-        reconnect: Callable[[], Connection] | None,  # None: a lost core cannot be replaced
+        reconnect: Callable[[], Replica] | None,  # None: a lost core cannot be replaced
         weights: WeightHistory,
         fingerprint_of: Callable[[str], str],
         vocabulary: Callable[[], protocol.SetVocabulary] | None,
@@ -56,8 +56,8 @@ class Dispatcher:
     ) -> None:
         self.fingerprint = fingerprint_of(ready.model_digest)
         self.death: str | None = None  # the cause
-        self.ledger = Ledger(ready.max_num_seqs, max_waiting)
-        self.connection = connection
+        self.open_requests = OpenRequests(ready.max_num_seqs, max_waiting)
+        self.replica = replica
         self._reconnect = reconnect
         self._weights = weights
         self._fingerprint_of = fingerprint_of
@@ -76,7 +76,7 @@ class Dispatcher:
         self._stats_due = 0.0
         self._earlier_counts: Counter[str] = Counter()
         self._closing = threading.Event()
-        self._thread = threading.Thread(target=self._run, name="samebit-dispatcher", daemon=True)
+        self._thread = threading.Thread(target=self._run, name="samebit-core-client", daemon=True)
         self._owner = os.getpid()
         atexit.register(self.close)
         self._thread.start()
@@ -87,16 +87,16 @@ class Dispatcher:
     def is_in_fork(self) -> bool:
         return os.getpid() != self._owner
 
-    def submit(self, mailbox: Mailbox) -> None:
-        self._post(lambda: self.ledger.open(mailbox), mailbox.report_death)
+    def submit(self, collector: OutputCollector) -> None:
+        self._post(lambda: self.open_requests.open(collector), collector.report_death)
 
-    def cancel(self, mailbox: Mailbox) -> None:
-        self._post(lambda: self.ledger.cancel(mailbox), lambda cause: None)
+    def cancel(self, collector: OutputCollector) -> None:
+        self._post(lambda: self.open_requests.cancel(collector), lambda cause: None)
 
     def abort(self, request_ids: Iterable[str]) -> Future[None]:
         def run() -> None:
             for request_id in request_ids:
-                self.ledger.abort(request_id)
+                self.open_requests.abort(request_id)
             _settle(future, None)
 
         future: Future[None] = Future()
@@ -110,13 +110,15 @@ class Dispatcher:
         return self._call(self._ask_reset)
 
     def update_weights(self, folder: str) -> Future[None]:
-        return self._call(lambda future: self.ledger.backlog.append(WeightUpdate(folder, future)))
+        return self._call(
+            lambda future: self.open_requests.backlog.append(WeightUpdate(folder, future))
+        )
 
     def close(self, *, wait: bool = True) -> None:
         if self.is_in_fork:
             return
         self._closing.set()
-        self.connection.wake()
+        self.replica.wake()
         if wait and threading.current_thread() is not self._thread:
             self._thread.join()
 
@@ -128,7 +130,7 @@ class Dispatcher:
     def _post(self, run: Callable[[], object], refuse: Callable[[str], object]) -> None:
         self._commands.put(_Command(run, refuse))
         if self.death is None:
-            self.connection.wake()
+            self.replica.wake()
         else:
             self._run_commands()
 
@@ -143,7 +145,7 @@ class Dispatcher:
             else:
                 command.refuse(self.death)
 
-    # On the dispatcher's thread.
+    # On the client's thread.
 
     def _run(self) -> None:
         cause = "the engine has been shut down"
@@ -151,9 +153,9 @@ class Dispatcher:
             while not self._closing.is_set():
                 self._run_commands()
                 self._feed()
-                self.ledger.wake_readers()
+                self.open_requests.wake_readers()
                 try:
-                    self._handle(self.connection.receive())
+                    self._handle(self.replica.receive())
                 except CoreLost as loss:
                     self._restart(str(loss))
         except EngineDeadError as error:
@@ -167,27 +169,27 @@ class Dispatcher:
 
     def _feed(self) -> None:
         """Tell the core all that it should know by now."""
-        if ids := self.ledger.take_aborts():
-            self.connection.send(protocol.Abort(ids))
+        if ids := self.open_requests.take_aborts():
+            self.replica.send(protocol.Abort(ids))
         while self._is_ready and self._updating is None:
-            if requests := self.ledger.take_requests(self.fingerprint):
+            if requests := self.open_requests.take_requests(self.fingerprint):
                 if not self._has_vocabulary and any(request.grammar for request in requests):
                     assert self._vocabulary is not None
-                    self.connection.send(self._vocabulary())
+                    self.replica.send(self._vocabulary())
                     self._has_vocabulary = True
-                self.connection.send(protocol.Add(requests))
-            if (update := self.ledger.take_weight_update()) is None:
+                self.replica.send(protocol.Add(requests))
+            if (update := self.open_requests.take_weight_update()) is None:
                 return
             if update.future.running() or update.future.set_running_or_notify_cancel():
                 self._updating = next(self._call_ids), update
-                self.connection.send(protocol.UpdateWeights(self._updating[0], update.folder))
+                self.replica.send(protocol.UpdateWeights(self._updating[0], update.folder))
             else:
                 self._weights.discard(update.folder)
 
     def _handle(self, message: protocol.FromCore | None) -> None:
         match message:
             case protocol.Updates(updates):
-                self.ledger.apply(updates)
+                self.open_requests.apply(updates)
                 self._starts.note_use()
                 if time.monotonic() >= self._stats_due:
                     self._ask_stats(Future())
@@ -208,11 +210,11 @@ class Dispatcher:
         self._feed()  # so that the answer counts what was submitted and aborted before
         self._stats_due = time.monotonic() + _STATS_SECONDS
         self._stats_calls[call_id := next(self._call_ids)] = future
-        self.connection.send(protocol.GetStats(call_id))
+        self.replica.send(protocol.GetStats(call_id))
 
     def _ask_reset(self, future: Future[None]) -> None:
         self._reset_calls[call_id := next(self._call_ids)] = future
-        self.connection.send(protocol.ResetPrefixCache(call_id))
+        self.replica.send(protocol.ResetPrefixCache(call_id))
 
     def _take_reply(self, reply: Reply) -> None:
         self._core_stats = reply.stats
@@ -232,11 +234,11 @@ class Dispatcher:
 
     def _stats(self) -> EngineStats:
         figures = {k: v + self._earlier_counts[k] for k, v in asdict(self._core_stats).items()}
-        figures["waiting"] += self.ledger.num_unsent
+        figures["waiting"] += self.open_requests.num_unsent
         return EngineStats(
             **figures,
-            prompt_tokens=self.ledger.prompt_tokens,
-            generation_tokens=self.ledger.generation_tokens,
+            prompt_tokens=self.open_requests.prompt_tokens,
+            generation_tokens=self.open_requests.generation_tokens,
             restarts=self._num_restarts,
             cpu_isa=self._ready.cpu_isa,
             weight_bytes=list(self._ready.weight_bytes),
@@ -245,18 +247,18 @@ class Dispatcher:
     def _restart(self, cause: str) -> None:
         if self._reconnect is None:
             raise EngineDeadError(f"the engine failed, and cannot restart on a thread: {cause}")
-        self.connection.close()
-        self._starts.note_loss(was_busy=bool(self.ledger.sent or self._updating))
+        self.replica.close()
+        self._starts.note_loss(was_busy=bool(self.open_requests.sent or self._updating))
         if self._starts.is_hopeless:
             raise EngineDeadError(f"the engine was lost, and restarts keep failing: {cause}")
         logger.warning("restarting the engine: %s", cause)
         self._is_ready = self._has_vocabulary = False
         self._num_restarts += 1
-        self.ledger.recall(cause)
-        self.ledger.wake_readers()
+        self.open_requests.recall(cause)
+        self.open_requests.wake_readers()
         self._recall_calls(cause)
         if not self._closing.wait(self._starts.pause):
-            self.connection = self._reconnect()
+            self.replica = self._reconnect()
 
     def _recall_calls(self, cause: str) -> None:
         counts, total = asdict(self._core_stats), self._core_stats.kv_blocks_total
@@ -270,7 +272,7 @@ class Dispatcher:
             update, self._updating = self._updating[1], None
             update.crashes += 1
             if update.crashes <= CRASHES_UNTIL_SUSPECT:
-                self.ledger.backlog.appendleft(update)
+                self.open_requests.backlog.appendleft(update)
             else:
                 self._weights.discard(update.folder)
                 message = f"the update crashed the engine each time; the old weights stay: {cause}"
@@ -289,15 +291,15 @@ class Dispatcher:
     def _die(self, cause: str) -> None:
         self.death = cause
         try:
-            self.connection.close()
+            self.replica.close()
             self._weights.close()
         finally:
             futures: list[Future[Any]] = [*self._stats_calls.values(), *self._reset_calls.values()]
-            waiting = [*self.ledger.backlog, self._updating[1] if self._updating else None]
+            waiting = [*self.open_requests.backlog, self._updating[1] if self._updating else None]
             futures += [entry.future for entry in waiting if isinstance(entry, WeightUpdate)]
             for future in futures:
                 _settle(future, EngineDeadError(cause))
-            self.ledger.report_death(cause)
+            self.open_requests.report_death(cause)
             self._run_commands()
             atexit.unregister(self.close)
 

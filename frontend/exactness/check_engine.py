@@ -10,10 +10,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
-from samebit.frontend.engine_args import CPU_ISAS, EngineArgs, multiprocessing_is_on
-from samebit.frontend.errors import EngineDeadError, RequestFailedError
-from samebit.frontend.outputs import EngineStats, RequestOutput
-from samebit.frontend.params import PoolingParams, SamplingParams
+from samebit.frontend.api.engine_args import CPU_ISAS, EngineArgs, multiprocessing_is_on
+from samebit.frontend.api.errors import EngineDeadError, RequestFailedError
+from samebit.frontend.api.outputs import EngineStats, RequestOutput
+from samebit.frontend.api.params import PoolingParams, SamplingParams
 
 if TYPE_CHECKING:
     from samebit.frontend.llm import LLM

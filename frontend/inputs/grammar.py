@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any
 
 from samebit.engine_core.constraints import DEAD_END, explain
 from samebit.engine_core.protocol import SetVocabulary
-from samebit.frontend.errors import RequestError
-from samebit.frontend.params import StructuredOutputsParams
+from samebit.frontend.api.errors import RequestError
+from samebit.frontend.api.params import StructuredOutputsParams
 
 if TYPE_CHECKING:
     from llguidance import LLTokenizer

@@ -13,9 +13,9 @@ from typing import Any
 
 import numpy as np
 
-from samebit.frontend import values
-from samebit.frontend.outputs import CompletionOutput, Logprob, RequestOutput
-from samebit.frontend.params import RequestOutputKind, SamplingParams
+from samebit.frontend.api import validation
+from samebit.frontend.api.outputs import CompletionOutput, Logprob, RequestOutput
+from samebit.frontend.api.params import RequestOutputKind, SamplingParams
 
 # Results are plain mutable objects, so a claim can hold anything anywhere.
 _MALFORMED = (AttributeError, LookupError, RuntimeError, TypeError, ValueError)
@@ -55,17 +55,19 @@ def plan(
     if claim.fingerprint != fingerprint:
         return _of_another_model(claim, fingerprint)
     try:
-        prompt = values.token_ids("prompt_token_ids", claim.prompt_token_ids)
+        prompt = validation.token_ids("prompt_token_ids", claim.prompt_token_ids)
         # A chat template writes its own special tokens, and a plain prompt is given them.
         if claim.prompt is not None and all(
-            encode(values.text("prompt", claim.prompt), special) != prompt
+            encode(validation.text("prompt", claim.prompt), special) != prompt
             for special in (True, False)
         ):
             return Verification(False, reason="the prompt's text does not match its token ids")
         params = _replay_params(claim)
         if [choice.index for choice in _choices(claim)] != list(range(params.n)):
             return _malformed(f"its choices are not the {params.n} that it asked for")
-        claimed = (values.token_ids("token_ids", choice.token_ids) for choice in _choices(claim))
+        claimed = (
+            validation.token_ids("token_ids", choice.token_ids) for choice in _choices(claim)
+        )
         expected = [list(takewhile(range(vocab_size).__contains__, ids)) for ids in claimed]
         return Replay(prompt, params, expected)
     except _MALFORMED as error:
@@ -115,7 +117,7 @@ def _choices(output: RequestOutput) -> list[CompletionOutput]:
 def _replay_params(claim: RequestOutput) -> SamplingParams:
     """The claim's own, less the costly outputs that it no longer holds."""
     params = claim.sampling_params.clone()
-    seed = values.integer("seed", claim.seed, -(2**63), 2**64 - 1)
+    seed = validation.integer("seed", claim.seed, -(2**63), 2**64 - 1)
     if params.seed is not None and (params.seed - seed) % 2**64:
         raise ValueError(f"its seed is {seed}, but that of its sampling_params is {params.seed}")
     has_logits = any(choice.logits is not None for choice in claim.outputs)

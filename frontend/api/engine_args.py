@@ -11,8 +11,8 @@ from typing import Any, Self, get_args
 
 from samebit.engine_core.protocol import CoreConfig, Speculation
 from samebit.executor.interface import ExecutorKind
-from samebit.frontend import values
-from samebit.frontend.limits import Limits
+from samebit.frontend.api import validation
+from samebit.frontend.api.limits import Limits
 from samebit.workers.protocol import LogprobsMode, WorkerConfig
 
 _DTYPES = ("auto", "bfloat16", "float16", "float32", "half", "float")
@@ -92,33 +92,35 @@ class EngineArgs:
         for name in ("model", "tokenizer", "download_dir", "generation_config"):
             if isinstance(path := getattr(self, name), os.PathLike):
                 setattr(self, name, os.fspath(path))
-        values.text("model", self.model)
+        validation.text("model", self.model)
         self.dtype = str(self.dtype).removeprefix("torch.")
         if isinstance(self.limits, Mapping):
             self.limits = Limits(**self.limits)
         for argument in fields(self):
             value = getattr(self, argument.name)
             if isinstance(argument.default, bool):
-                values.flag(argument.name, value)
+                validation.flag(argument.name, value)
             elif "choices" in argument.metadata and value is not argument.default:
-                values.one_of(argument.name, value, argument.metadata["choices"])
+                validation.one_of(argument.name, value, argument.metadata["choices"])
         self._check_numbers()
         _parse_speculation(self.speculative_config)
 
     def _check_numbers(self) -> None:
         for name in _SIZES:
             if getattr(self, name) is not None:
-                setattr(self, name, values.integer(name, getattr(self, name), 1, 2**62))
+                setattr(self, name, validation.integer(name, getattr(self, name), 1, 2**62))
         if self.seed is not None:
-            self.seed = values.integer("seed", self.seed, -(2**63), 2**64 - 1)
-        self.tensor_parallel_size = values.integer(
+            self.seed = validation.integer("seed", self.seed, -(2**63), 2**64 - 1)
+        self.tensor_parallel_size = validation.integer(
             "tensor_parallel_size", self.tensor_parallel_size, 1, 1024
         )
-        self.max_logprobs = values.integer("max_logprobs", self.max_logprobs, -1)
-        self.gpu_memory_utilization = values.number(
+        self.max_logprobs = validation.integer("max_logprobs", self.max_logprobs, -1)
+        self.gpu_memory_utilization = validation.number(
             "gpu_memory_utilization", self.gpu_memory_utilization, 0, 1, above=True
         )
-        self.stall_timeout = values.number("stall_timeout", self.stall_timeout, 0, 1e6, above=True)
+        self.stall_timeout = validation.number(
+            "stall_timeout", self.stall_timeout, 0, 1e6, above=True
+        )
 
     @staticmethod
     def add_cli_args(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
@@ -191,22 +193,22 @@ def multiprocessing_is_on() -> bool:
 
 def _read_environment(name: str, options: tuple[str, ...]) -> str | None:
     value = os.environ.get(name)
-    return values.one_of(name, value, options) if value else None
+    return validation.one_of(name, value, options) if value else None
 
 
 def _parse_speculation(config: object) -> Speculation | None:
     if config is None:
         return None
     if not isinstance(config, Mapping):
-        raise values.refuse("speculative_config", "a dict", config)
+        raise validation.refuse("speculative_config", "a dict", config)
     known = ("method", "num_speculative_tokens", "prompt_lookup_min", "prompt_lookup_max")
     for key in config:
-        values.one_of("a key of speculative_config", key, known)
-    values.one_of("speculative_config's method", config.get("method"), ("ngram",))
+        validation.one_of("a key of speculative_config", key, known)
+    validation.one_of("speculative_config's method", config.get("method"), ("ngram",))
     drafts, shortest, longest = (
-        None if config.get(key) is None else values.integer(key, config[key], 1, 64)
+        None if config.get(key) is None else validation.integer(key, config[key], 1, 64)
         for key in known[1:]
     )
     longest = longest or max(4, shortest or 0)
-    shortest = values.integer("prompt_lookup_min", shortest or min(2, longest), 1, longest)
+    shortest = validation.integer("prompt_lookup_min", shortest or min(2, longest), 1, longest)
     return Speculation(max_draft_tokens=drafts or 8, min_ngram=shortest, max_ngram=longest)

@@ -7,8 +7,8 @@ suspect, and runs alone. Only crashes while it is alone count against it.
 import time
 from dataclasses import dataclass
 
-from samebit.frontend.jobs import Job
-from samebit.frontend.streams import Mailbox
+from samebit.frontend.results.request_state import RequestState
+from samebit.frontend.results.stream import OutputCollector
 
 CRASHES_UNTIL_SUSPECT = 2
 CRASHES_ALONE_UNTIL_BLAMED = 2
@@ -19,14 +19,14 @@ _PAUSE_SECONDS = 0.1
 
 
 @dataclass(slots=True, eq=False)
-class Ticket:
-    """One choice of one job: a sequence to the core."""
+class OpenSequence:
+    """One choice of one request."""
 
     id: int
-    job: Job
+    state: RequestState
     choice: int
-    mailbox: Mailbox
-    index: int  # the job's, in its mailbox
+    collector: OutputCollector
+    index: int  # the request's, in its collector
     is_done: bool = False
     crashes: int = 0  # since its last progress
 
@@ -39,11 +39,11 @@ class Ticket:
         return self.crashes >= CRASHES_UNTIL_SUSPECT + CRASHES_ALONE_UNTIL_BLAMED
 
 
-def charge_crash(sent: list[Ticket], max_num_seqs: int) -> list[Ticket]:
+def charge_crash(sent: list[OpenSequence], max_num_seqs: int) -> list[OpenSequence]:
     """Count a crash against those that can have been running. Returns the order to go on in."""
-    for ticket in sent[:max_num_seqs]:
-        ticket.crashes += 1
-    return sorted(sent, key=lambda ticket: not ticket.is_suspect)
+    for sequence in sent[:max_num_seqs]:
+        sequence.crashes += 1
+    return sorted(sent, key=lambda sequence: not sequence.is_suspect)
 
 
 class StartRecord:

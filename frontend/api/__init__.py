@@ -1,0 +1,1 @@
+"""What a caller builds or receives: arguments, parameters, prompts, outputs and errors."""

@@ -1,0 +1,1 @@
+"""Talks to the engine core, and replaces it when it is lost."""

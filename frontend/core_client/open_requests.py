@@ -1,0 +1,182 @@
+"""The open sequences: which wait here, which are in the core, and what each update means to them.
+
+Only the client's thread uses a open_requests. It sends nothing itself.
+"""
+
+import itertools
+import time
+from collections import deque
+from concurrent.futures import Future
+from dataclasses import dataclass
+
+from samebit.engine_core.protocol import Request, Update
+from samebit.frontend.core_client.crash_policy import OpenSequence, charge_crash
+from samebit.frontend.results.stream import OutputCollector, Waiter, wake
+
+
+@dataclass(eq=False)
+class WeightUpdate:
+    """Stands in the backlog: it waits for all that came before it, and holds back the rest."""
+
+    folder: str
+    future: Future[None]
+    crashes: int = 0
+
+
+class OpenRequests:
+    def __init__(self, max_num_seqs: int, max_waiting: int) -> None:
+        self.backlog: deque[OpenSequence | WeightUpdate] = deque()
+        self.sent: dict[int, OpenSequence] = {}  # by core id, oldest first
+        self.num_opened = self.num_closed = 0
+        self.prompt_tokens = self.generation_tokens = 0
+        self._max_num_seqs = max_num_seqs
+        self._room = max_num_seqs + max_waiting
+        self._ids = itertools.count()
+        self._num_suspects_sent = 0
+        # Request ids may repeat, so each leads to any number of open requests.
+        self._by_request_id: dict[str, dict[tuple[OutputCollector, int], list[OpenSequence]]] = {}
+        self._to_abort: list[int] = []
+        self._waiters: list[Waiter | None] = []
+
+    @property
+    def num_unsent(self) -> int:
+        return self.num_opened - self.num_closed - len(self.sent)
+
+    def open(self, collector: OutputCollector) -> None:
+        for index, state in enumerate(collector.states):
+            choices = range(state.num_choices)
+            sequences = [
+                OpenSequence(next(self._ids), state, choice, collector, index) for choice in choices
+            ]
+            self._by_request_id.setdefault(state.request_id, {})[collector, index] = sequences
+            self.backlog += sequences
+            self.num_opened += len(sequences)
+
+    def take_requests(self, fingerprint: str) -> list[Request]:
+        """Move from the backlog to the core as many sequences as may go now."""
+        requests = []
+        while self.backlog and isinstance(sequence := self.backlog[0], OpenSequence):
+            if not sequence.is_done:
+                room = 1 if sequence.is_suspect or self._num_suspects_sent else self._room
+                if len(self.sent) >= room:
+                    break
+                requests.append(self._send(sequence, fingerprint))
+            self.backlog.popleft()
+        return requests
+
+    def take_weight_update(self) -> WeightUpdate | None:
+        if self.backlog and not self.sent and isinstance(update := self.backlog[0], WeightUpdate):
+            self.backlog.popleft()
+            return update
+        return None
+
+    def take_aborts(self) -> list[int]:
+        ids, self._to_abort = self._to_abort, []
+        return ids
+
+    def wake_readers(self) -> None:
+        if self._waiters:
+            waiters, self._waiters = self._waiters, []
+            wake(waiters)
+
+    def apply(self, updates: list[Update]) -> None:
+        now = time.monotonic()
+        for update in updates:
+            if (sequence := self.sent.get(update.id)) is None:
+                continue  # aborted, and the core had run ahead
+            if sequence.crashes:
+                self._num_suspects_sent -= sequence.is_suspect
+                sequence.crashes = 0
+            failure = None
+            if update.finish_reason == "error":
+                # Its tokens count first: they may hold a stop string that the core ran past.
+                failure, update.finish_reason = update.error or "the engine gave no cause", None
+            try:
+                self._apply(sequence, update, now)
+            except Exception as error:  # whatever it is, it must not reach the other requests
+                self._end(sequence.collector, sequence.index, f"{type(error).__name__}: {error}")
+            if failure is not None and not sequence.is_done:
+                self._end(sequence.collector, sequence.index, failure)
+
+    def abort(self, request_id: str) -> None:
+        for collector, index in list(self._by_request_id.get(request_id, ())):
+            self._end(collector, index)
+
+    def cancel(self, collector: OutputCollector) -> None:
+        for index, state in enumerate(collector.states):
+            # Ctrl-C can drop a stream that was never opened.
+            if (collector, index) in self._by_request_id.get(state.request_id, ()):
+                self._end(collector, index)
+
+    def recall(self, cause: str) -> None:
+        """The core is lost. What it held goes back to the head of the backlog."""
+        sequences = charge_crash(list(self.sent.values()), self._max_num_seqs)
+        self.sent, self._to_abort, self._num_suspects_sent = {}, [], 0
+        self.backlog.extendleft(reversed(sequences))
+        for sequence in sequences:
+            if sequence.is_culprit and not sequence.is_done:
+                failure = f"this request crashed the engine each time it ran, also alone: {cause}"
+                self._end(sequence.collector, sequence.index, failure)
+
+    def report_death(self, cause: str) -> None:
+        self.wake_readers()
+        for collector in {key[0] for states in self._by_request_id.values() for key in states}:
+            collector.report_death(cause)
+        self._by_request_id.clear()
+        self.sent.clear()
+        self.backlog.clear()
+
+    def _send(self, sequence: OpenSequence, fingerprint: str) -> Request:
+        state = sequence.state
+        if not state.has_started:
+            state.has_started, state.fingerprint = True, fingerprint
+            self.prompt_tokens += len(state.prompt_token_ids)
+        with sequence.collector.lock:
+            request = state.request(sequence.choice, sequence.id)
+        # Progress that the core had only gathered would be lost in the next crash too.
+        request.urgent |= sequence.crashes > 0
+        self._num_suspects_sent += sequence.is_suspect
+        self.sent[sequence.id] = sequence
+        return request
+
+    def _apply(self, sequence: OpenSequence, update: Update, now: float) -> None:
+        state, collector = sequence.state, sequence.collector
+        num_before = state.num_generated
+        with collector.lock:
+            has_ended = state.apply(sequence.choice, update, now)
+            if state.has_output:
+                self._waiters.append(collector.post(sequence.index))
+        self.generation_tokens += state.num_generated - num_before
+        if has_ended:
+            self._close(sequence, in_core=update.finish_reason is None)
+        if state.finished:
+            self._forget(collector, sequence.index)
+
+    def _end(self, collector: OutputCollector, index: int, failure: str | None = None) -> None:
+        """Abort a request, or fail it."""
+        for sequence in self._forget(collector, index):
+            if not sequence.is_done:
+                self._close(sequence, in_core=True)
+        state = collector.states[index]
+        with collector.lock:
+            if failure is None:
+                state.abort()
+            else:
+                state.finished = True
+            self._waiters.append(collector.post(index, failure))
+
+    def _close(self, sequence: OpenSequence, *, in_core: bool) -> None:
+        sequence.is_done = True
+        self.num_closed += 1
+        if self.sent.pop(sequence.id, None) is not None:
+            self._num_suspects_sent -= sequence.is_suspect
+            if in_core:
+                self._to_abort.append(sequence.id)
+
+    def _forget(self, collector: OutputCollector, index: int) -> list[OpenSequence]:
+        request_id = collector.states[index].request_id
+        states = self._by_request_id[request_id]
+        sequences = states.pop((collector, index))
+        if not states:
+            del self._by_request_id[request_id]
+        return sequences

@@ -1,0 +1,1 @@
+"""A call becomes checked requests."""

@@ -1,0 +1,146 @@
+"""Where the client's thread leaves a call's results, and where the caller waits for them.
+
+News is not queued. It gathers in each state until the reader takes it, so a slow reader costs no
+memory beyond the result and holds up nobody.
+"""
+
+import asyncio
+import threading
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from queue import SimpleQueue
+from typing import Any, Self
+
+from samebit.frontend.api.errors import EngineDeadError, RequestFailedError
+from samebit.frontend.results.request_state import RequestState
+
+Waiter = asyncio.Future[None] | SimpleQueue[None]
+
+
+class OutputCollector:
+    def __init__(self, states: list[RequestState]) -> None:
+        self.states = states
+        self.lock = threading.Lock()  # guards the states too
+        self.num_unread = len(states)  # requests whose last output has not been taken
+        self._ready: deque[int] = deque()
+        self._listed: set[int] = set()
+        self._failures: dict[int, str] = {}
+        self._death: str | None = None
+        self._waiter: Waiter | None = None
+
+    @property
+    def has_output(self) -> bool:
+        return bool(self._ready)
+
+    def post(self, index: int, failure: str | None = None) -> Waiter | None:
+        """With the lock held. Returns a waiter for the caller to wake."""
+        if failure is not None:
+            self._failures[index] = failure
+        if index not in self._listed:
+            self._listed.add(index)
+            self._ready.append(index)
+        waiter, self._waiter = self._waiter, None
+        return waiter
+
+    def report_death(self, cause: str) -> None:
+        with self.lock:
+            self._death = cause
+            waiter, self._waiter = self._waiter, None
+        wake([waiter])
+
+    def take(self, make_waiter: Callable[[], Waiter]) -> tuple[int, Any] | Waiter | None:
+        """A request's index with its output or failure; or a waiter; or None at the end."""
+        with self.lock:
+            while self._ready:
+                index = self._ready.popleft()
+                self._listed.remove(index)
+                state = self.states[index]
+                state.has_output = False
+                self.num_unread -= state.finished
+                if index in self._failures:
+                    return index, RequestFailedError(self._failures[index])
+                if (output := state.take()) is not None:
+                    return index, output
+            if not self.num_unread:
+                return None
+            if self._death is not None:
+                raise EngineDeadError(self._death)
+            self._waiter = make_waiter()
+            return self._waiter
+
+
+def wake(waiters: Iterable[Waiter | None]) -> None:
+    """Each event loop is woken once, however many of its streams have news."""
+    by_loop: defaultdict[asyncio.AbstractEventLoop, list[asyncio.Future[None]]] = defaultdict(list)
+    for waiter in waiters:
+        if isinstance(waiter, SimpleQueue):
+            waiter.put(None)
+        elif waiter is not None:
+            by_loop[waiter.get_loop()].append(waiter)
+    for loop, futures in by_loop.items():
+        with suppress(RuntimeError):  # the loop is closed
+            loop.call_soon_threadsafe(_resolve, futures)
+
+
+def _resolve(futures: list[asyncio.Future[None]]) -> None:
+    for future in futures:
+        if not future.done():
+            future.set_result(None)
+
+
+class Stream:
+    """Yields (request index, output) to one reader. Closing or dropping it aborts the rest."""
+
+    def __init__(
+        self, collector: OutputCollector, cancel: Callable[[OutputCollector], None]
+    ) -> None:
+        self._collector = collector
+        self._cancel = cancel
+        self._is_closed = False
+
+    @property
+    def has_output(self) -> bool:
+        """Whether some request has an output that can be taken without waiting."""
+        return self._collector.has_output
+
+    def wait_for_each(self) -> Iterator[tuple[int, Any]]:
+        """Blocks this thread. A request that failed yields its RequestFailedError."""
+        while (item := self._collector.take(SimpleQueue)) is not None:
+            if isinstance(item, SimpleQueue):
+                item.get()
+            elif isinstance(item, tuple):
+                yield item
+
+    async def next_or_failure(self) -> tuple[int, Any] | None:
+        """None at the end. A request that failed gives its RequestFailedError."""
+        make_waiter = asyncio.get_running_loop().create_future
+        while isinstance(item := self._collector.take(make_waiter), asyncio.Future):
+            await item
+        assert not isinstance(item, SimpleQueue)
+        return item
+
+    def close(self) -> None:
+        if not self._is_closed and self._collector.num_unread:
+            self._is_closed = True
+            self._cancel(self._collector)
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> tuple[int, Any]:
+        item = await self.next_or_failure()
+        if item is None:
+            raise StopAsyncIteration
+        if isinstance(item[1], RequestFailedError):
+            raise item[1]
+        return item
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __del__(self) -> None:
+        self.close()
