@@ -1,4 +1,4 @@
-"""The pool of KV blocks, which is also the prefix cache."""
+"""A pool of KV blocks, which is also the prefix cache."""
 
 import heapq
 from array import array
@@ -44,10 +44,11 @@ class BlockPool:
             blocks.append(block)
         return blocks
 
-    def take(self, cached: list[int], num_new: int) -> list[int] | None:
-        """Use the `cached` blocks and `num_new` more. None, with nothing taken, if too few."""
-        if num_new + sum(block in self._idle_cached for block in cached) > self.num_free:
-            return None
+    def can_take(self, cached: list[int], num_new: int) -> bool:
+        return num_new + sum(block in self._idle_cached for block in cached) <= self.num_free
+
+    def take(self, cached: list[int], num_new: int) -> list[int]:
+        """Use the `cached` blocks and `num_new` more."""
         for block in cached:
             self._idle_cached.pop(block, None)
             self._users[block] = self._users.get(block, 0) + 1

@@ -1,6 +1,7 @@
 """The step loop: take the frontend's messages, keep the workers busy, report what they made."""
 
 from collections import deque
+from collections.abc import Iterable
 from concurrent.futures import Future
 from hashlib import sha256
 
@@ -28,7 +29,7 @@ from samebit.engine_core.scheduler import Plan, Scheduler, SchedulerConfig
 from samebit.engine_core.sequence import Sequence
 from samebit.engine_core.update_buffer import UpdateBuffer
 from samebit.executor.interface import Executor
-from samebit.workers.protocol import CheckpointError
+from samebit.workers.protocol import CheckpointError, KVPool, WorkerInfo
 
 # How often a core with nothing else to do looks at the grammars that are being compiled.
 _COMPILE_POLL_SECONDS = 0.002
@@ -43,6 +44,12 @@ def serve(config: CoreConfig, link: Link, executor: Executor) -> None:
         core.close()
 
 
+def _common_pools(ranks: Iterable[WorkerInfo]) -> tuple[KVPool, ...]:
+    """Ranks share their block tables, so each pool is as large as on the rank with least memory."""
+    by_pool = zip(*(rank.kv_pools for rank in ranks), strict=True)
+    return tuple(min(pools, key=lambda pool: pool.num_blocks) for pools in by_pool)
+
+
 class EngineCore:
     def __init__(self, config: CoreConfig, link: Link, executor: Executor) -> None:
         self._link = link
@@ -54,10 +61,7 @@ class EngineCore:
                 max_num_seqs=info.max_num_seqs,
                 max_num_batched_tokens=info.max_num_batched_tokens,
                 block_size=info.block_size,
-                num_blocks=min(
-                    (rank.kv_pools[0].num_blocks for rank in executor.infos if rank.kv_pools),
-                    default=0,
-                ),
+                kv_pools=_common_pools(executor.infos),
                 is_encoder=info.model.is_encoder,
                 enable_prefix_caching=config.enable_prefix_caching,
                 speculation=config.speculation,
@@ -121,7 +125,7 @@ class EngineCore:
             case GetStats(call_id):
                 self._reply(call_id)
             case ResetPrefixCache(call_id):
-                self._scheduler.pool.forget_cached()
+                self._scheduler.kv_cache.forget_cached()
                 self._reply(call_id)
             case UpdateWeights(call_id, folder):
                 self._reply(call_id, self._update_weights(folder))
@@ -144,7 +148,7 @@ class EngineCore:
 
     def _enqueue(self, request: Request, constraint: Constraint | None) -> None:
         root_hash = hash_root(self._model_digest, request.cache_salt)
-        self._scheduler.add(Sequence(request, root_hash, constraint))
+        self._scheduler.add(Sequence(request, root_hash, self._info.block_size, constraint))
 
     def _update_weights(self, folder: str) -> str | None:
         """Returns the reason if the update was refused."""
@@ -156,7 +160,7 @@ class EngineCore:
             self._set_digests(self._executor.update_weights(folder))
         except CheckpointError as error:
             return str(error)
-        self._scheduler.pool.forget_cached()
+        self._scheduler.kv_cache.forget_cached()
         return None
 
     def _set_digests(self, changed: dict[str, str]) -> None:
@@ -172,11 +176,11 @@ class EngineCore:
 
     def _ready(self) -> Ready:
         info, config = self._info, self._scheduler.config
-        capacity = config.num_blocks * config.block_size
         return Ready(
             model=info.model,
             model_digest=self._model_digest,
-            kv_capacity=info.model.max_model_len if config.is_encoder else capacity,
+            kv_capacity=self._scheduler.kv_cache.max_sequence_length() or info.model.max_model_len,
+            num_blocks=config.kv_pools[0].num_blocks if config.kv_pools else None,
             max_num_seqs=config.max_num_seqs,
             cpu_isa=info.cpu_isa,
             weight_bytes=[rank.weight_bytes for rank in self._executor.infos],

@@ -84,13 +84,16 @@ class Ready(Struct, tag=True, kw_only=True):
     model: ModelInfo
     model_digest: str  # the fingerprint, short of the tokenizer and the EOS ids
     kv_capacity: int  # the most tokens that one request can hold
+    num_blocks: (
+        int | None
+    )  # in the first pool; as WorkerConfig.num_blocks, it gives these pools again
     max_num_seqs: int
     cpu_isa: str | None
     weight_bytes: list[int]
 
 
 class Update(Struct, array_like=True, gc=False):
-    """News of one request. Rows of `extras` beyond `token_ids` lie past a stop: drop them."""
+    """One request's output. Rows of `extras` beyond `token_ids` lie past a stop: drop them."""
 
     id: int
     token_ids: list[int]  # a stop token is included
@@ -109,7 +112,7 @@ class CoreStats(Struct, kw_only=True):
 
     running: int = 0
     waiting: int = 0
-    kv_blocks_free: int = 0
+    kv_blocks_free: int = 0  # in all pools together
     kv_blocks_total: int = 0
     steps: int = 0
     preemptions: int = 0

@@ -1,4 +1,4 @@
-"""Decides what each step computes, and turns its result into news for the frontend.
+"""Decides what each step computes, and turns its result into updates for the frontend.
 
 There are no prefill and decode phases: a step gives each request some of its uncomputed positions.
 No decision here can change a result, only how soon it comes.
@@ -10,12 +10,12 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from samebit.engine_core.blocks import BlockPool
 from samebit.engine_core.constraints import GrammarError
 from samebit.engine_core.drafts import ClaimDrafter, Drafter, NgramDrafter
+from samebit.engine_core.kv_cache import Allocation, BlockWrites, KVCache
 from samebit.engine_core.protocol import CoreStats, Speculation, Update
-from samebit.engine_core.sequence import Seat, Sequence
-from samebit.workers.protocol import Admit, Extras, Step, StepResult
+from samebit.engine_core.sequence import Sequence
+from samebit.workers.protocol import Admit, Extras, KVPool, Step, StepResult
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,7 +23,7 @@ class SchedulerConfig:
     max_num_seqs: int
     max_num_batched_tokens: int
     block_size: int
-    num_blocks: int
+    kv_pools: tuple[KVPool, ...]
     is_encoder: bool = False
     enable_prefix_caching: bool = True
     speculation: Speculation | None = None
@@ -36,7 +36,7 @@ class Chunk:
     """One sequence's part of a step."""
 
     sequence: Sequence
-    seat: Seat
+    allocation: Allocation
     start: int
     count: int = 0
     is_last: bool = False  # it reaches the newest token
@@ -53,7 +53,7 @@ class Plan:
     budget: int  # rows still to give out
     chunks: dict[Sequence, Chunk] = field(default_factory=dict)
     admits: list[Admit] = field(default_factory=list)
-    block_writes: list[tuple[int, int, int, int]] = field(default_factory=list)
+    block_writes: BlockWrites = field(default_factory=list)
 
     def to_step(self) -> Step:
         chunks = self.chunks.values()
@@ -61,7 +61,7 @@ class Plan:
             step_id=self.step_id,
             admits=self.admits,
             block_writes=self.block_writes,
-            slots=[chunk.seat.slot for chunk in chunks],
+            slots=[chunk.allocation.slot for chunk in chunks],
             starts=[chunk.start for chunk in chunks],
             counts=[chunk.count for chunk in chunks],
             num_samples=[chunk.num_samples for chunk in chunks],
@@ -73,12 +73,12 @@ class Plan:
 class Scheduler:
     def __init__(self, config: SchedulerConfig) -> None:
         self.config = config
-        self.pool = BlockPool(config.num_blocks)
+        self.kv_cache = KVCache(config.kv_pools, config.block_size)
         self._uses_cache = config.enable_prefix_caching and not config.is_encoder
         self._waiting: OrderedDict[int, Sequence] = OrderedDict()
-        self._running: dict[int, tuple[Sequence, Seat]] = {}  # oldest first
+        self._running: dict[int, tuple[Sequence, Allocation]] = {}  # oldest first
         self._free_slots = list(range(config.max_num_seqs))  # a heap
-        self._stats = CoreStats(kv_blocks_total=config.num_blocks)
+        self._stats = CoreStats(kv_blocks_total=self.kv_cache.num_blocks)
 
     @property
     def num_open(self) -> int:
@@ -89,7 +89,7 @@ class Scheduler:
             self._stats,
             running=len(self._running),
             waiting=len(self._waiting),
-            kv_blocks_free=self.pool.num_free,
+            kv_blocks_free=self.kv_cache.num_free,
         )
 
     def add(self, sequence: Sequence) -> None:
@@ -99,21 +99,25 @@ class Scheduler:
         """A step in flight may still use the freed blocks: steps run in order, so that is safe."""
         self._waiting.pop(request_id, None)
         if request_id in self._running:
-            sequence, seat = self._running.pop(request_id)
-            sequence.seat = None
-            self.pool.release(seat.blocks)
-            heapq.heappush(self._free_slots, seat.slot)
+            sequence, allocation = self._running.pop(request_id)
+            sequence.allocation = None
+            self.kv_cache.release(allocation)
+            heapq.heappush(self._free_slots, allocation.slot)
 
     def schedule(self) -> Plan | None:
         """The next step, or None if nothing can run until a step in flight is confirmed."""
         plan = Plan(self._stats.steps, self.config.max_num_batched_tokens)
+        if self.kv_cache.has_window:
+            # Before anything is granted, so that no block changes hands in a step that reads it.
+            for sequence, allocation in self._running.values():
+                self.kv_cache.release_behind(allocation, sequence.num_settled(allocation))
         has_room = self._advance_each_by_one(plan)
         unfinished = [chunk for chunk in plan.chunks.values() if not chunk.is_last]
         if has_room and unfinished:
             # Short prompts may pass a long one, on at most half of the budget.
             self._admit(plan, keep=plan.budget // 2, whole_only=True)
         for chunk in unfinished:
-            self._grant(plan, chunk.sequence, chunk.seat, plan.budget)
+            self._grant(plan, chunk.sequence, chunk.allocation, plan.budget)
         if has_room:
             self._admit(plan, keep=0, whole_only=self.config.is_encoder)
         if not plan.chunks:
@@ -127,7 +131,7 @@ class Scheduler:
     def confirm(self, plan: Plan, result: StepResult) -> list[tuple[Sequence, Update]]:
         updates = []
         for index, (sequence, chunk) in enumerate(plan.chunks.items()):
-            if sequence.seat is not chunk.seat:
+            if sequence.allocation is not chunk.allocation:
                 continue  # ended or preempted since; a recompute will give the same bits
             update = Update(sequence.request.id, [], sequence.num_cached_tokens or 0)
             if index in result.errors:
@@ -146,14 +150,20 @@ class Scheduler:
         Returns False if that took a preemption. The youngest goes, so the oldest always finishes.
         """
         has_room = True
-        for sequence, seat in list(self._running.values()):
-            if sequence.seat is None or not plan.budget or not sequence.num_unscheduled(seat):
+        for sequence, allocation in list(self._running.values()):
+            if (
+                sequence.allocation is None
+                or not plan.budget
+                or not sequence.num_unscheduled(allocation)
+            ):
                 continue
-            while sequence.seat and not self._reserve(plan, seat, seat.num_scheduled + 1):
+            while sequence.allocation and not self.kv_cache.reserve(
+                allocation, 1, plan.block_writes
+            ):
                 self._preempt(next(reversed(self._running.values()))[0])
                 has_room = False
-            if sequence.seat:
-                self._grant(plan, sequence, seat, 1)
+            if sequence.allocation:
+                self._grant(plan, sequence, allocation, 1)
         return has_room
 
     def _preempt(self, sequence: Sequence) -> None:
@@ -163,32 +173,30 @@ class Scheduler:
         self._stats.preemptions += 1
 
     def _admit(self, plan: Plan, keep: int, whole_only: bool) -> None:
-        """Seat requests in order of arrival. None passes one that does not fit, so none starves."""
+        """Admit in order of arrival. No request passes one that does not fit, so none starves."""
         size = self.config.block_size
         while self._waiting and self._free_slots and plan.budget > keep:
             sequence = next(iter(self._waiting.values()))
             num_tokens = len(sequence.token_ids)
             num_skippable = sequence.num_skippable() // size if self._uses_cache else 0
-            hits = self.pool.find_prefix(sequence.block_hash(i, size) for i in range(num_skippable))
-            if whole_only and num_tokens - len(hits) * size > plan.budget - keep:
+            num_hits, hits = self.kv_cache.find_prefix(sequence.block_hash, num_skippable)
+            if whole_only and num_tokens - num_hits * size > plan.budget - keep:
                 return
-            # Blocks for the whole prompt, as a prefill that ran out halfway would be wasted.
-            num_blocks = 0 if self.config.is_encoder else -(-num_tokens // size)
-            if (blocks := self.pool.take(hits, num_blocks - len(hits))) is None:
+            allocation = Allocation(self._free_slots[0], hits, num_hits * size, num_hits)
+            if not self.kv_cache.admit(allocation, num_tokens, plan.block_writes):
                 return
-            seat = Seat(heapq.heappop(self._free_slots), blocks, len(hits) * size, len(hits))
-            self._seat(plan, sequence, seat)
-            self._grant(plan, sequence, seat, plan.budget - keep)
+            heapq.heappop(self._free_slots)
+            self._start(plan, sequence, allocation)
+            self._grant(plan, sequence, allocation, plan.budget - keep)
 
-    def _seat(self, plan: Plan, sequence: Sequence, seat: Seat) -> None:
+    def _start(self, plan: Plan, sequence: Sequence, allocation: Allocation) -> None:
         request = sequence.request
         del self._waiting[request.id]
-        self._running[request.id] = sequence, seat
-        sequence.seat = seat
-        plan.admits.append(sequence.admit(seat.slot))
-        plan.block_writes += [(0, seat.slot, i, block) for i, block in enumerate(seat.blocks)]
+        self._running[request.id] = sequence, allocation
+        sequence.allocation = allocation
+        plan.admits.append(sequence.admit(allocation.slot))
         if sequence.num_cached_tokens is None:
-            sequence.num_cached_tokens = min(seat.num_scheduled, request.num_prompt_tokens)
+            sequence.num_cached_tokens = min(allocation.num_scheduled, request.num_prompt_tokens)
             sequence.drafter = self._drafter_for(sequence)
             self._stats.prefix_query_tokens += request.num_prompt_tokens
             self._stats.prefix_hit_tokens += sequence.num_cached_tokens
@@ -200,49 +208,33 @@ class Scheduler:
             return NgramDrafter(self.config.speculation, sequence.token_ids)
         return None
 
-    def _reserve(self, plan: Plan, seat: Seat, num_positions: int) -> bool:
-        missing = -(-num_positions // self.config.block_size) - len(seat.blocks)
-        if missing <= 0:
-            return True
-        if (blocks := self.pool.take([], missing)) is None:
-            return False
-        plan.block_writes += [
-            (0, seat.slot, *entry) for entry in enumerate(blocks, len(seat.blocks))
-        ]
-        seat.blocks += blocks
-        return True
-
-    def _grant(self, plan: Plan, sequence: Sequence, seat: Seat, limit: int) -> None:
+    def _grant(self, plan: Plan, sequence: Sequence, allocation: Allocation, limit: int) -> None:
         if (chunk := plan.chunks.get(sequence)) is None:
-            chunk = plan.chunks[sequence] = Chunk(sequence, seat, seat.num_scheduled)
-        wanted = sequence.num_unscheduled(seat)
-        count = min(wanted, limit)
+            chunk = plan.chunks[sequence] = Chunk(sequence, allocation, allocation.num_scheduled)
+        wanted = sequence.num_unscheduled(allocation)
+        count = self.kv_cache.reserve(allocation, min(wanted, limit), plan.block_writes)
         chunk.count += count
         chunk.is_last = count == wanted
-        seat.num_scheduled += count
+        allocation.num_scheduled += count
         plan.budget -= count
-        self._publish(sequence, seat)
+        self._publish(sequence, allocation)
 
-    def _publish(self, sequence: Sequence, seat: Seat) -> None:
+    def _publish(self, sequence: Sequence, allocation: Allocation) -> None:
         """Offer the cache each block whose tokens are confirmed and whose positions are scheduled.
 
         Every layer writes all of a step's keys and values before it reads any, so requests that
         arrive together share their prefix within one step.
         """
-        if not self._uses_cache:
-            return
-        size = self.config.block_size
-        num_full = min(seat.num_scheduled, len(sequence.token_ids)) // size
-        for index in range(seat.num_published, num_full):
-            self.pool.publish(seat.blocks[index], sequence.block_hash(index, size))
-        seat.num_published = num_full
+        end = sequence.num_settled(allocation) // self.config.block_size
+        if end > allocation.num_published and self._uses_cache:
+            self.kv_cache.publish(allocation, sequence.block_hash, end)
 
     def _add_samples(self, plan: Plan, chunk: Chunk) -> None:
         """Sample from the chunk's last row, and from drafts if rows and blocks are to spare."""
-        sequence, seat = chunk.sequence, chunk.seat
+        sequence, allocation = chunk.sequence, chunk.allocation
         if sequence.drafter is not None:
-            room = (len(seat.blocks) + self.pool.num_free) * self.config.block_size
-            limit = min(plan.budget, sequence.num_tokens_left - 1, room - seat.num_scheduled)
+            stop = allocation.num_scheduled + min(plan.budget, sequence.num_tokens_left - 1)
+            limit = self.kv_cache.room(allocation, stop) - allocation.num_scheduled
             # A draft adds one row's time to the step, and a token if it is right. That pays when
             # its chance is above the tokens that a row's time brings anyway.
             break_even = len(plan.chunks) / (len(plan.chunks) + self.config.step_cost_in_rows)
@@ -250,27 +242,27 @@ class Scheduler:
         if sequence.constraint is not None:
             chunk.drafts, chunk.mask = sequence.constraint.masks(chunk.drafts)
         if num_drafts := len(chunk.drafts):
-            seat.num_scheduled += num_drafts
-            self._reserve(plan, seat, seat.num_scheduled)
+            self.kv_cache.reserve(allocation, num_drafts, plan.block_writes)
+            allocation.num_scheduled += num_drafts
             chunk.count += num_drafts
             plan.budget -= num_drafts
         chunk.num_samples = 1 + num_drafts
-        seat.num_in_flight += chunk.num_samples
+        allocation.num_in_flight += chunk.num_samples
 
     def _accept(
         self, chunk: Chunk, token_ids: list[int], extras: Extras | None, update: Update
     ) -> None:
-        sequence, seat = chunk.sequence, chunk.seat
+        sequence, allocation = chunk.sequence, chunk.allocation
         if extras is not None:
             update.extras = extras
             sequence.prompt_from += extras.num_prompt_rows
         if not chunk.num_samples:
             update.finish_reason = "length" if chunk.is_last else None
             return
-        seat.num_in_flight -= chunk.num_samples
-        seat.num_scheduled -= chunk.num_samples - len(token_ids)  # the rejected drafts
+        allocation.num_in_flight -= chunk.num_samples
+        allocation.num_scheduled -= chunk.num_samples - len(token_ids)  # the rejected drafts
         update.token_ids, update.finish_reason = sequence.extend(token_ids)
-        self._publish(sequence, seat)
+        self._publish(sequence, allocation)
         if sequence.request.expected_token_ids is None:
             self._stats.draft_tokens += len(chunk.drafts)
             self._stats.draft_tokens_accepted += len(update.token_ids) - 1

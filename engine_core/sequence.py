@@ -1,40 +1,28 @@
 """One request's state inside the core, and the rules that end it."""
 
-from dataclasses import dataclass
-
 from msgspec.structs import replace
 
 from samebit.engine_core.blocks import hash_block
 from samebit.engine_core.constraints import Constraint
 from samebit.engine_core.drafts import Drafter
+from samebit.engine_core.kv_cache import Allocation
 from samebit.engine_core.protocol import FinishReason, Request
 from samebit.workers.protocol import Admit
 
 
-@dataclass(slots=True, eq=False)
-class Seat:
-    """A sequence's hold on the workers, from admission until it ends or is preempted.
-
-    A step's result counts only if the sequence still has the seat that it was scheduled in.
-    """
-
-    slot: int
-    blocks: list[int]
-    num_scheduled: int  # positions computed, or in a step that will compute them
-    num_published: int  # blocks offered to the prefix cache
-    num_in_flight: int = 0  # tokens being sampled, whose values only the workers know
-
-
 class Sequence:
-    def __init__(self, request: Request, root_hash: bytes, constraint: Constraint | None) -> None:
+    def __init__(
+        self, request: Request, root_hash: bytes, block_size: int, constraint: Constraint | None
+    ) -> None:
         self.request = request
         self.token_ids = list(request.token_ids)  # confirmed ones only
         self.constraint = constraint
         self.drafter: Drafter | None = None
-        self.seat: Seat | None = None
+        self.allocation: Allocation | None = None
         self.num_cached_tokens: int | None = None  # at its first admission
         self.prompt_from = request.outputs.prompt_from
         self._hashes = [root_hash]
+        self._block_size = block_size
 
     @property
     def num_output_tokens(self) -> int:
@@ -44,14 +32,18 @@ class Sequence:
     def num_tokens_left(self) -> int:
         return self.request.max_tokens - self.num_output_tokens
 
-    def num_unscheduled(self, seat: Seat) -> int:
+    def num_unscheduled(self, allocation: Allocation) -> int:
         """How many positions could be computed now."""
-        if seat.num_in_flight:
+        if allocation.num_in_flight:
             # Masks and drafts follow from a token's value, so they have to wait for it.
             must_wait = self.constraint is not None or self.drafter is not None
-            if must_wait or seat.num_in_flight >= self.num_tokens_left:
+            if must_wait or allocation.num_in_flight >= self.num_tokens_left:
                 return 0
-        return len(self.token_ids) + seat.num_in_flight - seat.num_scheduled
+        return len(self.token_ids) + allocation.num_in_flight - allocation.num_scheduled
+
+    def num_settled(self, allocation: Allocation) -> int:
+        """How many positions are scheduled with a confirmed token, and so will never be redone."""
+        return min(allocation.num_scheduled, len(self.token_ids))
 
     def num_skippable(self) -> int:
         """How many leading positions nobody needs to see computed, if the cache has them."""
@@ -62,9 +54,10 @@ class Sequence:
             return self.prompt_from
         return len(self.token_ids) - 1
 
-    def block_hash(self, index: int, block_size: int) -> bytes:
+    def block_hash(self, index: int) -> bytes:
+        size = self._block_size
         while (known := len(self._hashes) - 1) <= index:
-            tokens = self.token_ids[known * block_size : (known + 1) * block_size]
+            tokens = self.token_ids[known * size : (known + 1) * size]
             self._hashes.append(hash_block(self._hashes[-1], tokens))
         return self._hashes[index + 1]
 

@@ -185,10 +185,7 @@ def _connect(config: CoreConfig, multiprocess: bool, weights: WeightHistory) -> 
 
 def _with_same_pool(config: CoreConfig, ready: Ready) -> CoreConfig:
     """Open requests were admitted against this pool, so a restart must not size another."""
-    if ready.model.is_encoder:
-        return config
-    num_blocks = ready.kv_capacity // config.worker.block_size
-    return replace(config, worker=replace(config.worker, num_blocks=num_blocks))
+    return replace(config, worker=replace(config.worker, num_blocks=ready.num_blocks))
 
 
 def _wait_until_ready(replica: Replica) -> Ready:

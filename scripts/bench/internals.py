@@ -18,7 +18,7 @@ from samebit.engine_core.sequence import Sequence
 from samebit.frontend.cli.workloads import Workload
 from samebit.kernels.cpu.backend import CpuBackend, available_isas
 from samebit.kernels.dtypes import convert
-from samebit.workers.protocol import StepResult
+from samebit.workers.protocol import KVPool, StepResult
 from scripts.bench import machine
 from scripts.bench.report import Target
 from scripts.bench.timing import main, run_offline, take_turns
@@ -83,7 +83,7 @@ def matmul(rounds):
 def _scheduling_cost(num_waiting, num_steps=1500):
     """Seconds for each running request and step, with a queue that is kept at one length."""
     config = SchedulerConfig(
-        max_num_seqs=32, max_num_batched_tokens=512, block_size=16, num_blocks=4096
+        max_num_seqs=32, max_num_batched_tokens=512, block_size=16, kv_pools=(KVPool(None, 4096),)
     )
     scheduler, next_id, num_chunks, seconds = Scheduler(config), 0, 0, 0.0
     for step in range(num_steps):
@@ -93,7 +93,7 @@ def _scheduling_cost(num_waiting, num_steps=1500):
             request = Request(
                 id=next_id, token_ids=tokens, num_prompt_tokens=64, max_tokens=20 + next_id % 25
             )
-            scheduler.add(Sequence(request, b"", None))
+            scheduler.add(Sequence(request, b"", config.block_size, None))
             next_id += 1
         plan = scheduler.schedule()
         tokens = [[7] * count for count in plan.to_step().num_samples]

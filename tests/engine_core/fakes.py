@@ -1,4 +1,4 @@
-"""A worker whose "model" is a hash of all that it reads through its block table."""
+"""A worker whose "model" is a hash of the tokens so far."""
 
 import zlib
 from collections import deque
@@ -37,7 +37,20 @@ def next_token(cells):
 
 
 class FakeExecutor:
-    def __init__(self, *, seqs=4, budget=16, block_size=4, blocks=64, depth=1, is_encoder=False):
+    """Checks that each pool holds the right cell at every position that a row reads."""
+
+    def __init__(
+        self,
+        *,
+        seqs=4,
+        budget=16,
+        block_size=4,
+        blocks=64,
+        depth=1,
+        is_encoder=False,
+        windows=(None,),
+    ):
+        sizes = blocks if isinstance(blocks, list) else [blocks] * len(windows)
         model = ModelInfo(
             architecture="Fake",
             dtype="float32",
@@ -52,7 +65,7 @@ class FakeExecutor:
             max_num_seqs=seqs,
             max_num_batched_tokens=budget,
             block_size=block_size,
-            kv_pools=() if is_encoder else (KVPool(None, blocks),),
+            kv_pools=() if is_encoder else tuple(map(KVPool, windows, sizes)),
             pipeline_depth=depth,
             cpu_isa="fake",
             weight_bytes=0,
@@ -74,18 +87,18 @@ class FakeExecutor:
             assert 0 <= admit.slot < self.info.max_num_seqs
             self._admits[admit.slot] = admit
             self._tokens[admit.slot] = dict(enumerate(admit.token_ids))
-            self._tables[admit.slot] = {}
+            self._tables[admit.slot] = {}  # by pool and index
         for pool, slot, index, block in step.block_writes:
             assert 0 <= block < self.info.kv_pools[pool].num_blocks
-            self._tables[slot][index] = block
+            self._tables[slot][pool, index] = block
         entries = list(zip(step.slots, step.starts, step.counts, strict=True))
         for index, (slot, start, count) in enumerate(entries):
             drafts = step.drafts.get(index, [])
             self._tokens[slot] |= enumerate(drafts, start + count - len(drafts))
-            for position in range(start, start + count):
-                before = [self._cache[self._place(slot, position - 1)]] if position else []
-                cell = state_of([before, self._tokens[slot][position]])
-                self._cache[self._place(slot, position)] = cell
+            cells = self._cells(slot, start + count)
+            for pool in range(len(self.info.kv_pools)):
+                for position in range(start, start + count):
+                    self._cache[self._place(pool, slot, position)] = cells[position]
         result = StepResult(step_id=step.step_id, token_ids=[])
         for index, entry in enumerate(entries):
             self._read(step, index, *entry, result)
@@ -100,15 +113,19 @@ class FakeExecutor:
             raise CheckpointError("no such tensor")
         return {"a": folder}
 
-    def _place(self, slot, position):
-        if self.info.model.is_encoder:
-            return slot, position
+    def _cells(self, slot, end):
+        return cells_of(self._tokens[slot][position] for position in range(end))
+
+    def _place(self, pool, slot, position):
         index, offset = divmod(position, self.info.block_size)
-        return self._tables[slot][index], offset
+        return pool, self._tables[slot][pool, index], offset
 
     def _read(self, step, index, slot, start, count, result):
         admit, end = self._admits[slot], start + count
-        cells = [self._cache[self._place(slot, position)] for position in range(end)]
+        cells = self._cells(slot, end)
+        for pool, spec in enumerate(self.info.kv_pools):
+            for position in range(max(start - spec.window + 1, 0) if spec.window else 0, end):
+                assert self._cache[self._place(pool, slot, position)] == cells[position]
         first = end - step.num_samples[index]
         sampled = [next_token(cells[: position + 1]) for position in range(first, end)]
         self._tokens[slot] |= enumerate(sampled, first + 1)

@@ -21,10 +21,10 @@ class PoolAgainstAModel(RuleBasedStateMachine):
         in_use = {block for blocks in self.holders for block in blocks}
         hits = self.pool.find_prefix(hashes)
         assert [self.content[block] for block in hits] == hashes[: len(hits)]
-        blocks = self.pool.take(hits, len(hashes) - len(hits))
         fits = len(in_use | set(hits)) + len(hashes) - len(hits) <= NUM_BLOCKS
-        assert (blocks is not None) == fits
+        assert self.pool.can_take(hits, len(hashes) - len(hits)) == fits
         if fits:
+            blocks = self.pool.take(hits, len(hashes) - len(hits))
             assert len(set(blocks)) == len(hashes)
             assert not in_use & set(blocks[len(hits) :])
             for block, block_hash in list(zip(blocks, hashes, strict=True))[len(hits) :]:

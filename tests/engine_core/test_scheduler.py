@@ -45,6 +45,12 @@ def true_output(prompt, max_tokens, stops=()):
     return output
 
 
+def fewest_blocks(length, window, block_size):
+    """The most blocks that any one position reads."""
+    firsts = (max(p - (window or length) + 1, 0) for p in range(length))
+    return max(p // block_size - first // block_size + 1 for p, first in enumerate(firsts))
+
+
 @st.composite
 def histories(draw):
     """Turns of arrivals, aborts and cache resets. Prompts grow from two stems, so they overlap."""
@@ -92,16 +98,18 @@ def test_any_history_gives_each_request_its_own_result_and_frees_every_block():
                 depth=st.sampled_from([2, 1]),
             )
         ),
+        st.sampled_from([(None,), (5,), (None, 4), (2,), (9, 3), (None, 7, 1)]),
         st.sampled_from([1, 3, 0, 6, 50]),
         st.sampled_from([None, NGRAM]),
         st.sampled_from([True, True, False]),
     )
-    def check(history, shape, spare_blocks, speculation, caching):
+    def check(history, shape, windows, spare_blocks, speculation, caching):
         turns, requests = history
         longest = max(r.num_prompt_tokens + max(r.max_tokens - 1, 0) for r in requests)
-        blocks = -(-longest // shape["block_size"]) + spare_blocks
-        executor = FakeExecutor(blocks=blocks, **shape)
+        blocks = [fewest_blocks(longest, w, shape["block_size"]) + spare_blocks for w in windows]
+        executor = FakeExecutor(blocks=blocks, windows=windows, **shape)
         link = run_core(executor, turns, speculation=speculation, enable_prefix_caching=caching)
+        assert link.sent[0].kv_capacity >= longest
 
         aborted = {i for turn in turns for m in turn if isinstance(m, Abort) for i in m.ids}
         for r in requests:
@@ -125,12 +133,16 @@ def test_any_history_gives_each_request_its_own_result_and_frees_every_block():
                 reasons = [None] * (len(updates) - 1) + ["stop" if stopped else "length"]
                 assert [update.finish_reason for update in updates] == reasons
         stats = link.replies[-1].stats
-        assert (stats.running, stats.waiting, stats.kv_blocks_free) == (0, 0, blocks)
+        assert (stats.running, stats.waiting, stats.kv_blocks_free) == (0, 0, sum(blocks))
         arose["preemption"] += stats.preemptions > 0
         arose["preemption at depth 2"] += stats.preemptions > 0 and executor.deepest == 2
         arose["cache hit"] += stats.prefix_hit_tokens > 0
         arose["right draft"] += stats.draft_tokens_accepted > 0
         arose["wrong draft"] += stats.draft_tokens > stats.draft_tokens_accepted
+        if windows[-1]:
+            arose["preemption with a window"] += stats.preemptions > 0
+            arose["cache hit with a window"] += stats.prefix_hit_tokens > windows[-1] > 1
+            arose["wrong draft with a window"] += stats.draft_tokens > stats.draft_tokens_accepted
         arose["abort"] += bool(aborted)
 
     check()
@@ -142,6 +154,33 @@ def test_requests_that_arrive_together_compute_their_shared_prefix_once():
     link = run_core(executor, [[Add([request(i, [1] * 20 + [i], 1) for i in range(3)])]])
     assert executor.steps[0].counts == [21, 1, 1]
     assert [link.last(i).num_cached_tokens for i in range(3)] == [0, 20, 20]
+
+
+@pytest.mark.parametrize("depth", [1, 2])
+def test_a_request_at_eight_windows_holds_one_window_of_blocks(depth):
+    executor = FakeExecutor(windows=(16,), depth=depth)
+    link = run_core(executor, [[Add([request(0, [1] * 100, 40)])], *[[]] * 35, [GetStats(0)]])
+    stats = link.replies[0].stats
+    assert stats.running == 1 and stats.kv_blocks_total - stats.kv_blocks_free in (4, 5)
+
+
+@pytest.mark.parametrize(("blocks", "capacity"), [(5, 1000), (4, 16)])
+def test_a_pool_that_holds_a_window_runs_requests_of_any_length(blocks, capacity):
+    prompts = [[i] * (min(capacity, 90) - 7) for i in range(3)]
+    turns = [[Add([request(i, prompt, 8) for i, prompt in enumerate(prompts)])]]
+    link = run_core(FakeExecutor(windows=(16,), blocks=blocks), turns)
+    assert (link.sent[0].kv_capacity, link.sent[0].num_blocks) == (capacity, blocks)
+    assert [link.tokens(i) for i in range(3)] == [true_output(prompt, 8) for prompt in prompts]
+
+
+@pytest.mark.parametrize(("windowed_blocks", "hit_at_the_start"), [(64, 12), (6, 0)])
+def test_a_hit_needs_only_the_last_window_of_a_windowed_pool(windowed_blocks, hit_at_the_start):
+    prompt = [1] * 81
+    executor = FakeExecutor(windows=(None, 8), blocks=[64, windowed_blocks])
+    prompts = [prompt, [*prompt, 2, 3], prompt[:13]]
+    turns = [turn for i, p in enumerate(prompts) for turn in ([Add([request(i, p, 1)])], WHEN_IDLE)]
+    link = run_core(executor, turns)
+    assert [link.last(i).num_cached_tokens for i in range(3)] == [0, 80, hit_at_the_start]
 
 
 def test_a_cache_salt_keeps_prefixes_apart():
