@@ -1,4 +1,4 @@
-"""The awaiting face of the engine."""
+"""The asyncio interface to the engine."""
 
 import asyncio
 import os
@@ -17,8 +17,8 @@ from samebit.frontend.api.prompts import Prompt
 from samebit.frontend.base_llm import BaseLLM
 from samebit.frontend.core_client.weight_staging import Weights
 from samebit.frontend.exactness.verify import Verification
-from samebit.frontend.inputs import calls
-from samebit.frontend.inputs.calls import Call, Options
+from samebit.frontend.inputs.call import Call, Kind, is_short
+from samebit.frontend.inputs.processor import Options
 from samebit.frontend.inputs.tokenize import Tokenization
 from samebit.frontend.results.request_state import RequestState
 from samebit.frontend.results.stream import Stream
@@ -36,6 +36,7 @@ class AsyncLLM(BaseLLM):
 
     # Callers often number their own requests, and aborting one must not end an unnamed one.
     _ID_PREFIX = "samebit-"
+    _STREAMS = True
 
     def __init__(self, model: str | os.PathLike[str], **args: Any) -> None:
         super().__init__(model, **args)
@@ -51,7 +52,7 @@ class AsyncLLM(BaseLLM):
     ) -> AsyncGenerator[RequestOutput, None]:
         """Raises QueueFullError if too many requests are waiting."""
         params = self.get_default_sampling_params() if sampling_params is None else sampling_params
-        with await self._open(prompt, params, SamplingParams, request_id, tokenization_kwargs) as s:
+        with await self._open(prompt, params, "generate", request_id, tokenization_kwargs) as s:
             async for _, output in s:
                 yield output
 
@@ -65,7 +66,7 @@ class AsyncLLM(BaseLLM):
     ) -> AsyncGenerator[PoolingRequestOutput, None]:
         """Yields one output, or none if the request is aborted."""
         params = PoolingParams() if pooling_params is None else pooling_params
-        with await self._open(prompt, params, PoolingParams, request_id, tokenization_kwargs) as s:
+        with await self._open(prompt, params, "pool", request_id, tokenization_kwargs) as s:
             async for _, output in s:
                 yield output
 
@@ -85,9 +86,7 @@ class AsyncLLM(BaseLLM):
         tokenization_kwargs: Options = None,
     ) -> list[RequestState]:
         """Check several requests and start none, so that all can be refused or all submitted."""
-        call = calls.requests(
-            self._processor, list(prompts), params, tokenization_kwargs, request_ids=request_ids
-        )
+        call = self._processor.call(None, list(prompts), params, tokenization_kwargs, request_ids)
         return await self._prepare(call)
 
     def check_room(self, count: int = 1) -> None:
@@ -101,8 +100,8 @@ class AsyncLLM(BaseLLM):
     async def tokenize(self, prompt: Prompt, tokenization_kwargs: Options = None) -> list[int]:
         """The ids that a request with this prompt would have, however many they are."""
         arguments = prompt, Tokenization.parse(tokenization_kwargs)
-        read = self._processor.reader.read
-        if calls.is_quick([prompt]):
+        read = self._processor.tokenizer.read
+        if is_short(prompt):
             return read(*arguments).token_ids
         return (await asyncio.to_thread(read, *arguments)).token_ids
 
@@ -114,7 +113,7 @@ class AsyncLLM(BaseLLM):
         tokenization_kwargs: Options = None,
         wait: bool = True,
     ) -> list[PoolingRequestOutput]:
-        call = calls.pooling(self._processor, prompts, pooling_params, "embed", tokenization_kwargs)
+        call = self._processor.pooling_call(prompts, pooling_params, "embed", tokenization_kwargs)
         return await self._run(call, wait)
 
     async def classify(
@@ -125,8 +124,8 @@ class AsyncLLM(BaseLLM):
         tokenization_kwargs: Options = None,
         wait: bool = True,
     ) -> list[PoolingRequestOutput]:
-        call = calls.pooling(
-            self._processor, prompts, pooling_params, "classify", tokenization_kwargs
+        call = self._processor.pooling_call(
+            prompts, pooling_params, "classify", tokenization_kwargs
         )
         return await self._run(call, wait)
 
@@ -139,16 +138,16 @@ class AsyncLLM(BaseLLM):
         tokenization_kwargs: Options = None,
         wait: bool = True,
     ) -> list[PoolingRequestOutput]:
-        call = calls.score(self._processor, queries, documents, pooling_params, tokenization_kwargs)
+        call = self._processor.score_call(queries, documents, pooling_params, tokenization_kwargs)
         return await self._run(call, wait)
 
     async def loglikelihood(
         self, pairs: Iterable[tuple[str | list[int], str | list[int]]]
     ) -> list[LoglikelihoodOutput]:
-        return await self._run(calls.loglikelihood(self._processor, pairs))
+        return await self._run(self._processor.loglikelihood_call(pairs))
 
     async def verify(self, outputs: RequestOutput | Iterable[RequestOutput]) -> list[Verification]:
-        return await self._run(calls.verification(self._processor, outputs, self.fingerprint))
+        return await self._run(self._processor.verify_call(outputs, self.fingerprint))
 
     async def update_weights(self, weights: Weights) -> None:
         await asyncio.wrap_future(await asyncio.to_thread(self._start_weight_update, weights))
@@ -171,21 +170,19 @@ class AsyncLLM(BaseLLM):
         await asyncio.to_thread(self.shutdown)
 
     async def _open(
-        self, prompt: Prompt, params: Params, kind: type, request_id: str | None, options: Options
+        self, prompt: Prompt, params: Params, kind: Kind, request_id: str | None, options: Options
     ) -> Stream:
         self.check_room()
         ids = None if request_id is None else [request_id]
-        call = calls.requests(
-            self._processor, [prompt], params, options, request_ids=ids, accept=(kind,)
-        )
+        call = self._processor.call(kind, [prompt], params, options, ids)
         # An abort can come while a long prompt is still being tokenized.
         self._preparing[call] = request_id
         try:
-            jobs = await self._prepare(call)
+            states = await self._prepare(call)
         finally:
             is_aborted = call not in self._preparing
             self._preparing.pop(call, None)
-        stream = self._submit(jobs, wait=False)
+        stream = self._submit(states, wait=False)
         if is_aborted:
             stream.close()
         return stream
@@ -197,14 +194,15 @@ class AsyncLLM(BaseLLM):
 
     async def _prepare(self, call: Call[Any]) -> list[RequestState]:
         self._living()
-        return call.prepare() if call.is_quick else await asyncio.to_thread(call.prepare)
+        prepare = self._processor.prepare
+        return prepare(call) if call.is_quick else await asyncio.to_thread(prepare, call)
 
     async def _run(self, call: Call[T], wait: bool = True) -> list[T]:
         if not wait:
             self.check_room()
-        jobs = await self._prepare(call)
-        results: list[Any] = [RequestFailedError("it was aborted")] * len(jobs)
-        with self._submit(jobs, wait=wait) as stream:
+        states = await self._prepare(call)
+        results: list[Any] = [RequestFailedError("it was aborted")] * len(states)
+        with self._submit(states, wait=wait) as stream:
             while (item := await stream.next_or_failure()) is not None:
                 results[item[0]] = item[1]
         return (

@@ -21,8 +21,8 @@ from samebit.frontend.core_client.client import CoreClient
 from samebit.frontend.core_client.replica import CoreLost, Replica
 from samebit.frontend.core_client.weight_staging import Weights
 from samebit.frontend.core_client.weight_updates import WeightHistory
+from samebit.frontend.inputs.pooling import require_task
 from samebit.frontend.inputs.processor import Processor
-from samebit.frontend.inputs.tokenize import PromptTokenizer
 from samebit.frontend.model import hub
 from samebit.frontend.model.tokenizer import Codec, load_tokenizer
 from samebit.frontend.results.request_state import RequestState
@@ -32,6 +32,7 @@ from samebit.workers.protocol import CheckpointError
 
 class BaseLLM:
     _ID_PREFIX = ""
+    _STREAMS = False
 
     def __init__(self, model: str | os.PathLike[str], **args: Any) -> None:
         """Load a model from the hub or a folder. `args` are the fields of `EngineArgs`."""
@@ -115,14 +116,18 @@ class BaseLLM:
         self.eos_token_ids = tuple(
             sorted(i for i in eos_ids if i is not None and 0 <= i < model.vocab_size)
         )
-        reader = PromptTokenizer(self.codec, model, self.args.limits)
         self._processor = Processor(
-            self.args, ready, reader, self.codec, self.eos_token_ids, self._ID_PREFIX
+            self.args,
+            ready,
+            self.codec,
+            self.eos_token_ids,
+            id_prefix=self._ID_PREFIX,
+            streams=self._STREAMS,
         )
         for task in (self.args.runner, self.args.task):
             # Every model can pool in some way, and `score` has a way for each.
             if task not in (None, "auto", "pooling", "score"):
-                self._processor.require("embed" if task == "embedding" else str(task))
+                require_task(model, "embed" if task == "embedding" else str(task))
         return ready
 
     def _load_codec(self, folder: Path) -> Codec:
@@ -152,7 +157,7 @@ class BaseLLM:
                 self._check_room(count)
             self._num_submitted += count
             for state in states:
-                state.is_submitted, state.fingerprint = True, client.fingerprint
+                state.mark_submitted(client.fingerprint)
         collector = OutputCollector(states)
         stream = Stream(collector, self._cancel)  # which also keeps this engine alive
         client.submit(collector)

@@ -1,4 +1,4 @@
-"""The blocking face of the engine."""
+"""The blocking interface to the engine."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
@@ -16,8 +16,8 @@ from samebit.frontend.api.prompts import ChatPrompt, Prompt
 from samebit.frontend.base_llm import BaseLLM
 from samebit.frontend.core_client.weight_staging import Weights
 from samebit.frontend.exactness.verify import Verification
-from samebit.frontend.inputs import calls
-from samebit.frontend.inputs.calls import Call, Options
+from samebit.frontend.inputs.call import Call, listed
+from samebit.frontend.inputs.processor import Options
 from samebit.workers.protocol import PoolingTask
 
 T = TypeVar("T")
@@ -40,14 +40,8 @@ class LLM(BaseLLM):
         *,
         tokenization_kwargs: Options = None,
     ) -> list[RequestOutput]:
-        call = calls.requests(
-            self._processor,
-            calls.listed(prompts),
-            self.get_default_sampling_params() if sampling_params is None else sampling_params,
-            tokenization_kwargs,
-            accept=(SamplingParams,),
-            final_only=True,
-        )
+        params = self.get_default_sampling_params() if sampling_params is None else sampling_params
+        call = self._processor.call("generate", listed(prompts), params, tokenization_kwargs)
         return self._run(call, use_tqdm)
 
     def chat(
@@ -91,8 +85,8 @@ class LLM(BaseLLM):
         tokenization_kwargs: Options = None,
     ) -> list[PoolingRequestOutput]:
         """Run any pooling task, pooled or per token. Read `.outputs.data`."""
-        call = calls.pooling(
-            self._processor, prompts, pooling_params, pooling_task, tokenization_kwargs
+        call = self._processor.pooling_call(
+            prompts, pooling_params, pooling_task, tokenization_kwargs
         )
         return self._run(call, use_tqdm)
 
@@ -105,7 +99,7 @@ class LLM(BaseLLM):
         tokenization_kwargs: Options = None,
     ) -> list[PoolingRequestOutput]:
         """Read `.outputs.embedding`."""
-        call = calls.pooling(self._processor, prompts, pooling_params, "embed", tokenization_kwargs)
+        call = self._processor.pooling_call(prompts, pooling_params, "embed", tokenization_kwargs)
         return self._run(call, use_tqdm)
 
     def classify(
@@ -117,8 +111,8 @@ class LLM(BaseLLM):
         tokenization_kwargs: Options = None,
     ) -> list[PoolingRequestOutput]:
         """Read `.outputs.probs`, `.outputs.label` and `.outputs.logits`."""
-        call = calls.pooling(
-            self._processor, prompts, pooling_params, "classify", tokenization_kwargs
+        call = self._processor.pooling_call(
+            prompts, pooling_params, "classify", tokenization_kwargs
         )
         return self._run(call, use_tqdm)
 
@@ -132,20 +126,20 @@ class LLM(BaseLLM):
         tokenization_kwargs: Options = None,
     ) -> list[PoolingRequestOutput]:
         """Score one query against each document, or pair them in order. Read `.outputs.score`."""
-        call = calls.score(self._processor, queries, documents, pooling_params, tokenization_kwargs)
+        call = self._processor.score_call(queries, documents, pooling_params, tokenization_kwargs)
         return self._run(call, use_tqdm)
 
     def loglikelihood(
         self, pairs: Iterable[tuple[str | list[int], str | list[int]]], use_tqdm: UseTqdm = True
     ) -> list[LoglikelihoodOutput]:
         """How likely each continuation is after its context."""
-        return self._run(calls.loglikelihood(self._processor, pairs), use_tqdm)
+        return self._run(self._processor.loglikelihood_call(pairs), use_tqdm)
 
     def verify(
         self, outputs: RequestOutput | Iterable[RequestOutput], use_tqdm: UseTqdm = True
     ) -> list[Verification]:
         """Check that this model gave exactly these results."""
-        return self._run(calls.verification(self._processor, outputs, self.fingerprint), use_tqdm)
+        return self._run(self._processor.verify_call(outputs, self.fingerprint), use_tqdm)
 
     def update_weights(self, weights: Weights) -> None:
         """Replace some or all weights, from named tensors or a folder, once open requests end."""
@@ -164,11 +158,15 @@ class LLM(BaseLLM):
 
     def _run(self, call: Call[T], use_tqdm: UseTqdm) -> list[T]:
         self._living()
-        jobs = call.prepare()
-        results: list[Any] = [None] * len(jobs)
+        states = self._processor.prepare(call)
+        results: list[Any] = [None] * len(states)
         with ExitStack() as stack:
-            stream = stack.enter_context(self._submit(jobs, wait=True))
-            bar = stack.enter_context(_open_bar(use_tqdm, len(jobs))) if use_tqdm and jobs else None
+            stream = stack.enter_context(self._submit(states, wait=True))
+            bar = (
+                stack.enter_context(_open_bar(use_tqdm, len(states)))
+                if use_tqdm and states
+                else None
+            )
             for index, result in stream.wait_for_each():
                 results[index] = result
                 if bar is not None:

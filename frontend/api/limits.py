@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field, fields
 
+from samebit.frontend.api.errors import RequestError
+
 
 def _limit(default: int, counts: str) -> int:
     return field(default=default, metadata={"help": counts})
@@ -27,3 +29,12 @@ class Limits:
             value = getattr(self, limit.name)
             if type(value) is not int or value < 0:
                 raise ValueError(f"{limit.name} must be an integer of at least 0, not {value!r}")
+
+    def check_array_bytes(self, num_bytes: int, field: str) -> int:
+        if num_bytes > self.max_array_bytes:
+            raise RequestError(
+                f"with {field}, the result could take {num_bytes:,} bytes but max_array_bytes is "
+                f"{self.max_array_bytes:,}; ask for fewer tokens or raise the limit",
+                field,
+            )
+        return num_bytes

@@ -1,6 +1,6 @@
 """The open sequences: which wait here, which are in the core, and what each update means to them.
 
-Only the client's thread uses a open_requests. It sends nothing itself.
+Only the core client's thread uses this. It sends nothing itself.
 """
 
 import itertools
@@ -128,8 +128,7 @@ class OpenRequests:
 
     def _send(self, sequence: OpenSequence, fingerprint: str) -> Request:
         state = sequence.state
-        if not state.has_started:
-            state.has_started, state.fingerprint = True, fingerprint
+        if state.start(fingerprint):
             self.prompt_tokens += len(state.prompt_token_ids)
         with sequence.collector.lock:
             request = state.request(sequence.choice, sequence.id)
@@ -162,8 +161,8 @@ class OpenRequests:
             if failure is None:
                 state.abort()
             else:
-                state.finished = True
-            self._waiters.append(collector.post(index, failure))
+                state.fail(failure)
+            self._waiters.append(collector.post(index))
 
     def _close(self, sequence: OpenSequence, *, in_core: bool) -> None:
         sequence.is_done = True

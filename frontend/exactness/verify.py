@@ -74,6 +74,12 @@ def plan(
         return _malformed(error)
 
 
+def judge_each(claims: list[Any], results: list[Any]) -> list[Verification]:
+    """A result is the replay's output or failure, or the verdict that `plan` gave."""
+    pairs = zip(claims, results, strict=True)
+    return [r if isinstance(r, Verification) else judge(claim, r) for claim, r in pairs]
+
+
 def judge(claim: RequestOutput, replayed: RequestOutput | Exception) -> Verification:
     if isinstance(replayed, Exception):
         return Verification(False, reason=f"this engine cannot run the request: {replayed}")

@@ -94,11 +94,40 @@ class PromptTokenizer:
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         return self.read(text, Tokenization(add_special_tokens)).token_ids
 
+    def read_continuation(self, pair: Any) -> tuple[list[int], list[int]]:
+        """A context and what follows it. Text is split as lm-evaluation-harness splits it."""
+        if not isinstance(pair, tuple | list) or len(pair) != 2:
+            raise validation.refuse("each pair", "(context, continuation)", pair)
+        context, continuation = pair
+        if isinstance(context, str) and isinstance(continuation, str) and context:
+            whole = self.encode(context + continuation)
+            # A space belongs to the word after it, so it moves to the continuation.
+            context = self.encode(context.rstrip())
+            continuation = whole[len(context) :]
+        else:
+            is_empty = isinstance(context, str) and not context
+            context = [] if is_empty else self.read(context, Tokenization()).token_ids
+            continuation = self.read(continuation, Tokenization(add_special_tokens=False)).token_ids
+        if not context:
+            context = [self._prefix_token_id()]
+            if continuation[:1] == context:
+                continuation = continuation[1:]
+        if not continuation:
+            raise RequestError("the continuation adds no token to its context", "continuation")
+        return context, continuation
+
     def codec(self, field: str) -> Codec:
         if self._codec is None:
             message = f"{field} needs a tokenizer, and this engine has skip_tokenizer_init=True"
             raise RequestError(message, field)
         return self._codec
+
+    def _prefix_token_id(self) -> int:
+        codec = self.codec("an empty context")
+        for token_id in (codec.bos_token_id, codec.eos_token_id):
+            if token_id is not None and token_id < self._model.vocab_size:
+                return token_id
+        raise RequestError("an empty context needs a tokenizer with a BOS or an EOS", "context")
 
     def _read_dict(
         self,

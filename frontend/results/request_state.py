@@ -1,7 +1,8 @@
-"""A job is one prompt's checked request, and what has come back for it so far.
+"""One prompt's checked request, and what has come back for it so far.
 
 It has one sequence in the core for each choice. It can describe each of them to a new core at any
-time, from where its stream stands, which is all that recovery needs.
+time, from where its stream stands, which is all that recovery needs. Only its own methods write
+its fields.
 """
 
 import copy
@@ -13,6 +14,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from samebit.engine_core.protocol import Request, Update
+from samebit.frontend.api.errors import RequestFailedError
 from samebit.frontend.api.outputs import (
     LoglikelihoodOutput,
     Logprob,
@@ -22,30 +24,45 @@ from samebit.frontend.api.outputs import (
     RequestOutput,
 )
 from samebit.frontend.api.params import PoolingParams, RequestOutputKind, SamplingParams
+from samebit.frontend.inputs.sampling import CheckedSampling
 from samebit.frontend.inputs.tokenize import TokenizedPrompt
 from samebit.frontend.model.tokenizer import Codec
 from samebit.frontend.results.completion import CompletionBuilder, Rows, as_numpy, label_scores
 from samebit.frontend.results.detokenizer import Detokenizer
-from samebit.workers.protocol import Extras, ModelInfo, Outputs, Pooling, Sampling
+from samebit.workers.protocol import Extras, ModelInfo, Outputs, Pooling
 
 
 class RequestState(ABC):
     params: Any = None  # as used
 
-    def __init__(self, request_id: str, prompt: TokenizedPrompt, num_choices: int = 1) -> None:
+    def __init__(
+        self, request_id: str, prompt: TokenizedPrompt, num_choices: int = 1, max_bytes: int = 0
+    ) -> None:
         self.request_id = request_id
         self.prompt = prompt.text
         self.prompt_token_ids = prompt.token_ids
         self.num_choices = num_choices
-        self.max_bytes = 0  # the most that its logprobs and arrays can take
+        self.max_bytes = max_bytes  # the most that its logprobs and arrays can take
         self.num_generated = 0
-        self.fingerprint = ""  # final once the job has started, as weights can change until then
+        self.fingerprint = ""  # final once it has started, as weights can change until then
+        self.is_submitted = False
         self.finished = False
-        self.has_output = False
-        self.is_submitted = self.has_started = False
+        self.has_output = False  # whether `take` has something new
+        self._has_started = False
+        self._failure: str | None = None
         self._cache_salt = prompt.cache_salt
         self._num_cached_tokens = 0
         self._metrics = RequestMetrics(time.monotonic())
+
+    def mark_submitted(self, fingerprint: str) -> None:
+        self.is_submitted, self.fingerprint = True, fingerprint
+
+    def start(self, fingerprint: str) -> bool:
+        """One of its sequences goes to a core. Returns whether that is the first."""
+        if self._has_started:
+            return False
+        self._has_started, self.fingerprint = True, fingerprint
+        return True
 
     @abstractmethod
     def request(self, choice: int, core_id: int) -> Request:
@@ -55,12 +72,20 @@ class RequestState(ABC):
     def apply(self, choice: int, update: Update, now: float) -> bool:
         """Returns whether the choice has ended."""
 
-    @abstractmethod
-    def take(self) -> Any:
-        """The next output, or None if there is none to give."""
-
     def abort(self) -> None:
         self.finished = self.has_output = True
+
+    def fail(self, cause: str) -> None:
+        self._failure = cause
+        self.finished = self.has_output = True
+
+    def take(self) -> Any:
+        """The next output, a RequestFailedError, or None if there is nothing to give."""
+        self.has_output = False
+        return self._output() if self._failure is None else RequestFailedError(self._failure)
+
+    @abstractmethod
+    def _output(self) -> Any: ...
 
     def _prompt_only(self, core_id: int, **fields: Any) -> Request:
         return Request(
@@ -81,21 +106,20 @@ class GenerationState(RequestState):
         self,
         request_id: str,
         prompt: TokenizedPrompt,
-        params: SamplingParams,
+        checked: CheckedSampling,
         *,
-        sampling: Sampling,
-        outputs: Outputs,
-        grammar: str | None,
         model: ModelInfo,
         codec: Codec | None,  # None: write no text
         eos_token_ids: Collection[int],
+        expected_token_ids: list[list[int]] | None = None,  # by choice, to verify a claim
     ) -> None:
-        super().__init__(request_id, prompt, params.n)
+        params, outputs = checked.params, checked.outputs
+        super().__init__(request_id, prompt, params.n, checked.max_bytes)
         self.params = params
-        self.expected_token_ids: list[list[int]] | None = None  # by choice, to verify a claim
-        self._sampling = sampling
+        self._expected = expected_token_ids
+        self._sampling = checked.sampling
         self._outputs = outputs
-        self._grammar = grammar
+        self._grammar = checked.grammar
         self._streams = params.output_kind is not RequestOutputKind.FINAL_ONLY
         self._codec = codec
         self._eos_token_ids = eos_token_ids
@@ -110,7 +134,7 @@ class GenerationState(RequestState):
 
     @property
     def _choices(self) -> list[CompletionBuilder]:
-        """Made on first use, so that a job that is refused or waits costs little."""
+        """Made on first use, so that a request that is refused or waits costs little."""
         if not self._made_choices:
             shared = self.prompt_token_ids, self._codec, self._eos_token_ids, self._widths
             self._made_choices = [
@@ -137,24 +161,24 @@ class GenerationState(RequestState):
             outputs=outputs,
             cache_salt=self._cache_salt,
             grammar=self._grammar,
-            expected_token_ids=self.expected_token_ids[choice] if self.expected_token_ids else None,
+            expected_token_ids=self._expected[choice] if self._expected else None,
             urgent=self._streams or bool(self.params.stop),
         )
 
     def apply(self, choice: int, update: Update, now: float) -> bool:
-        state = self._choices[choice]
-        if choice == 0 and not state.token_ids:
+        completion = self._choices[choice]
+        if choice == 0 and not completion.token_ids:
             self._num_cached_tokens = update.num_cached_tokens
             if self._prompt_rows is not None and update.extras is not None:
                 self._prompt_rows.extend(update.extras)
         if not update.token_ids and update.finish_reason is None:
             return False
-        self.num_generated += state.extend(update)
+        self.num_generated += completion.extend(update)
         self._changed.add(choice)
         self._metrics.last_token_time = now
         if self._metrics.first_token_time is None:
             self._metrics.first_token_time = now
-        has_ended = state.finish_reason is not None
+        has_ended = completion.finish_reason is not None
         self._num_open -= has_ended
         self.finished = not self._num_open
         # The prompt's rows come with the first choice, and go out whole in the first output.
@@ -169,7 +193,7 @@ class GenerationState(RequestState):
                 choice.finish("abort")
                 self._changed.add(index)
 
-    def take(self) -> RequestOutput:
+    def _output(self) -> RequestOutput:
         delta = self.params.output_kind is RequestOutputKind.DELTA
         indices = sorted(self._changed) if delta else range(self.num_choices)
         self._changed.clear()
@@ -241,8 +265,9 @@ class PoolingState(RequestState):
         params: PoolingParams,
         pooling: Pooling,
         labels: tuple[str, ...],
+        max_bytes: int,
     ) -> None:
-        super().__init__(request_id, prompt)
+        super().__init__(request_id, prompt, max_bytes=max_bytes)
         self.params = params
         self._pooling = pooling
         self._labels = labels
@@ -265,7 +290,7 @@ class PoolingState(RequestState):
             self.finished = self.has_output = True
         return self.finished
 
-    def take(self) -> PoolingRequestOutput | None:
+    def _output(self) -> PoolingRequestOutput | None:
         if self._result is None:
             return None
         return PoolingRequestOutput(
@@ -303,7 +328,7 @@ class LoglikelihoodState(RequestState):
         self.finished = self.has_output = self._is_scored = update.finish_reason is not None
         return self.finished
 
-    def take(self) -> LoglikelihoodOutput | None:
+    def _output(self) -> LoglikelihoodOutput | None:
         if not self._is_scored:
             return None
         total = 0.0

@@ -1,7 +1,7 @@
-"""Where the client's thread leaves a call's results, and where the caller waits for them.
+"""Where the core client's thread leaves a call's results, and where the caller waits for them.
 
-News is not queued. It gathers in each state until the reader takes it, so a slow reader costs no
-memory beyond the result and holds up nobody.
+Outputs are not queued. Tokens gather in each request's state until the reader takes them, so a slow
+reader costs no memory beyond the result and holds up nobody.
 """
 
 import asyncio
@@ -25,7 +25,6 @@ class OutputCollector:
         self.num_unread = len(states)  # requests whose last output has not been taken
         self._ready: deque[int] = deque()
         self._listed: set[int] = set()
-        self._failures: dict[int, str] = {}
         self._death: str | None = None
         self._waiter: Waiter | None = None
 
@@ -33,10 +32,8 @@ class OutputCollector:
     def has_output(self) -> bool:
         return bool(self._ready)
 
-    def post(self, index: int, failure: str | None = None) -> Waiter | None:
-        """With the lock held. Returns a waiter for the caller to wake."""
-        if failure is not None:
-            self._failures[index] = failure
+    def post(self, index: int) -> Waiter | None:
+        """With the lock held. Returns the reader for the caller to wake, if one waits."""
         if index not in self._listed:
             self._listed.add(index)
             self._ready.append(index)
@@ -56,10 +53,7 @@ class OutputCollector:
                 index = self._ready.popleft()
                 self._listed.remove(index)
                 state = self.states[index]
-                state.has_output = False
                 self.num_unread -= state.finished
-                if index in self._failures:
-                    return index, RequestFailedError(self._failures[index])
                 if (output := state.take()) is not None:
                     return index, output
             if not self.num_unread:
@@ -71,7 +65,7 @@ class OutputCollector:
 
 
 def wake(waiters: Iterable[Waiter | None]) -> None:
-    """Each event loop is woken once, however many of its streams have news."""
+    """Each event loop is woken once, however many of its streams have outputs."""
     by_loop: defaultdict[asyncio.AbstractEventLoop, list[asyncio.Future[None]]] = defaultdict(list)
     for waiter in waiters:
         if isinstance(waiter, SimpleQueue):

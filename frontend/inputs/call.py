@@ -1,0 +1,106 @@
+"""One call of `LLM` or `AsyncLLM`, as plain data: its requests, and how their results combine."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from numbers import Integral
+from typing import Any, Generic, Literal, NamedTuple, TypeVar
+
+from samebit.frontend.api import validation
+from samebit.frontend.api.errors import RequestFailedError
+from samebit.frontend.api.params import SamplingParams
+from samebit.frontend.api.prompts import ChatPrompt, PairPrompt
+from samebit.frontend.inputs.tokenize import Tokenization
+from samebit.workers.protocol import PoolingTask
+
+T = TypeVar("T")
+Kind = Literal["generate", "pool", "loglikelihood", "verify"]
+
+# Preparing this many characters takes about as long as a hop to another thread and back.
+_QUICK_CHARS = 4096
+_CHARS_PER_REQUEST = 256
+
+
+class Input(NamedTuple):
+    """One request as its caller gave it. Nothing in it has been checked."""
+
+    kind: Kind
+    number: int  # counts the engine's requests
+    request_id: str
+    prompt: Any  # or the pair to score, or the output to verify
+    params: Any  # or the fingerprint to verify under
+
+
+def raise_failures(results: list[Any]) -> list[Any]:
+    failed = [i for i, result in enumerate(results) if isinstance(result, RequestFailedError)]
+    if not failed:
+        return results
+    others = f" (and {len(failed) - 1} more)" if len(failed) > 1 else ""
+    error = RequestFailedError(f"request at index {failed[0]}{others} failed: {results[failed[0]]}")
+    error.outputs = [None if isinstance(r, RequestFailedError) else r for r in results]
+    raise error
+
+
+@dataclass(eq=False)
+class Call(Generic[T]):
+    inputs: list[Input]
+    tokenization: Tokenization = field(default_factory=Tokenization)
+    pooling_task: PoolingTask | None = None
+    combine: Callable[[list[Any]], list[T]] = raise_failures
+    known: dict[int, Any] = field(default_factory=dict)  # by input: results that need no request
+
+    @property
+    def is_quick(self) -> bool:
+        """Whether it may be prepared on an event loop."""
+        if len(self.inputs) * _CHARS_PER_REQUEST > _QUICK_CHARS:
+            return False
+        return sum(map(_cost, self.inputs)) <= _QUICK_CHARS
+
+    def finish(self, results: list[Any]) -> list[T]:
+        """From each request's last output, or its failure."""
+        computed = iter(results)
+        places = range(len(self.inputs))
+        return self.combine([self.known[i] if i in self.known else next(computed) for i in places])
+
+
+def listed(prompts: Any) -> list[Any]:
+    """One prompt, or a collection of them. A flat list of ids is one prompt."""
+    if isinstance(prompts, str | Mapping | ChatPrompt | PairPrompt):
+        return [prompts]
+    items = validation.items("prompt", prompts, "a string, a dict or a list of prompts")
+    return [items] if items and isinstance(items[0], Integral) else items
+
+
+def is_short(prompt: Any) -> bool:
+    """Whether it may be tokenized on an event loop."""
+    return _prompt_cost(prompt) <= _QUICK_CHARS
+
+
+def _cost(given: Input) -> float:
+    if given.kind in ("loglikelihood", "verify"):
+        return math.inf
+    return _prompt_cost(given.prompt) + _params_cost(given.params)
+
+
+def _prompt_cost(prompt: Any) -> float:
+    """In characters. A prompt that is malformed may be given any cost."""
+    if isinstance(prompt, str | list):
+        return len(prompt)
+    if isinstance(prompt, dict) and len(prompt) < 8:
+        return sum(len(part) for part in prompt.values() if hasattr(part, "__len__"))
+    if isinstance(prompt, PairPrompt):
+        return _prompt_cost(prompt.query) + _prompt_cost(prompt.document)
+    if isinstance(prompt, ChatPrompt) and isinstance(prompt.messages, list):
+        is_plain = not (prompt.tools or prompt.chat_template_kwargs) and len(prompt.messages) < 32
+        if is_plain and all(isinstance(m, dict) and len(m) == 2 for m in prompt.messages):
+            contents = [message.get("content") for message in prompt.messages]
+            return sum(len(text) if isinstance(text, str) else math.inf for text in contents)
+    return math.inf
+
+
+def _params_cost(params: Any) -> float:
+    if not isinstance(params, SamplingParams):
+        return 0
+    if params.structured_outputs is not None or params.returns_tensors:
+        return math.inf
+    return sum(len(value) for value in vars(params).values() if isinstance(value, list | dict))

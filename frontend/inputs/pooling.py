@@ -1,0 +1,72 @@
+"""Checks pooling requests against the model, and turns embeddings into scores."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from samebit.frontend.api import validation
+from samebit.frontend.api.errors import RequestError, RequestFailedError
+from samebit.frontend.api.outputs import PoolingOutput, PoolingRequestOutput
+from samebit.frontend.api.params import PoolingParams
+from samebit.frontend.inputs.call import raise_failures
+from samebit.workers.protocol import ModelInfo, PoolingTask
+
+# For a request that names no task: what the checkpoint was made for comes first.
+_POOLING_TASKS: tuple[PoolingTask, ...] = ("classify", "token_classify", "embed", "token_embed")
+
+
+def require_task(model: ModelInfo, task: str) -> None:
+    if task not in model.tasks:
+        raise RequestError(
+            f"this model ({model.architecture}) cannot {task}; its tasks are "
+            + ", ".join(model.tasks),
+            "task",
+        )
+
+
+def check_pooling(model: ModelInfo, given: object, task: PoolingTask | None) -> PoolingParams:
+    """A copy with its defaults settled. `task` is the call's own, if it has one."""
+    if not isinstance(given, PoolingParams):
+        raise validation.refuse("pooling_params", "a PoolingParams", given)
+    params = given.clone()
+    if task is not None and params.task not in (None, task):
+        raise validation.refuse("task", f"None or {task!r} in this call", params.task)
+    offered = (task for task in _POOLING_TASKS if task in model.tasks)
+    params.task = task or params.task or next(offered, "embed")
+    require_task(model, params.task)
+    params.use_activation = params.use_activation is not False
+    if params.dimensions is not None:
+        if params.task not in ("embed", "token_embed"):
+            raise RequestError(f"dimensions does not apply to {params.task}", "dimensions")
+        validation.integer("dimensions", params.dimensions, 1, output_width(model, params.task))
+    return params
+
+
+def output_width(model: ModelInfo, task: PoolingTask) -> int:
+    widths = {"embed": model.embedding_size, "token_embed": model.hidden_size}
+    return widths.get(task, len(model.labels))
+
+
+def cosine_scores(query_of: list[int], results: list[Any]) -> list[PoolingRequestOutput]:
+    """`results` embed each document and then each query. `query_of` pairs them."""
+    documents, queries = results[: len(query_of)], results[len(query_of) :]
+    return raise_failures(
+        [_cosine(queries[q], d) for q, d in zip(query_of, documents, strict=True)]
+    )
+
+
+def _cosine(query: Any, document: Any) -> Any:
+    """Products of float32 values are exact in float64, and fsum rounds once, in any order."""
+    for result in (query, document):
+        if isinstance(result, RequestFailedError):
+            return result
+    a, b = (result.outputs.array.astype(np.float64) for result in (query, document))
+    dot, a_squared, b_squared = (math.fsum(terms.tolist()) for terms in (a * b, a * a, b * b))
+    norms = math.sqrt(a_squared * b_squared)
+    return replace(
+        document,
+        outputs=PoolingOutput("embed", np.array([dot / norms if norms else 0.0], np.float32)),
+        prompt_token_ids=query.prompt_token_ids + document.prompt_token_ids,
+    )

@@ -1,0 +1,200 @@
+"""Checks sampling parameters against the model and the limits, and settles their defaults."""
+
+import copy
+import secrets
+from dataclasses import dataclass, replace
+from hashlib import sha256
+from importlib import import_module
+
+import msgspec
+
+from samebit.engine_core.protocol import Ready
+from samebit.frontend.api import validation
+from samebit.frontend.api.engine_args import EngineArgs
+from samebit.frontend.api.errors import RequestError
+from samebit.frontend.api.params import SamplingParams
+from samebit.frontend.inputs.grammar import Grammars
+from samebit.frontend.inputs.tokenize import PromptTokenizer
+from samebit.workers.protocol import Outputs, Sampling
+
+_GREEDY_BELOW = 1e-5
+_SEED_BITS = 53  # a larger one would not survive JavaScript or jq
+_LOGPROB_BYTES = 128  # about what one entry takes as Python objects
+
+
+@dataclass(frozen=True)
+class CheckedSampling:
+    """Sampling parameters that fit the model, as the caller and as the workers know them."""
+
+    params: SamplingParams
+    sampling: Sampling
+    outputs: Outputs
+    grammar: str | None
+    max_bytes: int = 0  # the most that logprobs and arrays can take, once the prompt is known
+
+
+class SamplingChecker:
+    """Safe on any thread."""
+
+    def __init__(
+        self,
+        args: EngineArgs,
+        ready: Ready,
+        tokenizer: PromptTokenizer,
+        grammars: Grammars | None,
+        eos_token_ids: tuple[int, ...],
+    ) -> None:
+        self._args = args
+        self._limits = args.limits
+        self._model = ready.model
+        self._kv_capacity = ready.kv_capacity
+        self._tokenizer = tokenizer
+        self._grammars = grammars
+        self._eos_token_ids = eos_token_ids
+
+    def check(self, given: SamplingParams) -> CheckedSampling:
+        """The part that needs no prompt, so many prompts can share the result."""
+        params = given.clone()
+        params.logprobs_mode = params.logprobs_mode or self._args.logprobs_mode
+        if params.logprob_token_ids and params.logprobs is None:
+            params.logprobs = 0
+        self._check_limits(params)
+        for name in ("logit_bias", "allowed_token_ids", "stop_token_ids", "logprob_token_ids"):
+            validation.check_in_vocabulary(name, getattr(params, name), self._model.vocab_size)
+        outputs = Outputs(
+            logprobs=self._count_best("logprobs", params.logprobs),
+            prompt_logprobs=self._count_best("prompt_logprobs", params.prompt_logprobs),
+            logprob_token_ids=tuple(dict.fromkeys(params.logprob_token_ids or ())),
+            logprobs_mode=params.logprobs_mode,
+            logits=params.return_logits,
+            hidden_states=params.return_hidden_states,
+            prompt_logits=params.return_prompt_logits,
+            prompt_hidden_states=params.return_hidden_states,
+        )
+        if params.returns_tensors:
+            import_module("torch")  # now, as it would stall an event loop or the other streams
+        return CheckedSampling(params, self._sampling(params), outputs, self._grammar(params))
+
+    def settle(self, checked: CheckedSampling, num_tokens: int, number: int) -> CheckedSampling:
+        """Fix `max_tokens` and the seed for the engine's `number`th prompt, of `num_tokens`."""
+        params = copy.copy(checked.params)
+        params.max_tokens = self._settle_max_tokens(num_tokens, params)
+        max_bytes = self._count_bytes(num_tokens, params.n * params.max_tokens, checked.outputs)
+        if params.seed is None:
+            params.seed = self._new_seed(number)
+        sampling = msgspec.structs.replace(checked.sampling, seed=params.seed % 2**64)
+        return replace(checked, params=params, sampling=sampling, max_bytes=max_bytes)
+
+    def _check_limits(self, params: SamplingParams) -> None:
+        stops = params.stop or ()
+        if stops:
+            self._tokenizer.codec("stop")
+        for field, what, count, limit in (
+            ("n", "n is", params.n, "max_n"),
+            ("stop", "the number of stop strings is", len(stops), "max_stop_strings"),
+            (
+                "stop",
+                "a stop string's length is",
+                max(map(len, stops), default=0),
+                "max_stop_chars",
+            ),
+        ):
+            if count > (most := getattr(self._limits, limit)):
+                raise RequestError(f"{what} {min(count, 2**64):,} but {limit} is {most:,}", field)
+
+    def _count_best(self, name: str, count: int | None) -> int | None:
+        if count is None:
+            return None
+        vocab_size, most = self._model.vocab_size, self._args.max_logprobs
+        count = vocab_size if count == -1 else validation.integer(name, count, -1, vocab_size)
+        if 0 <= most < count:
+            raise RequestError(
+                f"{name} asks for {count:,} but max_logprobs is {most:,}; "
+                "ask for fewer or raise it",
+                name,
+            )
+        return count
+
+    def _sampling(self, params: SamplingParams) -> Sampling:
+        stop_ids = {
+            *(params.stop_token_ids or ()),
+            *(() if params.ignore_eos else self._eos_token_ids),
+        }
+        allowed = params.allowed_token_ids and tuple(sorted(set(params.allowed_token_ids)))
+        if params.min_tokens and stop_ids.issuperset(allowed or range(self._model.vocab_size)):
+            message = "min_tokens bans the stop tokens, and allowed_token_ids leaves no others"
+            raise RequestError(message, "min_tokens")
+        sampling = Sampling(
+            presence_penalty=params.presence_penalty,
+            frequency_penalty=params.frequency_penalty,
+            repetition_penalty=params.repetition_penalty,
+            logit_bias=params.logit_bias or {},
+            allowed_token_ids=allowed or None,
+            stop_token_ids=tuple(sorted(stop_ids)),
+            min_tokens=params.min_tokens,
+        )
+        # Processed scores have to show what top_k=1 did, and its one survivor is the argmax too.
+        shows_filters = params.logprobs_mode in ("processed_logprobs", "processed_logits")
+        if params.temperature < _GREEDY_BELOW or (params.top_k == 1 and not shows_filters):
+            return sampling
+        return msgspec.structs.replace(
+            sampling,
+            temperature=params.temperature,
+            top_k=params.top_k if 0 < params.top_k < self._model.vocab_size else 0,
+            top_p=params.top_p,
+            min_p=params.min_p,
+        )
+
+    def _grammar(self, params: SamplingParams) -> str | None:
+        if params.structured_outputs is None:
+            return None
+        self._tokenizer.codec("structured_outputs")
+        assert self._grammars is not None
+        return self._grammars.compile(params.structured_outputs)
+
+    def _settle_max_tokens(self, num_tokens: int, params: SamplingParams) -> int:
+        """The context's end stops an output. The pool's size may not, unless the caller left it."""
+        in_context = self._model.max_model_len - num_tokens
+        in_pool = self._kv_capacity - num_tokens + 1  # the last token is never computed
+        count = min(in_context, in_pool if params.max_tokens is None else params.max_tokens)
+        if not in_context and params.max_tokens != 0:
+            raise RequestError(
+                f"prompt has {num_tokens:,} tokens and max_model_len is "
+                f"{self._model.max_model_len:,}, which leaves no room for output; shorten it",
+                "prompt",
+            )
+        if count > in_pool:
+            raise RequestError(
+                f"a prompt of {num_tokens:,} tokens and max_tokens of {count:,} do not fit the KV "
+                f"cache, which holds {self._kv_capacity:,}; lower max_tokens to {in_pool:,} or "
+                "raise kv_cache_memory_bytes",
+                "max_tokens",
+            )
+        if params.min_tokens > count:
+            wanted = f"at most {count:,}, the room after this prompt"
+            raise validation.refuse("min_tokens", wanted, params.min_tokens)
+        return count
+
+    def _count_bytes(self, num_prompt: int, num_output: int, outputs: Outputs) -> int:
+        def logprob_bytes(best: int | None) -> int:
+            return (
+                0 if best is None else _LOGPROB_BYTES * (1 + best + len(outputs.logprob_token_ids))
+            )
+
+        logits, states = 4 * self._model.vocab_size, 4 * self._model.hidden_size
+        needs = {
+            "return_logits": outputs.logits * num_output * logits,
+            "return_prompt_logits": outputs.prompt_logits * num_prompt * logits,
+            "return_hidden_states": outputs.hidden_states * (num_prompt + num_output) * states,
+            "logprobs": num_output * logprob_bytes(outputs.logprobs),
+            "prompt_logprobs": num_prompt * logprob_bytes(outputs.prompt_logprobs),
+        }
+        return self._limits.check_array_bytes(
+            sum(needs.values()), max(needs, key=needs.__getitem__)
+        )
+
+    def _new_seed(self, number: int) -> int:
+        if self._args.seed is None:
+            return secrets.randbits(_SEED_BITS)
+        digest = sha256(f"{self._args.seed},{number}".encode()).digest()
+        return int.from_bytes(digest, "little") % (1 << _SEED_BITS)
