@@ -17,6 +17,8 @@ from samebit.kernels.dtypes import DType, FloatType, HostArray
 # Part of the fingerprint. Raise it with any change to the bits that a released version gave.
 NUMERICS_VERSION = 1
 
+MAX_HEAD_DIM = 512
+
 Activation = Literal["identity", "silu", "gelu", "gelu_tanh", "relu", "tanh"]
 RowActivation = Literal["softmax", "sigmoid", "normalize"]
 PoolMode = Literal["first", "last", "mean", "max", "mean_sqrt_len", "weighted_mean"]
@@ -84,7 +86,7 @@ class Attention:
 
     num_heads: int
     num_kv_heads: int
-    head_dim: int  # even, at most 256
+    head_dim: int  # even, at most MAX_HEAD_DIM
     scale: float
     window: int | None = None  # position p sees positions p - window + 1 to p
     soft_cap: float | None = None  # scores become cap * tanh(score / cap)
@@ -208,8 +210,38 @@ class Backend(Protocol):
     ) -> None:
         """`out[row] = x[index[row]]`, or `x[row]`. Equal dtypes, or float32 to the model dtype."""
 
-    def norm(self, out: Buffer, x: Buffer, norm: Norm, rows: Rows | None = None) -> None:
-        """`x` is float32. `out` is float32, where it may be `x`, or has the model dtype."""
+    def norm(
+        self,
+        out: Buffer,
+        x: Buffer,
+        norm: Norm,
+        rows: Rows | None = None,
+        *,
+        accumulate: bool = False,
+    ) -> None:
+        """Norm each group of `len(norm.weight)` columns of float32 `x` by itself.
+
+        `out` is float32, where it may be `x`, or has the model dtype. To accumulate it is float32,
+        and gets the bits of a norm and then an addition.
+        """
+
+    def pointwise(
+        self,
+        out: Buffer,
+        x: Buffer,
+        rows: Rows | None = None,
+        *,
+        bias: Buffer | None = None,
+        activation: Activation = "identity",
+        times: Buffer | float | None = None,
+        plus: Buffer | None = None,
+    ) -> None:
+        """`out = plus + activation(x + bias) * times`, with the bits of `linear`'s epilogue.
+
+        Each step rounds to float32, which all inputs are. `bias` is [width]. A `times` buffer is
+        [rows, width], [rows, 1] or [1]. `out` is float32, where it may be any of the inputs, or
+        has the model dtype.
+        """
 
     def linear(
         self,
@@ -220,13 +252,32 @@ class Backend(Protocol):
         *,
         bias: Buffer | None = None,
         activation: Activation = "identity",
+        scale: float = 1.0,
         accumulate: bool = False,
     ) -> None:
-        """`out (+)= activation(x @ matrix.T + bias)`, times the second half's product if gated.
+        """`out (+)= activation(x @ matrix.T + bias) * partner * scale`, from left to right.
 
+        A gated matrix's second half gives the partner. Each step after the sum rounds to float32.
         `x` has the model dtype; `out` has it too or is float32, as it must be to accumulate.
         `bias` is float32, one per row of the matrix. A column's bits do not depend on which other
         columns the matrix has, and it may have none.
+        """
+
+    def rotate(
+        self,
+        out: Buffer,
+        x: Buffer,
+        rotary: Buffer,
+        batch: Batch,
+        head_dim: int,
+        *,
+        interleaved: bool = False,
+    ) -> None:
+        """Turn the first r elements of each head of float32 `x`, and copy the rest.
+
+        `rotary` is float32 [positions, r], cosines then sines, and r is even. Element i turns with
+        i + r / 2, or 2i with 2i + 1 if interleaved. `out` is float32, where it may be `x`, or has
+        the model dtype.
         """
 
     def store_kv(
@@ -238,13 +289,15 @@ class Backend(Protocol):
         heads: Attention,
         *,
         rotary: Buffer | None = None,
+        interleaved: bool = False,
         q_norm: Norm | None = None,
         k_norm: Norm | None = None,
+        v_norm: Norm | None = None,
     ) -> None:
-        """Norm each query and key head, rotate it, and write keys and values to the cache.
+        """Norm each head, rotate queries and keys, and write keys and values to the cache.
 
-        Queries stay in float32 `qkv`. `rotary` is float32 [positions, head_dim], cosines then
-        sines; element i turns with i + head_dim / 2. `block_table` is int32 [slots, blocks].
+        The bits are those of `norm`, then `rotate`, then a plain store. Queries stay in float32
+        `qkv`, whose other columns may be overwritten. `block_table` is int32 [slots, blocks].
         """
 
     def attention(
@@ -261,8 +314,21 @@ class Backend(Protocol):
         What the cache and the table hold past a row's position may be anything, NaN too.
         """
 
-    def encoder_attention(self, out: Buffer, qkv: Buffer, batch: Batch, heads: Attention) -> None:
-        """Non-causal attention within each whole sequence. `qkv` and `out` have the model dtype."""
+    def encoder_attention(
+        self,
+        out: Buffer,
+        qkv: Buffer,
+        batch: Batch,
+        heads: Attention,
+        *,
+        position_bias: Buffer | None = None,
+    ) -> None:
+        """Non-causal attention within each whole sequence. `qkv` and `out` have the model dtype.
+
+        With a window w, position p sees p - w + 1 to p + w - 1. `position_bias` is finite float32
+        [num_heads, 2 * reach + 1]: entry `clip(key - query, -reach, reach) + reach` is added to
+        the scaled score, before any soft cap.
+        """
 
     def all_gather(
         self, x: Buffer, columns: Sequence[tuple[int, int]], rows: Rows | None = None

@@ -1,7 +1,8 @@
 """The op interface in plain NumPy: slow, readable, and the oracle for the other backends.
 
-Arithmetic is in float64 and is rounded once, when it is stored. Every op walks its rows one by
-one, so a row's bits cannot depend on the batch. They are not the bits of any other backend.
+Arithmetic is in float64. It rounds when it is stored, and to float32 between the steps of a fused
+op. Every op walks its rows one by one, so a row's bits cannot depend on the batch. They are not
+the bits of any other backend.
 """
 
 import math
@@ -154,9 +155,36 @@ class ReferenceBackend:
             source = x[row if index is None else index[row]]
             out[row] = source if out.dtype == x.dtype else convert(source, self.dtype)
 
-    def norm(self, out: Array, x: Array, norm: Norm, rows: Rows | None = None) -> None:
+    def norm(
+        self,
+        out: Array,
+        x: Array,
+        norm: Norm,
+        rows: Rows | None = None,
+        *,
+        accumulate: bool = False,
+    ) -> None:
         for row in _row_numbers(out, rows):
-            _store(out[row], _normalized(widen(x[row]), norm))
+            groups = widen(x[row]).reshape(-1, norm.weight.shape[0])
+            _store(out[row], _normalized(groups, norm).ravel(), accumulate)
+
+    def pointwise(
+        self,
+        out: Array,
+        x: Array,
+        rows: Rows | None = None,
+        *,
+        bias: Array | None = None,
+        activation: Activation = "identity",
+        times: Array | float | None = None,
+        plus: Array | None = None,
+    ) -> None:
+        for row in _row_numbers(out, rows):
+            y = _activated(_biased(widen(x[row]), bias), activation)
+            if times is not None:
+                factors: Array = np.asarray(times, np.float32)
+                y = _rounded(y * (factors[row] if factors.ndim == 2 else factors))
+            _store(out[row], y if plus is None else plus[row] + y)
 
     def linear(
         self,
@@ -167,18 +195,29 @@ class ReferenceBackend:
         *,
         bias: Array | None = None,
         activation: Activation = "identity",
+        scale: float = 1.0,
         accumulate: bool = False,
     ) -> None:
         for row in _row_numbers(out, rows):
             # One dot product a column: a matrix product would choose its order by the shape.
-            sums = np.vecdot(matrix.weights, widen(x[row]))
-            if bias is not None:
-                sums += bias
-            if matrix.gated:
-                gate, up = np.split(sums, 2)
-                _store(out[row], _activated(gate, activation) * up, accumulate)
-            else:
-                _store(out[row], _activated(sums, activation), accumulate)
+            sums = _biased(_rounded(np.vecdot(matrix.weights, widen(x[row]))), bias)
+            gate, partner = np.split(sums, 2) if matrix.gated else (sums, np.ones(1))
+            y = _rounded(_activated(gate, activation) * partner)
+            _store(out[row], _rounded(y * np.float32(scale)), accumulate)
+
+    def rotate(
+        self,
+        out: Array,
+        x: Array,
+        rotary: Array,
+        batch: Any,
+        head_dim: int,
+        *,
+        interleaved: bool = False,
+    ) -> None:
+        for row, (_, position) in enumerate(batch.places()):
+            by_head = widen(x[row]).reshape(-1, head_dim)
+            _store(out[row], _rotated(by_head, rotary[position], interleaved).ravel())
 
     def store_kv(
         self,
@@ -189,8 +228,10 @@ class ReferenceBackend:
         heads: Attention,
         *,
         rotary: Array | None = None,
+        interleaved: bool = False,
         q_norm: Norm | None = None,
         k_norm: Norm | None = None,
+        v_norm: Norm | None = None,
     ) -> None:
         for row, (slot, position) in enumerate(batch.places()):
             queries, keys, values = _split_heads(widen(qkv[row]), heads)
@@ -198,8 +239,11 @@ class ReferenceBackend:
                 queries = _normalized(queries, q_norm)
             if k_norm is not None:
                 keys = _normalized(keys, k_norm)
+            if v_norm is not None:
+                values = _normalized(values, v_norm)
             if rotary is not None:
-                queries, keys = (_rotated(part, rotary[position]) for part in (queries, keys))
+                queries = _rotated(queries, rotary[position], interleaved)
+                keys = _rotated(keys, rotary[position], interleaved)
             _store(qkv[row, : queries.size], queries.ravel())
             block, offset = divmod(position, cache.shape[1])
             _store(cache[block_table[slot, block], offset], np.stack([keys, values]))
@@ -215,12 +259,26 @@ class ReferenceBackend:
             queries = widen(q[row, :width]).reshape(heads.num_heads, heads.head_dim)
             _store(out[row], _attended(queries, seen[:, 0], seen[:, 1], heads))
 
-    def encoder_attention(self, out: Array, qkv: Array, batch: Any, heads: Attention) -> None:
+    def encoder_attention(
+        self,
+        out: Array,
+        qkv: Array,
+        batch: Any,
+        heads: Attention,
+        *,
+        position_bias: Array | None = None,
+    ) -> None:
         first = 0
         for _, _, count in batch.chunks:
             queries, keys, values = _split_heads(widen(qkv[first : first + count]), heads)
-            for position in range(count):
-                _store(out[first + position], _attended(queries[position], keys, values, heads))
+            for position, query in enumerate(queries):
+                distances = np.arange(count) - position
+                seen, biases = abs(distances) < (heads.window or count), None
+                if position_bias is not None:
+                    reach = position_bias.shape[1] // 2
+                    biases = position_bias[:, distances[seen].clip(-reach, reach) + reach]
+                attended = _attended(query, keys[seen], values[seen], heads, biases)
+                _store(out[first + position], attended)
             first += count
 
     def all_gather(
@@ -332,9 +390,13 @@ def widen(values: HostArray) -> HostArray:
     return convert(values, "float32").astype(np.float64)
 
 
+def _rounded(values: HostArray) -> HostArray:
+    with np.errstate(over="ignore"):
+        return values.astype(np.float32).astype(np.float64)
+
+
 def _store(out: HostArray, values: HostArray, accumulate: bool = False) -> None:
-    if accumulate:
-        values = values + out
+    values = convert(values + out if accumulate else values, "float32")
     with np.errstate(over="ignore"):
         out[...] = convert(values, "bfloat16") if out.dtype == np.uint16 else values
 
@@ -348,7 +410,11 @@ def _normalized(x: HostArray, norm: Norm) -> HostArray:
         x = x - x.mean(axis=-1, keepdims=True)
     size = np.sqrt(np.square(x).mean(axis=-1, keepdims=True) + norm.eps)
     bias = 0 if norm.bias is None else np.asarray(norm.bias)
-    return np.asarray(x / size * np.asarray(norm.weight) + bias)
+    return _rounded(x / size * np.asarray(norm.weight) + bias)
+
+
+def _biased(x: HostArray, bias: Array | None) -> HostArray:
+    return x if bias is None else _rounded(x + bias)
 
 
 def _sigmoid(x: HostArray) -> HostArray:
@@ -372,7 +438,7 @@ def _activated(x: HostArray, activation: Activation) -> HostArray:
             x = np.maximum(x, 0)
         case "tanh":
             x = np.tanh(x)
-    return x
+    return _rounded(x)
 
 
 def _split_heads(qkv: HostArray, heads: Attention) -> list[HostArray]:
@@ -381,20 +447,31 @@ def _split_heads(qkv: HostArray, heads: Attention) -> list[HostArray]:
     return np.split(by_head, [heads.num_heads, heads.num_heads + heads.num_kv_heads], axis=-2)
 
 
-def _rotated(x: HostArray, angles: HostArray) -> HostArray:
+def _rotated(x: HostArray, angles: HostArray, interleaved: bool) -> HostArray:
+    """`x` is [heads, head_dim]."""
     cos, sin = np.split(angles, 2)
-    low, high = np.split(x, 2, axis=-1)
-    return np.concatenate([low * cos - high * sin, high * cos + low * sin], axis=-1)
+    turning = np.arange(len(angles))
+    low, high = (turning[::2], turning[1::2]) if interleaved else np.split(turning, 2)
+    out = x.copy()
+    out[:, low] = x[:, low] * cos - x[:, high] * sin
+    out[:, high] = x[:, high] * cos + x[:, low] * sin
+    return out
 
 
 def _attended(
-    queries: HostArray, keys: HostArray, values: HostArray, heads: Attention
+    queries: HostArray,
+    keys: HostArray,
+    values: HostArray,
+    heads: Attention,
+    biases: HostArray | None = None,  # [heads, positions]
 ) -> HostArray:
     """`queries` is [heads, head_dim]; `keys` and `values` are [positions, kv_heads, head_dim]."""
     out = np.empty_like(queries)
     for head, query in enumerate(queries):
         kv_head = head // (heads.num_heads // heads.num_kv_heads)
         scores = (keys[:, kv_head] * query).sum(axis=1) * heads.scale
+        if biases is not None:
+            scores += biases[head]
         if heads.soft_cap is not None:
             scores = heads.soft_cap * np.tanh(scores / heads.soft_cap)
         out[head] = (_softmax(scores)[:, None] * values[:, kv_head]).sum(axis=0)

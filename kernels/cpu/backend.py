@@ -169,8 +169,30 @@ class CpuBackend:
     ) -> None:
         self._device.copy_rows(out, x, rows, index)
 
-    def norm(self, out: Buffer, x: Buffer, norm: Norm, rows: Rows | None = None) -> None:
-        self._device.norm(out, x, norm, rows)
+    def norm(
+        self,
+        out: Buffer,
+        x: Buffer,
+        norm: Norm,
+        rows: Rows | None = None,
+        *,
+        accumulate: bool = False,
+    ) -> None:
+        self._device.norm(out, x, norm, rows, accumulate)
+
+    def pointwise(
+        self,
+        out: Buffer,
+        x: Buffer,
+        rows: Rows | None = None,
+        *,
+        bias: Buffer | None = None,
+        activation: Activation = "identity",
+        times: Buffer | float | None = None,
+        plus: Buffer | None = None,
+    ) -> None:
+        factors = np.array([times], np.float32) if isinstance(times, int | float) else times
+        self._device.pointwise(out, x, rows, bias, activation, factors, plus)
 
     def linear(
         self,
@@ -181,9 +203,22 @@ class CpuBackend:
         *,
         bias: Buffer | None = None,
         activation: Activation = "identity",
+        scale: float = 1.0,
         accumulate: bool = False,
     ) -> None:
-        self._device.linear(out, x, matrix, rows, bias, activation, accumulate)
+        self._device.linear(out, x, matrix, rows, bias, activation, scale, accumulate)
+
+    def rotate(
+        self,
+        out: Buffer,
+        x: Buffer,
+        rotary: Buffer,
+        batch: Batch,
+        head_dim: int,
+        *,
+        interleaved: bool = False,
+    ) -> None:
+        self._device.rotate(out, x, rotary, batch, head_dim, interleaved)
 
     def store_kv(
         self,
@@ -194,10 +229,14 @@ class CpuBackend:
         heads: Attention,
         *,
         rotary: Buffer | None = None,
+        interleaved: bool = False,
         q_norm: Norm | None = None,
         k_norm: Norm | None = None,
+        v_norm: Norm | None = None,
     ) -> None:
-        self._device.store_kv(qkv, cache, block_table, batch, heads, rotary, q_norm, k_norm)
+        self._device.store_kv(
+            qkv, cache, block_table, batch, heads, rotary, interleaved, q_norm, k_norm, v_norm
+        )
 
     def attention(
         self,
@@ -210,8 +249,16 @@ class CpuBackend:
     ) -> None:
         self._device.attention(out, q, cache, block_table, batch, heads)
 
-    def encoder_attention(self, out: Buffer, qkv: Buffer, batch: Batch, heads: Attention) -> None:
-        self._device.encoder_attention(out, qkv, batch, heads)
+    def encoder_attention(
+        self,
+        out: Buffer,
+        qkv: Buffer,
+        batch: Batch,
+        heads: Attention,
+        *,
+        position_bias: Buffer | None = None,
+    ) -> None:
+        self._device.encoder_attention(out, qkv, batch, heads, position_bias)
 
     def all_gather(
         self, x: Buffer, columns: Sequence[tuple[int, int]], rows: Rows | None = None

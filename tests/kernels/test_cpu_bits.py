@@ -26,6 +26,9 @@ GOLDEN = {
     "bfloat16": {
         "linear": "512c17ed5612a152",
         "norm": "c55869658d128a59",
+        "pointwise": "394e00dd5c53e0ac",
+        "rotate": "1b207a8445d39be4",
+        "encoder": "7754abafae8e5d50",
         "attention": "9352d0b567cba873",
         "sampling": "d518d57908fbf3b3",
         "pooling": "3f054633baf4a962",
@@ -33,6 +36,9 @@ GOLDEN = {
     "float16": {
         "linear": "4152cc79ffb051ed",
         "norm": "b26c981f0149521f",
+        "pointwise": "5870d32fab5d63fb",
+        "rotate": "68fa090c018d231f",
+        "encoder": "1adce61a46af0c77",
         "attention": "93c859a049a098a2",
         "sampling": "d518d57908fbf3b3",
         "pooling": "3f054633baf4a962",
@@ -40,6 +46,9 @@ GOLDEN = {
     "float32": {
         "linear": "2a5b993749027fc7",
         "norm": "8c5ffa3834ac29aa",
+        "pointwise": "a64694ff652c6320",
+        "rotate": "efedf36ae73e6c36",
+        "encoder": "1086708bbef6e874",
         "attention": "09bd20899158ea01",
         "sampling": "d518d57908fbf3b3",
         "pooling": "3f054633baf4a962",
@@ -96,6 +105,35 @@ def attention_outputs(backend):
     yield out
 
 
+def pointwise_outputs(backend):
+    x, times, plus = (numbers(seed, 5, 333, size=4) for seed in (16, 17, 18))
+    for activation in ACTIVATIONS:
+        out = backend.zeros(x.shape, backend.dtype)
+        backend.pointwise(out, x, bias=x[0], activation=activation, times=times, plus=plus)
+        yield out
+    yield product(backend, x, times, scale=0.22)
+    backend.norm(plus, x, Norm("layer", numbers(6, 111), None, 1e-5), accumulate=True)
+    yield plus
+
+
+def rotate_outputs(backend):
+    x, batch = numbers(19, 9, 120), Device(backend).batch([(0, 2, 9)])
+    for interleaved in (False, True):
+        for dtype in ("float32", backend.dtype):
+            out = backend.zeros(x.shape, dtype)
+            backend.rotate(out, x, numbers(20, 11, 38), batch, 60, interleaved=interleaved)
+            yield out
+
+
+def encoder_outputs(backend):
+    batch = Device(backend).batch([(0, 0, 530), (1, 0, 70)])
+    qkv, bias = convert(numbers(21, 600, 160, size=2), backend.dtype), numbers(22, 2, 41, size=2)
+    for options in ({}, {"window": 65}, {"window": 20, "soft_cap": 4.0}):
+        out, heads = backend.zeros((600, 80), backend.dtype), Attention(2, 1, 40, 0.5, **options)
+        backend.encoder_attention(out, qkv, batch, heads, position_bias=bias)
+        yield out
+
+
 def sampling_outputs(backend):
     count, vocab = 60, 3001
     logits, rows = numbers(10, count, vocab, size=4), ints(range(count))
@@ -135,7 +173,16 @@ def pooling_outputs(backend):
 
 def hashes(backend):
     found = {}
-    for op in (linear_outputs, norm_outputs, attention_outputs, sampling_outputs, pooling_outputs):
+    for op in (
+        linear_outputs,
+        norm_outputs,
+        pointwise_outputs,
+        rotate_outputs,
+        attention_outputs,
+        encoder_outputs,
+        sampling_outputs,
+        pooling_outputs,
+    ):
         data = b"".join(array.tobytes() for array in op(backend))
         found[op.__name__.removesuffix("_outputs")] = hashlib.sha256(data).hexdigest()[:16]
     return found

@@ -42,7 +42,8 @@ class QueryCursor {
         row_(task.chunk_row + uint32_t(task.first) / uint32_t(group_)) {}
 
   Index row() const { return row_; }
-  Index column() const { return (first_head_ + head_) * dim_; }
+  Index head() const { return first_head_ + head_; }
+  Index column() const { return head() * dim_; }
   void advance() {
     if (++head_ == group_) head_ = 0, ++row_;
   }
@@ -107,7 +108,7 @@ class Attender {
     workspace_.tag = item_ + 1;
     read_queries();
     for (Index number = task_.first_segment; number < task_.end_segment; ++number) {
-      const Index origin = number * kSegment;
+      const Index origin = tile_.origin = number * kSegment;
       const Span span{clip(seen_[0], origin).begin, clip(seen_[task_.count - 1], origin).end};
       const bool found = packed_ ? find_groups(tile_.groups, task_, number, span, workspace_)
                                  : gather_groups(number, span);
@@ -126,6 +127,7 @@ class Attender {
 
   void read_queries() {
     const bool causal = op_.cache.data;
+    const Index window = op_.heads.window;
     QueryCursor query(op_.heads, task_);
     const auto read = [&](Index d) {
       const Index count = op_.heads.dim - d, at = query.column() + min(d, op_.heads.dim);
@@ -134,9 +136,13 @@ class Attender {
     };
     each_tile(task_.count, [&](Index, Index first, Index rows) {
       for (Index r = 0; r < rows; ++r, query.advance()) {
-        const Index end =
-            causal ? task_.chunk_start + query.row() - task_.chunk_row + 1 : task_.chunk_length;
-        seen_[first + r] = {max(0, end - op_.heads.window), end};
+        const Index position = task_.chunk_start + query.row() - task_.chunk_row;
+        const Index end = causal ? position + 1 : min(task_.chunk_length, position + window);
+        seen_[first + r] = {max(0, position - window + 1), end};
+        if (const Index width = op_.position_bias.columns) {
+          const float* entries = row_of<float>(op_.position_bias, query.head());
+          biases_[first + r] = {entries, width, width / 2 - position};
+        }
         for (Index d = 0; d < dim_; d += kDepth) {
           store_operand<T>(queries_ + first * dim_ + d * rows + r * kDepth, read(d),
                            read(d + kLanes));
@@ -153,7 +159,8 @@ class Attender {
                         ? states_ + first * size_
                         : op_.partials + (task_.partial + nth * task_.count + first) * size_;
     const bool fold = task_.partial < 0 && nth > 0;
-    tile_.run(fold ? fresh_ : states, queries_ + first * dim_, spans, rows);
+    const BiasRow* biases = op_.position_bias.columns ? biases_ + first : nullptr;
+    tile_.run(fold ? fresh_ : states, queries_ + first * dim_, spans, biases, rows);
     for (Index r = 0; fold && r < rows; ++r) {
       fold_segment(states + r * size_, fresh_ + r * size_, dim_);
     }
@@ -182,7 +189,11 @@ class Attender {
   bool gather_groups(Index number, Span span) {
     const Heads& heads = op_.heads;
     for (Index i = 0; i < kSegmentGroups; ++i) tile_.groups[i] = gathered_ + i * group_size_;
-    if (followed_ && same_single_segment(op_.tasks[item_ - 1])) return true;
+    if (!op_.cache.data && task_.chunk_length <= kSegment) {
+      // A short sequence is packed whole, so that the next task on this head need not pack it.
+      if (followed_ && same_keys(op_.tasks[item_ - 1])) return true;
+      span = {0, task_.chunk_length};
+    }
     T key[kMaxHeadDim], value[kMaxHeadDim];
     std::memset(key, 0, dim_ * sizeof(T));
     std::memset(value, 0, dim_ * sizeof(T));
@@ -212,10 +223,8 @@ class Attender {
     return true;
   }
 
-  // Whether an encoder's other task left just the groups that this one needs.
-  bool same_single_segment(const AttentionTask& other) const {
-    return !op_.cache.data && other.chunk_row == task_.chunk_row &&
-           other.kv_head == task_.kv_head && task_.chunk_length <= kSegment;
+  bool same_keys(const AttentionTask& other) const {
+    return other.chunk_row == task_.chunk_row && other.kv_head == task_.kv_head;
   }
 
   // While one segment is multiplied, what the next one needs is fetched.
@@ -261,6 +270,7 @@ class Attender {
   float *fresh_, *states_;
   T* gathered_;
   Span seen_[kMaxTaskQueries];  // in absolute positions
+  BiasRow biases_[kMaxTaskQueries];
 };
 
 template <class T>

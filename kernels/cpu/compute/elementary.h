@@ -110,5 +110,24 @@ SAMEBIT_INLINE Floats activate(const Floats& x) {
   return x;
 }
 
+// Calls `body.operator()<kind>()`.
+template <class Body>
+SAMEBIT_INLINE void with_activation(Activation kind, Body body) {
+  switch (kind) {
+    case Activation::identity:
+      return body.template operator()<Activation::identity>();
+    case Activation::silu:
+      return body.template operator()<Activation::silu>();
+    case Activation::gelu:
+      return body.template operator()<Activation::gelu>();
+    case Activation::gelu_tanh:
+      return body.template operator()<Activation::gelu_tanh>();
+    case Activation::relu:
+      return body.template operator()<Activation::relu>();
+    case Activation::tanh:
+      return body.template operator()<Activation::tanh>();
+  }
+}
+
 }  // namespace
 }  // namespace samebit

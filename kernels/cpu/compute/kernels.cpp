@@ -1,6 +1,7 @@
 // Compiled once for each instruction set. SAMEBIT_KERNELS names the one symbol that it exports.
 #include "attention.h"
 #include "matmul.h"
+#include "pointwise.h"
 #include "pooling.h"
 #include "probes.h"
 #include "sampling.h"
@@ -20,6 +21,8 @@ Kernels kernels_of() {
       .take_part = take_part,
       .copy_rows = copy_rows<T>,
       .norm = norm<T>,
+      .pointwise = pointwise<T>,
+      .rotate = rotate<T>,
       .store_kv = store_kv<T>,
       .attend = attend<T>,
       .merge_segments = merge_segments<T>,

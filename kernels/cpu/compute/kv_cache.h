@@ -3,10 +3,10 @@
 // A group holds 16 positions, packed as the right operand of tile.h. For keys the depth is the
 // head dimension, and the columns are positions. Values are [dimension / 32][position][32].
 //
-// Rounding: a rotation is fma(a, cos, -(b * sin)) and fma(b, cos, a * sin). Keys and values round
-// once, to the model dtype.
+// Rounding: that of rows.h and rotary.h. Keys and values then round once, to the model dtype.
 #pragma once
 
+#include "rotary.h"
 #include "rows.h"
 #include "tile.h"
 
@@ -48,25 +48,17 @@ SAMEBIT_INLINE T* slab_of(const Cache& cache, Index block, Index head, Workspace
   return reinterpret_cast<T*>(cache.data + run * cache.run_bytes + slab * cache.slab_bytes);
 }
 
-void rotate(float* x, const float* angles, Index half) {
-  each_vector(half, [&](Index i, Index count) {
-    const Floats cos = load(angles + i, count), sin = load(angles + half + i, count);
-    const Floats a = load(x + i, count), b = load(x + half + i, count);
-    store(x + i, fma(a, cos, -0.0f - b * sin), count);
-    store(x + half + i, fma(b, cos, a * sin), count);
-  });
-}
-
 template <class T>
 void store_kv(const StoreKv& op, Index row, Workspace& workspace) {
   const Heads heads = op.heads;
   const Place place = op.places[row];
   float* qkv = row_of<float>(op.qkv, row);
+  const Rotation rotation(op.rotary, place.position);
   for (Index head = 0; head < heads.queries + heads.kv; ++head) {
     float* x = qkv + head * heads.dim;
     const Norm& norm = head < heads.queries ? op.q_norm : op.k_norm;
     if (norm.weight) normalize(x, x, heads.dim, norm);
-    if (op.rotary.data) rotate(x, row_of<float>(op.rotary, place.position), heads.dim / 2);
+    rotation.turn(x, x);
   }
 
   const Index block =
@@ -75,8 +67,9 @@ void store_kv(const StoreKv& op, Index row, Workspace& workspace) {
   for (Index head = 0; head < heads.kv; ++head) {
     T* keys = slab_of<T>(op.cache, block, head, workspace);
     if (!keys) return;
-    const float* k = qkv + (heads.queries + head) * heads.dim;
-    const float* v = k + heads.kv * heads.dim;
+    float* k = qkv + (heads.queries + head) * heads.dim;
+    float* v = k + heads.kv * heads.dim;
+    if (op.v_norm.weight) normalize(v, v, heads.dim, op.v_norm);
     T key[kMaxHeadDim], value[kMaxHeadDim];
     for (Index d = 0; d < heads.padded_dim; d += kLanes) {
       store(key + d, load(k + d, heads.dim - d));

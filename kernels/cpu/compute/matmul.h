@@ -1,7 +1,8 @@
 // Packed weights: writing them, multiplying by them, and reading a row back as an embedding.
 //
 // Order: that of tile.h, over the whole depth. Then, in float32: add the bias, activate, multiply
-// by the gated partner, add to `out`. The only other rounding is to the dtype of `out`.
+// by the gated partner, then by the scale, add to `out`. The only other rounding is to the dtype
+// of `out`.
 #pragma once
 
 #include "elementary.h"
@@ -108,10 +109,12 @@ __attribute__((noinline)) void multiply(float* sums, bool resume, const Operand<
 }
 
 template <class T, Activation kind>
-void finish_rows(const Linear& op, const float* sums, Index panel, Index first_row, Index rows) {
+__attribute__((noinline)) void finish_rows(const Linear& op, const float* sums, Index panel,
+                                           Index first_row, Index rows) {
   // Copies, which the stores below cannot alias.
   const View out = op.out;
   const bool gated = op.weights.gated, accumulate = op.accumulate;
+  const float scale = op.scale;
   const Index columns = op.weights.columns, width = gated ? kLanes : kPanel;
   for (Index lane = 0; lane < width && panel * width + lane < columns; lane += kLanes) {
     const Index column = panel * width + lane, count = columns - column;
@@ -122,6 +125,7 @@ void finish_rows(const Linear& op, const float* sums, Index panel, Index first_r
       const float* sum = sums + r * kPanel + lane;
       Floats y = activate<kind>(load(sum) + bias);
       if (gated) y = y * (load(sum + kLanes) + partner_bias);
+      y = y * scale;
       if (accumulate) y = load(row_of<float>(out, first_row + r) + column, count) + y;
       store_at<T>(out, first_row + r, column, y, count);
     }
@@ -131,10 +135,6 @@ void finish_rows(const Linear& op, const float* sums, Index panel, Index first_r
 // A thread packs a block's rows once, and keeps them for as long as its items share that block.
 template <class T>
 void linear(const Linear& op, Index item, Workspace& workspace) {
-  static constexpr decltype(&finish_rows<T, Activation::identity>) kFinish[] = {
-      finish_rows<T, Activation::identity>, finish_rows<T, Activation::silu>,
-      finish_rows<T, Activation::gelu>,     finish_rows<T, Activation::gelu_tanh>,
-      finish_rows<T, Activation::relu>,     finish_rows<T, Activation::tanh>};
   constexpr Index kSliceBytes = 40 << 10, kStreamAhead = 4 << 10;
 
   const Index block = item / op.weights.panels, panel = item % op.weights.panels;
@@ -173,7 +173,10 @@ void linear(const Linear& op, Index item, Workspace& workspace) {
       with_rows(height, [&]<int Rows>(Constant<Rows>) {
         multiply<T, Rows>(tile_sums, k > 0, left + first * depth + k * Rows, w, length, ahead);
       });
-      if (last) kFinish[int(op.activation)](op, tile_sums, panel, first_row + first, height);
+      if (!last) return;
+      with_activation(op.activation, [&]<Activation kind>() {
+        finish_rows<T, kind>(op, tile_sums, panel, first_row + first, height);
+      });
     });
   }
 }

@@ -21,7 +21,7 @@ constexpr Index kSegment = 256;  // positions that share one softmax
 
 constexpr Index kPanel = 32;  // columns in a packed panel of weights
 constexpr Index kGroup = 16;  // positions in a packed group of keys or values
-constexpr Index kMaxHeadDim = 256;
+constexpr Index kMaxHeadDim = 512;
 constexpr Index kMaxTileRows = 12;
 constexpr Index kMaxBlockRows = 192;   // rows that share one pass over the weights
 constexpr Index kMaxTaskQueries = 96;  // queries that share one pass over the keys and values
@@ -91,8 +91,16 @@ struct Linear {  // an item is one panel for one block of rows
   Weights weights;
   const float* bias;
   Activation activation;
+  float scale;
   bool accumulate;
   Index rows, row_blocks;
+};
+
+struct Pointwise {
+  View out, x;
+  View times, plus;  // no columns where absent; one column of `times` serves a whole row
+  const float* bias;
+  Activation activation;
 };
 
 struct Lookup {
@@ -123,13 +131,28 @@ struct CopyRows {
 struct NormRows {
   View out, x;
   Norm norm;
+  Index width;  // of a group
+  bool accumulate;
+};
+
+struct Rotary {
+  View angles;  // no columns for no rotation
+  bool interleaved;
+};
+
+struct Rotate {
+  View out, x;
+  Rotary rotary;
+  Index head_dim;
+  const Place* places;
 };
 
 struct StoreKv {
-  View qkv, block_table, rotary;
+  View qkv, block_table;
+  Rotary rotary;
   Cache cache;
   Heads heads;
-  Norm q_norm, k_norm;
+  Norm q_norm, k_norm, v_norm;
   const Place* places;
 };
 
@@ -143,6 +166,7 @@ struct AttentionTask {
 
 struct Attention {
   View out, q, block_table;
+  View position_bias;  // no columns for none
   Cache cache;  // no data for an encoder, whose keys and values follow the queries in `q`
   Heads heads;
   const AttentionTask* tasks;
@@ -217,6 +241,8 @@ struct Kernels {
   Kernel<TakePart> take_part;
   Kernel<CopyRows> copy_rows;
   Kernel<NormRows> norm;
+  Kernel<Pointwise> pointwise;
+  Kernel<Rotate> rotate;
   Kernel<StoreKv> store_kv;
   Kernel<Attention> attend, merge_segments;
   Index (*attention_scratch)(const Heads&);

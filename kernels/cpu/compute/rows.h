@@ -53,7 +53,7 @@ float sum_of_squares(const float* x, Index width, float mean) {
   return sum_lanes(sums);
 }
 
-template <class Out>
+template <bool accumulate = false, class Out>
 void normalize(Out* out, const float* x, Index width, const Norm norm) {
   float mean = 0;
   if (norm.centred) {
@@ -63,19 +63,24 @@ void normalize(Out* out, const float* x, Index width, const Norm norm) {
   }
   const float scale = 1 / __builtin_sqrtf(sum_of_squares(x, width, mean) / float(width) + norm.eps);
   each_vector(width, [&](Index i, Index count) {
-    const Floats y = (load(x + i, count) - mean) * scale * load(norm.weight + i, count);
-    store(out + i, norm.bias ? y + load(norm.bias + i, count) : y, count);
+    Floats y = (load(x + i, count) - mean) * scale * load(norm.weight + i, count);
+    if (norm.bias) y = y + load(norm.bias + i, count);
+    store(out + i, accumulate ? load(out + i, count) + y : y, count);
   });
 }
 
 template <class T>
 void norm(const NormRows& op, Index row, Workspace&) {
-  const float* x = row_of<float>(op.x, row);
-
-  if (op.out.type == Type::float32) {
-    return normalize(row_of<float>(op.out, row), x, op.x.columns, op.norm);
+  for (Index first = 0; first < op.x.columns; first += op.width) {
+    const float* x = row_of<float>(op.x, row) + first;
+    if (op.accumulate) {
+      normalize<true>(row_of<float>(op.out, row) + first, x, op.width, op.norm);
+    } else if (op.out.type == Type::float32) {
+      normalize(row_of<float>(op.out, row) + first, x, op.width, op.norm);
+    } else {
+      normalize(row_of<T>(op.out, row) + first, x, op.width, op.norm);
+    }
   }
-  normalize(row_of<T>(op.out, row), x, op.x.columns, op.norm);
 }
 
 }  // namespace

@@ -2,6 +2,7 @@
 //
 // Order: scores and weighted values are chains as in tile.h. Scores are scaled to base 2, and a
 // weight is exp2(score - largest). Weights are summed in 16 lanes, 32 positions at a time.
+// A position bias joins the scaled score in one FMA, which scales it in the same way.
 // A position that a query cannot see takes no part in its sums, whatever the cache holds there.
 //
 // Rounding: bfloat16 models round the weights to bfloat16 before they multiply the values.
@@ -22,6 +23,24 @@ struct Span {
   Index begin, end;
 
   bool empty() const { return begin >= end; }
+};
+
+// One query's row of the position biases. Past either end, the last entry holds.
+struct BiasRow {
+  const float* entries;
+  Index width;
+  Index first;  // the entry for the key at position 0
+
+  // For 16 keys from `position` on.
+  SAMEBIT_INLINE Floats at(Index position) const {
+    const Index entry = first + position;
+    if (entry >= 0 && entry + kLanes <= width) return load(entries + entry);
+    if (entry + kLanes <= 1) return entries[0];
+    if (entry >= width - 1) return entries[width - 1];
+    float clipped[kLanes];
+    for (Index i = 0; i < kLanes; ++i) clipped[i] = entries[max(0, min(entry + i, width - 1))];
+    return load(clipped);
+  }
 };
 
 // A list of memory that will be needed next, handed to the multiply loops a stretch at a time.
@@ -69,14 +88,18 @@ struct SoftmaxTile {
   Operand<T>* weights;  // likewise
   // Set for each segment.
   const T* groups[kSegmentGroups];  // their keys
+  Index origin;                     // its first position
   Index values_offset;
   FetchList upcoming;
 
   // Row r sees `spans[r]` of the segment; later rows never see earlier. Writes a state for each.
-  void run(float* states, const Operand<T>* queries, const Span* spans, Index rows) {
+  // `biases` has one entry a row, or is null.
+  void run(float* states, const Operand<T>* queries, const Span* spans, const BiasRow* biases,
+           Index rows) {
     const Index size = dim + kLanes;
     const Span any{spans[0].begin, spans[rows - 1].end};
     if (!any.empty()) with_rows(rows, [&]<int Rows>(Constant<Rows>) { score<Rows>(queries, any); });
+    for (Index r = 0; biases && r < rows; ++r) add_biases(r, rows, spans[r], biases[r]);
     float largest[kTileRows];
     for (Index r = 0; r < rows; ++r) largest[r] = prepare_scores(r, rows, spans[r]);
     for (Index r = 0; r < rows; ++r) {
@@ -127,6 +150,16 @@ struct SoftmaxTile {
 
   static Span whole_panels(Span span) {
     return {span.begin & -kPanel, (span.end + kPanel - 1) & -kPanel};
+  }
+
+  void add_biases(Index row, Index rows, Span span, const BiasRow biases) const {
+    const Floats unit = soft_cap != 0 ? 1 / soft_cap : kLog2E;
+    float* const first = scores + row * kPanel;
+    const Index start = origin;
+    for (Index at = span.begin & -kLanes; !span.empty() && at < span.end; at += kLanes) {
+      float* x = first + operand_index(at, rows);
+      store(x, fma(biases.at(start + at), unit, load(x)));
+    }
   }
 
   // Caps one row's scores, hides those that it cannot see, and gives the largest.

@@ -72,9 +72,36 @@ void require_table_covers(const View& table, const Cache& cache, const Batch& ba
   require_within(batch.position_limit - 1, -1, table.columns * cache.block_size - 1, "a position");
 }
 
+Rotary read_rotary(Buffers& buffers, nb::handle rotary, Index head_dim, bool interleaved) {
+  const View angles = buffers.view(rotary, "rotary", Type::float32);
+  require(angles.columns >= 2 && angles.columns <= head_dim && angles.columns % 2 == 0,
+          "rotary has ", angles.columns, " columns but needs an even number from 2 to ", head_dim);
+  return {angles, interleaved};
+}
+
+void rotate(Device& device, nb::handle out, nb::handle x, nb::handle rotary,
+            nb::handle batch_handle, Index head_dim, bool interleaved) {
+  require_within(head_dim, 2, kMaxHeadDim, "head_dim");
+  Buffers buffers;
+  Rotate op{buffers.view(out, "out", Types(device.dtype, Type::float32), Access::write),
+            buffers.view(x, "x", Type::float32),
+            read_rotary(buffers, rotary, head_dim, interleaved), head_dim, nullptr};
+  require_columns(op.out, "out", op.x.columns);
+  require(op.x.columns % head_dim == 0, "x has ", op.x.columns,
+          " columns, which are not whole heads of ", head_dim);
+  const Batch& batch = buffers.object<Batch>(batch_handle, "the batch");
+  device.submit(std::move(buffers), [op, &batch, &device](Schedule& schedule) mutable {
+    require_rows(op.out.rows, "out", batch.rows());
+    require_rows(op.x.rows, "x", batch.rows());
+    require_rows(op.rotary.angles.rows, "rotary", batch.position_limit);
+    op.places = batch.places.data();
+    schedule.add("rotate", device.kernels.rotate, op, batch.rows(), op.x.columns / 4);
+  });
+}
+
 void store_kv(Device& device, nb::handle qkv, nb::handle cache, nb::handle block_table,
-              nb::handle batch_handle, nb::handle heads, nb::handle rotary, nb::handle q_norm,
-              nb::handle k_norm) {
+              nb::handle batch_handle, nb::handle heads, nb::handle rotary, bool interleaved,
+              nb::handle q_norm, nb::handle k_norm, nb::handle v_norm) {
   Buffers buffers;
   StoreKv op{};
   op.heads = read_heads(heads);
@@ -82,17 +109,16 @@ void store_kv(Device& device, nb::handle qkv, nb::handle cache, nb::handle block
   require_columns(op.qkv, "qkv", (op.heads.queries + 2 * op.heads.kv) * op.heads.dim);
   op.cache = read_cache(device, buffers, cache, op.heads);
   op.block_table = buffers.view(block_table, "block_table", Type::int32);
-  if (!rotary.is_none()) {
-    op.rotary = buffers.view(rotary, "rotary", Type::float32);
-    require_columns(op.rotary, "rotary", op.heads.dim);
-  }
+  if (!rotary.is_none()) op.rotary = read_rotary(buffers, rotary, op.heads.dim, interleaved);
   if (!q_norm.is_none()) op.q_norm = read_norm(buffers, q_norm, op.heads.dim);
   if (!k_norm.is_none()) op.k_norm = read_norm(buffers, k_norm, op.heads.dim);
+  if (!v_norm.is_none()) op.v_norm = read_norm(buffers, v_norm, op.heads.dim);
   const Batch& batch = buffers.object<Batch>(batch_handle, "the batch");
   device.submit(std::move(buffers), [op, &batch, &device](Schedule& schedule) mutable {
     require_rows(op.qkv.rows, "qkv", batch.rows());
     require_table_covers(op.block_table, op.cache, batch);
-    if (op.rotary.columns) require_rows(op.rotary.rows, "rotary", batch.position_limit);
+    const View& angles = op.rotary.angles;
+    if (angles.columns) require_rows(angles.rows, "rotary", batch.position_limit);
     op.places = batch.places.data();
     schedule.add("store_kv", device.kernels.store_kv, op, batch.rows(), op.qkv.columns / 2);
   });
@@ -146,7 +172,8 @@ class AttentionPlan {
         const Index count = std::min(kMaxTaskQueries, queries - first);
         const Index lowest = start + first / group, highest = start + (first + count - 1) / group;
         const Index begin = std::max<Index>(0, lowest - op_.heads.window + 1);
-        const Index end = causal ? highest + 1 : chunk.count;
+        const Index end =
+            causal ? highest + 1 : std::min<Index>(chunk.count, highest + op_.heads.window);
         tasks_.push_back({chunk.slot, head, chunk.first_row, start, chunk.count, int32_t(first),
                           int32_t(count), int32_t(begin / kSegment),
                           int32_t(ceil_div(end, kSegment)), -1});
@@ -209,12 +236,17 @@ void attention(Device& device, nb::handle out, nb::handle q, nb::handle cache,
 }
 
 void encoder_attention(Device& device, nb::handle out, nb::handle qkv, nb::handle batch,
-                       nb::handle heads) {
+                       nb::handle heads, nb::handle position_bias) {
   Buffers buffers;
   Attention op = read_attention(device, buffers, out, heads);
   op.q = buffers.view(qkv, "qkv", device.dtype);
   require_columns(op.q, "qkv", (op.heads.queries + 2 * op.heads.kv) * op.heads.dim);
-  require(heads.attr("window").is_none(), "encoder attention has no sliding window");
+  if (!position_bias.is_none()) {
+    op.position_bias = buffers.view(position_bias, "position_bias", Type::float32);
+    require_rows(op.position_bias.rows, "position_bias", op.heads.queries);
+    require(op.position_bias.columns % 2 == 1, "position_bias has ", op.position_bias.columns,
+            " columns but needs an odd number");
+  }
   const AttentionPlan plan(op, buffers.object<Batch>(batch, "the batch"), device);
   device.submit(std::move(buffers), plan);
 }
@@ -225,10 +257,13 @@ void bind_attention_ops(nb::class_<Device>& device) {
   using namespace nb::literals;
   device.def("kv_block_bytes", kv_block_bytes)
       .def("kv_caches", kv_caches)
+      .def("rotate", rotate)
       .def("store_kv", store_kv, "qkv"_a, "cache"_a, "block_table"_a, "batch"_a, "heads"_a,
-           "rotary"_a.none(), "q_norm"_a.none(), "k_norm"_a.none())
+           "rotary"_a.none(), "interleaved"_a, "q_norm"_a.none(), "k_norm"_a.none(),
+           "v_norm"_a.none())
       .def("attention", attention)
-      .def("encoder_attention", encoder_attention);
+      .def("encoder_attention", encoder_attention, "out"_a, "qkv"_a, "batch"_a, "heads"_a,
+           "position_bias"_a.none());
 }
 
 }  // namespace samebit

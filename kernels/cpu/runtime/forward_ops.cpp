@@ -78,13 +78,22 @@ Index count_row_blocks(Index rows, Index row_bytes, Index threads) {
   return blocks > threads ? round_up(blocks, threads) : blocks;
 }
 
+Activation parse_activation(std::string_view name) {
+  return parse<Activation>(name, {"identity", "silu", "gelu", "gelu_tanh", "relu", "tanh"},
+                           "activation");
+}
+
+View read_out(const Device& device, Buffers& buffers, nb::handle out, bool accumulate) {
+  return buffers.view(out, "out", accumulate ? Type::float32 : Types(device.dtype, Type::float32),
+                      Access::write);
+}
+
 void linear(Device& device, nb::handle out, nb::handle x, nb::handle matrix, nb::handle rows,
-            nb::handle bias, std::string_view activation, bool accumulate) {
+            nb::handle bias, std::string_view activation, float scale, bool accumulate) {
   Buffers buffers;
   Linear op{};
   op.weights = read_weights(device, buffers, matrix);
-  op.out = buffers.view(out, "out", accumulate ? Type::float32 : Types(device.dtype, Type::float32),
-                        Access::write);
+  op.out = read_out(device, buffers, out, accumulate);
   op.x = buffers.view(x, "x", device.dtype);
   require_columns(op.out, "out", op.weights.columns);
   require_columns(op.x, "x", op.weights.depth);
@@ -92,8 +101,8 @@ void linear(Device& device, nb::handle out, nb::handle x, nb::handle matrix, nb:
     op.bias =
         buffers.list<const float>(bias, "bias", op.weights.columns * (op.weights.gated ? 2 : 1));
   }
-  op.activation = parse<Activation>(
-      activation, {"identity", "silu", "gelu", "gelu_tanh", "relu", "tanh"}, "activation");
+  op.activation = parse_activation(activation);
+  op.scale = scale;
   op.accumulate = accumulate;
   const RowCount count(buffers, rows, op.out.rows);
   device.submit(std::move(buffers), [op, count, &device](Schedule& schedule) mutable {
@@ -108,6 +117,37 @@ void linear(Device& device, nb::handle out, nb::handle x, nb::handle matrix, nb:
     schedule.phases.back().weights = op.weights.data;
     schedule.phases.back().weight_bytes =
         op.row_blocks == 1 ? bytes_of(op.weights, device.dtype) : 0;
+  });
+}
+
+void pointwise(Device& device, nb::handle out, nb::handle x, nb::handle rows, nb::handle bias,
+               std::string_view activation, nb::handle times, nb::handle plus) {
+  Buffers buffers;
+  Pointwise op{};
+  op.out = read_out(device, buffers, out, false);
+  op.x = buffers.view(x, "x", Type::float32);
+  require_columns(op.out, "out", op.x.columns);
+  if (!bias.is_none()) op.bias = buffers.list<const float>(bias, "bias", op.x.columns);
+  op.activation = parse_activation(activation);
+  op.times.rows = op.plus.rows = kMaxSize;
+  if (!times.is_none()) {
+    op.times = buffers.view(times, "times", Type::float32);
+    if (op.times.columns != 1) require_columns(op.times, "times", op.x.columns);
+    if (nb::cast<int>(times.attr("ndim")) == 1) {
+      require(op.times.rows == 1, "times has ", op.times.rows, " entries but needs 1");
+      op.times.rows = kMaxSize, op.times.stride = 0;
+    }
+  }
+  if (!plus.is_none()) {
+    op.plus = buffers.view(plus, "plus", Type::float32);
+    require_columns(op.plus, "plus", op.x.columns);
+  }
+  const RowCount count(buffers, rows, op.out.rows);
+  device.submit(std::move(buffers), [op, count, &device](Schedule& schedule) {
+    require_rows(op.times.rows, "times", count());
+    require_rows(op.plus.rows, "plus", count());
+    schedule.add("pointwise", device.kernels.pointwise, op, count(op.x.rows, "x"),
+                 op.x.columns / 2);
   });
 }
 
@@ -172,13 +212,18 @@ void copy_rows(Device& device, nb::handle out, nb::handle x, nb::handle rows, nb
   });
 }
 
-void norm(Device& device, nb::handle out, nb::handle x, nb::handle settings, nb::handle rows) {
+void norm(Device& device, nb::handle out, nb::handle x, nb::handle settings, nb::handle rows,
+          bool accumulate) {
   Buffers buffers;
   NormRows op{};
-  op.out = buffers.view(out, "out", Types(device.dtype, Type::float32), Access::write);
+  op.out = read_out(device, buffers, out, accumulate);
   op.x = buffers.view(x, "x", Type::float32);
   require_columns(op.out, "out", op.x.columns);
-  op.norm = read_norm(buffers, settings, op.x.columns);
+  buffers.list<const float>(settings.attr("weight"), "the norm's weight", 1, &op.width);
+  require(op.x.columns % op.width == 0, "the norm's weight has ", op.width,
+          " entries, which do not divide the ", op.x.columns, " columns of x");
+  op.norm = read_norm(buffers, settings, op.width);
+  op.accumulate = accumulate;
   const RowCount count(buffers, rows, op.out.rows);
   device.submit(std::move(buffers), [op, count, &device](Schedule& schedule) {
     schedule.add("norm", device.kernels.norm, op, count(op.x.rows, "x"), op.x.columns / 2);
@@ -205,12 +250,14 @@ void bind_forward_ops(nb::class_<Device>& device) {
   device.def("matrix", matrix)
       .def("write_matrix", write_matrix)
       .def("linear", linear, "out"_a, "x"_a, "matrix"_a, rows, "bias"_a.none(), "activation"_a,
-           "accumulate"_a)
+           "scale"_a, "accumulate"_a)
+      .def("pointwise", pointwise, "out"_a, "x"_a, rows, "bias"_a.none(), "activation"_a,
+           "times"_a.none(), "plus"_a.none())
       .def("lookup", lookup)
       .def("embed", embed, "out"_a, "table"_a, "ids"_a, rows, "first_id"_a, "accumulate"_a)
       .def("take_part", take_part, "out"_a, "parts"_a, "ids"_a, "ids_per_part"_a, rows)
       .def("copy_rows", copy_rows, "out"_a, "x"_a, rows, "index"_a.none())
-      .def("norm", norm, "out"_a, "x"_a, "norm"_a, rows);
+      .def("norm", norm, "out"_a, "x"_a, "norm"_a, rows, "accumulate"_a);
 }
 
 }  // namespace samebit

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from samebit.kernels.interface import Attention
+from samebit.kernels.interface import MAX_HEAD_DIM, Attention
 from samebit.kernels.reference import widen
 from tests.kernels.ops.harness import (
     FULL,
@@ -224,10 +224,13 @@ def long_contexts_are_right_and_equal_in_prefill_and_decode(backend, size=FULL):
         assert_like_reference(backend, run, heads, what=heads, tolerance=_tolerance(backend))
 
 
-def _encode(device, heads, sequences):
+def _encode(device, heads, sequences, reach=None):
     qkv = device.put(np.concatenate(sequences), device.dtype)
     out = device.filled((qkv.shape[0], heads.num_heads * heads.head_dim), device.dtype)
-    device.backend.encoder_attention(out, qkv, device.batch(_whole(sequences)), heads)
+    options = {}
+    if reach is not None:
+        options["position_bias"] = device.put(2 * normal(9, heads.num_heads, 2 * reach + 1))
+    device.backend.encoder_attention(out, qkv, device.batch(_whole(sequences)), heads, **options)
     return device.get(out)
 
 
@@ -247,6 +250,50 @@ def encoder_attention_gives_a_sequence_the_same_bits_alone(backend, size=FULL):
     assert_same_bits(together[3:-3], alone, "sequences packed between NaN")
 
 
+def encoder_windows_and_position_biases_match_the_reference(backend, size=FULL):
+    half = size.lengths[0] // 2
+    variants = [  # window, soft cap, reach
+        (1, None, None),
+        (4, 1.5, None),
+        (half, None, None),
+        (None, None, 0),
+        (None, None, 3),
+        (None, None, 4 * half),
+        (half, 3.0, 19),
+    ]
+    for window, cap, reach in variants:
+        heads = _heads(size.heads[0], window=window, soft_cap=cap)
+        arguments, tolerance = (heads, _sequences(heads, size.lengths), reach), _tolerance(backend)
+        what = f"{heads}, reach {reach}"
+        assert_like_reference(backend, _encode, *arguments, what=what, tolerance=tolerance)
+
+
+def a_long_encoder_window_is_right_and_reads_nothing_outside_it(backend, size=FULL):
+    length, window = min(size.long_context, 700), 65
+    heads, tolerance = _heads((1, 1, 16), window=window), _tolerance(backend)
+    (rows,) = _sequences(heads, [length])
+    clean = assert_like_reference(
+        backend, _encode, heads, [rows], 40, what=heads, tolerance=tolerance
+    )
+    rows[301] = np.nan
+    spoilt = _encode(Device(backend), heads, [rows], 40)
+    near = abs(np.arange(length) - 301) < window
+    assert_same_bits(spoilt[~near], clean[~near], "rows whose window has no NaN")
+    assert np.isnan(widen(spoilt[near])).all(), "rows that see a NaN hid it"
+
+
+def the_widest_heads_match_the_reference(backend, size=FULL):
+    heads = _heads((2, 1, MAX_HEAD_DIM))
+    rows = normal(8, size.lengths[0], 4 * MAX_HEAD_DIM)
+
+    def run(device):
+        rotary = device.put(rotary_table(len(rows), 128))
+        paged = Paged(device, heads, [rows], rotary=rotary, v_norm=device.norm("rms", MAX_HEAD_DIM))
+        return paged.in_chunks((len(rows) - 1,)), _encode(device, heads, [rows])
+
+    assert_like_reference(backend, run, what=heads, tolerance=2 * _tolerance(backend))
+
+
 CASES = [
     attention_matches_the_reference,
     windows_and_soft_caps_match_the_reference,
@@ -261,4 +308,7 @@ CASES = [
     long_contexts_are_right_and_equal_in_prefill_and_decode,
     encoder_attention_matches_the_reference,
     encoder_attention_gives_a_sequence_the_same_bits_alone,
+    encoder_windows_and_position_biases_match_the_reference,
+    a_long_encoder_window_is_right_and_reads_nothing_outside_it,
+    the_widest_heads_match_the_reference,
 ]
