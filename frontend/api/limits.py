@@ -13,6 +13,8 @@ def _limit(default: int, counts: str) -> int:
 class Limits:
     """Past a limit, a request is refused before the costly work. Each one is also a flag."""
 
+    max_header_bytes: int = _limit(64 * 2**10, "bytes in an HTTP request's line and headers")
+    max_header_seconds: int = _limit(20, "seconds that HTTP headers may take to arrive")
     max_body_bytes: int = _limit(64 * 2**20, "bytes in an HTTP body or a line of a batch file")
     max_body_seconds: int = _limit(120, "seconds that an HTTP body may take to arrive")
     max_json_depth: int = _limit(64, "levels of nesting in an HTTP body or a line of a batch file")

@@ -16,6 +16,7 @@ from samebit.frontend.batch.input_file import Entry, InputFile
 from samebit.frontend.batch.output_file import Result, read_results
 from samebit.frontend.batch.runner import answer_entry, explain_stray, reply_id
 from samebit.frontend.exactness.records import from_record
+from samebit.frontend.server.encoding import encode
 from samebit.frontend.server.errors import ApiError
 from samebit.frontend.server.generation import Generation
 from samebit.frontend.server.service import ReplyMeta, Service
@@ -97,7 +98,10 @@ async def _tie(
             reply = await reply.render(outputs)
         except (LookupError, OverflowError, ValueError):
             raise ValueError("its records are not those of a finished request") from None
-    if path := _first_difference(stored, msgspec.json.decode(msgspec.json.encode(reply)), "body"):
+    made = msgspec.json.decode(encode(reply))
+    if stored.get("system_fingerprint") == engine.fingerprint:  # before it covered the settings
+        made["system_fingerprint"] = engine.fingerprint
+    if path := _first_difference(stored, made, "body"):
         raise ValueError(f"response.{path} was changed")
     return outputs
 

@@ -21,6 +21,7 @@ from samebit.frontend.batch.output_file import (
 )
 from samebit.frontend.exactness.records import to_record
 from samebit.frontend.progress import ProgressBar
+from samebit.frontend.server.encoding import encode
 from samebit.frontend.server.errors import ApiError, to_api_error
 from samebit.frontend.server.generation import Generation
 from samebit.frontend.server.routes import POST_ROUTES, Answer
@@ -196,7 +197,7 @@ async def _run_entry(service: Service, entry: Entry) -> Result:
         if isinstance(body, Generation):
             outputs = await body.run()
             body, provenance.records = await body.render(outputs), list(map(to_record, outputs))
-        result.response = Response(200, reply_id(entry), body)
+        result.response = Response(200, reply_id(entry), msgspec.Raw(encode(body)))
     except Exception as cause:
         error = to_api_error(cause)
         # No fault of this line, so it stays missing and the next run tries it again.

@@ -7,9 +7,9 @@ import signal
 import sys
 from collections.abc import Sequence
 from types import MappingProxyType
-from typing import NoReturn
 
 import samebit
+from samebit.frontend.cli.parser import BAD_INPUT, CommandParser, Parser
 
 COMMANDS = MappingProxyType(
     {
@@ -23,15 +23,8 @@ COMMANDS = MappingProxyType(
     }
 )
 
-# A subcommand returns 0, or 1 for a finding such as a mismatch.
-BAD_INPUT = 2
+# A subcommand returns 0, or 1 for a finding such as a mismatch. An error is BAD_INPUT, or this.
 ENGINE_FAILED = 3
-
-
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        """Without the usage, whose forty flags would bury the message."""
-        self.exit(BAD_INPUT, f"samebit: error: {message}; see `{self.prog} --help`\n")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -55,11 +48,13 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _build_parser(chosen: str) -> argparse.ArgumentParser:
-    parser = _Parser(
+    parser = Parser(
         prog="samebit", description="An LLM inference engine that returns the same bits, always."
     )
     parser.add_argument("--version", action="version", version=f"samebit {samebit.__version__}")
-    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    commands = parser.add_subparsers(
+        title="commands", metavar="COMMAND", required=True, parser_class=CommandParser
+    )
     for name, summary in COMMANDS.items():
         # Abbreviated flags would break as soon as a release added one that starts alike.
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)

@@ -12,6 +12,7 @@ from samebit.frontend.api.errors import RequestError
 from samebit.frontend.api.prompts import ChatPrompt
 
 if TYPE_CHECKING:
+    from samebit.frontend.async_llm import AsyncLLM
     from samebit.frontend.server.service import Service
 
 
@@ -22,6 +23,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="NAME",
         help="the names that requests may give as their model (default: MODEL)",
     )
+    add_reply_arguments(parser)
+    EngineArgs.add_cli_args(parser)
+
+
+def add_reply_arguments(parser: argparse.ArgumentParser) -> None:
+    """The flags that change an answer, and so its `system_fingerprint`."""
     parser.add_argument(
         "--chat-template",
         type=read_chat_template,
@@ -31,15 +38,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     unneeded = "accepted for vLLM's sake; both formats of tool call are always read"
     parser.add_argument("--enable-auto-tool-choice", action="store_true", help=unneeded)
     parser.add_argument("--tool-call-parser", choices=("hermes", "llama3_json"), help=unneeded)
-    EngineArgs.add_cli_args(parser)
 
 
 def read_chat_template(value: str) -> str:
     if os.path.isfile(value):
-        return Path(value).read_text(encoding="utf-8-sig")
+        try:
+            return Path(value).read_text(encoding="utf-8-sig")
+        except UnicodeDecodeError:
+            raise argparse.ArgumentTypeError(f"{value} is not UTF-8; save it as that") from None
     if "{" not in value:
         raise argparse.ArgumentTypeError(f"{value!r} is neither a file nor a Jinja template")
-    return value
+    return value.removeprefix("\ufeff")  # as from "$(cat FILE)"
 
 
 @contextmanager
@@ -47,16 +56,19 @@ def open_service(
     args: argparse.Namespace, engine_args: EngineArgs, *, wait: bool
 ) -> Iterator["Service"]:
     from samebit.frontend.async_llm import AsyncLLM
+
+    with AsyncLLM.from_engine_args(engine_args) as engine:
+        yield build_service(engine, args, wait=wait)
+
+
+def build_service(engine: "AsyncLLM", args: argparse.Namespace, *, wait: bool) -> "Service":
+    """`args` holds the model, and the flags of `add_reply_arguments`."""
     from samebit.frontend.server.service import Service
 
-    engine = AsyncLLM.from_engine_args(engine_args)
-    try:
-        if args.chat_template and engine.codec:
-            _check_syntax(engine.codec.chat_tokenizer, args.chat_template)
-        names = tuple(args.served_model_name or [args.model])
-        yield Service(engine=engine, model_names=names, chat_template=args.chat_template, wait=wait)
-    finally:
-        engine.shutdown()
+    if args.chat_template and engine.codec:
+        _check_syntax(engine.codec.chat_tokenizer, args.chat_template)
+    names = tuple(getattr(args, "served_model_name", None) or [args.model])
+    return Service(engine=engine, model_names=names, chat_template=args.chat_template, wait=wait)
 
 
 def _check_syntax(tokenizer: Any, template: str) -> None:

@@ -5,25 +5,27 @@ import hashlib
 import hmac
 import logging
 import uuid
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from itertools import chain
 
 import msgspec
 from starlette.applications import Starlette
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 import samebit
 from samebit.frontend.server import openapi
 from samebit.frontend.server.bodies import parse_json
+from samebit.frontend.server.encoding import encode_in_pieces
 from samebit.frontend.server.errors import ApiError, to_api_error
 from samebit.frontend.server.generation import Generation
 from samebit.frontend.server.replies import Reply
@@ -34,6 +36,8 @@ logger = logging.getLogger(__name__)
 
 LAST_WORDS_SECONDS = 1  # for a stopping server to tell a client so
 _LARGE_BODY_BYTES = 1 << 16
+_BLOCK_BYTES = 1 << 16  # of a reply: other requests get a turn after each
+_UNCHUNKED_BYTES = 1 << 20  # a longer reply is sent as it is written, so its length is not known
 _ERROR_HEADERS = {
     401: {"WWW-Authenticate": "Bearer"},
     408: {"Connection": "close"},
@@ -47,27 +51,64 @@ _STREAM_HEADERS = (
 )
 
 
-def build_app(service: Service, api_keys: Sequence[str] = ()) -> Starlette:
+def build_app(
+    service: Service,
+    *,
+    max_open_requests: int,
+    api_keys: Sequence[str] = (),
+    allowed_origins: Sequence[str] = (),
+) -> Starlette:
     description = openapi.describe(samebit.__version__, needs_key=bool(api_keys))
 
     async def describe(request: Request) -> Response:
         return _json(description)
 
     routes = [Route("/openapi.json", describe)]
-    routes += [Route(page.path, partial(_get, service, page)) for page in GET_ROUTES]
+    for page in GET_ROUTES:
+        path = page.path.replace("}", ":path}")  # a model's name holds a slash
+        routes.append(Route(path, partial(_get, service, page), methods=page.methods))
+    slots = asyncio.Semaphore(max_open_requests)
     routes += [
-        Route(path, _Post(service, route), methods=["POST"])
+        Route(path, _Post(service, route, slots), methods=["POST"])
         for route in POST_ROUTES
         for path in route.paths
     ]
+    middleware = [Middleware(_EchoRequestId)]
+    if allowed_origins:  # before the key, which a browser's preflight request never carries
+        middleware.append(
+            Middleware(
+                CORSMiddleware,
+                allow_origins=allowed_origins,
+                allow_methods=["GET", "POST"],
+                allow_headers=["*"],
+                expose_headers=["Retry-After", "X-Request-Id"],
+            )
+        )
+    if api_keys:
+        middleware.append(Middleware(_RequireKey, api_keys))
     app = Starlette(
-        routes=routes,
-        middleware=[Middleware(_RequireKey, api_keys)] if api_keys else [],
-        exception_handlers={HTTPException: _no_such_route},
+        routes=routes, middleware=middleware, exception_handlers={HTTPException: _no_such_route}
     )
     # A redirect would be built from the client's own Host header.
     app.router.redirect_slashes = False
     return app
+
+
+class _EchoRequestId:
+    """The id goes back as the bytes that came, and nowhere else."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        header = next((pair for pair in scope["headers"] if pair[0] == b"x-request-id"), None)
+
+        async def send_with_id(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                message["headers"] = [*message["headers"], header]
+            await send(message)
+
+        await self._app(scope, receive, send_with_id if header else send)
 
 
 class _RequireKey:
@@ -96,11 +137,12 @@ class _Post:
 
     service: Service
     route: PostRoute
+    slots: asyncio.Semaphore  # fewer than the connections that fit, so that /health finds one
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         exchange = _Exchange(self.service, self.route, Request(scope, receive), send)
         try:
-            await exchange.run()
+            await exchange.run(self.slots)
         except ClientDisconnect:
             pass
         except asyncio.CancelledError:  # by uvicorn, when draining has run out of time
@@ -119,16 +161,22 @@ class _Exchange:
     route: PostRoute
     request: Request
     send: Send
+    has_started: bool = False
     is_streaming: bool = False
 
-    async def run(self) -> None:
-        work = asyncio.create_task(self._answer(await self._read_body_in_time()))
-        hang_up = asyncio.create_task(self._wait_for_disconnect())
-        try:
-            await asyncio.wait((work, hang_up), return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            hang_up.cancel()
-            work.cancel()
+    async def run(self, slots: asyncio.Semaphore) -> None:
+        body = await self._read_body_in_time()
+        if slots.locked():
+            message = "too many requests are open; try again later, or raise the server's ulimit -n"
+            raise ApiError(message, status=429, code="too_many_connections")
+        async with slots:
+            work = asyncio.create_task(self._answer(body))
+            hang_up = asyncio.create_task(self._wait_for_disconnect())
+            try:
+                await asyncio.wait((work, hang_up), return_when=asyncio.FIRST_COMPLETED)
+            finally:
+                hang_up.cancel()
+                work.cancel()
         if work.done():
             work.result()
 
@@ -136,9 +184,10 @@ class _Exchange:
         # The message stays out of the log, as it may quote a prompt.
         logger.info("%s: %d %.80a", self.route.paths[0], error.status, error.param or error.code)
         if self.is_streaming:
-            await self.send({"type": "http.response.body", "body": _event(error.reply()) + _DONE})
-        else:
-            await self._respond(_error(error))
+            await self._write([*_event(error.reply()), _DONE], is_last=True)
+        elif not self.has_started:
+            self.service.metrics.statuses[error.status] += 1
+            await _error(error)(self.request.scope, self.request.receive, self.send)
 
     async def _read_body_in_time(self) -> bytes:
         """A client that never ends its body would hold its memory, and hold up draining."""
@@ -175,31 +224,61 @@ class _Exchange:
         fields = await asyncio.to_thread(parse) if len(body) > _LARGE_BODY_BYTES else parse()
         answer = await self.route.answer(self.service, fields, ReplyMeta(uuid.uuid4().hex))
         if not isinstance(answer, Generation):
-            await self._respond(_json(answer))
+            await self._respond(answer)
         elif answer.request.stream:
             with answer.stream() as chunks:
                 await self._stream(chunks)
         else:
-            await self._respond(_json(await answer.render(await answer.run())))
+            await self._respond(await answer.render(await answer.run()))
 
-    async def _respond(self, response: Response) -> None:
-        self.service.metrics.statuses[response.status_code] += 1
-        await response(self.request.scope, self.request.receive, self.send)
+    async def _respond(self, reply: msgspec.Struct) -> None:
+        pieces, held = encode_in_pieces(reply), b""
+        headers = [(b"content-type", b"application/json")]
+        while len(held) < _UNCHUNKED_BYTES:
+            block = _take_block(pieces)
+            held += block
+            if len(block) < _BLOCK_BYTES:
+                headers.append((b"content-length", b"%d" % len(held)))
+                break
+            await asyncio.sleep(0)
+        await self._start(headers)
+        await self._write(chain([held], pieces), is_last=True)
 
     async def _stream(self, chunks: AsyncIterator[list[Reply]]) -> None:
-        self.service.metrics.statuses[200] += 1
-        await self.send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        await self._start(_STREAM_HEADERS)
         self.is_streaming = True
-        # `send` waits while the client is behind, and the engine merges its news meanwhile.
+        # `send` waits while the client is behind, and the engine merges its outputs meanwhile.
         async for group in chunks:
-            events = b"".join(map(_event, group))
-            await self.send({"type": "http.response.body", "body": events, "more_body": True})
-        await self.send({"type": "http.response.body", "body": _DONE})
+            await self._write(chain.from_iterable(map(_event, group)))
+        await self._write([_DONE], is_last=True)
+
+    async def _start(self, headers: Sequence[tuple[bytes, bytes]]) -> None:
+        self.service.metrics.statuses[200] += 1
+        self.has_started = True
+        await self.send({"type": "http.response.start", "status": 200, "headers": headers})
+
+    async def _write(self, pieces: Iterable[bytes], *, is_last: bool = False) -> None:
+        pieces = iter(pieces)
+        while len(block := _take_block(pieces)) >= _BLOCK_BYTES:
+            await self.send({"type": "http.response.body", "body": block, "more_body": True})
+            await asyncio.sleep(0)
+        await self.send({"type": "http.response.body", "body": block, "more_body": not is_last})
+
+
+def _take_block(pieces: Iterator[bytes]) -> bytes:
+    """Only the last one is shorter than `_BLOCK_BYTES`."""
+    taken, size = [], 0
+    for piece in pieces:
+        taken.append(piece)
+        size += len(piece)
+        if size >= _BLOCK_BYTES:
+            break
+    return b"".join(taken)
 
 
 async def _get(service: Service, route: GetRoute, request: Request) -> Response:
     try:
-        reply = await route.handler(service)
+        reply = await route.handler(service, **request.path_params)
     except Exception as error:
         return _error(to_api_error(error))
     if isinstance(reply, bytes):
@@ -213,18 +292,20 @@ async def _no_such_route(request: Request, error: Exception) -> Response:
     return _json(ApiError(message).reply(), error.status_code, error.headers)
 
 
-def _event(chunk: msgspec.Struct) -> bytes:
-    data = msgspec.json.encode(chunk)
-    if not data.isascii():
-        # JSON allows these raw, but clients that split lines as Python does would break on them.
-        for separator in "\x85\u2028\u2029":
-            data = data.replace(separator.encode(), b"\\u%04x" % ord(separator))
-    return b"data: %b\n\n" % data
+def _event(chunk: msgspec.Struct) -> Iterator[bytes]:
+    yield b"data: "
+    for data in encode_in_pieces(chunk):
+        if not data.isascii():
+            # JSON allows these raw, but clients that split lines as Python does break on them.
+            for separator in "\x85\u2028\u2029":
+                data = data.replace(separator.encode(), b"\\u%04x" % ord(separator))
+        yield data
+    yield b"\n\n"
 
 
 def _error(error: ApiError) -> Response:
     return _json(error.reply(), error.status, _ERROR_HEADERS.get(error.status))
 
 
-def _json(reply: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
+def _json(reply: object, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
     return Response(msgspec.json.encode(reply), status, headers, "application/json")

@@ -3,7 +3,6 @@
 import json
 import math
 import re
-from collections.abc import Iterator
 from typing import Any, TypeVar
 
 import msgspec
@@ -14,10 +13,14 @@ from samebit.frontend.server.requests import HARMLESS_FIELDS, NEUTRAL_VALUES, Re
 
 R = TypeVar("R", bound=RequestBody)
 
-# Each array or object costs about 30 times its bytes once parsed, and parsing holds the GIL.
+# Parsing holds the GIL, and a value costs up to 30 times its bytes once parsed.
 MAX_CONTAINERS = 1 << 20
+MAX_STRINGS = 1 << 21
+MAX_VALUES = 10_000_000
 
-_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
+_BLOCK_BYTES = 1 << 18
+_MAX_EXPLAINED_BYTES = 1 << 22
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
 _LOCATION = re.compile(r"(.*) - at (?:`key` in )?`\$\.?(.*)`", re.DOTALL)
 _NAMED_FIELD = re.compile(r"Object (?:contains unknown|missing required) field `(.*)`", re.DOTALL)
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -25,7 +28,7 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 def parse_json(data: bytes, max_depth: int) -> dict[str, Any]:
     data = data.removeprefix(b"\xef\xbb\xbf")
-    _check_nesting(data, max_depth)
+    _check_structure(data, max_depth)
     try:
         fields = msgspec.json.decode(data)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
@@ -57,51 +60,73 @@ def parse_request(fields: dict[str, Any], request_type: type[R]) -> R:
     return request
 
 
-def _check_nesting(data: bytes, max_depth: int) -> None:
-    """Measure the depth without parsing, as the parser recurses."""
-    if data.count(b"[") + data.count(b"{") <= max_depth:
+def _check_structure(data: bytes, max_depth: int) -> None:
+    """Count without parsing, a block at a time, so other threads run and refusals are quick."""
+    if len(data) <= _BLOCK_BYTES and data.count(b"[") + data.count(b"{") <= max_depth:
         return
-    unescaped = data.replace(b"\\\\", b"").replace(b'\\"', b"")
-    marks = np.frombuffer(unescaped.translate(None, _NOT_STRUCTURE), np.uint8)
-    is_quote = marks == ord('"')
-    brackets = marks[~(np.logical_xor.accumulate(is_quote) | is_quote)]
-    if len(brackets) > 2 * MAX_CONTAINERS:
-        raise ApiError(f"the JSON holds over {MAX_CONTAINERS:,} arrays and objects; split it up")
-    opens = (brackets == ord("[")) | (brackets == ord("{"))
-    depth = np.where(opens, 1, -1).cumsum().max(initial=0)
-    if depth > max_depth:
-        raise ApiError(
-            f"the JSON is nested {depth:,} deep but the limit is {max_depth}; "
-            "flatten it or raise --max-json-depth"
-        )
+    depth = deepest = num_containers = num_quotes = num_commas = 0
+    escape = b""
+    for start in range(0, len(data), _BLOCK_BYTES):
+        block = (escape + data[start : start + _BLOCK_BYTES]).replace(b"\\\\", b"")
+        escape = b"\\" if block.endswith(b"\\") else b""
+        marks = np.frombuffer(block.replace(b'\\"', b"").translate(None, _NOT_STRUCTURE), np.uint8)
+        is_quote = marks == ord('"')
+        in_string = np.logical_xor.accumulate(is_quote) ^ bool(num_quotes % 2)
+        marks = marks[~(in_string | is_quote)]
+        brackets = marks[marks != ord(",")]
+        opens = (brackets == ord("[")) | (brackets == ord("{"))
+        steps = np.where(opens, 1, -1)
+        deepest = max(deepest, depth + steps.cumsum().max(initial=0))
+        depth += steps.sum()
+        num_containers += int(opens.sum())
+        num_quotes += int(is_quote.sum())
+        num_commas += len(marks) - len(brackets)
+        if deepest > max_depth:
+            raise ApiError(
+                f"the JSON is nested {deepest:,} deep but the limit is {max_depth}; "
+                "flatten it or raise --max-json-depth"
+            )
+        for count, limit, what in (
+            (num_containers, MAX_CONTAINERS, "arrays and objects"),
+            (num_quotes // 2, MAX_STRINGS, "strings"),
+            (num_commas + 1, MAX_VALUES, "values, such as token ids"),
+        ):
+            if count > limit:
+                raise ApiError(f"the JSON holds over {limit:,} {what}; split it up")
 
 
 def _explain_bad_json(data: bytes, error: Exception) -> ApiError:
     """Python writes NaN and lone surrogates, which are not JSON. Its parser finds the field."""
     try:
-        parsed = json.loads(data.decode(), parse_int=float)
-    except ValueError as lenient_error:
-        if isinstance(lenient_error, json.JSONDecodeError):
-            return ApiError(f"not valid JSON: {lenient_error.msg} (character {lenient_error.pos})")
+        text = data.decode()
+        parsed = json.loads(text, parse_int=float) if len(data) <= _MAX_EXPLAINED_BYTES else None
+    except UnicodeDecodeError:
         return ApiError("not valid UTF-8; encode the JSON as UTF-8")
-    for path, value in _leaves(parsed, ""):
-        if isinstance(value, float) and not math.isfinite(value):
-            return ApiError(f"{path} must be a finite number", param=path)
-        if isinstance(value, str) and _SURROGATE.search(value):
-            return ApiError(f"{path} holds a lone surrogate, which is not text", param=path)
+    except json.JSONDecodeError as lenient_error:
+        return ApiError(f"not valid JSON: {lenient_error.msg} (character {lenient_error.pos})")
+    if fault := _find_fault(parsed):
+        path = fault[0].removeprefix(".")
+        return ApiError(f"{path or 'the request'} {fault[1]}", param=path)
     return ApiError(f"not valid JSON: {error}")
 
 
-def _leaves(value: object, path: str) -> Iterator[tuple[str, object]]:
+def _find_fault(value: object) -> tuple[str, str] | None:
+    """The path of the first value that JSON does not allow, and what is wrong with it."""
+    if isinstance(value, float) and not math.isfinite(value):
+        return "", "must be a finite number"
+    if isinstance(value, str) and _SURROGATE.search(value):
+        return "", "holds a lone surrogate, which is not text"
     if isinstance(value, dict):
         for key, item in value.items():
-            yield path or "a field's name", key
-            yield from _leaves(item, f"{path}.{key}" if path else key)
-    elif isinstance(value, list):
+            if fault := _find_fault(key):
+                return fault
+            if fault := _find_fault(item):
+                return f".{key}{fault[0]}", fault[1]
+    if isinstance(value, list):
         for index, item in enumerate(value):
-            yield from _leaves(item, f"{path}[{index}]")
-    else:
-        yield path or "the request", value
+            if fault := _find_fault(item):
+                return f"[{index}]{fault[0]}", fault[1]
+    return None
 
 
 def _unsupported(name: str) -> ApiError:

@@ -12,7 +12,10 @@ from samebit.frontend.server.requests import CompletionRequest
 from samebit.frontend.server.service import ReplyMeta, Service
 
 _DEFAULT_MAX_TOKENS = 16
-_ENTRY_BYTES = 64  # about what a token and its logprob take in JSON
+# Upper estimates of what is repeated in a reply: a token id, a logprob, a byte of text.
+_TOKEN_BYTES = 64
+_LOGPROB_BYTES = 128
+_ESCAPED_BYTES = len("\\u0000")
 
 
 class TextCompletion(Generation[CompletionRequest, CompletionChoice]):
@@ -21,6 +24,7 @@ class TextCompletion(Generation[CompletionRequest, CompletionChoice]):
     def __init__(self, service: Service, request: CompletionRequest, meta: ReplyMeta) -> None:
         super().__init__(service, request, meta)
         self._offsets: dict[int, int] = {}  # by choice, once begun: where its next token starts
+        self._echoes: dict[int, tuple[str, list[int]]] = {}  # by prompt
 
     @classmethod
     async def prepare(cls, service: Service, request: CompletionRequest, meta: ReplyMeta) -> Self:
@@ -41,18 +45,24 @@ class TextCompletion(Generation[CompletionRequest, CompletionChoice]):
                 prompt_logprobs=prompt_logprobs,
                 structured_outputs=constraint,
             )
-        service.check_size(self.states, "prompt", self._count_repeated_bytes())
         return self
 
     def _count_repeated_bytes(self) -> int:
         """The engine holds a prompt's tokens and logprobs once, and each choice repeats them."""
         request, params = self.request, self._params(0)
-        entries = int(request.echo or request.return_token_ids)
+        if params.n == 1:
+            return 0
+        token_bytes = _TOKEN_BYTES * (request.echo or request.return_token_ids)
         if (best := params.prompt_logprobs) is not None:
             best = self._service.engine.model_info.vocab_size if best == -1 else best
-            entries = 1 + best + len(params.logprob_token_ids or ())
-        num_tokens = sum(len(state.prompt_token_ids) for state in self.states)
-        return (params.n - 1) * num_tokens * entries * _ENTRY_BYTES
+            token_bytes += _LOGPROB_BYTES * (1 + best + len(params.logprob_token_ids or ()))
+        total = 0
+        for state in self.states:
+            total += token_bytes * len(state.prompt_token_ids)
+            if request.echo:
+                pieces = map(self._service.require_codec().token_bytes, state.prompt_token_ids)
+                total += _ESCAPED_BYTES * max(sum(map(len, pieces)), len(state.prompt or ""))
+        return (params.n - 1) * total
 
     def _reply(
         self, choices: list[CompletionChoice], fingerprint: str, usage: Usage | None
@@ -69,12 +79,21 @@ class TextCompletion(Generation[CompletionRequest, CompletionChoice]):
         if index not in self._offsets:
             self._add_prompt_fields(choice, prompt_index, arrays=news.index == 0)
             if self.request.echo:
-                echo = self._prompt_text(prompt_index)
+                echo, _ = self._echo(prompt_index)
                 choice.text = echo + news.text
             self._offsets[index] = len(echo or "")
         if self.request.logprobs is not None or news.logprobs:
             choice.logprobs = self._write_logprobs(prompt_index, index, echo, news)
         return choice
+
+    def _echo(self, prompt_index: int) -> tuple[str, list[int]]:
+        """A prompt's text and, for logprobs, its tokens' offsets. Its choices share both."""
+        if prompt_index not in self._echoes:
+            text, state = self._prompt_text(prompt_index), self.states[prompt_index]
+            is_scored = self._params(prompt_index).logprobs is not None
+            offsets = self._find_in_prompt(text, state.prompt_token_ids) if is_scored else []
+            self._echoes[prompt_index] = text, offsets
+        return self._echoes[prompt_index]
 
     def _prompt_text(self, prompt_index: int) -> str:
         state = self.states[prompt_index]
@@ -94,7 +113,7 @@ class TextCompletion(Generation[CompletionRequest, CompletionChoice]):
         if echo is not None:
             token_ids += self.states[prompt_index].prompt_token_ids
             positions += self._firsts[prompt_index].prompt_logprobs or [None] * len(token_ids)
-            offsets += self._find_in_prompt(echo, token_ids)
+            offsets += self._echo(prompt_index)[1]
         codec = self._service.engine.codec
         skips = self._params(prompt_index).skip_special_tokens
         omitted = codec.special_ids if codec and skips else ()

@@ -13,9 +13,9 @@ from msgspec import structs
 from samebit.frontend.api.outputs import CompletionOutput, RequestOutput
 from samebit.frontend.api.params import RequestOutputKind, SamplingParams, StructuredOutputsParams
 from samebit.frontend.api.prompts import Prompt
-from samebit.frontend.exactness.records import encode_array
 from samebit.frontend.results.request_state import RequestState
 from samebit.frontend.results.stream import Stream
+from samebit.frontend.server.encoding import BASE64_GROWTH, as_encoded_array
 from samebit.frontend.server.errors import ApiError
 from samebit.frontend.server.logprobs import LogprobWriter, by_token_id
 from samebit.frontend.server.replies import (
@@ -36,7 +36,7 @@ from samebit.frontend.server.service import ReplyMeta, Service, usage
 RequestT = TypeVar("RequestT", CompletionRequest, ChatRequest)
 ChoiceT = TypeVar("ChoiceT", bound=Choice)
 
-_LARGE_LOGPROBS = 1000
+_LARGE_TOKENS = 4096
 _SAMPLING_FIELDS = tuple(name for name in SamplingFields.__struct_fields__ if name != "model")
 
 
@@ -70,6 +70,10 @@ class Generation(ABC, Generic[RequestT, ChoiceT]):
         """The chunks that come before a stream's first news."""
         return []
 
+    def _count_repeated_bytes(self) -> int:
+        """What the reply takes beyond the engine's results."""
+        return 0
+
     async def run(self) -> list[RequestOutput]:
         """The final output of each prompt."""
         outputs = {}
@@ -80,7 +84,7 @@ class Generation(ABC, Generic[RequestT, ChoiceT]):
         return [outputs[index] for index in range(len(self.states))]
 
     async def render(self, outputs: Sequence[RequestOutput]) -> Reply:
-        if _is_large(outputs):
+        if self._is_large(outputs):
             return await asyncio.to_thread(self._render_whole, outputs)
         return self._render_whole(outputs)
 
@@ -99,7 +103,7 @@ class Generation(ABC, Generic[RequestT, ChoiceT]):
         async for index, output in outputs:
             self._observe(index, output)
             fingerprint = output.fingerprint
-            if _is_large([output]):
+            if self._is_large([output]):
                 yield await asyncio.to_thread(self._render_chunks, index, output)
             else:
                 yield self._render_chunks(index, output)
@@ -129,9 +133,9 @@ class Generation(ABC, Generic[RequestT, ChoiceT]):
             if self.request.return_token_ids:
                 choice.token_ids = news.token_ids
             if news.logits is not None:
-                choice.logits = encode_array(news.logits)
+                choice.logits = as_encoded_array(news.logits)
             if news.hidden_states is not None:
-                choice.hidden_states = encode_array(news.hidden_states)
+                choice.hidden_states = as_encoded_array(news.hidden_states)
             choices.append(choice)
         return choices
 
@@ -144,9 +148,19 @@ class Generation(ABC, Generic[RequestT, ChoiceT]):
         if self.request.prompt_logprobs is not None and first.prompt_logprobs:
             target.prompt_logprobs = by_token_id(first.prompt_logprobs)
         if arrays and first.prompt_logits is not None:
-            target.prompt_logits = encode_array(first.prompt_logits)
+            target.prompt_logits = as_encoded_array(first.prompt_logits)
         if arrays and first.prompt_hidden_states is not None:
-            target.prompt_hidden_states = encode_array(first.prompt_hidden_states)
+            target.prompt_hidden_states = as_encoded_array(first.prompt_hidden_states)
+
+    def _is_large(self, outputs: Sequence[RequestOutput]) -> bool:
+        """Whether rendering them on the event loop would hold up the other streams."""
+        echoes = isinstance(self.request, CompletionRequest) and self.request.echo
+        num_tokens = sum(
+            1 + len(choice.token_ids) + echoes * len(output.prompt_token_ids)
+            for output in outputs
+            for choice in output.outputs
+        )
+        return num_tokens > _LARGE_TOKENS
 
     def _observe(self, index: int, output: RequestOutput) -> None:
         since = self._last_token_times.get(index)
@@ -181,17 +195,8 @@ class Generation(ABC, Generic[RequestT, ChoiceT]):
                 "truncation_side": request.truncation_side,
             },
         )
-
-
-def _is_large(outputs: Sequence[RequestOutput]) -> bool:
-    """Whether writing them out on the event loop would hold up the other streams."""
-    num_logprobs = 0
-    for output in outputs:
-        if output.prompt_logprobs or output.sampling_params.returns_tensors:
-            return True
-        for choice in output.outputs:
-            num_logprobs += sum(map(len, choice.logprobs or ()))
-    return num_logprobs > _LARGE_LOGPROBS
+        growth = BASE64_GROWTH if params.returns_tensors else 1
+        self._service.check_size(self.states, growth, self._count_repeated_bytes())
 
 
 def constraint_of(request: GenerationRequest) -> tuple[str, StructuredOutputsParams | None]:

@@ -5,6 +5,7 @@ from collections.abc import Collection, Sequence
 
 from samebit.frontend.api.outputs import Logprob
 from samebit.frontend.model.tokenizer import Codec
+from samebit.frontend.server.encoding import LazyList
 from samebit.frontend.server.replies import (
     ChatLogprobs,
     CompletionLogprobs,
@@ -29,12 +30,12 @@ class LogprobWriter:
         positions: Sequence[Position | None],
         offsets: list[int],
     ) -> CompletionLogprobs:
-        written = CompletionLogprobs([], [], [], offsets)
-        for token_id, position in zip(token_ids, positions, strict=True):
-            written.tokens.append(self._name(token_id))
-            written.token_logprobs.append(_value(position[token_id]) if position else None)
-            written.top_logprobs.append(self._by_name(position) if position else None)
-        return written
+        return CompletionLogprobs(
+            LazyList(self._name, token_ids),
+            LazyList(_own_value, token_ids, positions),
+            LazyList(self._by_name, positions),
+            offsets,
+        )
 
     def for_chat(
         self,
@@ -43,8 +44,7 @@ class LogprobWriter:
         num_best: int,
         asked_ids: Collection[int],
     ) -> ChatLogprobs:
-        content = []
-        for token_id, position in zip(token_ids, positions, strict=True):
+        def write(token_id: int, position: Position) -> TokenLogprob:
             ranked = sorted((-entry.logprob, other) for other, entry in position.items())
             top = [
                 TopLogprob(self._name(other), _value(position[other]), list(self._bytes(other)))
@@ -52,11 +52,14 @@ class LogprobWriter:
                 if place < num_best or other in asked_ids
             ]
             name, value = self._name(token_id), _value(position[token_id])
-            content.append(TokenLogprob(name, value, list(self._bytes(token_id)), top))
-        return ChatLogprobs(content)
+            return TokenLogprob(name, value, list(self._bytes(token_id)), top)
 
-    def _by_name(self, position: Position) -> dict[str, float]:
+        return ChatLogprobs(LazyList(write, token_ids, positions))
+
+    def _by_name(self, position: Position | None) -> dict[str, float] | None:
         """The position's own token comes first, so it is never the one to be renamed."""
+        if not position:
+            return None
         named: dict[str, float] = {}
         for token_id, entry in position.items():
             name = self._name(token_id)
@@ -76,13 +79,18 @@ class LogprobWriter:
         return self._codec.token_bytes(token_id) if self._codec else b""
 
 
-def by_token_id(positions: Sequence[Position | None]) -> list[dict[int, RankedLogprob] | None]:
-    return [
-        {i: RankedLogprob(_value(e), e.rank, e.decoded_token) for i, e in position.items()}
-        if position
-        else None
-        for position in positions
-    ]
+def by_token_id(positions: Sequence[Position | None]) -> Sequence[dict[int, RankedLogprob] | None]:
+    return LazyList(_ranked, positions)
+
+
+def _ranked(position: Position | None) -> dict[int, RankedLogprob] | None:
+    if not position:
+        return None
+    return {i: RankedLogprob(_value(e), e.rank, e.decoded_token) for i, e in position.items()}
+
+
+def _own_value(token_id: int, position: Position | None) -> float | None:
+    return _value(position[token_id]) if position else None
 
 
 def _value(entry: Logprob) -> float:

@@ -32,7 +32,10 @@ def describe(version: str, *, needs_key: bool) -> dict[str, Any]:
     paths: dict[str, Any] = {}
     for page in GET_ROUTES:
         success = content[page.reply] if page.reply else {"text/plain": text}
-        paths[page.path] = {"get": operation(page.summary, success)}
+        get = operation(page.summary, success)
+        if "{id}" in page.path:
+            get["parameters"] = [{"name": "id", "in": "path", "required": True, **text}]
+        paths[page.path] = {method.lower(): get for method in page.methods}
     for route in POST_ROUTES:
         streams = issubclass(route.request, GenerationRequest)
         events: dict[str, Any] = {"text/event-stream": {}} if streams else {}

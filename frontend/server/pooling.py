@@ -1,28 +1,24 @@
 """/v1/embeddings, /classify, /pooling, /score and /rerank"""
 
-import asyncio
-import base64
 import time
 from collections.abc import Sequence
 from typing import Any
 
 from msgspec import UNSET
 
-from samebit.frontend.api.outputs import PoolingOutput, PoolingRequestOutput
+from samebit.frontend.api.outputs import PoolingRequestOutput
 from samebit.frontend.api.params import PoolingParams
-from samebit.frontend.server import replies, requests
+from samebit.frontend.server import encoding, replies, requests
 from samebit.frontend.server.errors import ApiError, renaming
 from samebit.frontend.server.service import ReplyMeta, Service, usage
 from samebit.workers.protocol import PoolingTask
-
-_LARGE_VALUES = 1 << 16  # more would hold up the event loop
 
 
 async def embed(
     service: Service, request: requests.EmbeddingRequest, meta: ReplyMeta
 ) -> replies.Embeddings:
     outputs = await _pool(service, request, "embed", request.dimensions)
-    arrays = await _encode_arrays(outputs, request)
+    arrays = _encode_arrays(outputs, request)
     data = [replies.Embedding(index, array) for index, array in enumerate(arrays)]
     return replies.Embeddings(**_reply_fields("embd", service, request, meta, outputs), data=data)
 
@@ -43,7 +39,7 @@ async def pool(
     service: Service, request: requests.PoolingRequest, meta: ReplyMeta
 ) -> replies.Poolings:
     outputs = await _pool(service, request, request.task, request.dimensions)
-    arrays = await _encode_arrays(outputs, request)
+    arrays = _encode_arrays(outputs, request)
     data = [
         replies.Pooled(index, array, list(outputs[index].outputs.array.shape))
         for index, array in enumerate(arrays)
@@ -100,7 +96,8 @@ async def _pool(
                 "truncation_side": request.truncation_side,
             },
         )
-    service.check_size(states, "input")
+        growth = encoding.BASE64_GROWTH if _wants_base64(request) else encoding.FLOAT_GROWTH
+        service.check_size(states, growth)
     with service.engine.submit(states, wait=service.wait) as stream:
         outputs = {index: output async for index, output in stream}
     service.metrics.request.observe(time.monotonic() - arrival, len(states))
@@ -143,18 +140,15 @@ def _either(request: requests.ScoreRequest, name: str, old_name: str) -> tuple[s
     return given[0], [texts] if isinstance(texts, str) else texts
 
 
-async def _encode_arrays(
+def _wants_base64(request: requests.ClassifyRequest) -> bool:
+    return isinstance(request, requests.EmbeddingRequest) and request.encoding_format == "base64"
+
+
+def _encode_arrays(
     outputs: Sequence[PoolingRequestOutput], request: requests.EmbeddingRequest
 ) -> list[list[Any] | str]:
-    def encode(result: PoolingOutput) -> list[Any] | str:
-        if request.encoding_format == "base64":
-            return base64.b64encode(result.array.astype("<f4").tobytes()).decode()
-        return list(result.array.tolist())
-
-    arrays = (encode(output.outputs) for output in outputs)
-    if sum(output.outputs.array.size for output in outputs) > _LARGE_VALUES:
-        return await asyncio.to_thread(list, arrays)
-    return list(arrays)
+    encode = encoding.as_base64 if _wants_base64(request) else encoding.as_floats
+    return [encode(output.outputs.array) for output in outputs]
 
 
 def _reply_fields(

@@ -1,5 +1,6 @@
 """The reply bodies. A field that may be UNSET is ours or vLLM's, and is sent only on request."""
 
+from collections.abc import Sequence
 from typing import Any, Literal
 
 from msgspec import UNSET, Struct, UnsetType
@@ -41,9 +42,9 @@ class Choice(Struct, kw_only=True):
 
 
 class CompletionLogprobs(Struct):
-    tokens: list[str]
-    token_logprobs: list[float | None]
-    top_logprobs: list[dict[str, float] | None]
+    tokens: Sequence[str]
+    token_logprobs: Sequence[float | None]
+    top_logprobs: Sequence[dict[str, float] | None]
     text_offset: list[int]
 
 
@@ -52,7 +53,7 @@ class CompletionChoice(Choice, kw_only=True):
     logprobs: CompletionLogprobs | None = None
     seed: int | UnsetType = UNSET  # its prompt's, when there are several prompts
     prompt_token_ids: list[int] | UnsetType = UNSET
-    prompt_logprobs: list[dict[int, RankedLogprob] | None] | UnsetType = UNSET
+    prompt_logprobs: Sequence[dict[int, RankedLogprob] | None] | UnsetType = UNSET
     prompt_logits: EncodedArray | UnsetType = UNSET
     prompt_hidden_states: EncodedArray | UnsetType = UNSET
 
@@ -77,7 +78,7 @@ class TokenLogprob(TopLogprob):
 
 
 class ChatLogprobs(Struct):
-    content: list[TokenLogprob]
+    content: Sequence[TokenLogprob]
 
 
 class FunctionCall(Struct, kw_only=True):
@@ -112,7 +113,7 @@ class ChatCompletion(Reply, kw_only=True):
     choices: list[ChatChoice]
     usage: Usage | None = None
     prompt_token_ids: list[int] | UnsetType = UNSET
-    prompt_logprobs: list[dict[int, RankedLogprob] | None] | UnsetType = UNSET
+    prompt_logprobs: Sequence[dict[int, RankedLogprob] | None] | UnsetType = UNSET
     prompt_logits: EncodedArray | UnsetType = UNSET
     prompt_hidden_states: EncodedArray | UnsetType = UNSET
 

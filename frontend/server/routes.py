@@ -36,22 +36,24 @@ class GetRoute(NamedTuple):
     path: str
     summary: str
     reply: type[Struct] | None  # None: plain text
-    handler: Callable[[Service], Awaitable[Struct | bytes]]
+    handler: Callable[..., Awaitable[Struct | bytes]]  # takes the service, and the path's {fields}
+    methods: tuple[str, ...] = ("GET",)
 
 
 async def _list_models(service: Service) -> replies.Models:
+    return replies.Models([await _describe_model(service, name) for name in service.model_names])
+
+
+async def _describe_model(service: Service, id: str) -> replies.ModelCard:
+    service.check_model(requests.RequestBody(model=id))
     info = service.engine.model_info
-    cards = [
-        replies.ModelCard(
-            id=name,
-            created=service.started,
-            max_model_len=info.max_model_len,
-            tasks=list(info.tasks),
-            system_fingerprint=service.engine.fingerprint,
-        )
-        for name in service.model_names
-    ]
-    return replies.Models(cards)
+    return replies.ModelCard(
+        id=id or service.model_names[0],
+        created=service.started,
+        max_model_len=info.max_model_len,
+        tasks=list(info.tasks),
+        system_fingerprint=service.fingerprint,
+    )
 
 
 async def _check_health(service: Service) -> replies.Health:
@@ -114,7 +116,7 @@ POST_ROUTES = (
         pooling.score,
     ),
     PostRoute(
-        ("/rerank", "/v1/rerank"),
+        ("/rerank", "/v1/rerank", "/v2/rerank"),
         "Order documents by their relevance to a query",
         requests.RerankRequest,
         replies.Ranking,
@@ -138,6 +140,7 @@ POST_ROUTES = (
 
 GET_ROUTES = (
     GetRoute("/v1/models", "List the model's names", replies.Models, _list_models),
+    GetRoute("/v1/models/{id}", "Describe the model", replies.ModelCard, _describe_model),
     GetRoute(
         "/tokenizer_info",
         "Show special tokens and the chat template",
@@ -145,6 +148,7 @@ GET_ROUTES = (
         tokens.describe_tokenizer,
     ),
     GetRoute("/health", "Tell whether the engine is alive", replies.Health, _check_health),
+    GetRoute("/ping", "The same, for SageMaker", replies.Health, _check_health, ("GET", "POST")),
     GetRoute("/version", "Show Samebit's version", replies.Version, _tell_version),
     GetRoute("/metrics", "Show metrics for Prometheus", None, _expose_metrics),
 )

@@ -1,15 +1,20 @@
 """What every handler works with."""
 
+import hashlib
+import json
 import re
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, TypedDict
 
+from samebit.frontend.api.errors import RequestError
 from samebit.frontend.api.prompts import ChatPrompt, Prompt, TextPrompt, TokensPrompt
 from samebit.frontend.async_llm import AsyncLLM
 from samebit.frontend.model.tokenizer import Codec
 from samebit.frontend.results.request_state import RequestState
+from samebit.frontend.server.encoding import FLOAT_GROWTH
 from samebit.frontend.server.errors import ApiError
 from samebit.frontend.server.metrics import Metrics
 from samebit.frontend.server.pacing import Pacer
@@ -21,6 +26,7 @@ from samebit.frontend.server.requests import (
     TokenizeRequest,
 )
 
+_ENVELOPE_BYTES = 512  # the other fields of a reply, or of one of its choices
 _DATED = re.compile(r"""date_string = strftime_now\(["']([^"']+)["']\)""")
 
 
@@ -49,6 +55,26 @@ class Service:
     metrics: Metrics = field(default_factory=Metrics)
     pacer: Pacer = field(default_factory=Pacer)
     started: int = field(default_factory=lambda: int(time.time()))
+
+    @property
+    def fingerprint(self) -> str:
+        """The `system_fingerprint` of replies: the engine's, then a hash of our own settings."""
+        return f"{self.engine.fingerprint}-{self._settings_digest}"
+
+    @cached_property
+    def _settings_digest(self) -> str:
+        """Of all that turns one request into different work on engines of one fingerprint.
+
+        Batch results store this, so a new setting may join only when it is not at its default.
+        """
+        codec = self.engine.codec
+        settings = {
+            "chat_template": self.chat_template or (codec and codec.chat_template),
+            "bos_token_id": codec and codec.bos_token_id,  # which templates write
+            "sampling_defaults": self.engine.sampling_defaults,
+            "logprobs_mode": self.engine.args.logprobs_mode,
+        }
+        return hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:8]
 
     def require_codec(self) -> Codec:
         if self.engine.codec is None:
@@ -79,15 +105,20 @@ class Service:
                 param=name,
             )
 
-    def check_size(self, states: Sequence[RequestState], name: str, more_bytes: int = 0) -> None:
-        """The engine limits each prompt's arrays, but one reply holds those of all."""
-        total = sum(state.max_bytes for state in states) + more_bytes
+    def check_size(
+        self, states: Sequence[RequestState], growth: float, more_bytes: int = 0
+    ) -> None:
+        """The engine limits each prompt's arrays. A reply holds all, `growth` times as large."""
+        total = int(growth * sum(state.max_bytes for state in states)) + more_bytes
+        if total:
+            total += _ENVELOPE_BYTES * (1 + sum(state.num_choices for state in states))
         limit = self.engine.args.limits.max_array_bytes
         if total > limit:
-            raise ApiError(
-                f"the results for {name} could take {total:,} bytes in all but the limit is "
-                f"{limit:,}; split the request or raise --max-array-bytes",
-                param=name,
+            advice = 'ask for encoding_format "base64", ' if growth == FLOAT_GROWTH else ""
+            raise RequestError(
+                f"the reply could take {total:,} bytes but the limit is {limit:,}; "
+                f"{advice}split the request or raise --max-array-bytes",
+                "prompt",
             )
 
     def split_prompts(self, prompts: Prompts, name: str, cache_salt: str | None) -> list[Prompt]:
@@ -140,7 +171,7 @@ class Service:
             id=f"{kind}-{meta.id}",
             created=meta.created,
             model=request.model or self.model_names[0],
-            system_fingerprint=fingerprint,
+            system_fingerprint=f"{fingerprint}-{self._settings_digest}",
         )
 
 

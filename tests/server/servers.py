@@ -4,6 +4,7 @@ import json
 import os
 import re
 import socket
+import ssl
 import subprocess
 import sysconfig
 import tempfile
@@ -50,9 +51,11 @@ def refusal(response, status=400):
 
 
 class Server:
-    def __init__(self, model, *flags, key=None, environment=()):
+    def __init__(self, model, *flags, key=None, environment=(), descriptors=None, certificate=None):
         self._log = tempfile.NamedTemporaryFile("r")  # noqa: SIM115
         command = [*SAMEBIT, "serve", model, "--port=0", "--num-threads=1", *flags]
+        if descriptors:
+            command = ["sh", "-c", f'ulimit -n {descriptors} && exec "$@"', "sh", *command]
         with open(self._log.name, "a") as log:
             self.process = subprocess.Popen(
                 command, stderr=log, env={**os.environ, **dict(environment)}
@@ -64,7 +67,8 @@ class Server:
             raise
         self.key = key
         headers = {"Authorization": f"Bearer {key}"} if key else {}
-        self.http = httpx.Client(base_url=self.url, headers=headers, timeout=120, trust_env=False)
+        self.tls = certificate and ssl.create_default_context(cafile=certificate)
+        self.http = self.new_http(headers=headers)
 
     def __enter__(self):
         return self
@@ -85,8 +89,19 @@ class Server:
 
     def _announced_url(self):
         assert self.process.poll() is None, self.log
-        announced = re.search(r"serving .* at (http://\S+)\n", self.log)
+        announced = re.search(r"serving .* at (https?://\S+)\n", self.log)
         return announced and announced[1]
+
+    def new_http(self, **options):
+        return httpx.Client(
+            base_url=self.url, timeout=120, trust_env=False, verify=self.tls or False, **options
+        )
+
+    def connect(self, *, handshake=True):
+        connection = socket.create_connection(("127.0.0.1", httpx.URL(self.url).port), 60)
+        if self.tls and handshake:
+            return self.tls.wrap_socket(connection, server_hostname="127.0.0.1")
+        return connection
 
     def client(self, kind=openai.OpenAI):
         return kind(base_url=f"{self.url}/v1", api_key=self.key or "unused", max_retries=0)

@@ -61,7 +61,7 @@ def test_sync_and_async_clients_get_the_bits_of_both_engines(server, llm, tiny):
     assert bits(online) == bits(offline)
     for reply in replies:
         assert reply_bits(reply) == bits(offline)
-        assert (reply.seed, reply.system_fingerprint) == (7, llm.fingerprint)
+        assert reply.seed == 7 and reply.system_fingerprint.startswith(llm.fingerprint)
 
 
 def test_the_reported_seed_repeats_an_unseeded_request(server):

@@ -1,13 +1,15 @@
 """A bad request gets a 4xx that names its field, and the server goes on."""
 
 import json
+from unittest import mock
 
 import httpx
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from samebit.frontend.server.bodies import MAX_CONTAINERS, parse_json
+from samebit.frontend.server import bodies
+from samebit.frontend.server.bodies import MAX_CONTAINERS, MAX_STRINGS, MAX_VALUES, parse_json
 from samebit.frontend.server.errors import ApiError
 from tests.checkpoints import VOCAB_SIZE
 from tests.server.servers import refusal
@@ -145,6 +147,9 @@ def test_harmless_neutral_and_null_fields_change_nothing(server, path):
         (b'{"\\ud800": 1}', "surrogate"),
         (b"[" * 100_000, "nested 100,000 deep"),
         (b"[" + b"[]," * MAX_CONTAINERS + b"1]", "arrays and objects"),
+        (b"[" + b'"",' * MAX_STRINGS + b'""]', "strings"),
+        (b'{"prompt": [' + b"1," * MAX_VALUES + b"1]}", "token ids"),
+        (b'{"%b": [%bNaN]}' % (b"k" * 10**6, b"1," * 10**5), "k[100000] must be a finite"),
     ],
     ids=lambda value: ascii(value[:20]),
 )
@@ -152,15 +157,16 @@ def test_a_body_that_is_not_a_json_object_is_refused_with_the_cause(server, cont
     assert cause in refusal(server.http.post(COMPLETIONS, content=content))["message"]
 
 
-@given(st.text('"\\[]{}a'), st.integers(1, 6))
-def test_brackets_inside_strings_are_not_nesting(text, depth):
+@given(st.text('"\\[]{}a'), st.integers(1, 6), st.sampled_from([1, 2, 3, 7, 4096]))
+def test_brackets_inside_strings_are_not_nesting(text, depth, block_bytes):
     value = text
     for _ in range(depth):
         value = {text: value}
     data = json.dumps(value).encode()
-    assert parse_json(data, depth) == value
-    with pytest.raises(ApiError, match=f"nested {depth} deep"):
-        parse_json(data, depth - 1)
+    with mock.patch.object(bodies, "_BLOCK_BYTES", block_bytes):
+        assert parse_json(data, depth) == value
+        with pytest.raises(ApiError, match=f"nested {depth} deep"):
+            parse_json(data, depth - 1)
 
 
 def test_unknown_models_routes_and_tasks_say_what_there_is(server):

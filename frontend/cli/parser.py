@@ -1,0 +1,70 @@
+"""Reads flags as vLLM does: with underscores for dashes, and from the file that --config names."""
+
+import argparse
+import json
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, NoReturn
+
+BAD_INPUT = 2
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        """Without the usage, whose forty flags would bury the message."""
+        self.exit(BAD_INPUT, f"samebit: error: {message}; see `{self.prog} --help`\n")
+
+
+class CommandParser(Parser):
+    """Refuses unknown flags itself, so that the error points to the help that lists its own."""
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> tuple[Any, list[str]]:
+        parsed = self._parse(args, namespace)
+        if getattr(parsed, "config", None) is not None:
+            # argparse sets no default where there is a value already, so this holds what was typed.
+            typed = self._parse(args, argparse.Namespace(**dict.fromkeys(vars(parsed))))
+            parsed = self._parse(self._read_config(parsed.config))
+            vars(parsed).update((k, v) for k, v in vars(typed).items() if v is not None)
+        return parsed, []
+
+    def _parse(self, args: Iterable[str], namespace: Any = None) -> argparse.Namespace:
+        words = list(args)
+        for index, word in enumerate(words):
+            if word == "--":
+                break
+            flag, equals, value = word.partition("=")
+            if flag.startswith("--") and self._knows(dashed := flag.replace("_", "-")):
+                words[index] = dashed + equals + value
+        parsed, unknown = super().parse_known_args(words, namespace)
+        if unknown:
+            self.error(f"unrecognized arguments: {' '.join(unknown)}")
+        return parsed
+
+    def _knows(self, flag: str) -> bool:
+        return flag in self._option_string_actions
+
+    def _read_config(self, path: Path) -> list[str]:
+        import yaml
+
+        data = path.read_bytes()
+        try:
+            # YAML would read an API key or a revision such as 0123 as the number 83.
+            settings, texts = yaml.safe_load(data) or {}, yaml.load(data, yaml.BaseLoader)
+        except yaml.YAMLError as error:
+            self.error(f"{path} is not valid YAML: {error}")
+        if not isinstance(settings, dict):
+            self.error(f"{path} must hold lines such as `port: 8000`")
+        words = []
+        for name, value in settings.items():
+            flag = "--" + str(name).replace("_", "-")
+            if not self._knows(flag) or flag in ("--config", "--help"):
+                self.error(f"{path} sets {name!r}, which is not a flag that it can set")
+            if isinstance(value, bool) and self._option_string_actions[flag].nargs == 0:
+                opposite = flag.replace("--", "--no-", 1)
+                words += [flag] if value else [opposite] if self._knows(opposite) else []
+            elif isinstance(value, list):
+                words += [flag, *map(str, texts[name])] if value else []
+            elif value is not None:
+                text = json.dumps(value, default=str) if isinstance(value, dict) else texts[name]
+                words.append(f"{flag}={text}")
+        return words
