@@ -6,6 +6,7 @@
 
 #include "device.h"
 #include "instruction_sets.h"
+#include "sha256.h"
 
 namespace samebit {
 namespace {
@@ -74,4 +75,5 @@ NB_MODULE(_native, module) {
   bind_forward_ops(device);
   bind_attention_ops(device);
   bind_output_ops(device);
+  bind_sha256(module);
 }
