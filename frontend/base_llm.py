@@ -7,8 +7,6 @@ from concurrent.futures import Future
 from contextlib import ExitStack
 from dataclasses import fields
 from functools import partial
-from hashlib import sha256
-from pathlib import Path
 from typing import Any, Self
 
 from msgspec.structs import replace
@@ -21,10 +19,9 @@ from samebit.frontend.core_client.client import CoreClient
 from samebit.frontend.core_client.replica import CoreLost, Replica
 from samebit.frontend.core_client.weight_staging import Weights
 from samebit.frontend.core_client.weight_updates import WeightHistory
-from samebit.frontend.inputs.pooling import require_task
 from samebit.frontend.inputs.processor import Processor
 from samebit.frontend.model import hub
-from samebit.frontend.model.tokenizer import Codec, load_tokenizer
+from samebit.frontend.model.files import ModelFiles
 from samebit.frontend.results.request_state import RequestState
 from samebit.frontend.results.stream import OutputCollector, Stream
 from samebit.workers.protocol import CheckpointError
@@ -38,14 +35,14 @@ class BaseLLM:
         """Load a model from the hub or a folder. `args` are the fields of `EngineArgs`."""
         self.args = EngineArgs(os.fspath(model), **args)
         multiprocess = multiprocessing_is_on()
-        folder, commit = hub.find_folder(
+        folder = hub.find_folder(
             self.args.model,
             revision=self.args.revision,
             cache=self.args.download_dir,
             weights=self.args.load_format != "dummy",
             code=self.args.trust_remote_code,
         )
-        config = self.args.core_config(str(folder), commit, multiprocess=multiprocess)
+        config = self.args.core_config(str(folder.path), folder.commit, multiprocess=multiprocess)
         self._weights = WeightHistory(keeps_updates=multiprocess)
         with ExitStack() as on_failure:
             replica = _connect(config, multiprocess, self._weights)
@@ -53,13 +50,12 @@ class BaseLLM:
             ready = self._load(folder, replica)
             reconnect = partial(_connect, _with_same_pool(config, ready), True, self._weights)
             grammars = self._processor.grammars
-            digest = None if self.codec is None else self.codec.digest
             self._client = CoreClient(
                 replica,
                 ready,
                 reconnect=reconnect if multiprocess else None,
                 weights=self._weights,
-                fingerprint_of=partial(_fingerprint, digest, self.eos_token_ids),
+                fingerprint_of=self._processor.fingerprint_of,
                 vocabulary=None if grammars is None else grammars.vocabulary,
                 max_waiting=self.args.limits.max_waiting_requests,
             )
@@ -101,41 +97,25 @@ class BaseLLM:
     def __exit__(self, *exception: object) -> None:
         self.shutdown()
 
-    def _load(self, folder: Path, replica: Replica) -> Ready:
+    def _load(self, folder: hub.Folder, replica: Replica) -> Ready:
         """Read the frontend's files while the core reads the weights."""
         try:
-            self.codec = None if self.args.skip_tokenizer_init else self._load_codec(folder)
+            files = ModelFiles.read(self.args, folder)
         except CheckpointError:
             _wait_until_ready(replica)  # a fault in the model itself says more
             raise
-        self.sampling_defaults = hub.read_sampling_defaults(folder, self.args.generation_config)
-        tokenizer_eos = self.codec.eos_token_id if self.codec else None
-        eos_ids = {*hub.read_eos_token_ids(folder), tokenizer_eos}
         ready = _wait_until_ready(replica)
-        self.model_info = model = ready.model
-        self.eos_token_ids = tuple(
-            sorted(i for i in eos_ids if i is not None and 0 <= i < model.vocab_size)
-        )
-        self._processor = Processor(
-            self.args,
-            ready,
-            self.codec,
-            self.eos_token_ids,
-            id_prefix=self._ID_PREFIX,
-            streams=self._STREAMS,
-        )
+        self.model_info, self.sampling_defaults = ready.model, files.sampling_defaults
+        self._use(Processor(self.args, ready, files, self._ID_PREFIX, streams=self._STREAMS))
         for task in (self.args.runner, self.args.task):
             # Every model can pool in some way, and `score` has a way for each.
             if task not in (None, "auto", "pooling", "score"):
-                require_task(model, "embed" if task == "embedding" else str(task))
+                self._processor.require("embed" if task == "embedding" else str(task))
         return ready
 
-    def _load_codec(self, folder: Path) -> Codec:
-        trusts = self.args.trust_remote_code
-        if self.args.tokenizer not in (None, self.args.model):
-            name = str(self.args.tokenizer)
-            folder, _ = hub.find_folder(name, cache=self.args.download_dir, code=trusts)
-        return Codec(load_tokenizer(folder, trust_remote_code=trusts))
+    def _use(self, processor: Processor) -> None:
+        self._processor = processor
+        self.codec, self.eos_token_ids = processor.files.codec, processor.eos_token_ids
 
     def _living(self) -> CoreClient:
         if self._client.is_in_fork:
@@ -204,7 +184,3 @@ def _wait_until_ready(replica: Replica) -> Ready:
         raise EngineDeadError(f"the engine failed to start: {message.cause}") from None
     assert isinstance(message, Ready)
     return message
-
-
-def _fingerprint(tokenizer_digest: str | None, eos_ids: tuple[int, ...], model_digest: str) -> str:
-    return sha256(repr((model_digest, tokenizer_digest, eos_ids)).encode()).hexdigest()[:16]

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, is_dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from samebit.frontend.api.params import SamplingParams
 from samebit.workers.protocol import PoolingTask
@@ -39,8 +41,25 @@ class RequestMetrics:
     last_token_time: float | None = None
 
 
-@dataclass
-class CompletionOutput:
+class _EqualByBits:
+    """A dataclass's own `==` would ask a tensor for its truth value, which raises."""
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, type(self)) or not is_dataclass(self):
+            return NotImplemented
+        names = [each.name for each in fields(self) if each.compare]
+        return all(_bits(getattr(self, name)) == _bits(getattr(other, name)) for name in names)
+
+
+def _bits(value: Any) -> object:
+    if not getattr(value, "ndim", 0):
+        return value
+    array = np.asarray(value)
+    return array.dtype, array.shape, array.tobytes()
+
+
+@dataclass(eq=False)
+class CompletionOutput(_EqualByBits):
     """One choice."""
 
     index: int
@@ -57,8 +76,8 @@ class CompletionOutput:
         return self.finish_reason is not None
 
 
-@dataclass(kw_only=True)
-class RequestOutput:
+@dataclass(kw_only=True, eq=False)
+class RequestOutput(_EqualByBits):
     """A prompt's choices, and all that it takes to get them again."""
 
     request_id: str

@@ -20,6 +20,11 @@ from samebit.frontend.api.params import RequestOutputKind, SamplingParams
 # Results are plain mutable objects, so a claim can hold anything anywhere.
 _MALFORMED = (AttributeError, LookupError, RuntimeError, TypeError, ValueError)
 _UNFINISHED = (None, "abort")
+_OTHER_IDS = "the prompt's text does not match its token ids"
+FORMER_TOKENIZATION = (
+    "it was made with the old tokenization of Samebit 0.1, where the tokenizer's class overrode "
+    "tokenizer.json; the same text may give other token ids now"
+)
 
 
 @dataclass
@@ -37,6 +42,13 @@ class Verification:
 
 
 @dataclass
+class Claim:
+    output: Any  # a RequestOutput, if it is well formed
+    fingerprint: str  # the engine's, when it was asked
+    is_former: bool = False  # it is replayed under the old tokenization
+
+
+@dataclass
 class Replay:
     prompt_token_ids: list[int]
     sampling_params: SamplingParams
@@ -44,7 +56,7 @@ class Replay:
 
 
 def plan(
-    claim: Any, *, fingerprint: str, vocab_size: int, encode: Callable[[str, bool], list[int]]
+    claim: Any, fingerprint: str, vocab_size: int, encode: Callable[[str, bool], list[int]]
 ) -> Replay | Verification:
     """The request that tests a claim, or the verdict if none is needed.
 
@@ -61,7 +73,7 @@ def plan(
             encode(validation.text("prompt", claim.prompt), special) != prompt
             for special in (True, False)
         ):
-            return Verification(False, reason="the prompt's text does not match its token ids")
+            return Verification(False, reason=_OTHER_IDS)
         params = _replay_params(claim)
         if [choice.index for choice in _choices(claim)] != list(range(params.n)):
             return _malformed(f"its choices are not the {params.n} that it asked for")
@@ -74,17 +86,29 @@ def plan(
         return _malformed(error)
 
 
-def judge_each(claims: list[Any], results: list[Any]) -> list[Verification]:
+def may_be_former(plan: Replay | Verification) -> bool:
+    """Whether the claim would fare better if the tokenizer were read as Samebit 0.1 read it."""
+    return isinstance(plan, Verification) and (plan.other_fingerprint or plan.reason == _OTHER_IDS)
+
+
+def judge_each(claims: list[Claim], results: list[Any]) -> list[Verification]:
     """A result is the replay's output or failure, or the verdict that `plan` gave."""
     pairs = zip(claims, results, strict=True)
     return [r if isinstance(r, Verification) else judge(claim, r) for claim, r in pairs]
 
 
-def judge(claim: RequestOutput, replayed: RequestOutput | Exception) -> Verification:
+def judge(claim: Claim, replayed: RequestOutput | Exception) -> Verification:
     if isinstance(replayed, Exception):
         return Verification(False, reason=f"this engine cannot run the request: {replayed}")
     if claim.fingerprint != replayed.fingerprint:  # the weights were updated since `plan`
-        return _of_another_model(claim, replayed.fingerprint)
+        return _of_another_model(claim.output, replayed.fingerprint)
+    verdict = _compare(claim.output, replayed)
+    if verdict.ok and claim.is_former:
+        verdict.reason = "; ".join(filter(None, [FORMER_TOKENIZATION, verdict.reason]))
+    return verdict
+
+
+def _compare(claim: RequestOutput, replayed: RequestOutput) -> Verification:
     try:
         for claimed, true in zip(_choices(claim), _choices(replayed), strict=True):
             # On a tie `min` keeps the first, so a wrong token is named before its logprob.

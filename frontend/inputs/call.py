@@ -27,8 +27,8 @@ class Input(NamedTuple):
     kind: Kind
     number: int  # counts the engine's requests
     request_id: str
-    prompt: Any  # or the pair to score, or the output to verify
-    params: Any  # or the fingerprint to verify under
+    prompt: Any  # or the pair to score, or the claim to verify
+    params: Any
 
 
 def raise_failures(results: list[Any]) -> list[Any]:

@@ -1,4 +1,4 @@
-"""Checks pooling requests against the model, and turns embeddings into scores."""
+"""Settles the defaults of pooling requests, and turns embeddings into scores."""
 
 import math
 from dataclasses import replace
@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from samebit.frontend.api import validation
-from samebit.frontend.api.errors import RequestError, RequestFailedError
+from samebit.frontend.api.errors import RequestFailedError
 from samebit.frontend.api.outputs import PoolingOutput, PoolingRequestOutput
 from samebit.frontend.api.params import PoolingParams
 from samebit.frontend.inputs.call import raise_failures
@@ -17,30 +17,16 @@ from samebit.workers.protocol import ModelInfo, PoolingTask
 _POOLING_TASKS: tuple[PoolingTask, ...] = ("classify", "token_classify", "embed", "token_embed")
 
 
-def require_task(model: ModelInfo, task: str) -> None:
-    if task not in model.tasks:
-        raise RequestError(
-            f"this model ({model.architecture}) cannot {task}; its tasks are "
-            + ", ".join(model.tasks),
-            "task",
-        )
-
-
-def check_pooling(model: ModelInfo, given: object, task: PoolingTask | None) -> PoolingParams:
+def settle_pooling(
+    model: ModelInfo, given: PoolingParams, task: PoolingTask | None
+) -> PoolingParams:
     """A copy with its defaults settled. `task` is the call's own, if it has one."""
-    if not isinstance(given, PoolingParams):
-        raise validation.refuse("pooling_params", "a PoolingParams", given)
     params = given.clone()
     if task is not None and params.task not in (None, task):
         raise validation.refuse("task", f"None or {task!r} in this call", params.task)
     offered = (task for task in _POOLING_TASKS if task in model.tasks)
     params.task = task or params.task or next(offered, "embed")
-    require_task(model, params.task)
     params.use_activation = params.use_activation is not False
-    if params.dimensions is not None:
-        if params.task not in ("embed", "token_embed"):
-            raise RequestError(f"dimensions does not apply to {params.task}", "dimensions")
-        validation.integer("dimensions", params.dimensions, 1, output_width(model, params.task))
     return params
 
 

@@ -7,7 +7,7 @@ of the calls. `prepare` then tokenizes and checks them, which `AsyncLLM` may do 
 import threading
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from samebit.engine_core.protocol import Ready
@@ -20,10 +20,10 @@ from samebit.frontend.api.prompts import PairPrompt
 from samebit.frontend.exactness import verify
 from samebit.frontend.inputs.call import Call, Input, Kind, listed
 from samebit.frontend.inputs.grammar import Grammars
-from samebit.frontend.inputs.pooling import check_pooling, cosine_scores, output_width, require_task
+from samebit.frontend.inputs.pooling import cosine_scores, output_width, settle_pooling
 from samebit.frontend.inputs.sampling import CheckedSampling, SamplingChecker
 from samebit.frontend.inputs.tokenize import PromptTokenizer, Tokenization
-from samebit.frontend.model.tokenizer import Codec
+from samebit.frontend.model.files import ModelFiles
 from samebit.frontend.results.request_state import (
     GenerationState,
     LoglikelihoodState,
@@ -42,26 +42,51 @@ class Processor:
         self,
         args: EngineArgs,
         ready: Ready,
-        codec: Codec | None,
-        eos_token_ids: tuple[int, ...],
-        *,
+        files: ModelFiles,
         id_prefix: str,  # of the requests that their callers do not name
+        *,
         streams: bool,  # False: every request gives one output, whatever its output_kind
     ) -> None:
-        self.model = ready.model
-        self.tokenizer = PromptTokenizer(codec, ready.model, args.limits)
+        self.model = model = ready.model
+        self.files = files
+        self.eos_token_ids = eos_ids = files.eos_token_ids(model.vocab_size)
+        self.tokenizer = PromptTokenizer(files.codec, model, args.limits)
         self.grammars = (
-            Grammars(codec.backend, ready.model.vocab_size, eos_token_ids) if codec else None
+            Grammars(files.codec.backend, model.vocab_size, eos_ids) if files.codec else None
         )
-        self._sampling = SamplingChecker(args, ready, self.tokenizer, self.grammars, eos_token_ids)
-        self._limits = args.limits
-        self._kv_capacity = ready.kv_capacity
-        self._codec = codec
-        self._eos_token_ids = eos_token_ids
+        self._sampling = SamplingChecker(args, ready, self.tokenizer, self.grammars, eos_ids)
+        self._args = args
+        self._ready = ready
         self._id_prefix = id_prefix
         self._streams = streams
+        self._model_digests: dict[str, str] = {}  # by fingerprint
         self._num_requests = 0
         self._lock = threading.Lock()
+
+    @cached_property
+    def former(self) -> "Processor | None":
+        """One that tokenizes as Samebit 0.1 did. It takes seconds to load."""
+        files = self.files.read_former()
+        return files and Processor(self._args, self._ready, files, self._id_prefix, streams=False)
+
+    def fingerprint_of(self, model_digest: str) -> str:
+        fingerprint = self.files.fingerprint(model_digest, self.model.vocab_size)
+        self._model_digests[fingerprint] = model_digest
+        return fingerprint
+
+    def former_fingerprint(self, fingerprint: str) -> str | None:
+        """What Samebit 0.1 called the weights and files that have this fingerprint here."""
+        return self.former and self.former.fingerprint_of(self._model_digests[fingerprint])
+
+    def require(self, task: str) -> None:
+        if task not in self.model.tasks:
+            raise RequestError(
+                f"this model ({self.model.architecture}) cannot {task}; its tasks are "
+                + ", ".join(self.model.tasks),
+                "task",
+            )
+        if refusal := self.files.refusals.get(task):
+            raise RequestError(refusal, "task")
 
     def call(
         self,
@@ -118,15 +143,16 @@ class Processor:
         return replace(call, combine=partial(cosine_scores, query_of))
 
     def loglikelihood_call(self, pairs: Iterable[Any]) -> Call[LoglikelihoodOutput]:
-        require_task(self.model, "generate")
+        self.require("generate")
         given = validation.items("pairs", pairs, "a list of (context, continuation)")
         return self.call("loglikelihood", given)
 
     def verify_call(self, outputs: Any, fingerprint: str) -> Call[verify.Verification]:
         """Claims take no numbers, so verifying moves no later request's seed."""
-        require_task(self.model, "generate")
-        claims = list(outputs) if isinstance(outputs, Iterable) else [outputs]
-        inputs = [Input("verify", 0, f"{self._id_prefix}verify", c, fingerprint) for c in claims]
+        self.require("generate")
+        given = outputs if isinstance(outputs, Iterable) else [outputs]
+        claims = [verify.Claim(output, fingerprint) for output in given]
+        inputs = [Input("verify", 0, f"{self._id_prefix}verify", c, None) for c in claims]
         return Call(inputs, combine=partial(verify.judge_each, claims))
 
     def prepare(self, call: Call[Any]) -> list[RequestState]:
@@ -157,7 +183,7 @@ class Processor:
                 return self._generation(given, checked[key], call.tokenization)
             case "pool":
                 if key not in checked:
-                    checked[key] = check_pooling(self.model, given.params, call.pooling_task)
+                    checked[key] = self._check_pooling(given.params, call.pooling_task)
                 return self._pooling(given, checked[key], call.tokenization)
             case "loglikelihood":
                 context, continuation = self.tokenizer.read_continuation(given.prompt)
@@ -169,11 +195,24 @@ class Processor:
     def _check_sampling(self, params: object) -> CheckedSampling:
         if not isinstance(params, SamplingParams):
             raise validation.refuse("sampling_params", "a SamplingParams", params)
-        require_task(self.model, "generate")
+        self.require("generate")
         checked = self._sampling.check(params)
         if not self._streams:
             checked.params.output_kind = RequestOutputKind.FINAL_ONLY
         return checked
+
+    def _check_pooling(self, given: object, task: PoolingTask | None) -> PoolingParams:
+        if not isinstance(given, PoolingParams):
+            raise validation.refuse("pooling_params", "a PoolingParams", given)
+        params = settle_pooling(self.model, given, task)
+        assert params.task is not None
+        self.require(params.task)
+        if params.dimensions is not None:
+            if params.task not in ("embed", "token_embed"):
+                raise RequestError(f"dimensions does not apply to {params.task}", "dimensions")
+            width = output_width(self.model, params.task)
+            validation.integer("dimensions", params.dimensions, 1, width)
+        return params
 
     def _generation(
         self,
@@ -193,26 +232,27 @@ class Processor:
             prompt,
             self._sampling.settle(checked, len(prompt.token_ids), given.number),
             model=self.model,
-            codec=self._codec if params.detokenize else None,
-            eos_token_ids=self._eos_token_ids,
+            codec=self.files.codec if params.detokenize else None,
+            eos_token_ids=self.eos_token_ids,
             expected_token_ids=expected_token_ids,
         )
 
     def _replay(self, given: Input) -> GenerationState | verify.Verification:
         """A request that ends at the first token that differs from the claim's."""
-        claim, fingerprint = given.prompt, given.params
-        plan = verify.plan(
-            claim,
-            fingerprint=fingerprint,
-            vocab_size=self.model.vocab_size,
-            encode=self.tokenizer.encode,
-        )
+        claim: verify.Claim = given.prompt
+        processor, vocab_size = self, self.model.vocab_size
+        plan = verify.plan(claim.output, claim.fingerprint, vocab_size, self.tokenizer.encode)
+        if verify.may_be_former(plan) and (former := self.former):
+            fingerprint = self.former_fingerprint(claim.fingerprint)
+            if fingerprint is not None and fingerprint == claim.output.fingerprint:
+                processor, claim.is_former = former, True
+                plan = verify.plan(claim.output, fingerprint, vocab_size, former.tokenizer.encode)
         if isinstance(plan, verify.Verification):
             return plan
         try:
-            checked = self._check_sampling(plan.sampling_params)
+            checked = processor._check_sampling(plan.sampling_params)
             given = given._replace(prompt=plan.prompt_token_ids)
-            return self._generation(given, checked, Tokenization(), plan.expected_token_ids)
+            return processor._generation(given, checked, Tokenization(), plan.expected_token_ids)
         except RequestError as error:
             return verify.judge(claim, error)
 
@@ -220,7 +260,9 @@ class Processor:
         assert params.task is not None
         if params.truncate_prompt_tokens is not None:
             options = replace(options, max_tokens=params.truncate_prompt_tokens)
-        prompt = self.tokenizer.read(given.prompt, options, pooling=True)
+        if options.side is None:
+            options = replace(options, side="left" if self.files.pooling_cuts_left else "right")
+        prompt = self.tokenizer.read(given.prompt, options, reserve=0)
         self._check_length(len(prompt.token_ids))
         types = prompt.token_type_ids
         pooling = Pooling(
@@ -231,21 +273,16 @@ class Processor:
         )
         num_rows = len(prompt.token_ids) if params.task.startswith("token_") else 1
         num_bytes = 4 * num_rows * output_width(self.model, params.task)
-        self._limits.check_array_bytes(num_bytes, "task")
+        self._args.limits.check_array_bytes(num_bytes, "task")
         return PoolingState(given.request_id, prompt, params, pooling, self.model.labels, num_bytes)
 
     def _check_length(self, num_tokens: int) -> None:
         if not num_tokens:
             raise RequestError("prompt is empty; it needs at least one token", "prompt")
-        if num_tokens > self.model.max_model_len:
+        self.tokenizer.check_length(num_tokens)
+        if num_tokens > (capacity := self._ready.kv_capacity):
             raise RequestError(
-                f"prompt has {num_tokens:,} tokens but max_model_len is "
-                f"{self.model.max_model_len:,}; shorten it, or ask for truncate_prompt_tokens",
-                "prompt",
-            )
-        if num_tokens > self._kv_capacity:
-            raise RequestError(
-                f"prompt has {num_tokens:,} tokens but the KV cache holds {self._kv_capacity:,}; "
+                f"prompt has {num_tokens:,} tokens but the KV cache holds {capacity:,}; "
                 "shorten it or raise kv_cache_memory_bytes",
                 "prompt",
             )

@@ -1,18 +1,20 @@
 """The one path from a prompt, in any of its forms, to checked token ids."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sized
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from samebit.frontend.api import validation
 from samebit.frontend.api.errors import RequestError
 from samebit.frontend.api.limits import Limits
 from samebit.frontend.api.prompts import ChatPrompt, PairPrompt, Prompt
 from samebit.frontend.inputs.chat import render_chat
+from samebit.frontend.inputs.long_texts import enough_of
 from samebit.frontend.model.tokenizer import Codec
 from samebit.workers.protocol import ModelInfo
 
 _PROMPT_KEYS = ("prompt", "prompt_token_ids", "token_type_ids", "cache_salt")
+_MAX_TOKENS_TO_LIST = 2**21  # for a caller who only wants the ids
 _OPTION_KEYS = (
     "add_special_tokens",
     "truncate_prompt_tokens",
@@ -26,7 +28,7 @@ _OPTION_KEYS = (
 class Tokenization:
     add_special_tokens: bool | None = None  # None: to plain text, and not to a chat
     max_tokens: int | None = None  # -1: the model's limit
-    side: str | None = None  # the end that is cut; None: left to generate, right to pool
+    side: str | None = None  # the end that is cut; None: left
 
     @classmethod
     def parse(cls, options: Mapping[str, Any] | None) -> Self:
@@ -56,38 +58,51 @@ class TokenizedPrompt:
     cache_salt: str | None = None
 
 
+class _Rules(NamedTuple):
+    add_special_tokens: bool
+    limit: int | None  # cut the prompt to this many tokens
+    keep_end: bool
+    must_fit: bool  # in the model's context
+
+
 class PromptTokenizer:
     def __init__(self, codec: Codec | None, model: ModelInfo, limits: Limits) -> None:
         self._codec = codec
         self._model = model
         self._limits = limits
+        self._last_salt: str | None = None
 
     def read(
-        self, prompt: Prompt, options: Tokenization, *, pooling: bool = False, reserve: int = 0
+        self, prompt: Prompt, options: Tokenization, *, reserve: int | None = None
     ) -> TokenizedPrompt:
-        """A prompt that is cut to fit the model leaves `reserve` positions for the output."""
-        limit = options.max_tokens
+        """With `reserve` the prompt is for the model to read, so one far too long is refused early.
+
+        One that is cut to fit the model leaves that many positions for the output.
+        """
+        limit, length = options.max_tokens, self._model.max_model_len
         if limit == -1:
-            length = self._model.max_model_len
-            limit = length - (reserve if reserve < length else 1)
+            limit = length - ((reserve or 0) if (reserve or 0) < length else 1)
         elif limit is not None:
-            validation.integer("truncate_prompt_tokens", limit, 1, self._model.max_model_len)
-        keep_end = (options.side or ("right" if pooling else "left")) == "left"
+            validation.integer("truncate_prompt_tokens", limit, 1, length)
+        add_special_tokens = options.add_special_tokens is not False
         if isinstance(prompt, str):
             prompt = {"prompt": prompt}
         elif isinstance(prompt, ChatPrompt):
             text = render_chat(self.codec("messages").chat_tokenizer, prompt)
             prompt = {"prompt": text, "cache_salt": prompt.cache_salt}
-            options = Tokenization(bool(options.add_special_tokens))
+            add_special_tokens = bool(options.add_special_tokens)
         elif not isinstance(prompt, Mapping | PairPrompt):
-            wanted = "a string, a list of token ids or a dict"
-            prompt = {"prompt_token_ids": validation.items("prompt", prompt, wanted)}
-        add_special_tokens = options.add_special_tokens is not False
+            if not isinstance(prompt, list):
+                prompt = validation.items(
+                    "prompt", prompt, "a string, a list of token ids or a dict"
+                )
+            prompt = {"prompt_token_ids": prompt}
+        rules = _Rules(add_special_tokens, limit, options.side != "right", reserve is not None)
         if isinstance(prompt, PairPrompt):
             texts = [self._text("query", prompt.query), self._text("document", prompt.document)]
-            result = self._encode(texts, add_special_tokens, limit, keep_end)
+            result = self._encode(texts, rules)
         else:
-            result = self._read_dict(prompt, add_special_tokens, limit, keep_end)
+            result = self._read_dict(prompt, rules)
         validation.check_in_vocabulary("prompt", result.token_ids, self._model.vocab_size)
         return result
 
@@ -100,14 +115,14 @@ class PromptTokenizer:
             raise validation.refuse("each pair", "(context, continuation)", pair)
         context, continuation = pair
         if isinstance(context, str) and isinstance(continuation, str) and context:
-            whole = self.encode(context + continuation)
+            whole = self.read(context + continuation, Tokenization(), reserve=0).token_ids
             # A space belongs to the word after it, so it moves to the continuation.
             context = self.encode(context.rstrip())
             continuation = whole[len(context) :]
         else:
             is_empty = isinstance(context, str) and not context
-            context = [] if is_empty else self.read(context, Tokenization()).token_ids
-            continuation = self.read(continuation, Tokenization(add_special_tokens=False)).token_ids
+            context = [] if is_empty else self.read(context, Tokenization(), reserve=0).token_ids
+            continuation = self.read(continuation, Tokenization(False), reserve=0).token_ids
         if not context:
             context = [self._prefix_token_id()]
             if continuation[:1] == context:
@@ -115,6 +130,10 @@ class PromptTokenizer:
         if not continuation:
             raise RequestError("the continuation adds no token to its context", "continuation")
         return context, continuation
+
+    def check_length(self, num_tokens: int) -> None:
+        if num_tokens > self._model.max_model_len:
+            raise self._too_long(f"{num_tokens:,}")
 
     def codec(self, field: str) -> Codec:
         if self._codec is None:
@@ -129,14 +148,11 @@ class PromptTokenizer:
                 return token_id
         raise RequestError("an empty context needs a tokenizer with a BOS or an EOS", "context")
 
-    def _read_dict(
-        self,
-        prompt: Mapping[str, Any],
-        add_special_tokens: bool,
-        limit: int | None,
-        keep_end: bool,
-    ) -> TokenizedPrompt:
+    def _read_dict(self, prompt: Mapping[str, Any], rules: _Rules) -> TokenizedPrompt:
         for key in prompt:
+            if key == "multi_modal_data":
+                message = "multi_modal_data is not supported: Samebit reads text, and no images"
+                raise RequestError(f"{message} or audio", "prompt")
             if key not in _PROMPT_KEYS:
                 message = f"a prompt takes {', '.join(_PROMPT_KEYS)}, and {key!r} is not supported"
                 raise RequestError(message, "prompt")
@@ -144,16 +160,33 @@ class PromptTokenizer:
         if ids is None:
             if types is not None:
                 raise RequestError("token_type_ids need prompt_token_ids", "token_type_ids")
-            texts = [self._text("prompt", text)]
-            result = self._encode(texts, add_special_tokens, limit, keep_end)
+            result = self._encode([self._text("prompt", text)], rules)
         else:
-            result = TokenizedPrompt(validation.token_ids("prompt", ids))
-            result.text = None if text is None else self._text("prompt", text)
-            if types is not None:
-                result.token_type_ids = self._checked_types(types, len(result.token_ids))
-            if limit is not None and len(result.token_ids) > limit:
-                _keep(result, _kept(list(range(len(result.token_ids))), limit, keep_end))
-        result.cache_salt = None if salt is None else self._text("cache_salt", salt)
+            result = self._read_ids(ids, types, rules)
+            is_whole = not isinstance(ids, Sized) or len(ids) == len(result.token_ids)
+            text = None if text is None else self._text("prompt", text)
+            result.text = text if is_whole else None
+        # The prompts of one HTTP request share a salt, which can be long.
+        if salt is not None and salt is not self._last_salt:
+            self._last_salt = salt = self._text("cache_salt", salt)
+        result.cache_salt = salt
+        return result
+
+    def _read_ids(self, ids: Any, types: Any, rules: _Rules) -> TokenizedPrompt:
+        """A list is measured and cut before anything looks at each of its entries."""
+        if not isinstance(ids, list):
+            ids = validation.items("prompt", ids, "a list of token ids")
+        if rules.limit is None and rules.must_fit:
+            self.check_length(len(ids))
+        if types is not None:
+            types = validation.items("token_type_ids", types, "a list of token ids")
+            if len(types) != len(ids):
+                message = f"token_type_ids has {len(types):,} entries for {len(ids):,} tokens"
+                raise RequestError(message, "token_type_ids")
+        count = len(ids) if rules.limit is None else min(rules.limit, len(ids))
+        result = TokenizedPrompt(validation.token_ids("prompt", _kept(ids, count, rules.keep_end)))
+        if types is not None:
+            result.token_type_ids = self._checked_types(_kept(types, count, rules.keep_end))
         return result
 
     def _text(self, field: str, text: object) -> str:
@@ -165,29 +198,47 @@ class PromptTokenizer:
             )
         return validation.text(field, text)
 
-    def _checked_types(self, types: object, num_tokens: int) -> list[int]:
+    def _checked_types(self, types: object) -> list[int]:
         ids = validation.token_ids("token_type_ids", types)
-        if len(ids) != num_tokens:
-            message = f"token_type_ids has {len(ids):,} entries for {num_tokens:,} tokens"
-            raise RequestError(message, "token_type_ids")
         for type_id in set(ids):
             validation.integer(
                 "token_type_ids", type_id, 0, max(0, self._model.num_token_types - 1)
             )
         return ids
 
-    def _encode(
-        self,
-        texts: list[str],
-        add_special_tokens: bool,
-        limit: int | None,
-        keep_end: bool,
-    ) -> TokenizedPrompt:
+    def _bound(self, text: str, rules: _Rules) -> str:
+        """Tokenizing takes some 200 bytes a token, so a huge text is refused or cut beforehand."""
+        most = self._model.max_model_len
+        if not rules.must_fit:
+            most = max(most, _MAX_TOKENS_TO_LIST, self._limits.max_prompt_chars // 2)
+        part = enough_of(self.codec("prompt"), text, rules.limit or most, from_end=rules.keep_end)
+        if part is None:
+            return text
+        if rules.limit is not None:
+            return part
+        if rules.must_fit:
+            raise self._too_long(f"over {most:,}")
+        raise RequestError(
+            f"prompt has over {most:,} tokens, which is the most to list at once; split it or "
+            "raise max_prompt_chars",
+            "prompt",
+        )
+
+    def _too_long(self, count: str) -> RequestError:
+        return RequestError(
+            f"prompt has {count} tokens but max_model_len is {self._model.max_model_len:,}; "
+            "shorten it, or ask for truncate_prompt_tokens",
+            "prompt",
+        )
+
+    def _encode(self, texts: list[str], rules: _Rules) -> TokenizedPrompt:
         codec, given = self.codec("prompt"), texts[0] if len(texts) == 1 else None
-        encoding = codec.encode(*texts, add_special_tokens=add_special_tokens)
+        limit, keep_end = rules.limit, rules.keep_end
+        texts = [self._bound(text, rules) for text in texts]
+        encoding = codec.encode(*texts, add_special_tokens=rules.add_special_tokens)
         result = TokenizedPrompt(encoding.ids, given)
         if len(texts) == 2 and codec.gives_token_types and self._model.num_token_types > 1:
-            result.token_type_ids = self._checked_types(encoding.type_ids, len(encoding))
+            result.token_type_ids = self._checked_types(encoding.type_ids)
         # Text that a chat template wrote brings its own BOS.
         has_two_bos = (
             result.token_ids[:2] == [codec.bos_token_id] * 2
@@ -218,8 +269,8 @@ def _cut_texts(sources: list[int | None], first: int, limit: int, keep_end: bool
     return sorted(added + kept)
 
 
-def _kept(positions: list[int], count: int, keep_end: bool) -> list[int]:
-    return positions[len(positions) - count :] if keep_end else positions[:count]
+def _kept(items: list[int], count: int, keep_end: bool) -> list[int]:
+    return items[len(items) - count :] if keep_end else items[:count]
 
 
 def _keep(prompt: TokenizedPrompt, positions: list[int], is_cut: bool = True) -> None:

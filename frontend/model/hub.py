@@ -1,41 +1,60 @@
-"""Finds a model's folder, fetching it from the hub if need be, and reads its small files."""
+"""Finds a model's folder, and fetches it from the hub if need be."""
 
+import fnmatch
+import logging
+import time
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from functools import partial
+from dataclasses import dataclass
+from glob import escape
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
-import msgspec
-
+from samebit.frontend.model.settings import read_settings
 from samebit.workers.protocol import CheckpointError
 
+logger = logging.getLogger("samebit")
+
 VOCABULARIES = ("tokenizer.json", "vocab.json", "vocab.txt", "*.model")
+TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "merges.txt")
+GENERATION_FILES = ("generation_config.json", "chat_template.jinja")
+PIPELINE_FILES = ("modules.json", "sentence_bert_config.json", "config_sentence_transformers.json")
+_INDEX = "model.safetensors.index.json"
 _SETTINGS = (
     "config.json",
-    "generation_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
-    "chat_template.jinja",
+    *GENERATION_FILES,
+    *PIPELINE_FILES,
+    "special_tokens_map.json",
+    "added_tokens.json",
     "additional_chat_templates/*",
-    "modules.json",
     "sentence_*_config.json",
-    "config_sentence_transformers.json",
     "[0-9]_*/config.json",
 )
-# tokenizer.json says the same, where there is one. A cache that lacks them may still serve.
-_OLDER_TOKENIZER = (*VOCABULARIES[1:], "merges.txt", "special_tokens_map.json", "added_tokens.json")
-_WEIGHTS = ("model*.safetensors", "model.safetensors.index.json", "[0-9]_*/model.safetensors")
+# A cache that lacks these may still serve: tokenizer.json holds the same as older vocabularies.
+_SPARE = (*VOCABULARIES[1:], "merges.txt", "adapter_config.json")
 # A pattern's star also matches slashes, and these folders hold exports for other runtimes.
 _EXPORTS = ("onnx/*", "openvino/*", "coreml/*", "original/*")
+_RETRY_PAUSES = (0.5, 1.0, 2.0)  # seconds
 
-_SAMPLING_KEYS = {
-    "temperature": "temperature",
-    "top_p": "top_p",
-    "top_k": "top_k",
-    "min_p": "min_p",
-    "repetition_penalty": "repetition_penalty",
-    "max_new_tokens": "max_tokens",
-}
+
+class Folder(NamedTuple):
+    path: Path
+    commit: str | None = None  # if it came from the hub
+    # Settings files that the cache lacks, where the hub could not say whether the model has them.
+    unfetched: frozenset[str] = frozenset()
+
+    def explain_lack(self, names: Sequence[str]) -> str | None:
+        """Why work that depends on these files has to be refused, if it has."""
+        lacking = [name for name in names if name in self.unfetched]
+        if not lacking:
+            return None
+        return (
+            f"the hub cannot be reached, and its cache does not show whether the model has "
+            f"{' or '.join(lacking)}, which would change the result; load the model once with the "
+            f"hub in reach, or give its folder {self.path} to use the files that are there"
+        )
 
 
 def find_folder(
@@ -45,74 +64,152 @@ def find_folder(
     cache: str | None = None,
     weights: bool = False,
     code: bool = False,
-) -> tuple[Path, str | None]:
-    """The folder, and its commit if it came from the hub. Without a network, the cache serves."""
+) -> Folder:
+    """Without a network, the hub's cache serves."""
     path = Path(name).expanduser()
     if name and path.is_dir():
         # Absolute, so that a restart finds it wherever the host has moved since.
-        return path.absolute(), None
-    if not name or path.exists() or name.startswith(("/", ".", "~")):
+        folder = Folder(path.absolute())
+    elif not name or path.exists() or name.startswith(("/", ".", "~")):
         raise CheckpointError(f"{name!r} is not a folder; give a model's folder or its hub name")
-    patterns = [*_SETTINGS, *(_WEIGHTS if weights else ()), *(["*.py"] if code else [])]
-    folder = _fetch(name, revision, cache, patterns)
-    return folder, folder.name
+    else:
+        folder = _Repository(name, cache).fetch_settings(revision, code)
+    if weights and folder.commit is None:
+        _check_for_adapter(name, folder.path, [file.name for file in folder.path.iterdir()])
+    elif weights:
+        _Repository(name, cache).fetch_weights(folder.path)
+    return folder
 
 
-def _fetch(name: str, revision: str | None, cache: str | None, patterns: list[str]) -> Path:
-    from huggingface_hub import snapshot_download
-
-    from samebit.frontend.progress import DownloadBar
-
-    fetch = partial(
-        snapshot_download,
-        name,
-        revision=revision,
-        cache_dir=cache,
-        ignore_patterns=list(_EXPORTS),
-        tqdm_class=DownloadBar,
+def _check_for_adapter(name: str, folder: Path, files: list[str]) -> None:
+    if "adapter_config.json" not in files or not fnmatch.filter(files, "adapter_model.*"):
+        return
+    if "config.json" in files and fnmatch.filter(files, "model*.safetensors"):
+        logger.warning("%s holds a PEFT adapter beside the model, and it is not applied", name)
+        return
+    adapter = read_settings(folder / "adapter_config.json")
+    raise CheckpointError(
+        f"{name} is a PEFT adapter for {adapter.get('base_model_name_or_path')!r}, not a whole "
+        "model; merge it into that model with peft's merge_and_unload, and save the result"
     )
-    try:
-        return Path(str(fetch(allow_patterns=[*patterns, *_OLDER_TOKENIZER])))
-    except Exception as error:
-        with suppress(OSError, ValueError):
-            return Path(str(fetch(allow_patterns=patterns, local_files_only=True)))
-        message = f"{name!r} is not a folder, and cannot be fetched from the hub: {error}"
-        raise CheckpointError(message) from error
 
 
-def read_settings(path: Path) -> dict[str, Any]:
-    """A JSON object, which is empty if the file is not there."""
-    try:
-        return msgspec.json.decode(path.read_bytes(), type=dict[str, Any])
-    except FileNotFoundError:
-        return {}
-    except (OSError, msgspec.DecodeError) as error:
-        raise CheckpointError(f"{path} cannot be read: {error}") from None
+@dataclass(frozen=True)
+class _Repository:
+    name: str
+    cache: str | None
+
+    def fetch_settings(self, revision: str | None, code: bool) -> Folder:
+        from huggingface_hub import try_to_load_from_cache
+
+        path = self._fetch(revision, [*_SETTINGS, *(["*.py"] if code else [])], _SPARE)
+        files = self._list_files(path.name)
+
+        def is_unfetched(name: str) -> bool:
+            if files is not None:
+                return name in files and not (path / name).exists()
+            # Another library filled this cache a file at a time, and marked those that were absent.
+            return try_to_load_from_cache(self.name, name, self.cache, path.name) is None
+
+        unfetched = set(filter(is_unfetched, TOKENIZER_FILES + GENERATION_FILES + PIPELINE_FILES))
+        if (path / "tokenizer.json").exists() or not (path / "vocab.json").exists():
+            unfetched.discard("merges.txt")
+        if not (path / "modules.json").exists():  # without it, the others are not read
+            unfetched -= set(PIPELINE_FILES[1:])
+        return Folder(path, path.name, frozenset(unfetched))
+
+    def fetch_weights(self, folder: Path) -> None:
+        """The files that a worker would choose in a whole copy of the repository."""
+        files = self._list_files(folder.name)
+        _check_for_adapter(self.name, folder, files or [file.name for file in folder.iterdir()])
+        if files is None:
+            if not any(folder.glob("*.safetensors")):
+                raise CheckpointError(
+                    f"the hub cannot be reached, and its cache holds no weights of {self.name!r}"
+                )
+            return
+        if "model.safetensors" in files:
+            shards = ["model.safetensors"]
+        elif _INDEX in files:
+            weight_map = read_settings(self._fetch(folder.name, [_INDEX]) / _INDEX).get(
+                "weight_map"
+            )
+            shards = list(map(str, weight_map.values())) if isinstance(weight_map, dict) else []
+        else:
+            shards = [name for name in files if name.endswith(".safetensors") and "/" not in name]
+            if not shards:
+                raise CheckpointError(_explain_no_weights(self.name, files))
+        self._fetch(folder.name, [*map(escape, set(shards)), "[0-9]_*/model.safetensors"])
+
+    def _fetch(self, revision: str | None, needed: list[str], spare: Sequence[str] = ()) -> Path:
+        """A passing fault of the hub is waited out, unless the cache is known to be whole."""
+        from huggingface_hub import is_offline_mode
+
+        pauses = [] if is_offline_mode() else list(_RETRY_PAUSES)
+        while True:
+            try:
+                path = self._download(revision, [*needed, *spare])
+                if not pauses or self._list_files(path.name) is not None:
+                    return path
+            except Exception as error:
+                if not pauses or not _may_pass(error):
+                    with suppress(OSError, ValueError):
+                        return self._download(revision, needed, local_files_only=True)
+                    message = f"{self.name!r} is not a folder, and cannot be fetched from the hub"
+                    raise CheckpointError(f"{message}: {error}") from error
+            time.sleep(pauses.pop(0))
+
+    def _download(
+        self, revision: str | None, patterns: list[str], local_files_only: bool = False
+    ) -> Path:
+        from huggingface_hub import snapshot_download
+
+        from samebit.frontend.progress import DownloadBar
+
+        folder = snapshot_download(
+            self.name,
+            revision=revision,
+            cache_dir=self.cache,
+            allow_patterns=patterns,
+            ignore_patterns=list(_EXPORTS),
+            local_files_only=local_files_only,
+            tqdm_class=DownloadBar,
+        )
+        return Path(folder)
+
+    def _list_files(self, commit: str) -> list[str] | None:
+        """All that the repository holds. None if the hub has never told this cache."""
+        from huggingface_hub import get_cached_repo_tree
+        from huggingface_hub.errors import CachedRepoTreeNotFoundError
+
+        try:
+            tree = get_cached_repo_tree(self.name, revision=commit, cache_dir=self.cache)
+        except CachedRepoTreeNotFoundError:
+            return None
+        return [file.path for file in tree]
 
 
-def read_eos_token_ids(folder: Path) -> list[int]:
-    for name in ("generation_config.json", "config.json"):
-        eos = read_settings(folder / name).get("eos_token_id")
-        if eos is not None:
-            ids = eos if isinstance(eos, list) else [eos]
-            if not all(type(token_id) is int for token_id in ids):
-                raise CheckpointError(f"eos_token_id in {folder / name} is {eos!r}, not token ids")
-            return ids
-    return []
+def _may_pass(error: BaseException) -> bool:
+    """Unless the name is malformed or the hub has answered no, another try may succeed."""
+    from huggingface_hub.errors import HfHubHTTPError, HFValidationError
+
+    for cause in _causes(error):
+        if isinstance(cause, HfHubHTTPError):
+            return cause.response.status_code >= 500 or cause.response.status_code == 429
+    return not isinstance(error, HFValidationError)
 
 
-def read_sampling_defaults(folder: Path, generation_config: str) -> dict[str, Any]:
-    """Keywords for SamplingParams. `generation_config` is the engine argument of that name."""
-    if generation_config == "vllm":
-        return {}
-    path = folder / "generation_config.json"
-    if generation_config != "auto":
-        path = Path(generation_config).expanduser() / path.name
-        if not path.is_file():
-            raise ValueError(f"generation_config must be 'auto', 'vllm' or a folder; no {path}")
-    settings = read_settings(path)
-    return {
-        ours: settings[theirs]
-        for theirs, ours in _SAMPLING_KEYS.items()
-        if settings.get(theirs) is not None
-    }
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error is not None:
+        yield error
+        error = error.__cause__
+
+
+def _explain_no_weights(name: str, files: list[str]) -> str:
+    others = [file for file in files if file.endswith((".bin", ".pt", ".pth")) and "/" not in file]
+    if not others:
+        return f"{name!r} on the hub has no safetensors file"
+    return (
+        f"{name!r} on the hub has {max(others, key=lambda file: 'model' in file)} but no "
+        "safetensors file; load the model with transformers and call save_pretrained"
+    )

@@ -6,43 +6,14 @@ import copy
 import re
 from collections.abc import Callable, Iterable
 from functools import cached_property
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import msgspec
-
 from samebit.frontend.model.fingerprint import digest_tokenizer
-from samebit.frontend.model.hub import VOCABULARIES, read_settings
 from samebit.workers.protocol import CheckpointError
 
 if TYPE_CHECKING:
     from tokenizers import Encoding
 
-# AutoTokenizer imports torch, and the classes that it chooses between do not. For these pairs of a
-# model type and a declared class its choice is plain. It is asked about every other pair.
-_GENERIC = "TokenizersBackend"
-PLAIN_CHOICES: dict[tuple[str, str | None], str] = {
-    ("llama", "GPT2Tokenizer"): "GPT2Tokenizer",
-    ("llama", "LlamaTokenizer"): "LlamaTokenizer",
-    ("gpt2", None): "GPT2Tokenizer",
-    ("gpt2", "GPT2Tokenizer"): "GPT2Tokenizer",
-    ("qwen2", "Qwen2Tokenizer"): "Qwen2Tokenizer",
-    ("qwen3", "Qwen2Tokenizer"): "Qwen2Tokenizer",
-    ("bert", None): "BertTokenizer",
-    ("bert", "BertTokenizer"): "BertTokenizer",
-    ("distilbert", None): "BertTokenizer",
-    ("distilbert", "DistilBertTokenizer"): "DistilBertTokenizer",
-    ("roberta", None): "RobertaTokenizer",
-    ("roberta", "RobertaTokenizer"): "RobertaTokenizer",
-    ("xlm-roberta", None): "XLMRobertaTokenizer",
-    ("xlm-roberta", "XLMRobertaTokenizer"): "XLMRobertaTokenizer",
-    ("mistral", "LlamaTokenizer"): _GENERIC,
-    **{
-        (model_type, declared): _GENERIC
-        for model_type in ("llama", "mistral", "qwen3", "gpt2", "bert", "distilbert", "roberta")
-        for declared in (_GENERIC, "PreTrainedTokenizer")
-    },
-}
 # Only the batch call releases the GIL. It also starts a thread pool, so short texts avoid it.
 _LONG_TEXT_CHARS = 8192
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
@@ -52,41 +23,6 @@ _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _BYTE_OF_CHAR = {chr(byte): byte for byte in _PRINTABLE} | {
     chr(256 + place): byte for place, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
 }
-
-
-def load_tokenizer(folder: Path, *, trust_remote_code: bool = False) -> Any:
-    """What `AutoTokenizer.from_pretrained` gives, without importing torch where that can be."""
-    if not any(any(folder.glob(pattern)) for pattern in VOCABULARIES):
-        raise CheckpointError(
-            f"{folder} holds no tokenizer; name one with tokenizer=, or pass "
-            "skip_tokenizer_init=True and give prompts as token ids"
-        )
-    import transformers
-
-    config = read_settings(folder / "config.json")
-    settings = read_settings(folder / "tokenizer_config.json")
-    declared = settings.get("tokenizer_class") or config.get("tokenizer_class")
-    pair = str(config.get("model_type")), str(declared).removesuffix("Fast") if declared else None
-    name = None if "auto_map" in settings else PLAIN_CHOICES.get(pair)
-    try:
-        # That class forces SentencePiece's steps on any vocabulary, and so would lose the spaces of
-        # DeepSeek's Llamas. AutoTokenizer's list of such models goes by hub name, not by folder.
-        if name == "LlamaTokenizer" and _is_byte_level(folder / "tokenizer.json"):
-            name = _GENERIC
-        if name is not None:
-            return getattr(transformers, name).from_pretrained(folder)
-        return transformers.AutoTokenizer.from_pretrained(
-            folder, trust_remote_code=trust_remote_code
-        )
-    except Exception as error:
-        raise CheckpointError(f"the tokenizer in {folder} cannot be loaded: {error}") from error
-
-
-def _is_byte_level(path: Path) -> bool:
-    if not path.exists():
-        return False
-    parts = msgspec.json.decode(path.read_bytes(), type=dict[str, msgspec.Raw])
-    return b'"ByteLevel"' in bytes(parts.get("decoder", b""))
 
 
 class _Table(dict[int, bytes]):
@@ -112,6 +48,8 @@ class Codec:
         # tokenizer.json may ask for both. Padding would reach a mean, and nothing is cut unasked.
         self.backend.no_padding()
         self.backend.no_truncation()
+        if getattr(self.backend.model, "dropout", None):  # random merges, meant for training
+            self.backend.model.dropout = None
         self.digest = digest_tokenizer(self.backend)
         self.bos_token_id: int | None = tokenizer.bos_token_id
         self.eos_token_id: int | None = tokenizer.eos_token_id

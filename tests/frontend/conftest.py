@@ -2,7 +2,8 @@ import pytest
 
 from samebit import AsyncLLM
 from samebit.frontend.model.hub import find_folder
-from samebit.frontend.model.tokenizer import Codec, load_tokenizer
+from samebit.frontend.model.load_tokenizer import load_tokenizer
+from samebit.frontend.model.tokenizer import Codec
 from tests.checkpoints import SMOL
 from tests.engines import start
 

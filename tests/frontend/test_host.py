@@ -55,12 +55,12 @@ print(llm.fingerprint, {"torch", "llguidance", "starlette", "uvloop"} & set(sys.
 
 
 def test_offline_a_cache_serves_if_it_has_the_files_that_matter(tmp_path, monkeypatch):
-    snapshot, commit = find_folder(SMOL)
+    snapshot, commit, _ = find_folder(SMOL)
     repository = snapshot.parent.parent
     spare = shutil.ignore_patterns("blobs", "*.safetensors", "merges.txt", "vocab.json")
     shutil.copytree(repository, tmp_path / repository.name, ignore=spare)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
-    folder, found = find_folder(SMOL, cache=str(tmp_path))
+    folder, found, _ = find_folder(SMOL, cache=str(tmp_path))
     assert (folder.is_relative_to(tmp_path), found) == (True, commit)
     with pytest.raises(ValueError, match="cannot be fetched"):
         find_folder(SMOL, cache=str(tmp_path / "empty"))

@@ -208,3 +208,15 @@ def test_prompt_logprobs_of_a_long_prompt_take_no_memory_for_its_logits():
         assert peak() - before < 0.1 * 8000 * 49152 * 4
         with pytest.raises(RequestError, match="max_array_bytes"):
             one(llm, prompt, greedy(1, return_prompt_logits=True))
+
+
+def test_outputs_that_hold_arrays_compare_by_their_bits(llm):
+    arrays = dict(return_logits=True, return_prompt_logits=True, return_hidden_states=True)
+    params = greedy(3, seed=1, **arrays)
+    first, second = llm.generate(["the sea", "the sea"], params, use_tqdm=False)
+    second.request_id = first.request_id
+    assert first.outputs == second.outputs and first == second
+    second.prompt_logits[0, 0] += 1
+    assert first.outputs == second.outputs and first != second
+    second.outputs[0].hidden_states = None
+    assert first.outputs != second.outputs

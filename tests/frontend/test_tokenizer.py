@@ -1,4 +1,4 @@
-"""The path from a prompt to ids gives what transformers gives."""
+"""The path from a prompt to ids gives what the model's files say."""
 
 import json
 import shutil
@@ -10,15 +10,17 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, models
 from transformers import AutoTokenizer, LlamaTokenizer
 
-from samebit import ChatPrompt, Limits, RequestError
+from samebit import ChatPrompt, Limits, PoolingParams, RequestError, SamplingParams
 from samebit.frontend.api.prompts import PairPrompt
 from samebit.frontend.inputs.tokenize import PromptTokenizer, Tokenization
 from samebit.frontend.model.fingerprint import digest_tokenizer
 from samebit.frontend.model.hub import find_folder
-from samebit.frontend.model.tokenizer import PLAIN_CHOICES, Codec, load_tokenizer
+from samebit.frontend.model.load_tokenizer import load_tokenizer
+from samebit.frontend.model.tokenizer import Codec
 from samebit.frontend.results.detokenizer import Detokenizer
 from samebit.workers.protocol import ModelInfo
 from tests.checkpoints import BOS, DISTILGPT2, MARCO, MINILM, NER, SMOL, SST2, XLMR, edited
+from tests.engines import start
 
 TEXTS = [
     "Hello, world!",
@@ -26,7 +28,11 @@ TEXTS = [
     "naïve 東京 €5 🙂",
     "<|im_end|>[SEP]</s>",
     "12345",
+    "Total:\n\n1. tea \r\n 2\u00a0\ufeff\u200bｘ cafe\u0301 <mask> [MASK]<|endoftext|>",
+    " ",
+    "",
 ]
+RARER = [MARCO, XLMR, "FacebookAI/roberta-base", "sentence-transformers/all-mpnet-base-v2"]
 HELLO = [{"role": "user", "content": "Hello"}]
 
 
@@ -59,28 +65,129 @@ def render(reader, messages, **options):
     return reader.read(ChatPrompt(messages, **options), Tokenization()).text
 
 
+def file_ids(folder, *texts):
+    oracle = Tokenizer.from_file(str(Path(folder, "tokenizer.json")))
+    oracle.no_padding()
+    oracle.no_truncation()
+    return oracle.encode(*texts).ids
+
+
 @pytest.mark.parametrize(
-    "name", [SMOL, DISTILGPT2, SST2, MINILM, MARCO, NER, pytest.param(XLMR, marks=pytest.mark.slow)]
+    "name",
+    [SMOL, DISTILGPT2, MINILM, *(pytest.param(name, marks=pytest.mark.slow) for name in RARER)],
 )
-def test_ids_equal_those_of_auto_tokenizer(name):
+def test_tokenizer_json_decides_the_ids_and_the_class_still_names_the_tokens(name):
     folder = find_folder(name)[0]
-    reader, oracle = reader_for(folder), AutoTokenizer.from_pretrained(folder)
+    reader, auto = reader_for(folder), AutoTokenizer.from_pretrained(folder)
+    lent = reader.codec("prompt").lend()
     for text in [*TEXTS, " ".join(TEXTS) * 200]:
-        assert reader.encode(text) == oracle(text)["input_ids"]
+        assert reader.encode(text) == lent(text).input_ids == file_ids(folder, text)
+    assert lent.special_tokens_map == auto.special_tokens_map
+    assert lent("a", "b") == auto("a", "b")
 
 
-@pytest.mark.parametrize(("model_type", "declared"), PLAIN_CHOICES)
-def test_each_shortcut_is_the_class_that_auto_tokenizer_picks(
-    monkeypatch, tmp_path, model_type, declared
-):
-    from transformers import TokenizersBackend
+def test_smol_reads_a_list_as_it_was_trained_to(smol):
+    text, ids = "Total:\n\n1. tea", [17647, 42, 1116, 33, 30, 7188]
+    [output] = smol.generate(text, SamplingParams(max_tokens=0), use_tqdm=False)
+    assert output.prompt_token_ids == smol.get_tokenizer().encode(text) == ids
 
-    monkeypatch.setattr(TokenizersBackend, "from_pretrained", classmethod(lambda cls, *a, **k: cls))
-    declared = "PreTrainedTokenizerFast" if declared == "PreTrainedTokenizer" else declared
-    (tmp_path / "tokenizer.json").write_text("{}")
-    (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type}))
-    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": declared}))
-    assert load_tokenizer(tmp_path) is AutoTokenizer.from_pretrained(tmp_path)
+
+@pytest.mark.parametrize("name", [SST2, NER])
+def test_without_tokenizer_json_the_ids_are_those_of_auto_tokenizer(name):
+    folder = find_folder(name)[0]
+    assert not (folder / "tokenizer.json").exists()
+    reader, oracle = reader_for(folder), AutoTokenizer.from_pretrained(folder)
+    for text in TEXTS:
+        assert reader.encode(text) == oracle(text).input_ids
+
+
+@pytest.mark.parametrize("declared", ["GPT2Tokenizer", "Qwen2TokenizerFast", "BertTokenizer", "No"])
+def test_no_declared_class_changes_an_id(tiny, tmp_path, declared):
+    folder = edited(tiny(), tmp_path / "copy", "tokenizer_config.json", tokenizer_class=declared)
+    reader = reader_for(folder)
+    for text in [*TEXTS, "cafe\u0301 <|endoftext|> [CLS]"]:
+        assert reader.encode(text) == file_ids(folder, text)
+
+
+def test_bpe_dropout_is_for_training_only(tiny, tmp_path, reader):
+    model = json.loads(Path(tiny(), "tokenizer.json").read_text())["model"] | {"dropout": 0.5}
+    folder = edited(tiny(), tmp_path / "copy", "tokenizer.json", model=model)
+    assert reader_for(folder).encode("the rain in the north") == reader.encode(
+        "the rain in the north"
+    )
+
+
+def test_a_setting_that_tokenizer_json_contradicts_is_reported(tiny, tmp_path, caplog):
+    changes = dict(add_bos_token=True, add_eos_token=True)
+    reader_for(edited(tiny(), tmp_path / "copy", "tokenizer_config.json", **changes))
+    assert "sets add_eos_token" in caplog.text and "add_bos_token" not in caplog.text
+
+
+def test_byte_order_marks_in_a_folders_files_change_nothing(tiny, tmp_path, reader):
+    folder = shutil.copytree(tiny(), tmp_path / "copy")
+    for path in [*folder.glob("*.json"), folder / "chat_template.jinja"]:
+        path.write_text(path.read_text(), encoding="utf-8-sig")
+    marked = reader_for(folder)
+    assert marked.codec("prompt").digest == reader.codec("prompt").digest
+    assert render(marked, HELLO) == render(reader, HELLO)
+
+
+def test_the_tokenizers_truncation_side_is_followed_and_is_in_the_fingerprint(tiny, tmp_path):
+    left = edited(tiny("bert"), tmp_path / "copy", "tokenizer_config.json", truncation_side="left")
+    text, fingerprints = "the rain in spain stays mainly in the plain", set()
+    for folder in (tiny("bert"), left):
+        with start(folder) as llm:
+            [output] = llm.embed(text, PoolingParams(truncate_prompt_tokens=6), use_tqdm=False)
+        oracle = AutoTokenizer.from_pretrained(folder)
+        assert output.prompt_token_ids == oracle(text, truncation=True, max_length=6).input_ids
+        fingerprints.add(output.fingerprint)
+    assert len(fingerprints) == 2
+
+
+@pytest.fixture
+def chars_read(monkeypatch):
+    counts, encode = [], Codec.encode
+
+    def counting(self, *texts, **options):
+        counts.extend(map(len, texts))
+        return encode(self, *texts, **options)
+
+    monkeypatch.setattr(Codec, "encode", counting)
+    return counts
+
+
+@pytest.mark.parametrize("unit", ["a", "the sea ", "🙂"])
+def test_a_huge_text_is_refused_or_cut_without_being_tokenized_whole(llm, chars_read, unit):
+    text, params = unit * (2**22 // len(unit)), SamplingParams(max_tokens=0)
+    with pytest.raises(RequestError, match="over 1,024 tokens but max_model_len is 1,024"):
+        llm.generate(text, params)
+    with pytest.raises(RequestError, match="max_model_len"):
+        llm.loglikelihood([(text[1:], "a")])
+    [output] = llm.generate(text, params, False, tokenization_kwargs={"truncate_prompt_tokens": 9})
+    assert len(output.prompt_token_ids) == 9
+    assert sum(chars_read) < 100_000
+
+
+def test_a_huge_list_of_ids_is_refused_or_cut_without_being_read_whole(llm):
+    ids, params = {"prompt_token_ids": [None] * 2000 + [5, 6]}, SamplingParams(max_tokens=0)
+    with pytest.raises(RequestError, match="2,002 tokens but max_model_len"):
+        llm.generate(ids, params)
+    [output] = llm.generate(ids, params, False, tokenization_kwargs={"truncate_prompt_tokens": 2})
+    assert output.prompt_token_ids == [5, 6]
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_a_huge_text_is_cut_to_the_tokens_that_the_whole_has(marco, side):
+    reader, oracle = marco
+    oracle.truncation_side = side
+    for text in (" ".join(map(str, range(12_000))), "first" + " " * 50_000 + "x" * 9999 + " last"):
+        ours = reader.read(text, Tokenization(None, 500, side), reserve=0)
+        assert ours.token_ids == oracle(text, truncation=True, max_length=500).input_ids
+
+
+def test_a_long_text_of_few_tokens_is_not_refused(marco):
+    text = ("x" * 7000 + " ") * 20
+    assert len(marco[0].read(text, Tokenization(), reserve=0).token_ids) == 22
 
 
 def test_a_byte_level_tokenizer_that_calls_itself_llamas_keeps_its_spaces(tiny, tmp_path, reader):
@@ -163,13 +270,14 @@ def test_a_cut_pair_keeps_the_segment_ids_of_its_tokens(marco, first, second, li
     )
     oracle.truncation_side = side
     expected = oracle([query], [document], truncation=True, max_length=limit)
-    ours = reader.read(PairPrompt(query, document), Tokenization(None, limit, side), pooling=True)
+    ours = reader.read(PairPrompt(query, document), Tokenization(None, limit, side))
     assert [ours.token_ids] == expected["input_ids"]
     assert [ours.token_type_ids] == expected["token_type_ids"]
 
 
 def test_a_long_pair_is_cut_like_a_short_one(marco):
     reader, oracle = marco
+    oracle.truncation_side = "right"
     texts = "a query", "a long document " * 1000
     ours = reader.read(PairPrompt(*texts), Tokenization(None, 32, "right"))
     expected = oracle(*texts, truncation=True, max_length=32)

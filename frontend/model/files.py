@@ -1,0 +1,76 @@
+"""All that the frontend takes from a model's folder. Workers read the weights and the config."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from hashlib import sha256
+from pathlib import Path
+from typing import Any, Self
+
+from samebit.frontend.api.engine_args import EngineArgs
+from samebit.frontend.model import hub, settings
+from samebit.frontend.model.load_tokenizer import load_auto_tokenizer, load_tokenizer
+from samebit.frontend.model.tokenizer import Codec
+from samebit.workers.protocol import CheckpointError
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelFiles:
+    codec: Codec | None
+    declared_eos_ids: tuple[int, ...]
+    sampling_defaults: dict[str, Any]
+    pooling_cuts_left: bool  # truncation drops the start of a text to pool, and not its end
+    refusals: Mapping[str, str | None]  # by task: why the files at hand cannot serve it
+    load_former_tokenizer: Callable[[], Any] | None
+
+    @classmethod
+    def read(cls, args: EngineArgs, folder: hub.Folder) -> Self:
+        tokenizer = load_former = None
+        if not args.skip_tokenizer_init:
+            path, trusts = _find_tokenizer(args, folder), args.trust_remote_code
+            tokenizer = load_tokenizer(path, trust_remote_code=trusts)
+            load_former = partial(load_auto_tokenizer, path, trust_remote_code=trusts)
+        for_pooling = folder.explain_lack(hub.PIPELINE_FILES)
+        return cls(
+            codec=None if tokenizer is None else Codec(tokenizer),
+            declared_eos_ids=tuple(settings.read_eos_token_ids(folder.path)),
+            sampling_defaults=settings.read_sampling_defaults(folder.path, args.generation_config),
+            pooling_cuts_left=tokenizer is not None and tokenizer.truncation_side == "left",
+            refusals={
+                "generate": folder.explain_lack(hub.GENERATION_FILES),
+                "embed": for_pooling,
+                "classify": for_pooling,
+            },
+            load_former_tokenizer=load_former,
+        )
+
+    def read_former(self) -> Self | None:
+        """The same files as Samebit 0.1 read them, for the results that it stored."""
+        if self.load_former_tokenizer is None:
+            return None
+        try:
+            codec = Codec(self.load_former_tokenizer())
+        except CheckpointError:  # then it stored none
+            return None
+        return replace(self, codec=codec, pooling_cuts_left=False, load_former_tokenizer=None)
+
+    def eos_token_ids(self, vocab_size: int) -> tuple[int, ...]:
+        ids = {*self.declared_eos_ids, self.codec.eos_token_id if self.codec else None}
+        return tuple(sorted(i for i in ids if i is not None and 0 <= i < vocab_size))
+
+    def fingerprint(self, model_digest: str, vocab_size: int) -> str:
+        """Results are stored under these, so a new part is hashed only where it is in use."""
+        digest = None if self.codec is None else self.codec.digest
+        parts: tuple[object, ...] = (model_digest, digest, self.eos_token_ids(vocab_size))
+        if self.pooling_cuts_left:
+            parts += ("truncation_side=left",)
+        return sha256(repr(parts).encode()).hexdigest()[:16]
+
+
+def _find_tokenizer(args: EngineArgs, folder: hub.Folder) -> Path:
+    if args.tokenizer not in (None, args.model):
+        name = str(args.tokenizer)
+        folder = hub.find_folder(name, cache=args.download_dir, code=args.trust_remote_code)
+    if lack := folder.explain_lack(hub.TOKENIZER_FILES):
+        raise CheckpointError(lack)
+    return folder.path

@@ -1,0 +1,57 @@
+"""Reads the small JSON files of a model's folder."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from samebit.workers.protocol import CheckpointError
+
+_SAMPLING_KEYS = {
+    "temperature": "temperature",
+    "top_p": "top_p",
+    "top_k": "top_k",
+    "min_p": "min_p",
+    "repetition_penalty": "repetition_penalty",
+    "max_new_tokens": "max_tokens",
+}
+
+
+def read_settings(path: Path) -> dict[str, Any]:
+    """A JSON object, which is empty if the file is not there."""
+    try:
+        settings = json.loads(path.read_bytes())
+    except FileNotFoundError:
+        return {}
+    except (OSError, ValueError, RecursionError) as error:
+        raise CheckpointError(f"{path} cannot be read: {error}") from None
+    if not isinstance(settings, dict):
+        raise CheckpointError(f"{path} cannot be read: it is not a JSON object")
+    return settings
+
+
+def read_eos_token_ids(folder: Path) -> list[int]:
+    for name in ("generation_config.json", "config.json"):
+        eos = read_settings(folder / name).get("eos_token_id")
+        if eos is not None:
+            ids = eos if isinstance(eos, list) else [eos]
+            if not all(type(token_id) is int for token_id in ids):
+                raise CheckpointError(f"eos_token_id in {folder / name} is {eos!r}, not token ids")
+            return ids
+    return []
+
+
+def read_sampling_defaults(folder: Path, generation_config: str) -> dict[str, Any]:
+    """Keywords for SamplingParams. `generation_config` is the engine argument of that name."""
+    if generation_config == "vllm":
+        return {}
+    path = folder / "generation_config.json"
+    if generation_config != "auto":
+        path = Path(generation_config).expanduser() / path.name
+        if not path.is_file():
+            raise ValueError(f"generation_config must be 'auto', 'vllm' or a folder; no {path}")
+    settings = read_settings(path)
+    return {
+        ours: settings[theirs]
+        for theirs, ours in _SAMPLING_KEYS.items()
+        if settings.get(theirs) is not None
+    }

@@ -1,0 +1,148 @@
+"""Loading from a hub of our own, which can fail, and from caches that other libraries filled."""
+
+import hashlib
+import json
+import shutil
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+import huggingface_hub
+import pytest
+
+from samebit import RequestError, SamplingParams
+from tests.engines import generate, start
+
+NAME, COMMIT = "owner/model", "c" * 40
+
+
+class Hub(BaseHTTPRequestHandler):
+    """Serves `server.folder` as one repository, once `server.failures` requests have had a 503."""
+
+    def do_GET(self):
+        folder, path = self.server.folder, unquote(urlsplit(self.path).path)
+        self.server.failures -= 1
+        if self.server.failures >= 0:
+            return self.reply(503, b"")
+        if "/tree/" in path:
+            files = [file for file in folder.rglob("*") if file.is_file()]
+            entries = [
+                dict(type="file", path=str(f.relative_to(folder)), size=f.stat().st_size, oid="0")
+                for f in files
+            ]
+            return self.reply(200, json.dumps(entries).encode())
+        if path.startswith("/api/"):
+            return self.reply(200, json.dumps({"id": NAME, "sha": COMMIT}).encode())
+        file = folder / path.split("/", 5)[5]
+        return self.reply(200, file.read_bytes()) if file.exists() else self.reply(404, b"")
+
+    do_HEAD = do_GET
+
+    def reply(self, status, body):
+        self.send_response(status)
+        self.send_header("Content-Length", str(len(body)))
+        self.send_header("ETag", hashlib.sha1(body).hexdigest())
+        self.send_header("X-Repo-Commit", COMMIT)
+        if status == 404:
+            self.send_header("X-Error-Code", "EntryNotFound")
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def log_message(self, *arguments):
+        pass
+
+
+@pytest.fixture
+def hub(tiny, tmp_path, monkeypatch):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        server.folder, server.failures = shutil.copytree(tiny(), tmp_path / "repository"), 0
+        url = f"http://127.0.0.1:{server.server_port}"
+        template = url + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", url)
+        monkeypatch.setattr("huggingface_hub.constants.HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "cache"))
+        monkeypatch.setattr("samebit.frontend.model.hub._RETRY_PAUSES", (0, 0))
+        thread = threading.Thread(target=server.serve_forever, args=(0.01,))
+        thread.start()
+        yield server
+        server.shutdown()
+        thread.join()
+
+
+def fetch_one_by_one(*names):
+    """As `from_pretrained` fills a cache."""
+    for name in names:
+        try:
+            huggingface_hub.hf_hub_download(NAME, name)
+        except huggingface_hub.errors.RemoteEntryNotFoundError:
+            continue
+
+
+def test_a_503_costs_a_cold_start_only_a_pause_and_a_warm_one_nothing(hub, llm):
+    hub.failures = 2
+    with start(NAME) as cold:
+        assert cold.fingerprint == llm.fingerprint
+    hub.failures = 99
+    with start(NAME) as warm:
+        assert warm.embed("a", use_tqdm=False)[0].outputs == llm.embed("a")[0].outputs
+    assert hub.failures == 98
+
+
+def test_a_hub_that_stays_down_is_named(hub):
+    hub.failures = 99
+    with pytest.raises(ValueError, match=r"(?s)cannot be fetched from the hub.*503"):
+        start(NAME)
+
+
+@pytest.mark.parametrize("offline", [True, False])
+def test_a_file_that_could_not_be_fetched_is_not_taken_for_absent(hub, llm, monkeypatch, offline):
+    fetch_one_by_one("config.json", "model.safetensors", "tokenizer.json")
+    hub.failures = 99
+    with monkeypatch.context() as patch, pytest.raises(ValueError, match="has tokenizer_config"):
+        patch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", offline)
+        start(NAME)
+    hub.failures = 0
+    fetch_one_by_one("tokenizer_config.json", "chat_template.jinja", "generation_config.json")
+    hub.failures = 99
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", offline)
+    params = SamplingParams(seed=1)
+    with start(NAME) as partial:
+        assert generate(partial, "a", params)[0].outputs == generate(llm, "a", params)[0].outputs
+        with pytest.raises(RequestError, match=r"whether the model has modules\.json"):
+            partial.embed("a")
+
+
+def test_a_file_that_the_hub_said_is_absent_is_absent(hub):
+    (hub.folder / "generation_config.json").unlink()
+    fetch_one_by_one("modules.json", *(path.name for path in hub.folder.iterdir()))
+    hub.failures = 99
+    with start(NAME) as engine:
+        assert engine.embed("a", use_tqdm=False)[0].finished
+        with pytest.raises(RequestError, match=r"whether the model has generation_config\.json"):
+            engine.generate("a")
+
+
+def test_weights_under_any_name_load_from_the_hub_as_from_a_folder(hub, llm):
+    (hub.folder / "model.safetensors").rename(hub.folder / "weights[1].safetensors")
+    with start(NAME) as engine:
+        assert engine.fingerprint == llm.fingerprint
+
+
+def test_a_repository_of_bin_files_says_so(hub):
+    (hub.folder / "model.safetensors").rename(hub.folder / "pytorch_model.bin")
+    with pytest.raises(ValueError, match=r"has pytorch_model\.bin but no safetensors"):
+        start(NAME)
+
+
+@pytest.mark.parametrize("has_config", [False, True])
+def test_a_peft_adapter_names_its_base_model(hub, has_config):
+    (hub.folder / "model.safetensors").rename(hub.folder / "adapter_model.safetensors")
+    Path(hub.folder, "adapter_config.json").write_text('{"base_model_name_or_path": "the/base"}')
+    if not has_config:
+        (hub.folder / "config.json").unlink()
+    for model in (NAME, hub.folder):
+        with pytest.raises(ValueError, match="is a PEFT adapter for 'the/base'"):
+            start(model)
