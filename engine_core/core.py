@@ -1,28 +1,27 @@
 """The step loop: take the frontend's messages, keep the workers busy, report what they made."""
 
+import time
 from collections import deque
 from collections.abc import Iterable
-from concurrent.futures import Future
 from hashlib import sha256
 
 import msgspec
 
 from samebit.engine_core.blocks import hash_root
-from samebit.engine_core.constraints import Constraint, ConstraintCompiler
+from samebit.engine_core.constraint_runner import MAX_DRAFTS, ConstraintRunner
 from samebit.engine_core.protocol import (
     Abort,
     Add,
     CoreConfig,
+    CoreRequest,
     GetStats,
     Link,
     Ready,
     Reply,
-    Request,
     ResetPrefixCache,
     SetVocabulary,
     Shutdown,
     ToCore,
-    Update,
     UpdateWeights,
 )
 from samebit.engine_core.scheduler import Plan, Scheduler, SchedulerConfig
@@ -31,8 +30,8 @@ from samebit.engine_core.update_buffer import UpdateBuffer
 from samebit.executor.interface import Executor
 from samebit.workers.protocol import CheckpointError, KVPool, WorkerInfo
 
-# How often a core with nothing else to do looks at the grammars that are being compiled.
-_COMPILE_POLL_SECONDS = 0.002
+# The next step waits for masks this long, or for half of the last step's time if that is longer.
+_MASK_WAIT_SECONDS = 0.002
 
 
 def serve(config: CoreConfig, link: Link, executor: Executor) -> None:
@@ -71,8 +70,8 @@ class EngineCore:
         )
         self._updates = UpdateBuffer(link)
         self._in_flight: deque[Plan] = deque()
-        self._compiler: ConstraintCompiler | None = None
-        self._compiling: dict[int, tuple[Request, Future[Constraint]]] = {}
+        self._constraints = ConstraintRunner(info.model.vocab_size, info.max_num_seqs)
+        self._step_seconds = 0.0  # 0 if there was nothing to run
         self._tensor_digests: dict[str, str] = {}
         self._set_digests({k: v for rank in executor.infos for k, v in rank.tensor_digests.items()})
 
@@ -83,30 +82,55 @@ class EngineCore:
                 if isinstance(message, Shutdown):
                     return
                 self._handle(message)
-            self._add_compiled()
+            if self._constraints.is_busy:
+                self._take_masks()
             self._step()
 
     def close(self) -> None:
-        if self._compiler is not None:
-            self._compiler.close()
+        self._constraints.close()
 
     def _idle_timeout(self) -> float | None:
-        if self._in_flight or self._scheduler.num_open:
+        if self._in_flight or self._num_open():
             return 0
         self._updates.send()
-        return _COMPILE_POLL_SECONDS if self._compiling else None
+        return None
+
+    def _num_open(self) -> int:
+        return self._scheduler.num_open + self._constraints.num_outside_scheduler
 
     def _step(self) -> None:
         """At depth 2 this schedules the next step while the workers still run the last one."""
+        began = time.monotonic()
         if plan := self._scheduler.schedule():
             self._executor.submit(plan.to_step())
             self._in_flight.append(plan)
-        if self._in_flight and (plan is None or len(self._in_flight) == self._depth):
+        has_run = bool(self._in_flight)
+        if has_run and (plan is None or len(self._in_flight) == self._depth):
             self._collect()
+        self._step_seconds = time.monotonic() - began if has_run else 0.0
 
     def _collect(self) -> None:
         plan = self._in_flight.popleft()
         for sequence, update in self._scheduler.confirm(plan, self._executor.collect()):
+            if sequence.constraint is not None and update.token_ids:
+                drafts = (
+                    [] if update.finish_reason else self._scheduler.propose(sequence, MAX_DRAFTS)
+                )
+                self._constraints.advance(sequence, update, drafts)
+                continue
+            if update.finish_reason:
+                self._constraints.remove(sequence.id)
+            self._updates.put(update, sequence.request.urgent)
+        self._updates.send_if_due()
+
+    def _take_masks(self) -> None:
+        patience = max(_MASK_WAIT_SECONDS, self._step_seconds / 2)
+        for sequence, update in self._constraints.collect(patience, idle=not self._step_seconds):
+            if update is None:
+                self._scheduler.add(sequence)
+                continue
+            if update.finish_reason:
+                self._scheduler.remove(sequence.id)
             self._updates.put(update, sequence.request.urgent)
         self._updates.send_if_due()
 
@@ -116,12 +140,11 @@ class EngineCore:
                 for request in requests:
                     self._add(request)
             case Abort(ids):
-                for request_id in ids:
-                    self._scheduler.remove(request_id)
-                    if compiling := self._compiling.pop(request_id, None):
-                        compiling[1].cancel()
-            case SetVocabulary() if self._compiler is None:
-                self._compiler = ConstraintCompiler(message, self._info.model.vocab_size)
+                for sequence_id in ids:
+                    self._scheduler.remove(sequence_id)
+                    self._constraints.remove(sequence_id)
+            case SetVocabulary():
+                self._constraints.set_vocabulary(message)
             case GetStats(call_id):
                 self._reply(call_id)
             case ResetPrefixCache(call_id):
@@ -130,29 +153,20 @@ class EngineCore:
             case UpdateWeights(call_id, folder):
                 self._reply(call_id, self._update_weights(folder))
 
-    def _add(self, request: Request) -> None:
-        if request.grammar is None:
-            self._enqueue(request, None)
-        else:
-            assert self._compiler is not None, "SetVocabulary must come before a grammar"
-            output = request.token_ids[request.num_prompt_tokens :]
-            self._compiling[request.id] = request, self._compiler.compile(request.grammar, output)
-
-    def _add_compiled(self) -> None:
-        for request, future in [entry for entry in self._compiling.values() if entry[1].done()]:
-            del self._compiling[request.id]
-            if error := future.exception():
-                self._updates.put(Update(request.id, [], 0, "error", error=str(error)), urgent=True)
-            else:
-                self._enqueue(request, future.result())
-
-    def _enqueue(self, request: Request, constraint: Constraint | None) -> None:
+    def _add(self, request: CoreRequest) -> None:
         root_hash = hash_root(self._model_digest, request.cache_salt)
-        self._scheduler.add(Sequence(request, root_hash, self._info.block_size, constraint))
+        sequences = [
+            Sequence(request, c, root_hash, self._info.block_size) for c in request.choices
+        ]
+        if request.grammar is not None:
+            self._constraints.add(request.grammar, sequences)
+            return
+        for sequence in sequences:
+            self._scheduler.add(sequence)
 
     def _update_weights(self, folder: str) -> str | None:
         """Returns the reason if the update was refused."""
-        if self._scheduler.num_open or self._compiling:
+        if self._num_open():
             return "weights cannot be updated while requests are open"
         while self._in_flight:
             self._collect()
@@ -171,7 +185,7 @@ class EngineCore:
     def _reply(self, call_id: int, error: str | None = None) -> None:
         self._updates.send()
         stats = self._scheduler.stats()
-        stats.waiting += len(self._compiling)
+        stats.waiting += self._constraints.num_outside_scheduler
         self._link.send(Reply(call_id, stats, self._model_digest, error))
 
     def _ready(self) -> Ready:

@@ -26,29 +26,50 @@ class CoreConfig(Struct, frozen=True, kw_only=True):
     stall_timeout: float = 30.0  # seconds of silence after which a process counts as lost
 
 
-class Request(Struct, kw_only=True, omit_defaults=True):
-    """One sequence. The frontend has checked every id and count, and that it fits the KV pool."""
+class Grammar(Struct, frozen=True):
+    source: str  # in llguidance's form
+    # As in StructuredOutputsParams: the grammar applies to what follows the model's reasoning.
+    reasoning_start: str | None = None
+    reasoning_end: str | None = None
+
+
+class Choice(Struct, array_like=True):
+    """One of a request's outputs, which the core runs as one sequence."""
 
     id: int  # never used twice
-    token_ids: list[int]  # the prompt, then any output delivered before a restart
-    num_prompt_tokens: int
-    max_tokens: int  # in all; 0 for scoring and pooling
-    sampling: Sampling = Sampling()
-    outputs: Outputs = Outputs()
-    pooling: Pooling | None = None
-    cache_salt: str | None = None
-    grammar: str | None = None  # in llguidance's form; a SetVocabulary must have come first
+    index: int = 0
+    token_ids: list[int] = []  # output delivered before a restart
     # The whole output that someone claims. It is fed as drafts, and so checked at prefill speed.
     expected_token_ids: list[int] | None = None
+
+
+class CoreRequest(Struct, kw_only=True, omit_defaults=True):
+    """One prompt. The frontend has checked every id and count, and that it fits the KV pool."""
+
+    choices: list[Choice]
+    prompt_token_ids: list[int]
+    max_tokens: int  # for each choice, in all; 0 for scoring and pooling
+    sampling: Sampling = Sampling()  # the core fills in `choice`
+    outputs: Outputs = Outputs()  # the prompt's rows come with choice 0 alone
+    pooling: Pooling | None = None
+    cache_salt: str | None = None
+    grammar: Grammar | None = None  # a SetVocabulary must have come first
     urgent: bool = True  # False lets the core gather its updates for a moment
+
+    @property
+    def num_ids(self) -> int:
+        """The token ids in its prompt and its parameters, which a worker gets for each choice."""
+        sampling = self.sampling
+        lists = sampling.logit_bias, sampling.allowed_token_ids or (), sampling.stop_token_ids
+        return sum(map(len, (self.prompt_token_ids, self.outputs.logprob_token_ids, *lists)))
 
 
 class Add(Struct, tag=True):
-    requests: list[Request]
+    requests: list[CoreRequest]
 
 
 class Abort(Struct, tag=True):
-    """Unknown ids are ignored, and no update confirms an abort."""
+    """Of choices. Unknown ids are ignored, and no update confirms an abort."""
 
     ids: list[int]
 
@@ -93,7 +114,7 @@ class Ready(Struct, tag=True, kw_only=True):
 
 
 class Update(Struct, array_like=True, gc=False):
-    """One request's output. Rows of `extras` beyond `token_ids` lie past a stop: drop them."""
+    """One choice's output. Rows of `extras` beyond `token_ids` lie past a stop: drop them."""
 
     id: int
     token_ids: list[int]  # a stop token is included

@@ -10,12 +10,14 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from samebit.engine_core.constraints import GrammarError
 from samebit.engine_core.drafts import ClaimDrafter, Drafter, NgramDrafter
 from samebit.engine_core.kv_cache import Allocation, BlockWrites, KVCache
 from samebit.engine_core.protocol import CoreStats, Speculation, Update
 from samebit.engine_core.sequence import Sequence
 from samebit.workers.protocol import Admit, Extras, KVPool, Step, StepResult
+
+# A step admits no more once it carries this many token ids, as each rank decodes its own copy.
+_MAX_ADMITTED_IDS = 1 << 20
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,6 +55,7 @@ class Plan:
     budget: int  # rows still to give out
     chunks: dict[Sequence, Chunk] = field(default_factory=dict)
     admits: list[Admit] = field(default_factory=list)
+    num_admitted_ids: int = 0
     block_writes: BlockWrites = field(default_factory=list)
 
     def to_step(self) -> Step:
@@ -93,13 +96,13 @@ class Scheduler:
         )
 
     def add(self, sequence: Sequence) -> None:
-        self._waiting[sequence.request.id] = sequence
+        self._waiting[sequence.id] = sequence
 
-    def remove(self, request_id: int) -> None:
+    def remove(self, sequence_id: int) -> None:
         """A step in flight may still use the freed blocks: steps run in order, so that is safe."""
-        self._waiting.pop(request_id, None)
-        if request_id in self._running:
-            sequence, allocation = self._running.pop(request_id)
+        self._waiting.pop(sequence_id, None)
+        if sequence_id in self._running:
+            sequence, allocation = self._running.pop(sequence_id)
             sequence.allocation = None
             self.kv_cache.release(allocation)
             heapq.heappush(self._free_slots, allocation.slot)
@@ -133,7 +136,7 @@ class Scheduler:
         for index, (sequence, chunk) in enumerate(plan.chunks.items()):
             if sequence.allocation is not chunk.allocation:
                 continue  # ended or preempted since; a recompute will give the same bits
-            update = Update(sequence.request.id, [], sequence.num_cached_tokens or 0)
+            update = Update(sequence.id, [], sequence.num_cached_tokens or 0)
             if index in result.errors:
                 update.finish_reason, update.error = "error", result.errors[index]
             else:
@@ -143,6 +146,15 @@ class Scheduler:
             if update.token_ids or update.extras or update.finish_reason:
                 updates.append((sequence, update))
         return updates
+
+    def propose(self, sequence: Sequence, limit: int) -> list[int]:
+        """Up to `limit` drafts that are worth their rows."""
+        if sequence.drafter is None:
+            return []
+        # A draft adds one row's time to the step, and a token if it is right. That pays when its
+        # chance is above the tokens that a row's time brings anyway.
+        break_even = len(self._running) / (len(self._running) + self.config.step_cost_in_rows)
+        return sequence.drafter.propose(min(limit, sequence.num_tokens_left - 1), break_even)
 
     def _advance_each_by_one(self, plan: Plan) -> bool:
         """Give every running request a position first, so that no stream waits for a prefill.
@@ -167,16 +179,19 @@ class Scheduler:
         return has_room
 
     def _preempt(self, sequence: Sequence) -> None:
-        self.remove(sequence.request.id)
+        self.remove(sequence.id)
         self.add(sequence)
-        self._waiting.move_to_end(sequence.request.id, last=False)
+        self._waiting.move_to_end(sequence.id, last=False)
         self._stats.preemptions += 1
 
     def _admit(self, plan: Plan, keep: int, whole_only: bool) -> None:
         """Admit in order of arrival. No request passes one that does not fit, so none starves."""
         size = self.config.block_size
         while self._waiting and self._free_slots and plan.budget > keep:
-            sequence = next(iter(self._waiting.values()))
+            # One that was preempted may still await its mask. It keeps its place.
+            sequence = next((s for s in self._waiting.values() if not s.awaits_mask), None)
+            if sequence is None or plan.num_admitted_ids >= _MAX_ADMITTED_IDS:
+                return
             num_tokens = len(sequence.token_ids)
             num_skippable = sequence.num_skippable() // size if self._uses_cache else 0
             num_hits, hits = self.kv_cache.find_prefix(sequence.block_hash, num_skippable)
@@ -190,19 +205,19 @@ class Scheduler:
             self._grant(plan, sequence, allocation, plan.budget - keep)
 
     def _start(self, plan: Plan, sequence: Sequence, allocation: Allocation) -> None:
-        request = sequence.request
-        del self._waiting[request.id]
-        self._running[request.id] = sequence, allocation
+        del self._waiting[sequence.id]
+        self._running[sequence.id] = sequence, allocation
         sequence.allocation = allocation
         plan.admits.append(sequence.admit(allocation.slot))
+        plan.num_admitted_ids += sequence.request.num_ids
         if sequence.num_cached_tokens is None:
-            sequence.num_cached_tokens = min(allocation.num_scheduled, request.num_prompt_tokens)
+            sequence.num_cached_tokens = min(allocation.num_scheduled, sequence.num_prompt_tokens)
             sequence.drafter = self._drafter_for(sequence)
-            self._stats.prefix_query_tokens += request.num_prompt_tokens
+            self._stats.prefix_query_tokens += sequence.num_prompt_tokens
             self._stats.prefix_hit_tokens += sequence.num_cached_tokens
 
     def _drafter_for(self, sequence: Sequence) -> Drafter | None:
-        if (claim := sequence.request.expected_token_ids) is not None:
+        if (claim := sequence.choice.expected_token_ids) is not None:
             return ClaimDrafter(claim, sequence.num_output_tokens)
         if self.config.speculation is not None and sequence.num_tokens_left > 1:
             return NgramDrafter(self.config.speculation, sequence.token_ids)
@@ -232,15 +247,14 @@ class Scheduler:
     def _add_samples(self, plan: Plan, chunk: Chunk) -> None:
         """Sample from the chunk's last row, and from drafts if rows and blocks are to spare."""
         sequence, allocation = chunk.sequence, chunk.allocation
+        limit = 0
         if sequence.drafter is not None:
-            stop = allocation.num_scheduled + min(plan.budget, sequence.num_tokens_left - 1)
-            limit = self.kv_cache.room(allocation, stop) - allocation.num_scheduled
-            # A draft adds one row's time to the step, and a token if it is right. That pays when
-            # its chance is above the tokens that a row's time brings anyway.
-            break_even = len(plan.chunks) / (len(plan.chunks) + self.config.step_cost_in_rows)
-            chunk.drafts = sequence.drafter.propose(limit, break_even)
+            stop = self.kv_cache.room(allocation, allocation.num_scheduled + plan.budget)
+            limit = stop - allocation.num_scheduled
         if sequence.constraint is not None:
-            chunk.drafts, chunk.mask = sequence.constraint.masks(chunk.drafts)
+            chunk.drafts, chunk.mask = sequence.constraint.masks(limit)
+        elif sequence.drafter is not None:
+            chunk.drafts = self.propose(sequence, limit)
         if num_drafts := len(chunk.drafts):
             self.kv_cache.reserve(allocation, num_drafts, plan.block_writes)
             allocation.num_scheduled += num_drafts
@@ -263,15 +277,8 @@ class Scheduler:
         allocation.num_scheduled -= chunk.num_samples - len(token_ids)  # the rejected drafts
         update.token_ids, update.finish_reason = sequence.extend(token_ids)
         self._publish(sequence, allocation)
-        if sequence.request.expected_token_ids is None:
+        if sequence.choice.expected_token_ids is None:
             self._stats.draft_tokens += len(chunk.drafts)
             self._stats.draft_tokens_accepted += len(update.token_ids) - 1
-        if update.finish_reason:
-            return
-        if sequence.drafter is not None:
+        if sequence.drafter is not None and not update.finish_reason:
             sequence.drafter.observe(token_ids)
-        if sequence.constraint is not None:
-            try:
-                sequence.constraint.advance(token_ids)
-            except GrammarError as error:
-                update.finish_reason, update.error = "error", str(error)

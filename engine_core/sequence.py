@@ -1,32 +1,47 @@
-"""One request's state inside the core, and the rules that end it."""
+"""One choice's state inside the core, and the rules that end it."""
+
+from functools import cached_property
 
 from msgspec.structs import replace
 
 from samebit.engine_core.blocks import hash_block
-from samebit.engine_core.constraints import Constraint
+from samebit.engine_core.constraint import Constraint
 from samebit.engine_core.drafts import Drafter
 from samebit.engine_core.kv_cache import Allocation
-from samebit.engine_core.protocol import FinishReason, Request
+from samebit.engine_core.protocol import Choice, CoreRequest, FinishReason
 from samebit.workers.protocol import Admit
 
 
 class Sequence:
     def __init__(
-        self, request: Request, root_hash: bytes, block_size: int, constraint: Constraint | None
+        self, request: CoreRequest, choice: Choice, root_hash: bytes, block_size: int
     ) -> None:
+        self.id = choice.id
         self.request = request
-        self.token_ids = list(request.token_ids)  # confirmed ones only
-        self.constraint = constraint
+        self.choice = choice
+        self.num_prompt_tokens = len(request.prompt_token_ids)
+        self.constraint: Constraint | None = None
+        self.awaits_mask = False  # while its constraint is with another thread
         self.drafter: Drafter | None = None
         self.allocation: Allocation | None = None
         self.num_cached_tokens: int | None = None  # at its first admission
         self.prompt_from = request.outputs.prompt_from
+        self._outputs = request.outputs
+        if choice.index and request.outputs.reads_prompt_rows:
+            self._outputs = replace(
+                self._outputs, prompt_logprobs=None, prompt_logits=False, prompt_hidden_states=False
+            )
         self._hashes = [root_hash]
         self._block_size = block_size
 
+    @cached_property
+    def token_ids(self) -> list[int]:
+        """The confirmed tokens. Made on first use, so that choices that wait share one prompt."""
+        return self.request.prompt_token_ids + self.choice.token_ids
+
     @property
     def num_output_tokens(self) -> int:
-        return len(self.token_ids) - self.request.num_prompt_tokens
+        return len(self.token_ids) - self.num_prompt_tokens
 
     @property
     def num_tokens_left(self) -> int:
@@ -34,6 +49,8 @@ class Sequence:
 
     def num_unscheduled(self, allocation: Allocation) -> int:
         """How many positions could be computed now."""
+        if self.awaits_mask:
+            return 0
         if allocation.num_in_flight:
             # Masks and drafts follow from a token's value, so they have to wait for it.
             must_wait = self.constraint is not None or self.drafter is not None
@@ -47,10 +64,9 @@ class Sequence:
 
     def num_skippable(self) -> int:
         """How many leading positions nobody needs to see computed, if the cache has them."""
-        request = self.request
-        if request.pooling is not None:
+        if self.request.pooling is not None:
             return 0
-        if request.outputs.reads_prompt_rows and self.prompt_from < request.num_prompt_tokens:
+        if self._outputs.reads_prompt_rows and self.prompt_from < self.num_prompt_tokens:
             return self.prompt_from
         return len(self.token_ids) - 1
 
@@ -66,9 +82,9 @@ class Sequence:
         return Admit(
             slot=slot,
             token_ids=list(self.token_ids),
-            num_prompt_tokens=request.num_prompt_tokens,
-            sampling=request.sampling,
-            outputs=replace(request.outputs, prompt_from=self.prompt_from),
+            num_prompt_tokens=self.num_prompt_tokens,
+            sampling=replace(request.sampling, choice=self.choice.index),
+            outputs=replace(self._outputs, prompt_from=self.prompt_from),
             pooling=request.pooling,
         )
 
@@ -88,7 +104,7 @@ class Sequence:
             return "stop"
         if not self.num_tokens_left:
             return "length"
-        claim, count = self.request.expected_token_ids, self.num_output_tokens
+        claim, count = self.choice.expected_token_ids, self.num_output_tokens
         if claim is not None and (count >= len(claim) or token != claim[count - 1]):
             return "diverged"
         return None

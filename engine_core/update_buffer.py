@@ -3,6 +3,7 @@
 import time
 
 from samebit.engine_core.protocol import Link, Update, Updates
+from samebit.executor.failures import describe_error
 
 # Short enough that a progress bar moves and that a crash loses little work.
 _MAX_DELAY_SECONDS = 0.25
@@ -36,5 +37,17 @@ class UpdateBuffer:
 
     def send(self) -> None:
         if self._updates:
-            self._link.send(Updates(self._updates))
+            self._send(self._updates)
             self._updates, self._tokens_only, self._due = [], {}, float("inf")
+
+    def _send(self, updates: list[Update]) -> None:
+        """An update that cannot be sent, for want of memory say, fails its own request alone."""
+        try:
+            self._link.send(Updates(updates))
+        except Exception as error:
+            if len(updates) > 1:
+                for update in updates:
+                    self._send([update])
+                return
+            cause = f"the engine core could not send its output: {describe_error(error)}"
+            self._link.send(Updates([Update(updates[0].id, [], 0, "error", error=cause)]))

@@ -13,6 +13,7 @@ from samebit.workers.protocol import LogprobsMode, PoolingTask
 # Workers compute in float32. Within these bounds no setting overflows a logit.
 _LARGEST = 1e9
 _SMALLEST_REPETITION_PENALTY = 1e-9
+_LONGEST_MARKER = 64
 
 
 class RequestOutputKind(Enum):
@@ -32,6 +33,10 @@ class StructuredOutputsParams:
     json_object: bool | None = None  # any JSON object
     disable_any_whitespace: bool = False  # in JSON
     whitespace_pattern: str | None = None
+    # With `reasoning_end`, the output is free until it has written that, and constrained after.
+    # With `reasoning_start` too, it is free only if it opens with that.
+    reasoning_start: str | None = None
+    reasoning_end: str | None = None
 
     def __post_init__(self) -> None:
         if write_schema := getattr(self.json, "model_json_schema", None):  # a pydantic model
@@ -45,6 +50,12 @@ class StructuredOutputsParams:
                 f"json_object, but got {' and '.join(given) or 'none'}",
                 "structured_outputs",
             )
+        if self.reasoning_start is not None and self.reasoning_end is None:
+            raise RequestError("reasoning_start needs reasoning_end", "structured_outputs")
+        for name in ("reasoning_start", "reasoning_end"):
+            marker = getattr(self, name)
+            if marker is not None and not 0 < len(validation.text(name, marker)) <= _LONGEST_MARKER:
+                raise validation.refuse(name, f"1 to {_LONGEST_MARKER} characters long", marker)
 
 
 @dataclass(kw_only=True)

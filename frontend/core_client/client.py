@@ -18,12 +18,19 @@ from queue import Empty, SimpleQueue
 from typing import Any, NamedTuple
 
 from msgspec.structs import asdict
+from zmq import ZMQError
 
 from samebit.engine_core import protocol
 from samebit.engine_core.protocol import CoreStats, Ready, Reply
+from samebit.executor.failures import describe_error
 from samebit.frontend.api.errors import EngineDeadError
 from samebit.frontend.api.outputs import EngineStats
-from samebit.frontend.core_client.crash_policy import CRASHES_UNTIL_SUSPECT, StartRecord
+from samebit.frontend.core_client.crash_policy import (
+    CRASHES_UNTIL_SUSPECT,
+    LAUNCH_PAUSE_SECONDS,
+    MAX_LAUNCH_TRIES,
+    StartRecord,
+)
 from samebit.frontend.core_client.open_requests import OpenRequests, WeightUpdate
 from samebit.frontend.core_client.replica import CoreLost, Replica
 from samebit.frontend.core_client.weight_updates import WeightHistory
@@ -172,12 +179,7 @@ class CoreClient:
         if ids := self.open_requests.take_aborts():
             self.replica.send(protocol.Abort(ids))
         while self._is_ready and self._updating is None:
-            if requests := self.open_requests.take_requests(self.fingerprint):
-                if not self._has_vocabulary and any(request.grammar for request in requests):
-                    assert self._vocabulary is not None
-                    self.replica.send(self._vocabulary())
-                    self._has_vocabulary = True
-                self.replica.send(protocol.Add(requests))
+            self.open_requests.send_requests(self._send_requests, self.fingerprint)
             if (update := self.open_requests.take_weight_update()) is None:
                 return
             if update.future.running() or update.future.set_running_or_notify_cancel():
@@ -185,6 +187,13 @@ class CoreClient:
                 self.replica.send(protocol.UpdateWeights(self._updating[0], update.folder))
             else:
                 self._weights.discard(update.folder)
+
+    def _send_requests(self, requests: list[protocol.CoreRequest]) -> None:
+        if not self._has_vocabulary and any(request.grammar for request in requests):
+            assert self._vocabulary is not None
+            self.replica.send(self._vocabulary())
+            self._has_vocabulary = True
+        self.replica.send(protocol.Add(requests))
 
     def _handle(self, message: protocol.FromCore | None) -> None:
         match message:
@@ -213,6 +222,9 @@ class CoreClient:
         self.replica.send(protocol.GetStats(call_id))
 
     def _ask_reset(self, future: Future[None]) -> None:
+        if not self._is_ready:
+            _settle(future, None)  # a new core's cache is empty
+            return
         self._reset_calls[call_id := next(self._call_ids)] = future
         self.replica.send(protocol.ResetPrefixCache(call_id))
 
@@ -257,8 +269,24 @@ class CoreClient:
         self.open_requests.recall(cause)
         self.open_requests.wake_readers()
         self._recall_calls(cause)
-        if not self._closing.wait(self._starts.pause):
-            self.replica = self._reconnect()
+        self._start_again(self._reconnect)
+
+    def _start_again(self, reconnect: Callable[[], Replica]) -> None:
+        """A full temporary folder, or a lack of memory or descriptors, may pass in a moment."""
+        pause, tries = self._starts.pause, 0
+        while not self._closing.wait(pause):
+            try:
+                self.replica = reconnect()
+                return
+            except (OSError, MemoryError, ZMQError) as error:
+                cause = describe_error(error)
+            if not tries:
+                logger.warning("cannot start a new engine core yet: %s", cause)
+            pause, tries = LAUNCH_PAUSE_SECONDS, tries + 1
+            if tries == MAX_LAUNCH_TRIES:
+                raise EngineDeadError(f"the engine was lost, and no new core can start: {cause}")
+            self._run_commands()
+            self.open_requests.wake_readers()
 
     def _recall_calls(self, cause: str) -> None:
         counts, total = asdict(self._core_stats), self._core_stats.kv_blocks_total
@@ -267,7 +295,7 @@ class CoreClient:
         while self._stats_calls:
             _settle(self._stats_calls.popitem()[1], self._stats())
         while self._reset_calls:
-            _settle(self._reset_calls.popitem()[1], None)  # a new core's cache is empty
+            _settle(self._reset_calls.popitem()[1], None)
         if self._updating is not None:
             update, self._updating = self._updating[1], None
             update.crashes += 1

@@ -6,12 +6,18 @@ Only the core client's thread uses this. It sends nothing itself.
 import itertools
 import time
 from collections import deque
+from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
 
-from samebit.engine_core.protocol import Request, Update
+from samebit.engine_core.protocol import CoreRequest, Update
+from samebit.executor.failures import describe_error
 from samebit.frontend.core_client.crash_policy import OpenSequence, charge_crash
 from samebit.frontend.results.stream import OutputCollector, Waiter, wake
+
+# Each request brings the core its own copy of what a call's prompts share here, such as a schema.
+_MAX_CORE_BYTES = 256 << 20
+_BYTES_PER_ID = 64  # about what an id takes in a list or a dict
 
 
 @dataclass(eq=False)
@@ -32,7 +38,7 @@ class OpenRequests:
         self._max_num_seqs = max_num_seqs
         self._room = max_num_seqs + max_waiting
         self._ids = itertools.count()
-        self._num_suspects_sent = 0
+        self._num_suspects_sent = self._core_bytes = 0
         # Request ids may repeat, so each leads to any number of open requests.
         self._by_request_id: dict[str, dict[tuple[OutputCollector, int], list[OpenSequence]]] = {}
         self._to_abort: list[int] = []
@@ -52,17 +58,10 @@ class OpenRequests:
             self.backlog += sequences
             self.num_opened += len(sequences)
 
-    def take_requests(self, fingerprint: str) -> list[Request]:
-        """Move from the backlog to the core as many sequences as may go now."""
-        requests = []
-        while self.backlog and isinstance(sequence := self.backlog[0], OpenSequence):
-            if not sequence.is_done:
-                room = 1 if sequence.is_suspect or self._num_suspects_sent else self._room
-                if len(self.sent) >= room:
-                    break
-                requests.append(self._send(sequence, fingerprint))
-            self.backlog.popleft()
-        return requests
+    def send_requests(self, send: Callable[[list[CoreRequest]], None], fingerprint: str) -> None:
+        """Send the core all that may go now. A request that cannot be sent fails alone."""
+        while batch := self._next_batch(fingerprint):  # again, as a failure makes room
+            self._send(send, batch)
 
     def take_weight_update(self) -> WeightUpdate | None:
         if self.backlog and not self.sent and isinstance(update := self.backlog[0], WeightUpdate):
@@ -111,7 +110,8 @@ class OpenRequests:
     def recall(self, cause: str) -> None:
         """The core is lost. What it held goes back to the head of the backlog."""
         sequences = charge_crash(list(self.sent.values()), self._max_num_seqs)
-        self.sent, self._to_abort, self._num_suspects_sent = {}, [], 0
+        self.sent, self._to_abort = {}, []
+        self._num_suspects_sent = self._core_bytes = 0
         self.backlog.extendleft(reversed(sequences))
         for sequence in sequences:
             if sequence.is_culprit and not sequence.is_done:
@@ -126,17 +126,65 @@ class OpenRequests:
         self.sent.clear()
         self.backlog.clear()
 
-    def _send(self, sequence: OpenSequence, fingerprint: str) -> Request:
-        state = sequence.state
+    def _next_batch(self, fingerprint: str) -> list[tuple[OpenSequence, CoreRequest]]:
+        batch = []
+        while sequences := self._next_choices():
+            try:
+                batch.append((sequences[0], self._describe(sequences, fingerprint)))
+            except Exception as error:
+                self._fail_unsent(sequences[0], error)
+        return batch
+
+    def _next_choices(self) -> list[OpenSequence]:
+        """A request's choices go together, sharing its prompt and parameters. Suspects go alone."""
+        taken: list[OpenSequence] = []
+        while self.backlog and isinstance(sequence := self.backlog[0], OpenSequence):
+            if not sequence.is_done:
+                if not (_go_together(taken[0], sequence) if taken else self._has_room(sequence)):
+                    break
+                taken.append(sequence)
+            self.backlog.popleft()
+        return taken
+
+    def _has_room(self, sequence: OpenSequence) -> bool:
+        room = 1 if sequence.is_suspect or self._num_suspects_sent else self._room
+        return len(self.sent) < room and self._core_bytes < _MAX_CORE_BYTES
+
+    def _describe(self, sequences: list[OpenSequence], fingerprint: str) -> CoreRequest:
+        state = sequences[0].state
         if state.start(fingerprint):
             self.prompt_tokens += len(state.prompt_token_ids)
-        with sequence.collector.lock:
-            request = state.request(sequence.choice, sequence.id)
-        # Progress that the core had only gathered would be lost in the next crash too.
-        request.urgent |= sequence.crashes > 0
-        self._num_suspects_sent += sequence.is_suspect
-        self.sent[sequence.id] = sequence
+        with sequences[0].collector.lock:
+            request = state.request({sequence.choice: sequence.id for sequence in sequences})
+        for sequence in sequences:
+            # Progress that the core had only gathered would be lost in the next crash too.
+            request.urgent |= sequence.crashes > 0
+            self._num_suspects_sent += sequence.is_suspect
+            self.sent[sequence.id] = sequence
+            sequence.core_bytes = 0
+        texts = request.cache_salt or "", request.grammar.source if request.grammar else ""
+        sequences[-1].core_bytes = _BYTES_PER_ID * request.num_ids + sum(map(len, texts))
+        self._core_bytes += sequences[-1].core_bytes
         return request
+
+    def _send(
+        self,
+        send: Callable[[list[CoreRequest]], None],
+        batch: list[tuple[OpenSequence, CoreRequest]],
+    ) -> None:
+        try:
+            send([request for _, request in batch])
+        except Exception as error:
+            if len(batch) == 1:
+                self._fail_unsent(batch[0][0], error)
+            else:
+                for entry in batch:
+                    self._send(send, [entry])
+
+    def _fail_unsent(self, sequence: OpenSequence, error: Exception) -> None:
+        if not sequence.is_done:
+            cause = f"the request could not be sent to the engine core: {describe_error(error)}"
+            self._end(sequence.collector, sequence.index, cause)
 
     def _apply(self, sequence: OpenSequence, update: Update, now: float) -> None:
         state, collector = sequence.state, sequence.collector
@@ -169,6 +217,7 @@ class OpenRequests:
         self.num_closed += 1
         if self.sent.pop(sequence.id, None) is not None:
             self._num_suspects_sent -= sequence.is_suspect
+            self._core_bytes -= sequence.core_bytes
             if in_core:
                 self._to_abort.append(sequence.id)
 
@@ -179,3 +228,7 @@ class OpenRequests:
         if not states:
             del self._by_request_id[request_id]
         return sequences
+
+
+def _go_together(first: OpenSequence, other: OpenSequence) -> bool:
+    return first.state is other.state and not (first.is_suspect or other.is_suspect)

@@ -93,7 +93,10 @@ class Replica:
     def _next_message(self) -> FromCore | None:
         if not self._inbox.has_message():
             self._inbox.wait(None, self._watch)
-        message = self._inbox.take()
+        try:
+            message = self._inbox.take()
+        except MemoryError:  # a new core sends again all that the message held
+            raise CoreLost("the host had no memory for a message from the engine core") from None
         if isinstance(message, Ready):
             self._is_ready = True
         elif isinstance(message, Failed):

@@ -251,7 +251,14 @@ def _unpack_logprobs(positions: Iterable[_Position | None] | None) -> Any:
 
 
 def _pack_params(params: SamplingParams) -> dict[str, Any]:
-    return asdict(params) | {"output_kind": params.output_kind.name}
+    packed = asdict(params) | {"output_kind": params.output_kind.name}
+    for name in (
+        "reasoning_start",
+        "reasoning_end",
+    ):  # unused, they leave a record as it always was
+        if (constraint := packed["structured_outputs"]) and constraint[name] is None:
+            del constraint[name]
+    return packed
 
 
 def _unpack_params(packed: dict[str, Any]) -> SamplingParams:

@@ -1,17 +1,19 @@
 """Turns a request's `structured_outputs` into a checked llguidance grammar."""
 
 import functools
+import itertools
 import json
 import math
 import re
+import signal
 import subprocess
 import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from samebit.engine_core.constraints import DEAD_END, explain
-from samebit.engine_core.protocol import SetVocabulary
+from samebit.engine_core.grammar import work_budget
+from samebit.engine_core.protocol import Grammar, SetVocabulary
 from samebit.frontend.api.errors import RequestError
 from samebit.frontend.api.params import StructuredOutputsParams
 
@@ -20,7 +22,9 @@ if TYPE_CHECKING:
     from tokenizers import Tokenizer
 
 MAX_GRAMMAR_CHARS = 500_000
-MAX_COMPILE_SECONDS = 20
+MAX_COMPILE_SECONDS = 20  # of CPU time, which the machine's load does not stretch
+# Any of them may come next, and each takes four of the parser items that the work budget counts.
+MAX_OPTIONAL_PROPERTIES = 1_000
 _CACHED_GRAMMARS = 64
 _KINDS = ("json", "regex", "choice", "grammar")
 
@@ -44,14 +48,17 @@ _UNSUPPORTED_RULE_OPTION = re.compile(
 
 # llguidance follows references by recursion, and some 2,000 levels overflow the stack and kill the
 # process. A long list can take it minutes, and a thread cannot be stopped. So a grammar with
-# enough parts for either is first tried in a child, on half a stack and with a time limit.
+# enough parts for either is first tried in a child, on half a stack and with a CPU limit.
 _SAFE_PARTS = 256
 _ITEMS_PER_PART = 4
 _TRIAL = """
-import resource, sys, threading
+import resource, signal, sys, threading
 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 sys.path.insert(0, sys.argv[1])
 from llguidance import LLMatcher, LLTokenizer
+signal.signal(signal.SIGPROF, signal.SIG_DFL)
+signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGPROF])
+signal.setitimer(signal.ITIMER_PROF, float(sys.argv[2]))
 def start(grammar):
     LLMatcher.validate_grammar(grammar)
     LLMatcher(LLTokenizer("byte"), grammar, log_level=0).compute_bitmask()
@@ -76,7 +83,7 @@ class Grammars:
     def vocabulary(self) -> SetVocabulary:
         return SetVocabulary(self._tokenizer.to_str(), self._eos_token_ids)
 
-    def compile(self, params: StructuredOutputsParams) -> str:
+    def compile(self, params: StructuredOutputsParams) -> Grammar:
         """Refuses whatever the engine could not enforce."""
         kind = next((k for k in _KINDS if getattr(params, k) is not None), "json_object")
         try:
@@ -89,7 +96,8 @@ class Grammars:
                 raise ValueError(
                     f"it has {len(source):,} characters, and the limit is {MAX_GRAMMAR_CHARS:,}"
                 )
-            return self._compile_cached(kind, source, _whitespace(params))
+            source = self._compile_cached(kind, source, _whitespace(params))
+            return Grammar(source, params.reasoning_start, params.reasoning_end)
         except (TypeError, ValueError, RecursionError) as error:
             cause = "it is nested too deeply" if isinstance(error, RecursionError) else error
             message = f"structured_outputs.{kind} cannot be used: {cause}"
@@ -100,16 +108,17 @@ class Grammars:
 
         grammar = _translate(kind, source, whitespace)
         if _count_parts(kind, source) > _SAFE_PARTS:
-            _try_in_child(grammar)
+            _try_in_child(grammar, _why_too_deep(kind, source))
+        tokens, budget = self._named_tokens, work_budget()
         # A warning means that some constraint would be ignored, so it counts as an error.
-        _, problems = LLMatcher.validate_grammar_with_warnings(grammar, self._named_tokens)
+        _, problems = LLMatcher.validate_grammar_with_warnings(grammar, tokens, limits=budget)
         if problems:
-            problem = problems[0].replace("Unimplemented keys", "unsupported keywords")
-            raise ValueError(problem.partition(". Enable '")[0].rstrip()[:500])
-        matcher = LLMatcher(self._named_tokens, grammar, log_level=0)
-        matcher.compute_bitmask()
+            raise ValueError(f"llguidance says: {problems[0].rstrip()[:500]}")
+        matcher = LLMatcher(tokens, grammar, log_level=0, limits=budget)
+        firsts = range(tokens.eos_token)
+        can_begin = matcher.is_accepting() or any(matcher.validate_tokens([t]) for t in firsts)
         # A grammar that names tokens by number can fail here only for want of the vocabulary.
-        if "<[" not in source and explain(matcher) == DEAD_END:
+        if not (can_begin or matcher.is_error() or "<[" in source):
             raise ValueError("no text matches it")
         return grammar
 
@@ -171,6 +180,16 @@ def _translate(kind: str, source: str, whitespace: str) -> str:
         return LLMatcher.grammar_from_lark(f"start: CHOICE\nCHOICE: {options}")
     if kind == "grammar":
         return LLMatcher.grammar_from_lark(_to_lark(source))
+    return json.dumps({"grammars": [{"json_schema": _prepare_schema(source, whitespace)}]})
+
+
+def checked_schema(schema: dict[str, Any]) -> dict[str, Any]:
+    """A copy to write after `%json` in a Lark grammar, meaning what `json=` would. ValueError if
+    that would refuse it."""
+    return _prepare_schema(_source_text("json", schema), _WHITESPACE)
+
+
+def _prepare_schema(source: str, whitespace: str) -> dict[str, Any]:
     schema = json.loads(source)
     if not isinstance(schema, dict):
         raise ValueError("a schema must be a JSON object")
@@ -179,8 +198,9 @@ def _translate(kind: str, source: str, whitespace: str) -> str:
     for part in _subschemas(schema):
         _close_narrow_range(part)
         _check_min_properties(part)
+        _check_optional_properties(part)
     spacing = {"whitespace_pattern": whitespace} if whitespace else {"whitespace_flexible": False}
-    return json.dumps({"grammars": [{"json_schema": schema | {"x-guidance": spacing}}]})
+    return schema | {"x-guidance": spacing}
 
 
 def _subschemas(schema: Any) -> Iterator[dict[str, Any]]:
@@ -217,6 +237,20 @@ def _check_min_properties(schema: dict[str, Any]) -> None:
         raise ValueError("minProperties could be met by writing one key twice; use required")
 
 
+def _check_optional_properties(schema: dict[str, Any]) -> None:
+    names, required = schema.get("properties"), schema.get("required")
+    if not isinstance(names, dict) or len(names) <= MAX_OPTIONAL_PROPERTIES:
+        return
+    required = set(required) if isinstance(required, list) else set()
+    allowed = (name for name, value in names.items() if value is not False)
+    for is_required, run in itertools.groupby(allowed, required.__contains__):
+        if not is_required and (count := len(list(run))) > MAX_OPTIONAL_PROPERTIES:
+            raise ValueError(
+                f"an object has {count:,} optional properties in a row, and the limit is "
+                f"{MAX_OPTIONAL_PROPERTIES:,}; make some required, or group them in nested objects"
+            )
+
+
 def _to_lark(source: str) -> str:
     from llguidance.gbnf_to_lark import any_to_lark
 
@@ -238,21 +272,29 @@ def _count_parts(kind: str, source: str) -> int:
     return sum(map(source.count, openers)) + sum(map(source.count, items)) // _ITEMS_PER_PART
 
 
-def _try_in_child(grammar: str) -> None:
+def _why_too_deep(kind: str, source: str) -> str:
+    """llguidance descends a level for each property of an object, as for each reference."""
+    parts = _subschemas(json.loads(source)) if kind == "json" else ()
+    names = (part.get(key) for part in parts for key in ("properties", "required"))
+    widest = max((len(n) for n in names if isinstance(n, dict | list)), default=0)
+    if widest > MAX_OPTIONAL_PROPERTIES:
+        return f"an object has {widest:,} properties, too many to compile; group them in objects"
+    return "its definitions refer to each other too deeply; flatten them"
+
+
+def _try_in_child(grammar: str, why_too_deep: str) -> None:
     import llguidance
 
-    command = [sys.executable, "-P", "-c", _TRIAL, str(Path(llguidance.__file__).parents[1])]
-    try:
-        trial = subprocess.run(
-            command,
-            input=grammar.encode(),
-            capture_output=True,
-            timeout=MAX_COMPILE_SECONDS,
-            start_new_session=True,  # or a Ctrl-C at the terminal would look like a crash
-        )
-    except subprocess.TimeoutExpired:
-        raise ValueError(f"it takes over {MAX_COMPILE_SECONDS} s to compile") from None
+    packages = str(Path(llguidance.__file__).parents[1])
+    trial = subprocess.run(
+        [sys.executable, "-P", "-c", _TRIAL, packages, str(MAX_COMPILE_SECONDS)],
+        input=grammar.encode(),
+        capture_output=True,
+        start_new_session=True,  # or a Ctrl-C at the terminal would look like a crash
+    )
+    if trial.returncode == -signal.SIGPROF:
+        raise ValueError(f"it takes over {MAX_COMPILE_SECONDS} s of CPU time to compile")
     if trial.returncode < 0:
-        raise ValueError("its definitions refer to each other too deeply; flatten them")
+        raise ValueError(why_too_deep)
     if trial.returncode:
         raise RuntimeError(f"could not check a grammar: {trial.stderr.decode(errors='replace')}")

@@ -8,7 +8,7 @@ from importlib import import_module
 
 import msgspec
 
-from samebit.engine_core.protocol import Ready
+from samebit.engine_core.protocol import Grammar, Ready
 from samebit.frontend.api import validation
 from samebit.frontend.api.engine_args import EngineArgs
 from samebit.frontend.api.errors import RequestError
@@ -29,7 +29,7 @@ class CheckedSampling:
     params: SamplingParams
     sampling: Sampling
     outputs: Outputs
-    grammar: str | None
+    grammar: Grammar | None
     max_bytes: int = 0  # the most that logprobs and arrays can take, once the prompt is known
 
 
@@ -145,7 +145,7 @@ class SamplingChecker:
             min_p=params.min_p,
         )
 
-    def _grammar(self, params: SamplingParams) -> str | None:
+    def _grammar(self, params: SamplingParams) -> Grammar | None:
         if params.structured_outputs is None:
             return None
         self._tokenizer.codec("structured_outputs")

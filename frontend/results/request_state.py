@@ -13,7 +13,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from samebit.engine_core.protocol import Request, Update
+from samebit.engine_core.protocol import Choice, CoreRequest, Update
 from samebit.frontend.api.errors import RequestFailedError
 from samebit.frontend.api.outputs import (
     LoglikelihoodOutput,
@@ -65,8 +65,8 @@ class RequestState(ABC):
         return True
 
     @abstractmethod
-    def request(self, choice: int, core_id: int) -> Request:
-        """What a core needs to go on with this choice."""
+    def request(self, core_ids: dict[int, int]) -> CoreRequest:
+        """What a core needs to go on with some choices, given each one's id by its index."""
 
     @abstractmethod
     def apply(self, choice: int, update: Update, now: float) -> bool:
@@ -87,11 +87,10 @@ class RequestState(ABC):
     @abstractmethod
     def _output(self) -> Any: ...
 
-    def _prompt_only(self, core_id: int, **fields: Any) -> Request:
-        return Request(
-            id=core_id,
-            token_ids=self.prompt_token_ids,
-            num_prompt_tokens=len(self.prompt_token_ids),
+    def _prompt_only(self, core_ids: dict[int, int], **fields: Any) -> CoreRequest:
+        return CoreRequest(
+            choices=[Choice(core_ids[0])],
+            prompt_token_ids=self.prompt_token_ids,
             max_tokens=0,
             cache_salt=self._cache_salt,
             urgent=False,
@@ -142,26 +141,26 @@ class GenerationState(RequestState):
             ]
         return self._made_choices
 
-    def request(self, choice: int, core_id: int) -> Request:
-        outputs = self._outputs
+    def request(self, core_ids: dict[int, int]) -> CoreRequest:
+        outputs, rows, expected = self._outputs, self._prompt_rows, self._expected
         if outputs.reads_prompt_rows:
-            rows = self._prompt_rows if choice == 0 else None
             if rows is None or rows.is_whole:
                 outputs = replace(
                     outputs, prompt_logprobs=None, prompt_logits=False, prompt_hidden_states=False
                 )
             else:
                 outputs = replace(outputs, prompt_from=rows.count)
-        return Request(
-            id=core_id,
-            token_ids=self.prompt_token_ids + self._choices[choice].token_ids,
-            num_prompt_tokens=len(self.prompt_token_ids),
+        return CoreRequest(
+            choices=[
+                Choice(core_id, i, self._choices[i].token_ids[:], expected[i] if expected else None)
+                for i, core_id in core_ids.items()
+            ],
+            prompt_token_ids=self.prompt_token_ids,
             max_tokens=self.params.max_tokens or 0,
-            sampling=replace(self._sampling, choice=choice),
+            sampling=self._sampling,
             outputs=outputs,
             cache_salt=self._cache_salt,
             grammar=self._grammar,
-            expected_token_ids=self._expected[choice] if self._expected else None,
             urgent=self._streams or bool(self.params.stop),
         )
 
@@ -273,8 +272,8 @@ class PoolingState(RequestState):
         self._labels = labels
         self._result: PoolingOutput | None = None
 
-    def request(self, choice: int, core_id: int) -> Request:
-        return self._prompt_only(core_id, pooling=self._pooling)
+    def request(self, core_ids: dict[int, int]) -> CoreRequest:
+        return self._prompt_only(core_ids, pooling=self._pooling)
 
     def apply(self, choice: int, update: Update, now: float) -> bool:
         if update.finish_reason is not None:
@@ -313,9 +312,9 @@ class LoglikelihoodState(RequestState):
         self._is_greedy = True
         self._is_scored = False
 
-    def request(self, choice: int, core_id: int) -> Request:
+    def request(self, core_ids: dict[int, int]) -> CoreRequest:
         outputs = Outputs(prompt_logprobs=0, prompt_from=self._next_row)
-        return self._prompt_only(core_id, outputs=outputs)
+        return self._prompt_only(core_ids, outputs=outputs)
 
     def apply(self, choice: int, update: Update, now: float) -> bool:
         self._num_cached_tokens = update.num_cached_tokens

@@ -12,7 +12,7 @@ from functools import partial
 import numpy as np
 
 from samebit import LLM
-from samebit.engine_core.protocol import Request
+from samebit.engine_core.protocol import Choice, CoreRequest
 from samebit.engine_core.scheduler import Scheduler, SchedulerConfig
 from samebit.engine_core.sequence import Sequence
 from samebit.frontend.cli.workloads import Workload
@@ -89,11 +89,11 @@ def _scheduling_cost(num_waiting, num_steps=1500):
     for step in range(num_steps):
         start = time.perf_counter()
         while scheduler.num_open < num_waiting + config.max_num_seqs:
-            tokens = [next_id] * 64
-            request = Request(
-                id=next_id, token_ids=tokens, num_prompt_tokens=64, max_tokens=20 + next_id % 25
+            choice = Choice(next_id)
+            request = CoreRequest(
+                choices=[choice], prompt_token_ids=[next_id] * 64, max_tokens=20 + next_id % 25
             )
-            scheduler.add(Sequence(request, b"", config.block_size, None))
+            scheduler.add(Sequence(request, choice, b"", config.block_size))
             next_id += 1
         plan = scheduler.schedule()
         tokens = [[7] * count for count in plan.to_step().num_samples]

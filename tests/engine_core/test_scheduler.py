@@ -7,8 +7,9 @@ from hypothesis import strategies as st
 from samebit.engine_core.protocol import (
     Abort,
     Add,
+    Choice,
+    CoreRequest,
     GetStats,
-    Request,
     ResetPrefixCache,
     Speculation,
     UpdateWeights,
@@ -28,14 +29,9 @@ from tests.engine_core.fakes import (
 NGRAM = Speculation(max_draft_tokens=4, min_ngram=1, max_ngram=3)
 
 
-def request(request_id, prompt, max_tokens=4, **fields):
-    return Request(
-        id=request_id,
-        token_ids=list(prompt),
-        num_prompt_tokens=len(prompt),
-        max_tokens=max_tokens,
-        **fields,
-    )
+def request(request_id, prompt, max_tokens=4, expected_token_ids=None, **fields):
+    choices = [Choice(request_id, 0, [], expected_token_ids)]
+    return CoreRequest(choices=choices, prompt_token_ids=prompt, max_tokens=max_tokens, **fields)
 
 
 def true_output(prompt, max_tokens, stops=()):
@@ -72,9 +68,9 @@ def histories(draw):
         )
         output = true_output(prompt, new.max_tokens, new.sampling.stop_token_ids)
         if len(output) > 1 and draw(st.booleans()):  # as after a restart
-            new.token_ids += output[: draw(st.integers(1, len(output) - 1))]
+            new.choices[0].token_ids = output[: draw(st.integers(1, len(output) - 1))]
         if output and draw(st.integers(0, 3)) == 3:
-            new.expected_token_ids = output
+            new.choices[0].expected_token_ids = output
         requests.append(new)
         turns += [[Add([new])], *[[]] * draw(st.integers(0, 3))]
         if draw(st.integers(0, 7)) == 7:
@@ -105,7 +101,7 @@ def test_any_history_gives_each_request_its_own_result_and_frees_every_block():
     )
     def check(history, shape, windows, spare_blocks, speculation, caching):
         turns, requests = history
-        longest = max(r.num_prompt_tokens + max(r.max_tokens - 1, 0) for r in requests)
+        longest = max(len(r.prompt_token_ids) + max(r.max_tokens - 1, 0) for r in requests)
         blocks = [fewest_blocks(longest, w, shape["block_size"]) + spare_blocks for w in windows]
         executor = FakeExecutor(blocks=blocks, windows=windows, **shape)
         link = run_core(executor, turns, speculation=speculation, enable_prefix_caching=caching)
@@ -113,18 +109,15 @@ def test_any_history_gives_each_request_its_own_result_and_frees_every_block():
 
         aborted = {i for turn in turns for m in turn if isinstance(m, Abort) for i in m.ids}
         for r in requests:
-            prompt, delivered = (
-                r.token_ids[: r.num_prompt_tokens],
-                r.token_ids[r.num_prompt_tokens :],
-            )
+            prompt, [choice] = r.prompt_token_ids, r.choices
             output = true_output(prompt, r.max_tokens, r.sampling.stop_token_ids)
             cells = cells_of(prompt)
             rows = range(r.outputs.prompt_from, len(prompt)) if r.outputs.reads_prompt_rows else []
-            updates = [update for update in link.updates if update.id == r.id]
-            got_output = delivered + link.tokens(r.id)
+            updates = [update for update in link.updates if update.id == choice.id]
+            got_output = choice.token_ids + link.tokens(choice.id)
             got_rows = [s.ids[0] for u in updates if u.extras for s in u.extras.prompt_logprobs]
             want_rows = [state_of(cells[: row + 1]) for row in rows]
-            if r.id in aborted:
+            if choice.id in aborted:
                 assert got_output == output[: len(got_output)]
                 assert got_rows == want_rows[: len(got_rows)]
             else:

@@ -3,14 +3,13 @@
 import json
 import random
 import re
-from contextlib import closing
 
 import jsonschema
 import pytest
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 from samebit import StructuredOutputsParams
-from samebit.engine_core.constraints import ConstraintCompiler, GrammarError
+from samebit.engine_core.grammar import GrammarError, GrammarMatcher, load_tokenizer
 from samebit.frontend.inputs.grammar import Grammars
 
 SPECIALS = ["<unk>", "<s>", "</s>"]
@@ -57,20 +56,23 @@ def walk(request):
     tokenizer.add_special_tokens([*SPECIALS, "[INST]"])
     size, rng = tokenizer.get_vocab_size(), random.Random(0)
     grammars = Grammars(tokenizer, size, [EOS])
+    loaded = load_tokenizer(grammars.vocabulary())
 
     def write(**params):
         grammar = grammars.compile(StructuredOutputsParams(**params))
-        constraint, tokens = compiler.compile(grammar, []).result(), [tokenizer.token_to_id("a")]
+        matcher, tokens = (
+            GrammarMatcher.compile(loaded, grammar.source),
+            [tokenizer.token_to_id("a")],
+        )
         while True:
-            mask = int.from_bytes(constraint.masks([])[1], "little")
+            mask = int.from_bytes(matcher.mask(), "little")
             token = rng.choice([token for token in range(size) if mask >> token & 1])
             if token == EOS:
                 return tokenizer.decode(tokens)[1:]
             tokens.append(token)
-            constraint.advance([token])
+            matcher.consume(token)
 
-    with closing(ConstraintCompiler(grammars.vocabulary(), size)) as compiler:
-        yield write
+    return write
 
 
 @pytest.mark.parametrize("text", ["yes", " yes  no", "a▁b", "cafe\u0301 €\n", "[INST] </s>"])

@@ -8,7 +8,8 @@ from llguidance import LLMatcher, LLTokenizer
 from tokenizers import Tokenizer, decoders
 
 from samebit import RequestError, StructuredOutputsParams
-from samebit.frontend.inputs.grammar import MAX_GRAMMAR_CHARS, Grammars
+from samebit.engine_core.grammar import work_budget
+from samebit.frontend.inputs.grammar import MAX_GRAMMAR_CHARS, MAX_OPTIONAL_PROPERTIES, Grammars
 from tests.checkpoints import EOS, VOCAB_SIZE
 
 
@@ -19,6 +20,10 @@ class Pet(pydantic.BaseModel):
 def chain_of_references(length):
     links = {f"d{i}": {"items": {"$ref": f"#/$defs/d{i + 1}"}} for i in range(length)}
     return {"$defs": links | {f"d{length}": {"type": "null"}}, "$ref": "#/$defs/d0"}
+
+
+def flat_object(width):
+    return {"properties": {f"k{i}": {"type": "null"} for i in range(width)}}
 
 
 def chain_of_rules(length):
@@ -37,15 +42,15 @@ def accepts(grammars):
     tokenizer = LLTokenizer(grammars.vocabulary().tokenizer_json, eos_token=EOS)
 
     def check(constraint, text):
-        grammar = grammars.compile(StructuredOutputsParams(**constraint))
-        matcher = LLMatcher(tokenizer, grammar, log_level=0)
+        grammar = grammars.compile(StructuredOutputsParams(**constraint)).source
+        matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=work_budget())
         tokens = tokenizer.tokenize_str(text, parse_special=True)
         return matcher.consume_tokens(tokens) and matcher.is_accepting()
 
     return check
 
 
-WIDE = {"properties": {f"k{i}": {"type": "null"} for i in range(400)}}
+WIDE = flat_object(MAX_OPTIONAL_PROPERTIES)
 
 
 @pytest.mark.parametrize(
@@ -57,7 +62,7 @@ WIDE = {"properties": {f"k{i}": {"type": "null"} for i in range(400)}}
         ({"json": {"exclusiveMinimum": 0, "maximum": 0.5}}, "0.001", "0"),
         ({"json": {"items": {"minimum": -1.5, "exclusiveMaximum": -1}}}, "[-1.01]", "[-1]"),
         ({"json": {"const": {"minProperties": 3}}}, '{"minProperties":3}', "{}"),
-        ({"json": WIDE}, '{"k399":null}', '{"k399":1}'),
+        ({"json": WIDE}, '{"k0":null,"k999":null}', '{"k999":1}'),
         ({"json_object": True}, '{\n  "a": [1, 2]\n}', "[]"),
         ({"json_object": True}, "{ }", "{  }"),
         ({"json_object": True}, "{\n}", "{\n\n}"),
@@ -105,6 +110,8 @@ def test_each_kind_accepts_its_language_and_no_more(accepts, constraint, good, b
         ("json", "[" * 100_000, "nested too deeply"),
         ("json", {"const": "a" * MAX_GRAMMAR_CHARS}, "the limit is 500,000"),
         ("json", chain_of_references(5000), "too deeply"),
+        ("json", flat_object(1500), "1,500 optional properties in a row, and the limit is 1,000"),
+        ("json", flat_object(15_000), "15,000 optional properties"),
         ("regex", r"a[^\s\S]", "no text matches it"),
         ("grammar", "start: start", "no text matches it"),
         ("regex", "(", "unclosed group"),
@@ -146,11 +153,10 @@ def test_the_order_of_a_schemas_properties_is_kept_through_the_cache(accepts):
 @pytest.mark.parametrize(
     "constraint",
     [
-        {"json": {"properties": {f"k{i}": True for i in range(20_000)}}},
         {"json": {"required": [f"k{i}" for i in range(20_000)]}},
         {"regex": "a?" * 100_000},
     ],
-    ids=["properties", "required", "regex"],
+    ids=["required", "regex"],
 )
 def test_a_long_flat_list_cannot_hold_a_thread_without_end(grammars, monkeypatch, constraint):
     monkeypatch.setattr("samebit.frontend.inputs.grammar.MAX_COMPILE_SECONDS", 0.3)

@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from samebit import AsyncLLM, RequestError, SamplingParams, StructuredOutputsParams
-from samebit.engine_core.constraints import ConstraintCompiler
+from samebit.engine_core.constraint_runner import ConstraintRunner
 from samebit.frontend.inputs.grammar import Grammars
 from tests.checkpoints import PAD, SMOL
 from tests.engines import bits, generate, start
@@ -117,7 +117,8 @@ def test_the_bits_hold_through_a_crash(tiny, llm):
 
 
 @pytest.mark.parametrize(
-    ("owner", "method"), [(Grammars, "_compile"), (ConstraintCompiler, "_build_matcher")]
+    ("owner", "method"),
+    [(Grammars, "_compile"), (ConstraintRunner, "_build"), (ConstraintRunner, "_advance")],
 )
 def test_other_requests_go_on_while_a_grammar_compiles(tiny, monkeypatch, owner, method):
     began, may_end, compile_now = threading.Event(), threading.Event(), getattr(owner, method)

@@ -16,7 +16,8 @@ from samebit import (
     StructuredOutputsParams,
     TokensPrompt,
 )
-from samebit.engine_core.constraints import Constraint, GrammarError
+from samebit.engine_core.constraint import Constraint
+from samebit.engine_core.grammar import GrammarError
 from samebit.frontend.core_client.client import CoreClient
 from tests.checkpoints import BOS, EOS, edited
 from tests.engines import bits, generate, start

@@ -1,10 +1,12 @@
 """The recovery policy. Real cores run on threads, behind a replica that loses them on cue."""
 
 import asyncio
+import errno
 import os
 import shutil
 from dataclasses import replace
 
+import msgspec
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -17,10 +19,12 @@ from samebit import (
     RequestOutputKind,
     StructuredOutputsParams,
 )
+from samebit.engine_core.link import ZmqLink
 from samebit.engine_core.protocol import Add, Failed, Ready, Reply, Updates, UpdateWeights
 from samebit.frontend import base_llm as engine_module
-from samebit.frontend.core_client import crash_policy
+from samebit.frontend.core_client import crash_policy, open_requests
 from samebit.frontend.core_client.replica import CoreLost, Replica
+from tests.checkpoints import EOS, VOCAB_SIZE
 from tests.engines import bits, generate, start
 from tests.frontend.support import is_idle, one, sampled
 from tests.processes.watching import wait_until
@@ -37,11 +41,14 @@ class Cores:
         self.lose_on_send = lambda message: False
         self.lose_on_receive = lambda message: False
         self.start_failure = None
+        self.launch_failure = None
 
     def kill(self):
         self.all[-1].lose()
 
     def connect(self, config, *, multiprocess, leftovers):
+        if self.launch_failure:
+            raise self.launch_failure
         self.all.append(FragileReplica(self, config))
         return self.all[-1]
 
@@ -104,11 +111,77 @@ def test_every_kind_of_output_goes_on_with_the_same_bits(fragile, cores, llm):
         outputs = generate(engine, prompts, params)
         stats = engine.stats()
     resumed = [request for core in cores.all[1:] for added in core.added for request in added]
-    assert any(len(r.token_ids) > r.num_prompt_tokens and r.grammar for r in resumed)
+    assert any(r.choices[0].token_ids and r.grammar for r in resumed)
     assert any(0 < r.outputs.prompt_from < 70 for r in resumed)
     assert bits(outputs) == bits(generate(llm, prompts, params))
     assert stats.restarts == len(cores.all) - 1
     assert stats.generation_tokens == sum(len(c.token_ids) for o in outputs for c in o.outputs)
+
+
+def test_a_costly_grammar_that_succeeds_in_calm_succeeds_after_a_crash(fragile, cores, llm):
+    """By token 50 one mask is over budget for a lexer that has not computed the earlier ones."""
+    costly = StructuredOutputsParams(regex="([a-z]{1,40} ?){1,500}")
+    params = sampled(55, structured_outputs=costly, logit_bias={EOS: -99})
+    cores.lose_on_receive = lambda message: cores.all[-1].num_updates == 50
+    with fragile() as engine:
+        assert bits([one(engine, "a", params)]) == bits([one(llm, "a", params)])
+    assert len(cores.all[1].added[0][0].choices[0].token_ids) > 45
+
+
+def test_choices_share_their_prompt_and_parameters_after_a_crash_too(fragile, cores):
+    prompt = {"prompt_token_ids": [300] * 900, "cache_salt": "s" * 5000}
+    params = sampled(3, n=100, logit_bias=dict.fromkeys(range(VOCAB_SIZE), 0.5))
+    cores.lose_on_receive = lambda message: isinstance(message, Updates) and len(cores.all) == 1
+    with fragile(max_num_seqs=8) as engine:
+        assert len(one(engine, prompt, params).outputs) == 100
+    assert [len(msgspec.msgpack.encode(core.added)) // 10_000 for core in cores.all] == [1, 1]
+
+
+def test_large_requests_reach_the_core_a_few_at_a_time(fragile, cores, monkeypatch):
+    monkeypatch.setattr(open_requests, "_MAX_CORE_BYTES", 25_000)
+    with fragile() as engine:
+        generate(engine, [{"prompt": "a", "cache_salt": "s" * 10_000}] * 20, sampled(2))
+    assert max(map(len, cores.all[0].added)) == 3
+
+
+@pytest.mark.parametrize("direction", ["to the core", "from the core"])
+def test_a_failed_send_fails_its_request_alone(tiny, llm, monkeypatch, direction):
+    owner = Replica if direction == "to the core" else ZmqLink
+    send_now = owner.send
+
+    def send(self, message):
+        ids = [request.choices[0].id for request in getattr(message, "requests", ())]
+        ids += [update.id for update in getattr(message, "updates", ()) if update.token_ids]
+        if 1 in ids:
+            raise MemoryError
+        send_now(self, message)
+
+    expected = bits(generate(llm, ["a", "c"], sampled()))
+    monkeypatch.setattr(owner, "send", send)
+    with start(tiny()) as engine:
+        with pytest.raises(RequestFailedError, match=r"index 1 .* sen.* out of memory") as failure:
+            generate(engine, ["a", "b", "c"], sampled())
+        assert is_idle(engine.stats())
+    assert bits(filter(None, failure.value.outputs)) == expected
+
+
+def test_a_full_disk_during_a_restart_costs_a_pause(fragile, cores, llm, caplog):
+    with fragile() as engine:
+        cores.launch_failure = OSError(errno.ENOSPC, "No space left on device")
+        cores.kill()
+        wait_until(lambda: "No space left" in caplog.text)
+        engine.reset_prefix_cache()
+        assert engine.stats().restarts == 1
+        cores.launch_failure = None
+        assert bits([one(engine, "a", sampled())]) == bits([one(llm, "a", sampled())])
+
+
+def test_a_disk_that_stays_full_ends_in_the_cause(fragile, cores, monkeypatch):
+    monkeypatch.setattr("samebit.frontend.core_client.client.MAX_LAUNCH_TRIES", 2)
+    with fragile() as engine, pytest.raises(EngineDeadError, match="No space left"):
+        cores.launch_failure = OSError(errno.ENOSPC, "No space left on device")
+        cores.kill()
+        one(engine, "a", sampled())
 
 
 def test_a_likelihood_goes_on_from_the_rows_it_has(fragile, cores, llm):
@@ -151,9 +224,7 @@ def test_a_stream_repeats_and_drops_nothing_whatever_its_reader_edits(fragile, c
 def test_a_request_that_kills_the_core_each_time_fails_alone(fragile, cores, llm):
     cores.lose_on_send = lambda message: (
         isinstance(message, Add)
-        and any(
-            POISON in request.token_ids[: request.num_prompt_tokens] for request in message.requests
-        )
+        and any(POISON in request.prompt_token_ids for request in message.requests)
     )
     prompts = [[5], [6, POISON], [7], [8]]
     with fragile() as engine:

@@ -13,13 +13,21 @@ from pathlib import Path
 import psutil
 import pytest
 
-from samebit.engine_core.protocol import Add, CoreConfig, Failed, GetStats, Ready, Request
+from samebit.engine_core.protocol import (
+    Add,
+    Choice,
+    CoreConfig,
+    CoreRequest,
+    Failed,
+    GetStats,
+    Ready,
+)
 from samebit.frontend.core_client.replica import CoreLost, Replica
 from samebit.workers.protocol import WorkerConfig
 from tests.processes.watching import has_ended, ranks
 
 BOTH_MODES = pytest.mark.parametrize("multiprocess", [True, False], ids=["process", "thread"])
-REQUEST = Add([Request(id=1, token_ids=[5, 6, 7], num_prompt_tokens=3, max_tokens=1)])
+REQUEST = Add([CoreRequest(choices=[Choice(1)], prompt_token_ids=[5, 6, 7], max_tokens=1)])
 
 
 def connect(model, size=1, *, multiprocess=True, **core):

@@ -10,7 +10,7 @@ import pytest
 from safetensors.torch import load_file
 
 from samebit import LLM, PoolingParams, SamplingParams
-from samebit.engine_core.protocol import Add, CoreConfig, Request
+from samebit.engine_core.protocol import Add, Choice, CoreConfig, CoreRequest
 from samebit.frontend.core_client.replica import Replica
 from samebit.workers.protocol import Outputs, Sampling, WorkerConfig
 from tests.checkpoints import SMOL
@@ -155,7 +155,7 @@ def test_ranks_take_a_second_step_before_the_first_is_collected(tiny, multiproce
             model=tiny(), tensor_parallel_size=size, num_threads=1, max_num_batched_tokens=16
         )
         config = CoreConfig(worker=worker, pipeline_depth=depth)
-        results, unfinished = {request.id: [] for request in requests}, len(requests)
+        results, unfinished = {request.choices[0].id: [] for request in requests}, len(requests)
         with closing(Replica(config, multiprocess=multiprocess)) as replica:
             replica.receive()
             replica.send(Add(requests))
@@ -166,10 +166,9 @@ def test_ranks_take_a_second_step_before_the_first_is_collected(tiny, multiproce
         return results
 
     requests = [
-        Request(
-            id=length,
-            token_ids=list(range(3, 3 + length)),
-            num_prompt_tokens=length,
+        CoreRequest(
+            choices=[Choice(length)],
+            prompt_token_ids=list(range(3, 3 + length)),
             max_tokens=12,
             sampling=Sampling(temperature=1.0, seed=length),
             outputs=Outputs(logprobs=1),
