@@ -1,4 +1,4 @@
-"""Rotary tables with the same bits on every machine.
+"""Tables by position, such as rotary angles, with the same bits on every machine.
 
 A maths library's `pow`, `log`, `sin` and `cos` differ from host to host, so only decimal arithmetic
 and IEEE's basic operations are used. Frequencies and angles are rounded to float32 where
@@ -6,8 +6,10 @@ transformers rounds them: a model was trained with those angles, not with the ex
 """
 
 import math
+from dataclasses import dataclass
 from decimal import Context, Decimal
-from typing import Annotated, Literal
+from functools import cached_property
+from typing import Annotated, Literal, Protocol
 
 import numpy as np
 from msgspec import Meta, Struct
@@ -26,13 +28,26 @@ _DECIMAL_DIGITS = 40
 _Positive = Annotated[float, Meta(gt=0)]
 
 
+class PositionTable(Protocol):
+    """Computes any range of positions. Tables with the same contents are equal."""
+
+    @property
+    def width(self) -> int: ...
+
+    def rows(self, start: int, stop: int) -> HostArray:
+        """float32 [stop - start, width]."""
+
+
 class Rotary(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """The fields have the names that `rope_parameters` gives them in a model's config."""
 
-    rope_type: Literal["default", "linear", "llama3", "yarn"] = "default"
+    rope_type: Literal["default", "linear", "llama3", "yarn", "longrope", "proportional"] = (
+        "default"
+    )
     rope_theta: Annotated[float, Meta(gt=1, lt=1e38)] = 10_000.0
     factor: _Positive = 1.0
     original_max_position_embeddings: Annotated[int, Meta(gt=0)] = 1
+    partial_rotary_factor: Annotated[float, Meta(gt=0, le=1)] = 1.0
     # llama3
     low_freq_factor: float = 1.0
     high_freq_factor: float = 4.0
@@ -41,24 +56,47 @@ class Rotary(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     beta_fast: _Positive = 32.0
     beta_slow: _Positive = 1.0
     truncate: bool = True
+    # longrope: `short_factor` or `long_factor`, whichever the context length chose
+    factors: tuple[_Positive, ...] = ()
 
     def __post_init__(self) -> None:
         if self.high_freq_factor <= self.low_freq_factor:
             raise ValueError("high_freq_factor must be above low_freq_factor")
 
 
+@dataclass(frozen=True)
 class RotaryTable:
-    """Computes any range of positions, so that a long context costs nothing until it is used."""
+    """Cosines, then sines."""
 
-    def __init__(self, rotary: Rotary, head_dim: int) -> None:
-        self._frequencies = _frequencies(rotary, head_dim)
-        self._amplitude = _amplitude(rotary)
+    rotary: Rotary
+    width: int
+
+    @cached_property
+    def _frequencies(self) -> HostArray:
+        return _frequencies(self.rotary, self.width)
 
     def rows(self, start: int, stop: int) -> HostArray:
-        """float32 [stop - start, head_dim]: cosines, then sines."""
         angles = np.arange(start, stop).astype(np.float32)[:, None] * self._frequencies
         table = np.concatenate(_cosine_and_sine(angles.astype(np.float64)), axis=1)
-        return table.astype(np.float32) * np.float32(self._amplitude)
+        return table.astype(np.float32) * np.float32(_amplitude(self.rotary))
+
+
+@dataclass(frozen=True)
+class QueryScaleTable:
+    """`1 + beta * log(1 + position // period)`, which sharpens attention in a long context."""
+
+    beta: float
+    period: int
+    width: int = 1
+
+    def rows(self, start: int, stop: int) -> HostArray:
+        periods, index = np.unique(np.arange(start, stop) // self.period, return_inverse=True)
+        scales = [[1 + self.beta * _log(1.0 + count)] for count in periods.tolist()]
+        return np.array(scales, np.float32)[index]
+
+
+def yarn_amplitude(factor: float, mscale: float = 1.0) -> float:
+    return 0.1 * mscale * _log(max(factor, 1.0)) + 1.0
 
 
 def _frequencies(rotary: Rotary, head_dim: int) -> HostArray:
@@ -73,6 +111,11 @@ def _frequencies(rotary: Rotary, head_dim: int) -> HostArray:
             return plain
         case "linear":
             return plain / rotary.factor
+        case "proportional":
+            is_turned = np.arange(len(plain)) < rotary.partial_rotary_factor * head_dim // 2
+            return np.where(is_turned, plain / rotary.factor, np.float32(0))
+        case "longrope":
+            return 1 / (np.array(rotary.factors, np.float32) * periods)
         case "llama3":
             turns = rotary.original_max_position_embeddings / (2 * math.pi / plain)
             band = rotary.high_freq_factor - rotary.low_freq_factor
@@ -99,11 +142,14 @@ def _yarn_ramp(rotary: Rotary, head_dim: int) -> HostArray:
 
 
 def _amplitude(rotary: Rotary) -> float:
-    if rotary.rope_type != "yarn":
+    if rotary.rope_type not in ("yarn", "longrope"):
         return 1.0
     if rotary.attention_factor is not None:
         return rotary.attention_factor
-    return 0.1 * _log(max(rotary.factor, 1.0)) + 1.0
+    if rotary.rope_type == "yarn":
+        return yarn_amplitude(rotary.factor)
+    stretch = _log(max(rotary.factor, 1.0)) / _log(max(rotary.original_max_position_embeddings, 2))
+    return math.sqrt(1 + stretch)
 
 
 def _log(x: float) -> float:

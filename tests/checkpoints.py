@@ -3,6 +3,7 @@
 import itertools
 import json
 import shutil
+from copy import deepcopy
 from pathlib import Path
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -25,18 +26,98 @@ CHAT_TEMPLATE = (
 _SIZES = dict(hidden_size=72, num_hidden_layers=2, num_attention_heads=6, intermediate_size=136)
 _DECODER = dict(_SIZES, num_key_value_heads=2, max_position_embeddings=1024)
 _ENCODER = dict(_SIZES, max_position_embeddings=130)
+_ALTERNATING = dict(sliding_window=20, layer_types=["sliding_attention", "full_attention"])
+_GEMMA = dict(_DECODER, **_ALTERNATING, head_dim=16, rms_norm_eps=1e-3)
+_TWO_ROPES = dict(
+    full_attention=dict(rope_type="linear", rope_theta=5e4, factor=2.0),
+    sliding_attention=dict(rope_type="default", rope_theta=300.0),
+)
+_GRANITE = dict(
+    _DECODER,
+    embedding_multiplier=3.0,
+    attention_multiplier=0.2,
+    residual_multiplier=0.4,
+    logits_scaling=1.5,
+)
+_YARN = dict(rope_type="yarn", rope_theta=2e4, factor=32.0, original_max_position_embeddings=32)
+# A row for each family: its config, under its `model_type` unless the row names one.
 DECODERS = {
     "llama": _DECODER,
     "qwen2": _DECODER,
     "qwen3": dict(_DECODER, head_dim=16),
     "mistral": dict(_DECODER, sliding_window=24),
     "gpt2": dict(n_embd=72, n_layer=2, n_head=6, n_positions=1024),
+    "ministral3": dict(
+        _DECODER,
+        head_dim=16,
+        sliding_window=40,
+        rope_parameters=dict(_YARN, mscale=1.2, mscale_all_dim=0.7, llama_4_scaling_beta=0.3),
+    ),
+    "gemma2": dict(
+        _GEMMA, query_pre_attn_scalar=10, attn_logit_softcapping=4.0, final_logit_softcapping=3.0
+    ),
+    "gemma3_text": dict(_GEMMA, query_pre_attn_scalar=40, rope_parameters=_TWO_ROPES),
+    "gemma4_text": dict(
+        _GEMMA,
+        num_hidden_layers=4,
+        layer_types=["sliding_attention", "full_attention"] * 2,
+        num_kv_shared_layers=2,
+        use_double_wide_mlp=True,
+        attention_k_eq_v=True,
+        global_head_dim=32,
+        num_global_key_value_heads=1,
+        vocab_size_per_layer_input=VOCAB_SIZE,
+        hidden_size_per_layer_input=20,
+        final_logit_softcapping=5.0,
+    ),
+    "phi3": dict(
+        _DECODER,
+        sliding_window=30,
+        original_max_position_embeddings=256,
+        rope_parameters=dict(
+            rope_type="longrope",
+            rope_theta=3e3,
+            partial_rotary_factor=0.5,
+            short_factor=[1.0, 1.3, 2.0],
+            long_factor=[1.5, 4.0, 9.0],
+        ),
+    ),
+    "granite": dict(_GRANITE, attention_bias=True, mlp_bias=True),
+    "granitemoehybrid": dict(
+        _GRANITE,
+        layer_types=["attention"] * 2,
+        num_local_experts=0,
+        shared_intermediate_size=104,
+        position_embedding_type="rope",
+        mamba_n_heads=4,
+        tie_word_embeddings=True,
+    ),
+    "olmo2": dict(_DECODER, attention_bias=True),
+    "olmo3": dict(_DECODER, **_ALTERNATING, rope_parameters=dict(_TWO_ROPES, full_attention=_YARN)),
+    "smollm3": dict(_DECODER, no_rope_layer_interval=2, use_sliding_window=True, sliding_window=20),
 }
 ENCODERS = {
     "bert": _ENCODER,
     "distilbert": dict(dim=72, n_layers=2, n_heads=6, hidden_dim=136, max_position_embeddings=130),
     "roberta": dict(_ENCODER, type_vocab_size=1),
     "xlm-roberta": dict(_ENCODER, type_vocab_size=1),
+    "mpnet": dict(_ENCODER, layer_norm_eps=1e-3),
+    "modernbert": dict(
+        _ENCODER,
+        local_attention=16,
+        global_attn_every_n_layers=2,
+        rope_parameters=_TWO_ROPES,
+        norm_bias=True,
+        attention_bias=True,
+        classifier_pooling="mean",
+    ),
+    "nomic_bert": dict(_ENCODER, rope_parameters=dict(rope_type="default", rope_theta=500.0)),
+    "embeddinggemma": dict(
+        _GEMMA,
+        model_type="gemma3_text",
+        max_position_embeddings=130,
+        use_bidirectional_attention=True,
+    ),
 }
 
 
@@ -53,17 +134,19 @@ def save_tiny(
 
     is_encoder = family in ENCODERS
     settings = dict(vocab_size=VOCAB_SIZE, bos_token_id=BOS, pad_token_id=PAD, eos_token_id=EOS)
-    settings |= (DECODERS | ENCODERS)[family] | config
+    settings |= deepcopy((DECODERS | ENCODERS)[family] | config)  # transformers edits it
+    model_type = settings.pop("model_type", family)
     if head is None:
         head = "" if is_encoder else "ForCausalLM"
     with torch.random.fork_rng(), torch.no_grad():
         torch.manual_seed(seed)
         model = getattr(transformers, f"AutoModel{head}").from_config(
-            transformers.AutoConfig.for_model(family, **settings)
+            transformers.AutoConfig.for_model(model_type, **settings)
         )
         # Fresh models have zero biases and unit norms, which would hide a loader that drops them.
-        for name, parameter in model.named_parameters():
-            is_scale = parameter.ndim == 1 and name.endswith("weight")
+        scalars = [pair for pair in model.named_buffers() if pair[0].endswith("layer_scalar")]
+        for name, parameter in [*model.named_parameters(), *scalars]:
+            is_scale = parameter.ndim == 1 and name.endswith(("weight", "layer_scalar"))
             parameter.normal_(mean=1.0 if is_scale else 0.0, std=0.15)
     model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size=max_shard_size)
     _tiny_tokenizer(is_encoder, with_segments=family == "bert").save_pretrained(folder)

@@ -9,7 +9,7 @@ PoolingTask = Literal["embed", "classify", "token_embed", "token_classify"]
 
 
 class CheckpointError(ValueError):
-    """The model's files, or an update to its weights, cannot be used."""
+    """The model's files, an update to its weights, or an argument for loading it cannot be used."""
 
 
 class WorkerConfig(Struct, frozen=True, kw_only=True):

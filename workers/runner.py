@@ -11,27 +11,26 @@ import numpy as np
 
 from samebit.kernels.dtypes import HostArray
 from samebit.kernels.interface import Backend
+from samebit.workers.graph.program import Forward
+from samebit.workers.outputs.results import Finish, RowReader, Span
+from samebit.workers.outputs.sampler import Sampler
 from samebit.workers.protocol import Step, StepResult
-from samebit.workers.results import Finish, RowReader, Span
-from samebit.workers.sampler import Sampler
-from samebit.workers.transformer import Transformer
 
 
 class Runner:
     def __init__(
         self,
         backend: Backend,
-        model: Transformer,
+        forward: Forward,
         sampler: Sampler | None,
         readers: Sequence[RowReader],
     ) -> None:
         self._backend = backend
-        self._model = model
-        self._inputs = model.inputs
+        self._inputs = forward.inputs
         self._sampler = sampler
         self._readers = readers
-        self._forward = backend.record(model.forward)
-        self._row_numbers = np.arange(model.states.shape[0], dtype=np.int32)
+        self._forward = backend.record(forward)
+        self._row_numbers = np.arange(forward.output.shape[0], dtype=np.int32)
         self._wanted_index = b""  # as last uploaded; while decoding it stays the same
         self._in_flight: deque[tuple[Step, list[Finish]]] = deque()
 
@@ -51,7 +50,7 @@ class Runner:
 
     def _update_tables(self, step: Step) -> None:
         for admit in step.admits:
-            self._model.admit(admit)
+            self._inputs.admit(admit)
             for reader in self._readers:
                 reader.admit(admit)
             if self._sampler:
@@ -62,8 +61,7 @@ class Runner:
             for nth, token in enumerate(drafts)
         ]
         if step.block_writes:
-            writes = [write[1:] for write in step.block_writes]
-            self._backend.scatter(self._inputs.blocks, *_by_field(writes))
+            self._inputs.write_blocks(step.block_writes)
         if guesses:
             self._backend.scatter(self._inputs.tokens, *_by_field(guesses))
 
@@ -72,7 +70,7 @@ class Runner:
             (step.slots, step.starts, step.counts, step.num_samples), np.int32
         )
         stops = starts + counts
-        self._model.reach(max(stops.tolist()))
+        self._inputs.reach(max(stops.tolist()))
         self._inputs.batch.set(slots, starts, counts)
 
         # The wanted rows: all that sample, then each reader's.

@@ -1,16 +1,18 @@
 """Settles what the user left open: the dtype, the limits of a step, and the KV pool's size."""
 
+from bisect import bisect_right
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from samebit.kernels.dtypes import FloatType
 from samebit.kernels.interface import Backend
-from samebit.workers.checkpoint import StoredTensor
 from samebit.workers.device import Device
-from samebit.workers.protocol import Placement, WorkerConfig
+from samebit.workers.kv_cache import KVLayout
+from samebit.workers.loading.checkpoint import StoredTensor
+from samebit.workers.models.description import Description
+from samebit.workers.protocol import CheckpointError, Placement, WorkerConfig
 from samebit.workers.resources import available_memory
-from samebit.workers.settings import ModelSettings
-from samebit.workers.transformer import StepLimits
+from samebit.workers.step_inputs import StepLimits
 
 _DEFAULT_SEQUENCES = 256
 _HOST_MEMORY_SHARE = 0.5  # of what is available once the weights are in; the host needs room too
@@ -34,26 +36,28 @@ _GPU = _Defaults(decoder_rows=8192, encoder_rows=8192, logit_rows=256)
 
 
 def choose_dtype(
-    config: WorkerConfig, declared: str | None, tensors: Iterable[StoredTensor]
+    config: WorkerConfig, description: Description, tensors: Iterable[StoredTensor]
 ) -> FloatType:
     """By default, a type that holds every stored weight exactly. Dummy ones follow the config."""
     if config.dtype != "auto":
         return config.dtype
-    stored = {tensor.stored_type for tensor in tensors}
+    # Vectors count only where they are rounded to the model's dtype.
+    stored = {t.stored_type for t in tensors if len(t.shape) > 1 or description.rounds_vectors}
     if len(stored) > 1:
         return "float32"
-    return _HALF_TYPES.get(stored.pop() if stored else declared, "float32")
+    return _HALF_TYPES.get(stored.pop() if stored else description.declared_dtype, "float32")
 
 
-def choose_limits(config: WorkerConfig, settings: ModelSettings, device: Device) -> StepLimits:
-    length = config.max_model_len or settings.default_length or settings.max_positions
-    if length > settings.max_positions:
-        raise ValueError(
+def choose_limits(config: WorkerConfig, description: Description, device: Device) -> StepLimits:
+    model = description.model
+    length = config.max_model_len or description.default_length or model.max_positions
+    if length > model.max_positions:
+        raise CheckpointError(
             f"max_model_len is {length:,}, but the model takes at most "
-            f"{settings.max_positions:,} tokens; lower it"
+            f"{model.max_positions:,} tokens; lower it"
         )
     defaults = _GPU if device == "cuda" else _CPU
-    if settings.is_encoder:
+    if model.is_encoder:
         rows = max(config.max_num_batched_tokens or defaults.encoder_rows, length)
     else:
         rows = config.max_num_batched_tokens or defaults.decoder_rows
@@ -69,25 +73,30 @@ def choose_num_blocks(
     placement: Placement,
     backend: Backend,
     limits: StepLimits,
-    block_bytes: int,
+    layout: KVLayout,
 ) -> int:
     """The pool may hold less than `max_model_len`; a request that it cannot hold is refused."""
     if config.num_blocks is not None:
         return config.num_blocks
+    block_bytes = layout.num_bytes(1)
     if (given := config.kv_cache_memory_bytes) is not None:
         if given < block_bytes:
-            raise ValueError(
+            raise CheckpointError(
                 f"kv_cache_memory_bytes is {given:,}, but one block of {limits.block_size} tokens "
                 f"takes {block_bytes:,}; raise it"
             )
-        return given // block_bytes
+        return _most_blocks(layout, given, given)
     spare = backend.spare_device_bytes(config.gpu_memory_utilization)
     remedy = "raise gpu_memory_utilization or tensor_parallel_size, or lower max_num_batched_tokens"
     if spare is None:
         spare = int(available_memory() * _HOST_MEMORY_SHARE) // placement.local_size
         remedy = "free some memory, or use a smaller model"
     if spare < block_bytes:
-        raise ValueError(f"the model leaves no memory for the KV cache; {remedy}")
+        raise CheckpointError(f"the model leaves no memory for the KV cache; {remedy}")
     # A small model could fill memory with far more blocks than requests will ever come back to.
     useful = max(limits.max_sequences, _DEFAULT_SEQUENCES) * limits.blocks_per_sequence
-    return min(spare // block_bytes, useful)
+    return _most_blocks(layout, spare, useful)
+
+
+def _most_blocks(layout: KVLayout, num_bytes: int, limit: int) -> int:
+    return bisect_right(range(1, limit + 1), num_bytes, key=layout.num_bytes)

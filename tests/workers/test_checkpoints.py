@@ -12,10 +12,11 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from samebit.workers import checkpoint
+from samebit.workers.loading import checkpoint
 from samebit.workers.models import FAMILIES, describe
+from samebit.workers.models.digest import canonical_form
 from samebit.workers.protocol import CheckpointError
-from tests.checkpoints import DECODERS, ENCODERS, edited
+from tests.checkpoints import edited
 from tests.workers.driver import EVERYTHING, Driver, request, token_ids
 
 NORM = "model.norm.weight"
@@ -63,6 +64,23 @@ def saved(folder, tensors):
         ("llama", dict(tie_word_embeddings=True), "lm_head.weight differs"),
         ("qwen2", dict(is_causal=False), "is_causal"),
         ("qwen2", dict(layer_types=["linear_attention"] * 2), "linear_attention"),
+        ("llama", dict(architectures=["LlamaBidirectionalModel"]), "LlamaBidirectionalModel"),
+        ("llama", dict(architectures=["MyForCausalLM"], auto_map={"AutoModel": "m.My"}), "MyFor"),
+        ("llama", dict(model_type="mamba"), "types are: llama, .*gemma4_text.*modernbert"),
+        ("llama", dict(model_type="mistral3", text_config={"model_type": "mistral4"}), "mistral4"),
+        ("mistral", dict(sliding_window=0), "sliding_window=0"),
+        ("mistral", dict(layer_types=["full_attention"]), "layer_types has 1 entries for 2"),
+        ("gemma2", dict(use_bidirectional_attention=True), "use_bidirectional_attention"),
+        ("gemma3_text", dict(attn_logit_softcapping=50), "attn_logit_softcapping"),
+        ("gemma4_text", dict(enable_moe_block=True), "enable_moe_block"),
+        ("gemma4_text", dict(use_bidirectional_attention="all"), "use_bidirectional_attention"),
+        ("gemma4_text", dict(num_kv_shared_layers=3), "num_kv_shared_layers"),
+        ("gemma4_text", dict(per_layer_config={"1": {"skip": ["mlp"]}}), "skip"),
+        ("phi3", dict(head_dim=16), "short_factor and long_factor need 4 entries"),
+        ("granitemoehybrid", dict(layer_types=["attention", "mamba"]), "mamba layers"),
+        ("granitemoehybrid", dict(num_local_experts=4), "num_local_experts"),
+        ("mpnet", dict(relative_attention_num_buckets=16), "relative_attention_num_buckets"),
+        ("nomic_bert", dict(prenorm=True), "prenorm"),
         ("gpt2", dict(add_cross_attention=True), "add_cross_attention"),
         ("bert", dict(position_embedding_type="relative_key"), "relative_key"),
         ("bert", dict(is_decoder=True), "is_decoder"),
@@ -123,11 +141,50 @@ def test_a_missing_shard_is_named(tiny, tmp_path):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_settings_left_out_take_the_defaults_of_transformers(tmp_path, family):
-    assert family in DECODERS | ENCODERS  # or the accuracy tests would pass it by
-    AutoConfig.for_model(family).save_pretrained(tmp_path)
-    spelled_out = describe(tmp_path).settings
-    (tmp_path / "config.json").write_text(json.dumps({"model_type": family}))
-    assert describe(tmp_path).settings == spelled_out
+    # The default Granite 4 has experts and recurrent layers.
+    dense = dict(num_local_experts=0, layer_types=["attention"] * 32)
+    needed = dense if family == "granitemoehybrid" else {}
+    AutoConfig.for_model(family, **needed).save_pretrained(tmp_path)
+    spelled_out = canonical_form(describe(tmp_path))
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": family} | needed))
+    assert canonical_form(describe(tmp_path)) == spelled_out
+
+
+@pytest.mark.parametrize("name", ["LLaMAForCausalLM", "FSDPLlamaForCausalLM", "MistralForCausalLM"])
+def test_the_model_type_decides_the_family_whatever_the_class_is_called(tiny, tmp_path, name):
+    with Driver(edited(tiny(), tmp_path / "m", architectures=[name])) as a, Driver(tiny()) as b:
+        assert a.info.settings_digest == b.info.settings_digest and answer(a) == answer(b)
+
+
+@pytest.mark.parametrize(
+    "rename",
+    [
+        "_orig_mod.{}".format,
+        "module.{}".format,
+        lambda name: name.replace(".mlp.", "._checkpoint_wrapped_module.mlp."),
+    ],
+)
+def test_what_a_trainers_wrappers_put_in_names_is_dropped(tiny, tmp_path, rename):
+    tensors = {rename(name): tensor for name, tensor in tensors_of(tiny()).items()}
+    with Driver(saved(edited(tiny(), tmp_path / "m"), tensors)) as a, Driver(tiny()) as b:
+        assert a.info == b.info
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_config_with_a_byte_order_mark_loads(tiny, tmp_path, encoding):
+    path = Path(edited(tiny(), tmp_path / "m"), "config.json")
+    path.write_text(path.read_text(), encoding)
+    with Driver(path.parent) as a, Driver(tiny()) as b:
+        assert a.info == b.info
+
+
+def test_float32_norms_keep_their_values_in_a_bfloat16_model(tiny, tmp_path):
+    rounded = tiny("gemma2", "bfloat16")
+    exact = tensors_of(tiny("gemma2"))[NORM]
+    mixed = saved(edited(rounded, tmp_path / "mixed"), tensors_of(rounded) | {NORM: exact})
+    with Driver(mixed) as a, Driver(rounded) as b:
+        assert a.info.model.dtype == "bfloat16" and answer(a) != answer(b)
+        assert a.info.tensor_digests["norm.weight"] == hashlib.sha256(exact.numpy()).hexdigest()
 
 
 def test_a_digest_is_the_hash_of_the_whole_tensor_in_the_models_type(tiny):
@@ -179,7 +236,7 @@ def test_dummy_weights_need_only_a_config_and_are_always_the_same(tiny, tmp_path
     assert first.error is None and len(np.unique(first.array("logits")[0])) > 380
 
 
-@pytest.mark.parametrize("family", ["qwen3", "gpt2"])
+@pytest.mark.parametrize("family", ["qwen3", "gpt2", "gemma4_text"])
 def test_an_update_gives_the_bits_and_digests_of_a_fresh_load(tiny, tmp_path, family):
     old, new = tiny(family, "bfloat16"), tiny(family, seed=1)
     update = saved(tmp_path / "update", AutoModelForCausalLM.from_pretrained(new).state_dict())

@@ -1,18 +1,25 @@
 """Decoders against transformers in float32."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from msgspec.structs import asdict, replace
+from msgspec.structs import asdict
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoTokenizer,
+)
 
 from samebit.workers.models import describe
+from samebit.workers.models.digest import canonical_form
+from samebit.workers.models.granite import Granite
 from samebit.workers.protocol import Outputs
-from samebit.workers.settings import ModelSettings, canonical_form
-from tests.checkpoints import DECODERS, DISTILGPT2, SMOL, edited
+from tests.checkpoints import DISTILGPT2, SMOL, edited
 from tests.workers.driver import EVERYTHING, Driver, hub_folder, request, token_ids
 
 LLAMA3 = dict(
@@ -27,7 +34,8 @@ YARN = dict(rope_type="yarn", rope_theta=1e4, factor=4.0, original_max_position_
 LINEAR = dict(rope_type="linear", rope_theta=1e4, factor=3.0)
 SLIDING = dict(use_sliding_window=True, sliding_window=20, max_window_layers=1)
 VARIANTS = {
-    **{family: (family, {}) for family in DECODERS},
+    "llama": ("llama", {}),
+    "gpt2": ("gpt2", {}),
     "llama, tied": ("llama", dict(tie_word_embeddings=True)),
     "llama, in shards": ("llama", dict(max_shard_size="100KB")),
     "llama, biases": ("llama", dict(attention_bias=True, mlp_bias=True)),
@@ -38,6 +46,16 @@ VARIANTS = {
     "qwen2, one sliding layer": ("qwen2", SLIDING),
     "qwen3, biases": ("qwen3", dict(attention_bias=True)),
     "mistral, no window": ("mistral", dict(sliding_window=None)),
+    "gemma2, untied and uncapped": (
+        "gemma2",
+        dict(tie_word_embeddings=False, final_logit_softcapping=None, attn_logit_softcapping=None),
+    ),
+    "gemma4, nothing shared": (
+        "gemma4_text",
+        dict(num_kv_shared_layers=0, attention_k_eq_v=False, hidden_size_per_layer_input=0),
+    ),
+    "gemma4, heads of 512": ("gemma4_text", dict(global_head_dim=512, attention_bias=True)),
+    "granite 4, no positions": ("granitemoehybrid", dict(position_embedding_type="nope")),
     "gpt2, scaled by layer": ("gpt2", dict(scale_attn_by_inverse_layer_idx=True, n_inner=100)),
     "gpt2, unscaled": ("gpt2", dict(scale_attn_weights=False, tie_word_embeddings=False)),
 }
@@ -53,7 +71,7 @@ TEXT = (
 
 def oracle(folder, ids, dtype=torch.float32):
     """Logits and final states, with a row for each token."""
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, attn_implementation="eager")
     with torch.no_grad():
         output = model(torch.tensor([ids]), output_hidden_states=True)
     return output.logits[0].float(), output.hidden_states[-1][0].float()
@@ -111,6 +129,17 @@ def test_a_16_bit_checkpoint_runs_in_its_own_type(tiny, dtype, tolerance):
         ),
         ("llama", dict(rope_parameters=LINEAR), dict(rope_scaling={"type": "linear", "factor": 3})),
         ("qwen2", SLIDING, dict(rope_theta=10000, rope_scaling=None)),
+        (
+            "gemma3_text",
+            dict(sliding_window=21),
+            dict(
+                rope_theta=5e4,
+                rope_local_base_freq=300,
+                rope_scaling=dict(rope_type="linear", factor=2),
+                sliding_window_pattern=2,
+                head_dim=16,
+            ),
+        ),
     ],
 )
 def test_older_spellings_give_the_same_settings(tiny, tmp_path, family, options, old):
@@ -122,13 +151,62 @@ def test_older_spellings_give_the_same_settings(tiny, tmp_path, family, options,
 
 
 def test_a_later_release_can_add_a_setting_and_keep_the_fingerprint(tiny):
-    class Later(ModelSettings, frozen=True, kw_only=True):
+    class Later(Granite, kw_only=True):
         soft_cap: float = 0.0
 
-    settings = describe(Path(tiny())).settings
-    fields = asdict(settings) | {"names": replace(settings.names, unused="more")}
-    assert canonical_form(Later(**fields, soft_cap=float("0"))) == canonical_form(settings)
-    assert canonical_form(Later(**fields, soft_cap=30.0)) != canonical_form(settings)
+    def form(**more):
+        return canonical_form(replace(now, model=Later(**asdict(now.model), **more)))
+
+    now = describe(Path(tiny("granite")))
+    assert form(soft_cap=float("0")) == canonical_form(now) != form(soft_cap=30.0)
+
+
+def test_longrope_takes_its_factors_from_max_model_len_alone(tiny):
+    folder, long, short = tiny("phi3"), token_ids(300), token_ids(300)[:20]
+    requests = [request(prompt, Outputs(prompt_logits=True)) for prompt in (long, short)]
+    with Driver(folder) as default, Driver(folder, max_model_len=400) as stretched:
+        assert default.info.model.max_model_len == 256
+        assert default.info.settings_digest != stretched.info.settings_digest
+        whole, start = (answer.array("prompt_logits") for answer in stretched.run(requests))
+    np.testing.assert_allclose(whole, oracle(folder, long)[0], atol=1e-3, rtol=0)
+    assert start.tobytes() == whole[:20].tobytes()
+
+
+def test_a_yarn_setting_that_transformers_ignores_is_ignored_with_a_warning(tiny, tmp_path, caplog):
+    plain = tiny("qwen2", rope_parameters=YARN)
+    odd = edited(plain, tmp_path / "odd", rope_parameters=dict(YARN, attn_factor=0.878))
+    with Driver(plain) as a, Driver(odd) as b:
+        assert a.info == b.info
+    assert "attn_factor is ignored" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("wrapper", "family", "vision"),
+    [
+        ("gemma3", "gemma3_text", dict(image_size=8, patch_size=4)),
+        ("gemma4", "gemma4_text", dict(head_dim=8, num_key_value_heads=2, patch_size=4)),
+        ("mistral3", "mistral", dict(model_type="pixtral", head_dim=8, image_size=8, patch_size=4)),
+        ("mistral3", "ministral3", dict(model_type="pixtral", head_dim=8, patch_size=4)),
+    ],
+)
+def test_a_model_with_a_vision_tower_loads_its_text_model(tiny, tmp_path, wrapper, family, vision):
+    text = AutoModelForCausalLM.from_pretrained(tiny(family))
+    small = dict(hidden_size=16, intermediate_size=16, num_hidden_layers=1, num_attention_heads=2)
+    config = AutoConfig.for_model(
+        wrapper,
+        text_config=text.config.to_dict(),
+        vision_config=small | vision,
+        tie_word_embeddings=text.config.tie_word_embeddings,
+    )
+    whole = AutoModelForImageTextToText.from_config(config)
+    whole.model.language_model.load_state_dict(text.model.state_dict())
+    whole.lm_head.load_state_dict(text.lm_head.state_dict())
+    whole.save_pretrained(tmp_path)
+    assert any("vision_tower" in name for name in load_file(tmp_path / "model.safetensors"))
+    with Driver(tmp_path) as wrapped, Driver(tiny(family)) as plain:
+        assert wrapped.info.model.architecture.endswith("ForConditionalGeneration")
+        assert wrapped.info.tensor_digests == plain.info.tensor_digests
+        assert wrapped.info.settings_digest == plain.info.settings_digest
 
 
 def test_gpt2_loads_without_a_prefix_and_with_mask_buffers(tiny, tmp_path):

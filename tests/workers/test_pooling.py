@@ -13,7 +13,7 @@ from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 
 from samebit.workers.protocol import CheckpointError, Pooling
-from tests.checkpoints import DECODERS, ENCODERS, MARCO, MINILM, NER, PAD, SST2, XLMR, edited
+from tests.checkpoints import ENCODERS, MARCO, MINILM, NER, PAD, SST2, XLMR, edited
 from tests.workers.driver import EVERYTHING, Driver, hub_folder, request, token_ids
 
 PROMPTS = [token_ids(length, seed=length) for length in (1, 7, 33)]
@@ -22,12 +22,16 @@ SENTENCES = [
     "A dull, lifeless film.",
     "Le café était délicieux, et la vue sur la mer encore plus belle que dans mon souvenir.",
 ]
-FAMILIES = [*ENCODERS, *DECODERS]
+# The other decoders have Llama's heads, and EmbeddingGemma has only a pipeline's.
+MASKED = [family for family in ENCODERS if family != "embeddinggemma"]
+FAMILIES = [*MASKED, "llama", "qwen2", "qwen3", "mistral", "gpt2", "gemma2"]
 SEQUENCE, TOKEN = "ForSequenceClassification", "ForTokenClassification"
 
 
 def oracle(folder, head, prompts, **inputs):
-    model = getattr(transformers, f"AutoModel{head}").from_pretrained(folder, dtype=torch.float32)
+    model = getattr(transformers, f"AutoModel{head}").from_pretrained(
+        folder, dtype=torch.float32, attn_implementation="eager"
+    )
     with torch.no_grad():
         return [model(torch.tensor([prompt]), **inputs)[0][0] for prompt in prompts]
 
@@ -93,7 +97,7 @@ def test_pad_tokens_in_a_prompt_count_as_in_transformers(tiny, family):
 @pytest.mark.parametrize(
     ("family", "head"),
     [(family, "") for family in FAMILIES]
-    + [(family, "ForMaskedLM") for family in ENCODERS]
+    + [(family, "ForMaskedLM") for family in MASKED]
     + [("llama", "ForCausalLM")],
 )
 def test_a_model_without_a_pipeline_embeds_its_first_or_last_token(tiny, family, head):

@@ -41,9 +41,7 @@ def test_angles_are_those_of_transformers(scaling):
 
 def test_far_positions_are_rounded_from_the_exact_cosine_and_sine():
     positions = np.arange(2**22, 2**22 + 5000)
-    table = RotaryTable(Rotary(), head_dim=2).rows(
-        positions[0], positions[-1] + 1
-    )  # angle = position
+    table = RotaryTable(Rotary(), width=2).rows(positions[0], positions[-1] + 1)  # angle = position
     exact = np.stack([np.cos(positions), np.sin(positions)], axis=1)
     np.testing.assert_allclose(table, exact, rtol=2**-24 * 1.001, atol=0)
 

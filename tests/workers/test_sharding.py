@@ -7,10 +7,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from samebit.workers.checkpoint import StoredTensor
 from samebit.workers.communicators import ThreadCommunicator, ThreadGroup
+from samebit.workers.graph.sharding import Shard
+from samebit.workers.loading.checkpoint import StoredTensor
 from samebit.workers.protocol import Pooling
-from samebit.workers.sharding import Shard
 from tests.workers.driver import EVERYTHING, Driver, request, token_ids
 
 MODELS = {
@@ -19,6 +19,10 @@ MODELS = {
     "gpt2 in bfloat16": dict(family="gpt2", dtype="bfloat16"),
     "bert classifier": dict(family="bert", head="ForSequenceClassification", num_labels=5),
     "roberta": dict(family="roberta"),
+    "gemma 4, with shared caches": dict(family="gemma4_text", dtype="bfloat16"),
+    "olmo 3, which norms whole queries": dict(family="olmo3"),
+    "mpnet, with a bias for each head": dict(family="mpnet"),
+    "modernbert classifier": dict(family="modernbert", head="ForTokenClassification"),
 }
 
 

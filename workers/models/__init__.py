@@ -1,15 +1,66 @@
-"""The model families. Each describes its config in the terms of the shared layers."""
+"""The model families, and finding which of them a folder holds."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
-from typing import NamedTuple
 
 from msgspec import Struct
 
-from samebit.workers.models import bert, gpt2, llama
+from samebit.workers.loading.files import read_json
+from samebit.workers.loading.names import TensorNames
+from samebit.workers.models.bert import Bert, DistilBert, Roberta, XLMRoberta
+from samebit.workers.models.config import Config, parse, require
+from samebit.workers.models.description import Description
+from samebit.workers.models.gemma import Gemma2, Gemma3
+from samebit.workers.models.gemma4 import Gemma4
+from samebit.workers.models.gpt2 import GPT2
+from samebit.workers.models.granite import Granite, GraniteHybrid
+from samebit.workers.models.heads import Purpose
+from samebit.workers.models.llama import Llama
+from samebit.workers.models.mistral import Ministral3, Mistral
+from samebit.workers.models.model import Model
+from samebit.workers.models.modernbert import ModernBert
+from samebit.workers.models.mpnet import MPNet
+from samebit.workers.models.nomic_bert import NomicBert
+from samebit.workers.models.olmo import Olmo2, Olmo3
+from samebit.workers.models.phi3 import Phi3
+from samebit.workers.models.qwen import Qwen2, Qwen3
+from samebit.workers.models.sentence_pipeline import read_pipeline
+from samebit.workers.models.smollm3 import SmolLM3
 from samebit.workers.protocol import CheckpointError
-from samebit.workers.sentence_pipeline import read_pipeline
-from samebit.workers.settings import Config, ModelSettings, Purpose, parse, read_json, require
+
+# By `model_type`.
+FAMILIES: Mapping[str, type[Model]] = {
+    "llama": Llama,
+    "mistral": Mistral,
+    "ministral3": Ministral3,
+    "qwen2": Qwen2,
+    "qwen3": Qwen3,
+    "gemma2": Gemma2,
+    "gemma3_text": Gemma3,
+    "gemma4_text": Gemma4,
+    "phi3": Phi3,
+    "granite": Granite,
+    "granitemoehybrid": GraniteHybrid,
+    "olmo2": Olmo2,
+    "olmo3": Olmo3,
+    "smollm3": SmolLM3,
+    "gpt2": GPT2,
+    "bert": Bert,
+    "distilbert": DistilBert,
+    "roberta": Roberta,
+    "xlm-roberta": XLMRoberta,
+    "mpnet": MPNet,
+    "modernbert": ModernBert,
+    "nomic_bert": NomicBert,
+}
+# Those that put towers for images or sound around a text model, and its usual type.
+WRAPPERS: Mapping[str, str] = {
+    "gemma3": "gemma3_text",
+    "gemma4": "gemma4_text",
+    "mistral3": "mistral",
+}
+_TEXT_MODEL = r"(model\.)?language_model\.(model\.)?|model\."
+_TOWERS = r"((vision|audio)_tower|multi_modal_projector|embed_(vision|audio))\..*"
 
 _CLASSIFIERS: Mapping[str, Purpose] = {
     "ForSequenceClassification": "classify",
@@ -18,6 +69,7 @@ _CLASSIFIERS: Mapping[str, Purpose] = {
 # The ends of transformers' class names. A config that names no class gets the first.
 _DECODERS: Mapping[str, Purpose] = {
     "ForCausalLM": "generate",
+    "ForConditionalGeneration": "generate",
     "LMHeadModel": "generate",
     "Model": "embed",
     **_CLASSIFIERS,
@@ -30,41 +82,16 @@ _ENCODERS: Mapping[str, Purpose] = {
 }
 
 
-class Family(NamedTuple):
-    class_prefix: str
-    class_suffixes: Mapping[str, Purpose]
-    describe: Callable[[Config, Purpose], ModelSettings]
-
-
-# By `model_type`.
-FAMILIES: Mapping[str, Family] = {
-    "llama": Family("Llama", _DECODERS, llama.describe_llama),
-    "mistral": Family("Mistral", _DECODERS, llama.describe_mistral),
-    "qwen2": Family("Qwen2", _DECODERS, llama.describe_qwen2),
-    "qwen3": Family("Qwen3", _DECODERS, llama.describe_qwen3),
-    "gpt2": Family("GPT2", _DECODERS, gpt2.describe_gpt2),
-    "bert": Family("Bert", _ENCODERS, bert.describe_bert),
-    "distilbert": Family("DistilBert", _ENCODERS, bert.describe_distilbert),
-    "roberta": Family("Roberta", _ENCODERS, bert.describe_roberta),
-    "xlm-roberta": Family("XLMRoberta", _ENCODERS, bert.describe_xlm_roberta),
-}
-
-
 class _Identity(Struct):
     model_type: str = ""
     architectures: list[str] | None = None
     dtype: str | None = None
     torch_dtype: str | None = None
+    text_config: Config | None = None
+    auto_map: Config | None = None  # the checkpoint comes with code of its own
 
 
-class Description(NamedTuple):
-    architecture: str
-    settings: ModelSettings
-    declared_dtype: str | None
-    module_folders: tuple[str, ...]  # subfolders that hold more weights
-
-
-def describe(folder: Path) -> Description:
+def describe(folder: Path, max_model_len: int | None = None) -> Description:
     config = read_json(folder / "config.json", Config)
     if config.get("quantization_config") or config.get("quantization"):
         raise CheckpointError(
@@ -72,23 +99,77 @@ def describe(folder: Path) -> Description:
             "supported; use the model's bfloat16, float16 or float32 checkpoint"
         )
     identity = parse(config, _Identity)
-    architecture, family, purpose = _identify(identity)
-    require(config, add_cross_attention=False, pruned_heads={}, per_layer_config={})
-    dtype = identity.dtype or identity.torch_dtype
+    is_wrapped = identity.model_type in WRAPPERS
+    if is_wrapped:
+        config = _text_config(config, identity)
+    model_type = parse(config, _Identity).model_type
+    if model_type not in FAMILIES:
+        raise _unsupported(identity, model_type)
     pipeline = read_pipeline(folder)
+    length = max_model_len or (pipeline.max_length if pipeline else None)
+    model = _read_model(model_type, config, length)
+    architecture, purpose = _identify(identity, model)
+    default_length = model.default_length
     if pipeline is None:
-        return Description(architecture, family.describe(config, purpose), dtype, ())
-    settings = pipeline.apply(family.describe(config | pipeline.config, pipeline.purpose))
-    return Description(architecture, settings, dtype, pipeline.module_folders)
+        head = model.head(config, purpose)
+    else:
+        head = pipeline.head or model.head(config | pipeline.config, pipeline.purpose)
+        default_length = min(pipeline.max_length or model.max_positions, model.max_positions)
+
+    unused = [model.unused_tensors(head.purpose)]
+    unused += [_TOWERS] * is_wrapped + [r"lm_head\.weight"] * (not head.needs_logits)
+    names = TensorNames(
+        base=_TEXT_MODEL if is_wrapped else rf"{model.base_name}\.",
+        unused="|".join(unused),
+        tied=("lm_head.weight", f"{model.embedding_name}.weight") if model.is_tied else None,
+    )
+    return Description(
+        architecture=architecture,
+        model_type=model_type,
+        model=model,
+        head=head,
+        names=names,
+        default_length=default_length,
+        declared_dtype=identity.dtype or identity.torch_dtype,
+        module_folders=pipeline.module_folders if pipeline else (),
+    )
 
 
-def _identify(identity: _Identity) -> tuple[str, Family, Purpose]:
+def _text_config(config: Config, identity: _Identity) -> Config:
+    """The outer config decides about the head."""
+    outer = ("tie_word_embeddings", "id2label", "num_labels", "problem_type")
+    text = {"model_type": WRAPPERS[identity.model_type]} | (identity.text_config or {})
+    return text | {key: config[key] for key in outer if config.get(key) is not None}
+
+
+def _read_model(model_type: str, config: Config, max_model_len: int | None) -> Model:
+    family = FAMILIES[model_type]
+    require(config, add_cross_attention=False, pruned_heads={}, **family.unfollowed)
+    model = parse(config, family)
+    model.settle(config, max_model_len)
+    return model
+
+
+def _identify(identity: _Identity, model: Model) -> tuple[str, Purpose]:
+    """As in transformers, `model_type` picks the equations, and the class's name only the head."""
+    suffixes = _ENCODERS if model.is_encoder else _DECODERS
+    if not identity.architectures:
+        suffix, purpose = next(iter(suffixes.items()))
+        return model.class_prefix + suffix, purpose
+    named = identity.architectures[0]
+    known = {family.class_prefix.lower() for family in FAMILIES.values()} | WRAPPERS.keys()
+    for suffix, purpose in suffixes.items():
+        prefix = named.removesuffix(suffix)
+        # Under an unknown name, a checkpoint's own code or a bare model may compute anything.
+        is_plain = not identity.auto_map and suffix != "Model"
+        if prefix != named and (is_plain or prefix.lower().removesuffix("text") in known):
+            return named, purpose
+    raise _unsupported(identity, identity.model_type)
+
+
+def _unsupported(identity: _Identity, model_type: str) -> CheckpointError:
     named = identity.architectures[0] if identity.architectures else None
-    if family := FAMILIES.get(identity.model_type):
-        for suffix, purpose in family.class_suffixes.items():
-            if named in (None, family.class_prefix + suffix):
-                return family.class_prefix + suffix, family, purpose
-    raise CheckpointError(
-        f"the architecture {named!r} (model_type {identity.model_type!r}) is not supported; "
-        f"language models, embedders and classifiers of these types are: {', '.join(FAMILIES)}"
+    return CheckpointError(
+        f"the architecture {named!r} (model_type {model_type!r}) is not supported; language "
+        f"models, embedders and classifiers of these types are: {', '.join([*FAMILIES, *WRAPPERS])}"
     )

@@ -1,53 +1,27 @@
-"""BERT, DistilBERT, RoBERTa and XLM-RoBERTa."""
+"""BERT, RoBERTa, XLM-RoBERTa and DistilBERT: attention both ways, and a norm after each sum."""
 
-from msgspec import Struct, field
-from msgspec.structs import replace
+from collections.abc import Mapping
+from typing import ClassVar
 
-from samebit.workers.heads import make_head
-from samebit.workers.settings import (
-    Config,
-    Dense,
-    ModelSettings,
-    Purpose,
-    Size,
-    TensorNames,
-    activation_named,
-    parse,
-    require,
-)
+from msgspec import field
+
+from samebit.workers.graph.scope import POSITIONS, TOKEN_TYPES, Heads, Scope, activate
+from samebit.workers.graph.values import Ids, Value
+from samebit.workers.models.config import Config, Size, activation_named
+from samebit.workers.models.heads import Dense, Head, Purpose, make_head
+from samebit.workers.models.model import Model
 
 _BUFFERS = r"embeddings\.(position|token_type)_ids"
-_NAMES = TensorNames(
-    base="bert",
-    token_embedding="embeddings.word_embeddings",
-    position_embedding="embeddings.position_embeddings",
-    type_embedding="embeddings.token_type_embeddings",
-    outer_norm="embeddings.LayerNorm",
-    layer="encoder.layer.{}",
-    qkv=("attention.self.query", "attention.self.key", "attention.self.value"),
-    attention_out="attention.output.dense",
-    attention_norm="attention.output.LayerNorm",
-    mlp_in=("intermediate.dense",),
-    mlp_out="output.dense",
-    mlp_norm="output.LayerNorm",
-    unused=rf"{_BUFFERS}|(cls|lm_head|pooler)\..*",
-)
-_DISTILBERT_NAMES = replace(
-    _NAMES,
-    base="distilbert",
-    type_embedding=None,
-    layer="transformer.layer.{}",
-    qkv=("attention.q_lin", "attention.k_lin", "attention.v_lin"),
-    attention_out="attention.out_lin",
-    attention_norm="sa_layer_norm",
-    mlp_in=("ffn.lin1",),
-    mlp_out="ffn.lin2",
-    mlp_norm="output_layer_norm",
-    unused=rf"{_BUFFERS}|vocab_(transform|layer_norm|projector)\..*",
-)
 
 
-class _Bert(Struct):
+class Bert(Model, kw_only=True):
+    class_prefix: ClassVar[str] = "Bert"
+    base_name: ClassVar[str] = "bert"
+    layers_name: ClassVar[str] = "encoder.layer"
+    unfollowed: ClassVar[Mapping[str, object]] = dict(
+        position_embedding_type="absolute", is_decoder=False, is_causal=False, per_layer_config={}
+    )
+
     vocab_size: Size = 30522
     hidden_size: Size = 768
     num_hidden_layers: Size = 12
@@ -58,84 +32,118 @@ class _Bert(Struct):
     type_vocab_size: Size = 2
     layer_norm_eps: float = 1e-12
 
+    def states(self, m: Scope) -> Value:
+        h = self.norm(m, "embeddings.LayerNorm", self.embed(m.at("embeddings")))
+        for i in range(self.num_hidden_layers):
+            h = self.layer(m.at(f"{self.layers_name}.{i}"), h)
+        return h
 
-class _XlmRoberta(_Bert):
+    def embed(self, m: Scope) -> Value:
+        h = m.embed("word_embeddings", self.vocab_size, self.hidden_size)
+        if self.num_token_types:
+            h = h + m.embed("token_type_embeddings", self.num_token_types, h.width, TOKEN_TYPES)
+        length = self.max_position_embeddings
+        return h + m.embed("position_embeddings", length, h.width, self.position_ids)
+
+    def layer(self, m: Scope, h: Value) -> Value:
+        q, k, v = m.at("attention.self").linears(("query", "key", "value"), h, self.heads, True)
+        a = m.attention(q, k, v, self.heads, causal=False)
+        h = h + m.linear("attention.output.dense", a, h.width, bias=True)
+        h = self.norm(m, "attention.output.LayerNorm", h)
+        return self.norm(m, "output.LayerNorm", h + self.mlp(m, h))
+
+    def mlp(
+        self, m: Scope, x: Value, up: str = "intermediate.dense", down: str = "output.dense"
+    ) -> Value:
+        y = m.linear(up, x, self.intermediate_size, bias=True)
+        return m.linear(down, activate(y, activation_named(self.hidden_act)), x.width, bias=True)
+
+    def norm(self, m: Scope, name: str, x: Value) -> Value:
+        return m.layer_norm(name, x, self.layer_norm_eps)
+
+    def head(self, config: Config, purpose: Purpose) -> Head:
+        before = (Dense("pooler.dense", self.hidden_size, "tanh"),) * (purpose == "classify")
+        return make_head(config, purpose, "first", classifier="classifier", before=before)
+
+    def unused_tensors(self, purpose: Purpose) -> str:
+        return rf"{_BUFFERS}|cls\..*" + ("" if purpose == "classify" else r"|(lm_head|pooler)\..*")
+
+    @property
+    def heads(self) -> Heads:
+        count = self.num_attention_heads
+        return Heads(count, count, self.hidden_size // count)
+
+    @property
+    def position_ids(self) -> Ids:
+        return POSITIONS
+
+    @property
+    def is_encoder(self) -> bool:
+        return True
+
+    @property
+    def num_token_types(self) -> int:
+        return self.type_vocab_size
+
+
+class XLMRoberta(Bert, kw_only=True):
+    class_prefix: ClassVar[str] = "XLMRoberta"
+    base_name: ClassVar[str] = "roberta"
+
     pad_token_id: int = 1
 
+    def head(self, config: Config, purpose: Purpose) -> Head:
+        if purpose != "classify":
+            return super().head(config, purpose)
+        before = (Dense("classifier.dense", self.hidden_size, "tanh"),)
+        return make_head(config, purpose, "first", classifier="classifier.out_proj", before=before)
 
-class _Roberta(_XlmRoberta):
+    def unused_tensors(self, purpose: Purpose) -> str:
+        return rf"{_BUFFERS}|(cls|lm_head|pooler)\..*"
+
+    @property
+    def position_ids(self) -> Ids:
+        return Ids("positions", self.pad_token_id)
+
+    @property
+    def max_positions(self) -> int:
+        return self.max_position_embeddings - self.pad_token_id - 1
+
+
+class Roberta(XLMRoberta, kw_only=True):
+    class_prefix: ClassVar[str] = "Roberta"
+
     vocab_size: Size = 50265
 
 
-class _DistilBert(_Bert):
+# Sinusoidal positions need nothing special: the checkpoint holds their table.
+class DistilBert(Bert, kw_only=True):
+    class_prefix: ClassVar[str] = "DistilBert"
+    base_name: ClassVar[str] = "distilbert"
+    layers_name: ClassVar[str] = "transformer.layer"
+
     hidden_size: Size = field(default=768, name="dim")
     num_hidden_layers: Size = field(default=6, name="n_layers")
     num_attention_heads: Size = field(default=12, name="n_heads")
     intermediate_size: Size = field(default=3072, name="hidden_dim")
     hidden_act: str = field(default="gelu", name="activation")
 
+    def settle(self, config: Config, max_model_len: int | None) -> None:
+        self.layer_norm_eps = 1e-12  # whatever the config says, as in transformers
 
-def describe_bert(config: Config, purpose: Purpose) -> ModelSettings:
-    bert = parse(config, _Bert)
-    if purpose != "classify":
-        return _describe(config, bert, purpose, _NAMES)
-    names = replace(_NAMES, unused=rf"{_BUFFERS}|cls\..*")
-    return _describe(config, bert, purpose, names, Dense("pooler.dense", bert.hidden_size, "tanh"))
+    def layer(self, m: Scope, h: Value) -> Value:
+        q, k, v = m.at("attention").linears(("q_lin", "k_lin", "v_lin"), h, self.heads, bias=True)
+        a = m.attention(q, k, v, self.heads, causal=False)
+        h = self.norm(m, "sa_layer_norm", h + m.linear("attention.out_lin", a, h.width, bias=True))
+        return self.norm(m, "output_layer_norm", h + self.mlp(m, h, "ffn.lin1", "ffn.lin2"))
 
+    def head(self, config: Config, purpose: Purpose) -> Head:
+        before = (Dense("pre_classifier", self.hidden_size, "relu"),) * (purpose == "classify")
+        return make_head(config, purpose, "first", classifier="classifier", before=before)
 
-def describe_distilbert(config: Config, purpose: Purpose) -> ModelSettings:
-    # Sinusoidal positions need nothing special: the checkpoint holds their table.
-    bert = parse(config, _DistilBert)
-    before = [Dense("pre_classifier", bert.hidden_size, "relu")] if purpose == "classify" else []
-    settings = _describe(config, bert, purpose, _DISTILBERT_NAMES, *before)
-    return replace(settings, num_token_types=0, norm_eps=1e-12)
+    def unused_tensors(self, purpose: Purpose) -> str:
+        return rf"{_BUFFERS}|vocab_(transform|layer_norm|projector)\..*"
 
-
-def describe_roberta(config: Config, purpose: Purpose) -> ModelSettings:
-    return _describe_roberta(config, parse(config, _Roberta), purpose)
-
-
-def describe_xlm_roberta(config: Config, purpose: Purpose) -> ModelSettings:
-    return _describe_roberta(config, parse(config, _XlmRoberta), purpose)
-
-
-def _describe_roberta(config: Config, bert: _XlmRoberta, purpose: Purpose) -> ModelSettings:
-    names = replace(_NAMES, base="roberta")
-    if purpose == "classify":
-        dense = Dense("classifier.dense", bert.hidden_size, "tanh")
-        settings = _describe(config, bert, purpose, names, dense, classifier="classifier.out_proj")
-    else:
-        settings = _describe(config, bert, purpose, names)
-    return replace(
-        settings,
-        position_pad_id=bert.pad_token_id,
-        max_positions=bert.max_position_embeddings - bert.pad_token_id - 1,
-    )
-
-
-def _describe(
-    config: Config,
-    bert: _Bert,
-    purpose: Purpose,
-    names: TensorNames,
-    *before: Dense,
-    classifier: str = "classifier",
-) -> ModelSettings:
-    require(config, position_embedding_type="absolute", is_decoder=False, is_causal=False)
-    return ModelSettings(
-        names=names,
-        head=make_head(config, purpose, "first", classifier=classifier, before=before),
-        is_encoder=True,
-        vocab_size=bert.vocab_size,
-        hidden_size=bert.hidden_size,
-        intermediate_size=bert.intermediate_size,
-        num_layers=bert.num_hidden_layers,
-        num_heads=bert.num_attention_heads,
-        num_kv_heads=bert.num_attention_heads,
-        head_dim=bert.hidden_size // bert.num_attention_heads,
-        max_positions=bert.max_position_embeddings,
-        activation=activation_named(bert.hidden_act),
-        norm="layer",
-        norm_eps=bert.layer_norm_eps,
-        num_token_types=bert.type_vocab_size,
-    )
+    @property
+    def num_token_types(self) -> int:
+        return 0

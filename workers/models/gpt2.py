@@ -1,43 +1,29 @@
-"""GPT-2."""
+"""GPT-2: learned positions, layer norms, and matrices that are stored as [inputs, outputs]."""
 
 import math
+from collections.abc import Mapping
+from functools import partial
+from typing import ClassVar
 
-from msgspec import Struct
+from msgspec import field
 
-from samebit.workers.heads import make_head
-from samebit.workers.settings import (
-    Config,
-    ModelSettings,
-    Purpose,
-    Size,
-    TensorNames,
-    activation_named,
-    parse,
-    require,
-)
-
-_NAMES = TensorNames(
-    base="transformer",
-    token_embedding="wte",
-    position_embedding="wpe",
-    outer_norm="ln_f",
-    layer="h.{}",
-    attention_norm="ln_1",
-    qkv=("attn.c_attn",),
-    attention_out="attn.c_proj",
-    mlp_norm="ln_2",
-    mlp_in=("mlp.c_fc",),
-    mlp_out="mlp.c_proj",
-    transposed=True,
-    unused=r"h\.\d+\.attn\.(masked_)?bias",
-)
+from samebit.workers.graph.scope import POSITIONS, Heads, Scope, activate
+from samebit.workers.graph.values import Value
+from samebit.workers.models.config import Config, Size, activation_named
+from samebit.workers.models.heads import Head, Purpose, make_head
+from samebit.workers.models.model import Model
 
 
 # `reorder_and_upcast_attn` asks for float32 scores, which they always are.
-class _GPT2(Struct):
+class GPT2(Model, kw_only=True):
+    class_prefix: ClassVar[str] = "GPT2"
+    base_name: ClassVar[str] = "transformer"
+    embedding_name: ClassVar[str] = "wte"
+    unfollowed: ClassVar[Mapping[str, object]] = dict(is_causal=True, per_layer_config={})
+
     vocab_size: Size = 50257
-    n_positions: Size = 1024
-    n_embd: Size = 768
+    max_position_embeddings: Size = field(default=1024, name="n_positions")
+    hidden_size: Size = field(default=768, name="n_embd")
     n_layer: Size = 12
     n_head: Size = 12
     n_inner: Size | None = None
@@ -48,37 +34,50 @@ class _GPT2(Struct):
     tie_word_embeddings: bool = True
     pad_token_id: int | None = None
 
+    def states(self, m: Scope) -> Value:
+        h = m.embed("wte", self.vocab_size, self.hidden_size)
+        h = h + m.embed("wpe", self.max_positions, self.hidden_size, POSITIONS)
+        for i in range(self.n_layer):
+            h = self.layer(m.at(f"h.{i}"), h, i)
+        return m.layer_norm("ln_f", h, self.layer_norm_epsilon)
 
-def describe_gpt2(config: Config, purpose: Purpose) -> ModelSettings:
-    require(config, is_causal=True)
-    gpt2 = parse(config, _GPT2)
-    head_dim = gpt2.n_embd // gpt2.n_head
-    scale = 1 / math.sqrt(head_dim) if gpt2.scale_attn_weights and head_dim else 1.0
-    per_token = purpose == "token_classify"
-    return ModelSettings(
-        names=_NAMES,
-        head=make_head(
+    def layer(self, m: Scope, h: Value, i: int) -> Value:
+        linear = partial(m.linear, bias=True, transposed=True)
+        x = m.layer_norm("ln_1", h, self.layer_norm_epsilon)
+        q, k, v = m.linears("attn.c_attn", x, self.heads, bias=True, transposed=True)
+        a = m.attention(q, k, v, self.heads, scale=self.attention_scale(i))
+        h = h + linear("attn.c_proj", a, h.width)
+        x = m.layer_norm("ln_2", h, self.layer_norm_epsilon)
+        y = linear("mlp.c_fc", x, self.intermediate_size)
+        y = activate(y, activation_named(self.activation_function))
+        return h + linear("mlp.c_proj", y, h.width)
+
+    def head(self, config: Config, purpose: Purpose) -> Head:
+        per_token = purpose == "token_classify"
+        return make_head(
             config,
             purpose,
             "last",
             classifier="classifier" if per_token else "score",
             bias=per_token,
-            trailing_pad_id=gpt2.pad_token_id,
-        ),
-        vocab_size=gpt2.vocab_size,
-        hidden_size=gpt2.n_embd,
-        intermediate_size=gpt2.n_inner or 4 * gpt2.n_embd,
-        num_layers=gpt2.n_layer,
-        num_heads=gpt2.n_head,
-        num_kv_heads=gpt2.n_head,
-        head_dim=head_dim,
-        max_positions=gpt2.n_positions,
-        activation=activation_named(gpt2.activation_function),
-        norm="layer",
-        norm_eps=gpt2.layer_norm_epsilon,
-        attention_scales=tuple(
-            scale / (layer + 1 if gpt2.scale_attn_by_inverse_layer_idx else 1)
-            for layer in range(gpt2.n_layer)
-        ),
-        tied_output=gpt2.tie_word_embeddings,
-    )
+            trailing_pad_id=self.pad_token_id,
+        )
+
+    def unused_tensors(self, purpose: Purpose) -> str:
+        return r"h\.\d+\.attn\.(masked_)?bias"
+
+    def attention_scale(self, i: int) -> float:
+        scale = 1 / math.sqrt(self.heads.head_dim or 1) if self.scale_attn_weights else 1.0
+        return scale / (i + 1 if self.scale_attn_by_inverse_layer_idx else 1)
+
+    @property
+    def heads(self) -> Heads:
+        return Heads(self.n_head, self.n_head, self.hidden_size // self.n_head)
+
+    @property
+    def intermediate_size(self) -> int:
+        return self.n_inner or 4 * self.hidden_size
+
+    @property
+    def is_tied(self) -> bool:
+        return self.tie_word_embeddings

@@ -1,49 +1,43 @@
-"""Llama, and the families that differ from it in a few settings."""
+"""Llama. Most other decoders are written as what they change of it."""
 
 from collections.abc import Mapping
-from typing import Literal
+from typing import ClassVar
 
-from msgspec import Struct
-from msgspec.structs import replace
+from msgspec import field
 
+from samebit.kernels.interface import Activation
 from samebit.kernels.rotary import Rotary
-from samebit.workers.heads import make_head
-from samebit.workers.protocol import CheckpointError
-from samebit.workers.settings import (
+from samebit.workers.graph.scope import Heads, Scope, rotate
+from samebit.workers.graph.values import Rope, Value
+from samebit.workers.models.config import (
     Config,
-    ModelSettings,
-    Purpose,
+    LayerType,
     Size,
-    TensorNames,
     activation_named,
-    parse,
-    require,
+    types_of_layers,
 )
+from samebit.workers.models.heads import Head, Purpose, make_head
+from samebit.workers.models.model import Model
+from samebit.workers.models.rope import longest_context, read_rotary, rope_of, rope_settings
 
-_NAMES = TensorNames(
-    base="model",
-    token_embedding="embed_tokens",
-    outer_norm="norm",
-    layer="layers.{}",
-    attention_norm="input_layernorm",
-    qkv=("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
-    attention_out="self_attn.o_proj",
-    mlp_norm="post_attention_layernorm",
-    mlp_in=("mlp.gate_proj", "mlp.up_proj"),
-    mlp_out="mlp.down_proj",
-    unused=r".*rotary_emb\.(inv_freq|cos_cached|sin_cached)",
-)
-# The scalings whose angles do not depend on a sequence's length, and what each must be given.
-_ROTARY_TYPES: Mapping[str, tuple[str, ...]] = {
-    "default": (),
-    "linear": ("factor",),
-    "llama3": ("factor", "low_freq_factor", "high_freq_factor"),
-    "yarn": ("factor",),
-}
+QKV = ("q_proj", "k_proj", "v_proj")
 
 
-# Defaults are those of transformers, as a config may leave out what has the default.
-class _Llama(Struct, kw_only=True):
+class Llama(Model, kw_only=True):
+    class_prefix: ClassVar[str] = "Llama"
+    embedding_name: ClassVar[str] = "embed_tokens"
+    default_theta: ClassVar[float] = 10_000.0
+    unfollowed: ClassVar[Mapping[str, object]] = dict(
+        attention_chunk_size=None,
+        attn_logit_softcapping=None,
+        dual_chunk_attention_config=None,
+        final_logit_softcapping=None,
+        is_causal=True,
+        per_layer_config={},
+        rope_interleaved=False,
+        use_bidirectional_attention=False,
+    )
+
     vocab_size: Size = 32000
     hidden_size: Size = 4096
     intermediate_size: Size = 11008
@@ -53,145 +47,116 @@ class _Llama(Struct, kw_only=True):
     head_dim: Size | None = None
     hidden_act: str = "silu"
     max_position_embeddings: Size = 2048
-    original_max_position_embeddings: Size | None = None
     rms_norm_eps: float = 1e-6
     tie_word_embeddings: bool = False
     attention_bias: bool = False
     mlp_bias: bool = False
-    rope_theta: float = 10_000.0
-    rope_scaling: Config | None = None
-    rope_parameters: Config | None = None
-    sliding_window: int | None = 4096
-    layer_types: list[Literal["full_attention", "sliding_attention"]] | None = None
+    sliding_window: int | None = None
+    layer_types: list[LayerType] | None = None
     pad_token_id: int | None = None
     token_classification_bias: bool = True
+    rotary: Rotary = field(default=Rotary(), name="_rotary")  # set by `settle`
 
+    # Equations
 
-class _Mistral(_Llama, kw_only=True):
-    intermediate_size: Size = 14336
-    num_key_value_heads: Size | None = 8
-    max_position_embeddings: Size = 131072
+    def states(self, m: Scope) -> Value:
+        h = self.embed(m)
+        for i in range(self.num_hidden_layers):
+            h = self.layer(m.at(f"layers.{i}"), h, i)
+        return self.norm(m, "norm", h)
 
+    def embed(self, m: Scope) -> Value:
+        return m.embed("embed_tokens", self.vocab_size, self.hidden_size)
 
-class _Qwen2(_Llama, kw_only=True):
-    vocab_size: Size = 151936
-    intermediate_size: Size = 22016
-    num_key_value_heads: Size | None = 32
-    max_position_embeddings: Size = 32768
-    use_sliding_window: bool = False
-    max_window_layers: int = 28
+    def layer(self, m: Scope, h: Value, i: int) -> Value:
+        h = h + self.attention(m.at("self_attn"), self.norm(m, "input_layernorm", h), i)
+        return h + self.mlp(m, self.norm(m, "post_attention_layernorm", h))
 
+    def attention(self, m: Scope, x: Value, i: int) -> Value:
+        q, k, v = self.qkv(m, x)
+        a = self.attend(m, rotate(q, self.rope(i)), rotate(k, self.rope(i)), v, i)
+        return m.linear("o_proj", a, self.hidden_size, self.attention_bias)
 
-class _Qwen3(_Qwen2, kw_only=True):
-    head_dim: Size | None = 128
+    def qkv(self, m: Scope, x: Value) -> list[Value]:
+        return m.linears(QKV, x, self.heads, self.attention_bias)
 
+    def attend(self, m: Scope, q: Value, k: Value, v: Value, i: int) -> Value:
+        return m.attention(q, k, v, self.heads, window=self.window(i))
 
-def describe_llama(config: Config, purpose: Purpose) -> ModelSettings:
-    return _describe(config, parse(config, _Llama), purpose)
+    def mlp(self, m: Scope, x: Value) -> Value:
+        return m.at("mlp").gated_mlp(x, self.intermediate_size, self.activation, self.mlp_bias)
 
+    def norm(self, m: Scope, name: str, x: Value, width: int = 0) -> Value:
+        return m.rms_norm(name, x, self.rms_norm_eps, width=width)
 
-def describe_mistral(config: Config, purpose: Purpose) -> ModelSettings:
-    mistral = parse(config, _Mistral)
-    return replace(_describe(config, mistral, purpose), windows=_windows(mistral, first_layer=0))
-
-
-def describe_qwen2(config: Config, purpose: Purpose) -> ModelSettings:
-    settings = _describe_qwen(config, parse(config, _Qwen2), purpose)
-    return replace(settings, qkv_bias=True, attention_out_bias=False)
-
-
-def describe_qwen3(config: Config, purpose: Purpose) -> ModelSettings:
-    names = replace(_NAMES, qk_norms=("self_attn.q_norm", "self_attn.k_norm"))
-    return replace(_describe_qwen(config, parse(config, _Qwen3), purpose), names=names)
-
-
-def _describe_qwen(config: Config, qwen: _Qwen2, purpose: Purpose) -> ModelSettings:
-    windows = _windows(qwen, qwen.max_window_layers) if qwen.use_sliding_window else None
-    return replace(_describe(config, qwen, purpose), windows=windows)
-
-
-def _describe(config: Config, llama: _Llama, purpose: Purpose) -> ModelSettings:
-    require(
-        config,
-        attention_chunk_size=None,
-        attn_logit_softcapping=None,
-        dual_chunk_attention_config=None,
-        final_logit_softcapping=None,
-        is_causal=True,
-        partial_rotary_factor=1,
-        rope_interleaved=False,
-        use_bidirectional_attention=False,
-    )
-    rotary = _rotary(llama)
-    trained = llama.max_position_embeddings
-    stretched = {
-        "linear": trained * rotary.factor,
-        "yarn": rotary.original_max_position_embeddings * rotary.factor,
-    }
-    return ModelSettings(
-        names=_NAMES,
-        head=make_head(
+    def head(self, config: Config, purpose: Purpose) -> Head:
+        bias = purpose == "token_classify" and self.token_classification_bias
+        return make_head(
             config,
             purpose,
             "last",
             classifier="score",
-            bias=purpose == "token_classify" and llama.token_classification_bias,
-            trailing_pad_id=llama.pad_token_id,
-        ),
-        vocab_size=llama.vocab_size,
-        hidden_size=llama.hidden_size,
-        intermediate_size=llama.intermediate_size,
-        num_layers=llama.num_hidden_layers,
-        num_heads=llama.num_attention_heads,
-        num_kv_heads=llama.num_key_value_heads or llama.num_attention_heads,
-        head_dim=llama.head_dim or llama.hidden_size // llama.num_attention_heads,
-        max_positions=max(trained, int(stretched.get(rotary.rope_type, 0))),
+            bias=bias,
+            trailing_pad_id=self.pad_token_id,
+        )
+
+    # Settings
+
+    def settle(self, config: Config, max_model_len: int | None) -> None:
+        self.num_key_value_heads, self.head_dim = self.heads[1:]
+        self.rotary = self.read_rotary(config, max_model_len)
+        if not self.has_windows:
+            self.sliding_window = self.layer_types = None
+            return
+        count = self.num_hidden_layers
+        self.layer_types = types_of_layers(self.layer_types, self.slides_by_default, count)
+
+    def read_rotary(self, config: Config, max_model_len: int | None) -> Rotary:
+        theta, trained = config.get("rope_theta", self.default_theta), self.max_position_embeddings
+        return read_rotary(config, rope_settings(config), theta, trained, max_model_len)
+
+    @property
+    def has_windows(self) -> bool:
+        return False
+
+    def slides_by_default(self, i: int) -> bool:
+        return True
+
+    def slides(self, i: int) -> bool:
+        return self.layer_types is not None and self.layer_types[i] == "sliding_attention"
+
+    def window(self, i: int) -> int | None:
+        return self.sliding_window if self.slides(i) else None
+
+    def rope(self, i: int) -> Rope | None:
+        return rope_of(self.rotary, self.heads.head_dim)
+
+    def unused_tensors(self, purpose: Purpose) -> str:
+        return r".*rotary_emb\.(inv_freq|cos_cached|sin_cached)"
+
+    @property
+    def heads(self) -> Heads:
+        count = self.num_attention_heads
+        return Heads(
+            count, self.num_key_value_heads or count, self.head_dim or self.hidden_size // count
+        )
+
+    @property
+    def activation(self) -> Activation:
+        return activation_named(self.hidden_act)
+
+    @property
+    def is_tied(self) -> bool:
+        return self.tie_word_embeddings
+
+    @property
+    def max_positions(self) -> int:
+        return longest_context(self.rotary, self.max_position_embeddings)
+
+    @property
+    def default_length(self) -> int | None:
         # Some configs with linear scaling give the length before it and some the length after.
-        default_length=trained if rotary.rope_type == "linear" else None,
-        activation=activation_named(llama.hidden_act),
-        norm="rms",
-        norm_eps=llama.rms_norm_eps,
-        qkv_bias=llama.attention_bias,
-        attention_out_bias=llama.attention_bias,
-        mlp_bias=llama.mlp_bias,
-        rotary=rotary,
-        tied_output=llama.tie_word_embeddings,
-    )
-
-
-def _windows(llama: _Llama, first_layer: int) -> tuple[int | None, ...]:
-    layers = range(llama.num_hidden_layers)
-    sliding = [layer >= first_layer for layer in layers]
-    if llama.layer_types is not None:
-        sliding = [kind == "sliding_attention" for kind in llama.layer_types]
-    if len(sliding) != len(layers):
-        raise CheckpointError(
-            f"config.json: layer_types has {len(sliding)} entries for {len(layers)} layers"
-        )
-    if any(sliding) and llama.sliding_window is not None and llama.sliding_window < 1:
-        raise CheckpointError(f"config.json: sliding_window={llama.sliding_window} is not positive")
-    return tuple(llama.sliding_window if slides else None for slides in sliding)
-
-
-def _rotary(llama: _Llama) -> Rotary:
-    """Reads transformers 5's `rope_parameters`, or the older `rope_theta` and `rope_scaling`."""
-    source = f"config.json's {'rope_scaling' if llama.rope_scaling else 'rope_parameters'}"
-    given = llama.rope_scaling or llama.rope_parameters or {}
-    given = {key: value for key, value in given.items() if value is not None}
-    kind = given.setdefault("rope_type", given.pop("type", "default"))
-    if not isinstance(kind, str) or kind not in _ROTARY_TYPES:
-        raise CheckpointError(
-            f"{source}: rope_type {kind!r} is not supported; these, whose angles do not depend on "
-            f"the sequence's length, are: {', '.join(_ROTARY_TYPES)}"
-        )
-    for key in _ROTARY_TYPES[kind]:
-        if key not in given:
-            raise CheckpointError(f"{source}: rope_type {kind!r} needs {key}")
-    require(given, source, partial_rotary_factor=1)
-    given.pop("partial_rotary_factor", None)
-    given.setdefault("rope_theta", llama.rope_theta)
-    if kind in ("llama3", "yarn"):
-        given.setdefault("original_max_position_embeddings", llama.max_position_embeddings)
-        if llama.original_max_position_embeddings:
-            given["original_max_position_embeddings"] = llama.original_max_position_embeddings
-    return parse(given, Rotary, source)
+        return {
+            "linear": self.max_position_embeddings,
+            "longrope": min(self.rotary.original_max_position_embeddings, self.max_positions),
+        }.get(self.rotary.rope_type)

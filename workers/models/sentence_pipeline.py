@@ -6,23 +6,12 @@ from pathlib import Path
 from typing import Literal
 
 from msgspec import Struct, field
-from msgspec.structs import replace
 
 from samebit.kernels.interface import Activation, PoolMode
-from samebit.workers.checkpoint import path_inside
+from samebit.workers.loading.files import path_inside, read_json
+from samebit.workers.models.config import Config, Size, parse, require
+from samebit.workers.models.heads import Dense, Head, Normalize, Purpose
 from samebit.workers.protocol import CheckpointError
-from samebit.workers.settings import (
-    Config,
-    Dense,
-    Head,
-    ModelSettings,
-    Normalize,
-    Purpose,
-    Size,
-    parse,
-    read_json,
-    require,
-)
 
 # Each mode's name, its flag in older files, and ours. Flagged modes are joined in this order.
 _POOL_MODES: tuple[tuple[str, str, PoolMode], ...] = (
@@ -90,10 +79,6 @@ class Pipeline:
     max_length: int | None
     config: Config  # laid over config.json
     module_folders: tuple[str, ...] = ()
-
-    def apply(self, settings: ModelSettings) -> ModelSettings:
-        length = min(self.max_length or settings.max_positions, settings.max_positions)
-        return replace(settings, head=self.head or settings.head, default_length=length)
 
 
 def read_pipeline(folder: Path) -> Pipeline | None:

@@ -17,8 +17,8 @@ import numpy as np
 from msgspec import Meta, Struct
 
 from samebit.kernels.dtypes import FloatType, HostArray, convert
+from samebit.workers.loading.files import weight_files
 from samebit.workers.protocol import CheckpointError
-from samebit.workers.settings import read_json
 
 FLOAT_TYPES: Mapping[str, np.dtype[Any]] = {
     "BF16": np.dtype("<u2"),
@@ -74,10 +74,6 @@ class _Entry(Struct):
     data_offsets: tuple[_Offset, _Offset]
 
 
-class _Index(Struct):
-    weight_map: dict[str, str]
-
-
 def pieces(start: int, stop: int, width: int) -> Iterator[tuple[int, int]]:
     """Cut a range of rows so that memory in passing stays small, however large the tensor."""
     step = max(1, _PIECE_ELEMENTS // (width * _PIECE_ALIGNMENT)) * _PIECE_ALIGNMENT
@@ -85,40 +81,14 @@ def pieces(start: int, stop: int, width: int) -> Iterator[tuple[int, int]]:
         yield first, min(first + step, stop)
 
 
-def path_inside(folder: Path, name: str) -> Path:
-    if Path(name).is_absolute() or ".." in Path(name).parts:
-        raise CheckpointError(f"the checkpoint names {name!r}, which is outside its folder")
-    return folder / name
-
-
 def find_tensors(folder: Path) -> dict[str, StoredTensor]:
     tensors: dict[str, StoredTensor] = {}
-    for path in _find_files(folder):
+    for path in weight_files(folder):
         for tensor in _read_header(path):
             if other := tensors.get(tensor.name):
                 raise CheckpointError(f"{tensor.name} is in both {other.path} and {path}")
             tensors[tensor.name] = tensor
     return tensors
-
-
-def _find_files(folder: Path) -> list[Path]:
-    single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
-    if single.exists():
-        return [single]
-    if index.exists():
-        names = sorted(set(read_json(index, _Index).weight_map.values()))
-        if missing := [name for name in names if not path_inside(folder, name).exists()]:
-            raise CheckpointError(f"{index} lists shards that are missing: {', '.join(missing)}")
-        return [folder / name for name in names]
-    if files := sorted(folder.glob("*.safetensors")):
-        return files
-    for pattern in ("pytorch_model*.bin", "*.pt", "*.pth", "*.gguf"):
-        for other in folder.glob(pattern):
-            raise CheckpointError(
-                f"{folder} has {other.name} but no safetensors file, the only format that is read; "
-                "load the model with transformers and call save_pretrained"
-            )
-    raise CheckpointError(f"{folder} has no safetensors file")
 
 
 def _version(status: os.stat_result) -> tuple[int, ...]:

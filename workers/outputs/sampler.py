@@ -11,13 +11,14 @@ from dataclasses import dataclass
 from itertools import accumulate
 
 import numpy as np
+from msgspec.structs import replace
 
 from samebit.kernels.dtypes import HostArray
-from samebit.kernels.interface import Backend, Draws, Penalties
-from samebit.workers.logits import Logits, Query
+from samebit.kernels.interface import Backend, Buffer, Draws, Penalties
+from samebit.workers.outputs.logits import Logits, Query
+from samebit.workers.outputs.results import NOT_FINITE, Download, Finish, checked_array, extras_of
 from samebit.workers.protocol import Admit, Step, StepResult, TokenScores
-from samebit.workers.results import NOT_FINITE, Download, Finish, checked_array, extras_of
-from samebit.workers.transformer import StepLimits, Transformer
+from samebit.workers.step_inputs import StepInputs
 
 _NO_TOKEN = (
     "no token can be chosen: the model computed NaN or infinity, or this request's constraints "
@@ -29,7 +30,10 @@ class _Request:
     """What a request needs beyond the draw, in the form that the ops take."""
 
     def __init__(self, admit: Admit, mask_words: int) -> None:
-        self.sampling, self.outputs = sampling, outputs = admit.sampling, admit.outputs
+        sampling, outputs = admit.sampling, admit.outputs
+        self.outputs = outputs
+        # The large fields are kept as arrays alone, as every slot has a copy.
+        self.sampling = replace(sampling, logit_bias={}, allowed_token_ids=None, stop_token_ids=())
         self.num_prompt_tokens = admit.num_prompt_tokens
         self.first_stop_position = admit.num_prompt_tokens + sampling.min_tokens
         self.stop_ids = np.array(sorted(set(sampling.stop_token_ids)), np.int32)
@@ -85,9 +89,9 @@ _Scores = tuple[list[_Row], Callable[[], list[TokenScores]]]
 
 
 class Sampler:
-    def __init__(self, backend: Backend, model: Transformer, logits: Logits, limits: StepLimits):
-        self._backend = backend
-        self._states, self._tokens = model.states, model.inputs.tokens
+    def __init__(self, backend: Backend, inputs: StepInputs, states: Buffer, logits: Logits):
+        self._backend, limits = backend, inputs.limits
+        self._states, self._tokens = states, inputs.tokens
         self._logits = logits
         self._mask_words = -(-logits.values.shape[1] // 32)
         self._chosen = backend.zeros((limits.max_rows, 1), "int32")

@@ -1,18 +1,27 @@
 """Turns final states into embeddings and class scores, for a whole sequence or for each token."""
 
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import groupby
 
 import numpy as np
 
 from samebit.kernels.dtypes import HostArray
 from samebit.kernels.interface import Buffer, RowActivation, Segments
-from samebit.workers.layers import Linear, whole
+from samebit.workers.graph.program import RowFunction
+from samebit.workers.loading.weights import Weights
+from samebit.workers.models.heads import Head
+from samebit.workers.models.model import Model
+from samebit.workers.outputs.results import (
+    Download,
+    Finish,
+    Span,
+    checked_array,
+    extras_of,
+    lay_out,
+)
 from samebit.workers.protocol import Admit, Pooling, Step, StepResult
-from samebit.workers.results import Download, Finish, Span, checked_array, extras_of, lay_out
-from samebit.workers.settings import Dense, ModelSettings
-from samebit.workers.transformer import StepLimits
-from samebit.workers.weights import Weights
+from samebit.workers.step_inputs import StepLimits
 
 
 @dataclass
@@ -30,46 +39,23 @@ class _Request:
         return self.pooling.task.startswith("token_")
 
 
-class _DenseStage:
-    """Heads are small, so every rank holds them whole."""
-
-    def __init__(self, weights: Weights, dense: Dense, in_features: int, max_rows: int) -> None:
-        self._backend = backend = weights.backend
-        parts = [whole(dense.name, dense.out_features)]
-        self._linear = Linear(
-            weights, parts, in_features, bias=dense.bias, activation=dense.activation
-        )
-        self._rounded = backend.zeros((max_rows, in_features), backend.dtype)
-        self._out = backend.zeros((max_rows, dense.out_features), "float32")
-
-    def __call__(self, x: Buffer) -> Buffer:
-        rounded, out = self._rounded[: x.shape[0]], self._out[: x.shape[0]]
-        self._backend.copy_rows(rounded, x)
-        self._linear(out, rounded)
-        return out
-
-
 class Pooler:
     def __init__(
-        self, weights: Weights, settings: ModelSettings, states: Buffer, limits: StepLimits
+        self, weights: Weights, model: Model, head: Head, states: Buffer, limits: StepLimits
     ) -> None:
         self._backend = backend = weights.backend
-        self._head = head = settings.head
+        self._head = head
         self._states = states
         self._requests: dict[int, _Request] = {}  # by slot
-        slots, width = limits.max_sequences, len(head.pool_modes) * settings.hidden_size
+        slots, width = limits.max_sequences, len(head.pool_modes) * states.shape[1]
         self._running = backend.zeros((slots, width), "float32")  # by slot, from chunk to chunk
         self._finished = backend.zeros((slots, width), "float32")
         self._finished_slots = backend.zeros((slots,), "int32")
         max_rows = limits.max_rows if head.purpose == "token_classify" else slots
-        self._stages: list[_DenseStage | None] = []  # None normalises
-        for stage in head.stages:
-            if isinstance(stage, Dense):
-                self._stages.append(_DenseStage(weights, stage, width, max_rows))
-                width = stage.out_features
-            else:
-                self._stages.append(None)
-        self.width = width
+        self._run_stages = RowFunction(
+            partial(head.run_stages, logits=model.logits), width, weights, max_rows
+        )
+        self.width = self._run_stages.output.shape[1]
 
     def admit(self, admit: Admit) -> None:
         self._requests.pop(admit.slot, None)
@@ -166,14 +152,6 @@ class Pooler:
                 request.values, request.logits = [], []
 
         return finish
-
-    def _run_stages(self, x: Buffer) -> Buffer:
-        for stage in self._stages:
-            if stage is None:
-                self._backend.activate_rows(x, "normalize")
-            else:
-                x = stage(x)
-        return x
 
     def _activate(
         self, x: Buffer, pooling: Pooling, activation: RowActivation | None

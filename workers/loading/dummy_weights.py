@@ -10,8 +10,8 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from samebit.kernels.dtypes import FloatType, HostArray, convert
-from samebit.workers.checkpoint import Tensor
-from samebit.workers.weights import Parameter
+from samebit.workers.loading.checkpoint import Tensor
+from samebit.workers.loading.weights import Parameter
 
 _NUM_WINDOWS = 1_048_573  # a prime, so that no two rows of a tensor are the same window
 _ROW_STRIDE = 400_009
@@ -31,7 +31,8 @@ class _DummyTensor:
             return convert(np.ones(shape, np.float32), dtype)
         rows = np.arange(start, stop, dtype=np.int64)
         offsets = (zlib.crc32(self.name.encode()) + rows * _ROW_STRIDE) % _NUM_WINDOWS
-        return sliding_window_view(self.noise, math.prod(shape[1:]))[offsets].reshape(shape)
+        windows = sliding_window_view(self.noise, math.prod(shape[1:]))
+        return convert(windows[offsets].reshape(shape), dtype)
 
     def digest(self, dtype: FloatType) -> str:
         return hashlib.sha256(f"dummy {self.name} {self.shape} {dtype}".encode()).hexdigest()
@@ -43,6 +44,6 @@ def dummy_tensors(parameters: Mapping[str, Parameter], dtype: FloatType) -> dict
     bits = np.random.PCG64(0).random_raw(_NUM_WINDOWS + widest)  # fixed across NumPy's versions
     noise = convert(((bits >> 48).astype(np.float32) - 2**15) / 2**20, dtype)
     return {
-        name: _DummyTensor(name, parameter.shape, None if parameter.is_scale else noise)
+        name: _DummyTensor(name, parameter.shape, None if parameter.weight.is_scale else noise)
         for name, parameter in parameters.items()
     }

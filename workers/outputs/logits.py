@@ -7,12 +7,11 @@ from typing import NamedTuple
 import numpy as np
 
 from samebit.kernels.interface import Buffer
-from samebit.workers.layers import columns, part_of
+from samebit.workers.graph.program import RowFunction
+from samebit.workers.graph.values import Value
+from samebit.workers.loading.weights import Weights
+from samebit.workers.outputs.results import Download
 from samebit.workers.protocol import Outputs, TokenScores
-from samebit.workers.results import Download
-from samebit.workers.settings import ModelSettings
-from samebit.workers.transformer import Transformer
-from samebit.workers.weights import Weights
 
 
 class Query(NamedTuple):
@@ -26,29 +25,20 @@ class Query(NamedTuple):
 
 class Logits:
     def __init__(
-        self, weights: Weights, settings: ModelSettings, model: Transformer, slice_rows: int
+        self, weights: Weights, function: Callable[[Value], Value], states: Buffer, slice_rows: int
     ) -> None:
-        self._backend = backend = weights.backend
-        self._states = model.states
-        self._split = model.embedding.split
-        self._matrix = model.embedding.matrix
-        if not settings.tied_output:
-            part = part_of(f"{settings.names.output}.weight", self._split)
-            self._matrix = weights.matrix([part], settings.hidden_size)
+        self._backend = weights.backend
+        self._states = states
         self.slice_rows = slice_rows
-        self._rounded = backend.zeros((slice_rows, settings.hidden_size), backend.dtype)
         # The second half is spare: it keeps the raw values of rows that are about to be changed.
-        self.values = backend.zeros((2 * slice_rows, settings.vocab_size), "float32")
+        self._compute = RowFunction(function, states.shape[1], weights, 2 * slice_rows)
+        self.values = self._compute.output
 
     def slices(self, start: int, stop: int) -> Iterator[tuple[int, int]]:
         """Yield ranges of the final states. Meanwhile their logits are the first `values`."""
-        backend, split = self._backend, self._split
         for first in range(start, stop, self.slice_rows):
             last = min(first + self.slice_rows, stop)
-            rounded, values = self._rounded[: last - first], self.values[: last - first]
-            backend.copy_rows(rounded, self._states[first:last])
-            backend.linear(columns(values, split.own), rounded, self._matrix)
-            backend.all_gather(values, split.ranges)
+            self._compute(self._states[first:last])
             yield first, last
 
     def keep_raw(self, rows: Sequence[int], first_spare_row: int) -> None:

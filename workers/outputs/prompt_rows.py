@@ -8,9 +8,8 @@ import numpy as np
 
 from samebit.kernels.dtypes import HostArray
 from samebit.kernels.interface import Backend, Buffer
-from samebit.workers.logits import Logits, Query
-from samebit.workers.protocol import Admit, Outputs, Step, StepResult, TokenScores
-from samebit.workers.results import (
+from samebit.workers.outputs.logits import Logits, Query
+from samebit.workers.outputs.results import (
     NOT_FINITE,
     Download,
     Finish,
@@ -19,6 +18,7 @@ from samebit.workers.results import (
     extras_of,
     lay_out,
 )
+from samebit.workers.protocol import Admit, Outputs, Step, StepResult, TokenScores
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,111 @@
+"""Passes that fold a node into the op that feeds it. They save memory traffic and change no bit."""
+
+from collections import Counter
+from dataclasses import replace
+
+from samebit.workers.graph import values as v
+from samebit.workers.graph.scope import concat
+from samebit.workers.graph.values import Value
+
+# An op ends with these steps, in this order. It can take on one that is later than all it has.
+_ACTIVATE, _GATE, _MULTIPLY, _ADD, _ROUND = range(1, 6)
+
+
+def fuse(output: Value) -> Value:
+    """Activation, gate, scale, residual and rounding into the op before; rotary into the cache."""
+    return v.rewrite(output, _fused)
+
+
+def stack_linears(output: Value) -> Value:
+    """Projections of one input that lie side by side, such as q, k and v, become one matmul."""
+
+    def stacked(node: Value, uses: Counter[Value]) -> Value:
+        if not isinstance(node, v.Concat):
+            return node
+        parts = [node.parts[0]]
+        for right in node.parts[1:]:
+            left = parts[-1]
+            both = _side_by_side(left, right)
+            if both and all(uses[x] <= 1 and _is_plain(x) for x in (left, right)):
+                parts[-1] = replace(both, width=left.width + right.width)
+            else:
+                parts.append(right)
+        return parts[0] if len(parts) == 1 else concat(parts)
+
+    return v.rewrite(output, stacked)
+
+
+def drop_rounding(output: Value) -> Value:
+    """For a float32 model, in which there is nothing to round."""
+    return v.rewrite(
+        output,
+        lambda node, _: node.x if isinstance(node, v.Round) else replace(node, rounded=False),
+    )
+
+
+def _fused(node: Value, uses: Counter[Value]) -> Value:
+    match node:
+        case v.StoreKV(qkv=v.Concat(parts=parts)):
+            return _into_cache_write(node, list(parts), uses)
+        case v.Round(x=v.Linear() | v.Norm() | v.Pointwise() | v.Rotate() as x) if uses[x] == 1:
+            # Only a float32 sum can be added to in place.
+            if isinstance(x, v.Pointwise) or _last_step(x) < _ADD:
+                return replace(x, rounded=True)
+        case v.Pointwise(x=x) if uses[x] == 1 and _last_step(x) < _last_step(node):
+            return _into_epilogue(node, uses) or node
+    return node
+
+
+def _into_epilogue(node: v.Pointwise, uses: Counter[Value]) -> Value | None:
+    """`node` has a single step, which comes after all those of its input."""
+    x = node.x
+    if node.plus is not None:
+        can_add = isinstance(x, v.Linear | v.Norm | v.Pointwise | v.Embed)
+        return replace(x, plus=node.plus) if can_add else None  # type: ignore[call-arg]
+    match x, node.times:
+        case v.Pointwise(), times:
+            return replace(x, times=times)
+        case v.Linear(), None:
+            return replace(x, activation=node.activation)
+        case v.Linear(), float() | int() as scale:
+            return replace(x, scale=scale)
+        case v.Linear(gated=False), Value() as up if uses[up] == 1 and not _last_step(up):
+            both = _side_by_side(x, up)
+            return replace(both, gated=True) if both and up.width == x.width else None
+    return None
+
+
+def _into_cache_write(node: v.StoreKV, parts: list[Value], uses: Counter[Value]) -> Value:
+    rope = None
+    match parts:
+        case [v.Rotate() as q, v.Rotate() as k, _] if q.rope == k.rope and uses[q] == uses[k] == 1:
+            rope, parts[:2] = q.rope, (q.x, k.x)
+    norms: list[v.NormWeights | None] = [None] * 3
+    for i, x in enumerate(parts):
+        match x:
+            case v.Norm(plus=None) if x.weights.width == node.heads.head_dim and uses[x] == 1:
+                norms[i], parts[i] = x.weights, x.x
+    return replace(node, qkv=concat(parts), norms=tuple(norms), rope=rope)
+
+
+def _side_by_side(left: Value, right: Value) -> v.Linear | None:
+    """`left` with the parts of both, if one matrix can hold them."""
+    if not (isinstance(left, v.Linear) and isinstance(right, v.Linear) and left.x is right.x):
+        return None
+    parts = left.parts + right.parts
+    return replace(left, parts=parts) if len({p.bias is None for p in parts}) == 1 else None
+
+
+def _is_plain(node: Value) -> bool:
+    return not _last_step(replace(node, rounded=False))
+
+
+def _last_step(node: Value) -> int:
+    steps = {
+        _ACTIVATE: getattr(node, "activation", "identity") != "identity",
+        _GATE: getattr(node, "gated", False),
+        _MULTIPLY: getattr(node, "scale", 1) != 1 or getattr(node, "times", None) is not None,
+        _ADD: getattr(node, "plus", None) is not None,
+        _ROUND: node.rounded,
+    }
+    return max((step for step, is_taken in steps.items() if is_taken), default=0)

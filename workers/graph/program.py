@@ -1,0 +1,206 @@
+"""Binds lowered nodes to a backend's ops, weights and buffers."""
+
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+
+from samebit.kernels.interface import Batch, Buffer, KVCache, Norm, Rows
+from samebit.workers.graph import values as v
+from samebit.workers.graph.buffers import Storage, assign_places, joined_inputs, updated_input
+from samebit.workers.graph.lowering import lower
+from samebit.workers.graph.values import Value
+from samebit.workers.loading.weights import Weights
+from samebit.workers.step_inputs import StepInputs
+
+Call = Callable[[], None]
+
+
+class _Program:
+    """Building one declares its weights, which may be filled in later."""
+
+    def __init__(self, output: Value, weights: Weights, max_rows: int) -> None:
+        self._backend = backend = weights.backend
+        self._weights = weights
+        self.nodes = lower(output, backend.dtype, weights.shard)
+        self._places = assign_places(self.nodes)
+        self._storages = {
+            storage: backend.zeros(
+                (max_rows, storage.width), backend.dtype if storage.rounded else "float32"
+            )
+            for storage in dict.fromkeys(place.storage for place in self._places.values())
+        }
+        self.output = self._buffer(self.nodes[-1])
+
+    def _memory(self, storage: Storage) -> Buffer:
+        return self._storages[storage]
+
+    def _rows(self, node: Value) -> Rows | None:
+        return None
+
+    def _buffer(self, node: Value, offset: int = 0, width: int | None = None) -> Buffer:
+        storage, start = self._places[node]
+        start += offset
+        return self._memory(storage)[:, start : start + (node.width if width is None else width)]
+
+    def _bind(self) -> list[Call]:
+        return [call for node in self.nodes for call in (*self._copies(node), *self._ops(node))]
+
+    def _copies(self, node: Value) -> Iterator[Call]:
+        """Only for the inputs that could not be computed where the node needs them."""
+        storage, start = self._places[node]
+        updated = updated_input(node)
+        for x, offset in [(updated, 0)] if updated else joined_inputs(node):
+            if self._places[x] != (storage, start + offset):
+                out = self._buffer(node, offset, x.width)
+                yield partial(self._backend.copy_rows, out, self._buffer(x), self._rows(node))
+
+    def _ops(self, node: Value) -> Iterator[Call]:
+        backend, weights = self._backend, self._weights
+        out, rows = self._buffer(node), self._rows(node)
+        match node:
+            case v.Linear():
+                yield partial(
+                    backend.linear,
+                    out,
+                    self._buffer(node.x),
+                    weights.matrix(node.parts, node.gated),
+                    rows,
+                    bias=weights.bias(node.parts),
+                    activation=node.activation,
+                    scale=node.scale,
+                    accumulate=node.plus is not None,
+                )
+            case v.Norm():
+                x, norm = self._buffer(node.x), self._norm(node.weights)
+                yield partial(backend.norm, out, x, norm, rows, accumulate=node.plus is not None)
+            case v.Pointwise():
+                yield partial(
+                    backend.pointwise,
+                    out,
+                    self._buffer(node.x),
+                    rows,
+                    activation=node.activation,
+                    times=self._factor(node.times),
+                    plus=self._buffer(node.plus) if node.plus else None,
+                )
+            case v.Round():
+                yield partial(backend.copy_rows, out, self._buffer(node.x), rows)
+            case v.UnitLength():
+                yield partial(backend.activate_rows, out, "normalize")
+            case v.Gather():
+                yield partial(backend.all_gather, out, node.ranges, rows)
+            case _:
+                assert isinstance(node, v.Input | v.Columns | v.Concat), f"{node} needs a step"
+
+    def _norm(self, norm: v.NormWeights) -> Norm:
+        weights = self._weights
+        scale = (
+            weights.vector(norm.weight, norm.offset) if norm.weight else weights.ones(norm.width)
+        )
+        return Norm(norm.kind, scale, norm.bias and weights.vector(norm.bias), norm.eps)
+
+    def _factor(self, times: Value | v.Weight | float | None) -> Buffer | float | None:
+        if isinstance(times, Value):
+            return self._buffer(times)
+        return self._weights.vector(times) if isinstance(times, v.Weight) else times
+
+
+class RowFunction(_Program):
+    """A function of final states, row by row: the logits, or a pooling head."""
+
+    def __init__(
+        self, function: Callable[[Value], Value], width: int, weights: Weights, max_rows: int
+    ) -> None:
+        self._given: dict[Storage, Buffer] = {}
+        self._num_rows = max_rows
+        super().__init__(function(v.Input(width=width)), weights, max_rows)
+        self._input = self._places[self.nodes[0]].storage
+        self._bind()
+        del self._storages[self._input]
+
+    def __call__(self, x: Buffer) -> Buffer:
+        """The result is the first rows of `output`, or `x` itself if there is nothing to do."""
+        self._given, self._num_rows = {self._input: x}, x.shape[0]
+        for call in self._bind():
+            call()
+        return self._buffer(self.nodes[-1])
+
+    def _memory(self, storage: Storage) -> Buffer:
+        if storage in self._given:
+            return self._given[storage]
+        return self._storages[storage][: self._num_rows]
+
+
+class Forward(_Program):
+    """From a step's tokens to the final states of its wanted rows, which are `output`."""
+
+    def __init__(self, output: Value, weights: Weights, inputs: StepInputs) -> None:
+        super().__init__(output, weights, inputs.limits.max_wanted_rows)
+        self.inputs = inputs
+        self.caches: Mapping[int, KVCache] = {}  # set once all else has taken its memory
+        self._ids = self._backend.zeros((inputs.limits.max_wanted_rows,), "int32")
+        self._calls = self._bind()
+
+    def __call__(self) -> None:
+        """Calls the same ops on the same buffers every time, so that it can be recorded."""
+        for call in self._calls:
+            call()
+
+    def _batch(self, node: Value) -> Batch:
+        return self.inputs.wanted if node.wanted_rows_only else self.inputs.batch
+
+    def _rows(self, node: Value) -> Rows:
+        return self._batch(node).rows
+
+    def _ops(self, node: Value) -> Iterator[Call]:
+        backend, inputs = self._backend, self.inputs
+        out, batch = self._buffer(node), self._batch(node)
+        if isinstance(node, v.Embed | v.TakePart):
+            ids = batch.positions
+            if (table := inputs.id_table(node.ids)) is not None:
+                ids = self._ids
+                yield partial(backend.lookup, ids, table, batch)
+        match node:
+            case v.Embed():
+                matrix = self._weights.matrix((node.table,))
+                embed = partial(backend.embed, out, matrix, ids, batch.rows)
+                yield partial(embed, first_id=node.table.rows[0], accumulate=node.plus is not None)
+            case v.TakePart():
+                parts = self._buffer(node.x)
+                yield partial(backend.take_part, out, parts, ids, node.ids_per_part, batch.rows)
+            case v.ByPosition():
+                table = inputs.position_table(node.table)
+                yield partial(backend.copy_rows, out, table, batch.rows, index=batch.positions)
+            case v.TakeWanted():
+                x = self._buffer(node.x)
+                yield partial(backend.copy_rows, out, x, batch.rows, index=inputs.wanted_index)
+            case v.Rotate(rope=rope):
+                x, angles = self._buffer(node.x), inputs.position_table(rope.table)
+                rotate = partial(backend.rotate, out, x, angles, batch, rope.head_dim)
+                yield partial(rotate, interleaved=rope.interleaved)
+            case v.StoreKV():
+                yield self._store_kv(node, batch)
+            case v.CausalAttention(cache=cache, heads=heads):
+                q, blocks = self._buffer(node.q), inputs.block_table(heads.window)
+                yield lambda: backend.attention(out, q, self.caches[cache], blocks, batch, heads)
+            case v.EncoderAttention():
+                qkv = self._buffer(node.qkv)
+                bias = node.position_bias and self._weights.position_bias(node.position_bias)
+                yield partial(
+                    backend.encoder_attention, out, qkv, batch, node.heads, position_bias=bias
+                )
+            case _:
+                yield from super()._ops(node)
+
+    def _store_kv(self, node: v.StoreKV, batch: Batch) -> Call:
+        qkv, rope = self._buffer(node, width=node.qkv.width), node.rope
+        blocks = self.inputs.block_table(node.heads.window)
+        q_norm, k_norm, v_norm = (norm and self._norm(norm) for norm in node.norms)
+        store = partial(
+            self._backend.store_kv,
+            rotary=rope and self.inputs.position_table(rope.table),
+            interleaved=rope is not None and rope.interleaved,
+            q_norm=q_norm,
+            k_norm=k_norm,
+            v_norm=v_norm,
+        )
+        return lambda: store(qkv, self.caches[node.cache], blocks, batch, node.heads)

@@ -1,0 +1,199 @@
+"""The words that a model's equations are written in. Each declares the weights that it reads."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from itertools import accumulate, pairwise
+from typing import Literal, NamedTuple
+
+from samebit.kernels.interface import MAX_HEAD_DIM, Activation, Attention
+from samebit.kernels.rotary import PositionTable
+from samebit.workers.graph import values as v
+from samebit.workers.graph.values import Ids, NormWeights, Part, Rope, Value, Weight
+from samebit.workers.protocol import CheckpointError
+
+TOKENS, TOKEN_TYPES, POSITIONS = Ids("tokens"), Ids("token_types"), Ids("positions")
+
+
+class Heads(NamedTuple):
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+
+    @property
+    def widths(self) -> tuple[int, int, int]:
+        """Of the queries, keys and values."""
+        keys = self.num_kv_heads * self.head_dim
+        return self.num_heads * self.head_dim, keys, keys
+
+
+@dataclass(frozen=True)
+class Scope:
+    """A place among a checkpoint's names, such as one layer. Names leave out ".weight"."""
+
+    prefix: str = ""
+    _rounded: dict[Value, Value] = field(default_factory=dict)
+    _caches: dict[tuple[Value, Value], int] = field(default_factory=dict)
+
+    def at(self, name: str) -> "Scope":
+        return replace(self, prefix=f"{self.prefix}{name}.")
+
+    def embed(self, name: str, num_ids: int, width: int, ids: Ids = TOKENS) -> Value:
+        table = Part(self._weight(name, num_ids, width), None, (0, num_ids), "vocabulary")
+        return v.Embed(width=width, table=table, ids=ids)
+
+    def unembed(self, name: str, x: Value, vocab_size: int) -> Value:
+        """Logits. `name` may be that of the embedding, whose matrix is then shared."""
+        part = Part(self._weight(name, vocab_size, x.width), None, (0, vocab_size), "vocabulary")
+        return self._product(x, part)
+
+    def linear(
+        self, name: str, x: Value, width: int, bias: bool = False, *, transposed: bool = False
+    ) -> Value:
+        return self.linears(name, x, [width], bias, transposed=transposed)[0]
+
+    def linears(
+        self,
+        names: str | Sequence[str],
+        x: Value,
+        widths: Sequence[int] | Heads,
+        bias: bool = False,
+        *,
+        transposed: bool = False,
+    ) -> list[Value]:
+        """Several projections of `x`: each under its own name, or stored as one matrix.
+
+        With `Heads` they are the queries, keys and values, or as many of those as have names.
+        """
+        split_by: Literal["columns"] | int = "columns"
+        if isinstance(widths, Heads):
+            split_by, widths = widths.num_kv_heads, widths.widths
+        if isinstance(names, str):
+            stored = [(names, sum(widths), rows) for rows in pairwise(accumulate([0, *widths]))]
+        else:
+            stored = [(name, n, (0, n)) for name, n in zip(names, widths, strict=False)]
+        products = []
+        for name, height, rows in stored:
+            weight = self._weight(name, height, x.width)._replace(transposed=transposed)
+            part = Part(weight, self._bias(name, height) if bias else None, rows, split_by)
+            products.append(self._product(x, part))
+        return products
+
+    def gated_mlp(
+        self,
+        x: Value,
+        width: int,
+        activation: Activation,
+        bias: bool = False,
+        *,
+        gate_and_up: str | Sequence[str] = ("gate_proj", "up_proj"),
+        down: str = "down_proj",
+    ) -> Value:
+        gate, up = self.linears(gate_and_up, x, (width, width), bias)
+        return self.linear(down, activate(gate, activation) * up, x.width, bias)
+
+    def rms_norm(
+        self, name: str | None, x: Value, eps: float, *, width: int = 0, offset: float = 0
+    ) -> Value:
+        """Norms each `width` columns by themselves, or else whole rows. No name: no weight."""
+        width = width or x.width
+        weight = None if name is None else self._weight(name, width, is_scale=not offset)
+        return v.Norm(
+            width=x.width, x=x, weights=NormWeights("rms", width, eps, weight, offset=offset)
+        )
+
+    def layer_norm(self, name: str, x: Value, eps: float, bias: bool = True) -> Value:
+        weight = self._weight(name, x.width, is_scale=True)
+        shift = self._bias(name, x.width) if bias else None
+        return v.Norm(width=x.width, x=x, weights=NormWeights("layer", x.width, eps, weight, shift))
+
+    def times_scalar(self, full_name: str, x: Value) -> Value:
+        factor = Weight(self.prefix + full_name, (1,), is_scale=True)
+        return v.Pointwise(width=x.width, x=x, times=factor)
+
+    def position_bias(
+        self, name: str, num_buckets: int, num_heads: int, buckets: Sequence[int]
+    ) -> v.PositionBias:
+        weight = self._weight(name, num_buckets, num_heads)
+        return v.PositionBias(weight, tuple(buckets), (0, num_heads))
+
+    def attention(
+        self,
+        q: Value,
+        k: Value,
+        values: Value,
+        heads: Heads,
+        *,
+        scale: float | None = None,
+        window: int | None = None,
+        soft_cap: float | None = None,
+        causal: bool = True,
+        position_bias: v.PositionBias | None = None,
+    ) -> Value:
+        """A query sees keys less than `window` away. Layers with the same keys share a cache."""
+        _check(heads, window)
+        scale = 1 / math.sqrt(heads.head_dim) if scale is None else scale
+        settings = Attention(*heads, scale=scale, window=window, soft_cap=soft_cap)
+        if not causal:
+            qkv = concat([self._round(x) for x in (q, k, values)])
+            return v.EncoderAttention(
+                width=q.width, qkv=qkv, heads=settings, position_bias=position_bias
+            )
+        assert position_bias is None, "only encoders have a position bias"
+        is_shared = (k, values) in self._caches
+        cache = self._caches.setdefault((k, values), len(self._caches))
+        if not is_shared:
+            q = v.StoreKV(width=q.width, qkv=concat([q, k, values]), cache=cache, heads=settings)
+        return v.CausalAttention(width=q.width, q=q, cache=cache, heads=settings)
+
+    def _weight(self, name: str, *shape: int, is_scale: bool = False) -> Weight:
+        return Weight(f"{self.prefix}{name}.weight", shape, is_scale=is_scale)
+
+    def _bias(self, name: str, width: int) -> Weight:
+        return Weight(f"{self.prefix}{name}.bias", (width,))
+
+    def _product(self, x: Value, part: Part) -> Value:
+        return v.Linear(width=part.rows[1] - part.rows[0], x=self._round(x), parts=(part,))
+
+    def _round(self, x: Value) -> Value:
+        """Values take the model's dtype only where they enter a product."""
+        return x if x.rounded else self._rounded.setdefault(x, v.Round(width=x.width, x=x))
+
+
+def activate(x: Value, activation: Activation) -> Value:
+    return x if activation == "identity" else v.Pointwise(width=x.width, x=x, activation=activation)
+
+
+def soft_cap(x: Value, cap: float | None) -> Value:
+    return x if cap is None else activate(x * (1 / cap), "tanh") * cap
+
+
+def rotate(x: Value, rope: Rope | None) -> Value:
+    return x if rope is None else v.Rotate(width=x.width, x=x, rope=rope)
+
+
+def by_position(table: PositionTable) -> Value:
+    return v.ByPosition(width=table.width, table=table)
+
+
+def unit_length(x: Value) -> Value:
+    return v.UnitLength(width=x.width, x=x)
+
+
+def concat(parts: Sequence[Value]) -> Value:
+    return v.Concat(width=sum(x.width for x in parts), rounded=parts[0].rounded, parts=tuple(parts))
+
+
+def _check(heads: Heads, window: int | None) -> None:
+    if heads.num_heads % heads.num_kv_heads:
+        raise CheckpointError(
+            f"config.json: {heads.num_heads} attention heads cannot share "
+            f"{heads.num_kv_heads} key-value heads evenly"
+        )
+    if heads.head_dim % 2 or not 0 < heads.head_dim <= MAX_HEAD_DIM:
+        raise CheckpointError(
+            f"config.json: head_dim is {heads.head_dim}, but must be even and "
+            f"at most {MAX_HEAD_DIM}"
+        )
+    if window is not None and window < 1:
+        raise CheckpointError(f"config.json: sliding_window={window} is not positive")

@@ -1,0 +1,177 @@
+"""The pass that turns a model's graph into one rank's share of it.
+
+A matrix is split by its outputs alone and the results are gathered, so no sum crosses ranks and
+the number of ranks cannot change a bit. Any number works, as a range may be empty.
+"""
+
+import math
+from dataclasses import dataclass, replace
+from itertools import pairwise
+
+from samebit.kernels.interface import Attention
+from samebit.workers.graph import values as v
+from samebit.workers.graph.scope import TOKENS, concat
+from samebit.workers.graph.values import Part, Range, Value
+
+_ALIGNMENT = 16  # columns: both backends are quickest from such an edge
+
+
+@dataclass(frozen=True)
+class Split:
+    """A width, and each rank's range of it."""
+
+    width: int
+    ranges: tuple[Range, ...]
+    own: Range
+
+    @property
+    def own_width(self) -> int:
+        return self.own[1] - self.own[0]
+
+
+@dataclass(frozen=True)
+class Shard:
+    rank: int = 0
+    size: int = 1
+
+    def columns(self, width: int) -> Split:
+        """Each edge is the aligned one nearest to an even division."""
+        edges = [round(width * r / self.size / _ALIGNMENT) * _ALIGNMENT for r in range(self.size)]
+        return self._from_starts(width, edges)
+
+    def vocabulary(self, width: int) -> Split:
+        """Ranges of one length, until the ids run out, so that a division finds an id's owner."""
+        length = -(-width // (_ALIGNMENT * self.size)) * _ALIGNMENT
+        return self._from_starts(width, [length * r for r in range(self.size)])
+
+    def heads(self, width: int, num_kv_heads: int) -> Split:
+        """Whole key-value heads stay together. Where they are too few, ranks repeat a shard."""
+        num_shards = math.gcd(self.size, num_kv_heads)
+        length = width // num_shards
+        shards = [rank * num_shards // self.size for rank in range(self.size)]
+        ranges = tuple((shard * length, (shard + 1) * length) for shard in shards)
+        return Split(width, ranges, ranges[self.rank])
+
+    def _from_starts(self, width: int, starts: list[int]) -> Split:
+        ranges = tuple(pairwise(min(edge, width) for edge in (*starts, width)))
+        return Split(width, ranges, ranges[self.rank])
+
+
+def shard_graph(output: Value, shard: Shard) -> Value:
+    """The result has whole rows, the same on every rank."""
+    if shard.size == 1:
+        return output
+    sharder = _Sharder(shard)
+    for node in v.nodes_of(output):
+        sharder.add(node)
+    return sharder.whole(output)
+
+
+class _Sharder:
+    def __init__(self, shard: Shard) -> None:
+        self._shard = shard
+        # For each node of the model: what this rank computes, and which columns, if not all.
+        self._local: dict[Value, tuple[Value, Split | None]] = {}
+        self._gathered: dict[Value, Value] = {}
+
+    def whole(self, node: Value) -> Value:
+        local, split = self._local[node]
+        if split is None:
+            return local
+        return self._gathered.setdefault(node, _gather(local, split))
+
+    def add(self, node: Value) -> None:
+        split = self._split_of(node)
+        if isinstance(node, v.Embed) and node.ids == TOKENS:
+            self._local[node] = self._embed_tokens(node), None
+        elif split is None:
+            # Only attention reads a Concat, and it takes the parts one by one.
+            local = node if isinstance(node, v.Concat) else node.with_inputs(self.whole)
+            self._local[node] = local, None
+        else:
+            self._local[node] = (
+                replace(self._own_columns(node, split), width=split.own_width),
+                split,
+            )
+
+    def _split_of(self, node: Value) -> Split | None:
+        match node:
+            case v.Linear():
+                return self._split_part(node.parts[0])
+            case v.StoreKV() | v.CausalAttention() | v.EncoderAttention():
+                return self._shard.heads(node.width, node.heads.num_kv_heads)
+            case v.Norm():
+                return self._kept_split(node.x, node.weights.width)
+            case v.Rotate():
+                return self._kept_split(node.x, node.rope.head_dim)
+            case v.Pointwise() | v.Round():
+                return self._kept_split(node.x, 1)
+        return None
+
+    def _kept_split(self, x: Value, group: int) -> Split | None:
+        """An op on groups of columns needs no gather if every rank has some whole groups."""
+        split = self._local[x][1]
+        if split and all(start < stop and stop % group == 0 for start, stop in split.ranges):
+            return split
+        return None
+
+    def _split_part(self, part: Part) -> Split:
+        height = part.rows[1] - part.rows[0]
+        if isinstance(part.split_by, int):
+            return self._shard.heads(height, part.split_by)
+        return (self._shard.columns if part.split_by == "columns" else self._shard.vocabulary)(
+            height
+        )
+
+    def _own_columns(self, node: Value, split: Split) -> Value:
+        match node:
+            case v.Linear():
+                parts = tuple(_own_rows(part, split) for part in node.parts)
+                plus = node.plus and self._part(node.plus, split)
+                return replace(node, x=self.whole(node.x), parts=parts, plus=plus)
+            case v.CausalAttention():
+                return replace(node, q=self._part(node.q, split), heads=_own(node.heads, split))
+            case v.StoreKV():
+                return replace(node, qkv=self._own_qkv(node), heads=_own(node.heads, split))
+            case v.EncoderAttention():
+                first, last = (edge // node.heads.head_dim for edge in split.own)
+                bias = node.position_bias and node.position_bias._replace(heads=(first, last))
+                heads = _own(node.heads, split)
+                return replace(node, qkv=self._own_qkv(node), heads=heads, position_bias=bias)
+        # A factor for each row is narrower than the node, and every rank needs it.
+        return node.with_inputs(
+            lambda x: self._part(x, split) if x.width == node.width else self.whole(x)
+        )
+
+    def _own_qkv(self, node: v.StoreKV | v.EncoderAttention) -> Value:
+        groups = node.heads.num_kv_heads
+        return concat([self._part(x, self._shard.heads(x.width, groups)) for x in node.qkv.inputs])
+
+    def _part(self, node: Value, split: Split) -> Value:
+        local, its_split = self._local[node]
+        return local if its_split == split else self.whole(node)[slice(*split.own)]
+
+    def _embed_tokens(self, node: v.Embed) -> Value:
+        """Each rank holds a range of the vocabulary, and every row is taken from its owner."""
+        split, width, size = self._split_part(node.table), node.width, self._shard.size
+        own = replace(node, table=_own_rows(node.table, split), plus=None)
+        parts = _gather(own, self._shard.heads(size * width, size))
+        found = v.TakePart(width=width, x=parts, ids=node.ids, ids_per_part=split.ranges[0][1])
+        return found if node.plus is None else self.whole(node.plus) + found
+
+
+def _gather(x: Value, split: Split) -> Value:
+    return v.Gather(
+        width=split.width, rounded=x.rounded, x=x, ranges=split.ranges, start=split.own[0]
+    )
+
+
+def _own_rows(part: Part, split: Split) -> Part:
+    return part._replace(rows=(part.rows[0] + split.own[0], part.rows[0] + split.own[1]))
+
+
+def _own(heads: Attention, split: Split) -> Attention:
+    shards = split.width // split.own_width
+    return replace(
+        heads, num_heads=heads.num_heads // shards, num_kv_heads=heads.num_kv_heads // shards
+    )

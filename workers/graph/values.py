@@ -1,0 +1,267 @@
+"""The nodes of a model's graph. Each is one value, [rows, width], and names what it is made from.
+
+A model's equations build plain nodes. The fields under "Fused" are filled in by `fusion`, and the
+last few classes are inserted by the other passes.
+"""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, fields, replace
+from typing import Any, Literal, NamedTuple, TypeVar, dataclass_transform
+
+from samebit.kernels.interface import Activation, Attention
+from samebit.kernels.rotary import PositionTable, RotaryTable
+
+Range = tuple[int, int]
+T = TypeVar("T")
+
+
+class Weight(NamedTuple):
+    """A tensor of the checkpoint."""
+
+    name: str
+    shape: tuple[int, ...]  # a matrix is [outputs, inputs]
+    transposed: bool = False  # it is stored as [inputs, outputs]
+    is_scale: bool = False  # it multiplies, so its neutral value is 1
+
+
+class Part(NamedTuple):
+    """A range of a matrix's rows, and of its bias."""
+
+    weight: Weight
+    bias: Weight | None
+    rows: Range
+    # Where ranks may divide it: anywhere, by token id, or between this many groups of heads.
+    split_by: Literal["columns", "vocabulary"] | int = "columns"
+
+
+class Ids(NamedTuple):
+    """An integer for each token."""
+
+    source: Literal["tokens", "token_types", "positions"]
+    pad_id: int | None = None  # positions count from it, and skip the tokens that equal it
+
+
+class NormWeights(NamedTuple):
+    kind: Literal["rms", "layer"]
+    width: int  # a wider value is normed in groups of this many columns
+    eps: float
+    weight: Weight | None
+    bias: Weight | None = None
+    offset: float = 0  # added to the weight
+
+
+class Rope(NamedTuple):
+    """Turns the first `table.width` elements of each head."""
+
+    table: RotaryTable
+    head_dim: int
+    interleaved: bool = False  # element 2i turns with 2i + 1, and not i with i + width / 2
+
+
+class PositionBias(NamedTuple):
+    """A learned score for each head and each distance from query to key."""
+
+    weight: Weight  # [buckets, heads]
+    buckets: tuple[int, ...]  # of the distances -n to n; a larger one counts as n
+    heads: Range
+
+
+@dataclass_transform(frozen_default=True, eq_default=False, kw_only_default=True)
+def _node(cls: type[T]) -> type[T]:
+    return dataclass(frozen=True, eq=False, kw_only=True, repr=False)(cls)
+
+
+@_node
+class Value:
+    width: int
+    rounded: bool = False  # it has the model's dtype, and not float32
+    wanted_rows_only: bool = False
+
+    @property
+    def inputs(self) -> list["Value"]:
+        found = []
+        for field in fields(self):
+            item = getattr(self, field.name)
+            found += [x for x in (item if type(item) is tuple else [item]) if isinstance(x, Value)]
+        return found
+
+    def with_inputs(self, change: Callable[["Value"], "Value"]) -> "Value":
+        def changed(item: Any) -> Any:
+            if type(item) is tuple:
+                return tuple(map(changed, item))
+            return change(item) if isinstance(item, Value) else item
+
+        return replace(self, **{f.name: changed(getattr(self, f.name)) for f in fields(self)})
+
+    def __add__(self, other: "Value") -> "Value":
+        return Pointwise(width=self.width, x=other, plus=self)
+
+    def __mul__(self, other: "Value | float") -> "Value":
+        """By a number, by a value of this width, or by one factor a row."""
+        return self if other == 1 else Pointwise(width=self.width, x=self, times=other)
+
+    def __getitem__(self, columns: slice) -> "Value":
+        start, stop, _ = columns.indices(self.width)
+        return Columns(width=stop - start, rounded=self.rounded, x=self, start=start)
+
+
+@_node
+class Input(Value):
+    """Rows that the program's caller supplies."""
+
+
+@_node
+class Embed(Value):
+    table: Part
+    ids: Ids
+    # Fused
+    plus: Value | None = None
+
+
+@_node
+class ByPosition(Value):
+    """Row p of the table, for the token at position p."""
+
+    table: PositionTable
+
+
+@_node
+class Linear(Value):
+    """`plus + activation(x @ parts.T + bias) * scale`, with the parts side by side."""
+
+    x: Value
+    parts: tuple[Part, ...]
+    # Fused
+    activation: Activation = "identity"
+    gated: bool = False  # two parts: the first is activated, then multiplied by the second
+    scale: float = 1.0
+    plus: Value | None = None
+
+
+@_node
+class Norm(Value):
+    x: Value
+    weights: NormWeights
+    # Fused
+    plus: Value | None = None
+
+
+@_node
+class Pointwise(Value):
+    """`plus + activation(x) * times`."""
+
+    x: Value
+    activation: Activation = "identity"
+    times: Value | Weight | float | None = None
+    plus: Value | None = None
+
+
+@_node
+class UnitLength(Value):
+    x: Value
+
+
+@_node
+class Rotate(Value):
+    x: Value
+    rope: Rope
+
+
+@_node
+class Round(Value):
+    x: Value
+    rounded: bool = True
+
+
+@_node
+class Columns(Value):
+    x: Value
+    start: int
+
+
+@_node
+class Concat(Value):
+    parts: tuple[Value, ...]
+
+
+@_node
+class StoreKV(Value):
+    """Writes the keys and values of `qkv` to a cache. Its own value is the queries."""
+
+    qkv: Value
+    cache: int
+    heads: Attention
+    # Fused
+    norms: tuple[NormWeights | None, ...] = (None, None, None)  # of queries, keys and values
+    rope: Rope | None = None
+
+
+@_node
+class CausalAttention(Value):
+    """Reads a cache that this layer, or an earlier one, has written."""
+
+    q: Value
+    cache: int
+    heads: Attention
+    rounded: bool = True
+
+
+@_node
+class EncoderAttention(Value):
+    qkv: Value
+    heads: Attention
+    position_bias: PositionBias | None
+    rounded: bool = True
+
+
+@_node
+class Gather(Value):
+    """Whole rows, of which each rank has computed one range."""
+
+    x: Value
+    ranges: tuple[Range, ...]
+    start: int  # of this rank's
+
+
+@_node
+class TakePart(Value):
+    """Of the embeddings that all ranks looked up, the one from the rank that holds the token."""
+
+    x: Value
+    ids: Ids
+    ids_per_part: int
+
+
+@_node
+class TakeWanted(Value):
+    x: Value
+    wanted_rows_only: bool = True
+
+
+def nodes_of(*outputs: Value) -> list[Value]:
+    """All that the outputs are made from, each after its inputs."""
+    done: dict[Value, None] = {}
+    stack = list(outputs)
+    while stack:
+        node = stack[-1]
+        if missing := [x for x in node.inputs if x not in done]:
+            stack += reversed(missing)
+        else:
+            done[stack.pop()] = None
+    return list(done)
+
+
+def count_uses(nodes: list[Value]) -> Counter[Value]:
+    return Counter(x for node in nodes for x in node.inputs)
+
+
+def rewrite(output: Value, rule: Callable[[Value, Counter[Value]], Value]) -> Value:
+    """Rebuild a graph, inputs first. `rule` gets each node, and how often each value is used."""
+    nodes = nodes_of(output)
+    uses = count_uses(nodes)
+    new: dict[Value, Value] = {}
+    for node in nodes:
+        new[node] = rule(node.with_inputs(new.__getitem__), uses)
+        uses[new[node]] += uses[node]
+    return new[output]

@@ -1,0 +1,1 @@
+"""Reads checkpoints, and writes their tensors into device memory."""

@@ -1,0 +1,52 @@
+"""Which files of a model's folder hold its weights, and reading the JSON files beside them."""
+
+import json
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+from msgspec import Struct
+
+from samebit.workers.protocol import CheckpointError
+
+T = TypeVar("T")
+
+
+class _Index(Struct):
+    weight_map: dict[str, str]
+
+
+def read_json(path: Path, shape: type[T]) -> T:
+    """Takes what Python's `json` writes, `Infinity` too, and a byte-order mark."""
+    try:
+        return msgspec.convert(json.loads(path.read_bytes()), shape)
+    except OSError as error:
+        raise CheckpointError(f"cannot read {path}: {error.strerror}") from None
+    except (ValueError, RecursionError) as error:
+        raise CheckpointError(f"{path} is not valid: {error}") from None
+
+
+def path_inside(folder: Path, name: str) -> Path:
+    if Path(name).is_absolute() or ".." in Path(name).parts:
+        raise CheckpointError(f"the checkpoint names {name!r}, which is outside its folder")
+    return folder / name
+
+
+def weight_files(folder: Path) -> list[Path]:
+    single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
+    if single.exists():
+        return [single]
+    if index.exists():
+        names = sorted(set(read_json(index, _Index).weight_map.values()))
+        if missing := [name for name in names if not path_inside(folder, name).exists()]:
+            raise CheckpointError(f"{index} lists shards that are missing: {', '.join(missing)}")
+        return [folder / name for name in names]
+    if files := sorted(folder.glob("*.safetensors")):
+        return files
+    for pattern in ("pytorch_model*.bin", "*.pt", "*.pth", "*.gguf"):
+        for other in folder.glob(pattern):
+            raise CheckpointError(
+                f"{folder} has {other.name} but no safetensors file, the only format that is read; "
+                "load the model with transformers and call save_pretrained"
+            )
+    raise CheckpointError(f"{folder} has no safetensors file")

@@ -1,0 +1,68 @@
+"""From the names in a checkpoint's files to those in a model's equations."""
+
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+from samebit.kernels.dtypes import FloatType
+from samebit.workers.loading.checkpoint import FLOAT_TYPES, StoredTensor, find_tensors, pieces
+from samebit.workers.protocol import CheckpointError
+
+# What torch.compile, FSDP, activation checkpointing and DDP leave in a state dict's names.
+_WRAPPERS = r"\b(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.|^module\."
+
+
+class TensorNames(NamedTuple):
+    base: str  # a pattern for what a model with a head puts before its base model's names
+    unused: str  # a pattern for buffers, training heads and towers, which no result depends on
+    tied: tuple[str, str] | None  # the output matrix, and the embedding that it equals
+
+    def canonical(self, name: str) -> str | None:
+        name = re.sub(f"^(?:{self.base})", "", re.sub(_WRAPPERS, "", name))
+        name = re.sub(r"\.gamma$", ".weight", re.sub(r"\.beta$", ".bias", name))
+        return None if re.fullmatch(self.unused, name) else name
+
+
+def read_tensors(
+    folder: Path, names: TensorNames, subfolders: Iterable[str] = ()
+) -> dict[str, StoredTensor]:
+    """The tensors that matter, by canonical name: the same however a checkpoint spells it."""
+    stored = find_tensors(folder)
+    for subfolder in subfolders:
+        stored |= {f"{subfolder}.{n}": t for n, t in find_tensors(folder / subfolder).items()}
+    tensors: dict[str, StoredTensor] = {}
+    for stored_name, tensor in stored.items():
+        if (name := names.canonical(stored_name)) is None:
+            continue
+        if tensor.stored_type not in FLOAT_TYPES:
+            raise CheckpointError(
+                f"{tensor.name} is stored as {tensor.stored_type}; quantized weights are not "
+                "supported, only bfloat16, float16 and float32"
+            )
+        if name in tensors:
+            raise CheckpointError(f"{tensors[name].name} and {tensor.name} name the same weight")
+        tensors[name] = tensor
+    return tensors
+
+
+def merge_tied(
+    tensors: dict[str, StoredTensor], names: TensorNames, dtype: FloatType
+) -> dict[str, StoredTensor]:
+    """A tied matrix may come under either name, or under both if they agree."""
+    tensors = dict(tensors)
+    if names.tied and (output := tensors.pop(names.tied[0], None)):
+        table = tensors.setdefault(names.tied[1], output)
+        if table is not output and not _equal(table, output, dtype):
+            raise CheckpointError(
+                f"{output.name} differs from {table.name}, but the model ties them; if they "
+                "are meant to differ, set tie_word_embeddings to false in config.json"
+            )
+    return tensors
+
+
+def _equal(a: StoredTensor, b: StoredTensor, dtype: FloatType) -> bool:
+    return (len(a.shape) == 2 and a.shape == b.shape and 0 not in a.shape) and all(
+        a.read(start, stop, dtype).tobytes() == b.read(start, stop, dtype).tobytes()
+        for start, stop in pieces(0, *a.shape)
+    )

@@ -1,0 +1,121 @@
+"""Gemma 2 and 3: a norm before and after each branch, and sliding layers between full ones.
+
+EmbeddingGemma is Gemma 3 with attention both ways.
+"""
+
+import math
+from collections.abc import Mapping
+from typing import ClassVar
+
+from msgspec import field
+
+from samebit.kernels.rotary import Rotary
+from samebit.workers.graph.scope import Scope, soft_cap
+from samebit.workers.graph.values import Rope, Value
+from samebit.workers.models.config import Config, Positive, Size
+from samebit.workers.models.llama import Llama
+from samebit.workers.models.rope import read_rotary, rope_of, rope_settings
+
+
+class Gemma2(Llama, kw_only=True):
+    class_prefix: ClassVar[str] = "Gemma2"
+    unfollowed: ClassVar[Mapping[str, object]] = dict(
+        is_causal=True, per_layer_config={}, use_bidirectional_attention=False
+    )
+
+    vocab_size: Size = 256000
+    hidden_size: Size = 2304
+    intermediate_size: Size = 9216
+    num_hidden_layers: Size = 26
+    num_attention_heads: Size = 8
+    num_key_value_heads: Size | None = 4
+    head_dim: Size | None = 256
+    hidden_act: str = field(default="gelu_pytorch_tanh", name="hidden_activation")
+    max_position_embeddings: Size = 8192
+    pad_token_id: int | None = 0
+    tie_word_embeddings: bool = True
+    query_pre_attn_scalar: Positive = 256
+    sliding_window: int | None = 4096
+    final_logit_softcapping: Positive | None = 30.0
+    attn_logit_softcapping: Positive | None = 50.0
+
+    def embed(self, m: Scope) -> Value:
+        return super().embed(m) * math.sqrt(self.hidden_size)
+
+    def layer(self, m: Scope, h: Value, i: int) -> Value:
+        a = self.attention(m.at("self_attn"), self.norm(m, "input_layernorm", h), i)
+        h = h + self.norm(m, "post_attention_layernorm", a)
+        y = self.mlp(m, self.norm(m, "pre_feedforward_layernorm", h))
+        return h + self.norm(m, "post_feedforward_layernorm", y)
+
+    def attend(self, m: Scope, q: Value, k: Value, v: Value, i: int) -> Value:
+        return m.attention(
+            q,
+            k,
+            v,
+            self.heads,
+            scale=1 / math.sqrt(self.query_pre_attn_scalar),
+            window=self.window(i),
+            soft_cap=self.attn_logit_softcapping,
+            causal=not self.is_encoder,
+        )
+
+    def norm(self, m: Scope, name: str, x: Value, width: int = 0) -> Value:
+        return m.rms_norm(name, x, self.rms_norm_eps, width=width, offset=1)
+
+    def logits(self, h: Value) -> Value:
+        return soft_cap(super().logits(h), self.final_logit_softcapping)
+
+    @property
+    def has_windows(self) -> bool:
+        return True
+
+    def slides_by_default(self, i: int) -> bool:
+        return i % 2 == 0
+
+
+class Gemma3(Gemma2, kw_only=True):
+    class_prefix: ClassVar[str] = "Gemma3"
+    default_theta: ClassVar[float] = 1e6
+    unfollowed: ClassVar[Mapping[str, object]] = dict(
+        attn_logit_softcapping=None, per_layer_config={}
+    )
+
+    vocab_size: Size = 262208
+    max_position_embeddings: Size = 131072
+    final_logit_softcapping: Positive | None = None
+    attn_logit_softcapping: Positive | None = None
+    use_bidirectional_attention: bool | None = None
+    sliding_window_pattern: Size = 6
+    sliding_rotary: Rotary = field(default=Rotary(), name="_sliding_rotary")  # set by `settle`
+
+    def qkv(self, m: Scope, x: Value) -> list[Value]:
+        q, k, v = super().qkv(m, x)
+        width = self.heads.head_dim
+        return [self.norm(m, "q_norm", q, width), self.norm(m, "k_norm", k, width), v]
+
+    def rope(self, i: int) -> Rope:
+        return rope_of(self.sliding_rotary if self.slides(i) else self.rotary, self.heads.head_dim)
+
+    def window(self, i: int) -> int | None:
+        window = super().window(i)
+        return window // 2 + 1 if window and self.is_encoder else window  # half on each side
+
+    def settle(self, config: Config, max_model_len: int | None) -> None:
+        super().settle(config, max_model_len)
+        given = rope_settings(config, "sliding_attention")
+        theta = config.get("rope_local_base_freq", 1e4)
+        self.sliding_rotary = read_rotary(config, given, theta, self.max_position_embeddings)
+        self.sliding_window_pattern = 6  # `layer_types` now says all
+        self.use_bidirectional_attention = self.use_bidirectional_attention or None
+
+    def slides_by_default(self, i: int) -> bool:
+        return (i + 1) % self.sliding_window_pattern != 0
+
+    @property
+    def is_encoder(self) -> bool:
+        return bool(self.use_bidirectional_attention)
+
+    @property
+    def max_positions(self) -> int:
+        return self.max_position_embeddings  # its scaling is already counted in

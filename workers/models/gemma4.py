@@ -1,0 +1,140 @@
+"""Gemma 4, dense: wider heads in full layers, an embedding for each layer, and shared caches."""
+
+import math
+from collections.abc import Mapping
+from typing import ClassVar
+
+from msgspec import Struct, field
+
+from samebit.kernels.rotary import Rotary
+from samebit.workers.graph.scope import Heads, Scope, activate, rotate
+from samebit.workers.graph.values import Value
+from samebit.workers.models.config import Config, Count, Size, parse
+from samebit.workers.models.gemma import Gemma3
+from samebit.workers.models.heads import Purpose
+from samebit.workers.models.rope import read_rotary, rope_of, rope_settings
+from samebit.workers.protocol import CheckpointError
+
+
+class _LayerHeads(Struct, frozen=True, forbid_unknown_fields=True):
+    head_dim: Size | None = None
+    num_key_value_heads: Size | None = None
+
+
+class _Overrides(Struct):
+    """Published configs describe the full layers. transformers saves an entry for each layer."""
+
+    global_head_dim: Size = 512
+    num_global_key_value_heads: Size | None = None
+    per_layer_config: dict[str, _LayerHeads] | None = None
+
+
+class Gemma4(Gemma3, kw_only=True):
+    class_prefix: ClassVar[str] = "Gemma4"
+    unfollowed: ClassVar[Mapping[str, object]] = dict(
+        attn_logit_softcapping=None,
+        enable_moe_block=False,
+        is_causal=True,
+        use_bidirectional_attention="vision",  # which only concerns images
+    )
+
+    vocab_size: Size = 262144
+    num_hidden_layers: Size = 30
+    sliding_window: int | None = 512
+    use_bidirectional_attention: bool | None = field(default=None, name="_never_bidirectional")
+    vocab_size_per_layer_input: Size = 262144
+    hidden_size_per_layer_input: Count | None = 256
+    attention_k_eq_v: bool = False
+    num_kv_shared_layers: Count = 0
+    use_double_wide_mlp: bool = False
+    layer_heads: tuple[Heads, ...] = field(default=(), name="_layer_heads")  # set by `settle`
+
+    def states(self, m: Scope) -> Value:
+        h = self.embed(m)
+        width = self.hidden_size_per_layer_input
+        layer_inputs = self.layer_inputs(m, h, width) if width else None
+        latest: dict[bool, list[Value]] = {}  # keys and values, by whether the layer slides
+        for i in range(self.num_hidden_layers):
+            layer = m.at(f"layers.{i}")
+            h = self.branches(layer, h, i, latest)
+            if layer_inputs and width:
+                gate = activate(layer.linear("per_layer_input_gate", h, width), self.activation)
+                y = gate * layer_inputs[i * width : (i + 1) * width]
+                y = layer.linear("per_layer_projection", y, h.width)
+                h = h + self.norm(layer, "post_per_layer_input_norm", y)
+            h = layer.times_scalar("layer_scalar", h)
+        return self.norm(m, "norm", h)
+
+    def layer_inputs(self, m: Scope, h: Value, width: int) -> Value:
+        total = self.num_hidden_layers * width
+        own = m.embed("embed_tokens_per_layer", self.vocab_size_per_layer_input, total)
+        projected = m.linear("per_layer_model_projection", h, total) * (1 / math.sqrt(h.width))
+        projected = self.norm(m, "per_layer_projection_norm", projected, width)
+        return (projected + own * math.sqrt(width)) * math.sqrt(0.5)
+
+    def branches(self, m: Scope, h: Value, i: int, latest: dict[bool, list[Value]]) -> Value:
+        a = self.shared_attention(m.at("self_attn"), self.norm(m, "input_layernorm", h), i, latest)
+        h = h + self.norm(m, "post_attention_layernorm", a)
+        x = self.norm(m, "pre_feedforward_layernorm", h)
+        width = self.intermediate_size * (2 if self.use_double_wide_mlp and self.shares(i) else 1)
+        y = m.at("mlp").gated_mlp(x, width, self.activation)
+        return h + self.norm(m, "post_feedforward_layernorm", y)
+
+    def shared_attention(
+        self, m: Scope, x: Value, i: int, latest: dict[bool, list[Value]]
+    ) -> Value:
+        heads, slides = self.layer_heads[i], self.slides(i)
+        rope = rope_of(self.sliding_rotary if slides else self.rotary, heads.head_dim)
+        names = ("q_proj", "k_proj", "k_proj" if self.attention_k_eq_v and not slides else "v_proj")
+        q, k, v = m.linears(names, x, heads, self.attention_bias)
+        q = rotate(self.norm(m, "q_norm", q, heads.head_dim), rope)
+        if not self.shares(i):
+            k = rotate(self.norm(m, "k_norm", k, heads.head_dim), rope)
+            latest[slides] = [k, m.rms_norm(None, v, self.rms_norm_eps, width=heads.head_dim)]
+        k, v = latest[slides]
+        a = m.attention(q, k, v, heads, scale=1, window=self.window(i))
+        return m.linear("o_proj", a, self.hidden_size, self.attention_bias)
+
+    def norm(self, m: Scope, name: str, x: Value, width: int = 0) -> Value:
+        return m.rms_norm(name, x, self.rms_norm_eps, width=width)
+
+    def shares(self, i: int) -> bool:
+        """Whether the layer reads the cache of the last one of its kind that has its own."""
+        return i >= self.num_hidden_layers - self.num_kv_shared_layers
+
+    def unused_tensors(self, purpose: Purpose) -> str:
+        sharing = "|".join(str(i) for i in range(self.num_hidden_layers) if self.shares(i))
+        own = rf"layers\.({sharing})\.self_attn\.[kv]_(proj|norm)\..*"
+        return f"{super().unused_tensors(purpose)}|{own}"
+
+    def settle(self, config: Config, max_model_len: int | None) -> None:
+        super().settle(config, max_model_len)
+        assert self.layer_types is not None
+        self.layer_types[-1] = "full_attention"  # as transformers forces
+        layers = range(self.num_hidden_layers)
+        self.layer_heads = tuple(self._heads_of(i, parse(config, _Overrides)) for i in layers)
+        owned = {self.slides(i): self.layer_heads[i] for i in layers if not self.shares(i)}
+        if any(owned.get(self.slides(i)) != self.layer_heads[i] for i in layers if self.shares(i)):
+            raise CheckpointError(
+                f"config.json: num_kv_shared_layers={self.num_kv_shared_layers} leaves a layer "
+                "with no earlier one of its kind to share keys and values with"
+            )
+        if self.hidden_size_per_layer_input and self.vocab_size_per_layer_input < self.vocab_size:
+            raise CheckpointError("config.json: vocab_size_per_layer_input is below vocab_size")
+
+    def read_rotary(self, config: Config, max_model_len: int | None) -> Rotary:
+        given = rope_settings(config)
+        if not config.get("rope_parameters"):
+            given = dict(rope_type="proportional", partial_rotary_factor=0.25)
+        return read_rotary(config, given, self.default_theta, self.max_position_embeddings)
+
+    def _heads_of(self, i: int, overrides: _Overrides) -> Heads:
+        own = _LayerHeads()
+        if overrides.per_layer_config is not None:
+            by_layer = {key.lstrip("0") or "0": x for key, x in overrides.per_layer_config.items()}
+            own = by_layer.get(str(i), own)
+        elif not self.slides(i):
+            count = overrides.num_global_key_value_heads if self.attention_k_eq_v else None
+            own = _LayerHeads(overrides.global_head_dim, count)
+        count, kv_count, width = self.heads
+        return Heads(count, own.num_key_value_heads or kv_count, own.head_dim or width)

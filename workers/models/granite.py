@@ -1,0 +1,61 @@
+"""Granite: Llama with a multiplier on the embedding, the scores, each branch and the logits."""
+
+from typing import ClassVar
+
+from samebit.workers.graph.scope import Scope
+from samebit.workers.graph.values import Rope, Value
+from samebit.workers.models.config import Config, Positive, Size, require
+from samebit.workers.models.llama import Llama
+from samebit.workers.protocol import CheckpointError
+
+
+class Granite(Llama, kw_only=True):
+    class_prefix: ClassVar[str] = "Granite"
+
+    embedding_multiplier: float = 1.0
+    attention_multiplier: float = 1.0
+    residual_multiplier: float = 1.0
+    logits_scaling: Positive = 1.0
+
+    def embed(self, m: Scope) -> Value:
+        return super().embed(m) * self.embedding_multiplier
+
+    def layer(self, m: Scope, h: Value, i: int) -> Value:
+        a = self.attention(m.at("self_attn"), self.norm(m, "input_layernorm", h), i)
+        h = h + a * self.residual_multiplier
+        y = self.mlp(m, self.norm(m, "post_attention_layernorm", h))
+        return h + y * self.residual_multiplier
+
+    def attend(self, m: Scope, q: Value, k: Value, v: Value, i: int) -> Value:
+        return m.attention(q, k, v, self.heads, scale=self.attention_multiplier)
+
+    def logits(self, h: Value) -> Value:
+        return super().logits(h) * (1 / self.logits_scaling)
+
+
+class GraniteHybrid(Granite, kw_only=True):
+    """Granite 4, where every layer is attention and there are no experts."""
+
+    class_prefix: ClassVar[str] = "GraniteMoeHybrid"
+
+    shared_intermediate_size: Size = 1024
+    position_embedding_type: str | None = None
+    layer_types: list[str] | None = None  # type: ignore[assignment]
+
+    def mlp(self, m: Scope, x: Value) -> Value:
+        names = dict(gate_and_up="input_linear", down="output_linear")
+        width = self.shared_intermediate_size
+        return m.at("shared_mlp").gated_mlp(x, width, self.activation, False, **names)
+
+    def rope(self, i: int) -> Rope | None:
+        return super().rope(i) if self.position_embedding_type == "rope" else None
+
+    def settle(self, config: Config, max_model_len: int | None) -> None:
+        kinds = set(self.layer_types or ["mamba"]) - {"attention", "full_attention"}
+        if kinds:
+            raise CheckpointError(
+                f"config.json: layer_types has {', '.join(sorted(kinds))} layers, which are not "
+                "supported; Granite 4 models whose layers are all attention are"
+            )
+        require({"num_local_experts": 8} | config, num_local_experts=0)
+        super().settle(config, max_model_len)

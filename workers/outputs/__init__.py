@@ -1,0 +1,1 @@
+"""Turns final states into tokens, logprobs, embeddings and class scores."""
