@@ -157,11 +157,25 @@ class Backend(Protocol):
     def download(self, x: Buffer) -> Callable[[], HostArray]:
         """Copy `x` as it stands at this point of the order. Call the result to wait for it."""
 
-    def matrix(self, out_features: int, in_features: int, gated: bool = False) -> Matrix:
-        """Weights in the model dtype. If gated: `out_features` gate rows, then as many more."""
+    def matrix(
+        self,
+        out_features: int,
+        in_features: int,
+        gated: bool = False,
+        format: str | None = None,
+        column_order: HostArray | None = None,
+    ) -> Matrix:
+        """Weights in the model dtype, or in one of `block_formats.FORMATS`.
+
+        If gated: `out_features` gate rows, then as many more. A quantized matrix may have an int32
+        `column_order`: its column j then meets `x[:, column_order[j]]`, as GPTQ's act-order needs.
+        """
 
     def write_matrix(self, matrix: Matrix, first_row: int, values: HostArray) -> None:
-        """Store model-dtype [n, in_features] in place, so recorded programs see the change."""
+        """Store rows in place, so that recorded programs see the change.
+
+        `values` is [n, in_features] in the model dtype, or if quantized, uint8 [n, row_bytes].
+        """
 
     def kv_block_bytes(self, num_layers: int, block_size: int, heads: Attention) -> int: ...
 
@@ -260,7 +274,8 @@ class Backend(Protocol):
         A gated matrix's second half gives the partner. Each step after the sum rounds to float32.
         `x` has the model dtype; `out` has it too or is float32, as it must be to accumulate.
         `bias` is float32, one per row of the matrix. A column's bits do not depend on which other
-        columns the matrix has, and it may have none.
+        columns the matrix has, and it may have none. `quantized_reference.py` defines the product
+        with a quantized matrix, to the bit.
         """
 
     def rotate(

@@ -2,7 +2,7 @@
 
 Arithmetic is in float64. It rounds when it is stored, and to float32 between the steps of a fused
 op. Every op walks its rows one by one, so a row's bits cannot depend on the batch. They are not
-the bits of any other backend.
+the bits of any other backend, but for a product with a quantized matrix.
 """
 
 import math
@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from samebit.kernels.block_formats import FORMATS, BlockFormat
 from samebit.kernels.dtypes import NUMPY_TYPES, DType, FloatType, HostArray, convert
 from samebit.kernels.interface import (
     Activation,
@@ -25,6 +26,7 @@ from samebit.kernels.interface import (
     Rows,
     Segments,
 )
+from samebit.kernels.quantized_reference import flushed, quantized_product
 
 # The interface's `Buffer`, which here is always a NumPy array.
 Array = Any
@@ -37,8 +39,33 @@ class RowCount:
 
 @dataclass(frozen=True)
 class DenseMatrix:
-    weights: HostArray  # float64 [rows, in_features]
+    stored: HostArray  # the model dtype, [rows, in_features]
     gated: bool
+
+    def row(self, index: int) -> HostArray:
+        return widen(self.stored[index])
+
+    def product(self, x: HostArray) -> HostArray:
+        # One dot product a column: a matrix product would choose its order by the shape.
+        return _rounded(np.vecdot(widen(self.stored), widen(x)[:, None]))
+
+
+@dataclass(frozen=True)
+class QuantizedMatrix:
+    stored: HostArray  # uint8 [rows, row_bytes]
+    gated: bool
+    format: BlockFormat
+    column_order: HostArray
+
+    def row(self, index: int) -> HostArray:
+        return widen(flushed(self.format.decode(self.stored[index, None]).values()[0]))
+
+    def product(self, x: HostArray) -> HostArray:
+        x = convert(x[:, self.column_order], "float32")
+        return widen(quantized_product(x, self.format.decode(self.stored)))
+
+
+ReferenceMatrix = DenseMatrix | QuantizedMatrix
 
 
 class ReferenceBatch:
@@ -85,13 +112,23 @@ class ReferenceBackend:
         values: HostArray = x.copy()
         return lambda: values
 
-    def matrix(self, out_features: int, in_features: int, gated: bool = False) -> DenseMatrix:
-        return DenseMatrix(np.zeros((out_features * (2 if gated else 1), in_features)), gated)
+    def matrix(
+        self,
+        out_features: int,
+        in_features: int,
+        gated: bool = False,
+        format: str | None = None,
+        column_order: HostArray | None = None,
+    ) -> ReferenceMatrix:
+        num_rows = out_features * (2 if gated else 1)
+        if format is None:
+            return DenseMatrix(self.zeros((num_rows, in_features), self.dtype), gated)
+        stored = np.zeros((num_rows, FORMATS[format].row_bytes(in_features)), np.uint8)
+        order = np.arange(in_features) if column_order is None else column_order.copy()
+        return QuantizedMatrix(stored, gated, FORMATS[format], order)
 
-    def write_matrix(self, matrix: DenseMatrix, first_row: int, values: HostArray) -> None:
-        if values.dtype != NUMPY_TYPES[self.dtype]:
-            raise ValueError(f"weights must be {self.dtype}, not {values.dtype}")
-        matrix.weights[first_row : first_row + len(values)] = widen(values)
+    def write_matrix(self, matrix: ReferenceMatrix, first_row: int, values: HostArray) -> None:
+        self.upload(matrix.stored[first_row : first_row + len(values)], values)
 
     def kv_block_bytes(self, num_layers: int, block_size: int, heads: Attention) -> int:
         elements = 2 * num_layers * block_size * heads.num_kv_heads * heads.head_dim
@@ -127,7 +164,7 @@ class ReferenceBackend:
     def embed(
         self,
         out: Array,
-        table: DenseMatrix,
+        table: ReferenceMatrix,
         ids: Array,
         rows: Rows | None = None,
         *,
@@ -136,8 +173,8 @@ class ReferenceBackend:
     ) -> None:
         for row in _row_numbers(out, rows):
             index = int(ids[row]) - first_id
-            if 0 <= index < len(table.weights):
-                _store(out[row], table.weights[index], accumulate)
+            if 0 <= index < len(table.stored):
+                _store(out[row], table.row(index), accumulate)
 
     def take_part(
         self, out: Array, parts: Array, ids: Array, ids_per_part: int, rows: Rows | None = None
@@ -190,7 +227,7 @@ class ReferenceBackend:
         self,
         out: Array,
         x: Array,
-        matrix: DenseMatrix,
+        matrix: ReferenceMatrix,
         rows: Rows | None = None,
         *,
         bias: Array | None = None,
@@ -198,9 +235,8 @@ class ReferenceBackend:
         scale: float = 1.0,
         accumulate: bool = False,
     ) -> None:
-        for row in _row_numbers(out, rows):
-            # One dot product a column: a matrix product would choose its order by the shape.
-            sums = _biased(_rounded(np.vecdot(matrix.weights, widen(x[row]))), bias)
+        products = matrix.product(x[: len(_row_numbers(out, rows))])
+        for row, sums in enumerate(_biased(products, bias)):
             gate, partner = np.split(sums, 2) if matrix.gated else (sums, np.ones(1))
             y = _rounded(_activated(gate, activation) * partner)
             _store(out[row], _rounded(y * np.float32(scale)), accumulate)

@@ -14,7 +14,7 @@ from samebit.kernels.cpu.backend import CpuBackend, available_isas
 from tests.checkpoints import SMOL
 from tests.engines import bits, generate, start
 
-ISAS = ["portable", "avx2", "avx512", "avx512_bf16"]
+ISAS = ["portable", "dotprod", "avx2", "avx_vnni", "avx512", "avx512_vnni", "avx512_bf16"]
 STYLES = [
     dict(temperature=0),
     dict(temperature=0, repetition_penalty=2.0, prompt_logprobs=1),

@@ -77,8 +77,15 @@ class CpuBackend:
         values: HostArray = x.copy()
         return lambda: values
 
-    def matrix(self, out_features: int, in_features: int, gated: bool = False) -> Matrix:
-        return self._device.matrix(out_features, in_features, gated)
+    def matrix(
+        self,
+        out_features: int,
+        in_features: int,
+        gated: bool = False,
+        format: str | None = None,
+        column_order: HostArray | None = None,
+    ) -> Matrix:
+        return self._device.matrix(out_features, in_features, gated, format, column_order)
 
     def write_matrix(self, matrix: Matrix, first_row: int, values: HostArray) -> None:
         if values.strides[-1:] != (values.itemsize,):
@@ -329,7 +336,12 @@ class CpuBackend:
         factors = np.linspace(-0.9, 0.9, 64)
         dtype: FloatType = "bfloat16" if self.dtype == "bfloat16" else "float32"
         bits = convert(factors, dtype).view(np.float32)
-        return _best_rate(partial(self._device.probe_multiply, bits))
+        return _best_rate(partial(self._device.probe_multiply, bits, False))
+
+    def measure_integer_peak(self) -> float:
+        """Operations a second of the quantized matmul's multiply and add, on registers alone."""
+        factors = np.linspace(-0.9, 0.9, 32, dtype=np.float32)  # only their busy bits matter
+        return _best_rate(partial(self._device.probe_multiply, factors, True))
 
     @contextmanager
     def profile(self) -> Iterator[dict[str, float]]:

@@ -8,15 +8,17 @@ import hashlib
 import numpy as np
 
 from samebit.kernels.dtypes import convert
-from tests.kernels.ops import attention, fusion, linear, pooling, rows, sampling
+from tests.kernels.ops import attention, fusion, linear, pooling, quantized, rows, sampling
 from tests.kernels.ops.harness import FULL, SMALL, Size
 
 __all__ = ["ALL_CASES", "CASES", "FULL", "SMALL", "Size", "digest"]
 
 ALL_CASES = [
-    case for ops in (rows, linear, attention, fusion, sampling, pooling) for case in ops.CASES
+    case
+    for ops in (rows, linear, attention, fusion, quantized, sampling, pooling)
+    for case in ops.CASES
 ]
-_NOT_IN_TRITON = [*fusion.CASES, *attention.CASES[-3:]]
+_NOT_IN_TRITON = [*quantized.CASES, *fusion.CASES, *attention.CASES[-3:]]
 CASES = [case for case in ALL_CASES if case not in _NOT_IN_TRITON]
 
 

@@ -13,10 +13,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from samebit.kernels.block_formats import FORMATS
 from samebit.kernels.cpu.backend import CpuBackend
 from samebit.kernels.dtypes import NUMPY_TYPES, convert
 from samebit.kernels.interface import Attention, Draws, Norm, Penalties, Segments
-from tests.kernels.ops.harness import Device, assert_same_bits, floats, ints
+from samebit.kernels.reference import ReferenceBackend
+from tests.kernels.ops.harness import Device, assert_same_bits, floats, ints, numbers, random_words
+from tests.kernels.ops.quantized import quantized_matrix, random_blocks
 from tests.kernels.test_cpu_ops import DTYPES, ISAS, backend_for
 
 ACTIVATIONS = ["identity", "silu", "gelu", "gelu_tanh", "relu", "tanh"]
@@ -54,19 +57,26 @@ GOLDEN = {
         "pooling": "3f054633baf4a962",
     },
 }
-
-
-def random_words(seed, *shape):
-    """SplitMix64, spelled out so that no library's version can change the inputs."""
-    z = (np.arange(math.prod(shape), dtype=np.uint64) + (seed << 32) + 1) * 0x9E3779B97F4A7C15
-    z = (z ^ (z >> 30)) * 0xBF58476D1CE4E5B9
-    z = (z ^ (z >> 27)) * 0x94D049BB133111EB
-    return ((z ^ (z >> 31)) >> 32).astype(np.uint32).reshape(shape)
-
-
-def numbers(seed, *shape, size=1):
-    """Uniform from -size to size, which is a power of two."""
-    return ((random_words(seed, *shape) >> 8) * (size / 2**23) - size).astype(np.float32)
+GOLDEN_QUANTIZED = {
+    "Q4_0": "e3e9460da077d514",
+    "Q4_1": "bfa82ec8a762cb23",
+    "Q5_0": "54b8b6a3c19da832",
+    "Q5_1": "a69667cce668189b",
+    "Q8_0": "bd1ec70ca2d34afe",
+    "Q2_K": "811457b6ada18cd4",
+    "Q3_K": "76137ff6575ed65a",
+    "Q4_K": "7af047814ae2dad8",
+    "Q5_K": "97c8b77196717db3",
+    "Q6_K": "151074ea3fc08e7d",
+    "IQ4_NL": "b22c0f4dd7af20a7",
+    "IQ4_XS": "011136f04dcd4256",
+    "MXFP4": "4d463a46fd416d53",
+    "INT4_32": "a0b516329c7ca6db",
+    "INT4_128": "d4cdac9d02f51cdf",
+    "INT8_32": "123469aa19df263a",
+    "INT8_128": "0db52f0797802ea8",
+    "FP8_32": "c74618a341700ef9",
+}
 
 
 def product(backend, x, weights, gated=False, **options):
@@ -194,6 +204,32 @@ def test_bits_are_those_of_every_other_machine(isa, dtype):
     assert hashes(backend_for(isa, dtype, num_threads=2)) == GOLDEN[dtype]
 
 
+def quantized_hash(backend, format):
+    x = convert(numbers(23, 7, 768, size=8) * numbers(24, 7, 768), backend.dtype)
+    matrix = quantized_matrix(backend, format, random_blocks(format, 45, 768))
+    product, rows = backend.zeros((7, 45), "float32"), backend.zeros((3, 768), "float32")
+    backend.linear(product, x, matrix)
+    backend.embed(rows, matrix, ints([0, 21, 44]))
+    return hashlib.sha256(product.tobytes() + rows.tobytes()).hexdigest()[:16]
+
+
+@pytest.mark.parametrize("isa", ["reference", *ISAS])
+def test_quantized_bits_are_those_of_every_other_machine(isa):
+    backend = ReferenceBackend("float16") if isa == "reference" else backend_for(isa, "float16", 2)
+    assert {format: quantized_hash(backend, format) for format in FORMATS} == GOLDEN_QUANTIZED
+
+
+@pytest.mark.parametrize("format", ["Q4_0", "Q4_K", "Q8_0", "FP8_32"])
+@pytest.mark.parametrize("isa", ISAS)
+def test_quantized_products_flush_and_overflow_as_the_reference_does(isa, format):
+    x = numbers(25, 24, 256) * np.exp2(np.r_[-130:-98:2, 120:128], dtype=np.float32)[:, None]
+    stored, results = random_blocks(format, 40, 256), []
+    for backend in (backend_for(isa, "float32"), ReferenceBackend("float32")):
+        results.append(backend.zeros((24, 40), "float32"))
+        backend.linear(results[-1], x, quantized_matrix(backend, format, stored))
+    np.testing.assert_array_equal(*results)
+
+
 def exact_fma(a, b, c):
     """One rounding to float32, with denormals flushed on the way in and out."""
     a, b, c = (Fraction(float(x)) if abs(x) >= 2.0**-126 else 0 for x in (a, b, c))
@@ -301,19 +337,20 @@ def test_the_self_check_passes_and_notices_one_wrong_bit(isa, monkeypatch):
 
 
 @pytest.mark.slow
-def test_kernels_share_no_code_between_instruction_sets(tmp_path):
+@pytest.mark.parametrize("name", ["kernels", "quantized_kernels"])
+def test_kernels_share_no_code_between_instruction_sets(tmp_path, name):
     """The linker could give a CPU without AVX-512 the AVX-512 copy of a shared function."""
     if not (shutil.which("c++") and shutil.which("nm")):
         pytest.skip("needs a compiler and nm")
-    source, built = Path(__file__).parents[2] / "kernels/cpu/compute/kernels.cpp", tmp_path / "o"
+    source, built = Path(__file__).parents[2] / f"kernels/cpu/compute/{name}.cpp", tmp_path / "o"
     flags = [
         "-std=c++20",
         "-O0",
-        "-DSAMEBIT_KERNELS=portable_kernels",
+        f"-DSAMEBIT_KERNELS=portable_{name}",
         "-DSAMEBIT_REGISTER_BYTES=16",
     ]
     environment = {"PATH": os.environ["PATH"]}
     subprocess.run(["c++", *flags, "-c", source, "-o", built], check=True, env=environment)
     symbols = subprocess.check_output(["nm", "-gC", "--defined-only", built], text=True)
     functions = [line[19:] for line in symbols.splitlines() if line[17] in "TW"]
-    assert functions == ["samebit::portable_kernels(samebit::Type)"]
+    assert [function.split("(")[0] for function in functions] == [f"samebit::portable_{name}"]

@@ -43,6 +43,7 @@ def good_arguments(backend):
     draws = Draws(zero, unit, zero, unit, floats([0]), np.zeros(1, np.uint64), zero, zero, yes)
     scores = dict(ids=i32(1, 3), values=f32(1, 3), ranks=i32(1, 3), normalize=yes)
     return {
+        "matrix": dict(out_features=6, in_features=64, format="Q4_0", column_order=i32(64)),
         "write_matrix": dict(matrix=matrix, first_row=4, values=bf16(2, 10)),
         "kv_caches": dict(num_layers=1, num_blocks=1, block_size=1, heads=HEADS),
         "linear": dict(out=f32(3, 6), x=bf16(3, 10), matrix=matrix, rows=batch.rows),
@@ -73,6 +74,11 @@ def good_arguments(backend):
 
 # An op, an argument, its bad value or the fields to replace in it, and the message.
 BAD = [
+    ("matrix", "format", "IQ1_S", "unknown format 'IQ1_S'; use one of Q4_0, Q4_1"),
+    ("matrix", "format", "Q4_K", "in_features is 64, but Q4_K needs a multiple of 256"),
+    ("matrix", "format", None, "only a quantized matrix may have a column_order"),
+    ("matrix", "column_order", i32(63), "column_order has 63 entries but needs 64"),
+    ("matrix", "column_order", i32(64) + 64, "column_order is 64 but must be from 0 to 63"),
     ("write_matrix", "first_row", 5, "first_row is 5 but must be from 0 to 4"),
     ("write_matrix", "first_row", -1, "first_row is -1"),
     ("write_matrix", "values", bf16(2, 11), "values has 11 columns but needs 10"),
@@ -191,6 +197,22 @@ def test_a_bad_argument_is_refused_by_name(backend, op, name, bad, message):
     with pytest.raises(ValueError, match=message):
         call(**good | {name: replace(good[name], **bad) if isinstance(bad, dict) else bad})
     call(**good)
+
+
+def test_a_quantized_matrix_takes_whole_rows_of_bytes_and_keeps_its_own_column_order(backend):
+    order = i32(64)
+    matrix = backend.matrix(6, 64, format="Q4_0", column_order=order)
+    with pytest.raises(ValueError, match="values must be uint8, not bfloat16"):
+        backend.write_matrix(matrix, 0, bf16(6, 36))
+    with pytest.raises(ValueError, match="values has 18 columns but needs 36"):
+        backend.write_matrix(matrix, 0, np.zeros((6, 18), np.uint8))
+    with pytest.raises(ValueError, match="a matrix with a column_order is no embedding table"):
+        backend.embed(f32(1, 64), matrix, i32(1))
+    order[:] = 1
+    out, x = f32(1, 6) + 1, bf16(1, 64)
+    x[0, 1] = 0x7FC0  # NaN
+    backend.linear(out, x, matrix)
+    assert not out.any()
 
 
 @pytest.mark.parametrize(

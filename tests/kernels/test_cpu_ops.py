@@ -14,7 +14,7 @@ from tests.kernels.op_cases import FULL, SMALL, digest
 from tests.kernels.ops.harness import Device, assert_same_bits, normal
 
 DTYPES = ["bfloat16", "float16", "float32"]
-ISAS = ["avx512_bf16", "avx512", "avx2", "portable"]
+ISAS = ["avx512_bf16", "avx512_vnni", "avx512", "avx_vnni", "avx2", "dotprod", "portable"]
 # Every tile height, and enough of everything else to cross each block and segment boundary.
 MEDIUM = dataclasses.replace(
     SMALL,

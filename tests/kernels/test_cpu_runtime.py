@@ -193,3 +193,4 @@ def test_the_probes_give_rates_that_a_cpu_could_have():
     backend = CpuBackend("bfloat16", num_threads=1)
     assert 1e8 < backend.measure_bandwidth() < 1e12
     assert 1e7 < backend.measure_multiply_peak() < 2e12
+    assert 1e7 < backend.measure_integer_peak() < 4e12

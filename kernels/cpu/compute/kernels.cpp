@@ -12,12 +12,10 @@ namespace {
 template <class T>
 Kernels kernels_of() {
   return {
-      .operand_bytes = sizeof(Operand<T>),
-      .probe_flops = kProbeFlops<T>,
-      .write_matrix = write_matrix<T>,
-      .linear = linear<T>,
+      .floats = {"float", 1, sizeof(T), kDepth * sizeof(Operand<T>), write_matrix<T>, linear<T>,
+                 embed<T>},
+      .finish = finish<T>,
       .lookup = lookup,
-      .embed = embed<T>,
       .take_part = take_part,
       .copy_rows = copy_rows<T>,
       .norm = norm<T>,
@@ -36,7 +34,7 @@ Kernels kernels_of() {
       .pool = pool,
       .activate_rows = activate_rows,
       .probe_memory = probe_memory,
-      .probe_multiply = probe_multiply<T>,
+      .probe_multiply = {probe_multiply<T>, kProbeFlops<T>},
   };
 }
 

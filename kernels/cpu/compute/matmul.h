@@ -6,19 +6,17 @@
 #pragma once
 
 #include "elementary.h"
+#include "panels.h"
 #include "tile.h"
 
 namespace samebit {
 namespace {
 
-// The first element of a row of the matrix, which is a column of its panel.
+// The first element of a row of the matrix.
 template <class T>
 SAMEBIT_INLINE T* packed_column(const Weights& weights, Index row) {
-  const Index width = weights.gated ? kPanel / 2 : kPanel;
-  const bool partner = row >= weights.columns;
-  const Index column = partner ? row - weights.columns : row;
-  const Index lane = column % width + (partner ? width : 0);
-  return reinterpret_cast<T*>(weights.data) + column / width * weights.padded_depth * kPanel +
+  const auto [panel, lane] = column_of(weights, row);
+  return reinterpret_cast<T*>(weights.data) + panel * weights.padded_depth * kPanel +
          lane * kStep<T>;
 }
 
@@ -132,14 +130,20 @@ __attribute__((noinline)) void finish_rows(const Linear& op, const float* sums, 
   }
 }
 
+template <class T>
+void finish(const Linear& op, const float* sums, Index panel, Index first_row, Index rows) {
+  with_activation(op.activation, [&]<Activation kind>() {
+    finish_rows<T, kind>(op, sums, panel, first_row, rows);
+  });
+}
+
 // A thread packs a block's rows once, and keeps them for as long as its items share that block.
 template <class T>
 void linear(const Linear& op, Index item, Workspace& workspace) {
   constexpr Index kSliceBytes = 40 << 10, kStreamAhead = 4 << 10;
 
-  const Index block = item / op.weights.panels, panel = item % op.weights.panels;
-  const Index first_row = op.rows * block / op.row_blocks;
-  const Index rows = op.rows * (block + 1) / op.row_blocks - first_row;
+  const LinearItem at = linear_item(op, item);
+  const Index block = at.block, panel = at.panel, first_row = at.first_row, rows = at.rows;
   const Index depth = op.weights.padded_depth, tiles = ceil_div(rows, kTileRows);
   float* sums = reinterpret_cast<float*>(workspace.scratch);  // [rows][kPanel]
   auto* left = reinterpret_cast<Operand<T>*>(sums + kMaxBlockRows * kPanel);
@@ -156,27 +160,18 @@ void linear(const Linear& op, Index item, Workspace& workspace) {
   const Index slices = stream ? 1 : ceil_div(depth * kPanel * sizeof(T), kSliceBytes);
   const Index slice = ceil_div(depth / kDepth, slices) * kDepth;
   const Index pace = ceil_div(kPanel * kStep<T> * sizeof(T), tiles);
-  const Index out_bytes = op.out.type == Type::float32 ? sizeof(float) : sizeof(T);
-  const Index panel_bytes = (op.weights.gated ? kLanes : kPanel) * out_bytes;
   for (Index k = 0; k < depth; k += slice) {
     const Index length = min(slice, depth - k), bytes = length * kPanel * sizeof(T);
     const T* w = reinterpret_cast<const T*>(op.weights.data) + (panel * depth + k) * kPanel;
     const bool last = k + length == depth;
     each_tile(rows, [&](Index tile, Index first, Index height) {
-      for (Index r = 0; last && r < height; ++r) {
-        const char* out = row_of<char>(op.out, first_row + first + r);
-        prefetch(out, panel * panel_bytes);
-        prefetch(out, (panel + 1) * panel_bytes - 1);
-      }
+      if (last) prefetch_outputs(op, panel, first_row + first, height);
       const Lookahead ahead{w, stream ? kStreamAhead : bytes + bytes * tile / tiles, pace};
       float* tile_sums = sums + first * kPanel;
       with_rows(height, [&]<int Rows>(Constant<Rows>) {
         multiply<T, Rows>(tile_sums, k > 0, left + first * depth + k * Rows, w, length, ahead);
       });
-      if (!last) return;
-      with_activation(op.activation, [&]<Activation kind>() {
-        finish_rows<T, kind>(op, tile_sums, panel, first_row + first, height);
-      });
+      if (last) finish<T>(op, tile_sums, panel, first_row + first, height);
     });
   }
 }

@@ -9,10 +9,12 @@
 namespace samebit {
 
 using Index = std::int64_t;
+using std::int16_t;
 using std::int32_t;
 using std::uint16_t;
 using std::uint32_t;
 using std::uint64_t;
+using std::uint8_t;
 
 // Changing one of these three changes the bits.
 constexpr Index kLanes = 16;     // partial sums in a reduction
@@ -26,7 +28,7 @@ constexpr Index kMaxTileRows = 12;
 constexpr Index kMaxBlockRows = 192;   // rows that share one pass over the weights
 constexpr Index kMaxTaskQueries = 96;  // queries that share one pass over the keys and values
 
-enum class Type { bfloat16, float16, float32, int32 };
+enum class Type { bfloat16, float16, float32, int32, uint8 };
 enum class Activation { identity, silu, gelu, gelu_tanh, relu, tanh };
 enum class RowActivation { softmax, sigmoid, normalize };
 enum class PoolMode { first, last, mean, max, mean_sqrt_len, weighted_mean };
@@ -48,12 +50,13 @@ struct View {
   Type type;
 };
 
-// [panel][depth][kPanel], with bfloat16 in pairs along the depth. A gated panel is 16 gate
-// columns, then their 16 partners.
+// [panel][depth][kPanel], with bfloat16 in pairs along the depth, or panels as in block_formats.h.
+// A gated panel is 16 gate columns, then their 16 partners.
 struct Weights {
   char* data;
   Index columns, depth, padded_depth, panels;
   bool gated;
+  const int32_t* column_order;  // the element of `x` that each of the depth meets, or null
 };
 
 struct Norm {
@@ -86,6 +89,11 @@ struct WriteMatrix {
   Index first_row;
 };
 
+struct Linear;
+
+// A matmul's epilogue, for sums[row][kPanel].
+using Finish = void (*)(const Linear&, const float* sums, Index panel, Index first_row, Index rows);
+
 struct Linear {  // an item is one panel for one block of rows
   View out, x;
   Weights weights;
@@ -94,6 +102,7 @@ struct Linear {  // an item is one panel for one block of rows
   float scale;
   bool accumulate;
   Index rows, row_blocks;
+  Finish finish;
 };
 
 struct Pointwise {
@@ -230,14 +239,26 @@ struct Probe {
 template <class Op>
 using Kernel = void (*)(const Op&, Index item, Workspace&);
 
-// The kernels of one instruction set for one model dtype.
-struct Kernels {
-  Index operand_bytes;  // of a packed activation
-  Index probe_flops;    // in one step of `probe_multiply`
+// The kernels for one format of weights, which is a float type or a quantized format.
+struct WeightFormat {
+  const char* name;
+  Index block_weights, block_bytes;
+  Index operand_bytes;  // of kDepth packed activations
   Kernel<WriteMatrix> write_matrix;
   Kernel<Linear> linear;
-  Kernel<Lookup> lookup;
   Kernel<Embed> embed;
+};
+
+struct MultiplyProbe {
+  Kernel<Probe> kernel;
+  Index operations;  // in one step
+};
+
+// The kernels of one instruction set for one model dtype.
+struct Kernels {
+  WeightFormat floats;
+  Finish finish;
+  Kernel<Lookup> lookup;
   Kernel<TakePart> take_part;
   Kernel<CopyRows> copy_rows;
   Kernel<NormRows> norm;
@@ -254,13 +275,28 @@ struct Kernels {
   Index (*sampling_scratch)(Index vocab);
   Kernel<Pool> pool;
   Kernel<ActivateRows> activate_rows;
-  Kernel<Probe> probe_memory, probe_multiply;
+  Kernel<Probe> probe_memory;
+  MultiplyProbe probe_multiply;
 };
 
 Kernels portable_kernels(Type);
 Kernels avx2_kernels(Type);
 Kernels avx512_kernels(Type);
 Kernels avx512_bf16_kernels(Type);
+
+// The kernels of one instruction set for quantized weights. All sets list the formats in one order.
+struct QuantizedKernels {
+  const WeightFormat* formats;
+  Index num_formats;
+  MultiplyProbe probe_multiply;
+};
+
+QuantizedKernels portable_quantized_kernels();
+QuantizedKernels dotprod_quantized_kernels();
+QuantizedKernels avx2_quantized_kernels();
+QuantizedKernels avx_vnni_quantized_kernels();
+QuantizedKernels avx512_quantized_kernels();
+QuantizedKernels avx512_vnni_quantized_kernels();
 
 // The standard algorithms, compiled once for the baseline CPU.
 void sort_descending(uint64_t* keys, Index count);

@@ -112,6 +112,11 @@ SAMEBIT_INLINE Register<T> load_register(const void* from) {
   return x;
 }
 
+template <class R>
+SAMEBIT_INLINE void store_register(void* to, R x) {
+  std::memcpy(to, &x, sizeof x);
+}
+
 template <class T>
 SAMEBIT_INLINE Vector<T> load_bits(const void* from) {
   SAMEBIT_EACH_PART(Vector<T>, load_register<T>(static_cast<const T*>(from) + i * kRegisterLanes));

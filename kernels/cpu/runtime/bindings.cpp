@@ -33,16 +33,18 @@ Index probe_memory(Device& device, nb::handle array) {
   return items * kItemBytes;
 }
 
-Index probe_multiply(Device& device, nb::handle factors) {
+Index probe_multiply(Device& device, nb::handle factors, bool integers) {
+  const MultiplyProbe probe =
+      integers ? device.quantized.probe_multiply : device.kernels.probe_multiply;
   Buffers buffers;
   const Probe op{
       reinterpret_cast<const char*>(buffers.list<const float>(factors, "factors", 2 * kLanes)),
       10'000};
   const Index items = 256 * device.threads;
   device.run_now([&](Schedule& schedule) {
-    schedule.add("probe", device.kernels.probe_multiply, op, items, kUnitCycles, 64);
+    schedule.add("probe", probe.kernel, op, items, kUnitCycles, 64);
   });
-  return items * op.size * device.kernels.probe_flops;
+  return items * op.size * probe.operations;
 }
 
 }  // namespace

@@ -13,12 +13,13 @@ char format_of(const Py_buffer& buffer) {
 }
 
 Type type_of(const Py_buffer& buffer, const char* name, Types allowed) {
-  constexpr std::string_view kFormats = "Hefi";
-  constexpr const char* kNames[] = {"bfloat16 (as uint16)", "float16", "float32", "int32"};
+  constexpr std::string_view kFormats = "HefiB";
+  constexpr const char* kNames[] = {"bfloat16 (as uint16)", "float16", "float32", "int32",
+                                    "uint8"};
   const auto found = kFormats.find(format_of(buffer));
   if (found != kFormats.npos && allowed.bits >> found & 1) return Type(found);
   std::string wanted;
-  for (int type = 0; type < 4; ++type) {
+  for (int type = 0; type < Index(kFormats.size()); ++type) {
     if (allowed.bits >> type & 1) wanted.append(wanted.empty() ? "" : " or ").append(kNames[type]);
   }
   refuse(name, " must be ", wanted, ", not ",

@@ -37,7 +37,8 @@ void Batch::set(nb::handle slot_array, nb::handle start_array, nb::handle count_
 Device::Device(const std::string& dtype_name, Index num_threads, const std::string& isa)
     : dtype(parse<Type>(dtype_name, {"bfloat16", "float16", "float32"}, "dtype")),
       threads(num_threads),
-      kernels(kernels_for(isa, dtype)) {
+      kernels(instruction_set(isa).kernels(dtype)),
+      quantized(instruction_set(isa).quantized_kernels()) {
   require_within(threads, 1, 4096, "num_threads");
   pool_ = std::make_unique<ThreadPool>(threads);
   schedule_.threads = threads;

@@ -30,6 +30,8 @@ struct Matrix {
   Memory memory;
   Weights weights;
   Type dtype;
+  Index format;  // among the quantized ones, or -1
+  Memory column_order;
 };
 
 struct KvCache {
@@ -80,6 +82,7 @@ class Device {
   const Type dtype;
   const Index threads;
   const Kernels kernels;
+  const QuantizedKernels quantized;
   Arena weights;
   Scratch partials;
 

@@ -1,5 +1,8 @@
 // Checks and plans for weights, matmuls and the ops on single rows.
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/string_view.h>
+
+#include <cstring>
 
 #include "device.h"
 
@@ -30,49 +33,91 @@ class RowCount {
   Index out_rows_;
 };
 
-Index bytes_of(const Weights& weights, Type dtype) {
-  return weights.panels * kPanel * weights.padded_depth * samebit::bytes_of(dtype);
+const WeightFormat& format_of(const Device& device, const Matrix& matrix) {
+  return matrix.format < 0 ? device.kernels.floats : device.quantized.formats[matrix.format];
 }
 
-const Weights& read_weights(const Device& device, Buffers& buffers, nb::handle handle) {
+Index bytes_of(const Weights& weights, const WeightFormat& format) {
+  return weights.panels * kPanel * (weights.padded_depth / format.block_weights) *
+         format.block_bytes;
+}
+
+const Matrix& read_matrix(const Device& device, Buffers& buffers, nb::handle handle) {
   const Matrix& matrix = buffers.object<Matrix>(handle, "the matrix");
   require(matrix.dtype == device.dtype, "the matrix has another dtype than this backend");
-  return matrix.weights;
+  return matrix;
 }
 
-Matrix matrix(Device& device, Index out_features, Index in_features, bool gated) {
+Index find_format(const Device& device, std::string_view name) {
+  std::string known;
+  for (Index i = 0; i < device.quantized.num_formats; ++i) {
+    if (name == device.quantized.formats[i].name) return i;
+    known.append(i ? ", " : "").append(device.quantized.formats[i].name);
+  }
+  refuse("unknown format '", name, "'; use one of ", known);
+}
+
+// A copy, so that what has been checked cannot change.
+Memory copy_column_order(nb::handle column_order, Index in_features) {
+  Buffers buffers;
+  const auto* order = buffers.list<const int32_t>(column_order, "column_order", in_features);
+  require_each_within(order, in_features, 0, in_features - 1, "an entry of column_order");
+  const Memory copy = allocate(in_features * sizeof *order, false);
+  std::memcpy(copy.get(), order, in_features * sizeof *order);
+  return copy;
+}
+
+Matrix matrix(Device& device, Index out_features, Index in_features, bool gated,
+              std::optional<std::string_view> format_name, nb::handle column_order) {
   require_within(out_features, 0, kMaxSize, "out_features");
   require_within(in_features, 1, kMaxSize, "in_features");
-  Weights weights{nullptr,
-                  out_features,
-                  in_features,
-                  round_up(in_features, kDepth),
-                  ceil_div(out_features, gated ? kPanel / 2 : kPanel),
-                  gated};
-  const Memory memory = device.weights.allocate(bytes_of(weights, device.dtype));
-  weights.data = memory.get();
-  return {memory, weights, device.dtype};
+  Matrix matrix{};
+  matrix.dtype = device.dtype;
+  matrix.format = format_name ? find_format(device, *format_name) : -1;
+  const WeightFormat& format = format_of(device, matrix);
+  require(in_features % format.block_weights == 0, "in_features is ", in_features, ", but ",
+          format.name, " needs a multiple of ", format.block_weights);
+  if (!column_order.is_none()) {
+    require(format_name.has_value(), "only a quantized matrix may have a column_order");
+    matrix.column_order = copy_column_order(column_order, in_features);
+  }
+  matrix.weights = {nullptr,
+                    out_features,
+                    in_features,
+                    round_up(in_features, kDepth),
+                    ceil_div(out_features, gated ? kPanel / 2 : kPanel),
+                    gated,
+                    reinterpret_cast<const int32_t*>(matrix.column_order.get())};
+  matrix.memory = device.weights.allocate(bytes_of(matrix.weights, format));
+  matrix.weights.data = matrix.memory.get();
+  return matrix;
 }
 
-void write_matrix(Device& device, nb::handle matrix, Index first_row, nb::handle values) {
+void write_matrix(Device& device, nb::handle handle, Index first_row, nb::handle values) {
   Buffers buffers;
-  const WriteMatrix op{read_weights(device, buffers, matrix),
-                       buffers.view(values, "values", device.dtype, Access::read_bytes), first_row};
-  const Index rows = op.weights.columns * (op.weights.gated ? 2 : 1);
-  require_columns(op.values, "values", op.weights.depth);
+  const Matrix& matrix = read_matrix(device, buffers, handle);
+  const WeightFormat& format = format_of(device, matrix);
+  const bool quantized = matrix.format >= 0;
+  const Type type = quantized ? Type::uint8 : device.dtype;
+  const WriteMatrix op{matrix.weights, buffers.view(values, "values", type, Access::read_bytes),
+                       first_row};
+  const Index rows = op.weights.columns * (op.weights.gated ? 2 : 1), depth = op.weights.depth;
+  require_columns(op.values, "values",
+                  quantized ? depth / format.block_weights * format.block_bytes : depth);
   require_within(op.values.rows, 0, rows, "the number of rows to write");
   require_within(first_row, 0, rows - op.values.rows, "first_row");
   device.run_now([&](Schedule& schedule) {
-    schedule.add("write_matrix", device.kernels.write_matrix, op, ceil_div(op.values.rows, kLanes),
-                 kLanes * op.weights.depth);
+    schedule.add("write_matrix", format.write_matrix, op, ceil_div(op.values.rows, kLanes),
+                 kLanes * depth);
   });
 }
 
 // A block's packed rows should stay in the L2 cache, but it takes many rows to pay for reading
-// the weights once more.
-Index count_row_blocks(Index rows, Index row_bytes, Index threads) {
+// the weights once more. Quantized weights are fewer bytes, and their sums must stay in the L1.
+Index count_row_blocks(Index rows, Index row_bytes, bool quantized, Index threads) {
   constexpr Index kBlockBytes = 384 << 10;
-  const Index height = std::clamp(kBlockBytes / row_bytes, kMaxBlockRows / 2, kMaxBlockRows);
+  const Index most = quantized ? kMaxBlockRows / 3 : kMaxBlockRows;
+  const Index height = std::clamp(kBlockBytes / row_bytes, most / 2, most);
   const Index blocks = ceil_div(rows, height);
   // Threads that have whole blocks need not pack the same rows.
   return blocks > threads ? round_up(blocks, threads) : blocks;
@@ -88,11 +133,12 @@ View read_out(const Device& device, Buffers& buffers, nb::handle out, bool accum
                       Access::write);
 }
 
-void linear(Device& device, nb::handle out, nb::handle x, nb::handle matrix, nb::handle rows,
+void linear(Device& device, nb::handle out, nb::handle x, nb::handle handle, nb::handle rows,
             nb::handle bias, std::string_view activation, float scale, bool accumulate) {
   Buffers buffers;
   Linear op{};
-  op.weights = read_weights(device, buffers, matrix);
+  const Matrix& matrix = read_matrix(device, buffers, handle);
+  op.weights = matrix.weights;
   op.out = read_out(device, buffers, out, accumulate);
   op.x = buffers.view(x, "x", device.dtype);
   require_columns(op.out, "out", op.weights.columns);
@@ -103,20 +149,21 @@ void linear(Device& device, nb::handle out, nb::handle x, nb::handle matrix, nb:
   }
   op.activation = parse_activation(activation);
   op.scale = scale;
+  op.finish = device.kernels.finish;
   op.accumulate = accumulate;
   const RowCount count(buffers, rows, op.out.rows);
-  device.submit(std::move(buffers), [op, count, &device](Schedule& schedule) mutable {
+  device.submit(std::move(buffers), [op, count, &matrix, &device](Schedule& schedule) mutable {
     op.rows = count(op.x.rows, "x");
     if (op.rows == 0 || op.weights.panels == 0) return;
-    const Index row_bytes = op.weights.padded_depth * device.kernels.operand_bytes;
-    op.row_blocks = count_row_blocks(op.rows, row_bytes, schedule.threads);
+    const WeightFormat& format = format_of(device, matrix);
+    const Index row_bytes = op.weights.padded_depth / kDepth * format.operand_bytes;
+    op.row_blocks = count_row_blocks(op.rows, row_bytes, matrix.format >= 0, schedule.threads);
     const Index height = ceil_div(op.rows, op.row_blocks);
-    schedule.add("linear", device.kernels.linear, op, op.row_blocks * op.weights.panels,
+    schedule.add("linear", format.linear, op, op.row_blocks * op.weights.panels,
                  std::max<Index>(height, 8) * row_bytes / 4,
                  kMaxBlockRows * kPanel * sizeof(float) + height * row_bytes);
     schedule.phases.back().weights = op.weights.data;
-    schedule.phases.back().weight_bytes =
-        op.row_blocks == 1 ? bytes_of(op.weights, device.dtype) : 0;
+    schedule.phases.back().weight_bytes = op.row_blocks == 1 ? bytes_of(op.weights, format) : 0;
   });
 }
 
@@ -170,14 +217,16 @@ void embed(Device& device, nb::handle out, nb::handle table, nb::handle ids, nb:
            int32_t first_id, bool accumulate) {
   Buffers buffers;
   Index size;
-  const Embed op{buffers.view(out, "out", Type::float32, Access::write),
-                 read_weights(device, buffers, table),
+  const Matrix& matrix = read_matrix(device, buffers, table);
+  const Embed op{buffers.view(out, "out", Type::float32, Access::write), matrix.weights,
                  buffers.list<const int32_t>(ids, "ids", 0, &size), first_id, accumulate};
   require_columns(op.out, "out", op.table.depth);
   require(!op.table.gated, "a gated matrix is no embedding table");
+  require(!op.table.column_order, "a matrix with a column_order is no embedding table");
   const RowCount count(buffers, rows, op.out.rows);
-  device.submit(std::move(buffers), [op, size, count, &device](Schedule& schedule) {
-    schedule.add("embed", device.kernels.embed, op, count(size, "ids"), 4 * op.table.depth);
+  const Kernel<Embed> kernel = format_of(device, matrix).embed;
+  device.submit(std::move(buffers), [op, size, count, kernel](Schedule& schedule) {
+    schedule.add("embed", kernel, op, count(size, "ids"), 4 * op.table.depth);
   });
 }
 
@@ -247,7 +296,9 @@ Norm read_norm(Buffers& buffers, nb::handle norm, Index width) {
 void bind_forward_ops(nb::class_<Device>& device) {
   using namespace nb::literals;
   const auto rows = "rows"_a.none();
-  device.def("matrix", matrix)
+  device
+      .def("matrix", matrix, "out_features"_a, "in_features"_a, "gated"_a, "format"_a.none(),
+           "column_order"_a.none())
       .def("write_matrix", write_matrix)
       .def("linear", linear, "out"_a, "x"_a, "matrix"_a, rows, "bias"_a.none(), "activation"_a,
            "scale"_a, "accumulate"_a)

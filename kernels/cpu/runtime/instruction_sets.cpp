@@ -7,21 +7,30 @@
 
 #if defined(__x86_64__)
 #include <cpuid.h>
+#elif defined(__linux__)
+#include <sys/auxv.h>
 #endif
 
 namespace samebit {
 namespace {
 
-struct InstructionSet {
-  const char* name;
-  Kernels (*kernels)(Type);
-};
+#if defined(__aarch64__)
+bool has_dot_product() {
+#if defined(__linux__)
+  return getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
+#elif defined(__APPLE__)
+  return true;  // every Arm Mac
+#else
+  return false;
+#endif
+}
+#endif
 
 std::vector<InstructionSet> supported() {
   std::vector<InstructionSet> sets;
 #if defined(__x86_64__)
   // The builtin also asks whether the operating system saves the registers. Older compilers do not
-  // know F16C by name.
+  // know F16C or AVX-VNNI by name.
   unsigned eax, ebx, ecx = 0, edx;
   __get_cpuid(1, &eax, &ebx, &ecx, &edx);
   const bool avx2 =
@@ -29,13 +38,20 @@ std::vector<InstructionSet> supported() {
   const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") &&
                       __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
                       __builtin_cpu_supports("avx512vl");
+  const bool avx512_vnni = avx512 && __builtin_cpu_supports("avx512vnni");
+  const bool avx_vnni = avx2 && __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && eax & 1 << 4;
+  const auto widest = avx512_vnni ? avx512_vnni_quantized_kernels : avx512_quantized_kernels;
   if (avx512 && __builtin_cpu_supports("avx512bf16")) {
-    sets.push_back({"avx512_bf16", avx512_bf16_kernels});
+    sets.push_back({"avx512_bf16", avx512_bf16_kernels, widest});
   }
-  if (avx512) sets.push_back({"avx512", avx512_kernels});
-  if (avx2) sets.push_back({"avx2", avx2_kernels});
+  if (avx512_vnni) sets.push_back({"avx512_vnni", avx512_kernels, widest});
+  if (avx512) sets.push_back({"avx512", avx512_kernels, avx512_quantized_kernels});
+  if (avx_vnni) sets.push_back({"avx_vnni", avx2_kernels, avx_vnni_quantized_kernels});
+  if (avx2) sets.push_back({"avx2", avx2_kernels, avx2_quantized_kernels});
+#else
+  if (has_dot_product()) sets.push_back({"dotprod", portable_kernels, dotprod_quantized_kernels});
 #endif
-  sets.push_back({"portable", portable_kernels});
+  sets.push_back({"portable", portable_kernels, portable_quantized_kernels});
   return sets;
 }
 
@@ -47,10 +63,10 @@ std::vector<std::string> available_isas() {
   return names;
 }
 
-Kernels kernels_for(const std::string& isa, Type dtype) {
+InstructionSet instruction_set(const std::string& isa) {
   std::string names;
   for (const InstructionSet& set : supported()) {
-    if (isa == set.name) return set.kernels(dtype);
+    if (isa == set.name) return set;
     names.append(names.empty() ? "" : ", ").append(set.name);
   }
   refuse("the instruction set '", isa, "' is not available on this CPU; use one of ", names);

@@ -8,7 +8,13 @@
 
 namespace samebit {
 
+struct InstructionSet {
+  const char* name;
+  Kernels (*kernels)(Type);
+  QuantizedKernels (*quantized_kernels)();
+};
+
 std::vector<std::string> available_isas();  // the fastest first
-Kernels kernels_for(const std::string& isa, Type dtype);
+InstructionSet instruction_set(const std::string& name);
 
 }  // namespace samebit

@@ -1,5 +1,6 @@
 """Sizes, tolerances and host-to-device plumbing for the op cases."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -108,6 +109,19 @@ def floats(values):
 
 def normal(seed, *shape):
     return np.random.default_rng(seed).standard_normal(shape, np.float32)
+
+
+def random_words(seed, *shape):
+    """SplitMix64, spelled out so that no library's version can change the inputs."""
+    z = (np.arange(math.prod(shape), dtype=np.uint64) + (seed << 32) + 1) * 0x9E3779B97F4A7C15
+    z = (z ^ (z >> 30)) * 0xBF58476D1CE4E5B9
+    z = (z ^ (z >> 27)) * 0x94D049BB133111EB
+    return ((z ^ (z >> 31)) >> 32).astype(np.uint32).reshape(shape)
+
+
+def numbers(seed, *shape, size=1):
+    """Uniform from -size to size, which is a power of two."""
+    return ((random_words(seed, *shape) >> 8) * (size / 2**23) - size).astype(np.float32)
 
 
 def out_dtypes(backend):

@@ -1,0 +1,296 @@
+// The formats of quantized weights, as kernels/block_formats.py describes them.
+//
+// A panel keeps its 32 columns' blocks as they were stored, but interleaved: the first 32-bit word
+// of each, then the second, and so on. One or two bytes that fill no word, the loose field, come
+// last. So a matrix takes its stored size, and each lane of a register decodes one column.
+#pragma once
+
+#include "byte_products.h"
+#include "formats.h"
+
+namespace samebit {
+namespace {
+
+// What a format has besides codes and scales.
+enum class Term {
+  none,
+  offset,  // weight = scale * code + term
+  zero,    // weight = scale * (code + term)
+};
+
+// 32 weights in each lane, four codes to a word. A group has 32 of them or 16.
+struct Codes {
+  WordRegister (&words)[8];
+  FloatRegister (&scales)[2];
+  FloatRegister (&terms)[2];
+};
+
+// One register's columns of one stored block. A format adds `read(out, j)`, which decodes the
+// block's j-th 32 weights to unsigned codes: up to kLargest, and kZero more than their values.
+template <int Weights, int Bytes, int LooseAt = 0>
+class Stored {
+ public:
+  static constexpr int kWeights = Weights, kBytes = Bytes, kLooseAt = LooseAt;
+  static constexpr int kWords = Bytes / 4, kLooseBytes = Bytes % 4;
+  static constexpr int kGroups = 1, kZero = 0;  // groups in 32 weights
+  static constexpr Term kTerm = Term::none;
+
+  SAMEBIT_INLINE void open(const char* block, Index lane) {
+    words_ = block + 4 * lane, loose_ = block + 4 * kWords * kPanel + kLooseBytes * lane;
+  }
+
+ protected:
+  SAMEBIT_INLINE WordRegister word(Index i) const {
+    return load_register<uint32_t>(words_ + 4 * kPanel * i);
+  }
+  SAMEBIT_INLINE FloatRegister loose_float16() const {
+    return from_float16(load_register<uint16_t>(loose_));
+  }
+  SAMEBIT_INLINE WordRegister loose_integer() const {
+    if constexpr (kLooseBytes == 2) return widen_halves(load_register<uint16_t>(loose_));
+    return load_bytes(loose_);
+  }
+
+  // Q4_0's order: 16 bytes hold 16 codes in their low halves, then 16 in their high ones.
+  SAMEBIT_INLINE WordRegister nibbles(Index first_word, int step) const {
+    return word(first_word + step % 4) >> step / 4 * 4 & 0x0F0F0F0F;
+  }
+
+ private:
+  const char *words_, *loose_;
+};
+
+// Bits [shift, shift + Bits) of each byte.
+template <int Bits>
+SAMEBIT_INLINE WordRegister byte_fields(WordRegister word, Index shift) {
+  return shift_right(word, shift) & ((1u << Bits) - 1) * 0x01010101u;
+}
+
+// Bits [shift, shift + Bits) of each word.
+template <int Bits>
+SAMEBIT_INLINE WordRegister field(WordRegister word, Index shift) {
+  return shift_right(word, shift) & ((1u << Bits) - 1);
+}
+
+SAMEBIT_INLINE FloatRegister as_number(WordRegister x) {
+  return __builtin_convertvector((IntRegister)x, FloatRegister);
+}
+
+SAMEBIT_INLINE FloatRegister low_float16(WordRegister word) {
+  return from_float16(__builtin_convertvector(word, HalfRegister));
+}
+
+#define SAMEBIT_EACH_STEP(expression) \
+  SAMEBIT_UNROLL for (int step = 0; step < 8; ++step) out.words[step] = expression
+
+struct Q4_0 : Stored<32, 18> {
+  static constexpr int kLargest = 15, kZero = 8;
+  SAMEBIT_INLINE void read(Codes out, Index) const {
+    SAMEBIT_EACH_STEP(nibbles(0, step));
+    out.scales[0] = loose_float16();
+  }
+};
+
+struct Q4_1 : Stored<32, 20> {
+  static constexpr int kLargest = 15;
+  static constexpr Term kTerm = Term::offset;
+  SAMEBIT_INLINE void read(Codes out, Index) const {
+    SAMEBIT_EACH_STEP(nibbles(1, step));
+    out.scales[0] = low_float16(word(0)), out.terms[0] = low_float16(word(0) >> 16);
+  }
+};
+
+// Q5_0 and Q5_1 store code i's fifth bit as bit i of a word. `write_matrix` moves it to bit i / 4 of
+// byte i % 4, where a shift and a mask reach a step's four.
+SAMEBIT_INLINE uint32_t transpose_fifth_bits(uint32_t bits) {
+  uint32_t moved = 0;
+  SAMEBIT_UNROLL for (int step = 0; step < 8; ++step) {
+    moved |= ((bits >> 4 * step & 15) * 0x00204081 & 0x01010101) << step;
+  }
+  return moved;
+}
+
+SAMEBIT_INLINE WordRegister fifth_bits(WordRegister moved, int step) {
+  return (step < 4 ? moved << (4 - step) : moved >> (step - 4)) & 0x10101010;
+}
+
+struct Q5_0 : Stored<32, 22> {
+  static constexpr int kLargest = 31, kZero = 16, kFifthBitsWord = 0;
+  SAMEBIT_INLINE void read(Codes out, Index) const {
+    SAMEBIT_EACH_STEP(nibbles(1, step) | fifth_bits(word(0), step));
+    out.scales[0] = loose_float16();
+  }
+};
+
+struct Q5_1 : Stored<32, 24> {
+  static constexpr int kLargest = 31, kFifthBitsWord = 1;
+  static constexpr Term kTerm = Term::offset;
+  SAMEBIT_INLINE void read(Codes out, Index) const {
+    SAMEBIT_EACH_STEP(nibbles(2, step) | fifth_bits(word(1), step));
+    out.scales[0] = low_float16(word(0)), out.terms[0] = low_float16(word(0) >> 16);
+  }
+};
+
+struct Q8_0 : Stored<32, 34> {
+  static constexpr int kLargest = 255, kZero = 128;
+  SAMEBIT_INLINE void read(Codes out, Index) const {
+    SAMEBIT_EACH_STEP(word(step) ^ 0x80808080);
+    out.scales[0] = loose_float16();
+  }
+};
+
+struct Q2_K : Stored<256, 84> {
+  static constexpr int kLargest = 3, kGroups = 2;
+  static constexpr Term kTerm = Term::offset;
+  FloatRegister scale, offset;
+
+  SAMEBIT_INLINE void open(const char* block, Index lane) {
+    Stored::open(block, lane);
+    scale = low_float16(word(20)), offset = -low_float16(word(20) >> 16);
+  }
+  SAMEBIT_INLINE void read(Codes out, Index j) const {
+    SAMEBIT_EACH_STEP(byte_fields<2>(word(4 + j / 4 * 8 + step), j % 4 * 2));
+    const WordRegister pair = shift_right(word(j / 2), j % 2 * 16);
+    SAMEBIT_UNROLL for (int g = 0; g < 2; ++g) {
+      out.scales[g] = scale * as_number(pair >> 8 * g & 15);
+      out.terms[g] = offset * as_number(pair >> (8 * g + 4) & 15);
+    }
+  }
+};
+
+struct Q3_K : Stored<256, 110, 108> {
+  static constexpr int kLargest = 7, kZero = 4, kGroups = 2;
+  SAMEBIT_INLINE void read(Codes out, Index j) const {
+    SAMEBIT_EACH_STEP(byte_fields<2>(word(8 + j / 4 * 8 + step), j % 4 * 2) |
+                      byte_fields<1>(word(step), j) << 2);
+    const WordRegister pair = byte_fields<4>(word(24 + j / 2 % 2), j % 2 * 16 + j / 4 * 4) |
+                              byte_fields<2>(word(26), j % 2 * 16 + j / 2 * 2) << 4;
+    SAMEBIT_UNROLL for (int g = 0; g < 2; ++g) {
+      out.scales[g] = loose_float16() * as_number((pair >> 8 * g & 63) - 32);
+    }
+  }
+};
+
+// Q4_K and Q5_K start alike: two float16 factors, then eight 6-bit scales and as many minima.
+template <int Bytes>
+struct WithMinima : Stored<256, Bytes> {
+  static constexpr Term kTerm = Term::offset;
+  using Stored<256, Bytes>::word;
+  FloatRegister scale, offset;
+  WordRegister scales[2], minima[2];  // a byte each
+
+  SAMEBIT_INLINE void open(const char* block, Index lane) {
+    Stored<256, Bytes>::open(block, lane);
+    scale = low_float16(word(0)), offset = -low_float16(word(0) >> 16);
+    scales[0] = word(1) & 0x3F3F3F3F, minima[0] = word(2) & 0x3F3F3F3F;
+    scales[1] = (word(3) & 0x0F0F0F0F) | (word(1) >> 2 & 0x30303030);
+    minima[1] = (word(3) >> 4 & 0x0F0F0F0F) | (word(2) >> 2 & 0x30303030);
+  }
+  SAMEBIT_INLINE void read_scales(Codes out, Index j) const {
+    out.scales[0] = scale * as_number(field<8>(scales[j / 4], j % 4 * 8));
+    out.terms[0] = offset * as_number(field<8>(minima[j / 4], j % 4 * 8));
+  }
+};
+
+struct Q4_K : WithMinima<144> {
+  static constexpr int kLargest = 15;
+  SAMEBIT_INLINE void read(Codes out, Index j) const {
+    SAMEBIT_EACH_STEP(byte_fields<4>(word(4 + j / 2 * 8 + step), j % 2 * 4));
+    read_scales(out, j);
+  }
+};
+
+struct Q5_K : WithMinima<176> {
+  static constexpr int kLargest = 31;
+  SAMEBIT_INLINE void read(Codes out, Index j) const {
+    SAMEBIT_EACH_STEP(byte_fields<4>(word(12 + j / 2 * 8 + step), j % 2 * 4) |
+                      byte_fields<1>(word(4 + step), j) << 4);
+    read_scales(out, j);
+  }
+};
+
+struct Q6_K : Stored<256, 210, 208> {
+  static constexpr int kLargest = 63, kZero = 32, kGroups = 2;
+  SAMEBIT_INLINE void read(Codes out, Index j) const {
+    SAMEBIT_EACH_STEP(byte_fields<4>(word(j / 4 * 16 + j % 2 * 8 + step), j / 2 % 2 * 4) |
+                      byte_fields<2>(word(32 + j / 4 * 8 + step), j % 4 * 2) << 4);
+    const WordRegister pair = shift_right(word(48 + j / 2), j % 2 * 16);
+    SAMEBIT_UNROLL for (int g = 0; g < 2; ++g) {
+      const IntRegister factor = (IntRegister)(pair << (24 - 8 * g)) >> 24;
+      out.scales[g] = loose_float16() * as_number((WordRegister)factor);
+    }
+  }
+};
+
+constexpr uint8_t kIq4Levels[16] = {1,   24,  45,  63,  79,  93,  106, 118,  // plus 128
+                                    129, 141, 153, 166, 181, 197, 217, 241};
+
+struct IQ4_NL : Stored<32, 18> {
+  static constexpr int kLargest = 241, kZero = 128;
+  SAMEBIT_INLINE void read(Codes out, Index) const {
+    SAMEBIT_EACH_STEP(look_up(kIq4Levels, nibbles(0, step)));
+    out.scales[0] = loose_float16();
+  }
+};
+
+struct IQ4_XS : Stored<256, 136> {
+  static constexpr int kLargest = 241, kZero = 128;
+  SAMEBIT_INLINE void read(Codes out, Index j) const {
+    SAMEBIT_EACH_STEP(look_up(kIq4Levels, nibbles(2 + 4 * j, step)));
+    const WordRegister factor = field<4>(word(1), 4 * j) | field<2>(word(0), 16 + 2 * j) << 4;
+    out.scales[0] = low_float16(word(0)) * as_number(factor - 32);
+  }
+};
+
+struct MXFP4 : Stored<32, 17> {
+  static constexpr int kLargest = 24, kZero = 12;
+  static constexpr uint8_t kDoubled[16] = {12, 13, 14, 15, 16, 18, 20, 24,  // plus 12
+                                           12, 11, 10, 9,  8,  6,  4,  0};
+  SAMEBIT_INLINE void read(Codes out, Index) const {
+    SAMEBIT_EACH_STEP(look_up(kDoubled, nibbles(0, step)));
+    const WordRegister exponent = loose_integer();  // of twice the scale
+    out.scales[0] = (FloatRegister)(exponent == 0 ? exponent : (exponent - 1) << 23);
+  }
+};
+
+template <int Weights>
+struct Int4 : Stored<Weights, 5 + Weights / 2, 4> {
+  static constexpr int kLargest = 15;
+  static constexpr Term kTerm = Term::zero;
+  SAMEBIT_INLINE void read(Codes out, Index j) const {
+    SAMEBIT_EACH_STEP(this->nibbles(1 + 4 * j, step));
+    out.scales[0] = (FloatRegister)this->word(0), out.terms[0] = as_number(-this->loose_integer());
+  }
+};
+
+template <int Weights>
+struct Int8 : Stored<Weights, 6 + Weights, 4> {
+  static constexpr int kLargest = 255;
+  static constexpr Term kTerm = Term::zero;
+  SAMEBIT_INLINE void read(Codes out, Index j) const {
+    SAMEBIT_EACH_STEP(this->word(1 + 8 * j + step) ^ 0x80808080);
+    const IntRegister zero = (IntRegister)(this->loose_integer() << 16) >> 16;
+    out.scales[0] = (FloatRegister)this->word(0), out.terms[0] = as_number((WordRegister)(-128 - zero));
+  }
+};
+
+#undef SAMEBIT_EACH_STEP
+
+// E4M3 codes are no integers, so this format gives weights.
+struct Fp8 : Stored<32, 36> {
+  // Weights 4 * step to 4 * step + 3.
+  SAMEBIT_INLINE void read(FloatRegister* weights, Index step) const {
+    const WordRegister codes = word(1 + step);
+    SAMEBIT_UNROLL for (int i = 0; i < 4; ++i) {
+      const WordRegister top = codes << (24 - 8 * i);
+      const auto normal = (FloatRegister)((top >> 4 & 0x07F00000) + (120 << 23));
+      // With the lowest exponent there is no leading 1, and only there is this the smaller.
+      const FloatRegister size = smaller(normal, normal + normal - 0x1p-6f);
+      const WordRegister bits = normal == 480.0f ? broadcast(0x7FC00000) : (WordRegister)size;
+      weights[i] = (FloatRegister)word(0) * (FloatRegister)(bits | (top & 0x80000000));
+    }
+  }
+};
+
+}  // namespace
+}  // namespace samebit

@@ -1,0 +1,213 @@
+// Quantized weights: writing them, multiplying by them, and reading a row back as an embedding.
+//
+// Order: kernels/quantized_reference.py is the definition. A column's sum starts at +0, and takes
+// the groups of weights from left to right:
+//   sum = fma(integer dot product, activation scale * weight scale, sum)
+//   sum = fma(offset, activation scale * sum of activation codes, sum), if the format has offsets
+// FP8 is one chain of FMAs over float32 weights. The epilogue is that of matmul.h.
+//
+// 32 weights of a few columns are decoded into registers, and stay there while all the rows pass.
+// So one loop serves any number of rows, and the sums wait in the L1 cache.
+#pragma once
+
+#include "activations.h"
+#include "block_formats.h"
+#include "panels.h"
+
+namespace samebit {
+namespace {
+
+constexpr int kPanelRegisters = kPanel / kRegisterLanes;
+#if SAMEBIT_REGISTER_BYTES == 64 || defined(__aarch64__)
+constexpr int kTile = 2;  // registers of columns in one pass: 8 each, of the CPU's 32 or 16
+#else
+constexpr int kTile = 1;
+#endif
+
+template <class F>
+struct OperandOf {
+  using Block = QuantizedBlock<kPlanes<F::kLargest>, F::kGroups>;
+  static constexpr int kRaised = F::kZero - kLowered<F::kLargest>;
+};
+template <>
+struct OperandOf<Fp8> {
+  using Block = FloatBlock;
+  static constexpr int kRaised = 0;
+};
+template <class F>
+using Operand = typename OperandOf<F>::Block;
+
+template <class F>
+SAMEBIT_INLINE char* panel_of(const Weights& weights, Index panel) {
+  return weights.data + panel * (weights.depth / F::kWeights) * F::kBytes * kPanel;
+}
+
+// An item is 16 rows, which fill whole cache lines. `values` need not be aligned.
+template <class F>
+void write_matrix(const WriteMatrix& op, Index item, Workspace&) {
+  const Index first = item * kLanes, rows = min(kLanes, op.values.rows - first);
+  char* panels[kLanes];
+  Index lanes[kLanes];
+  for (Index r = 0; r < rows; ++r) {
+    const Column column = column_of(op.weights, op.first_row + first + r);
+    panels[r] = panel_of<F>(op.weights, column.panel), lanes[r] = column.lane;
+  }
+  for (Index at = 0, end = op.values.columns; at < end; at += F::kBytes) {
+    for (Index r = 0; r < rows; ++r) {
+      const char* from = row_of<char>(op.values, first + r) + at;
+      char* const block = panels[r] + at * kPanel;
+      const Index lane = lanes[r];
+      SAMEBIT_UNROLL for (int i = 0; i < F::kWords; ++i) {
+        uint32_t word;
+        std::memcpy(&word, from + 4 * i + (4 * i >= F::kLooseAt ? F::kLooseBytes : 0), 4);
+        if constexpr (requires { F::kFifthBitsWord; }) {
+          if (i == F::kFifthBitsWord) word = transpose_fifth_bits(word);
+        }
+        std::memcpy(block + 4 * (i * kPanel + lane), &word, 4);
+      }
+      char* loose = block + 4 * F::kWords * kPanel + F::kLooseBytes * lane;
+      std::memcpy(loose, from + F::kLooseAt, F::kLooseBytes);
+    }
+  }
+}
+
+// One lane's j-th 32 weights.
+template <class F>
+SAMEBIT_INLINE void decode(float* values, const F& block, Index j, Index lane) {
+  WordRegister words[8];
+  FloatRegister scales[2] = {}, terms[2] = {};
+  block.read({words, scales, terms}, j);
+  for (int i = 0; i < kDepth; ++i) {
+    const int g = i * F::kGroups / kDepth;
+    float code = int(words[i / 4][lane] >> i % 4 * 8 & 255) - F::kZero;
+    if (F::kTerm == Term::zero) code += terms[g][lane];
+    values[i] = scales[g][lane] * code;
+    if (F::kTerm == Term::offset) values[i] += terms[g][lane];
+  }
+}
+
+SAMEBIT_INLINE void decode(float* values, const Fp8& block, Index, Index lane) {
+  FloatRegister weights[kDepth];
+  for (int step = 0; step < 8; ++step) block.read(weights + 4 * step, step);
+  for (int i = 0; i < kDepth; ++i) values[i] = weights[i][lane];
+}
+
+template <class F>
+void embed(const Embed& op, Index row, Workspace&) {
+  const Index id = op.ids[row] - op.first_id;
+  if (id < 0 || id >= op.table.columns) return;
+  const Column column = column_of(op.table, id);
+  const char* stored = panel_of<F>(op.table, column.panel);
+  float* out = row_of<float>(op.out, row);
+  for (Index k = 0; k < op.table.depth; k += F::kWeights, stored += F::kBytes * kPanel) {
+    F block;
+    block.open(stored, column.lane & -kRegisterLanes);
+    for (Index j = 0; j < F::kWeights / kDepth; ++j) {
+      float values[kDepth];
+      decode(values, block, j, column.lane % kRegisterLanes);
+      for (Index i = 0; i < kDepth; i += kLanes, out += kLanes) {
+        store(out, op.accumulate ? load(out) + load(values + i) : load(values + i));
+      }
+    }
+  }
+}
+
+SAMEBIT_INLINE FloatRegister splat(float x) { return x - FloatRegister{}; }
+
+// sums[row][kTile registers] take the j-th 32 weights of a block.
+template <class F>
+SAMEBIT_INLINE void multiply_tile(float* sums, const Operand<F>* x, Index rows, const F* blocks,
+                                  Index j) {
+  constexpr int kSteps = 8 / F::kGroups;
+  WordRegister words[kTile][8];
+  FloatRegister scales[kTile][2], terms[kTile][2];
+  SAMEBIT_UNROLL for (int t = 0; t < kTile; ++t) blocks[t].read({words[t], scales[t], terms[t]}, j);
+  const Operand<F>* const end = x + rows;
+  do {
+    FloatRegister totals[kTile];
+    SAMEBIT_UNROLL for (int t = 0; t < kTile; ++t) {
+      totals[t] = load_register<float>(sums + t * kRegisterLanes);
+    }
+    SAMEBIT_UNROLL for (int g = 0; g < F::kGroups; ++g) {
+      const auto& group = x->groups[g];
+      IntRegister dots[kTile];
+      SAMEBIT_UNROLL for (int t = 0; t < kTile; ++t) {
+        dots[t] = IntRegister{} + (OperandOf<F>::kRaised ? group.start : 0);
+      }
+      add_dots<F::kLargest, kSteps>(dots, words, x->words, g * kSteps);
+      SAMEBIT_UNROLL for (int t = 0; t < kTile; ++t) {
+        FloatRegister dot = __builtin_convertvector(dots[t], FloatRegister);
+        if constexpr (F::kTerm == Term::zero) dot = fma(terms[t][g], splat(group.sum), dot);  // exact
+        totals[t] = fma(dot, scales[t][g] * x->scale, totals[t]);
+        if constexpr (F::kTerm == Term::offset) {
+          totals[t] = fma(terms[t][g], splat(group.scaled_sum), totals[t]);
+        }
+      }
+    }
+    SAMEBIT_UNROLL for (int t = 0; t < kTile; ++t) {
+      store_register(sums + t * kRegisterLanes, totals[t]);
+    }
+  } while (sums += kPanel, ++x < end);
+}
+
+SAMEBIT_INLINE void multiply_tile(float* sums, const FloatBlock* x, Index rows, const Fp8* blocks,
+                                  Index) {
+  for (int step = 0; step < 8; step += 2) {
+    FloatRegister weights[kTile][8];
+    SAMEBIT_UNROLL for (int t = 0; t < kTile; ++t) {
+      blocks[t].read(weights[t], step), blocks[t].read(weights[t] + 4, step + 1);
+    }
+    for (Index r = 0; r < rows; ++r) {
+      SAMEBIT_UNROLL for (int t = 0; t < kTile; ++t) {
+        float* const at = sums + r * kPanel + t * kRegisterLanes;
+        FloatRegister total = load_register<float>(at);
+        SAMEBIT_UNROLL for (int i = 0; i < 8; ++i) {
+          total = fma(splat(x[r].values[4 * step + i]), weights[t][i], total);
+        }
+        store_register(at, total);
+      }
+    }
+  }
+}
+
+// sums[row][kPanel] += x . panel
+template <class F>
+__attribute__((noinline)) void multiply(float* sums, const Operand<F>* x, Index rows,
+                                        const char* stored, Index depth) {
+  constexpr Index kStreamAhead = 4 << 10;
+  constexpr Index kParts = F::kWeights / kDepth, kPartBytes = F::kBytes * kPanel / kParts;
+  for (Index k = 0; k < depth; k += F::kWeights, stored += F::kBytes * kPanel) {
+    F blocks[kPanelRegisters];
+    SAMEBIT_UNROLL for (int i = 0; i < kPanelRegisters; ++i) {
+      blocks[i].open(stored, i * kRegisterLanes);
+    }
+    for (Index j = 0; j < kParts; ++j, x += rows) {
+#pragma GCC unroll 20
+      for (Index at = 0; at < kPartBytes; at += 64) {
+        prefetch(stored, kStreamAhead + j * kPartBytes + at);
+      }
+      for (int i = 0; i < kPanelRegisters; i += kTile) {
+        multiply_tile(sums + i * kRegisterLanes, x, rows, blocks + i, j);
+      }
+    }
+  }
+}
+
+// A thread quantizes a block's rows once, and keeps them for as long as its items share that block.
+template <class F>
+void linear(const Linear& op, Index item, Workspace& workspace) {
+  const auto [block, panel, first_row, rows] = linear_item(op, item);
+  float* sums = reinterpret_cast<float*>(workspace.scratch);  // [rows][kPanel]
+  auto* x = reinterpret_cast<Operand<F>*>(sums + kMaxBlockRows * kPanel);
+  if (workspace.tag != block) {
+    prepare_rows(x, op, first_row, rows, OperandOf<F>::kRaised);
+    workspace.tag = block;
+  }
+  for (Index i = 0; i < rows * kPanel; i += kLanes) store(sums + i, 0.0f);
+  prefetch_outputs(op, panel, first_row, rows);
+  multiply<F>(sums, x, rows, panel_of<F>(op.weights, panel), op.weights.depth);
+  op.finish(op, sums, panel, first_row, rows);
+}
+
+}  // namespace
+}  // namespace samebit

@@ -1,0 +1,73 @@
+"""The definition of a matmul with quantized weights. Every backend gives exactly these bits.
+
+1. Each 32 activations of a row become int8 codes and a float32 scale.
+2. The dot product of a group's weight codes with their activation codes is an exact integer.
+3. A column's sum starts at +0 and takes the groups from left to right, each in one or two FMAs.
+
+FP8 weights are no integers. They widen to float32, and meet the activations as they are.
+Every step rounds to float32, where denormals count as zero.
+"""
+
+import numpy as np
+
+from samebit.kernels.block_formats import Decoded
+from samebit.kernels.dtypes import HostArray
+
+ACTIVATION_BLOCK = 32
+
+
+def quantized_product(x: HostArray, weights: Decoded) -> HostArray:
+    """float32 [rows, in_features] times the weights' transpose, as float32 [rows, out_features]."""
+    with np.errstate(all="ignore"):
+        if weights.codes.dtype == np.float32:
+            return _float_product(flushed(x), flushed(weights.values()))
+        return _integer_product(*_quantized(flushed(x)), weights)
+
+
+def flushed(x: HostArray) -> HostArray:
+    return np.where(abs(x) < np.finfo(np.float32).tiny, np.copysign(np.float32(0), x), x)
+
+
+def _quantized(x: HostArray) -> tuple[HostArray, HostArray]:
+    """Codes from -127 to 127, and a scale for each. A block with NaN or infinity has scale NaN."""
+    blocks = x.reshape(len(x), x.shape[1] // ACTIVATION_BLOCK, ACTIVATION_BLOCK)
+    largest = abs(blocks).max(axis=-1, keepdims=True)
+    scales = np.where(np.isfinite(largest), flushed(largest / 127), np.float32("nan"))
+    codes = np.where(scales > 0, np.rint(blocks * (127 / largest)), 0).astype(np.int32)
+    return codes.reshape(x.shape), np.broadcast_to(scales, blocks.shape).reshape(x.shape)
+
+
+def _integer_product(x_codes: HostArray, x_scales: HostArray, weights: Decoded) -> HostArray:
+    columns, groups, size = weights.codes.shape
+    sums = np.zeros((len(x_codes), columns), np.float32)
+    for group in range(groups):
+        codes = x_codes[:, group * size : (group + 1) * size]
+        scale = x_scales[:, group * size, None]
+        dots = codes @ weights.codes[:, group].T  # under 2^24, so float32 holds them exactly
+        sums = _fma(dots, flushed(scale * flushed(weights.scales[:, group])), sums)
+        if weights.offsets is not None:
+            total = flushed(scale * codes.sum(axis=1, keepdims=True).astype(np.float32))
+            sums = _fma(weights.offsets[:, group], total, sums)
+    return sums
+
+
+def _float_product(x: HostArray, weights: HostArray) -> HostArray:
+    sums = np.zeros((len(x), len(weights)), np.float32)
+    for k in range(x.shape[1]):
+        sums = _fma(x[:, k, None], weights[:, k], sums)
+    return sums
+
+
+def _fma(a: HostArray, b: HostArray, c: HostArray) -> HostArray:
+    """a * b + c with one rounding, to float32.
+
+    The product is exact in float64. An inexact sum moves to its odd neighbour, and so cannot land
+    on a tie between two float32 values.
+    """
+    product = a.astype(np.float64) * b
+    total = product + c
+    from_c = total - product
+    error = (product - (total - from_c)) + (c - from_c)
+    move = (abs(error) > 0) & (total.view(np.int64) % 2 == 0)
+    odd = np.where(move, np.nextafter(total, np.copysign(np.inf, error)), total)
+    return flushed(odd.astype(np.float32))
