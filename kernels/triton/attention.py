@@ -17,10 +17,19 @@ import torch
 import triton.language as tl
 
 from samebit.kernels.interface import Attention
-from samebit.kernels.triton.batch import MAX_GRAPH_ROWS
 from samebit.kernels.triton.kv_cache import cache_offsets
-from samebit.kernels.triton.language import INFINITY, dot, inline, kernel, live_rows, narrow, tanh
+from samebit.kernels.triton.language import (
+    INFINITY,
+    dot,
+    inline,
+    kernel,
+    live_rows,
+    multiply,
+    narrow,
+    widen,
+)
 from samebit.kernels.triton.ops import AnyBatch, Ops, Tensor, ceil_div, power_of_two
+from samebit.kernels.triton.tiles import attention_tiles
 
 SEGMENT = tl.constexpr(512)
 NO_SCORE = tl.constexpr(-3.0e38)  # finite, so that the difference of two is 0 and not NaN
@@ -28,6 +37,8 @@ LOG2_E = tl.constexpr(math.log2(math.e))
 NO_WINDOW = 1 << 30
 # A step with fewer programs than this spreads its segments over twice as many or more.
 ENOUGH_PROGRAMS = 320
+# So does a step of up to this many rows if a context is long, as all would wait for that one.
+MAX_LOPSIDED_ROWS = 512
 
 
 @inline
@@ -69,15 +80,27 @@ def _pair_offsets(
 
 
 @inline
-def _fold_scales(left_max: tl.tensor, right_max: tl.tensor) -> tuple[tl.tensor, ...]:
-    new_max = tl.maximum(left_max, right_max)
-    return new_max, tl.exp2(left_max - new_max), tl.exp2(right_max - new_max)
+def _fold(left: tl.tuple, right: tl.tuple) -> tuple[tl.tensor, ...]:
+    """Each side is a best score [rows], a total weight [rows], and values [rows, dims]."""
+    best = tl.maximum(left[0], right[0])
+    left_scale, right_scale = tl.exp2(left[0] - best), tl.exp2(right[0] - best)
+    weight = tl.fma(left[1], left_scale, right[1] * right_scale)
+    return best, weight, tl.fma(left[2], left_scale[:, None], right[2] * right_scale[:, None])
 
 
 @inline
 def _output(values: tl.tensor, weight: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     # Adding 0 turns -0 into +0: a zero's sign is all that an unseen tile can change.
-    return narrow(values * (1.0 / weight) + 0.0, DTYPE)
+    return narrow(tl.fma(values, (1.0 / weight)[:, None], 0.0), DTYPE)
+
+
+@inline
+def _tanh(x: tl.tensor) -> tl.tensor:
+    """For soft caps, which take too many to afford the true division of `elementary.tanh`."""
+    # Near 0 the quotient cancels, and the series takes over.
+    square = x * x
+    series = tl.fma(x * square, tl.fma(square, tl.fma(square, -17 / 315, 2 / 15), -1 / 3), x)
+    return tl.where(square < 1 / 32, series, tl.fma(1.0 / (tl.exp(2.0 * x) + 1.0), -2.0, 1.0))
 
 
 @inline
@@ -88,12 +111,14 @@ def _attend_segment(
     scale: tl.tensor,
     soft_cap: tl.tensor,
     block_table: tl.tensor,
+    biases: tl.tensor,
     BLOCK_SIZE: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     TILE: tl.constexpr,
+    GUARD: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
     """Each row's best score in base 2, total weight, and weighted sum of values."""
-    keys, stride, to_values, value_dims, begin, end, last_seen, window = context
+    keys, stride, to_values, value_dims, begin, end, own, last_seen, span, reach = context
     ROWS: tl.constexpr = queries.shape[0]
     key_dims = tl.arange(0, queries.shape[1])[None, :]
     best = tl.full((ROWS,), NO_SCORE, tl.float32)
@@ -111,16 +136,25 @@ def _attend_segment(
         k = tl.load(tokens + key_dims, mask=seen & (key_dims < HEAD_DIM), other=0.0)
         v = tl.load(tokens + value_dims + to_values, mask=seen & (value_dims < HEAD_DIM), other=0.0)
         scores = dot(queries, tl.trans(k), tl.full((ROWS, TILE), 0.0, tl.float32))
+        if GUARD:
+            # As `store_kv` does: a value that is not finite spoils only the rows that see it.
+            finite = tl.min((tl.abs(widen(v)) < INFINITY).to(tl.int32), 1) == 1
+            v = tl.where(finite[:, None], v, tl.zeros_like(v))
+            scores = tl.where(finite[None, :], scores, float("nan"))
+        factor = scale
+        if biases is not None:
+            distances = tl.minimum(tl.maximum(positions[None, :] - own[:, None], -reach), reach)
+            scores, factor = tl.fma(scores, scale, tl.load(biases[:, None] + distances)), 1.0
         if soft_cap is None:
-            scores *= scale * LOG2_E
+            scores = multiply(scores, factor * LOG2_E)
         else:
-            scores = tanh(scores * (scale / soft_cap)) * (soft_cap * LOG2_E)
-        # As an unsigned number, a later position's age is beyond any window.
+            scores = multiply(_tanh(scores * (factor / soft_cap)), soft_cap * LOG2_E)
+        # As an unsigned number, a later position's age is beyond any span.
         ages = (last_seen - tile_start)[:, None] - tl.arange(0, TILE)[None, :]
-        scores = tl.where(ages.to(tl.uint32) < window.to(tl.uint32), scores, -INFINITY)
+        scores = tl.where(ages.to(tl.uint32) < span.to(tl.uint32), scores, -INFINITY)
         new_best = tl.maximum(best, tl.max(scores, 1))
         decay, weights = tl.exp2(best - new_best), tl.exp2(scores - new_best[:, None])
-        best, weight = new_best, weight * decay + tl.sum(weights, 1)
+        best, weight = new_best, tl.fma(weight, decay, tl.sum(weights, 1))
         mixed = dot(narrow(weights, v.dtype), v, mixed * decay[:, None])
     return best, weight, mixed
 
@@ -130,20 +164,24 @@ def _attend(
     q: tl.tensor,
     keys: tl.tensor,
     block_table: tl.tensor,
+    position_bias: tl.tensor,
     pieces: tl.tensor,
-    header: tl.tensor,
+    count: tl.tensor,
+    limit: tl.tensor,
     first_rows: tl.tensor,
     slots: tl.tensor,
     row_positions: tl.tensor,
     num_pieces: tl.tensor,
     num_kv_heads: tl.tensor,
     window: tl.tensor,
+    reach: tl.tensor,
     scale: tl.tensor,
     soft_cap: tl.tensor,
     out_stride: tl.tensor,
     q_stride: tl.tensor,
     table_stride: tl.tensor,
     BLOCK_SIZE: tl.constexpr,
+    GUARD: tl.constexpr,
     GROUP: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     KEY_DIMS: tl.constexpr,
@@ -151,11 +189,16 @@ def _attend(
     ROWS: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    """Without a `block_table` this is an encoder, whose keys and values are rows like `q`'s."""
+    """Without a `block_table` this is an encoder, whose keys and values are rows like `q`'s.
+
+    `count` starts the batch's header. `table_stride` is that of whichever table is given.
+    """
     DTYPE: tl.constexpr = keys.dtype.element_ty
+    if live_rows(count, limit) == 0:
+        return
     # A chunk's last tiles see the most, so they start first.
     tile = tl.num_programs(0) - 1 - tl.program_id(0)
-    chunk = _find_chunk(header, first_rows, tile, GROUP, ROWS)
+    chunk = _find_chunk(count, first_rows, tile, GROUP, ROWS)
     first_row = tl.load(first_rows + chunk)
     num_tokens = tl.load(first_rows + chunk + 1) - first_row
     first_pair = (tile - first_row * GROUP // ROWS - chunk) * ROWS
@@ -174,22 +217,27 @@ def _attend(
     queries = narrow(tl.load(q_places, mask=mask, other=0.0), DTYPE)
 
     # Some row of this program sees each position from `begin` to `end`, and none sees any other.
+    # A row at position `own` sees the `span` positions up to `last_seen`.
+    start = 0 if block_table is None else tl.load(row_positions + first_row)
+    own = start + pairs // GROUP
+    begin = tl.maximum(start + first_pair // GROUP - window + 1, 0)
+    end = start + tl.minimum((first_pair + ROWS - 1) // GROUP + 1, num_tokens)
     if block_table is None:
         keys += first_row.to(tl.int64) * q_stride + kv_head * HEAD_DIM
         stride, to_values = q_stride, num_kv_heads * HEAD_DIM
-        begin, end = 0, num_tokens
-        last_seen = tl.full((ROWS,), 0, tl.int32) + num_tokens - 1
+        end = tl.minimum(end + window - 1, num_tokens)
+        last_seen = tl.minimum(own + window, num_tokens) - 1
+        span = tl.maximum(last_seen - own + window, 0)[:, None]
     else:
         keys += kv_head * (2 * BLOCK_SIZE * HEAD_DIM)
         stride, to_values = num_kv_heads * (2 * BLOCK_SIZE * HEAD_DIM), BLOCK_SIZE * HEAD_DIM
-        start = tl.load(row_positions + first_row)
-        begin = tl.maximum(start + first_pair // GROUP - window + 1, 0)
-        end = start + tl.minimum((first_pair + ROWS - 1) // GROUP + 1, num_tokens)
-        last_seen = start + pairs // GROUP
+        last_seen, span = own, window
         block_table += tl.load(slots + first_row).to(tl.int64) * table_stride
-    context = (keys, stride, to_values, value_dims, begin, end, last_seen, window)
+    if position_bias is not None:
+        position_bias += (kv_head * GROUP + pairs % GROUP) * table_stride + reach
+    context = (keys, stride, to_values, value_dims, begin, end, own, last_seen, span, reach)
 
-    shared = _shared_segments(header, num_pieces)
+    shared = _shared_segments(count, num_pieces)
     first_piece = tl.maximum(begin // SEGMENT - shared, 0) + tl.program_id(2)
     last_piece = tl.maximum((end - 1) // SEGMENT - shared, 0)
     for piece in tl.range(first_piece, last_piece + 1, tl.num_programs(2), disable_licm=True):
@@ -199,12 +247,20 @@ def _attend(
         total_weight = tl.full((ROWS,), 0.0, tl.float32)
         total = tl.full((ROWS, VALUE_DIMS), 0.0, tl.float32)
         for segment in range(first_segment, last_segment + 1):
-            best, weight, mixed = _attend_segment(
-                segment, queries, context, scale, soft_cap, block_table, BLOCK_SIZE, HEAD_DIM, TILE
+            state = _attend_segment(
+                segment,
+                queries,
+                context,
+                scale,
+                soft_cap,
+                block_table,
+                position_bias,
+                BLOCK_SIZE,
+                HEAD_DIM,
+                TILE,
+                GUARD,
             )
-            total_max, left, right = _fold_scales(total_max, best)
-            total_weight = total_weight * left + weight * right
-            total = total * left[:, None] + mixed * right[:, None]
+            total_max, total_weight, total = _fold((total_max, total_weight, total), state)
 
         # Adding 0 in a way that depends on `piece` keeps the addresses below from being computed
         # ahead of the loops, where they would take registers that the sums need.
@@ -213,7 +269,7 @@ def _attend(
         if num_pieces == 0:
             places = out + (first_row.to(tl.int64) * out_stride + kv_head * (GROUP * HEAD_DIM))
             places += _pair_offsets(own_pairs, out_stride, HEAD_DIM, GROUP) + value_dims
-            result = _output(total, total_weight[:, None], DTYPE)
+            result = _output(total, total_weight, DTYPE)
             tl.store(places, result, mask=live & (value_dims < HEAD_DIM))
         else:
             head_size = num_pieces * (HEAD_DIM + 4)
@@ -236,7 +292,7 @@ _attend_unaligned = kernel()(_attend)
 def _fold_pieces(
     out: tl.tensor,
     pieces: tl.tensor,
-    header: tl.tensor,
+    count: tl.tensor,
     limit: tl.tensor,
     row_positions: tl.tensor,
     num_pieces: tl.tensor,
@@ -249,29 +305,29 @@ def _fold_pieces(
 ) -> None:
     """`pieces` is [rows, heads, num_pieces, HEAD_DIM + 4]: mixed values, maximum, total weight."""
     row = tl.program_id(0)
-    if row >= live_rows(header, limit):
+    if row >= live_rows(count, limit):
         return
     position = tl.load(row_positions + row)
-    shared = _shared_segments(header, num_pieces)
+    shared = _shared_segments(count, num_pieces)
     first_piece = tl.maximum(tl.maximum(position - window + 1, 0) // SEGMENT - shared, 0)
     last_piece = tl.maximum(position // SEGMENT - shared, 0)
-    heads = (tl.program_id(1) * HEADS + tl.arange(0, HEADS))[:, None]
+    heads = tl.program_id(1) * HEADS + tl.arange(0, HEADS)
     dims = tl.arange(0, PADDED_DIM)[None, :]
     live = heads < num_heads
-    total_max = tl.full((HEADS, 1), NO_SCORE, tl.float32)
-    total_weight = tl.full((HEADS, 1), 0.0, tl.float32)
+    mask = live[:, None] & (dims < HEAD_DIM)
+    total_max = tl.full((HEADS,), NO_SCORE, tl.float32)
+    total_weight = tl.full((HEADS,), 0.0, tl.float32)
     total = tl.full((HEADS, PADDED_DIM), 0.0, tl.float32)
     for piece in tl.range(first_piece, last_piece + 1, num_stages=4):
         states = pieces + ((row * num_heads + heads) * num_pieces + piece) * (HEAD_DIM + 4)
-        mixed = tl.load(states + dims, mask=live & (dims < HEAD_DIM), other=0.0)
-        best = tl.load(states + HEAD_DIM, mask=live, other=0.0)
-        weight = tl.load(states + HEAD_DIM + 1, mask=live, other=0.0)
-        total_max, left, right = _fold_scales(total_max, best)
-        total_weight = total_weight * left + weight * right
-        total = total * left + mixed * right
-    places = out + row.to(tl.int64) * out_stride + heads * HEAD_DIM + dims
-    result = _output(total, total_weight, out.dtype.element_ty)
-    tl.store(places, result, mask=live & (dims < HEAD_DIM))
+        state = (
+            tl.load(states + HEAD_DIM, mask=live, other=0.0),
+            tl.load(states + HEAD_DIM + 1, mask=live, other=0.0),
+            tl.load(states[:, None] + dims, mask=mask, other=0.0),
+        )
+        total_max, total_weight, total = _fold((total_max, total_weight, total), state)
+    places = out + row.to(tl.int64) * out_stride + heads[:, None] * HEAD_DIM + dims
+    tl.store(places, _output(total, total_weight, out.dtype.element_ty), mask=mask)
 
 
 class AttentionOps(Ops):
@@ -284,24 +340,28 @@ class AttentionOps(Ops):
         batch: AnyBatch,
         heads: Attention,
         *,
-        split: bool | None = None,
+        num_pieces: int | None = None,
     ) -> None:
-        """`split` overrides the choice by the step's size, for checks that it changes no bit."""
+        """`num_pieces` overrides the choice by the step's size, for checks that it changes no bit.
+
+        With one piece or more, `out` may be float32.
+        """
         extent = self._extent(batch.rows, out)
         if extent.limit == 0 or heads.num_heads == 0:
             return
         programs = math.prod(self._attention_grid(batch, heads))
-        max_segments = ceil_div(block_table.shape[1] * cache.shape[3], SEGMENT.value)
-        piece_bytes = 4 * extent.limit * heads.num_heads * (heads.head_dim + 4)
-        num_pieces = min(max_segments, self.device.scratch_bytes // piece_bytes)
-        if split is None:
-            lopsided = batch.rows.has_long_context and extent.limit <= MAX_GRAPH_ROWS
-            split = lopsided or programs < ENOUGH_PROGRAMS
-        if num_pieces < 2 or not split:
-            self._attend(out, q, cache, block_table, batch, heads, num_pieces=0, spread=1)
+        if num_pieces is None:
+            max_segments = ceil_div(block_table.shape[1] * cache.shape[3], SEGMENT.value)
+            piece_bytes = 4 * extent.limit * heads.num_heads * (heads.head_dim + 4)
+            most = min(max_segments, self.device.scratch_bytes // piece_bytes)
+            lopsided = batch.rows.has_long_context and extent.limit <= MAX_LOPSIDED_ROWS
+            num_pieces = most if most > 1 and (lopsided or programs < ENOUGH_PROGRAMS) else 0
+        if num_pieces == 0:
+            self._attend(out, q, cache, batch, heads, block_table)
             return
         spread = min(num_pieces, max(ceil_div(2 * ENOUGH_PROGRAMS, programs), 4))
-        self._attend(out, q, cache, block_table, batch, heads, num_pieces, spread)
+        unused = out.view(cache.dtype)  # another type would make another binary
+        self._attend(unused, q, cache, batch, heads, block_table, None, num_pieces, spread)
         self._launch(
             _fold_pieces,
             (extent.limit, ceil_div(heads.num_heads, 4)),
@@ -313,35 +373,24 @@ class AttentionOps(Ops):
         )
 
     def encoder_attention(
-        self, out: Tensor, qkv: Tensor, batch: AnyBatch, heads: Attention
+        self,
+        out: Tensor,
+        qkv: Tensor,
+        batch: AnyBatch,
+        heads: Attention,
+        *,
+        position_bias: Tensor | None = None,
     ) -> None:
         if self._extent(batch.rows, out).limit == 0 or heads.num_heads == 0:
             return
         keys = qkv[:, heads.num_heads * heads.head_dim :]
-        self._attend(out, qkv, keys, None, batch, heads, num_pieces=0, spread=1)
+        self._attend(out, qkv, keys, batch, heads, None, position_bias)
 
-    def _attention_tiles(self, head_dim: int) -> dict[str, int]:
-        """These follow the model alone. Registers limit them, as a program keeps two sets of sums.
-
-        Keys hang on a load from the block table, so 2n + 1 stages keep n tiles of them in flight.
-        """
-        dims = max(power_of_two(head_dim), 16)
-        if self.dtype == "float32":
-            rows, tile, value_dims, stages = 16, 16, min(dims, 128), 3
-        elif dims <= 64:
-            rows, tile, value_dims, stages = 64, 64, dims, 5
-        elif dims == 128:
-            rows, tile, value_dims, stages = 64, 32, dims, 7
-        else:
-            rows, tile, value_dims, stages = 64, 32, 64, 3
-        shape = {"ROWS": rows, "TILE": tile, "KEY_DIMS": dims, "VALUE_DIMS": value_dims}
-        if self.dtype == "float32" and dims <= 64:
-            # Told no limit, ptxas spills a little here to fit one more program on each SM.
-            shape["maxnreg"] = 255
-        return {**shape, "num_warps": 4, "num_stages": stages}
+    def _attention_tiles(self, heads: Attention) -> dict[str, int]:
+        return attention_tiles(self.device.capability, self.dtype, heads.head_dim)
 
     def _attention_grid(self, batch: AnyBatch, heads: Attention) -> tuple[int, int]:
-        tiles = self._attention_tiles(heads.head_dim)
+        tiles = self._attention_tiles(heads)
         pairs = batch.rows.bucket * (heads.num_heads // heads.num_kv_heads)
         value_parts = ceil_div(heads.head_dim, tiles["VALUE_DIMS"])
         return pairs // tiles["ROWS"] + batch.chunk_limit, heads.num_kv_heads * value_parts
@@ -351,25 +400,29 @@ class AttentionOps(Ops):
         out: Tensor,
         q: Tensor,
         keys: Tensor,
-        block_table: Any,
         batch: AnyBatch,
         heads: Attention,
-        num_pieces: int,
-        spread: int,
+        block_table: Any,
+        position_bias: Any = None,
+        num_pieces: int = 0,
+        spread: int = 1,
     ) -> None:
         paged = block_table is not None
+        table = block_table if paged else position_bias
         self._launch(
             _attend_aligned if heads.head_dim % 16 == 0 else _attend_unaligned,
             (*self._attention_grid(batch, heads), spread),
-            *(out, q, keys, block_table, self._scratch.view(torch.float32)),
-            *(batch.header, batch.first_rows, batch.slots, batch.positions),
-            *(num_pieces, heads.num_kv_heads, _window(heads) if paged else NO_WINDOW),
+            *(out, q, keys, block_table, position_bias, self._scratch.view(torch.float32)),
+            *(*self._extent(batch.rows, out), batch.first_rows, batch.slots, batch.positions),
+            *(num_pieces, heads.num_kv_heads, _window(heads)),
+            0 if position_bias is None else position_bias.shape[1] // 2,
             *(float(heads.scale), heads.soft_cap and float(heads.soft_cap)),
-            *(out.stride(0), q.stride(0), block_table.stride(0) if paged else 0),
+            *(out.stride(0), q.stride(0), 0 if table is None else table.stride(0)),
             BLOCK_SIZE=keys.shape[3] if paged else 0,
+            GUARD=not paged and heads.window is not None,
             GROUP=heads.num_heads // heads.num_kv_heads,
             HEAD_DIM=heads.head_dim,
-            **self._attention_tiles(heads.head_dim),
+            **self._attention_tiles(heads),
         )
 
 

@@ -1,5 +1,8 @@
 """The Triton backend: the groups of ops on one device, and the check that it makes at start-up."""
 
+from collections.abc import Sequence
+from dataclasses import replace
+
 import numpy as np
 
 from samebit.kernels.dtypes import FloatType, HostArray, convert
@@ -11,15 +14,27 @@ from samebit.kernels.triton.kv_cache import CacheOps
 from samebit.kernels.triton.logit_edits import LogitEditOps
 from samebit.kernels.triton.logprobs import LogprobOps
 from samebit.kernels.triton.matmul import MatmulOps
-from samebit.kernels.triton.ops import Tensor
+from samebit.kernels.triton.norms import NormOps
+from samebit.kernels.triton.ops import Tensor, ceil_div
 from samebit.kernels.triton.pooling import PoolingOps
 from samebit.kernels.triton.rowwise import RowOps
 from samebit.kernels.triton.sampling import SamplingOps
-from samebit.kernels.triton.tiles import MIN_SEGMENT_DEPTH, Plan
+
+# Part of the backend's name, and so of the fingerprint. Raise it with any change to a GPU's bits.
+REVISION = 2
+COMMON_HEADS = Attention(num_heads=4, num_kv_heads=1, head_dim=128, scale=128**-0.5)
 
 
 class TritonBackend(
-    RowOps, MatmulOps, CacheOps, AttentionOps, LogitEditOps, SamplingOps, LogprobOps, PoolingOps
+    RowOps,
+    NormOps,
+    MatmulOps,
+    CacheOps,
+    AttentionOps,
+    LogitEditOps,
+    SamplingOps,
+    LogprobOps,
+    PoolingOps,
 ):
     cpu_isa: str | None = None
     pipeline_depth = 2
@@ -36,49 +51,62 @@ class TritonBackend(
         """With no `gpu_index` the kernels are interpreted, unless a check brings a `device`."""
         device = device or (Interpreter() if gpu_index is None else Gpu(gpu_index))
         super().__init__(dtype, device, use_graphs, communicator)
-        self.name = device.name
+        self.name = f"{device.name} revision {REVISION}"
 
     def close(self) -> None:
         self.device.close()
 
-    def self_check(self) -> None:
+    def self_check(
+        self, attentions: Sequence[Attention] = (COMMON_HEADS,), block_size: int = 16
+    ) -> None:
         """Compare the variants that a batch can choose between, where the hardware has a say."""
-        for op, results in (("matmul", self._products()), ("attention", self._attentions())):
-            (first_name, first), *others = results.items()
-            for name, result in others:
-                if result.tobytes() != first.tobytes():
-                    raise RuntimeError(
-                        f"on {self.name}, {op} gives a row other bits {name} than {first_name}, so "
-                        "results would depend on the batch; run scripts/gpu_check.py for details"
-                    )
+        self._require_equal("matmul", self._products())
+        # The window is no part of a binary. This one is short, and crosses into a new segment.
+        for heads in dict.fromkeys(replace(heads, window=96) for heads in attentions):
+            if heads.num_heads:
+                self._require_equal("attention", self._attentions(heads, block_size))
+
+    def _require_equal(self, op: str, results: dict[str, HostArray]) -> None:
+        (first_name, first), *others = results.items()
+        for name, result in others:
+            if result.tobytes() != first.tobytes():
+                raise RuntimeError(
+                    f"on {self.name}, {op} gives a row other bits {name} than {first_name}, so "
+                    "results would depend on the batch; run scripts/gpu_check.py for details"
+                )
 
     def _products(self) -> dict[str, HostArray]:
-        segmented = self.tiles.max_segments > 1
-        depth = 3 * MIN_SEGMENT_DEPTH if segmented else 8 * self.tiles.depth
+        depth = 2 * max(tile.depth for tile in self.tiles) + 16
         matrix = self.matrix(32, depth)
         self.write_matrix(matrix, 0, _noise((32, depth), self.dtype, seed=0))
-        x, out = self._random((48, depth), self.dtype, seed=1), self.zeros((48, 32), "float32")
-        self.linear(out[:1], x[-1:], matrix)
-        results = {"alone": self.download(out[0])()}
-        for tile in self.tiles.tiles:
+        x, results = self._random((48, depth), self.dtype, seed=1), {}
+        for tile in self.tiles:
             out = self.zeros((48, 32), "float32")
-            self.linear(out, x, matrix, plan=Plan(tile, split=False))
-            results[f"in a tile of {tile.rows} by {tile.columns}"] = self.download(out[-1])()
+            self.linear(out, x, matrix, tile=tile)
+            results[f"in a tile of {tile.rows} by {tile.columns}"] = self.download(out)()
         return results
 
-    def _attentions(self) -> dict[str, HostArray]:
-        heads = Attention(num_heads=4, num_kv_heads=1, head_dim=128, scale=128**-0.5, window=96)
-        # The rows around this one make prefill walk a tile at each end that this one cannot see.
-        position, num_blocks = SEGMENT.value + 63, SEGMENT.value // 16 + 8
-        cache = self._random((num_blocks, 1, 2, 16, 128), self.dtype, seed=2)
-        table = self._table(np.arange(num_blocks)[None])
-        q, batch = self._random((4, 512), "float32", seed=3), self.batch(1, 4)
+    def _attentions(self, heads: Attention, block_size: int) -> dict[str, HostArray]:
+        """In float32, as rounding to 16 bits would nearly always hide a wrong last bit."""
+        # Prefill walks a tile at each end that some of these rows cannot see.
+        count, start = 4, SEGMENT.value + 61
+        (cache,) = self.kv_caches(1, ceil_div(start + count, block_size), block_size, heads)
+        self.upload(cache, _noise(tuple(cache.shape), self.dtype, seed=2))
+        table, shape = (
+            self._table(np.arange(len(cache))[None]),
+            (count, heads.num_heads * heads.head_dim),
+        )
+        q, batch = self._random(shape, "float32", seed=3), self.batch(count, count)
+        ways = {
+            "in prefill": ([(0, start, count)], 1),
+            "in decode": ([(0, start + row, 1) for row in range(count)], 2),
+        }
         results = {}
-        for name, before, count in (("in decode", 0, 1), ("in prefill", 2, 4)):
-            batch.set(*np.array([[0], [position - before], [count]], np.int32))
-            out = self.zeros((4, 512), self.dtype)
-            self.attention(out, q[2 - before :], cache, table, batch, heads, split=count == 1)
-            results[name] = self.download(out[before])()
+        for name, (chunks, num_pieces) in ways.items():
+            batch.set(*np.array(chunks, np.int32).T)
+            out = self.zeros(shape, "float32")
+            self.attention(out, q, cache, table, batch, heads, num_pieces=num_pieces)
+            results[name] = self.download(out)()
         return results
 
     def _random(self, shape: tuple[int, ...], dtype: FloatType, seed: int) -> Tensor:

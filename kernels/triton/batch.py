@@ -1,5 +1,6 @@
 """A step's chunks, in device memory, so that one CUDA graph serves many steps."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -8,9 +9,6 @@ import torch
 from samebit.kernels.dtypes import HostArray
 from samebit.kernels.triton.device import Device
 
-# Steps of up to this many rows are launched for a power of two, and replayed from graphs. Above
-# it, the GPU takes longer over a step than Python takes to launch it.
-MAX_GRAPH_ROWS = 512
 # From this many positions on, one sequence can keep a whole step waiting for its attention.
 LONG_CONTEXT = 8192
 
@@ -22,18 +20,28 @@ class Extent(NamedTuple):
     limit: int
 
 
+def bucket_of(count: int) -> int:
+    """The rows that a step is launched for: a power of two, or from 384 on, 3/4 of one."""
+    power = count and 1 << (count - 1).bit_length()
+    return power * 3 // 4 if power >= 512 and count <= power * 3 // 4 else power
+
+
+def buckets(max_rows: int) -> Iterator[int]:
+    bucket = 0
+    while bucket < max_rows:
+        yield (bucket := bucket_of(bucket + 1))
+
+
 class TritonRows:
     def __init__(self, count_on_device: torch.Tensor, capacity: int) -> None:
         self.count = 0
         self.has_long_context = False
         self.count_on_device = count_on_device
-        self._capacity = capacity
+        self.capacity = capacity
 
     @property
     def bucket(self) -> int:
-        if self.count == 0 or self.count > MAX_GRAPH_ROWS:
-            return self.count
-        return min(1 << (self.count - 1).bit_length(), self._capacity)
+        return min(bucket_of(self.count), self.capacity)
 
     @property
     def graph_key(self) -> tuple[int, bool]:
@@ -53,13 +61,10 @@ class TritonBatch:
         # `first_rows` has an entry for each chunk and one for the end; the others, for each row.
         self.header, self.first_rows, self.slots, self.positions = self._memory.split(sizes)
         self.rows = TritonRows(self.header, max_rows)
-        self._num_chunks = 0
 
     @property
     def chunk_limit(self) -> int:
-        """At least the number of chunks; for a step in a graph, a function of its bucket alone."""
-        if self.rows.count > MAX_GRAPH_ROWS:
-            return self._num_chunks
+        """At least the number of chunks, and a function of the bucket alone."""
         return min(self.rows.bucket, self._max_sequences)
 
     def set(self, slots: HostArray, starts: HostArray, counts: HostArray) -> None:
@@ -77,5 +82,10 @@ class TritonBatch:
         offsets = np.repeat(starts - first_rows[:num_chunks], counts)
         positions[:num_rows] = offsets + np.arange(num_rows)
         self._device.upload(self._memory, self._host)
-        self.rows.count, self._num_chunks = num_rows, num_chunks
+        self.rows.count = num_rows
         self.rows.has_long_context = longest >= LONG_CONTEXT
+
+    def set_empty(self, launched_as: int) -> None:
+        """Ops launch their kernels for that many rows, and the kernels find none."""
+        self.set(*np.zeros((3, 0), np.int32))
+        self.rows.count = min(launched_as, self.rows.capacity)

@@ -16,6 +16,7 @@ class Device(Protocol):
     place: torch.device
     name: str
     capability: int  # 80 for sm_80; chooses the tile tables
+    num_processors: int  # streaming multiprocessors; chooses among the tiles
     scratch_bytes: int  # for partial sums and gathers; no result depends on it
 
     def launch(
@@ -54,6 +55,7 @@ class Interpreter:
         self.place = torch.device("cpu")
         self.name = f"interpreter sm_{capability} triton {triton.__version__}"
         self.capability = capability
+        self.num_processors = 1
         self.scratch_bytes = scratch_bytes
         self._captured: list[Callable[[], None]] | None = None
 

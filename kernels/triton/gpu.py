@@ -1,10 +1,12 @@
 """All the code that only a GPU can run: pinned copies, events, graphs and memory queries.
 
 Work goes to the calling thread's current stream on this GPU, where collectives expect it. Nothing
-here waits for the GPU but a download's result, `spare_bytes` and `close`.
+here waits for the GPU but a download's result, a download that finds no room, `spare_bytes` and
+`close`.
 """
 
 import threading
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -17,6 +19,25 @@ from samebit.kernels.triton.language import INTERPRETED, Kernel
 
 # For what is allocated after the KV pool: graphs, kernels, collectives' buffers, sampler scratch.
 HEADROOM_BYTES = 512 << 20
+# Downloads in flight pin this much host memory, or one's size. torch never unpins what it has had.
+STAGING_BYTES = 256 << 20
+
+
+class _Download:
+    """A copy to pinned memory, which the first call moves on to ordinary memory."""
+
+    def __init__(self, x: torch.Tensor) -> None:
+        staging = torch.empty(x.shape, dtype=x.dtype, device="cpu", pin_memory=True)
+        staging.copy_(x.contiguous(), non_blocking=True)
+        self._copied = torch.cuda.Event(blocking=True)  # sleep, don't spin
+        self._copied.record()
+        self._values, self.pinned_bytes = as_array(staging), staging.nbytes
+
+    def __call__(self) -> HostArray:
+        if self.pinned_bytes:
+            self._copied.synchronize()
+            self._values, self.pinned_bytes = self._values.copy(), 0
+        return self._values
 
 
 class Gpu:
@@ -38,7 +59,10 @@ class Gpu:
             )
         self.place = torch.device("cuda", index)
         self.name = f"sm_{self.capability} triton {triton.__version__}"
+        self.num_processors = torch.cuda.get_device_properties(index).multi_processor_count
         self._index = index
+        self._staged: deque[_Download] = deque()
+        self._staged_bytes = 0
         self._capture_stream = torch.cuda.Stream(self.place)
         self._graphs: list[torch.cuda.CUDAGraph] = []
 
@@ -57,17 +81,15 @@ class Gpu:
             out.copy_(staging, non_blocking=True)
 
     def download(self, x: torch.Tensor) -> Callable[[], HostArray]:
+        staged = self._staged
+        while staged and (
+            not staged[0].pinned_bytes or self._staged_bytes + x.nbytes > STAGING_BYTES
+        ):
+            self._staged_bytes -= staged.popleft()().nbytes
         with torch.cuda.device(self._index):
-            staging = torch.empty(x.shape, dtype=x.dtype, device="cpu", pin_memory=True)
-            staging.copy_(x.contiguous(), non_blocking=True)
-            copied = torch.cuda.Event(blocking=True)  # sleep, don't spin
-            copied.record()
-
-        def wait() -> HostArray:
-            copied.synchronize()
-            return as_array(staging).copy()
-
-        return wait
+            staged.append(_Download(x))
+        self._staged_bytes += x.nbytes
+        return staged[-1]
 
     def capture(self, body: Callable[[], None]) -> Callable[[], None]:
         # Not `torch.cuda.graph`, which waits for the GPU and empties the host program's caches.
@@ -98,6 +120,7 @@ class Gpu:
     def close(self) -> None:
         # NCCL cannot destroy a communicator while a graph that uses it lives.
         torch.cuda.synchronize(self._index)
+        self._staged.clear()
         while self._graphs:
             self._graphs.pop().reset()
         # Otherwise torch would keep the pool's memory from an engine in another process.

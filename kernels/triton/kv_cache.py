@@ -1,19 +1,20 @@
-"""The paged KV cache, and the one kernel that norms and rotates heads and writes to it.
+"""The paged KV cache, rotary embeddings, and the kernel that norms, rotates and stores heads.
 
-All of it is float32 until keys and values are rounded into the cache. A head's norm sums in a tree
-that the head's size alone decides.
+All of it is float32 until keys and values are rounded into the cache. A pair (a, b) turns into
+fma(a, cos, -(b * sin)) and fma(b, cos, a * sin), as on the CPU.
 """
 
 from collections.abc import Sequence
 from typing import Any
 
+import triton
 import triton.language as tl
 
 from samebit.kernels.dtypes import NUMPY_TYPES
 from samebit.kernels.interface import Attention, Norm
 from samebit.kernels.triton.language import INFINITY, inline, kernel, live_rows, narrow, widen
-from samebit.kernels.triton.ops import AnyBatch, Ops, Tensor, ceil_div, power_of_two
-from samebit.kernels.triton.rowwise import rescale
+from samebit.kernels.triton.norms import measure, rescale
+from samebit.kernels.triton.ops import AnyBatch, Ops, Tensor, ceil_div
 
 HEADS = tl.constexpr(16)  # (row, head) pairs in a program
 
@@ -34,37 +35,89 @@ def cache_offsets(
 
 
 @inline
-def _prepare_heads(
-    places: tl.tensor,
-    mask: tl.tensor,
-    positions: tl.tensor,
-    rotary: tl.tensor,
+def _pair_dims(
+    HALF: tl.constexpr, TURNED: tl.constexpr, INTERLEAVED: tl.constexpr
+) -> tuple[tl.tensor, ...]:
+    """A head as HALF pairs, of which the first TURNED turn: both places, and which are real."""
+    pairs = tl.arange(0, triton.next_power_of_2(HALF))[None, :]
+    if INTERLEAVED:
+        low, high = 2 * pairs, 2 * pairs + 1
+    elif TURNED == 0 or TURNED == HALF:
+        low, high = pairs, pairs + HALF
+    else:
+        low = tl.where(pairs < TURNED, pairs, pairs + TURNED)
+        high = tl.where(pairs < TURNED, pairs + TURNED, pairs + HALF)
+    return low, high, pairs < HALF
+
+
+@inline
+def _load_heads(
+    starts: tl.tensor,
+    live: tl.tensor,
+    dims: tl.tuple,
     weight: tl.tensor,
     bias: tl.tensor,
     eps: tl.tensor,
     CENTER: tl.constexpr,
     HALF: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Load both halves of each head, norm them, and turn them."""
-    dims = tl.arange(0, places.shape[1])
-    low = tl.load(places, mask=mask, other=0.0)
-    high = tl.load(places + HALF, mask=mask, other=0.0)
+    """Both elements of each pair, normed if there is a `weight`."""
+    low = tl.load(starts + dims[0], mask=live & dims[2], other=0.0)
+    high = tl.load(starts + dims[1], mask=live & dims[2], other=0.0)
     if weight is not None:
-        if CENTER:
-            mean = (tl.sum(low + high, 1) / (2 * HALF))[:, None]
-            low, high = tl.where(mask, low - mean, 0.0), tl.where(mask, high - mean, 0.0)
-        scale = 1.0 / tl.sqrt_rn(tl.sum(low * low + high * high, 1) / (2 * HALF) + eps)
-        low = rescale(low, scale, weight, bias, dims, HALF)
-        high = rescale(high, scale, weight, bias, HALF + dims, 2 * HALF)
-    if rotary is not None:
-        angles = rotary + positions.to(tl.int64)[:, None] * (2 * HALF) + dims[None, :]
-        cos = tl.load(angles, mask=mask, other=0.0)
-        sin = tl.load(angles + HALF, mask=mask, other=0.0)
-        low, high = low * cos - high * sin, high * cos + low * sin
+        mean, scale = measure(starts, live, eps, 2 * HALF, CENTER)
+        low = rescale(low, mean, scale, weight, bias, dims[0], dims[2])
+        high = rescale(high, mean, scale, weight, bias, dims[1], dims[2])
     return low, high
 
 
-@kernel()
+@inline
+def _turn(
+    low: tl.tensor, high: tl.tensor, rotary: tl.tensor, positions: tl.tensor, TURNED: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    if rotary is not None:
+        pairs = tl.arange(0, low.shape[1])[None, :]
+        angles, turns = rotary + positions.to(tl.int64) * (2 * TURNED) + pairs, pairs < TURNED
+        cos, sin = tl.load(angles, mask=turns), tl.load(angles + TURNED, mask=turns)
+        new_low = tl.where(turns, tl.fma(low, cos, high * (sin * -1.0)), low)
+        low, high = new_low, tl.where(turns, tl.fma(high, cos, low * sin), high)
+    return low, high
+
+
+@inline
+def _store_heads(
+    starts: tl.tensor, live: tl.tensor, dims: tl.tuple, low: tl.tensor, high: tl.tensor
+) -> None:
+    tl.store(starts + dims[0], narrow(low, starts.dtype.element_ty), mask=live & dims[2])
+    tl.store(starts + dims[1], narrow(high, starts.dtype.element_ty), mask=live & dims[2])
+
+
+@kernel("out", "x", "rotary", "out_stride", "x_stride")
+def _rotate(
+    out: tl.tensor,
+    x: tl.tensor,
+    rotary: tl.tensor,
+    row_positions: tl.tensor,
+    count: tl.tensor,
+    limit: tl.tensor,
+    num_heads: tl.tensor,
+    out_stride: tl.tensor,
+    x_stride: tl.tensor,
+    HALF: tl.constexpr,
+    TURNED: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
+) -> None:
+    numbers = (tl.program_id(0) * HEADS + tl.arange(0, HEADS))[:, None]
+    rows, columns = (numbers // num_heads).to(tl.int64), numbers % num_heads * (2 * HALF)
+    live = rows < live_rows(count, limit)
+    dims = _pair_dims(HALF, TURNED, INTERLEAVED)
+    low, high = _load_heads(x + rows * x_stride + columns, live, dims, None, None, 0.0, False, HALF)
+    low, high = _turn(low, high, rotary, tl.load(row_positions + rows, mask=live, other=0), TURNED)
+    tl.debug_barrier()  # `out` may be `x`
+    _store_heads(out + rows * out_stride + columns, live, dims, low, high)
+
+
+@kernel("qkv", "cache", "rotary", "qkv_stride")
 def _store_kv(
     qkv: tl.tensor,
     cache: tl.tensor,
@@ -87,50 +140,50 @@ def _store_kv(
     k_bias: tl.tensor,
     k_eps: tl.tensor,
     K_CENTER: tl.constexpr,
+    v_weight: tl.tensor,
+    v_bias: tl.tensor,
+    v_eps: tl.tensor,
+    V_CENTER: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     HALF: tl.constexpr,
-    PADDED_HALF: tl.constexpr,
+    TURNED: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
 ) -> None:
     """The first programs take query heads, and the others a key head with its value head."""
     is_query = tl.program_id(0) < num_query_programs
-    pairs = (tl.program_id(0) - tl.where(is_query, 0, num_query_programs)) * HEADS
-    pairs += tl.arange(0, HEADS)
+    numbers = (tl.program_id(0) - tl.where(is_query, 0, num_query_programs)) * HEADS
+    numbers += tl.arange(0, HEADS)[:, None]
     heads_per_row = tl.where(is_query, num_heads, num_kv_heads)
-    rows, heads = pairs // heads_per_row, pairs % heads_per_row
+    rows, heads = numbers // heads_per_row, numbers % heads_per_row
     live = rows < live_rows(count, limit)
     positions = tl.load(row_positions + rows, mask=live, other=0)
-    dims = tl.arange(0, PADDED_HALF)[None, :]
-    mask = live[:, None] & (dims < HALF)
-    places = qkv + (rows.to(tl.int64) * qkv_stride + heads * (2 * HALF))[:, None] + dims
+    dims = _pair_dims(HALF, TURNED, INTERLEAVED)
+    starts = qkv + rows.to(tl.int64) * qkv_stride + heads * (2 * HALF)
     if is_query:
-        low, high = _prepare_heads(
-            places, mask, positions, rotary, q_weight, q_bias, q_eps, Q_CENTER, HALF
-        )
-        tl.store(places, low, mask=mask)
-        tl.store(places + HALF, high, mask=mask)
+        low, high = _load_heads(starts, live, dims, q_weight, q_bias, q_eps, Q_CENTER, HALF)
+        low, high = _turn(low, high, rotary, positions, TURNED)
+        tl.debug_barrier()  # every warp has read its heads
+        _store_heads(starts, live, dims, low, high)
     else:
         DTYPE: tl.constexpr = cache.dtype.element_ty
-        places += num_heads * (2 * HALF)
-        low, high = _prepare_heads(
-            places, mask, positions, rotary, k_weight, k_bias, k_eps, K_CENTER, HALF
-        )
-        places += num_kv_heads * (2 * HALF)
-        v_low = widen(narrow(tl.load(places, mask=mask, other=0.0), DTYPE))
-        v_high = widen(narrow(tl.load(places + HALF, mask=mask, other=0.0), DTYPE))
+        starts += num_heads * (2 * HALF)
+        low, high = _load_heads(starts, live, dims, k_weight, k_bias, k_eps, K_CENTER, HALF)
+        low, high = _turn(low, high, rotary, positions, TURNED)
+        starts += num_kv_heads * (2 * HALF)
+        v_low, v_high = _load_heads(starts, live, dims, v_weight, v_bias, v_eps, V_CENTER, HALF)
+        v_low, v_high = widen(narrow(v_low, DTYPE)), widen(narrow(v_high, DTYPE))
         # Earlier rows of a chunk multiply this value by 0, which must give 0 as it does in decode.
         # So a value that is not finite moves its fault to the key, which only later rows see.
         finite = (tl.abs(v_low) < INFINITY) & (tl.abs(v_high) < INFINITY)
-        finite = (tl.min(finite.to(tl.int32), 1) == 1)[:, None]
+        finite = tl.min(tl.where(dims[2], finite, True).to(tl.int32), 1, keep_dims=True) == 1
         table_rows = block_table + tl.load(slots + rows, mask=live).to(tl.int64) * table_stride
         HEAD_SIZE: tl.constexpr = 2 * BLOCK_SIZE * 2 * HALF
         stride = num_kv_heads * HEAD_SIZE
-        at = cache_offsets(table_rows, positions, live, stride, BLOCK_SIZE, 2 * HALF)
-        keys = cache + (at + heads * HEAD_SIZE)[:, None] + dims
-        values = keys + HEAD_SIZE // 2
-        tl.store(keys, narrow(tl.where(finite, low, float("nan")), DTYPE), mask=mask)
-        tl.store(keys + HALF, narrow(high, DTYPE), mask=mask)
-        tl.store(values, narrow(tl.where(finite, v_low, 0.0), DTYPE), mask=mask)
-        tl.store(values + HALF, narrow(tl.where(finite, v_high, 0.0), DTYPE), mask=mask)
+        keys = cache + heads * HEAD_SIZE
+        keys += cache_offsets(table_rows, positions, live, stride, BLOCK_SIZE, 2 * HALF)
+        _store_heads(keys, live, dims, tl.where(finite, low, float("nan")), high)
+        v_low, v_high = tl.where(finite, v_low, 0.0), tl.where(finite, v_high, 0.0)
+        _store_heads(keys + HEAD_SIZE // 2, live, dims, v_low, v_high)
 
 
 class CacheOps(Ops):
@@ -144,6 +197,24 @@ class CacheOps(Ops):
         shape = (num_blocks, heads.num_kv_heads, 2, block_size, heads.head_dim)
         return [self.zeros(shape, self.dtype) for _ in range(num_layers)]
 
+    def rotate(
+        self,
+        out: Tensor,
+        x: Tensor,
+        rotary: Tensor,
+        batch: AnyBatch,
+        head_dim: int,
+        *,
+        interleaved: bool = False,
+    ) -> None:
+        extent, num_heads = self._extent(batch.rows, out), x.shape[1] // head_dim
+        self._launch(
+            _rotate,
+            (ceil_div(extent.limit * num_heads, HEADS.value),),
+            *(out, x, rotary, batch.positions, *extent, num_heads, out.stride(0), x.stride(0)),
+            **_head_options(head_dim, rotary, interleaved),
+        )
+
     def store_kv(
         self,
         qkv: Tensor,
@@ -153,8 +224,10 @@ class CacheOps(Ops):
         heads: Attention,
         *,
         rotary: Tensor | None = None,
+        interleaved: bool = False,
         q_norm: Norm | None = None,
         k_norm: Norm | None = None,
+        v_norm: Norm | None = None,
     ) -> None:
         extent = self._extent(batch.rows, qkv)
         changes_queries = rotary is not None or q_norm is not None
@@ -165,12 +238,16 @@ class CacheOps(Ops):
             (for_queries + for_keys,),
             *(qkv, cache, block_table, batch.slots, batch.positions, rotary, *extent),
             *(for_queries, heads.num_heads, heads.num_kv_heads),
-            *(qkv.stride(0), block_table.stride(0), *_unpack(q_norm), *_unpack(k_norm)),
+            *(qkv.stride(0), block_table.stride(0)),
+            *(*_unpack(q_norm), *_unpack(k_norm), *_unpack(v_norm)),
             BLOCK_SIZE=cache.shape[3],
-            HALF=heads.head_dim // 2,
-            PADDED_HALF=power_of_two(heads.head_dim // 2),
-            num_warps=8,
+            **_head_options(heads.head_dim, rotary, interleaved),
         )
+
+
+def _head_options(head_dim: int, rotary: Tensor | None, interleaved: bool) -> dict[str, int]:
+    turned = 0 if rotary is None else rotary.shape[1] // 2
+    return {"HALF": head_dim // 2, "TURNED": turned, "INTERLEAVED": interleaved, "num_warps": 8}
 
 
 def _unpack(norm: Norm | None) -> tuple[Any, Any, float, bool]:

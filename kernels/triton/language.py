@@ -6,12 +6,17 @@ from typing import Any
 
 import triton
 import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+from triton.language.target_info import cuda_capability_geq
 
 Kernel = Any
 
 # Triton settles this for its own library when it is first imported, so it cannot change later.
 INTERPRETED = tl.constexpr(not isinstance(tl.sum, triton.JITFunction))
 INFINITY = tl.constexpr(float("inf"))
+# The interpreter's BLAS orders a product's sums by the tile's shape. In float64 that order is lost
+# in the rounding to float32.
+ACCUMULATOR = tl.constexpr(tl.float64 if INTERPRETED else tl.float32)
 
 
 def kernel(*aligned: str) -> Callable[[Callable[..., None]], Kernel]:
@@ -36,7 +41,9 @@ def kernel(*aligned: str) -> Callable[[Callable[..., None]], Kernel]:
 
 def inline(function: Callable[..., Any]) -> Kernel:
     """Declare a function that kernels call."""
-    return triton.jit(function)
+    declared = triton.jit(function)
+    # Called through its wrapper, the interpreter would patch all of Triton again for each call.
+    return declared.rewrite() if INTERPRETED else declared
 
 
 @inline
@@ -61,34 +68,48 @@ def narrow(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 
 
 @inline
+def flush(x: tl.tensor) -> tl.tensor:
+    """Denormals and -0 become +0. The CPU kernels read every denormal as a zero."""
+    return tl.where(tl.abs(x) < 2.0**-126, 0.0, x)
+
+
+@inline
+def multiply(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """A product that is rounded before it meets a sum. Where it need not be, write `tl.fma`.
+
+    Triton 3.6's assembler for Blackwell fuses some plain products, whatever it is told.
+    """
+    if INTERPRETED:
+        product = a * b
+    else:
+        product = tl.inline_asm_elementwise(
+            "mul.rn.f32 $0, $1, $2;", "=f,f,f", [a, b], tl.float32, is_pure=True, pack=1
+        )
+    return product
+
+
+@inline
 def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
     """`total + a @ b` in float32: on tensor cores for 16-bit types, by IEEE FMAs for float32."""
     if INTERPRETED:
-        # The interpreter cannot multiply bfloat16, and its BLAS orders sums by the tile's shape.
-        # In float64 that order is lost in the rounding to float32.
         product = tl.dot(widen(a).to(tl.float64), widen(b).to(tl.float64), out_dtype=tl.float64)
-        total += product.to(tl.float32)
+        total += product.to(total.dtype)
     else:
         total = tl.dot(a, b, total, input_precision="ieee")
     return total
 
 
 @inline
-def sigmoid(x: tl.tensor) -> tl.tensor:
-    return 1.0 / (1.0 + tl.exp(-x))
-
-
-@inline
-def tanh(x: tl.tensor) -> tl.tensor:
-    # Near 0 the quotient cancels, and the series takes over.
-    square = x * x
-    series = x + x * square * (-1 / 3 + square * (2 / 15 - square * (17 / 315)))
-    return tl.where(square < 1 / 32, series, 1.0 - 2.0 / (tl.exp(2.0 * x) + 1.0))
-
-
-@inline
 def live_rows(count: tl.tensor, limit: tl.tensor) -> tl.tensor:
-    """A launch covers `limit` rows. How many are real is read on the device: see `Extent`."""
+    """A launch covers `limit` rows. How many are real is read on the device: see `Extent`.
+
+    From Hopper on, a kernel with a `count` is launched while the kernel before it still runs, and
+    waits for it here. So it must call this before it touches any memory.
+    """
+    if not INTERPRETED:  # noqa: SIM102 (the interpreter has no target to ask about)
+        if cuda_capability_geq(9):
+            gdc_wait()
+            gdc_launch_dependents()
     return tl.minimum(tl.load(count), limit)
 
 

@@ -6,7 +6,7 @@ import triton.language as tl
 
 from samebit.kernels.dtypes import HostArray
 from samebit.kernels.interface import Penalties
-from samebit.kernels.triton.language import INFINITY, kernel, load_float
+from samebit.kernels.triton.language import INFINITY, kernel, load_float, multiply
 from samebit.kernels.triton.ops import Ops, Tensor, ceil_div
 
 BLOCK = tl.constexpr(1024)
@@ -19,14 +19,14 @@ def _scatter(
     table: tl.tensor,
     entries: tl.tensor,
     values: tl.tensor,
-    count: tl.tensor,
+    num_entries: tl.tensor,
     table_stride: tl.tensor,
     values_stride: tl.tensor,
     ADD: tl.constexpr,
 ) -> None:
     """An entry is a row, a column and a value, which `values` overrides if it is given."""
     index = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    live = index < count
+    live = index < num_entries
     entry = entries + 3 * index
     places = table + tl.load(entry, mask=live).to(tl.int64) * table_stride
     places += tl.load(entry + 1, mask=live)
@@ -67,8 +67,8 @@ def _penalize(
     targets = logits + tl.load(entry).to(tl.int64) * logits_stride + own
     values = tl.load(targets, mask=first, other=0.0)
     repetition = load_float(entry + 4)
-    values = tl.where(values > 0.0, tl.div_rn(values, repetition), values * repetition)
-    values -= num_uses * load_float(entry + 5)
+    values = tl.where(values > 0.0, tl.div_rn(values, repetition), multiply(values, repetition))
+    values -= multiply(num_uses, load_float(entry + 5))
     values -= tl.where(num_uses > 0.0, load_float(entry + 6), 0.0)
     tl.store(targets, values, mask=first)
 

@@ -8,7 +8,8 @@ import torch
 import triton.language as tl
 
 from samebit.kernels.dtypes import HostArray
-from samebit.kernels.triton.language import INFINITY, kernel
+from samebit.kernels.triton.elementary import exp, log
+from samebit.kernels.triton.language import INFINITY, kernel, multiply
 from samebit.kernels.triton.ops import Ops, Tensor, ceil_div
 from samebit.kernels.triton.ranking import (
     NO_KEY,
@@ -40,7 +41,7 @@ def _sum_parts(
     shift = tl.where(logit_of(best) == -INFINITY, 0.0, logit_of(best))
     part = tl.program_id(0) * tl.num_programs(1) + tl.program_id(1)
     tl.store(maxima + part, best)
-    tl.store(sums + part, tl.sum(tl.exp(values - shift)))
+    tl.store(sums + part, tl.sum(exp(values - shift)))
 
 
 @kernel()
@@ -73,9 +74,10 @@ def _score(
     parts = tl.arange(0, bests.shape[0])
     largest = logit_of(tl.max(bests))
     part_sums = tl.load(sums + entry * NUM_PARTS + parts, mask=parts < NUM_PARTS, other=0.0)
-    scales = tl.where(parts < NUM_PARTS, tl.exp(logit_of(bests) - largest), 0.0)
+    scales = tl.where(parts < NUM_PARTS, exp(logit_of(bests) - largest), 0.0)
     normalize = tl.load(fields + NORMALIZE) != 0
-    log_sum = tl.where(normalize, tl.log(tl.sum(part_sums * scales)), 0.0)
+    total = tl.sum(multiply(part_sums, scales))
+    log_sum = tl.where(normalize, tl.where(total >= 1.0, log(total), float("nan")), 0.0)
     shift = tl.where(normalize, largest, 0.0)
 
     if column < num_given:
@@ -85,7 +87,7 @@ def _score(
             key = to_keys(logit, token)
             ahead = tl.full((RANK_BLOCK,), 0, tl.int32)
             for start in range(0, vocab, RANK_BLOCK):
-                others = load_keys(row, start + tl.arange(0, RANK_BLOCK), vocab, None)
+                others = load_keys(row, start + tl.arange(0, RANK_BLOCK), vocab)
                 ahead += (others > key).to(tl.int32)
             tl.store(values, logit - shift - log_sum)
             tl.store(ranks, tl.sum(ahead) + 1)
@@ -97,7 +99,7 @@ def _score(
             tl.store(ids + rank, id_of(best))
             tl.store(values + rank, tl.load(row + id_of(best)) - shift - log_sum)
             tl.store(ranks + rank, rank + 1)
-            keys = load_keys(row, part * PART + tl.arange(0, PART), vocab, None)
+            keys = load_keys(row, part * PART + tl.arange(0, PART), vocab)
             bests = tl.where(parts == part, tl.max(tl.where(keys < best, keys, NO_KEY)), bests)
 
 

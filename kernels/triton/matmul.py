@@ -1,75 +1,65 @@
 """Weights, the matmul with its fused epilogue, and embedding lookups.
 
-Order: K is cut into segments by its length alone. Within a segment, K tiles are accumulated in
-order in float32, from zero. The segments' sums are then added left to right, whether one program
-made them all or each had its own. Bias, activation, gate and residual follow in float32, and the
-only rounding is the store.
+Order: one program sums all of K, from left to right and in float32: 16 products at a time on tensor
+cores, or one FMA at a time for float32. No tile changes that. Bias, activation, gate, scale and
+residual follow, each rounded to float32 as on the CPU.
 """
 
 from dataclasses import dataclass
 
 import torch
 import triton.language as tl
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from samebit.kernels.dtypes import HostArray
 from samebit.kernels.interface import Activation
+from samebit.kernels.triton.elementary import activate
+from samebit.kernels.triton.gather import GatherOps
 from samebit.kernels.triton.language import (
+    ACCUMULATOR,
     dot,
     inline,
     kernel,
     live_rows,
+    multiply,
     narrow,
-    sigmoid,
-    tanh,
     widen,
 )
-from samebit.kernels.triton.ops import AnyRows, Ops, Tensor, ceil_div
-from samebit.kernels.triton.tiles import Plan, TileTable, tile_table
+from samebit.kernels.triton.ops import AnyRows, Tensor, ceil_div
+from samebit.kernels.triton.tiles import Tile, choose_tile, matmul_tiles
 
-PANEL = tl.constexpr(32)  # weight rows whose K tiles lie together, so that DRAM reads are long
 ROW_TILES_PER_BAND = tl.constexpr(8)  # programs sweep such a band, which keeps its rows in L2
 UPLOAD_BYTES = 16 << 20
 
 
 @dataclass(frozen=True)
-class PackedMatrix:
+class DenseMatrix:
     """Gate and up rows alternate, so both factors of an output end up in one thread."""
 
-    panels: Tensor  # [rows / PANEL, K tiles, PANEL, depth], padded to whole tiles with zeros
-    num_rows: int  # of weights, so twice the outputs if gated
+    weights: Tensor  # [rows, in_features rounded up to 16]: twice the outputs if gated
     in_features: int
     gated: bool
 
 
 @inline
-def _weight_offsets(rows: tl.tensor, num_tiles: tl.tensor, DEPTH: tl.constexpr) -> tl.tensor:
-    """Where each weight row's first K tile starts. The next is PANEL * DEPTH further on."""
-    return ((rows // PANEL).to(tl.int64) * num_tiles * PANEL + rows % PANEL) * DEPTH
-
-
-@inline
-def _cleared(total: tl.tensor) -> tl.tensor:
-    """Zeros, for restarting a `dot`'s total inside an `if`.
-
-    Triton would hoist plain zeros into a select that reads the total in every iteration, and on
-    Hopper that makes each MMA wait for the last. LLVM, which comes later, sees that this is 0.
-    """
-    return tl.where(tl.abs(total) < 0.0, total, 0.0)
-
-
-@inline
-def _activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
-    if ACTIVATION == "silu":
-        x = x * sigmoid(x)
-    elif ACTIVATION == "gelu":
-        x = 0.5 * x * (1.0 + tl.erf(x * 0.7071067811865476))
-    elif ACTIVATION == "gelu_tanh":
-        x = x * sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
-    elif ACTIVATION == "relu":
-        x = tl.where(x < 0.0, 0.0, x)
-    elif ACTIVATION == "tanh":
-        x = tanh(x)
-    return x
+def _load_tile(
+    x: tl.tensor,
+    stride: tl.tensor,
+    first_row: tl.tensor,
+    num_rows: tl.tensor,
+    first_column: tl.tensor,
+    num_columns: tl.tensor,
+    ROWS: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> tl.tensor:
+    """Without a `stride`, `x` is a descriptor for the copy engine, which knows its own bounds."""
+    if stride is None:
+        tile = x.load([first_row, first_column])
+    else:
+        rows, depths = (first_row + tl.arange(0, ROWS))[:, None], tl.arange(0, DEPTH)[None, :]
+        mask = (rows < num_rows) & (depths < num_columns - first_column)
+        tile = tl.load(x + (rows.to(tl.int64) * stride + depths) + first_column, mask, other=0.0)
+    return tile
 
 
 @inline
@@ -81,59 +71,69 @@ def _halves(x: tl.tensor) -> tuple[tl.tensor, ...]:
 @inline
 def _finish(
     sums: tl.tensor,
-    out_rows: tl.tensor,
+    rows: tl.tensor,
     live: tl.tensor,
-    bias: tl.tensor,
     column_tile: tl.tensor,
+    out: tl.tensor,
+    out_stride: tl.tensor,
+    copy: tl.tensor,
+    bias: tl.tensor,
     width: tl.tensor,
+    scale: tl.tensor,
     ACTIVATION: tl.constexpr,
     GATED: tl.constexpr,
     ACCUMULATE: tl.constexpr,
 ) -> None:
     OUTPUTS: tl.constexpr = sums.shape[1] // (2 if GATED else 1)
-    columns = column_tile * OUTPUTS + tl.arange(0, OUTPUTS)
+    columns = (column_tile * OUTPUTS + tl.arange(0, OUTPUTS))[None, :]
     inside = columns < width
     if GATED:
         sums, up = tl.split(tl.reshape(sums, (sums.shape[0], OUTPUTS, 2)))
     if bias is not None:
-        sums += tl.load(bias + columns, mask=inside)[None, :]
+        sums += tl.load(bias + columns, mask=inside)
         if GATED:
-            up += tl.load(bias + width + columns, mask=inside)[None, :]
-    sums = _activate(sums, ACTIVATION)
+            up += tl.load(bias + width + columns, mask=inside)
+    sums = activate(sums, ACTIVATION)
     if GATED:
         sums *= up
-    places = out_rows[:, None] + columns[None, :]
-    mask = live[:, None] & inside[None, :]
+    sums = multiply(sums, scale)
+    places = out + rows * out_stride + columns
     if ACCUMULATE:
-        sums += tl.load(places, mask=mask)
-    tl.store(places, narrow(sums, places.dtype.element_ty), mask=mask)
+        sums += tl.load(places, mask=live & inside)
+    results = narrow(sums, out.dtype.element_ty)
+    tl.store(places, results, mask=live & inside)
+    if copy is not None:
+        tl.store(copy + rows * ((width + 15) // 16 * 16) + columns, results, mask=live & inside)
 
 
-@kernel("out", "x", "panels", "bias", "width", "in_features", "out_stride", "x_stride")
+@kernel(
+    *("out", "copy", "x", "weights", "bias"),
+    *("width", "in_features", "out_stride", "x_stride", "weights_stride"),
+)
 def _matmul(
     out: tl.tensor,
+    copy: tl.tensor,
     x: tl.tensor,
-    panels: tl.tensor,
+    weights: tl.tensor,
     bias: tl.tensor,
     count: tl.tensor,
     limit: tl.tensor,
     width: tl.tensor,
     in_features: tl.tensor,
-    segment_tiles: tl.tensor,
+    scale: tl.tensor,
     out_stride: tl.tensor,
     x_stride: tl.tensor,
+    weights_stride: tl.tensor,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
-    RAGGED: tl.constexpr,
-    FOLD: tl.constexpr,
+    SWAP: tl.constexpr,
     ACTIVATION: tl.constexpr,
     GATED: tl.constexpr,
     ACCUMULATE: tl.constexpr,
 ) -> None:
-    """With FOLD, a program sums every segment. Else segment s goes to `out[s * limit + row]`."""
-    num_weight_rows = width * (2 if GATED else 1)
-    band_size = ROW_TILES_PER_BAND * ((num_weight_rows + COLUMNS - 1) // COLUMNS)
+    num_sums = width * (2 if GATED else 1)
+    band_size = ROW_TILES_PER_BAND * ((num_sums + COLUMNS - 1) // COLUMNS)
     band_start = tl.program_id(0) // band_size * ROW_TILES_PER_BAND
     band_height = tl.minimum((limit + ROWS - 1) // ROWS - band_start, ROW_TILES_PER_BAND)
     first_row = (band_start + tl.program_id(0) % band_size % band_height) * ROWS
@@ -142,33 +142,17 @@ def _matmul(
     if first_row >= num_rows:
         return
 
-    num_tiles = (in_features + DEPTH - 1) // DEPTH
-    first_tile = tl.program_id(1) * segment_tiles
-    end_tile = num_tiles if FOLD else tl.minimum(first_tile + segment_tiles, num_tiles)
-    rows = first_row + tl.arange(0, ROWS)
-    live = rows < num_rows
-    depths = tl.arange(0, DEPTH)
-    inputs = x + rows.to(tl.int64)[:, None] * x_stride + depths[None, :]
-    weights = panels + _weight_offsets(column_tile * COLUMNS, num_tiles, DEPTH)
-    weights += _weight_offsets(tl.arange(0, COLUMNS), num_tiles, DEPTH)[None, :] + depths[:, None]
+    first_sum = column_tile * COLUMNS
+    sums = tl.full((COLUMNS if SWAP else ROWS, ROWS if SWAP else COLUMNS), 0.0, ACCUMULATOR)
+    for k in range(0, in_features, DEPTH):
+        a = _load_tile(x, x_stride, first_row, num_rows, k, in_features, ROWS, DEPTH)
+        b = _load_tile(
+            weights, weights_stride, first_sum, num_sums, k, weights_stride, COLUMNS, DEPTH
+        )
+        sums = dot(b, tl.trans(a), sums) if SWAP else dot(a, tl.trans(b), sums)
+    sums = (tl.trans(sums) if SWAP else sums).to(tl.float32)
 
-    total = tl.full((ROWS, COLUMNS), 0.0, tl.float32)
-    segment = tl.full((ROWS, COLUMNS), 0.0, tl.float32)
-    segment_end = segment_tiles
-    # One flat loop, so that the loads' pipeline does not drain between segments.
-    for tile in range(first_tile, end_tile):
-        mask = live[:, None]
-        if RAGGED:
-            mask = mask & (depths[None, :] < in_features - tile * DEPTH)
-        a = tl.load(inputs + tile * DEPTH, mask=mask, other=0.0)
-        segment = dot(a, tl.load(weights + tile * (PANEL * DEPTH)), segment)
-        if FOLD:  # noqa: SIM102 (the outer test is made at compile time)
-            if tile + 1 == segment_end:
-                total += segment
-                segment = _cleared(segment)
-                segment_end = tl.minimum(segment_end + segment_tiles, num_tiles)
-    out_rows = out + (tl.program_id(1) * limit + rows).to(tl.int64) * out_stride
-    sums = total if FOLD else segment
+    rows = (first_row + tl.arange(0, ROWS))[:, None].to(tl.int64)
     # In strips, so that the residual and the activation's temporaries fit beside the sums.
     strips = (sums,)
     if COLUMNS >= 128:
@@ -176,43 +160,27 @@ def _matmul(
     if COLUMNS >= 256:
         strips = _halves(strips[0]) + _halves(strips[1])  # type: ignore[misc]
     for i in tl.static_range(len(strips)):
-        strip = len(strips) * column_tile + i
-        _finish(strips[i], out_rows, live, bias, strip, width, ACTIVATION, GATED, ACCUMULATE)
+        _finish(
+            strips[i],
+            rows,
+            rows < num_rows,
+            len(strips) * column_tile + i,
+            out,
+            out_stride,
+            copy,
+            bias,
+            width,
+            scale,
+            ACTIVATION,
+            GATED,
+            ACCUMULATE,
+        )
 
 
-@kernel("out", "partials", "bias", "width", "out_stride")
-def _fold_segments(
-    out: tl.tensor,
-    partials: tl.tensor,
-    bias: tl.tensor,
-    count: tl.tensor,
-    limit: tl.tensor,
-    width: tl.tensor,
-    out_stride: tl.tensor,
-    NUM_SEGMENTS: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    ACTIVATION: tl.constexpr,
-    GATED: tl.constexpr,
-    ACCUMULATE: tl.constexpr,
-) -> None:
-    rows = tl.program_id(1) * ROWS + tl.arange(0, ROWS)
-    live = rows < live_rows(count, limit)
-    num_sums = width * (2 if GATED else 1)
-    columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
-    mask = live[:, None] & (columns < num_sums)[None, :]
-    total = tl.full((ROWS, COLUMNS), 0.0, tl.float32)
-    for segment in tl.static_range(NUM_SEGMENTS):
-        starts = (segment * limit + rows) * num_sums
-        total += tl.load(partials + starts[:, None] + columns[None, :], mask=mask, other=0.0)
-    out_rows = out + rows.to(tl.int64) * out_stride
-    _finish(total, out_rows, live, bias, tl.program_id(0), width, ACTIVATION, GATED, ACCUMULATE)
-
-
-@kernel("out", "panels", "width", "out_stride")
+@kernel("out", "weights", "width", "out_stride", "weights_stride")
 def _embed(
     out: tl.tensor,
-    panels: tl.tensor,
+    weights: tl.tensor,
     ids: tl.tensor,
     count: tl.tensor,
     limit: tl.tensor,
@@ -220,121 +188,116 @@ def _embed(
     num_ids: tl.tensor,
     width: tl.tensor,
     out_stride: tl.tensor,
+    weights_stride: tl.tensor,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
-    DEPTH: tl.constexpr,
     ACCUMULATE: tl.constexpr,
 ) -> None:
-    rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    rows = (tl.program_id(0) * ROWS + tl.arange(0, ROWS))[:, None].to(tl.int64)
     live = rows < live_rows(count, limit)
-    indices = tl.load(ids + rows, mask=live, other=0) - first_id
-    live &= (indices >= 0) & (indices < num_ids)
-    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    mask = live[:, None] & (columns < width)[None, :]
-    starts = _weight_offsets(indices, (width + DEPTH - 1) // DEPTH, DEPTH)
-    offsets = columns // DEPTH * (PANEL * DEPTH) + columns % DEPTH
-    values = widen(tl.load(panels + starts[:, None] + offsets[None, :], mask=mask))
-    places = out + rows.to(tl.int64)[:, None] * out_stride + columns[None, :]
+    indices = tl.load(ids + rows, mask=live, other=0).to(tl.int64) - first_id
+    columns = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
+    mask = live & (indices >= 0) & (indices < num_ids) & (columns < width)
+    values = widen(tl.load(weights + indices * weights_stride + columns, mask=mask))
+    places = out + rows * out_stride + columns
     if ACCUMULATE:
         values += tl.load(places, mask=mask)
     tl.store(places, values, mask=mask)
 
 
-class MatmulOps(Ops):
+class MatmulOps(GatherOps):
     @property
-    def tiles(self) -> TileTable:
-        return tile_table(self.device.capability, self.dtype)
+    def tiles(self) -> tuple[Tile, ...]:
+        return matmul_tiles(self.device.capability, self.dtype)
 
-    def matrix(self, out_features: int, in_features: int, gated: bool = False) -> PackedMatrix:
-        num_rows, depth = out_features * (2 if gated else 1), self.tiles.depth
-        widest = max(tile.columns for tile in self.tiles.tiles)
-        num_panels = ceil_div(num_rows, widest) * widest // PANEL.value
-        shape = (num_panels, ceil_div(in_features, depth), PANEL.value, depth)
-        return PackedMatrix(self.zeros(shape, self.dtype), num_rows, in_features, gated)
+    def matrix(self, out_features: int, in_features: int, gated: bool = False) -> DenseMatrix:
+        shape = (out_features * (2 if gated else 1), 16 * ceil_div(in_features, 16))
+        return DenseMatrix(self.zeros(shape, self.dtype), in_features, gated)
 
-    def write_matrix(self, matrix: PackedMatrix, first_row: int, values: HostArray) -> None:
-        if not 0 <= first_row <= matrix.num_rows - len(values):
+    def write_matrix(self, matrix: DenseMatrix, first_row: int, values: HostArray) -> None:
+        num_rows = len(matrix.weights)
+        if not 0 <= first_row <= num_rows - len(values):
             raise ValueError(
-                f"{len(values)} rows from row {first_row} do not fit a matrix of {matrix.num_rows}"
+                f"{len(values)} rows from row {first_row} do not fit a matrix of {num_rows}"
             )
-        _, num_tiles, panel, depth = matrix.panels.shape
         step = max(1, UPLOAD_BYTES // (matrix.in_features * values.itemsize))
         for start in range(0, len(values), step):
-            slab = values[start : start + step]
-            padded = self.zeros((len(slab), num_tiles * depth), self.dtype)
-            self.upload(padded[:, : matrix.in_features], slab)
+            slab = self.zeros(values[start : start + step].shape, self.dtype)
+            self.upload(slab, values[start : start + step])
             rows = torch.arange(len(slab), device=self.device.place) + (first_row + start)
             if matrix.gated:
-                half = matrix.num_rows // 2
-                rows = rows % half * 2 + rows // half
-            matrix.panels[rows // panel, :, rows % panel] = padded.view(-1, num_tiles, depth)
+                rows = rows % (num_rows // 2) * 2 + rows // (num_rows // 2)
+            matrix.weights[rows, : matrix.in_features] = slab
 
     def embed(
         self,
         out: Tensor,
-        table: PackedMatrix,
+        table: DenseMatrix,
         ids: Tensor,
         rows: AnyRows = None,
         *,
         first_id: int = 0,
         accumulate: bool = False,
     ) -> None:
-        extent = self._extent(rows, out)
-        if table.num_rows == 0:
+        extent, weights = self._extent(rows, out), table.weights
+        if len(weights) == 0:
             return
         grid = (ceil_div(extent.limit, 8), ceil_div(table.in_features, 256))
-        sizes = (first_id, table.num_rows, table.in_features, out.stride(0))
-        options = {"ROWS": 8, "COLUMNS": 256, "DEPTH": self.tiles.depth, "ACCUMULATE": accumulate}
-        self._launch(_embed, grid, out, table.panels, ids, *extent, *sizes, **options)
+        sizes = (first_id, len(weights), table.in_features, out.stride(0), weights.stride(0))
+        options = {"ROWS": 8, "COLUMNS": 256, "ACCUMULATE": accumulate}
+        self._launch(_embed, grid, out, weights, ids, *extent, *sizes, **options)
 
     def linear(
         self,
         out: Tensor,
         x: Tensor,
-        matrix: PackedMatrix,
+        matrix: DenseMatrix,
         rows: AnyRows = None,
         *,
         bias: Tensor | None = None,
         activation: Activation = "identity",
+        scale: float = 1.0,
         accumulate: bool = False,
-        plan: Plan | None = None,
+        tile: Tile | None = None,
     ) -> None:
-        """`plan` overrides the table's choice, for the checks that it changes no bit."""
+        """`tile` overrides the table's choice, for the checks that it changes no bit."""
         count, limit = self._extent(rows, out)
-        num_sums, in_features, tiles = matrix.num_rows, matrix.in_features, self.tiles
+        weights, num_sums = matrix.weights, len(matrix.weights)
         if limit == 0 or num_sums == 0:
             return
-        aligned = _is_aligned(out) and _is_aligned(x) and in_features % tiles.depth == 0
-        scratch_bytes = self.device.scratch_bytes
-        tile, split = plan or tiles.plan(limit, num_sums, in_features, scratch_bytes, aligned)
-        num_segments, segment_tiles = tiles.segments(in_features)
-        width = num_sums // (2 if matrix.gated else 1)
-        epilogue = {"ACTIVATION": activation, "GATED": matrix.gated, "ACCUMULATE": accumulate}
-        target = self._borrow((num_segments * limit, num_sums), torch.float32) if split else out
-        programs = ceil_div(limit, tile.rows) * ceil_div(num_sums, tile.columns)
-        self._launch(
-            _matmul,
-            (programs, num_segments if split else 1),
-            *(target, x, matrix.panels, None if split else bias, count, limit),
-            *(num_sums if split else width, in_features, segment_tiles),
-            *(target.stride(0), x.stride(0)),
-            ROWS=tile.rows,
-            COLUMNS=tile.columns,
-            DEPTH=tiles.depth,
-            RAGGED=in_features % tiles.depth != 0,
-            FOLD=num_segments > 1 and not split,
-            **(
-                {"ACTIVATION": "identity", "GATED": False, "ACCUMULATE": False}
-                if split
-                else epilogue
-            ),
-            num_warps=tile.num_warps,
-            num_stages=tile.num_stages,
-        )
-        if split:
-            grid = (ceil_div(num_sums, 256), ceil_div(limit, 4))
-            args = (out, target, bias, count, limit, width, out.stride(0), num_segments)
-            self._launch(_fold_segments, grid, *args, ROWS=4, COLUMNS=256, **epilogue)
+        aligned = _is_aligned(out) and _is_aligned(x)
+        tile = tile or choose_tile(self.tiles, limit, num_sums, self.device.num_processors, aligned)
+        strides: tuple[int | None, ...] = (x.stride(0), weights.stride(0))
+        if self.device.capability // 10 in (9, 10) and self.dtype != "float32" and _is_aligned(x):
+            # All of `x`, as the copy engine is slow to fill in rows that are out of bounds.
+            x = TensorDescriptor.from_tensor(x, [tile.rows, tile.depth])
+            weights = TensorDescriptor.from_tensor(weights, [tile.columns, tile.depth])
+            strides = (None, None)
+        with self._packed_copy(out, limit, self.device.scratch_bytes) as copy:
+            self._launch(
+                _matmul,
+                (ceil_div(limit, tile.rows) * ceil_div(num_sums, tile.columns),),
+                *(
+                    out,
+                    copy,
+                    x,
+                    weights,
+                    bias,
+                    count,
+                    limit,
+                    num_sums // (2 if matrix.gated else 1),
+                ),
+                *(matrix.in_features, float(scale), out.stride(0), *strides),
+                ROWS=tile.rows,
+                COLUMNS=tile.columns,
+                DEPTH=tile.depth,
+                SWAP=tile.swap,
+                ACTIVATION=activation,
+                GATED=matrix.gated,
+                ACCUMULATE=accumulate,
+                num_warps=tile.num_warps,
+                num_stages=tile.num_stages,
+            )
 
 
 def _is_aligned(x: Tensor) -> bool:

@@ -5,12 +5,13 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import Any
+from weakref import WeakSet
 
 import numpy as np
 import torch
 
 from samebit.kernels.dtypes import NUMPY_TYPES, DType, FloatType, HostArray
-from samebit.kernels.triton.batch import MAX_GRAPH_ROWS, Extent, TritonBatch, TritonRows
+from samebit.kernels.triton.batch import Extent, TritonBatch, TritonRows, buckets
 from samebit.kernels.triton.device import Device
 from samebit.kernels.triton.language import Kernel
 
@@ -39,6 +40,8 @@ class Ops:
         self._trace: _Trace | None = None
         # Graphs keep addresses, so recorded ops share this and allocate nothing.
         self._scratch = self._empty((device.scratch_bytes,), torch.uint8)
+        self._scratch_holds: Hashable = None  # what the last launch left there for the next op
+        self._batches: WeakSet[TritonBatch] = WeakSet()
         self._all_rows = torch.full((1,), 2**31 - 1, dtype=torch.int32, device=device.place)
 
     def zeros(self, shape: tuple[int, ...], dtype: DType) -> Tensor:
@@ -51,6 +54,7 @@ class Ops:
                 f"cannot upload {values.dtype} {values.shape} into {dtype} {tuple(out.shape)}"
             )
         self._forbid_capture()
+        self._scratch_holds = None
         if values.size:
             self.device.upload(out, values)
 
@@ -62,7 +66,9 @@ class Ops:
         return self.device.spare_bytes(utilization)
 
     def batch(self, max_sequences: int, max_rows: int) -> TritonBatch:
-        return TritonBatch(self.device, max_sequences, max_rows)
+        batch = TritonBatch(self.device, max_sequences, max_rows)
+        self._batches.add(batch)
+        return batch
 
     def record(self, body: Callable[[], None]) -> Callable[[], None]:
         """Keep a graph for each combination of buckets that the rows of `body` turn up in.
@@ -76,6 +82,7 @@ class Ops:
         used_rows: list[TritonRows] = []
 
         def run() -> None:
+            self._scratch_holds = None
             if replay := graphs.get(tuple(rows.graph_key for rows in used_rows)):
                 replay()
                 return
@@ -83,12 +90,22 @@ class Ops:
             try:
                 body()
             finally:
-                self._trace = None
-            small = all(rows.count <= MAX_GRAPH_ROWS for rows in used_rows)
-            if small and trace.capturable and trace.num_launches:
+                self._trace = self._scratch_holds = None
+            if trace.capturable and trace.num_launches:
                 graphs[tuple(rows.graph_key for rows in used_rows)] = self.device.capture(body)
+                self._scratch_holds = None
 
         return run
+
+    def warm_up(self, program: Callable[[], None]) -> None:
+        """Launch `program` for each bucket, on batches that the device knows to be empty."""
+        batches = list(self._batches)
+        for bucket in buckets(max((batch.rows.capacity for batch in batches), default=0)):
+            for batch in batches:
+                batch.set_empty(launched_as=bucket)
+            program()
+        for batch in batches:
+            batch.set_empty(launched_as=0)
 
     def _forbid_capture(self) -> None:
         if self._trace is not None:
@@ -105,10 +122,14 @@ class Ops:
     def _launch(self, kernel: Kernel, grid: Sequence[int], *args: Any, **options: Any) -> None:
         if 0 in grid:
             return
+        self._scratch_holds = None
         if self._trace is not None:
             self._trace.num_launches += 1
         # Which multiplies and adds the compiler would fuse differs from one variant to the next.
-        self.device.launch(kernel, grid, args, {**options, "enable_fp_fusion": False})
+        options["enable_fp_fusion"] = False
+        if self.device.capability >= 90 and "count" in kernel.arg_names:
+            options["launch_pdl"] = True  # see `live_rows`
+        self.device.launch(kernel, grid, args, options)
 
     def _table(self, *columns: HostArray) -> Tensor:
         """One int32 row for each entry, in one copy. float32 columns travel as their bits."""

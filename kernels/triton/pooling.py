@@ -1,16 +1,17 @@
 """Pooling and the activations of its results, all in float32.
 
-A sequence's rows are folded one by one, in order. A row's sum runs down 256 lanes, and then through
-a fixed tree.
+A sequence's rows are folded one by one, in order. Sums along a row are those of `norms.py`.
 """
 
 import triton.language as tl
 
 from samebit.kernels.interface import PoolMode, RowActivation, Segments
-from samebit.kernels.triton.language import INFINITY, kernel, sigmoid
+from samebit.kernels.triton.elementary import exp, times_sigmoid
+from samebit.kernels.triton.language import INFINITY, kernel
+from samebit.kernels.triton.norms import sum_in_lanes
 from samebit.kernels.triton.ops import Ops, Tensor, ceil_div
 
-LANES = tl.constexpr(256)
+COLUMNS = tl.constexpr(256)
 
 
 @kernel()
@@ -25,7 +26,7 @@ def _pool(
 ) -> None:
     segment = segments + 5 * tl.program_id(0)
     count, start, length = tl.load(segment + 2), tl.load(segment + 3), tl.load(segment + 4)
-    columns = tl.program_id(1) * LANES + tl.arange(0, LANES)
+    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     inside = columns < width
     target = out + tl.load(segment).to(tl.int64) * out_stride + columns
     first_row = tl.load(segment + 1).to(tl.int64)
@@ -40,7 +41,7 @@ def _pool(
         elif MODE == "max":
             folded = tl.maximum(total, row, propagate_nan=tl.PropagateNan.ALL)
         elif MODE == "weighted_mean":
-            folded = total + (position + 1).to(tl.float32) * row
+            folded = tl.fma(row, (position + 1).to(tl.float32), total)
         else:
             folded = total + row
         total = tl.where(position == 0, row, folded)
@@ -51,7 +52,7 @@ def _pool(
         elif MODE == "mean_sqrt_len":
             total = tl.div_rn(total, tl.sqrt_rn(size))
         elif MODE == "weighted_mean":
-            total = tl.div_rn(total, size * (size + 1.0) * 0.5)
+            total = tl.div_rn(total, (length.to(tl.int64) * (length + 1) // 2).to(tl.float32))
     tl.store(target, total, mask=inside)
 
 
@@ -59,30 +60,27 @@ def _pool(
 def _activate_rows(
     x: tl.tensor, width: tl.tensor, stride: tl.tensor, ACTIVATION: tl.constexpr
 ) -> None:
-    row = x + tl.program_id(0).to(tl.int64) * stride
-    lanes = tl.arange(0, LANES)
+    row = x + tl.program_id(0).to(tl.int64) * stride + tl.full((1, 1), 0, tl.int32)
+    columns = tl.arange(0, COLUMNS)[None, :]
     if ACTIVATION == "softmax":
-        maxima = tl.full((LANES,), -INFINITY, tl.float32)
-        for start in range(0, width, LANES):
-            values = tl.load(row + start + lanes, mask=start + lanes < width, other=-INFINITY)
+        maxima = tl.full((1, COLUMNS), -INFINITY, tl.float32)
+        for start in range(0, width, COLUMNS):
+            values = tl.load(row + start + columns, mask=start + columns < width, other=-INFINITY)
             maxima = tl.maximum(maxima, values)
         largest = tl.max(maxima)
-    if ACTIVATION != "sigmoid":
-        sums = tl.full((LANES,), 0.0, tl.float32)
-        for start in range(0, width, LANES):
-            values = tl.load(row + start + lanes, mask=start + lanes < width, other=0.0)
-            terms = tl.exp(values - largest) if ACTIVATION == "softmax" else values * values
-            sums += tl.where(start + lanes < width, terms, 0.0)
-        total = tl.sum(sums)
-    for start in range(0, width, LANES):
-        values = tl.load(row + start + lanes, mask=start + lanes < width, other=0.0)
+        total = sum_in_lanes(row, True, largest, width, "exponentials")
+    elif ACTIVATION == "normalize":
+        total = tl.maximum(tl.sqrt_rn(sum_in_lanes(row, True, 0.0, width, "squares")), 1e-12)
+    tl.debug_barrier()  # every warp has read the row
+    for start in range(0, width, COLUMNS):
+        values = tl.load(row + start + columns, mask=start + columns < width, other=0.0)
         if ACTIVATION == "softmax":
-            values = tl.div_rn(tl.exp(values - largest), total)
+            values = tl.div_rn(exp(values - largest), total)
         elif ACTIVATION == "normalize":
-            values = tl.div_rn(values, tl.maximum(tl.sqrt_rn(total), 1e-12))
+            values = tl.div_rn(values, total)
         else:
-            values = sigmoid(values)
-        tl.store(row + start + lanes, values, mask=start + lanes < width)
+            values = times_sigmoid(1.0, values)
+        tl.store(row + start + columns, values, mask=start + columns < width)
 
 
 class PoolingOps(Ops):
@@ -95,7 +93,7 @@ class PoolingOps(Ops):
             segments.lengths,
         )
         width = out.shape[1]
-        grid = (len(table), ceil_div(width, LANES.value))
+        grid = (len(table), ceil_div(width, COLUMNS.value))
         self._launch(_pool, grid, out, x, table, width, out.stride(0), x.stride(0), MODE=mode)
 
     def activate_rows(self, x: Tensor, activation: RowActivation) -> None:

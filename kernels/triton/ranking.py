@@ -7,7 +7,7 @@ No two in a row are equal, and their maxima and counts are exact in any order.
 import triton
 import triton.language as tl
 
-from samebit.kernels.triton.language import INFINITY, inline
+from samebit.kernels.triton.language import INFINITY, flush, inline
 
 PART = tl.constexpr(2048)  # logits in a program
 NO_KEY = tl.constexpr(-(2**63) + 1)  # below that of any token
@@ -16,8 +16,8 @@ LAST_ID = tl.constexpr(2**31 - 1)
 
 @inline
 def to_keys(logits: tl.tensor, ids: tl.tensor) -> tl.tensor:
-    # NaN ranks as +inf, so a row's best key shows it. Adding 0 turns -0 into +0.
-    bits = tl.where(logits == logits, logits + 0.0, INFINITY).to(tl.int32, bitcast=True)
+    # NaN ranks as +inf, so a row's best key shows it.
+    bits = tl.where(logits == logits, flush(logits), INFINITY).to(tl.int32, bitcast=True)
     ordered = tl.where(bits < 0, bits ^ 0x7FFFFFFF, bits)
     return (ordered.to(tl.int64) << 32) + (ids ^ LAST_ID)
 
@@ -34,12 +34,8 @@ def id_of(keys: tl.tensor) -> tl.tensor:
 
 
 @inline
-def load_keys(
-    row: tl.tensor, ids: tl.tensor, vocab: tl.tensor, temperature: tl.tensor
-) -> tl.tensor:
+def load_keys(row: tl.tensor, ids: tl.tensor, vocab: tl.tensor) -> tl.tensor:
     logits = tl.load(row + ids, mask=ids < vocab, other=0.0)
-    if temperature is not None:
-        logits = tl.div_rn(logits, temperature)
     return tl.where(ids < vocab, to_keys(logits, ids), NO_KEY)
 
 

@@ -1,19 +1,12 @@
-"""Ops that take each row by itself: lookups, copies, norms, and the packing around a gather.
+"""Ops that take each element by itself: lookups, copies, and a matmul's epilogue as an op."""
 
-A norm sums a row in float32, in a tree that its width alone decides, and rounds at the store.
-"""
-
-from collections.abc import Sequence
-
-import numpy as np
 import torch
 import triton.language as tl
 
-from samebit.kernels.dtypes import FloatType
-from samebit.kernels.interface import Communicator, Norm
-from samebit.kernels.triton.device import Device
-from samebit.kernels.triton.language import inline, kernel, live_rows, narrow
-from samebit.kernels.triton.ops import AnyBatch, AnyRows, Ops, Tensor, ceil_div, power_of_two
+from samebit.kernels.interface import Activation
+from samebit.kernels.triton.elementary import activate
+from samebit.kernels.triton.language import kernel, live_rows, multiply, narrow
+from samebit.kernels.triton.ops import AnyBatch, AnyRows, Ops, Tensor, ceil_div
 
 ROWS = tl.constexpr(8)
 COLUMNS = tl.constexpr(256)
@@ -65,88 +58,45 @@ def _copy_rows(
     tl.store(places, narrow(values, out.dtype.element_ty), mask=mask)
 
 
-@inline
-def rescale(
-    x: tl.tensor,
-    scale: tl.tensor,
-    weight: tl.tensor,
-    bias: tl.tensor,
-    at: tl.tensor,
-    end: tl.tensor,
-) -> tl.tensor:
-    """The last step of a norm, on the columns `at`, of which those before `end` are real."""
-    x = x * scale[:, None] * tl.load(weight + at, mask=at < end, other=0.0)[None, :]
-    if bias is not None:
-        x += tl.load(bias + at, mask=at < end, other=0.0)[None, :]
-    return x
-
-
-@kernel()
-def _norm(
+@kernel(
+    *("out", "x", "times", "plus", "bias", "width"),
+    *("out_stride", "x_stride", "times_stride", "plus_stride"),
+)
+def _pointwise(
     out: tl.tensor,
     x: tl.tensor,
-    weight: tl.tensor,
+    times: tl.tensor,
+    plus: tl.tensor,
     bias: tl.tensor,
     count: tl.tensor,
     limit: tl.tensor,
-    eps: tl.tensor,
+    width: tl.tensor,
     out_stride: tl.tensor,
     x_stride: tl.tensor,
-    WIDTH: tl.constexpr,
-    PADDED_WIDTH: tl.constexpr,
-    HEIGHT: tl.constexpr,
-    CENTER: tl.constexpr,
+    times_stride: tl.tensor,
+    plus_stride: tl.tensor,
+    ACTIVATION: tl.constexpr,
+    FACTORS: tl.constexpr,
 ) -> None:
-    rows = tl.program_id(0).to(tl.int64) * HEIGHT + tl.arange(0, HEIGHT)
-    columns = tl.arange(0, PADDED_WIDTH)
-    mask = (rows < live_rows(count, limit))[:, None] & (columns < WIDTH)[None, :]
-    values = tl.load(x + rows[:, None] * x_stride + columns[None, :], mask=mask, other=0.0)
-    if CENTER:
-        values = tl.where(mask, values - (tl.sum(values, 1) / WIDTH)[:, None], 0.0)
-    scale = 1.0 / tl.sqrt_rn(tl.sum(values * values, 1) / WIDTH + eps)
-    values = narrow(rescale(values, scale, weight, bias, columns, WIDTH), out.dtype.element_ty)
-    tl.store(out + rows[:, None] * out_stride + columns[None, :], values, mask=mask)
-
-
-@kernel("x", "parts", "part_width", "x_stride")
-def _exchange_columns(
-    x: tl.tensor,
-    parts: tl.tensor,
-    ranges: tl.tensor,
-    count: tl.tensor,
-    limit: tl.tensor,
-    first_row: tl.tensor,
-    height: tl.tensor,
-    part_width: tl.tensor,
-    x_stride: tl.tensor,
-    UNIT: tl.constexpr,
-    PACK: tl.constexpr,
-) -> None:
-    """Copy between `parts[r]`, [height, part_width], and the columns `ranges[r]` of `x`."""
-    part = tl.program_id(2)
-    # Every edge is a multiple of UNIT. Showing the compiler so gets vector accesses.
-    start = tl.load(ranges + 2 * part) // UNIT * UNIT
-    end = tl.load(ranges + 2 * part + 1) // UNIT * UNIT
-    rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
-    live = (rows < height) & (first_row + rows < live_rows(count, limit))
-    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    mask = live[:, None] & (columns < end - start)[None, :]
-    spread = x + (first_row + rows).to(tl.int64)[:, None] * x_stride + (start + columns)[None, :]
-    packed = parts + (part * height + rows)[:, None] * part_width + columns[None, :]
-    if PACK:
-        tl.store(packed, tl.load(spread, mask=mask), mask=mask)
-    else:
-        tl.store(spread, tl.load(packed, mask=mask), mask=mask)
+    """`times` is a number, or points to one factor for a row or for each of its elements."""
+    rows = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
+    columns = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
+    live = rows < live_rows(count, limit)
+    mask = live & (columns < width)
+    values = tl.load(x + rows * x_stride + columns, mask=mask)
+    if bias is not None:
+        values += tl.load(bias + columns, mask=columns < width)
+    if FACTORS == "elements":
+        times = tl.load(times + rows * times_stride + columns, mask=mask)
+    elif FACTORS == "rows":
+        times = tl.load(times + rows * times_stride, mask=live)
+    values = multiply(activate(values, ACTIVATION), times)
+    if plus is not None:
+        values += tl.load(plus + rows * plus_stride + columns, mask=mask)
+    tl.store(out + rows * out_stride + columns, narrow(values, out.dtype.element_ty), mask=mask)
 
 
 class RowOps(Ops):
-    def __init__(
-        self, dtype: FloatType, device: Device, use_graphs: bool, communicator: Communicator | None
-    ) -> None:
-        super().__init__(dtype, device, use_graphs)
-        self._communicator = communicator
-        self._ranges: dict[tuple[tuple[int, int], ...], Tensor] = {}
-
     def lookup(self, out: Tensor, table: Tensor, batch: AnyBatch) -> None:
         extent = self._extent(batch.rows, out)
         grid = (ceil_div(extent.limit, COLUMNS.value),)
@@ -172,56 +122,28 @@ class RowOps(Ops):
         sizes = (ids_per_part, width, out.stride(0), x.stride(0))
         self._launch(_copy_rows, grid, out, x, index, ids, *extent, *sizes)
 
-    def norm(self, out: Tensor, x: Tensor, norm: Norm, rows: AnyRows = None) -> None:
-        extent = self._extent(rows, out)
-        padded_width = power_of_two(x.shape[1])
-        height = max(1, 1024 // padded_width)
-        self._launch(
-            _norm,
-            (ceil_div(extent.limit, height),),
-            *(out, x, norm.weight, norm.bias, *extent, float(norm.eps), out.stride(0), x.stride(0)),
-            WIDTH=x.shape[1],
-            PADDED_WIDTH=padded_width,
-            HEIGHT=height,
-            CENTER=norm.kind == "layer",
-            num_warps=min(max(padded_width // 512, 4), 16),
-        )
-
-    def all_gather(
-        self, x: Tensor, columns: Sequence[tuple[int, int]], rows: AnyRows = None
+    def pointwise(
+        self,
+        out: Tensor,
+        x: Tensor,
+        rows: AnyRows = None,
+        *,
+        bias: Tensor | None = None,
+        activation: Activation = "identity",
+        times: Tensor | float | None = None,
+        plus: Tensor | None = None,
     ) -> None:
-        group = self._communicator
-        if group is None or group.size == 1:
-            return
-        extent = self._extent(rows, x)
-        if not group.capturable:
-            self._forbid_capture()
-        ranges = self._device_ranges(tuple(columns), group.rank)
-        width = 16 * ceil_div(max(end - start for start, end in columns), 16)
-        if width == 0:
-            return
-        unit = 1 if any(edge % 16 for span in columns for edge in span) else 16
-        row_bytes = width * x.element_size()
-        max_height = self.device.scratch_bytes // ((group.size + 1) * row_bytes)
-        for first_row in range(0, extent.limit, max_height):
-            height = min(max_height, extent.limit - first_row)
-            mine = self._borrow((height * row_bytes,), torch.uint8)
-            parts = self._borrow((group.size, len(mine)), torch.uint8, offset=len(mine))
-            grid = (ceil_div(height, ROWS.value), ceil_div(width, COLUMNS.value))
-            sizes = (*extent, first_row, height, width, x.stride(0))
-            pack = (x, mine.view(x.dtype), ranges, *sizes)
-            self._launch(_exchange_columns, (*grid, 1), *pack, UNIT=unit, PACK=True)
-            group.all_gather(parts, mine)
-            unpack = (x, parts.view(x.dtype), ranges[1:], *sizes)
-            self._launch(_exchange_columns, (*grid, group.size), *unpack, UNIT=unit, PACK=False)
-
-    def _device_ranges(self, columns: tuple[tuple[int, int], ...], rank: int) -> Tensor:
-        """This rank's own range, then what to take from each rank: nothing that it has already."""
-        if columns not in self._ranges:
-            ranges = [columns[rank]]
-            for span in columns:
-                ranges.append((0, 0) if span in ranges else span)
-            table = self._ranges[columns] = self._empty((len(ranges), 2), torch.int32)
-            # A body runs eagerly before it is captured, so this copy is never part of a graph.
-            self.device.upload(table, np.array(ranges, np.int32))
-        return self._ranges[columns]
+        extent, width = self._extent(rows, out), out.shape[1]
+        if isinstance(times, torch.Tensor):
+            factors = "elements" if times.shape[-1] > 1 else "rows"
+            times_stride = times.stride(0) if times.ndim > 1 else 0
+        else:
+            times, factors, times_stride = 1.0 if times is None else float(times), "number", 0
+        self._launch(
+            _pointwise,
+            (ceil_div(extent.limit, ROWS.value), ceil_div(width, COLUMNS.value)),
+            *(out, x, times, plus, bias, *extent, width, out.stride(0), x.stride(0)),
+            *(times_stride, 0 if plus is None else plus.stride(0)),
+            ACTIVATION=activation,
+            FACTORS=factors,
+        )

@@ -1,9 +1,11 @@
-"""Choosing tokens, with no sort and no float sum.
+"""Choosing tokens, with no sort and no float sum. The same logits give the CPU's token.
 
-Each row is read by many programs, a part each. Every filter keeps a prefix of the order of keys,
-so all three come down to one key, the cut. Top-k and top-p find it by bisection over integer counts
-and weights, on a shortlist of the row's best tokens; only if the cut lies beyond that list does one
-program search the whole row. The tokens from the cut up then race with their Gumbel noise.
+A token's gap is (logit - largest) / temperature. Min-p keeps gaps of at least log(min_p). Top-p
+adds integer weights, exp(gap) * 2^30 rounded. The winner has the largest gap + noise.
+
+Each row is read by many programs, a part each. Top-k and top-p keep a prefix of the order of keys,
+so they come down to one key, the cut. Bisection finds it on a shortlist of the row's best tokens;
+only if the cut lies beyond that list does one program search the whole row.
 """
 
 import numpy as np
@@ -12,10 +14,11 @@ import triton
 import triton.language as tl
 
 from samebit.kernels.interface import Draws
-from samebit.kernels.triton.language import INFINITY, inline, kernel, load_float
+from samebit.kernels.triton.elementary import exp, log
+from samebit.kernels.triton.language import INFINITY, flush, inline, kernel, load_float
+from samebit.kernels.triton.noise import gumbel_noise
 from samebit.kernels.triton.ops import Ops, Tensor, ceil_div
 from samebit.kernels.triton.ranking import (
-    LAST_ID,
     NO_KEY,
     PART,
     id_of,
@@ -29,45 +32,56 @@ from samebit.kernels.triton.ranking import (
 ROW, TEMPERATURE, TOP_K, TOP_P, MIN_P, SEED_LOW, SEED_HIGH, CHOICE, POSITION, WRITE_BACK, FIELDS = (
     tl.constexpr(column) for column in range(11)
 )
-# Level i holds the tokens within 1.5 * (i + 1) of the best logit, and the last level holds all.
+# Level i holds the tokens with gaps above -1.5 * (i + 1), and the last level holds all.
 LEVELS = tl.constexpr(16)
 LEVEL_STEP = tl.constexpr(1.5)
 MAX_SHORTLIST = 8192
 SEARCH_BLOCK = tl.constexpr(4096)
-
-
-@inline
-def _scaled_keys(
-    draw: tl.tensor, logits: tl.tensor, ids: tl.tensor, vocab: tl.tensor, stride: tl.tensor
-) -> tl.tensor:
-    temperature = load_float(draw + TEMPERATURE)
-    row = logits + tl.load(draw + ROW).to(tl.int64) * stride
-    return load_keys(row, ids, vocab, tl.where(temperature == 0.0, 1.0, temperature))
+NO_CUT = tl.constexpr(NO_KEY.value + 1)
 
 
 @inline
 def _read_draw(
     draws: tl.tensor, maxima: tl.tensor, NUM_PARTS: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
-    """This program's draw, its best key, the min-p cut, and whether it is random and truncated."""
+    """This program's draw, its best key, and whether it is random and truncated."""
     draw = draws + tl.program_id(0) * FIELDS
     best = tl.max(load_part_keys(maxima, tl.program_id(0), NUM_PARTS))
-    lowest = tl.maximum(logit_of(best) + tl.log(load_float(draw + MIN_P)), -3.4028234e38)
-    random = (load_float(draw + TEMPERATURE) != 0.0) & (tl.abs(logit_of(best)) < INFINITY)
+    random = (flush(load_float(draw + TEMPERATURE)) != 0.0) & (tl.abs(logit_of(best)) < INFINITY)
     truncated = random & ((tl.load(draw + TOP_K) > 0) | (load_float(draw + TOP_P) < 1.0))
-    return draw, best, to_keys(lowest, LAST_ID), random, truncated
+    return draw, best, random, truncated
 
 
 @inline
-def _weights(keys: tl.tensor, best: tl.tensor, cut: tl.tensor) -> tl.tensor:
-    weights = tl.exp(logit_of(keys) - logit_of(best)) * 4294967296.0
-    return tl.where(keys >= cut, weights, 0.0).to(tl.int64)
+def _row(draw: tl.tensor, logits: tl.tensor, stride: tl.tensor) -> tl.tensor:
+    return logits + tl.load(draw + ROW).to(tl.int64) * stride
 
 
 @inline
-def _levels(keys: tl.tensor, best: tl.tensor, cut: tl.tensor) -> tl.tensor:
-    levels = tl.minimum((logit_of(best) - logit_of(keys)) * (1 / LEVEL_STEP), LEVELS - 1.0)
-    return tl.where(keys >= cut, levels, LEVELS + 0.0).to(tl.int32)
+def _gaps(keys: tl.tensor, draw: tl.tensor, best: tl.tensor) -> tl.tensor:
+    return flush(tl.div_rn(flush(logit_of(keys) - logit_of(best)), load_float(draw + TEMPERATURE)))
+
+
+@inline
+def _candidates(
+    draw: tl.tensor, best: tl.tensor, row: tl.tensor, ids: tl.tensor, vocab: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """Keys and gaps. A token that fails min-p has NO_KEY."""
+    keys, min_p = load_keys(row, ids, vocab), flush(load_float(draw + MIN_P))
+    gaps = _gaps(keys, draw, best)
+    least_gap = tl.where(min_p > 0.0, log(min_p), -3.4028234663852886e38)
+    return tl.where(gaps >= least_gap, keys, NO_KEY), gaps
+
+
+@inline
+def _weights(gaps: tl.tensor, counted: tl.tensor) -> tl.tensor:
+    return tl.where(counted, tl.fma(exp(gaps), 2.0**30, 0.5), 0.0).to(tl.int32).to(tl.int64)
+
+
+@inline
+def _levels(keys: tl.tensor, gaps: tl.tensor) -> tl.tensor:
+    levels = tl.minimum(gaps * (-1 / LEVEL_STEP), LEVELS - 1.0)
+    return tl.where(keys >= NO_CUT, levels, LEVELS + 0.0).to(tl.int32)
 
 
 @kernel()
@@ -75,7 +89,7 @@ def _find_maxima(
     maxima: tl.tensor, draws: tl.tensor, logits: tl.tensor, vocab: tl.tensor, stride: tl.tensor
 ) -> None:
     ids = tl.program_id(1) * PART + tl.arange(0, PART)
-    keys = _scaled_keys(draws + tl.program_id(0) * FIELDS, logits, ids, vocab, stride)
+    keys = load_keys(_row(draws + tl.program_id(0) * FIELDS, logits, stride), ids, vocab)
     tl.store(maxima + tl.program_id(0) * tl.num_programs(1) + tl.program_id(1), tl.max(keys))
 
 
@@ -90,12 +104,12 @@ def _survey(
     NUM_PARTS: tl.constexpr,
 ) -> None:
     """`surveys` is [draws, parts, LEVELS + 1]: a part's count at each level, then its weight."""
-    draw, best, cut, _, truncated = _read_draw(draws, maxima, NUM_PARTS)
+    draw, best, _, truncated = _read_draw(draws, maxima, NUM_PARTS)
     if truncated:
         ids = tl.program_id(1) * PART + tl.arange(0, PART)
-        keys = _scaled_keys(draw, logits, ids, vocab, stride)
+        keys, gaps = _candidates(draw, best, _row(draw, logits, stride), ids, vocab)
         survey = surveys + (tl.program_id(0) * NUM_PARTS + tl.program_id(1)) * (LEVELS + 1)
-        levels = _levels(keys, best, cut)
+        levels = _levels(keys, gaps)
         # One sum counts four levels, in 16 bits each.
         for first in range(0, LEVELS, 4):
             ones = tl.full((PART,), 0x0001000100010001, tl.int64)
@@ -103,7 +117,7 @@ def _survey(
             packed = tl.sum(tl.where(levels < first + 4, ones << shifts, 0))
             lanes = tl.arange(0, 4)
             tl.store(survey + first + lanes, (packed >> (16 * lanes).to(tl.int64)) & 0xFFFF)
-        tl.store(survey + LEVELS, tl.sum(_weights(keys, best, cut)))
+        tl.store(survey + LEVELS, tl.sum(_weights(gaps, keys >= NO_CUT)))
 
 
 @inline
@@ -134,13 +148,13 @@ def _shortlist(
     stride: tl.tensor,
     NUM_PARTS: tl.constexpr,
 ) -> None:
-    draw, best, cut, _, truncated = _read_draw(draws, maxima, NUM_PARTS)
+    draw, best, _, truncated = _read_draw(draws, maxima, NUM_PARTS)
     if truncated:
         level, listed, _survivors, _weight = _read_surveys(surveys, capacity, NUM_PARTS)
         before = tl.sum(tl.where(tl.arange(0, listed.shape[0]) < tl.program_id(1), listed, 0))
         ids = tl.program_id(1) * PART + tl.arange(0, PART)
-        keys = _scaled_keys(draw, logits, ids, vocab, stride)
-        chosen = _levels(keys, best, cut) <= level
+        keys, gaps = _candidates(draw, best, _row(draw, logits, stride), ids, vocab)
+        chosen = _levels(keys, gaps) <= level
         places = before + tl.cumsum(chosen.to(tl.int32), 0) - 1
         tl.store(shortlists + tl.program_id(0) * capacity + places, keys, mask=chosen)
 
@@ -150,7 +164,7 @@ def _measure(
     source: tl.tuple, use_list: tl.tensor, pivot: tl.tensor, WEIGH: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
     """The count or weight of the keys from `pivot` up, the least of those, and the next below."""
-    shortlist, num_listed, draw, logits, vocab, stride, best = source
+    shortlist, num_listed, draw, best, row, vocab = source
     amounts = tl.full((SEARCH_BLOCK,), 0, tl.int64)
     above = tl.full((SEARCH_BLOCK,), 0, tl.int64) + best
     below = tl.full((SEARCH_BLOCK,), NO_KEY, tl.int64)
@@ -158,9 +172,10 @@ def _measure(
         at = start + tl.arange(0, SEARCH_BLOCK)
         if use_list:
             keys = tl.load(shortlist + at, mask=at < num_listed, other=NO_KEY)
+            gaps = _gaps(keys, draw, best)
         else:
-            keys = _scaled_keys(draw, logits, at, vocab, stride)
-        amounts += _weights(keys, best, pivot) if WEIGH else (keys >= pivot).to(tl.int64)
+            keys, gaps = _candidates(draw, best, row, at, vocab)
+        amounts += _weights(gaps, keys >= pivot) if WEIGH else (keys >= pivot).to(tl.int64)
         above = tl.where(keys >= pivot, tl.minimum(above, keys), above)
         below = tl.where(keys >= pivot, below, tl.maximum(below, keys))
     return tl.sum(amounts), tl.min(above), tl.max(below)
@@ -197,35 +212,23 @@ def _find_cut(
     stride: tl.tensor,
     NUM_PARTS: tl.constexpr,
 ) -> None:
-    draw, best, cut, _, truncated = _read_draw(draws, maxima, NUM_PARTS)
+    draw, best, _, truncated = _read_draw(draws, maxima, NUM_PARTS)
     if truncated:
         _level, listed, num_survivors, total = _read_surveys(surveys, capacity, NUM_PARTS)
         num_listed = tl.sum(listed)
         shortlist = shortlists + tl.program_id(0) * capacity
-        source = (shortlist, num_listed, draw, logits, vocab, stride, best)
+        source = (shortlist, num_listed, draw, best, _row(draw, logits, stride), vocab)
+        cut = tl.full((), NO_CUT, tl.int64)
         top_k, top_p = tl.load(draw + TOP_K), load_float(draw + TOP_P)
         if (top_k > 0) & (top_k < num_survivors):
             cut = _bisect(source, top_k <= num_listed, cut, best, top_k, WEIGH=False)
             total = _measure(source, top_k <= num_listed, cut, WEIGH=True)[0]
         if top_p < 1.0:
-            target = tl.ceil(top_p.to(tl.float64) * total.to(tl.float64)).to(tl.int64)
+            share = top_p.to(tl.float64) * total.to(tl.float64)
+            target = tl.maximum(tl.ceil(share).to(tl.int64), 1)
             listed_weight = _measure(source, num_listed >= 0, cut, WEIGH=True)[0]
             cut = _bisect(source, target <= listed_weight, cut, best, target, WEIGH=True)
         tl.store(cuts + tl.program_id(0), cut)
-
-
-@inline
-def _gumbel_noise(draw: tl.tensor, ids: tl.tensor) -> tl.tensor:
-    seed = tl.load(draw + SEED_HIGH).to(tl.int64) << 32
-    seed |= tl.load(draw + SEED_LOW).to(tl.int64) & 0xFFFFFFFF
-    zeros = ids * 0
-    position, choice = zeros + tl.load(draw + POSITION), zeros + tl.load(draw + CHOICE)
-    bits = tl.philox(seed, ids, position, choice, zeros)[0]
-    # Winners have a small `uniform`, where float32 keeps all 32 bits: so take -log(1 - u) by its
-    # series there.
-    uniform = tl.minimum((bits.to(tl.float32) + 0.5) * 2.3283064365386963e-10, 0.99999994)
-    series = uniform * (1.0 + uniform * (0.5 + uniform * (1 / 3)))
-    return -tl.log(tl.where(uniform < 1 / 256, series, -tl.log(1.0 - uniform)))
 
 
 @kernel()
@@ -239,28 +242,28 @@ def _race(
     stride: tl.tensor,
     NUM_PARTS: tl.constexpr,
 ) -> None:
-    draw, best, cut, random, truncated = _read_draw(draws, maxima, NUM_PARTS)
+    draw, best, random, truncated = _read_draw(draws, maxima, NUM_PARTS)
     if random:
-        if truncated:
-            cut = tl.load(cuts + tl.program_id(0))
+        cut = tl.load(cuts + tl.program_id(0), mask=truncated, other=NO_CUT)
         part = tl.program_id(0) * NUM_PARTS + tl.program_id(1)
-        ids = tl.program_id(1) * PART + tl.arange(0, PART)
-        keys = _scaled_keys(draw, logits, ids, vocab, stride)
-        scaled = tl.where(keys >= cut, logit_of(keys), -INFINITY)
+        row, ids = _row(draw, logits, stride), tl.program_id(1) * PART + tl.arange(0, PART)
+        keys, gaps = _candidates(draw, best, row, ids, vocab)
         winner = tl.full((), NO_KEY, tl.int64)
         if tl.load(maxima + part) >= cut:
-            winner = tl.max(to_keys(scaled - logit_of(best) + _gumbel_noise(draw, ids), ids))
+            seed = (tl.load(draw + SEED_LOW), tl.load(draw + SEED_HIGH))
+            noise = gumbel_noise(seed, tl.load(draw + CHOICE), tl.load(draw + POSITION), ids)
+            winner = tl.max(tl.where(keys >= cut, to_keys(gaps + noise, ids), NO_KEY))
         tl.store(winners + part, winner)
         if tl.load(draw + WRITE_BACK) != 0:
-            row = logits + tl.load(draw + ROW).to(tl.int64) * stride
-            tl.store(row + ids, scaled, mask=ids < vocab)
+            scaled = tl.div_rn(tl.load(row + ids, mask=ids < vocab), load_float(draw + TEMPERATURE))
+            tl.store(row + ids, tl.where(keys >= cut, scaled, -INFINITY), mask=ids < vocab)
 
 
 @kernel()
 def _choose(
     out: tl.tensor, winners: tl.tensor, maxima: tl.tensor, draws: tl.tensor, NUM_PARTS: tl.constexpr
 ) -> None:
-    _draw, best, _cut, random, _truncated = _read_draw(draws, maxima, NUM_PARTS)
+    _draw, best, random, _truncated = _read_draw(draws, maxima, NUM_PARTS)
     token = tl.where(tl.abs(logit_of(best)) < INFINITY, id_of(best), -1)
     if random:
         token = id_of(tl.max(load_part_keys(winners, tl.program_id(0), NUM_PARTS)))

@@ -4,6 +4,7 @@ The backend runs on tensors that have shapes and offsets but no memory. Each of 
 through Triton's own specialisation and compiler, so these are the binaries that a GPU would get.
 """
 
+import os
 import re
 import subprocess
 import tempfile
@@ -13,14 +14,16 @@ from dataclasses import dataclass
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
+from triton.compiler import make_backend
 
 from samebit.kernels.triton.backend import TritonBackend
 from samebit.kernels.triton.gpu import Gpu
 from scripts.gpu.variants import launch_all, launch_sample
 
-# The most that one program may ask for. sm_80's kernels also serve sm_86 and sm_89, whose limit
-# this is: an A100 allows 163 KiB.
-SHARED_BYTES = {80: 99 * 1024, 90: 227 * 1024}
+# The most shared memory that one program may ask for, on each architecture that is checked.
+SHARED_BYTES = {80: 163 << 10, 89: 99 << 10, 90: 227 << 10, 100: 227 << 10, 120: 99 << 10}
+# These sum floats in an order that follows their layout, which so must not follow the batch.
+ONE_BINARY = ("_attend", "_sum_parts", "_score")
 
 
 @dataclass(frozen=True)
@@ -31,14 +34,15 @@ class Binary:
     spilled_bytes: int
     shared_bytes: int
     mma: frozenset[str]
-    depth: int | None  # a matmul's K tile
     has_atomics: bool
+    unasked_fmas: int
 
 
 class Compiler:
     """A device that compiles each launch and runs nothing. To Triton it is also the driver."""
 
     place = torch.device("meta")
+    num_processors = 132
     scratch_bytes = Gpu.scratch_bytes
 
     def __init__(self, capability):
@@ -69,11 +73,7 @@ class Compiler:
 
 
 def _read(compiled, label, options):
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-        file.write(compiled.asm["cubin"])
-        file.flush()
-        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
-        usage = subprocess.run(command, check=True, capture_output=True, text=True).stdout
+    usage = _dump(compiled.asm["cubin"], "--dump-resource-usage")
     registers, stack = re.search(r"REG:(\d+) STACK:(\d+)", usage).groups()
     ptx = compiled.asm["ptx"]
     if compiled.name == "_matmul":
@@ -84,10 +84,35 @@ def _read(compiled, label, options):
         registers=int(registers),
         spilled_bytes=int(stack),
         shared_bytes=compiled.metadata.shared,
-        mma=frozenset(re.findall(r"\b(?:wgmma\.mma_async|mma\.sync)\.[\w.]+", ptx)),
-        depth=options.get("DEPTH"),
+        mma=frozenset(re.findall(r"\b(?:wgmma\.mma_async|mma\.sync|tcgen05\.mma)\.[\w.]+", ptx)),
         has_atomics=bool(re.search(r"\b(?:atom|red)\.", ptx)),
+        unasked_fmas=count_unasked_fmas(compiled),
     )
+
+
+def count_unasked_fmas(compiled):
+    """Assemble the PTX again with its own FMAs marked, and count the others in the machine code.
+
+    The mark is another rounding mode. Divisions and roots expand to FMAs, so they become estimates.
+    """
+    ptx = re.sub(r"\bfma\.rn\.", "fma.rz.", compiled.asm["ptx"])
+    ptx = re.sub(r"\b(div|sqrt|rcp)\.(?:rn|full)(\.ftz)?\.f32", r"\1.approx\2.f32", ptx)
+    target = compiled.metadata.target
+    compiler = make_backend(target)
+    options = compiler.parse_options({"enable_fp_fusion": compiled.metadata.enable_fp_fusion})
+    cubin = compiler.make_cubin(ptx, {}, options, target.arch)
+    return sum(".RZ" not in fma for fma in re.findall(r"\bFFMA\S*", _dump(cubin, "--dump-sass")))
+
+
+def _dump(cubin, option):
+    tools = triton.knobs.nvidia
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(cubin)
+        file.flush()
+        command = [tools.cuobjdump.path, option, file.name]
+        environment = os.environ | {"NVDISASM_PATH": os.path.dirname(tools.nvdisasm.path)}
+        done = subprocess.run(command, check=True, capture_output=True, text=True, env=environment)
+    return done.stdout
 
 
 def compile_kernels(capability, dtype, sample=False):
@@ -107,7 +132,7 @@ def compile_kernels(capability, dtype, sample=False):
 
 
 def _line(binary):
-    shapes = " ".join(sorted(re.search(r"m\d+n\d+k\d+", name).group() for name in binary.mma))
+    shapes = " ".join(sorted(re.search(r"m\d+n\d+k\d+|tcgen05", x).group() for x in binary.mma))
     sizes = f"{binary.registers:10}{binary.spilled_bytes:7}{binary.shared_bytes:8}"
     return f"  {binary.kernel:19}{binary.label:40}{sizes}  {shapes}".rstrip()
 
@@ -122,12 +147,14 @@ def find_faults(device, dtype):
             yield f"{name} needs {binary.shared_bytes} bytes of shared memory"
         if binary.has_atomics:
             yield f"{name} uses atomics"
+        if binary.unasked_fmas:
+            yield f"{name} has {binary.unasked_fmas} fused multiply-adds that it did not ask for"
         if dtype == "float32" and binary.mma:
             yield f"{name} rounds float32 for tensor cores"
-    matmuls = {(binary.mma, binary.depth) for binary in binaries if binary.kernel == "_matmul"}
-    if len(matmuls) > 1 or any(len(mma) != (dtype != "float32") for mma, _ in matmuls):
-        yield f"the matmuls do not share one MMA instruction and one K tile: {matmuls}"
-    # Only a matmul's binary may follow the number of rows or ranks.
+    # Only on Hopper is it known that different instructions round alike.
+    matmuls = {binary.mma for binary in binaries if binary.kernel == "_matmul"}
+    if len(matmuls) > 1 and device.capability != 90:
+        yield f"the matmuls do not share one MMA instruction: {matmuls}"
     for (label, kernel), hashes in device.by_label.items():
-        if len(hashes) > 1 and kernel in ("_attend", "_norm", "_store_kv", "_sum_parts", "_score"):
+        if len(hashes) > 1 and kernel in ONE_BINARY:
             yield f"{kernel} has {len(hashes)} binaries for {label}"

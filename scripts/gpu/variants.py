@@ -12,6 +12,7 @@ from typing import get_args
 import numpy as np
 
 from samebit.kernels.interface import (
+    Activation,
     Attention,
     Draws,
     Norm,
@@ -20,13 +21,13 @@ from samebit.kernels.interface import (
     RowActivation,
     Segments,
 )
-from samebit.kernels.triton.tiles import Plan
 
 VOCAB = 128_256
 LLAMA_HEADS = Attention(num_heads=32, num_kv_heads=8, head_dim=128, scale=128**-0.5)
 OTHER_HEADS = {
     "9/3 heads of 64": Attention(9, 3, 64, 1.0),
     "8/4 heads of 256, capped": Attention(8, 4, 256, 1.0, window=4096, soft_cap=50.0),
+    "8/2 heads of 512": Attention(8, 2, 512, 1.0),
     "6/2 heads of 12": Attention(6, 2, 12, 1.0),
 }
 # Output type (None: the model's), gated, bias, activation, accumulate.
@@ -62,8 +63,10 @@ def launch_all(backend):
     yield "normed heads of 128", partial(_attention, backend, Attention(16, 8, 128, 1.0), True)
     for head_dim in (32, 64):
         yield f"encoder heads of {head_dim}", partial(_encoder_attention, backend, head_dim)
+    yield "encoder, window and bias", partial(_encoder_attention, backend, 64, 65)
     for kind, width in (("rms", 576), ("rms", 4096), ("rms", 16384), ("layer", 768)):
         yield f"{kind} norm of {width}", partial(_norm, backend, kind, width, backend.dtype)
+    yield "pointwise, rotate", partial(_unfused, backend)
     yield "copies", partial(_copies, backend)
     if backend.dtype == "float32":  # the rest never sees the model's type
         yield "sampling", partial(_sampling, backend)
@@ -72,26 +75,20 @@ def launch_all(backend):
 
 def _linears(backend):
     """Llama's epilogues in every tile. The others in the largest, where registers are scarcest."""
-    tiles = backend.tiles
-    depths = (4096, 768) if tiles.max_segments > 1 else (4096,)
     for name in EPILOGUES:
-        label = f"linear, {name}"
-        for tile in tiles.tiles if name in LLAMA_EPILOGUES else tiles.tiles[:1]:
-            for depth in depths if name in LLAMA_EPILOGUES else depths[:1]:
-                yield label, partial(_linear, backend, name, 256, 4096, depth, Plan(tile, False))
-            if tiles.max_segments > 1:
-                yield label, partial(_linear, backend, name, 16, 4096, plan=Plan(tile, True))
+        for tile in backend.tiles if name in LLAMA_EPILOGUES else backend.tiles[:1]:
+            yield f"linear, {name}", partial(_linear, backend, name, 256, 4096, tile=tile)
     for rows in (1, 256):
         yield "linear, odd vocabulary", partial(_linear, backend, "plain", rows, 50257, 768)
         yield "linear, odd shard", partial(_linear, backend, "residual", rows, 1365, first=1365)
 
 
-def _linear(backend, epilogue, rows, width, depth=4096, plan=None, first=0):
+def _linear(backend, epilogue, rows, width, depth=4096, tile=None, first=0):
     dtype, gated, has_bias, activation, accumulate = EPILOGUES[epilogue]
     out = backend.zeros((rows, first + width), dtype or backend.dtype)[:, first:]
     x, matrix = backend.zeros((rows, depth), backend.dtype), backend.matrix(width, depth, gated)
-    bias = backend.zeros((matrix.num_rows,), "float32") if has_bias else None
-    options = {"activation": activation, "accumulate": accumulate, "plan": plan}
+    bias = backend.zeros((2 * width,), "float32") if has_bias else None
+    options = {"activation": activation, "accumulate": accumulate, "tile": tile}
     backend.linear(out, x, matrix, bias=bias, **options)
 
 
@@ -108,7 +105,8 @@ def _attention(backend, all_heads, normed=False):
     group, head_dim = all_heads.num_heads // all_heads.num_kv_heads, all_heads.head_dim
     table = backend.zeros((256, 512), "int32")
     norm = Norm("rms", backend.zeros((head_dim,), "float32"), None, 1e-6) if normed else None
-    options = {"rotary": backend.zeros((8192, head_dim), "float32"), "q_norm": norm, "k_norm": norm}
+    options = dict.fromkeys(("q_norm", "k_norm", "v_norm"), norm)
+    options["rotary"] = backend.zeros((8192, head_dim), "float32")
     # One rank with every head, and the last of as many ranks as there are KV heads.
     for heads in (all_heads, replace(all_heads, num_heads=group, num_kv_heads=1)):
         width = heads.num_heads * head_dim
@@ -120,12 +118,14 @@ def _attention(backend, all_heads, normed=False):
             backend.attention(out, qkv[:, :width], cache, table, batch, heads)
 
 
-def _encoder_attention(backend, head_dim):
+def _encoder_attention(backend, head_dim, window=None):
+    bias = window and backend.zeros((12, 257), "float32")
     for num_heads in (12, 1):
         qkv = backend.zeros((2048, 3 * num_heads * head_dim), backend.dtype)
         out = backend.zeros((2048, num_heads * head_dim), backend.dtype)
         for batch in _steps(backend):
-            backend.encoder_attention(out, qkv, batch, Attention(num_heads, num_heads, head_dim, 1))
+            heads = Attention(num_heads, num_heads, head_dim, 1, window)
+            backend.encoder_attention(out, qkv, batch, heads, position_bias=bias)
 
 
 def _norm(backend, kind, width, dtype):
@@ -135,6 +135,14 @@ def _norm(backend, kind, width, dtype):
     for batch in _steps(backend):
         backend.norm(out, x[:, :-1], norm, batch.rows)
         backend.norm(out[:16], x[:, 1:], norm)
+
+
+def _unfused(backend):
+    x, out = backend.zeros((16, 768), "float32"), backend.zeros((16, 768), backend.dtype)
+    for activation in get_args(Activation):
+        backend.pointwise(out, x, bias=x[0], activation=activation, times=x, plus=x)
+    for interleaved in (False, True):
+        backend.rotate(out, x, x[:, :48], next(_steps(backend)), 64, interleaved=interleaved)
 
 
 def _copies(backend):

@@ -18,7 +18,7 @@ ALL_CASES = [
     for ops in (rows, linear, attention, fusion, quantized, sampling, pooling)
     for case in ops.CASES
 ]
-_NOT_IN_TRITON = [*quantized.CASES, *fusion.CASES, *attention.CASES[-3:]]
+_NOT_IN_TRITON = quantized.CASES
 CASES = [case for case in ALL_CASES if case not in _NOT_IN_TRITON]
 
 

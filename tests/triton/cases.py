@@ -12,7 +12,6 @@ from samebit.kernels.triton.attention import SEGMENT
 from samebit.kernels.triton.backend import TritonBackend
 from samebit.kernels.triton.batch import LONG_CONTEXT
 from samebit.kernels.triton.ranking import PART
-from samebit.kernels.triton.tiles import Plan
 from tests.kernels.ops.harness import (
     LAST_PLACE,
     Device,
@@ -24,6 +23,7 @@ from tests.kernels.ops.harness import (
     normal,
     set_chunks,
 )
+from tests.triton.cpu_bits import shared_ops_give_the_bits_of_the_cpu
 
 
 def with_scratch(backend, scratch_bytes, communicator=None):
@@ -32,35 +32,32 @@ def with_scratch(backend, scratch_bytes, communicator=None):
     return TritonBackend(backend.dtype, gpu_index=None, communicator=communicator, device=device)
 
 
-def every_matmul_plan_gives_the_same_bits(backend, size):
-    """Three segments where the table has them, the last one short and ending inside a K tile."""
-    depth = 3100 if backend.tiles.max_segments > 1 else 200
+def every_matmul_tile_gives_the_same_bits(backend, size):
+    """Through pointers, with K ending inside a tile, and on aligned buffers as a model has them."""
 
-    def run(device, gated, **plan):
-        x, out = device.put(normal(0, 70, depth), device.dtype), device.put(normal(1, 70, 72))
-        matrix = device.matrix(normal(2, 144 if gated else 72, depth) / depth**0.5, gated)
-        options = dict(activation="silu", bias=device.put(normal(3, 144))) if gated else {}
-        device.backend.linear(out, x, matrix, accumulate=not gated, **options, **plan)
+    def run(device, gated, width, depth, **tile):
+        x, out = device.put(normal(0, 40, depth), device.dtype), device.put(normal(1, 40, width))
+        matrix = device.matrix(normal(2, width * (1 + gated), depth) / depth**0.5, gated)
+        options = dict(activation="silu", bias=device.put(normal(3, 2 * width))) if gated else {}
+        device.backend.linear(out, x, matrix, scale=0.3, accumulate=True, **options, **tile)
         return device.get(out)
 
-    splits = (False, True) if backend.tiles.segments(depth)[0] > 1 else (False,)
-    assert len(splits) == 2 or backend.tiles.max_segments == 1
-    for gated in (False, True):
-        expected = assert_like_reference(backend, run, gated, what=f"gated={gated}")
-        for plan in (Plan(tile, split) for tile in backend.tiles.tiles for split in splits):
-            assert_same_bits(run(Device(backend), gated, plan=plan), expected, str(plan))
+    for arguments in ((False, 40, 300), (True, 80, 272)):
+        expected = assert_like_reference(backend, run, *arguments, what=arguments)
+        for tile in backend.tiles:
+            assert_same_bits(run(Device(backend), *arguments, tile=tile), expected, tile)
 
 
 def row_tiles_in_several_bands_cover_every_row(backend, size):
-    def run(device, **plan):
+    def run(device, **tile):
         out, x = device.filled((rows, 130), "float32"), device.put(normal(0, rows, 8), device.dtype)
-        device.backend.linear(out, x, device.matrix(normal(1, 130, 8)), **plan)
+        device.backend.linear(out, x, device.matrix(normal(1, 130, 8)), **tile)
         return device.get(out)
 
-    tile = backend.tiles.tiles[-1]
+    tile = backend.tiles[-1]
     rows = 10 * tile.rows + 1
     expected = run(Device(ReferenceBackend(backend.dtype)))
-    assert_close(run(Device(backend), plan=Plan(tile, split=False)), expected, "bands")
+    assert_close(run(Device(backend), tile=tile), expected, "bands")
 
 
 def splitting_attention_changes_no_bit_whatever_the_scratch_holds(backend, size):
@@ -69,24 +66,27 @@ def splitting_attention_changes_no_bit_whatever_the_scratch_holds(backend, size)
     chunks = [(0, length - 4, 4), (0, SEGMENT.value, 1), (0, 7, 1)]
     contents = normal(0, -(-length // 16), 1, 2, 16, 16)
 
-    def run(backend, heads, **split):
+    def run(backend, heads, **pieces):
         device = Device(backend)
         is_reference = isinstance(backend, ReferenceBackend)
         cache = device.put(contents.transpose(0, 3, 2, 1, 4) if is_reference else contents, dtype)
         table, out = device.put(ints([range(len(contents))])), device.filled((6, 32), dtype)
         q = device.put(normal(1, 6, 32))
-        backend.attention(out, q, cache, table, device.batch(chunks), heads, **split)
+        backend.attention(out, q, cache, table, device.batch(chunks), heads, **pieces)
         return device.get(out)
 
     dtype, plain = backend.dtype, Attention(2, 1, 16, scale=0.5)
     two_pieces = 2 * 4 * 6 * 2 * (16 + 4)
     for heads in (plain, replace(plain, window=SEGMENT.value + 3)):
-        whole = run(backend, heads, split=False)
+        whole = run(backend, heads, num_pieces=0)
         assert_close(whole, run(ReferenceBackend(dtype), heads), "whole", LAST_PLACE[dtype])
-        assert_same_bits(run(backend, heads, split=True), whole, "split")
-        assert_same_bits(
-            run(with_scratch(backend, two_pieces), heads, split=True), whole, "cramped"
-        )
+        assert_same_bits(run(backend, heads), whole, "split")
+        assert_same_bits(run(with_scratch(backend, two_pieces), heads), whole, "cramped")
+
+
+def the_self_check_passes_on_a_models_heads(backend, size):
+    heads = [Attention(*shape, scale=shape[2] ** -0.5) for shape in size.heads[:2]]
+    backend.self_check([*heads, replace(heads[0], soft_cap=30.0)], size.block_sizes[-1])
 
 
 def a_program_finds_its_chunk_among_hundreds(backend, size):
@@ -172,8 +172,8 @@ def a_graph_serves_its_whole_bucket_and_each_call_counts_once(backend, size):
         backend.embed(sums[:, 4:], table, ids, second.rows, accumulate=True)
 
     program = backend.record(body)
-    # Rows of each batch, and how often Python runs: to run and capture, not at all, or only to run.
-    steps = [(5, 1, 2), (8, 1, 0), (7, 0, 2), (6, 1, 0), (5, 0, 0), (513, 1, 1), (513, 1, 1)]
+    # Rows of each batch, and how often Python runs: to run and capture, or not at all.
+    steps = [(5, 1, 2), (8, 1, 0), (7, 0, 2), (6, 1, 0), (5, 0, 0), (513, 1, 2), (600, 1, 0)]
     long_steps = [(LONG_CONTEXT, 5, 1, 2), (2 * LONG_CONTEXT, 6, 1, 0)]
     for start, one, other, runs in [(0, *step) for step in steps] + long_steps:
         set_chunks(first, [(0, start, one)])
@@ -186,16 +186,63 @@ def a_graph_serves_its_whole_bucket_and_each_call_counts_once(backend, size):
         assert_same_bits(device.get(sums), expected, f"{one} and {other} rows")
 
 
+def a_warm_up_changes_nothing_and_leaves_a_graph_for_every_bucket(backend, size):
+    device, heads, python_runs = Device(backend), Attention(2, 1, 16, scale=0.5), []
+    batch, (cache,) = backend.batch(2, 6), backend.kv_caches(1, 1, 16, heads)
+    x, matrix = device.put(normal(0, 6, 16), device.dtype), device.matrix(normal(1, 64, 16))
+    qkv, table = device.put(normal(2, 6, 64)), device.put(ints([[0]]))
+    out = device.filled((6, 32), device.dtype)
+
+    def body():
+        python_runs.append(None)
+        backend.linear(qkv, x, matrix, batch.rows)
+        backend.store_kv(qkv, cache, table, batch, heads)
+        backend.attention(out, qkv[:, :32], cache, table, batch, heads)
+
+    program, before = backend.record(body), [device.get(buffer) for buffer in (qkv, cache, out)]
+    set_chunks(batch, [(0, 0, 3)])
+    backend.warm_up(program)
+    for buffer, expected in zip((qkv, cache, out), before, strict=True):
+        assert_same_bits(device.get(buffer), expected, "after a warm-up")
+    python_runs.clear()
+    for count in range(1, 7):
+        set_chunks(batch, [(0, 0, count)])
+        program()
+    assert not python_runs, f"{len(python_runs)} runs of Python after a warm-up"
+    replayed = device.get(out)
+    body()
+    assert_same_bits(replayed, device.get(out), "a graph from the warm-up")
+
+
+class Echo:
+    """Every other rank sends what this one sent."""
+
+    rank, size, capturable, calls = 1, 4, False, 0
+
+    def all_gather(self, out, part):
+        self.calls += 1
+        out[:] = part
+
+
+def a_matmul_packs_its_shard_for_the_gather_that_follows(backend, size):
+    device, launched = Device(with_scratch(backend, 1 << 20, Echo())), []
+    sharded, launch = device.backend, device.backend.device.launch
+    sharded.device.launch = lambda *call: (launched.append(call[0]), launch(*call))
+    x, matrix = device.put(normal(0, 5, 16), device.dtype), device.matrix(normal(1, 20, 16))
+    columns = [(start, start + 20) for start in range(0, 80, 20)]
+    for spoil, num_launches in ((False, 2), (True, 3)):
+        out = device.put(normal(2, 5, 80))
+        launched.clear()
+        sharded.linear(out[:, 20:40], x, matrix, accumulate=True)
+        if spoil:
+            sharded.upload(out[:, 20:40], normal(3, 5, 20))
+        sharded.all_gather(out, columns)
+        gathered = device.get(out)
+        assert_same_bits(gathered, np.tile(gathered[:, 20:40], 4), f"gathered, spoilt {spoil}")
+        assert len(launched) == num_launches
+
+
 def a_gather_larger_than_the_scratch_goes_in_slabs(backend, size):
-    class Echo:
-        """Every other rank sends what this one sent."""
-
-        rank, size, capturable, calls = 1, 4, False, 0
-
-        def all_gather(self, out, part):
-            self.calls += 1
-            out[:] = part
-
     group = Echo()
     device = Device(with_scratch(backend, 5 * 3 * 32 * 4, group))
     values = normal(0, 9, 40)
@@ -210,13 +257,17 @@ def a_gather_larger_than_the_scratch_goes_in_slabs(backend, size):
 
 
 CASES = [
-    every_matmul_plan_gives_the_same_bits,
+    shared_ops_give_the_bits_of_the_cpu,
+    every_matmul_tile_gives_the_same_bits,
     row_tiles_in_several_bands_cover_every_row,
     splitting_attention_changes_no_bit_whatever_the_scratch_holds,
+    the_self_check_passes_on_a_models_heads,
     a_program_finds_its_chunk_among_hundreds,
     a_pool_may_hold_more_elements_than_an_int32_counts,
     cuts_within_and_beyond_the_shortlist_are_exact,
     best_tokens_and_ranks_cross_the_parts_of_a_row,
     a_graph_serves_its_whole_bucket_and_each_call_counts_once,
+    a_warm_up_changes_nothing_and_leaves_a_graph_for_every_bucket,
+    a_matmul_packs_its_shard_for_the_gather_that_follows,
     a_gather_larger_than_the_scratch_goes_in_slabs,
 ]

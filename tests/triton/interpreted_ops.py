@@ -2,12 +2,15 @@
 
 import numpy as np
 import pytest
+import torch
 
+from samebit.kernels.cpu.backend import CpuBackend
 from samebit.kernels.interface import Attention
 from samebit.kernels.triton.backend import TritonBackend
 from samebit.kernels.triton.device import Interpreter
 from tests.kernels import op_cases
 from tests.triton import cases
+from tests.triton.cpu_bits import shared_ops_give_the_bits_of_the_cpu
 
 # These take the interpreter long. Shorter cases cover the same kernels.
 SLOW = {
@@ -36,21 +39,27 @@ def test_op(case, dtype):
 @pytest.mark.slow
 def test_amperes_tiles_give_the_same_bits():
     backend = TritonBackend("bfloat16", gpu_index=None, device=Interpreter(capability=80))
-    cases.every_matmul_plan_gives_the_same_bits(backend, op_cases.SMALL)
+    cases.every_matmul_tile_gives_the_same_bits(backend, op_cases.SMALL)
 
 
-@pytest.mark.parametrize(
-    ("kernel", "op"), [("_fold_segments", "matmul"), ("_fold_pieces", "attention")]
-)
-def test_the_self_check_refuses_a_device_where_one_variant_differs(kernel, op):
+def test_the_cpu_gives_the_hashes_that_a_gpu_is_held_to():
+    shared_ops_give_the_bits_of_the_cpu(CpuBackend("bfloat16", num_threads=1), op_cases.SMALL)
+
+
+@pytest.mark.parametrize(("kernel", "op"), [("_matmul", "matmul"), ("_fold_pieces", "attention")])
+def test_the_self_check_refuses_a_device_where_one_variant_is_off_by_a_last_bit(kernel, op):
     class Flawed(Interpreter):
+        calls = 0
+
         def launch(self, function, grid, args, options):
             super().launch(function, grid, args, options)
-            if function.__name__ == kernel:
-                args[0].mul_(1.01)
+            self.calls += function.__name__ == kernel
+            if function.__name__ == kernel and self.calls == 2:
+                args[0].view(torch.int32)[-1, -1] ^= 1
 
+    backend = TritonBackend("bfloat16", gpu_index=None, device=Flawed())
     with pytest.raises(RuntimeError, match=f"{op} gives a row other bits"):
-        TritonBackend("bfloat16", gpu_index=None, device=Flawed()).self_check()
+        backend.self_check([Attention(2, 1, 16, scale=0.25)])
 
 
 def test_a_gpu_is_refused_while_kernels_are_interpreted():

@@ -1,0 +1,117 @@
+"""Norms, with the CPU's order of sums, which no layout of a tensor can change.
+
+Order: element i is added to lane i % 16 from left to right. Lane i then meets lane i + 8, i + 4,
+i + 2 and i + 1. A layer norm takes the mean first, then the squares of the differences. A norm is
+((x - mean) * (1 / sqrt(variance + eps))) * weight + bias, and rounds once more to fit `out`.
+"""
+
+import triton.language as tl
+
+from samebit.kernels.interface import Norm
+from samebit.kernels.triton.elementary import exp
+from samebit.kernels.triton.language import inline, kernel, live_rows, multiply, narrow
+from samebit.kernels.triton.ops import AnyRows, Ops, Tensor, ceil_div, power_of_two
+
+LANES = tl.constexpr(16)
+
+
+@inline
+def sum_in_lanes(
+    starts: tl.tensor, live: tl.tensor, shift: tl.tensor, width: tl.tensor, TERMS: tl.constexpr
+) -> tl.tensor:
+    """Sum the "values", "squares" or "exponentials" of x - shift. Rows are [height, 1] here."""
+    HEIGHT: tl.constexpr = starts.shape[0]
+    lanes = tl.arange(0, LANES)[None, :]
+    sums = tl.full((HEIGHT, LANES), 0.0, tl.float32)
+    # Unrolled, so that the loads run ahead of the chain of additions.
+    for first in tl.range(0, width, LANES, loop_unroll_factor=32):
+        inside = first + lanes < width
+        x = tl.load(starts + first + lanes, mask=inside & live, other=0.0) - shift
+        x = tl.where(inside, exp(x) if TERMS == "exponentials" else x, 0.0)
+        sums = tl.fma(x, x, sums) if TERMS == "squares" else sums + x
+    for level in tl.static_range(1, 5):
+        sums = tl.sum(tl.reshape(sums, (HEIGHT, 2, LANES >> level)), 1)
+    return sums
+
+
+@inline
+def measure(
+    starts: tl.tensor, live: tl.tensor, eps: tl.tensor, WIDTH: tl.constexpr, CENTER: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Each row's mean, and the factor that norms it."""
+    mean = tl.full(starts.shape, 0.0, tl.float32)
+    if CENTER:
+        mean = tl.div_rn(sum_in_lanes(starts, live, mean, WIDTH, "values"), WIDTH + 0.0)
+    variance = tl.div_rn(sum_in_lanes(starts, live, mean, WIDTH, "squares"), WIDTH + 0.0)
+    return mean, tl.div_rn(1.0, tl.sqrt_rn(variance + eps))
+
+
+@inline
+def rescale(
+    x: tl.tensor,
+    mean: tl.tensor,
+    scale: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    columns: tl.tensor,
+    inside: tl.tensor,
+) -> tl.tensor:
+    x = multiply((x - mean) * scale, tl.load(weight + columns, mask=inside, other=0.0))
+    if bias is not None:
+        x += tl.load(bias + columns, mask=inside, other=0.0)
+    return x
+
+
+@kernel("out", "x", "weight", "bias", "out_stride", "x_stride")
+def _norm(
+    out: tl.tensor,
+    x: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    count: tl.tensor,
+    limit: tl.tensor,
+    num_groups: tl.tensor,
+    eps: tl.tensor,
+    out_stride: tl.tensor,
+    x_stride: tl.tensor,
+    WIDTH: tl.constexpr,
+    PADDED_WIDTH: tl.constexpr,
+    HEIGHT: tl.constexpr,
+    CENTER: tl.constexpr,
+    ACCUMULATE: tl.constexpr,
+) -> None:
+    """A program takes HEIGHT groups of WIDTH columns."""
+    groups = (tl.program_id(0) * HEIGHT + tl.arange(0, HEIGHT))[:, None]
+    rows, first_columns = (groups // num_groups).to(tl.int64), groups % num_groups * WIDTH
+    live = rows < live_rows(count, limit)
+    starts, columns = x + rows * x_stride + first_columns, tl.arange(0, PADDED_WIDTH)[None, :]
+    mask = live & (columns < WIDTH)
+    values = tl.load(starts + columns, mask=mask, other=0.0)
+    mean, scale = measure(starts, live, eps, WIDTH, CENTER)
+    values = rescale(values, mean, scale, weight, bias, columns, columns < WIDTH)
+    places = out + rows * out_stride + first_columns + columns
+    if ACCUMULATE:
+        values += tl.load(places, mask=mask)
+    tl.debug_barrier()  # `out` may be `x`, which every warp reads in full
+    tl.store(places, narrow(values, out.dtype.element_ty), mask=mask)
+
+
+class NormOps(Ops):
+    def norm(
+        self, out: Tensor, x: Tensor, norm: Norm, rows: AnyRows = None, *, accumulate: bool = False
+    ) -> None:
+        extent, width = self._extent(rows, out), norm.weight.shape[0]
+        num_groups, padded_width = x.shape[1] // width, power_of_two(width)
+        height = min(max(1024 // padded_width, 1), 32)
+        self._launch(
+            _norm,
+            (ceil_div(extent.limit * num_groups, height),),
+            *(out, x, norm.weight, norm.bias, *extent, num_groups, float(norm.eps)),
+            *(out.stride(0), x.stride(0)),
+            WIDTH=width,
+            PADDED_WIDTH=padded_width,
+            HEIGHT=height,
+            CENTER=norm.kind == "layer",
+            ACCUMULATE=accumulate,
+            num_warps=min(max(padded_width // 1024, 4), 16),
+        )
