@@ -1,6 +1,6 @@
 """What a worker is told and what it answers. Plain data: this module imports only msgspec."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import Struct, field
 
@@ -19,6 +19,7 @@ class WorkerConfig(Struct, frozen=True, kw_only=True):
     hub_name: str | None = None  # with `revision`, lets another machine fetch the same files
     revision: str | None = None
     weight_updates: tuple[str, ...] = ()  # folders of safetensors laid over the model, in order
+    hf_overrides: dict[str, Any] = field(default_factory=dict)  # laid over config.json
     load_format: Literal["auto", "dummy"] = "auto"
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
     device: Literal["auto", "cpu", "cuda", "interpreter"] = "auto"  # Triton's, for tests
@@ -43,6 +44,17 @@ class Placement(Struct, frozen=True):
     gpu_index: int = 0
 
 
+class PromptRules(Struct, frozen=True, kw_only=True):
+    """How a sentence-transformers folder wants the texts to pool written."""
+
+    prompts: dict[str, str] = field(default_factory=dict)  # by name; one goes before a text
+    default_name: str | None = None
+    pools_prompt: bool = True  # False: its tokens are read, but left out of the pooling
+    # Whether the chat template writes a pair, as messages with the roles "query" and "document".
+    pair_template: Literal["never", "if_it_fits", "always"] = "never"
+    template_variables: dict[str, Any] = field(default_factory=dict)
+
+
 class ModelInfo(Struct, frozen=True, kw_only=True):
     """What the frontend needs to check a request and to label its result."""
 
@@ -56,6 +68,7 @@ class ModelInfo(Struct, frozen=True, kw_only=True):
     embedding_size: int = 0
     labels: tuple[str, ...] = ()
     num_token_types: int = 0  # 0: the model takes no segment ids
+    prompt_rules: PromptRules = field(default_factory=PromptRules)
 
 
 class KVPool(Struct, frozen=True):
@@ -117,6 +130,7 @@ class Pooling(Struct, frozen=True, kw_only=True, omit_defaults=True):
     use_activation: bool = True
     dimensions: int | None = None
     token_type_ids: tuple[int, ...] | None = None
+    first_position: int = 0  # earlier ones are left out of a pooled result
 
 
 class Admit(Struct, kw_only=True, omit_defaults=True):

@@ -48,7 +48,9 @@ class Worker:
         self._config, self._placement = config, placement
         shard = Shard(communicator.rank, communicator.size) if communicator else Shard()
         folder = Path(config.model)
-        self._description = description = describe(folder, config.max_model_len)
+        self._description = description = describe(
+            folder, config.max_model_len, config.hf_overrides
+        )
         stored = {}
         if config.load_format != "dummy":
             stored = read_tensors(folder, description.names, description.module_folders)
@@ -159,4 +161,5 @@ class Worker:
             embedding_size=pooled_width if "embed" in head.tasks else 0,
             labels=head.labels,
             num_token_types=model.num_token_types,
+            prompt_rules=self._description.prompt_rules,
         )

@@ -6,6 +6,7 @@ import argparse
 import json
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, fields
 from typing import Any, Self, get_args
 
@@ -87,6 +88,9 @@ class EngineArgs:
     disable_log_requests: bool = _argument(True, "prompts are never logged, whatever this says")
     disable_log_stats: bool = _argument(False, "keep the server from logging its throughput")
     limits: Limits = field(default_factory=Limits)
+    hf_overrides: dict[str, Any] | None = _argument(
+        None, "JSON that is laid over the model's config.json", type=json.loads
+    )
 
     def __post_init__(self) -> None:
         for name in ("model", "tokenizer", "download_dir", "generation_config"):
@@ -104,6 +108,7 @@ class EngineArgs:
                 validation.one_of(argument.name, value, argument.metadata["choices"])
         self._check_numbers()
         _parse_speculation(self.speculative_config)
+        self.hf_overrides = _plain_overrides(self.hf_overrides)
 
     def _check_numbers(self) -> None:
         for name in _SIZES:
@@ -160,6 +165,7 @@ class EngineArgs:
             model=folder,
             hub_name=self.model if commit else None,
             revision=commit,
+            hf_overrides=self.hf_overrides or {},
             tensor_parallel_size=self.tensor_parallel_size,
             max_model_len=self.max_model_len,
             max_num_seqs=self.max_num_seqs,
@@ -194,6 +200,16 @@ def multiprocessing_is_on() -> bool:
 def _read_environment(name: str, options: tuple[str, ...]) -> str | None:
     value = os.environ.get(name)
     return validation.one_of(name, value, options) if value else None
+
+
+def _plain_overrides(overrides: object) -> dict[str, Any] | None:
+    """A copy as config.json would hold it."""
+    if overrides is None:
+        return None
+    with suppress(TypeError, ValueError, RecursionError):
+        if isinstance(overrides, Mapping):
+            return dict(json.loads(json.dumps(dict(overrides))))
+    raise validation.refuse("hf_overrides", "a dict that JSON can hold", overrides)
 
 
 def _parse_speculation(config: object) -> Speculation | None:

@@ -197,8 +197,11 @@ class PoolingParams:
     use_activation: bool | None = None  # False: raw logits, or embeddings that are not normalised
     dimensions: int | None = None
     truncate_prompt_tokens: int | None = None  # -1: the model's limit
+    prompt_name: str | None = None  # of a sentence-transformers folder; None: its default one
 
     def __post_init__(self) -> None:
+        if self.prompt_name is not None:
+            validation.text("prompt_name", self.prompt_name)
         if self.task is not None:
             validation.one_of("task", self.task, get_args(PoolingTask))
         if self.use_activation is not None:

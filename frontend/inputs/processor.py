@@ -4,6 +4,7 @@ It takes two steps, and neither starts any work. The first numbers the call's re
 of the calls. `prepare` then tokenizes and checks them, which `AsyncLLM` may do on another thread.
 """
 
+import logging
 import threading
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -21,6 +22,7 @@ from samebit.frontend.exactness import verify
 from samebit.frontend.inputs.call import Call, Input, Kind, listed
 from samebit.frontend.inputs.grammar import Grammars
 from samebit.frontend.inputs.pooling import cosine_scores, output_width, settle_pooling
+from samebit.frontend.inputs.pooling_prompts import PoolingPrompts
 from samebit.frontend.inputs.sampling import CheckedSampling, SamplingChecker
 from samebit.frontend.inputs.tokenize import PromptTokenizer, Tokenization
 from samebit.frontend.model.files import ModelFiles
@@ -31,6 +33,8 @@ from samebit.frontend.results.request_state import (
     RequestState,
 )
 from samebit.workers.protocol import Pooling, PoolingTask
+
+logger = logging.getLogger(__name__)
 
 Options = Mapping[str, Any] | None  # tokenization_kwargs
 
@@ -55,6 +59,8 @@ class Processor:
             Grammars(files.codec.backend, model.vocab_size, eos_ids) if files.codec else None
         )
         self._sampling = SamplingChecker(args, ready, self.tokenizer, self.grammars, eos_ids)
+        self._pooling_prompts = PoolingPrompts(model, self.tokenizer)
+        self._warns_of_cosine = "generate" in model.tasks
         self._args = args
         self._ready = ready
         self._id_prefix = id_prefix
@@ -138,6 +144,12 @@ class Processor:
                 PairPrompt(queries[q], text) for q, text in zip(query_of, documents, strict=True)
             ]
             return self.pooling_call(pairs, params, "classify", options)
+        if self._warns_of_cosine:
+            self._warns_of_cosine = False
+            logger.warning(
+                "this is a generative model, so score gives the cosine of two embeddings; if it "
+                "is a yes/no reranker, pass hf_overrides={'classifier_from_token': ['no', 'yes']}"
+            )
         # Documents first, so that an error's index is the pair's.
         call = self.pooling_call(documents + queries, params, "embed", options)
         return replace(call, combine=partial(cosine_scores, query_of))
@@ -262,7 +274,7 @@ class Processor:
             options = replace(options, max_tokens=params.truncate_prompt_tokens)
         if options.side is None:
             options = replace(options, side="left" if self.files.pooling_cuts_left else "right")
-        prompt = self.tokenizer.read(given.prompt, options, reserve=0)
+        prompt, first = self._pooling_prompts.read(given.prompt, params.prompt_name, options)
         self._check_length(len(prompt.token_ids))
         types = prompt.token_type_ids
         pooling = Pooling(
@@ -270,6 +282,7 @@ class Processor:
             use_activation=bool(params.use_activation),
             dimensions=params.dimensions,
             token_type_ids=tuple(types) if types and any(types) else None,
+            first_position=first,
         )
         num_rows = len(prompt.token_ids) if params.task.startswith("token_") else 1
         num_bytes = 4 * num_rows * output_width(self.model, params.task)

@@ -33,7 +33,7 @@ class ModelFiles:
         for_pooling = folder.explain_lack(hub.PIPELINE_FILES)
         return cls(
             codec=None if tokenizer is None else Codec(tokenizer),
-            declared_eos_ids=tuple(settings.read_eos_token_ids(folder.path)),
+            declared_eos_ids=tuple(settings.read_eos_token_ids(folder.path, args.hf_overrides)),
             sampling_defaults=settings.read_sampling_defaults(folder.path, args.generation_config),
             pooling_cuts_left=tokenizer is not None and tokenizer.truncation_side == "left",
             refusals={

@@ -29,9 +29,9 @@ def read_settings(path: Path) -> dict[str, Any]:
     return settings
 
 
-def read_eos_token_ids(folder: Path) -> list[int]:
-    for name in ("generation_config.json", "config.json"):
-        eos = read_settings(folder / name).get("eos_token_id")
+def read_eos_token_ids(folder: Path, hf_overrides: dict[str, Any] | None = None) -> list[int]:
+    for name, overrides in (("generation_config.json", None), ("config.json", hf_overrides)):
+        eos = (read_settings(folder / name) | (overrides or {})).get("eos_token_id")
         if eos is not None:
             ids = eos if isinstance(eos, list) else [eos]
             if not all(type(token_id) is int for token_id in ids):

@@ -128,6 +128,7 @@ def _params(
         task=task,
         use_activation=request.use_activation,
         dimensions=dimensions,
+        prompt_name=request.prompt_name,
         truncate_prompt_tokens=request.truncate_prompt_tokens,
     )
 

@@ -183,6 +183,7 @@ class ChatRequest(GenerationRequest, kw_only=True):
 
 
 class PooledRequest(RequestBody, kw_only=True):
+    prompt_name: str | None = None
     use_activation: bool | None = None
     truncate_prompt_tokens: int | None = None
     truncation_side: Literal["left", "right"] | None = None

@@ -16,9 +16,10 @@ DTYPES = ["bfloat16", "float16", "float32"]
 PROMPT = {"prompt_token_ids": [1 if i == 9 else 3 + i * i % (VOCAB - 3) for i in range(290)]}
 
 
-def measure(folder, dtype):
+def measure(folder, name, dtype):
     arrays = {}
-    with start(folder, dtype=dtype) as llm:
+    # That release replaced a qwen2 folder's tokenizer with the class's, which has been corrected.
+    with start(save(folder, name), dtype=dtype, skip_tokenizer_init=name == "qwen2") as llm:
         for task in llm.model_info.tasks:
             if task == "generate":
                 wanted = dict(return_logits=True, return_prompt_logits=True)
@@ -37,4 +38,4 @@ def measure(folder, dtype):
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("name", MODELS)
 def test_a_released_family_keeps_its_fingerprint_and_bits(tmp_path, name, dtype):
-    assert measure(save(tmp_path, name), dtype) == json.loads(PINNED.read_text())[name][dtype]
+    assert measure(tmp_path, name, dtype) == json.loads(PINNED.read_text())[name][dtype]

@@ -274,7 +274,7 @@ def _change(value, changes):
         ("sentence_bert_config.json", {"modality_config": {"message": {}}}, "message"),
         (
             "config_sentence_transformers.json",
-            {"prompts": {"query": "query: "}, "default_prompt_name": "query"},
+            {"prompts": {"query": "query: "}, "default_prompt_name": "passage"},
             "default_prompt_name",
         ),
     ],

@@ -8,7 +8,7 @@ from msgspec import Struct
 from samebit.workers.loading.files import read_json
 from samebit.workers.loading.names import TensorNames
 from samebit.workers.models.bert import Bert, DistilBert, Roberta, XLMRoberta
-from samebit.workers.models.config import Config, parse, require
+from samebit.workers.models.config import Config, overridden, parse, require
 from samebit.workers.models.description import Description
 from samebit.workers.models.gemma import Gemma2, Gemma3
 from samebit.workers.models.gemma4 import Gemma4
@@ -26,7 +26,7 @@ from samebit.workers.models.phi3 import Phi3
 from samebit.workers.models.qwen import Qwen2, Qwen3
 from samebit.workers.models.sentence_pipeline import read_pipeline
 from samebit.workers.models.smollm3 import SmolLM3
-from samebit.workers.protocol import CheckpointError
+from samebit.workers.protocol import CheckpointError, PromptRules
 
 # By `model_type`.
 FAMILIES: Mapping[str, type[Model]] = {
@@ -91,8 +91,10 @@ class _Identity(Struct):
     auto_map: Config | None = None  # the checkpoint comes with code of its own
 
 
-def describe(folder: Path, max_model_len: int | None = None) -> Description:
-    config = read_json(folder / "config.json", Config)
+def describe(
+    folder: Path, max_model_len: int | None = None, overrides: Config | None = None
+) -> Description:
+    config = overridden(read_json(folder / "config.json", Config), overrides or {})
     if config.get("quantization_config") or config.get("quantization"):
         raise CheckpointError(
             f"{folder} is quantized (config.json has a quantization_config), which is not "
@@ -105,7 +107,7 @@ def describe(folder: Path, max_model_len: int | None = None) -> Description:
     model_type = parse(config, _Identity).model_type
     if model_type not in FAMILIES:
         raise _unsupported(identity, model_type)
-    pipeline = read_pipeline(folder)
+    pipeline = read_pipeline(folder, config)
     length = max_model_len or (pipeline.max_length if pipeline else None)
     model = _read_model(model_type, config, length)
     architecture, purpose = _identify(identity, model)
@@ -115,6 +117,8 @@ def describe(folder: Path, max_model_len: int | None = None) -> Description:
     else:
         head = pipeline.head or model.head(config | pipeline.config, pipeline.purpose)
         default_length = min(pipeline.max_length or model.max_positions, model.max_positions)
+    if head.needs_logits and model.is_encoder:
+        raise CheckpointError(f"{architecture} is an encoder, and has no logits to score by")
 
     unused = [model.unused_tensors(head.purpose)]
     unused += [_TOWERS] * is_wrapped + [r"lm_head\.weight"] * (not head.needs_logits)
@@ -132,6 +136,7 @@ def describe(folder: Path, max_model_len: int | None = None) -> Description:
         default_length=default_length,
         declared_dtype=identity.dtype or identity.torch_dtype,
         module_folders=pipeline.module_folders if pipeline else (),
+        prompt_rules=pipeline.prompt_rules if pipeline else PromptRules(),
     )
 
 

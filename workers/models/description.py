@@ -1,10 +1,11 @@
 """All that a model's folder says, but for the weights."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from samebit.workers.loading.names import TensorNames
 from samebit.workers.models.heads import Head
 from samebit.workers.models.model import Model
+from samebit.workers.protocol import PromptRules
 
 # The families of release 0.1.0, whose fingerprints and rounding have a frozen form.
 FIRST_FAMILIES = frozenset(
@@ -22,6 +23,7 @@ class Description:
     default_length: int | None
     declared_dtype: str | None
     module_folders: tuple[str, ...] = ()  # subfolders that hold more weights
+    prompt_rules: PromptRules = field(default_factory=PromptRules)
 
     @property
     def rounds_vectors(self) -> bool:

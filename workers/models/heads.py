@@ -55,13 +55,8 @@ class Head(Struct, frozen=True, kw_only=True):
 
     @property
     def tasks(self) -> tuple[str, ...]:
-        match self.purpose:
-            case "generate":
-                return ("generate", "embed", "token_embed")
-            case "embed":
-                return ("embed", "token_embed")
-            case purpose:
-                return (purpose,)
+        own = (self.purpose,) if self.labels else ("embed", "token_embed")
+        return ("generate", *own) if self.needs_logits else own
 
     @property
     def needs_logits(self) -> bool:
@@ -117,6 +112,18 @@ def make_head(
         activation=_activation(parsed, len(labels)),
         labels=labels,
         trailing_pad_id=trailing_pad_id,
+    )
+
+
+def token_logit_head(stage: TokenLogit, config: Config) -> Head:
+    """Of `config`, only a cross-encoder's declared activation counts."""
+    activation = _activation(parse(config, _HeadConfig), num_labels=1)
+    return Head(
+        purpose="classify",
+        pool_modes=("last",),
+        stages=(stage,),
+        activation=activation,
+        labels=("LABEL_0",),
     )
 
 

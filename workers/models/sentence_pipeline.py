@@ -1,17 +1,26 @@
 """The pipeline that a sentence-transformers folder declares: all of it runs, or it is refused."""
 
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
-from msgspec import Struct, field
+from msgspec import Meta, Struct, field
+from msgspec.structs import replace
 
 from samebit.kernels.interface import Activation, PoolMode
 from samebit.workers.loading.files import path_inside, read_json
 from samebit.workers.models.config import Config, Size, parse, require
-from samebit.workers.models.heads import Dense, Head, Normalize, Purpose
-from samebit.workers.protocol import CheckpointError
+from samebit.workers.models.heads import (
+    Dense,
+    Head,
+    Normalize,
+    Purpose,
+    TokenLogit,
+    token_logit_head,
+)
+from samebit.workers.protocol import CheckpointError, PromptRules
 
 # Each mode's name, its flag in older files, and ours. Flagged modes are joined in this order.
 _POOL_MODES: tuple[tuple[str, str, PoolMode], ...] = (
@@ -31,6 +40,15 @@ _DENSE_ACTIVATIONS: Mapping[str, Activation] = {
 }
 
 
+_EMBEDDER = "feature-extraction"
+# By the Transformer module's task: the modules that come first, and those that may follow.
+_ORDERS: Mapping[str, tuple[list[str], list[str]]] = {
+    _EMBEDDER: (["Transformer", "Pooling"], ["Dense", "Normalize"]),
+    "sequence-classification": (["Transformer"], []),
+    "text-generation": (["Transformer", "LogitScore"], []),
+}
+
+
 class _Module(Struct):
     type: str
     path: str = ""
@@ -43,12 +61,13 @@ class _Module(Struct):
 
 
 class _Transformer(Struct):
-    transformer_task: Literal["feature-extraction", "sequence-classification"] = (
-        "feature-extraction"
-    )
+    transformer_task: Literal[
+        "feature-extraction", "sequence-classification", "text-generation"
+    ] = "feature-extraction"
     max_seq_length: Size | None = None
     do_lower_case: bool = False
-    modality_config: dict[Literal["text"], Config] = field(default_factory=dict)
+    modality_config: dict[Literal["text", "message"], Config] = field(default_factory=dict)
+    processing_kwargs: dict[Literal["chat_template"], Config] | None = None
 
 
 class _Tokenizer(Struct):
@@ -64,6 +83,13 @@ class _Model(Struct):
 
 class _Pooling(Struct):
     pooling_mode: str | list[str] | None = None
+    include_prompt: bool = True
+
+
+class _Reranker(Struct):
+    """vLLM's way to ask for a yes/no reranker: the tokens for no and yes, or for yes alone."""
+
+    classifier_from_token: Annotated[list[str], Meta(min_length=1, max_length=2)] | None = None
 
 
 class _Dense(Struct):
@@ -78,41 +104,81 @@ class Pipeline:
     head: Head | None  # None for a cross-encoder, whose head is its classifier's
     max_length: int | None
     config: Config  # laid over config.json
+    prompt_rules: PromptRules
     module_folders: tuple[str, ...] = ()
 
 
-def read_pipeline(folder: Path) -> Pipeline | None:
+def read_pipeline(folder: Path, config: Config) -> Pipeline | None:
+    if tokens := parse(config, _Reranker).classifier_from_token:
+        return _reranker_from_tokens(folder, tokens)
     if not (folder / "modules.json").exists():
         return None
     modules = read_json(folder / "modules.json", list[_Module])
     transformer, max_length = _read_transformer(folder)
-    is_cross_encoder = transformer.transformer_task == "sequence-classification"
-    _check_order(modules, is_cross_encoder)
+    _check_order(modules, *_ORDERS[transformer.transformer_task])
     model = _read_model(folder)
-    if is_cross_encoder:
-        declared = {"sentence_transformers": {"activation_fn": model.activation_fn}}
-        return Pipeline("classify", None, max_length, declared if model.activation_fn else {})
+    rules = PromptRules(
+        # The library gives every model these two.
+        prompts={"query": "", "document": ""}
+        | {k: v or "" for k, v in (model.prompts or {}).items()},
+        default_name=model.default_prompt_name,
+        pair_template="always" if "message" in transformer.modality_config else "never",
+        template_variables=(transformer.processing_kwargs or {}).get("chat_template", {}),
+    )
+    if transformer.transformer_task == _EMBEDDER:
+        return _embedder(folder, modules, max_length, rules)
+    declared = {"sentence_transformers": {"activation_fn": model.activation_fn}}
+    declared, head = declared if model.activation_fn else {}, None
+    if len(modules) > 1:
+        path = path_inside(folder, modules[1].path) / "config.json"
+        require(read_json(path, Config), str(path), module_input_name="causal_logits")
+        head = token_logit_head(read_json(path, TokenLogit), declared)
+    return Pipeline("classify", head, max_length, declared, rules)
 
+
+def _embedder(
+    folder: Path, modules: list[_Module], max_length: int | None, rules: PromptRules
+) -> Pipeline:
     stages = [_read_stage(folder, module) for module in modules[2:]]
     normalizes = bool(stages) and isinstance(stages[-1], Normalize)
+    path = path_inside(folder, modules[1].path) / "config.json"
     head = Head(
         purpose="embed",
-        pool_modes=_read_pool_modes(path_inside(folder, modules[1].path) / "config.json"),
+        pool_modes=_read_pool_modes(path),
         stages=tuple(stages[:-1] if normalizes else stages),
         activation="normalize" if normalizes else None,
     )
+    rules = replace(rules, pools_prompt=read_json(path, _Pooling).include_prompt)
+    if not rules.pools_prompt and "weighted_mean" in head.pool_modes:
+        if rules.prompts.get(rules.default_name or ""):
+            raise CheckpointError(
+                f"{path}: include_prompt=False is not supported with weightedmean"
+            )
+        rules = PromptRules()  # so that prompt_name is refused
     folders = tuple(module.path for module in modules if module.kind == "Dense")
-    return Pipeline("embed", head, max_length, {}, folders)
+    return Pipeline("embed", head, max_length, {}, rules, folders)
 
 
-def _check_order(modules: list[_Module], is_cross_encoder: bool) -> None:
-    first = ["Transformer"] if is_cross_encoder else ["Transformer", "Pooling"]
-    later = [] if is_cross_encoder else ["Dense", "Normalize"]
+def _reranker_from_tokens(folder: Path, tokens: list[str]) -> Pipeline:
+    from tokenizers import Tokenizer
+
+    path = folder / "tokenizer.json"
+    tokenizer = Tokenizer.from_str(json.dumps(read_json(path, Config)))
+    ids = [tokenizer.token_to_id(token) for token in reversed(tokens)]
+    if None in ids:
+        raise CheckpointError(
+            f"classifier_from_token is {tokens}, but not each is a token of {path}"
+        )
+    head = token_logit_head(TokenLogit(*ids), {})
+    return Pipeline("classify", head, None, {}, PromptRules(pair_template="if_it_fits"))
+
+
+def _check_order(modules: list[_Module], first: list[str], later: list[str]) -> None:
     for index, module in enumerate(modules):
         if module.kind not in (first[index : index + 1] or later):
             raise CheckpointError(
                 f"modules.json: module {index}, {module.type}, is not supported; a pipeline is a "
-                "Transformer, a Pooling, then any Dense and Normalize modules"
+                "Transformer, then a LogitScore, or a Pooling and any Dense and Normalize modules"
             )
     if len(modules) < len(first):
         raise CheckpointError(f"modules.json has no {first[len(modules)]} module")
@@ -134,7 +200,6 @@ def _read_transformer(folder: Path) -> tuple[_Transformer, int | None]:
     require(
         config,
         path.name,
-        processing_kwargs={},
         config_args={},
         config_kwargs={},
         query_length=None,
@@ -142,7 +207,12 @@ def _read_transformer(folder: Path) -> tuple[_Transformer, int | None]:
         query_expansion=None,
     )
     transformer = parse(config, _Transformer, path.name)
-    require(transformer.modality_config.get("text", {}), path.name, method="forward")
+    for modality in transformer.modality_config.values():
+        require(modality, path.name, method="forward", format="flat")
+    if "message" in transformer.modality_config and transformer.transformer_task == _EMBEDDER:
+        raise CheckpointError(
+            f"{path.name}: the message modality, a chat template, is supported for rerankers only"
+        )
     name = "tokenizer_config.json"
     tokenizer = parse(_read_optional(folder / name), _Tokenizer, name)
     if not tokenizer.do_lower_case:
@@ -155,10 +225,9 @@ def _read_model(folder: Path) -> _Model:
     config = _read_optional(folder / name)
     model = parse(config, _Model, name)
     require(config, name, truncate_dim=None)
-    if (model.prompts or {}).get(model.default_prompt_name or ""):
+    if model.default_prompt_name not in (None, "query", "document", *(model.prompts or ())):
         raise CheckpointError(
-            f"{name}: default_prompt_name={model.default_prompt_name!r} is not supported; "
-            "set it to null and put the prompt before each text yourself"
+            f"{name}: default_prompt_name={model.default_prompt_name!r} is not among its prompts"
         )
     return model
 

@@ -63,9 +63,12 @@ class Pooler:
             return
         length = admit.num_prompt_tokens
         self._requests[admit.slot] = request = _Request(admit.pooling, length, 0, length)
-        if not request.per_token and self._head.pool_modes == ("first",):
-            request.stop = 1
-        elif not request.per_token and self._head.pool_modes == ("last",):
+        if request.per_token:
+            return
+        request.start = admit.pooling.first_position
+        if self._head.pool_modes == ("first",):
+            request.stop = request.start + 1
+        elif self._head.pool_modes == ("last",):
             pad = self._head.trailing_pad_id
             while request.stop > 1 and admit.token_ids[request.stop - 1] == pad:
                 request.stop -= 1
