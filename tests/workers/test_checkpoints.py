@@ -66,7 +66,7 @@ def saved(folder, tensors):
         ("qwen2", dict(layer_types=["linear_attention"] * 2), "linear_attention"),
         ("llama", dict(architectures=["LlamaBidirectionalModel"]), "LlamaBidirectionalModel"),
         ("llama", dict(architectures=["MyForCausalLM"], auto_map={"AutoModel": "m.My"}), "MyFor"),
-        ("llama", dict(model_type="mamba"), "types are: llama, .*gemma4_text.*modernbert"),
+        ("llama", dict(model_type="mamba"), "types are: bert, .*gemma4_text.*llama"),
         ("llama", dict(model_type="mistral3", text_config={"model_type": "mistral4"}), "mistral4"),
         ("mistral", dict(sliding_window=0), "sliding_window=0"),
         ("mistral", dict(layer_types=["full_attention"]), "layer_types has 1 entries for 2"),

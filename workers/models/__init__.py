@@ -1,58 +1,33 @@
 """The model families, and finding which of them a folder holds."""
 
 from collections.abc import Mapping
+from importlib import import_module
+from inspect import isclass
 from pathlib import Path
+from pkgutil import iter_modules
 
 from msgspec import Struct
 
 from samebit.workers.loading.files import read_json
 from samebit.workers.loading.names import TensorNames
-from samebit.workers.models.bert import Bert, DistilBert, Roberta, XLMRoberta
 from samebit.workers.models.config import Config, overridden, parse, require
 from samebit.workers.models.description import Description
-from samebit.workers.models.gemma import Gemma2, Gemma3
-from samebit.workers.models.gemma4 import Gemma4
-from samebit.workers.models.gpt2 import GPT2
-from samebit.workers.models.granite import Granite, GraniteHybrid
 from samebit.workers.models.heads import Purpose
-from samebit.workers.models.llama import Llama
-from samebit.workers.models.mistral import Ministral3, Mistral
 from samebit.workers.models.model import Model
-from samebit.workers.models.modernbert import ModernBert
-from samebit.workers.models.mpnet import MPNet
-from samebit.workers.models.nomic_bert import NomicBert
-from samebit.workers.models.olmo import Olmo2, Olmo3
-from samebit.workers.models.phi3 import Phi3
-from samebit.workers.models.qwen import Qwen2, Qwen3
 from samebit.workers.models.sentence_pipeline import read_pipeline
-from samebit.workers.models.smollm3 import SmolLM3
 from samebit.workers.protocol import CheckpointError, PromptRules
 
-# By `model_type`.
-FAMILIES: Mapping[str, type[Model]] = {
-    "llama": Llama,
-    "mistral": Mistral,
-    "ministral3": Ministral3,
-    "qwen2": Qwen2,
-    "qwen3": Qwen3,
-    "gemma2": Gemma2,
-    "gemma3_text": Gemma3,
-    "gemma4_text": Gemma4,
-    "phi3": Phi3,
-    "granite": Granite,
-    "granitemoehybrid": GraniteHybrid,
-    "olmo2": Olmo2,
-    "olmo3": Olmo3,
-    "smollm3": SmolLM3,
-    "gpt2": GPT2,
-    "bert": Bert,
-    "distilbert": DistilBert,
-    "roberta": Roberta,
-    "xlm-roberta": XLMRoberta,
-    "mpnet": MPNet,
-    "modernbert": ModernBert,
-    "nomic_bert": NomicBert,
-}
+
+def _find_families() -> dict[str, type[Model]]:
+    modules = [import_module(f"{__name__}.{each.name}") for each in iter_modules(__path__)]
+    classes = [item for module in modules for item in vars(module).values()]
+    families = [
+        c for c in classes if isclass(c) and issubclass(c, Model) and "model_type" in vars(c)
+    ]
+    return dict(sorted({family.model_type: family for family in families}.items()))
+
+
+FAMILIES: Mapping[str, type[Model]] = _find_families()  # by `model_type`
 # Those that put towers for images or sound around a text model, and its usual type.
 WRAPPERS: Mapping[str, str] = {
     "gemma3": "gemma3_text",
@@ -129,7 +104,6 @@ def describe(
     )
     return Description(
         architecture=architecture,
-        model_type=model_type,
         model=model,
         head=head,
         names=names,

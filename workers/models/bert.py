@@ -15,6 +15,7 @@ _BUFFERS = r"embeddings\.(position|token_type)_ids"
 
 
 class Bert(Model, kw_only=True):
+    model_type: ClassVar[str] = "bert"
     class_prefix: ClassVar[str] = "Bert"
     base_name: ClassVar[str] = "bert"
     layers_name: ClassVar[str] = "encoder.layer"
@@ -87,6 +88,7 @@ class Bert(Model, kw_only=True):
 
 
 class XLMRoberta(Bert, kw_only=True):
+    model_type: ClassVar[str] = "xlm-roberta"
     class_prefix: ClassVar[str] = "XLMRoberta"
     base_name: ClassVar[str] = "roberta"
 
@@ -111,6 +113,7 @@ class XLMRoberta(Bert, kw_only=True):
 
 
 class Roberta(XLMRoberta, kw_only=True):
+    model_type: ClassVar[str] = "roberta"
     class_prefix: ClassVar[str] = "Roberta"
 
     vocab_size: Size = 50265
@@ -118,6 +121,7 @@ class Roberta(XLMRoberta, kw_only=True):
 
 # Sinusoidal positions need nothing special: the checkpoint holds their table.
 class DistilBert(Bert, kw_only=True):
+    model_type: ClassVar[str] = "distilbert"
     class_prefix: ClassVar[str] = "DistilBert"
     base_name: ClassVar[str] = "distilbert"
     layers_name: ClassVar[str] = "transformer.layer"

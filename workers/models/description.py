@@ -16,7 +16,6 @@ FIRST_FAMILIES = frozenset(
 @dataclass(frozen=True, kw_only=True)
 class Description:
     architecture: str
-    model_type: str
     model: Model
     head: Head
     names: TensorNames
@@ -28,4 +27,4 @@ class Description:
     @property
     def rounds_vectors(self) -> bool:
         """Whether norms and biases take the model's dtype. Otherwise they keep their own."""
-        return self.model_type in FIRST_FAMILIES
+        return self.model.model_type in FIRST_FAMILIES

@@ -22,9 +22,9 @@ def settings_digest(description: Description, dtype: str, backend_name: str) -> 
 
 def canonical_form(description: Description) -> dict[str, Any]:
     form = {"head": _plain(description.head)}
-    if description.model_type not in FIRST_FAMILIES:
-        return form | {"model_type": description.model_type, "config": _plain(description.model)}
     model = description.model
+    if model.model_type not in FIRST_FAMILIES:
+        return form | {"model_type": model.model_type, "config": _plain(model)}
     assert isinstance(model, Llama | GPT2 | Bert)
     form |= dict(zip(("num_heads", "num_kv_heads", "head_dim"), model.heads, strict=True))
     form |= dict(
@@ -34,12 +34,12 @@ def canonical_form(description: Description) -> dict[str, Any]:
         max_positions=model.max_positions,
         default_length=description.default_length,
         tied_output=model.is_tied or None,
-        **_first_release_switches(description.model_type, model),
+        **_first_release_switches(model),
     )
     return {key: value for key, value in form.items() if value is not None}
 
 
-def _first_release_switches(model_type: str, model: Llama | GPT2 | Bert) -> dict[str, Any]:
+def _first_release_switches(model: Llama | GPT2 | Bert) -> dict[str, Any]:
     """None stands for a switch that is left out."""
     if isinstance(model, Bert):
         return dict(
@@ -59,7 +59,7 @@ def _first_release_switches(model_type: str, model: Llama | GPT2 | Bert) -> dict
             norm_eps=model.layer_norm_epsilon,
             attention_scales=[model.attention_scale(i) for i in range(model.n_layer)],
         )
-    layers, is_qwen2 = range(model.num_hidden_layers), model_type == "qwen2"
+    layers, is_qwen2 = range(model.num_hidden_layers), model.model_type == "qwen2"
     return dict(
         num_layers=len(layers),
         activation=model.activation,

@@ -18,6 +18,7 @@ from samebit.workers.models.rope import read_rotary, rope_of, rope_settings
 
 
 class Gemma2(Llama, kw_only=True):
+    model_type: ClassVar[str] = "gemma2"
     class_prefix: ClassVar[str] = "Gemma2"
     unfollowed: ClassVar[Mapping[str, object]] = dict(
         is_causal=True, per_layer_config={}, use_bidirectional_attention=False
@@ -75,6 +76,7 @@ class Gemma2(Llama, kw_only=True):
 
 
 class Gemma3(Gemma2, kw_only=True):
+    model_type: ClassVar[str] = "gemma3_text"
     class_prefix: ClassVar[str] = "Gemma3"
     default_theta: ClassVar[float] = 1e6
     unfollowed: ClassVar[Mapping[str, object]] = dict(

@@ -30,6 +30,7 @@ class _Overrides(Struct):
 
 
 class Gemma4(Gemma3, kw_only=True):
+    model_type: ClassVar[str] = "gemma4_text"
     class_prefix: ClassVar[str] = "Gemma4"
     unfollowed: ClassVar[Mapping[str, object]] = dict(
         attn_logit_softcapping=None,

@@ -16,6 +16,7 @@ from samebit.workers.models.model import Model
 
 # `reorder_and_upcast_attn` asks for float32 scores, which they always are.
 class GPT2(Model, kw_only=True):
+    model_type: ClassVar[str] = "gpt2"
     class_prefix: ClassVar[str] = "GPT2"
     base_name: ClassVar[str] = "transformer"
     embedding_name: ClassVar[str] = "wte"

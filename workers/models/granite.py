@@ -10,6 +10,7 @@ from samebit.workers.protocol import CheckpointError
 
 
 class Granite(Llama, kw_only=True):
+    model_type: ClassVar[str] = "granite"
     class_prefix: ClassVar[str] = "Granite"
 
     embedding_multiplier: float = 1.0
@@ -36,6 +37,7 @@ class Granite(Llama, kw_only=True):
 class GraniteHybrid(Granite, kw_only=True):
     """Granite 4, where every layer is attention and there are no experts."""
 
+    model_type: ClassVar[str] = "granitemoehybrid"
     class_prefix: ClassVar[str] = "GraniteMoeHybrid"
 
     shared_intermediate_size: Size = 1024

@@ -24,6 +24,7 @@ QKV = ("q_proj", "k_proj", "v_proj")
 
 
 class Llama(Model, kw_only=True):
+    model_type: ClassVar[str] = "llama"
     class_prefix: ClassVar[str] = "Llama"
     embedding_name: ClassVar[str] = "embed_tokens"
     default_theta: ClassVar[float] = 10_000.0

@@ -13,6 +13,7 @@ from samebit.workers.models.rope import read_rotary, rope_settings
 
 
 class Mistral(Llama, kw_only=True):
+    model_type: ClassVar[str] = "mistral"
     class_prefix: ClassVar[str] = "Mistral"
 
     intermediate_size: Size = 14336
@@ -31,6 +32,7 @@ class _QueryScale(Struct):
 
 
 class Ministral3(Mistral, kw_only=True):
+    model_type: ClassVar[str] = "ministral3"
     class_prefix: ClassVar[str] = "Ministral3"
 
     vocab_size: Size = 131072

@@ -18,6 +18,7 @@ class Model(Struct, kw_only=True):
     may be renamed, and no default may change.
     """
 
+    model_type: ClassVar[str]  # a class that sets this is found and listed
     class_prefix: ClassVar[str]  # of transformers' classes
     base_name: ClassVar[str] = "model"  # what a model with a head puts before its base's tensors
     embedding_name: ClassVar[str] = ""  # of the table that a decoder's output may be tied to

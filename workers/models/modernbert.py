@@ -22,6 +22,7 @@ from samebit.workers.models.rope import read_rotary, rope_of, rope_settings
 
 
 class ModernBert(Model, kw_only=True):
+    model_type: ClassVar[str] = "modernbert"
     class_prefix: ClassVar[str] = "ModernBert"
     unfollowed: ClassVar[Mapping[str, object]] = dict(
         causal_mask=False, is_causal=False, per_layer_config={}

@@ -19,6 +19,7 @@ def _bucket(distance: int) -> int:
 
 
 class MPNet(XLMRoberta, kw_only=True):
+    model_type: ClassVar[str] = "mpnet"
     class_prefix: ClassVar[str] = "MPNet"
     base_name: ClassVar[str] = "mpnet"
     # transformers has these two built in, whatever the config says.

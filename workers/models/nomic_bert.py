@@ -26,6 +26,7 @@ class _Published(Struct):
 
 
 class NomicBert(Bert, kw_only=True):
+    model_type: ClassVar[str] = "nomic_bert"
     class_prefix: ClassVar[str] = "NomicBert"
     base_name: ClassVar[str] = "(nomic_)?bert"
     unfollowed: ClassVar[Mapping[str, object]] = dict(

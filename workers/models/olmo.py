@@ -13,6 +13,7 @@ from samebit.workers.models.rope import read_rotary, rope_of, rope_settings
 
 
 class Olmo2(Llama, kw_only=True):
+    model_type: ClassVar[str] = "olmo2"
     class_prefix: ClassVar[str] = "Olmo2"
 
     vocab_size: Size = 50304
@@ -31,6 +32,7 @@ class Olmo2(Llama, kw_only=True):
 class Olmo3(Olmo2, kw_only=True):
     """Three layers of four slide, and only the others have their rotary scaled."""
 
+    model_type: ClassVar[str] = "olmo3"
     class_prefix: ClassVar[str] = "Olmo3"
     default_theta: ClassVar[float] = 500_000.0
 

@@ -11,6 +11,7 @@ from samebit.workers.models.rope import read_rotary, rope_settings
 
 
 class Phi3(Llama, kw_only=True):
+    model_type: ClassVar[str] = "phi3"
     class_prefix: ClassVar[str] = "Phi3"
 
     vocab_size: Size = 32064

@@ -26,6 +26,7 @@ class _Qwen(Llama, kw_only=True):
 
 
 class Qwen2(_Qwen, kw_only=True):
+    model_type: ClassVar[str] = "qwen2"
     class_prefix: ClassVar[str] = "Qwen2"
 
     def attention(self, m: Scope, x: Value, i: int) -> Value:
@@ -35,6 +36,7 @@ class Qwen2(_Qwen, kw_only=True):
 
 
 class Qwen3(_Qwen, kw_only=True):
+    model_type: ClassVar[str] = "qwen3"
     class_prefix: ClassVar[str] = "Qwen3"
 
     head_dim: Size | None = 128

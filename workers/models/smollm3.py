@@ -8,6 +8,7 @@ from samebit.workers.models.llama import Llama
 
 
 class SmolLM3(Llama, kw_only=True):
+    model_type: ClassVar[str] = "smollm3"
     class_prefix: ClassVar[str] = "SmolLM3"
     default_theta: ClassVar[float] = 2e6
 
