@@ -92,6 +92,7 @@ DECODERS = {
         mamba_n_heads=4,
         tie_word_embeddings=True,
     ),
+    "cohere": dict(_DECODER, logit_scale=0.7, layer_norm_eps=1e-3, attention_bias=True),
     "olmo2": dict(_DECODER, attention_bias=True),
     "olmo3": dict(_DECODER, **_ALTERNATING, rope_parameters=dict(_TWO_ROPES, full_attention=_YARN)),
     "smollm3": dict(_DECODER, no_rope_layer_interval=2, use_sliding_window=True, sliding_window=20),

@@ -1,0 +1,41 @@
+"""Cohere's Command R and Aya: attention and the MLP side by side, behind one layer norm."""
+
+from collections.abc import Mapping
+from typing import ClassVar
+
+from samebit.workers.graph.scope import Scope
+from samebit.workers.graph.values import Rope, Value
+from samebit.workers.models.config import Size
+from samebit.workers.models.llama import Llama
+from samebit.workers.models.rope import rope_of
+
+
+class Cohere(Llama, kw_only=True):
+    model_type: ClassVar[str] = "cohere"
+    class_prefix: ClassVar[str] = "Cohere"
+    default_theta: ClassVar[float] = 500_000.0
+    unfollowed: ClassVar[Mapping[str, object]] = dict(Llama.unfollowed, use_qk_norm=False)
+
+    vocab_size: Size = 256000
+    hidden_size: Size = 8192
+    intermediate_size: Size = 22528
+    num_hidden_layers: Size = 40
+    num_attention_heads: Size = 64
+    max_position_embeddings: Size = 8192
+    layer_norm_eps: float = 1e-5
+    logit_scale: float = 0.0625
+    pad_token_id: int | None = 0
+    tie_word_embeddings: bool = True
+
+    def layer(self, m: Scope, h: Value, i: int) -> Value:
+        x = self.norm(m, "input_layernorm", h)
+        return h + self.attention(m.at("self_attn"), x, i) + self.mlp(m, x)
+
+    def norm(self, m: Scope, name: str, x: Value, width: int = 0) -> Value:
+        return m.layer_norm(name, x, self.layer_norm_eps, bias=False)
+
+    def rope(self, i: int) -> Rope:
+        return rope_of(self.rotary, self.heads.head_dim, interleaved=True)
+
+    def logits(self, h: Value) -> Value:
+        return super().logits(h) * self.logit_scale
