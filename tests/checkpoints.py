@@ -12,6 +12,9 @@ SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 MARCO = "cross-encoder/ms-marco-MiniLM-L6-v2"
 NER = "dslim/bert-base-NER"
+GRANITE = "ibm-granite/granite-4.0-350m"
+MPNET = "sentence-transformers/all-mpnet-base-v2"
+MODERNBERT = "answerdotai/ModernBERT-base"
 XLMR = "FacebookAI/xlm-roberta-base"
 
 VOCAB_SIZE = 384

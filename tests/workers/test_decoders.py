@@ -19,7 +19,7 @@ from samebit.workers.models import describe
 from samebit.workers.models.digest import canonical_form
 from samebit.workers.models.granite import Granite
 from samebit.workers.protocol import Outputs
-from tests.checkpoints import DISTILGPT2, SMOL, edited
+from tests.checkpoints import DISTILGPT2, GRANITE, SMOL, edited
 from tests.workers.driver import EVERYTHING, Driver, hub_folder, request, token_ids
 
 LLAMA3 = dict(
@@ -81,8 +81,8 @@ def next_logprobs(logits, ids):
     return logits.log_softmax(-1)[torch.arange(len(ids) - 1), ids[1:]].numpy()
 
 
-def assert_agrees(folder, prompt, oracle_folder=None):
-    with Driver(folder) as driver:
+def assert_agrees(folder, prompt, oracle_folder=None, **config):
+    with Driver(folder, **config) as driver:
         (answer,) = driver.run([request(prompt, EVERYTHING)], num_tokens=4, chunk=40)
     ids = prompt + answer.tokens
     logits, states = oracle(oracle_folder or folder, ids)
@@ -231,6 +231,12 @@ def test_positions_far_into_the_context_agree(tiny):
 def test_distilgpt2_agrees_with_transformers():
     folder = hub_folder(DISTILGPT2)
     assert_agrees(folder, AutoTokenizer.from_pretrained(folder).encode(TEXT)[:48])
+
+
+@pytest.mark.slow
+def test_granite_agrees_with_transformers():
+    folder = hub_folder(GRANITE)
+    assert_agrees(folder, AutoTokenizer.from_pretrained(folder).encode(TEXT), dtype="float32")
 
 
 def test_smollm2_in_bfloat16_is_closer_to_float32_than_transformers_is():

@@ -13,7 +13,18 @@ from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 
 from samebit.workers.protocol import CheckpointError, Pooling
-from tests.checkpoints import ENCODERS, MARCO, MINILM, NER, PAD, SST2, XLMR, edited
+from tests.checkpoints import (
+    ENCODERS,
+    MARCO,
+    MINILM,
+    MODERNBERT,
+    MPNET,
+    NER,
+    PAD,
+    SST2,
+    XLMR,
+    edited,
+)
 from tests.workers.driver import EVERYTHING, Driver, hub_folder, request, token_ids
 
 PROMPTS = [token_ids(length, seed=length) for length in (1, 7, 33)]
@@ -314,6 +325,21 @@ def test_minilm_agrees_with_sentence_transformers():
     folder = hub_folder(MINILM)
     model = assert_embeds_like(SentenceTransformer(folder), folder)
     assert (model.max_model_len, model.embedding_size, model.dtype) == (256, 384, "float32")
+
+
+@pytest.mark.slow
+def test_mpnet_agrees_with_sentence_transformers():
+    folder = hub_folder(MPNET)
+    assert assert_embeds_like(SentenceTransformer(folder), folder).max_model_len == 384
+
+
+@pytest.mark.slow
+def test_modernbert_agrees_with_transformers_past_its_window():
+    folder = hub_folder(MODERNBERT)
+    prompts = [transformers.AutoTokenizer.from_pretrained(folder).encode(" ".join(SENTENCES * 7))]
+    assert len(prompts[0]) > 2 * 128
+    with Driver(folder) as driver:
+        assert_close(driver.pool(prompts, "token_embed"), map(unit, oracle(folder, "", prompts)))
 
 
 def test_marco_gives_raw_scores():
