@@ -29,6 +29,7 @@ class ChatPrompt:
     tools: Sequence[Mapping[str, Any]] | None = None
     chat_template_kwargs: Mapping[str, Any] | None = None
     cache_salt: str | None = None
+    now: float | None = None  # the time that the template sees, as from time.time(); None: today's
 
 
 @dataclass

@@ -7,9 +7,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import msgspec
+
 from samebit.frontend.api.engine_args import EngineArgs
 from samebit.frontend.api.errors import RequestError
 from samebit.frontend.api.prompts import ChatPrompt
+from samebit.frontend.server.parsing.formats import CALL_FORMS, THOUGHT_FORMS
 
 if TYPE_CHECKING:
     from samebit.frontend.async_llm import AsyncLLM
@@ -35,9 +38,38 @@ def add_reply_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="TEMPLATE",
         help="a Jinja file, or the template itself (default: the model's)",
     )
-    unneeded = "accepted for vLLM's sake; both formats of tool call are always read"
-    parser.add_argument("--enable-auto-tool-choice", action="store_true", help=unneeded)
-    parser.add_argument("--tool-call-parser", choices=("hermes", "llama3_json"), help=unneeded)
+    parser.add_argument(
+        "--default-chat-template-kwargs",
+        type=_read_variables,
+        metavar="JSON",
+        help="variables for the chat template, unless a request gives its own",
+    )
+    parser.add_argument(
+        "--reasoning-parser",
+        choices=("auto", *sorted(THOUGHT_FORMS)),
+        metavar="NAME",
+        help="move thoughts from a chat's content to its reasoning; auto takes the model's "
+        "format (one of: %(choices)s)",
+    )
+    parser.add_argument(
+        "--tool-call-parser",
+        choices=("auto", *sorted(CALL_FORMS)),
+        metavar="NAME",
+        help="read calls in this format, and stream their arguments in a chat; auto takes the "
+        "model's format (one of: %(choices)s)",
+    )
+    parser.add_argument(
+        "--enable-auto-tool-choice",
+        action="store_true",
+        help="accepted for vLLM's sake; calls are always read",
+    )
+
+
+def _read_variables(value: str) -> dict[str, Any]:
+    try:
+        return msgspec.json.decode(value, type=dict[str, Any])
+    except msgspec.DecodeError as error:
+        raise argparse.ArgumentTypeError(f"must be a JSON object: {error}") from None
 
 
 def read_chat_template(value: str) -> str:
@@ -65,22 +97,34 @@ def build_service(engine: "AsyncLLM", args: argparse.Namespace, *, wait: bool) -
     """`args` holds the model, and the flags of `add_reply_arguments`."""
     from samebit.frontend.server.service import Service
 
-    if args.chat_template and engine.codec:
-        _check_syntax(engine.codec.chat_tokenizer, args.chat_template)
+    variables = args.default_chat_template_kwargs
+    if (args.chat_template or variables) and engine.codec:
+        _check_template(engine.codec.chat_tokenizer, args.chat_template, variables)
     names = tuple(getattr(args, "served_model_name", None) or [args.model])
-    return Service(engine=engine, model_names=names, chat_template=args.chat_template, wait=wait)
+    return Service(
+        engine=engine,
+        model_names=names,
+        chat_template=args.chat_template,
+        chat_template_kwargs=variables,
+        reasoning_parser=args.reasoning_parser,
+        tool_call_parser=args.tool_call_parser,
+        wait=wait,
+    )
 
 
-def _check_syntax(tokenizer: Any, template: str) -> None:
+def _check_template(tokenizer: Any, template: str | None, variables: dict[str, Any] | None) -> None:
     """A template may refuse this conversation. One that cannot be parsed would refuse them all."""
     from jinja2 import TemplateSyntaxError
 
     from samebit.frontend.inputs.chat import render_chat
 
+    messages = [{"role": "user", "content": ""}]
     try:
         render_chat(
-            tokenizer, ChatPrompt([{"role": "user", "content": ""}], chat_template=template)
+            tokenizer, ChatPrompt(messages, chat_template=template, chat_template_kwargs=variables)
         )
     except RequestError as error:
+        if error.field == "chat_template_kwargs":
+            raise ValueError(f"--default-chat-template-kwargs: {error}") from None
         if isinstance(cause := error.__cause__, TemplateSyntaxError):
             raise ValueError(f"--chat-template line {cause.lineno}: {cause.message}") from None

@@ -1,20 +1,54 @@
 """Writes a conversation out as text, in the sandbox that transformers keeps for chat templates."""
 
 import inspect
-import json
-from collections.abc import Mapping
+import logging
+import re
+import secrets
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from itertools import combinations
 from typing import Any
 
 from samebit.frontend.api import validation
 from samebit.frontend.api.errors import RequestError
 from samebit.frontend.api.prompts import ChatPrompt
+from samebit.frontend.inputs.chat_messages import ADAPTATIONS, Message, plain_message, refuse
 
-_TEXT_KEY_OF_PART = {
-    "text": "text",
-    "input_text": "text",
-    "output_text": "text",
-    "refusal": "refusal",
-}
+logger = logging.getLogger(__name__)
+
+_MAX_ADAPTATIONS = 3  # at once
+_THINKING_SWITCHES = ("enable_thinking", "thinking")
+_OPEN_THOUGHT = re.compile(r"<think>(\s*)\Z")
+
+# A template cannot be handed a function, so a macro looks up each date format that it spells.
+_DATE_FORMAT = re.compile(r"""(?=["']([^"'\n]*%-?[a-zA-Z][^"'\n]*)["'])""")
+_FIXED_CLOCK = (
+    "{% set real_clock = strftime_now %}{% macro strftime_now(format) %}"
+    "{{ fixed_dates[format] if format in fixed_dates else real_clock(format) }}{% endmacro %}"
+    "{{ '' }}"
+)
+
+
+class ChatWriter:
+    """`render_chat`, with one warning for each template that ignores tools."""
+
+    def __init__(self) -> None:
+        self._checked_templates: set[str] = set()
+
+    def write(self, tokenizer: Any, chat: ChatPrompt) -> str:
+        text = render_chat(tokenizer, chat)
+        template = str(chat.chat_template or tokenizer.chat_template)
+        if chat.tools and template not in self._checked_templates:
+            self._checked_templates.add(template)
+            with suppress(RequestError):
+                if text == render_chat(tokenizer, replace(chat, tools=None)):
+                    logger.warning(
+                        "the chat template ignores tools, so the model is not told of them; "
+                        "give a template that writes them, or describe them in a message"
+                    )
+        return text
 
 
 def render_chat(tokenizer: Any, chat: ChatPrompt) -> str:
@@ -30,28 +64,112 @@ def render_chat(tokenizer: Any, chat: ChatPrompt) -> str:
     given = validation.items("messages", chat.messages, "a list of messages")
     if not given:
         raise RequestError("messages must hold at least one message", "messages")
-    messages = [_plain_message(message, index) for index, message in enumerate(given)]
+    messages = [plain_message(message, index) for index, message in enumerate(given)]
     # OpenAI's newer name for "system". Qwen's template drops a message whose role it does not know.
     if "developer" not in str(chat.chat_template or tokenizer.chat_template):
         messages = [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
-    variables = _template_variables(tokenizer, chat.chat_template_kwargs)
+    template = _Template(tokenizer, chat)
     try:
-        text = tokenizer.apply_chat_template(
-            messages,
-            tools=chat.tools or None,
-            chat_template=chat.chat_template,
-            add_generation_prompt=chat.add_generation_prompt,
-            continue_final_message=chat.continue_final_message,
-            tokenize=False,
-            **variables,
-        )
-    except Exception as error:  # a template is a program, and can fail in any way
-        message = f"the chat template cannot write these messages: {str(error)[:500]}"
-        raise RequestError(message, "messages") from error
-    return validation.text("messages", text)
+        return template.write(messages)
+    except RequestError:
+        for adapted in _adapted(messages):
+            with suppress(RequestError):
+                return template.write(adapted)
+        raise
 
 
-def _template_variables(tokenizer: Any, variables: object) -> Mapping[str, Any]:
+def _adapted(messages: list[Message]) -> Iterator[list[Message]]:
+    """The conversation with one change, then with two, and so on."""
+    useful = []
+    for adapt in ADAPTATIONS:
+        with suppress(TypeError, ValueError, RecursionError):  # arguments that JSON cannot hold
+            useful += [adapt] if adapt(messages) != messages else []
+    for count in range(1, _MAX_ADAPTATIONS + 1):
+        for chosen in combinations(useful, count):
+            adapted = messages
+            for adapt in chosen:
+                adapted = adapt(adapted)
+            yield adapted
+
+
+class _Template:
+    """A template with all its inputs but the messages."""
+
+    def __init__(self, tokenizer: Any, chat: ChatPrompt) -> None:
+        self._tokenizer = tokenizer
+        self._chat = chat
+        self._variables = _template_variables(tokenizer, chat.chat_template_kwargs)
+
+    def write(self, messages: list[Message]) -> str:
+        text = validation.text("messages", self._render(messages))
+        if len(messages) > 1 or messages[0]["role"] != "user":
+            self._check_nothing_is_dropped(messages)
+        # Some templates have no switch, and open a thought whatever they are told.
+        if self._variables.get("reasoning_effort") == "none" and self._chat.add_generation_prompt:
+            text = _OPEN_THOUGHT.sub(r"<think>\1\1</think>\1\1", text)
+        return text
+
+    def _render(self, messages: list[Message]) -> Any:
+        chat, variables = self._chat, self._variables
+        try:
+            source = self._tokenizer.get_chat_template(chat.chat_template, chat.tools or None)
+            if chat.now is not None and "strftime_now" in source:
+                now = time.localtime(chat.now)
+                dates = {form: time.strftime(form, now) for form in _DATE_FORMAT.findall(source)}
+                source, variables = _FIXED_CLOCK + source, variables | {"fixed_dates": dates}
+            return self._tokenizer.apply_chat_template(
+                messages,
+                tools=chat.tools or None,
+                chat_template=source,
+                add_generation_prompt=chat.add_generation_prompt,
+                continue_final_message=chat.continue_final_message,
+                tokenize=False,
+                **variables,
+            )
+        except Exception as error:  # a template is a program, and can fail in any way
+            message = f"the chat template cannot write these messages: {str(error)[:500]}"
+            raise RequestError(message, "messages") from error
+
+    def _check_nothing_is_dropped(self, messages: list[Message]) -> None:
+        """Write the conversation again with a mark in each message, and look for the marks."""
+        mark = f"{secrets.randbelow(10**12):012}"
+        marked = [_marked(message, f"{mark}{index}.") for index, message in enumerate(messages)]
+        try:
+            found = set(re.findall(rf"{mark}(\d+\.\d*)", self._render(marked)))
+        except RequestError:
+            return  # the template reads the contents, and a mark is not what it expects
+        for index, message in enumerate(messages):
+            calls = {f"{index}.{place}" for place in range(len(message.get("tool_calls", ())))}
+            # Many templates write a reply's calls or its text, and not both.
+            if not found & {f"{index}.", *calls} and not (calls and message["role"] == "assistant"):
+                raise refuse(
+                    index,
+                    f"has the role {message['role']!r}, and the chat template would drop it; "
+                    "give it a role and a place that the template knows",
+                )
+            if found & calls and calls - found:
+                raise refuse(index, "has several tool calls, and the chat template would drop some")
+
+
+def _marked(message: Message, mark: str) -> Message:
+    marked = dict(message)
+    if message["content"] or "tool_calls" not in message:
+        marked["content"] = f"{mark}_{message['content']} {mark}_"
+    if "tool_calls" in message:
+        marked["tool_calls"] = [
+            {**call, "function": {**call["function"], "name": f"{mark}{place}_"}}
+            if isinstance(call, Mapping) and isinstance(call.get("function"), Mapping)
+            else call
+            for place, call in enumerate(message["tool_calls"])
+        ]
+    return marked
+
+
+def thinking_variables(enabled: bool) -> dict[str, Any]:
+    return dict.fromkeys(_THINKING_SWITCHES, enabled)
+
+
+def _template_variables(tokenizer: Any, variables: object) -> dict[str, Any]:
     if not variables:
         return {}
     if not isinstance(variables, Mapping):
@@ -62,55 +180,5 @@ def _template_variables(tokenizer: Any, variables: object) -> Mapping[str, Any]:
     for name in variables:
         if name in reserved:
             raise RequestError(f"chat_template_kwargs cannot set {name}", "chat_template_kwargs")
-    return variables
-
-
-def _plain_message(message: Any, index: int) -> dict[str, Any]:
-    """From OpenAI's form to that of templates: content is a string, and arguments are parsed."""
-    if hasattr(message, "model_dump"):
-        message = message.model_dump(exclude_none=True)
-    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-        raise _refuse(index, "must be a dict with a role")
-    plain = {key: value for key, value in message.items() if value is not None}
-    content = plain.get("content")
-    if content is None and plain["role"] != "assistant":
-        raise _refuse(index, "has no content")
-    if isinstance(content, list | tuple):
-        content = "\n".join(_text_of_part(part, index) for part in content)
-    if not isinstance(content, str | None):
-        raise _refuse(index, "must have a string or a list of parts as its content")
-    plain["content"] = content or ""
-    # Templates test whether the key is there, not whether its list is empty.
-    if calls := plain.pop("tool_calls", None):
-        calls = validation.items("messages", calls, "given their tool_calls as a list")
-        plain["tool_calls"] = [_plain_call(call, index) for call in calls]
-    return plain
-
-
-def _text_of_part(part: object, index: int) -> str:
-    if isinstance(part, str):
-        return part
-    kind = part.get("type", "text") if isinstance(part, Mapping) else None
-    if not isinstance(part, Mapping) or not isinstance(kind, str) or kind not in _TEXT_KEY_OF_PART:
-        raise _refuse(index, f"has a part of type {kind!r}, and only text is supported")
-    text = part.get(_TEXT_KEY_OF_PART[kind])
-    if not isinstance(text, str):
-        raise _refuse(index, f"has a {kind} part without a string")
-    return text
-
-
-def _plain_call(call: object, index: int) -> object:
-    function = call.get("function") if isinstance(call, Mapping) else None
-    if not isinstance(call, Mapping) or not isinstance(function, Mapping):
-        return call
-    arguments = function.get("arguments") or {}
-    if isinstance(arguments, str):
-        try:
-            arguments = json.loads(arguments)
-        except (ValueError, RecursionError):
-            raise _refuse(index, "has a tool call whose arguments are not JSON") from None
-    return {**call, "function": {**function, "arguments": arguments}}
-
-
-def _refuse(index: int, problem: str) -> RequestError:
-    return RequestError(f"messages[{index}] {problem}", "messages")
+    is_off = variables.get("reasoning_effort") == "none"
+    return (thinking_variables(False) if is_off else {}) | dict(variables)

@@ -8,7 +8,7 @@ from samebit.frontend.api import validation
 from samebit.frontend.api.errors import RequestError
 from samebit.frontend.api.limits import Limits
 from samebit.frontend.api.prompts import ChatPrompt, PairPrompt, Prompt
-from samebit.frontend.inputs.chat import render_chat
+from samebit.frontend.inputs.chat import ChatWriter
 from samebit.frontend.inputs.long_texts import enough_of
 from samebit.frontend.model.tokenizer import Codec
 from samebit.workers.protocol import ModelInfo
@@ -71,6 +71,7 @@ class PromptTokenizer:
         self._model = model
         self._limits = limits
         self._last_salt: str | None = None
+        self._chat_writer = ChatWriter()
 
     def read(
         self, prompt: Prompt, options: Tokenization, *, reserve: int | None = None
@@ -88,7 +89,7 @@ class PromptTokenizer:
         if isinstance(prompt, str):
             prompt = {"prompt": prompt}
         elif isinstance(prompt, ChatPrompt):
-            text = render_chat(self.codec("messages").chat_tokenizer, prompt)
+            text = self._chat_writer.write(self.codec("messages").chat_tokenizer, prompt)
             prompt = {"prompt": text, "cache_salt": prompt.cache_salt}
             add_special_tokens = bool(options.add_special_tokens)
         elif not isinstance(prompt, Mapping | PairPrompt):

@@ -25,10 +25,10 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 import samebit
 from samebit.frontend.server import openapi
 from samebit.frontend.server.bodies import parse_json
+from samebit.frontend.server.dialects import Dialect, dialect_of
 from samebit.frontend.server.encoding import encode_in_pieces
 from samebit.frontend.server.errors import ApiError, to_api_error
-from samebit.frontend.server.generation import Generation
-from samebit.frontend.server.replies import Reply
+from samebit.frontend.server.generation import Chunk, Generation
 from samebit.frontend.server.routes import GET_ROUTES, POST_ROUTES, GetRoute, PostRoute
 from samebit.frontend.server.service import ReplyMeta, Service
 
@@ -43,7 +43,6 @@ _ERROR_HEADERS = {
     408: {"Connection": "close"},
     429: {"Retry-After": "1"},
 }
-_DONE = b"data: [DONE]\n\n"
 _STREAM_HEADERS = (
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -120,15 +119,20 @@ class _RequireKey:
         if scope["type"] != "http" or scope["path"] == "/health" or self._has_key(scope):
             await self._app(scope, receive, send)
             return
-        message = "a valid API key is required, in the header `Authorization: Bearer KEY`"
-        await _error(ApiError(message, status=401, code="invalid_api_key"))(scope, receive, send)
+        message = "a valid API key is required, as `Authorization: Bearer KEY` or `x-api-key: KEY`"
+        error = ApiError(message, status=401, code="invalid_api_key")
+        await _error(error, dialect_of(scope["path"]))(scope, receive, send)
 
     def _has_key(self, scope: Scope) -> bool:
-        scheme, _, key = Headers(scope=scope).get("authorization", "").partition(" ")
+        headers = Headers(scope=scope)
+        scheme, _, key = headers.get("authorization", "").partition(" ")
+        is_bearer = self._is_known(key) and scheme.lower() == "bearer"
+        return is_bearer or ("x-api-key" in headers and self._is_known(headers["x-api-key"]))
+
+    def _is_known(self, key: str) -> bool:
         # Digests have one length, so the time taken tells nothing of a key, not even its length.
         digest = hashlib.sha256(key.strip().encode("latin-1")).digest()
-        matches = sum(hmac.compare_digest(digest, known) for known in self._digests)
-        return matches > 0 and scheme.lower() == "bearer"
+        return sum(hmac.compare_digest(digest, known) for known in self._digests) > 0
 
 
 @dataclass
@@ -140,7 +144,8 @@ class _Post:
     slots: asyncio.Semaphore  # fewer than the connections that fit, so that /health finds one
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        exchange = _Exchange(self.service, self.route, Request(scope, receive), send)
+        dialect = dialect_of(scope["path"])
+        exchange = _Exchange(self.service, self.route, dialect, Request(scope, receive), send)
         try:
             await exchange.run(self.slots)
         except ClientDisconnect:
@@ -159,6 +164,7 @@ class _Exchange:
 
     service: Service
     route: PostRoute
+    dialect: Dialect
     request: Request
     send: Send
     has_started: bool = False
@@ -184,10 +190,11 @@ class _Exchange:
         # The message stays out of the log, as it may quote a prompt.
         logger.info("%s: %d %.80a", self.route.paths[0], error.status, error.param or error.code)
         if self.is_streaming:
-            await self._write([*_event(error.reply()), _DONE], is_last=True)
+            event = self._event(self.dialect.error_event(error))
+            await self._write([*event, self.dialect.end_of_stream], is_last=True)
         elif not self.has_started:
             self.service.metrics.statuses[error.status] += 1
-            await _error(error)(self.request.scope, self.request.receive, self.send)
+            await _error(error, self.dialect)(self.request.scope, self.request.receive, self.send)
 
     async def _read_body_in_time(self) -> bytes:
         """A client that never ends its body would hold its memory, and hold up draining."""
@@ -244,13 +251,16 @@ class _Exchange:
         await self._start(headers)
         await self._write(chain([held], pieces), is_last=True)
 
-    async def _stream(self, chunks: AsyncIterator[list[Reply]]) -> None:
+    async def _stream(self, chunks: AsyncIterator[Sequence[Chunk]]) -> None:
         await self._start(_STREAM_HEADERS)
         self.is_streaming = True
         # `send` waits while the client is behind, and the engine merges its outputs meanwhile.
         async for group in chunks:
-            await self._write(chain.from_iterable(map(_event, group)))
-        await self._write([_DONE], is_last=True)
+            await self._write(chain.from_iterable(map(self._event, group)))
+        await self._write([self.dialect.end_of_stream], is_last=True)
+
+    def _event(self, chunk: Chunk) -> Iterator[bytes]:
+        return _frame(*self.dialect.event(chunk))
 
     async def _start(self, headers: Sequence[tuple[bytes, bytes]]) -> None:
         self.service.metrics.statuses[200] += 1
@@ -280,7 +290,7 @@ async def _get(service: Service, route: GetRoute, request: Request) -> Response:
     try:
         reply = await route.handler(service, **request.path_params)
     except Exception as error:
-        return _error(to_api_error(error))
+        return _error(to_api_error(error), Dialect())
     if isinstance(reply, bytes):
         return Response(reply, media_type="text/plain; version=0.0.4")
     return _json(reply)
@@ -289,11 +299,12 @@ async def _get(service: Service, route: GetRoute, request: Request) -> Response:
 async def _no_such_route(request: Request, error: Exception) -> Response:
     assert isinstance(error, HTTPException)
     message = f"there is no route {request.method} {request.scope['path']}; see /openapi.json"
-    return _json(ApiError(message).reply(), error.status_code, error.headers)
+    reply = dialect_of(request.scope["path"]).error(ApiError(message, status=error.status_code))
+    return _json(reply, error.status_code, error.headers)
 
 
-def _event(chunk: msgspec.Struct) -> Iterator[bytes]:
-    yield b"data: "
+def _frame(name: str | None, chunk: Chunk) -> Iterator[bytes]:
+    yield f"event: {name}\ndata: ".encode() if name else b"data: "
     for data in encode_in_pieces(chunk):
         if not data.isascii():
             # JSON allows these raw, but clients that split lines as Python does break on them.
@@ -303,8 +314,8 @@ def _event(chunk: msgspec.Struct) -> Iterator[bytes]:
     yield b"\n\n"
 
 
-def _error(error: ApiError) -> Response:
-    return _json(error.reply(), error.status, _ERROR_HEADERS.get(error.status))
+def _error(error: ApiError, dialect: Dialect) -> Response:
+    return _json(dialect.error(error), error.status, _ERROR_HEADERS.get(error.status))
 
 
 def _json(reply: object, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:

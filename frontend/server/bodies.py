@@ -135,6 +135,8 @@ def _unsupported(name: str) -> ApiError:
         advice += f" or set it to {json.dumps(NEUTRAL_VALUES[name][0])}"
     elif name.startswith("guided_"):
         advice = "use structured_outputs"
+    elif name in ("previous_response_id", "conversation"):
+        advice = "the server stores no conversation, so send all of it in input"
     elif name == "chat_template":
         advice = "the template is chosen at start-up, with --chat-template"
     return ApiError(

@@ -1,16 +1,28 @@
-"""/v1/chat/completions"""
+"""/v1/chat/completions, and the path that Responses and Messages are translated onto."""
 
-from collections.abc import Callable
+import asyncio
+import logging
 from functools import partial
 from typing import Self
 
 from msgspec import UNSET
 
+from samebit.frontend.api.errors import RequestError
 from samebit.frontend.api.outputs import CompletionOutput
-from samebit.frontend.api.params import StructuredOutputsParams
-from samebit.frontend.server import tool_calls
+from samebit.frontend.api.prompts import ChatPrompt
+from samebit.frontend.inputs.chat import render_chat
+from samebit.frontend.inputs.chat_messages import plain_message
 from samebit.frontend.server.errors import ApiError, renaming
-from samebit.frontend.server.generation import Generation, constraint_of
+from samebit.frontend.server.generation import Generation
+from samebit.frontend.server.output_plan import (
+    OutputPlan,
+    ThoughtState,
+    ToolChoice,
+    plan_output,
+    thought_state,
+)
+from samebit.frontend.server.parsing.reader import Piece, ReadingPlan
+from samebit.frontend.server.parsing.tokens import TokenReader
 from samebit.frontend.server.replies import (
     AssistantMessage,
     ChatChoice,
@@ -22,52 +34,117 @@ from samebit.frontend.server.replies import (
 )
 from samebit.frontend.server.requests import ChatRequest
 from samebit.frontend.server.service import ReplyMeta, Service
-from samebit.frontend.server.tool_calls import CallPiece, ToolParser
+
+logger = logging.getLogger(__name__)
 
 
 class Chat(Generation[ChatRequest, ChatChoice]):
     def __init__(self, service: Service, request: ChatRequest, meta: ReplyMeta) -> None:
         super().__init__(service, request, meta)
-        self._parsers: list[ToolParser] = []  # by choice
+        self._tool_choice = ToolChoice.of(request)
+        self._splits_reasoning = service.reasoning_parser is not None
+        self._streams_arguments = request.stream and service.tool_call_parser is not None
+        self._readers: list[TokenReader] = []  # by choice; none if there is nothing to find
         self._num_calls: list[int] = []
+        self._asked_ids = frozenset(request.logprob_token_ids or ())
 
     @classmethod
     async def prepare(cls, service: Service, request: ChatRequest, meta: ReplyMeta) -> Self:
         self = cls(service, request, meta)
         if request.top_logprobs and not request.logprobs:
             raise ApiError("top_logprobs needs logprobs to be true", param="top_logprobs")
-        constraint_name, constraint = constraint_of(request)
-        make_parser, forced_call = _plan_tools(request)
-        if forced_call and constraint:
-            raise ApiError(
-                f"tool_choice and {constraint_name} both constrain the output; send one",
-                param="tool_choice",
-            )
+        try:
+            await self.start()
+        except (ApiError, RequestError) as error:
+            # Clients send `strict` with schemas that cannot be enforced, and rely on an answer.
+            choice = self._tool_choice
+            param = error.param if isinstance(error, ApiError) else error.field
+            may_relax = choice.mode == "auto" and choice.has_strict_tool
+            if not may_relax or param not in ("tools", "response_format"):
+                raise
+            await self.start(honours_strict=False)
+            logger.warning("a strict tool's schema cannot be enforced, so its calls may not fit it")
+        return self
+
+    async def start(self, *, honours_strict: bool = True) -> None:
+        request, service = self.request, self._service
+        prompt = service.chat_prompt(request, self._meta, request.cache_salt)
         length_name = "max_tokens"
         if request.max_completion_tokens is not None:
             length_name = "max_completion_tokens"
+        plan = await self._plan(prompt, honours_strict)
         with renaming(
             prompt="messages",
             logprobs="top_logprobs",
             max_tokens=length_name,
-            structured_outputs="tools" if forced_call else constraint_name,
+            structured_outputs=plan.field,
         ):
             await self._prepare(
-                [service.chat_prompt(request, meta, request.cache_salt)],
+                [prompt],
                 None,
                 max_tokens=getattr(request, length_name),
                 logprobs=(request.top_logprobs or 0) if request.logprobs else None,
-                structured_outputs=forced_call or constraint,
+                structured_outputs=plan.constraint,
             )
-        self._parsers = [make_parser() for _ in range(self._params(0).n)]
-        self._num_calls = [0] * len(self._parsers)
-        return self
+        self._num_calls = [0] * self._params(0).n
+        if self._splits_reasoning or self._tool_choice.mode != "none":
+            self._start_readers(plan)
+
+    async def _plan(self, prompt: ChatPrompt, honours_strict: bool) -> OutputPlan:
+        service, format_ = self._service, self._service.chat_format
+        make = partial(
+            plan_output,
+            self.request,
+            self._tool_choice,
+            format_,
+            service.control_tokens,
+            honours_strict=honours_strict,
+        )
+        plan = await asyncio.to_thread(make) if self.request.tools else make()
+        # Where thoughts stay in the content, one would spoil a content that has to be JSON.
+        may_think = format_.may_think and (self._splits_reasoning or plan.allows_prose)
+        if plan.constraint is None or not may_think:
+            return plan
+        text = await asyncio.to_thread(render_chat, service.require_codec().chat_tokenizer, prompt)
+        return plan.after_reasoning(format_.thought, self._thought_state(text))
+
+    def _thought_state(self, prompt: str) -> ThoughtState:
+        request = self.request
+        begun = plain_message(request.messages[-1], 0) if request.continue_final_message else {}
+        return thought_state(prompt, begun.get("content", ""), self._service.chat_format.thought)
+
+    def _start_readers(self, plan: OutputPlan) -> None:
+        prompt_token_ids, params = self.states[0].prompt_token_ids, self._params(0)
+        constraint = plan.constraint
+        is_json_at_once = (
+            constraint and not constraint.reasoning_end and not self.request.structured_outputs
+        )
+        reading = ReadingPlan(
+            thought=self._service.chat_format.thought,
+            starts_in_thought=not is_json_at_once
+            and self._thought_state(self.states[0].prompt or "") == "open",
+            splits_reasoning=self._splits_reasoning,
+            calls=plan.calls,
+            tools=self._tool_choice.parameters(),
+            named_tool=plan.named_tool,
+            parallel=self.request.parallel_tool_calls,
+            streams_arguments=self._streams_arguments,
+        )
+        codec = self._service.require_codec()
+        self._readers = [
+            TokenReader(reading, codec, params, prompt_token_ids) for _ in range(params.n)
+        ]
+
+    def _count_repeated_bytes(self) -> int:
+        """Each choice repeats the name of a named tool, which is no part of its tokens."""
+        names = self._tool_choice.functions if self._tool_choice.mode == "named" else ()
+        return super()._count_repeated_bytes() + self._params(0).n * len("".join(names).encode())
 
     def _opening(self, fingerprint: str) -> list[Reply]:
         role = AssistantMessage(role="assistant", content="")
         chunks = [
             self._reply([ChatChoice(index=index, delta=role)], fingerprint, None)
-            for index in range(len(self._parsers))
+            for index in range(self._params(0).n)
         ]
         self._add_prompt_fields(chunks[0], 0)
         return list(chunks)
@@ -86,19 +163,21 @@ class Chat(Generation[ChatRequest, ChatChoice]):
             self._add_prompt_fields(reply, 0)
         return reply
 
+    def _read(self, news: CompletionOutput) -> list[Piece]:
+        if not self._readers:
+            return [Piece("content", news.text)]
+        return self._readers[news.index].read(news)
+
     def _choice(self, prompt_index: int, news: CompletionOutput) -> ChatChoice:
-        request, parser = self.request, self._parsers[news.index]
-        content, pieces = parser.feed(news.text, news.finish_reason is not None)
-        message = AssistantMessage(content=content)
-        if pieces:
-            message.content = content or None
-            message.tool_calls = [self._tool_call(news.index, piece) for piece in pieces]
+        request = self.request
+        message = self._message(news.index, self._read(news))
         choice = ChatChoice(index=news.index, finish_reason=news.finish_reason)
         # As with OpenAI, a call that the request named ends with "stop".
-        chose_to_call = self._num_calls[news.index] and isinstance(request.tool_choice, str)
+        chose_to_call = self._num_calls[news.index] and self._tool_choice.mode != "named"
         if chose_to_call and news.finish_reason == "stop":
             choice.finish_reason = "tool_calls"
         if request.stream:
+            message.reasoning = message.reasoning or UNSET
             choice.delta = message
         else:
             message.role = "assistant"
@@ -108,42 +187,31 @@ class Chat(Generation[ChatRequest, ChatChoice]):
                 news.token_ids,
                 news.logprobs or [],
                 request.top_logprobs or 0,
-                frozenset(request.logprob_token_ids or ()),
+                self._asked_ids,
             )
         return choice
 
-    def _tool_call(self, choice: int, piece: CallPiece) -> ToolCall:
-        call = ToolCall(function=FunctionCall(arguments=piece.arguments))
-        if piece.name is not None:
-            call.id = f"call_{self._meta.id[:24]}_{choice}_{self._num_calls[choice]}"
-            call.type, call.function.name = "function", piece.name
-            self._num_calls[choice] += 1
-        call.index = self._num_calls[choice] - 1 if self.request.stream else UNSET
-        return call
+    def _message(self, choice: int, pieces: list[Piece]) -> AssistantMessage:
+        def joined(kind: str) -> str:
+            return "".join(piece.text for piece in pieces if piece.kind == kind)
 
+        calls: list[ToolCall] = []
+        for kind, text in pieces:
+            if kind == "call":
+                call_id = self._call_id(choice, self._num_calls[choice])
+                function = FunctionCall(name=text, arguments="")
+                calls.append(ToolCall(id=call_id, type="function", function=function))
+                self._num_calls[choice] += 1
+            elif kind == "arguments":
+                calls = calls or [ToolCall(function=FunctionCall(arguments=""))]
+                calls[-1].function.arguments += text
+            if calls and self.request.stream:
+                calls[-1].index = self._num_calls[choice] - 1
+        return AssistantMessage(
+            content=joined("content") or (None if calls else ""),
+            reasoning=joined("reasoning") or None,
+            tool_calls=calls or UNSET,
+        )
 
-def _plan_tools(
-    request: ChatRequest,
-) -> tuple[Callable[[], ToolParser], StructuredOutputsParams | None]:
-    """How to read calls from the output, and the constraint that forces one, if any does."""
-    functions = {tool["function"]["name"]: tool["function"] for tool in request.tools or ()}
-    if len(functions) < len(request.tools or ()):
-        raise ApiError("two tools have the same name", param="tools")
-    choice, parallel = request.tool_choice, request.parallel_tool_calls
-    if choice == "none" or (choice == "auto" and not functions):
-        return tool_calls.NoCalls, None
-    if not functions:
-        raise ApiError("tool_choice asks for a call, but there are no tools", param="tool_choice")
-    if isinstance(choice, dict):
-        name = choice["function"]["name"]
-        if name not in functions:
-            raise ApiError(
-                f"tool_choice names {name!r}, which is not in tools", param="tool_choice"
-            )
-        schema = tool_calls.arguments_schema(functions[name])
-        return partial(tool_calls.NamedCall, name), StructuredOutputsParams(json=schema)
-    make_parser = partial(tool_calls.WrittenCalls, functions.keys(), parallel=parallel)
-    if choice == "auto":
-        return make_parser, None
-    schema = tool_calls.calls_schema(list(functions.values()), parallel=parallel)
-    return make_parser, StructuredOutputsParams(json=schema)
+    def _call_id(self, choice: int, number: int) -> str:
+        return f"call_{self._meta.id[:24]}_{choice}_{number}"

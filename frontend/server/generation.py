@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, Generic, TypeVar
 
-from msgspec import structs
+from msgspec import Struct, structs
 
 from samebit.frontend.api.outputs import CompletionOutput, RequestOutput
 from samebit.frontend.api.params import RequestOutputKind, SamplingParams, StructuredOutputsParams
@@ -35,6 +35,7 @@ from samebit.frontend.server.service import ReplyMeta, Service, usage
 
 RequestT = TypeVar("RequestT", CompletionRequest, ChatRequest)
 ChoiceT = TypeVar("ChoiceT", bound=Choice)
+Chunk = Struct | dict[str, Any]  # the data of one event
 
 _LARGE_TOKENS = 4096
 _SAMPLING_FIELDS = tuple(name for name in SamplingFields.__struct_fields__ if name != "model")
@@ -93,12 +94,12 @@ class Generation(ABC, Generic[RequestT, ChoiceT]):
         return self._reply(choices, outputs[0].fingerprint, self._usage())
 
     @contextmanager
-    def stream(self) -> Iterator[AsyncIterator[list[Reply]]]:
+    def stream(self) -> Iterator[AsyncIterator[Sequence[Chunk]]]:
         """Entering starts the work, or raises if the queue is full. Leaving stops it."""
         with self._service.engine.submit(self.states) as outputs, self._service.pacer.counting():
             yield self._chunks(outputs)
 
-    async def _chunks(self, outputs: Stream) -> AsyncIterator[list[Reply]]:
+    async def _chunks(self, outputs: Stream) -> AsyncIterator[Sequence[Chunk]]:
         fingerprint = ""
         async for index, output in outputs:
             self._observe(index, output)
@@ -112,7 +113,7 @@ class Generation(ABC, Generic[RequestT, ChoiceT]):
         if self.request.stream_options and self.request.stream_options.include_usage:
             yield [self._reply([], fingerprint, self._usage())]
 
-    def _render_chunks(self, index: int, output: RequestOutput) -> list[Reply]:
+    def _render_chunks(self, index: int, output: RequestOutput) -> Sequence[Chunk]:
         is_first = not self._firsts
         choices = self._choices(index, output)
         options = self.request.stream_options
@@ -204,16 +205,19 @@ def constraint_of(request: GenerationRequest) -> tuple[str, StructuredOutputsPar
     wanted = request.response_format
     if wanted is None or wanted.type == "text":
         given = request.structured_outputs
-        constraint = None if given is None else StructuredOutputsParams(**structs.asdict(given))
-        return "structured_outputs", constraint
+        if given is None:
+            return "structured_outputs", None
+        fields = {name: value for name, value in structs.asdict(given).items() if value is not None}
+        return "structured_outputs", StructuredOutputsParams(**fields)
     if request.structured_outputs is not None:
         raise ApiError(
             "response_format and structured_outputs both constrain the output; send one",
             param="response_format",
         )
-    if wanted.type == "json_object":
-        return "response_format", StructuredOutputsParams(json_object=True)
-    if wanted.json_schema is None:
+    if wanted.type == "json_schema" and wanted.json_schema is None:
         name = "response_format.json_schema"
         raise ApiError(f"{name} is required for the type json_schema", param=name)
-    return "response_format", StructuredOutputsParams(json=wanted.json_schema.schema)
+    schema = wanted.json_schema.schema if wanted.json_schema else None
+    if wanted.type == "json_object" or schema is None:
+        return "response_format", StructuredOutputsParams(json_object=True)
+    return "response_format", StructuredOutputsParams(json=schema)

@@ -4,13 +4,14 @@ from typing import Any
 
 import msgspec
 
+from samebit.frontend.server.dialects import AnthropicErrorReply, dialect_of
+from samebit.frontend.server.messages import CountTokensRequest
 from samebit.frontend.server.replies import ErrorReply
-from samebit.frontend.server.requests import GenerationRequest
 from samebit.frontend.server.routes import GET_ROUTES, POST_ROUTES
 
 
 def describe(version: str, *, needs_key: bool) -> dict[str, Any]:
-    types: list[type] = [ErrorReply]
+    types: list[type] = [ErrorReply, AnthropicErrorReply]
     types += [route.reply for route in GET_ROUTES if route.reply]
     types += [body for route in POST_ROUTES for body in (route.request, route.reply)]
     references, components = msgspec.json.schema_components(
@@ -22,24 +23,25 @@ def describe(version: str, *, needs_key: bool) -> dict[str, Any]:
     }
     text = {"schema": {"type": "string"}}
 
-    def operation(summary: str, success: dict[str, Any]) -> dict[str, Any]:
+    def operation(path: str, summary: str, success: dict[str, Any]) -> dict[str, Any]:
         responses = {
             "200": {"description": "Success", "content": success},
-            "default": {"description": "An error", "content": content[ErrorReply]},
+            "default": {"description": "An error", "content": content[dialect_of(path).error_type]},
         }
         return {"summary": summary, "responses": responses}
 
     paths: dict[str, Any] = {}
     for page in GET_ROUTES:
         success = content[page.reply] if page.reply else {"text/plain": text}
-        get = operation(page.summary, success)
+        get = operation(page.path, page.summary, success)
         if "{id}" in page.path:
             get["parameters"] = [{"name": "id", "in": "path", "required": True, **text}]
         paths[page.path] = {method.lower(): get for method in page.methods}
     for route in POST_ROUTES:
-        streams = issubclass(route.request, GenerationRequest)
+        streams = "stream" in route.request.__struct_fields__
+        streams = streams and route.request is not CountTokensRequest
         events: dict[str, Any] = {"text/event-stream": {}} if streams else {}
-        post = operation(route.summary, {**content[route.reply], **events})
+        post = operation(route.paths[0], route.summary, {**content[route.reply], **events})
         post["requestBody"] = {"required": True, "content": content[route.request]}
         paths |= {path: {"post": post} for path in route.paths}
     description: dict[str, Any] = {
@@ -49,7 +51,10 @@ def describe(version: str, *, needs_key: bool) -> dict[str, Any]:
         "components": {"schemas": components},
     }
     if needs_key:
-        description["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
-        description["security"] = [{"key": []}]
+        description["components"]["securitySchemes"] = {
+            "key": {"type": "http", "scheme": "bearer"},
+            "key_header": {"type": "apiKey", "in": "header", "name": "x-api-key"},
+        }
+        description["security"] = [{"key": []}, {"key_header": []}]
         paths["/health"]["get"]["security"] = []
     return description

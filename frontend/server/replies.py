@@ -98,6 +98,7 @@ class ToolCall(Struct, kw_only=True):
 class AssistantMessage(Struct, kw_only=True):
     role: Literal["assistant"] | UnsetType = UNSET
     content: str | None
+    reasoning: str | UnsetType | None = UNSET  # in a stream, only where there is some
     tool_calls: list[ToolCall] | UnsetType = UNSET
 
 

@@ -9,6 +9,7 @@ from samebit.workers.protocol import LogprobsMode, PoolingTask
 # Fields that cannot change a result.
 HARMLESS_FIELDS = frozenset(
     {
+        "cache_control",
         "metadata",
         "prediction",
         "prompt_cache_key",
@@ -24,6 +25,7 @@ HARMLESS_FIELDS = frozenset(
 
 # Fields that we lack, with the values at which they ask for nothing.
 NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
+    "background": (False,),
     "bad_words": ([],),
     "best_of": (1,),
     "early_stopping": (False,),
@@ -42,6 +44,8 @@ NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
     "spaces_between_special_tokens": (True,),
     "stream": (False,),
     "suffix": ("",),
+    "top_logprobs": (0,),
+    "truncation": ("disabled",),
     "use_beam_search": (False,),
     "verbosity": ("medium",),
     "vllm_xargs": ({},),
@@ -50,6 +54,7 @@ NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
 # One text, one list of token ids, or a list of either.
 Prompts = str | list[str | int | list[int]]
 Texts = str | Annotated[list[str], Meta(min_length=1)]
+ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 
 class RequestBody(Struct, kw_only=True):
@@ -63,7 +68,7 @@ class StreamOptions(Struct, forbid_unknown_fields=True):
 
 
 class NamedSchema(Struct, forbid_unknown_fields=True):
-    schema: dict[str, Any]
+    schema: dict[str, Any] | None = None  # None: any JSON object
     name: str | None = None
     description: str | None = None
     strict: bool | None = None  # a schema is always enforced
@@ -80,7 +85,7 @@ class StructuredOutputs(Struct, forbid_unknown_fields=True):
     choice: list[str] | None = None
     grammar: str | None = None
     json_object: bool | None = None
-    disable_any_whitespace: bool = False
+    disable_any_whitespace: bool | None = None
     whitespace_pattern: str | None = None
 
 
@@ -135,6 +140,7 @@ class CompletionRequest(GenerationRequest, kw_only=True):
 class ContentPart(TypedDict):
     type: str
     text: NotRequired[str]
+    refusal: NotRequired[str | None]
 
 
 class PastFunctionCall(TypedDict):
@@ -151,6 +157,7 @@ class Message(TypedDict):
     role: str
     content: NotRequired[str | list[ContentPart] | None]
     name: NotRequired[str | None]
+    reasoning: NotRequired[Any]
     tool_calls: NotRequired[list[PastToolCall] | None]
     tool_call_id: NotRequired[str | None]
     audio: NotRequired[None]
@@ -161,11 +168,23 @@ class Function(TypedDict):
     name: Annotated[str, Meta(min_length=1)]
     description: NotRequired[str | None]
     parameters: NotRequired[dict[str, Any] | None]
+    strict: NotRequired[Any]
 
 
 class Tool(TypedDict):
     type: NotRequired[Literal["function"]]
     function: Function
+
+
+class AllowedTools(TypedDict):
+    mode: NotRequired[Literal["auto", "required"]]
+    tools: Annotated[list[Tool], Meta(min_length=1)]
+
+
+class ChosenTools(TypedDict, total=False):
+    type: Literal["function", "allowed_tools"]
+    function: Function
+    allowed_tools: AllowedTools
 
 
 class ChatRequest(GenerationRequest, kw_only=True):
@@ -174,12 +193,14 @@ class ChatRequest(GenerationRequest, kw_only=True):
     logprobs: bool = False
     top_logprobs: Annotated[int, Meta(ge=0)] | None = None
     tools: list[Tool] | None = None
-    tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
+    tool_choice: Literal["none", "auto", "required"] | ChosenTools = "auto"
     parallel_tool_calls: bool = True
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
     add_special_tokens: bool = False
     chat_template_kwargs: dict[str, Any] | None = None
+    reasoning_effort: ReasoningEffort | None = None
+    documents: list[dict[str, Any]] | None = None
 
 
 class PooledRequest(RequestBody, kw_only=True):
@@ -232,6 +253,8 @@ class TokenizeRequest(RequestBody, kw_only=True):
     continue_final_message: bool = False
     add_special_tokens: bool | None = None  # by default for a prompt, and not for messages
     chat_template_kwargs: dict[str, Any] | None = None
+    reasoning_effort: ReasoningEffort | None = None
+    documents: list[dict[str, Any]] | None = None
     return_token_strs: bool = False
 
 

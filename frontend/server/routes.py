@@ -8,7 +8,7 @@ from msgspec import Struct
 
 import samebit
 from samebit.frontend.api.errors import EngineDeadError
-from samebit.frontend.server import pooling, replies, requests, tokens
+from samebit.frontend.server import messages, pooling, replies, requests, responses, tokens
 from samebit.frontend.server.bodies import parse_request
 from samebit.frontend.server.chat import Chat
 from samebit.frontend.server.completions import TextCompletion
@@ -86,6 +86,27 @@ POST_ROUTES = (
         requests.ChatRequest,
         replies.ChatCompletion,
         Chat.prepare,
+    ),
+    PostRoute(
+        ("/v1/responses",),
+        "Answer a conversation, in OpenAI's Responses protocol",
+        responses.ResponsesRequest,
+        responses.Response,
+        responses.respond,
+    ),
+    PostRoute(
+        ("/v1/messages",),
+        "Answer a conversation, in Anthropic's Messages protocol",
+        messages.MessagesRequest,
+        messages.MessageReply,
+        messages.answer,
+    ),
+    PostRoute(
+        ("/v1/messages/count_tokens",),
+        "Count the tokens of a conversation in Anthropic's Messages protocol",
+        messages.CountTokensRequest,
+        messages.TokenCount,
+        messages.count_tokens,
     ),
     PostRoute(
         ("/v1/embeddings",),

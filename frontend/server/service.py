@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import re
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -12,12 +11,15 @@ from typing import Any, TypedDict
 from samebit.frontend.api.errors import RequestError
 from samebit.frontend.api.prompts import ChatPrompt, Prompt, TextPrompt, TokensPrompt
 from samebit.frontend.async_llm import AsyncLLM
+from samebit.frontend.inputs.chat import thinking_variables
 from samebit.frontend.model.tokenizer import Codec
 from samebit.frontend.results.request_state import RequestState
 from samebit.frontend.server.encoding import FLOAT_GROWTH
 from samebit.frontend.server.errors import ApiError
 from samebit.frontend.server.metrics import Metrics
 from samebit.frontend.server.pacing import Pacer
+from samebit.frontend.server.parsing.formats import Format, find_format
+from samebit.frontend.server.parsing.grammar import control_tokens
 from samebit.frontend.server.replies import PromptTokensDetails, Usage
 from samebit.frontend.server.requests import (
     ChatRequest,
@@ -27,7 +29,6 @@ from samebit.frontend.server.requests import (
 )
 
 _ENVELOPE_BYTES = 512  # the other fields of a reply, or of one of its choices
-_DATED = re.compile(r"""date_string = strftime_now\(["']([^"']+)["']\)""")
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,9 @@ class Service:
     engine: AsyncLLM
     model_names: tuple[str, ...]
     chat_template: str | None = None  # None: the model's
+    chat_template_kwargs: dict[str, Any] | None = None  # a request's own go over these
+    reasoning_parser: str | None = None
+    tool_call_parser: str | None = None
     wait: bool = False  # whether a request waits for room in a full queue, or is refused
     metrics: Metrics = field(default_factory=Metrics)
     pacer: Pacer = field(default_factory=Pacer)
@@ -74,7 +78,21 @@ class Service:
             "sampling_defaults": self.engine.sampling_defaults,
             "logprobs_mode": self.engine.args.logprobs_mode,
         }
+        for name in ("chat_template_kwargs", "reasoning_parser", "tool_call_parser"):
+            settings |= {name: getattr(self, name)} if getattr(self, name) else {}
         return hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:8]
+
+    @cached_property
+    def chat_format(self) -> Format:
+        codec = self.engine.codec
+        template = self.chat_template or (codec and codec.chat_template)
+        added = codec.backend.get_added_tokens_decoder().values() if codec else ()
+        tokens = {token.content for token in added}
+        return find_format(str(template), tokens, self.tool_call_parser, self.reasoning_parser)
+
+    @cached_property
+    def control_tokens(self) -> dict[str, int]:
+        return control_tokens(self.engine.codec) if self.engine.codec else {}
 
     def require_codec(self) -> Codec:
         if self.engine.codec is None:
@@ -149,20 +167,27 @@ class Service:
         add_generation_prompt = request.add_generation_prompt
         if add_generation_prompt is None:
             add_generation_prompt = not request.continue_final_message
-        variables, codec = request.chat_template_kwargs, self.engine.codec
-        # Llama 3.2's template writes the date. With the reply's own, a batch verifies on any day.
-        if dated := _DATED.search(str(self.chat_template or (codec and codec.chat_template))):
-            today = time.strftime(dated[1], time.localtime(meta.created))
-            variables = {"date_string": today, **(variables or {})}
         return ChatPrompt(
             request.messages or [],
             tools=request.tools or None,
             chat_template=self.chat_template,
-            chat_template_kwargs=variables,
+            chat_template_kwargs=self._template_variables(request),
             add_generation_prompt=add_generation_prompt,
             continue_final_message=request.continue_final_message,
             cache_salt=cache_salt,
+            now=meta.created,  # so that a batch verifies on any day
         )
+
+    def _template_variables(self, request: ChatRequest | TokenizeRequest) -> dict[str, Any]:
+        variables = dict(self.chat_template_kwargs or {})
+        if (effort := request.reasoning_effort) is not None:
+            if effort == "none" and self.chat_format.thought.answer:
+                message = 'this model always reasons; ask for the effort "low"'
+                raise ApiError(message, param="reasoning_effort")
+            variables |= {"reasoning_effort": effort, **thinking_variables(effort != "none")}
+        if request.documents is not None:
+            variables["documents"] = request.documents
+        return variables | (request.chat_template_kwargs or {})
 
     def reply_fields(
         self, kind: str, request: RequestBody, meta: ReplyMeta, fingerprint: str

@@ -90,7 +90,7 @@ CHAT_ONLY = [
     ("tool_choice", "sometimes"),
     ("chat_template_kwargs", {"chat_template": "{{ 1 }}"}),
     ("modalities", ["text", "audio"]),
-    ("reasoning_effort", "high"),
+    ("reasoning_effort", "utmost"),
     ("echo", True),
 ]
 BODIES = {COMPLETIONS: {"prompt": "hello"}, CHAT: {"messages": MESSAGES}}
@@ -172,7 +172,7 @@ def test_brackets_inside_strings_are_not_nesting(text, depth, block_bytes):
 def test_unknown_models_routes_and_tasks_say_what_there_is(server):
     error = refusal(server.http.post(COMPLETIONS, json={"prompt": "a", "model": "other"}), 404)
     assert (error["code"], "'tiny'" in error["message"]) == ("model_not_found", True)
-    refusal(server.http.post("/v1/responses", json={}), 404)
+    refusal(server.http.post("/v1/audio/speech", json={}), 404)
     wrong_method = server.http.get(COMPLETIONS)
     refusal(wrong_method, 405)
     assert wrong_method.headers["allow"] == "POST"

@@ -1,0 +1,256 @@
+"""How each family of models writes its thoughts and its tool calls.
+
+A pattern is a row of words with spaces between them. White space may stand before any word, a word
+that ends in `?` may be absent, and a word may hold one field, such as `{name}`. The reader and the
+grammar of strict calls both work from these descriptions.
+"""
+
+import re
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import NamedTuple
+
+from samebit.frontend.server.parsing.literals import GEMMA, PYTHON, Notation
+
+
+class Word(NamedTuple):
+    prefix: str
+    field: str  # empty if the prefix is the whole word
+    suffix: str
+    is_optional: bool
+
+
+@cache
+def words(pattern: str) -> tuple[Word, ...]:
+    found = []
+    for word in pattern.split():
+        parts = re.split(r"\{(name|id|key|string)\}", word.removesuffix("?"))
+        prefix, field, suffix = parts if len(parts) > 1 else (parts[0], "", "")
+        found.append(Word(prefix, field, suffix, word.endswith("?")))
+    return tuple(found)
+
+
+@dataclass(frozen=True)
+class Pairs:
+    """Arguments that are written one by one, and not as a JSON object."""
+
+    key: str  # a pattern
+    end: str  # the pattern after the last pair
+    # A value is a literal in this notation, with commas between pairs...
+    notation: Notation | None = None
+    # ...or bare text up to this marker, whose type only the tool's schema tells.
+    value_end: str = ""
+    padding: str = ""  # on both sides of bare text
+
+
+@dataclass(frozen=True)
+class CallForm:
+    """`opener start (head arguments tail separator)... closer`; all but the first are patterns."""
+
+    opener: str  # a marker; empty if the calls are the whole answer
+    head: str
+    pairs: Pairs | None = None  # None: the arguments are a JSON object
+    tail: str = ""
+    start: str = ""
+    separator: str | None = None  # None: each call has its own opener
+    closer: str = ""
+    is_json: bool = False  # then JSON call objects are read in any layout and order of keys
+
+
+@dataclass(frozen=True)
+class ThoughtForm:
+    opener: str
+    closer: str
+    layout: tuple[str, ...] = ()  # markers around the answer, which are no part of it
+    answer: str = ""  # the marker that has to come before an answer, if any
+
+
+@dataclass(frozen=True)
+class Format:
+    calls: tuple[CallForm, ...]
+    thought: ThoughtForm
+    may_think: bool  # whether anything suggests that this model ever opens a thought
+    other_calls: tuple[CallForm, ...] = ()  # the usual forms, which any model may fall back on
+
+    def exact_calls(self) -> tuple[CallForm, ...]:
+        """All forms, with bare JSON only in the layouts that a grammar can tell from an answer."""
+        forms = self.calls + self.other_calls
+        marked = tuple(form for form in forms if form != _BARE)
+        layouts = (_BARE, replace(_BARE, head=_HERMES.head), JSON_ARRAY) if _BARE in forms else ()
+        return marked + tuple(replace(form, is_json=False) for form in layouts)
+
+
+def _json(opener: str, closer: str = "", key: str = "arguments", array: bool = False) -> CallForm:
+    head = f'{{ "name": "{{name}}", "{key}":'
+    form = CallForm(opener, head, tail="}", closer=closer, is_json=True)
+    return replace(form, start="[", separator=",", closer=f"] {closer}") if array else form
+
+
+def _dsml(group: str) -> CallForm:
+    pairs = Pairs(
+        '<｜DSML｜ parameter name="{key}" string="{string}">',
+        "</｜DSML｜ invoke>",
+        value_end="</｜DSML｜ parameter>" if group.startswith(" ") else "</｜DSML｜parameter>",
+    )
+    head = '<｜DSML｜ invoke name="{name}">'
+    return CallForm(f"<｜DSML｜{group}>", head, pairs, separator="", closer=f"</｜DSML｜{group}>")
+
+
+def _deepseek(head: str, tail: str = "") -> CallForm:
+    return CallForm(
+        "<｜tool▁calls▁begin｜>",
+        f"<｜tool▁call▁begin｜> {head}",
+        tail=f"{tail} <｜tool▁call▁end｜>",
+        separator="",
+        closer="<｜tool▁calls▁end｜>",
+    )
+
+
+def _harmony(opener: str) -> CallForm:
+    head = "{name} <|channel|>commentary? <|constrain|>json? json? <|message|>"
+    return CallForm(opener, head, closer="<|call|>?")
+
+
+_HERMES = _json("<tool_call>", "</tool_call>")
+_BARE = replace(_json("", key="parameters"), separator=";")
+_PYTHON_TAG = replace(_BARE, opener="<|python_tag|>")
+_KEYWORDS = Pairs("{key}=", ")", PYTHON)
+_PYTHONIC = CallForm("", "{name}(", _KEYWORDS, start="[", separator=",", closer="]")
+_LFM2_OPEN, _LFM2_CLOSE = "<|tool_call_start|>", "<|tool_call_end|>"
+
+# What `required` makes any model write.
+JSON_ARRAY = _json("", array=True)
+
+CALL_FORMS: dict[str, tuple[CallForm, ...]] = {
+    "hermes": (_HERMES,),
+    "llama3_json": (_PYTHON_TAG, _BARE, CallForm("<|python_tag|>", "{name}.call(", _KEYWORDS)),
+    "pythonic": (_PYTHONIC,),
+    "qwen3_coder": (
+        CallForm(
+            "<tool_call>",
+            "<function={name}>",
+            Pairs("<parameter={key}>", "</function>", value_end="</parameter>", padding="\n"),
+            closer="</tool_call>",
+        ),
+    ),
+    "mistral": (
+        CallForm("[TOOL_CALLS]", "{name} [CALL_ID]{id}? [ARGS]"),
+        _json("[TOOL_CALLS]", array=True),
+    ),
+    "gemma4": (
+        CallForm(
+            "<|tool_call>", "call:{name}{", Pairs("{key}:", "}", GEMMA), closer="<tool_call|>"
+        ),
+    ),
+    "granite": (_json("<|tool_call|>", array=True), _HERMES),
+    "glm45": (
+        CallForm(
+            "<tool_call>",
+            "{name}",
+            Pairs("<arg_key>{key}</arg_key> <arg_value>", "</tool_call>", value_end="</arg_value>"),
+        ),
+    ),
+    "lfm2": (
+        replace(_PYTHONIC, opener=_LFM2_OPEN, closer=f"] {_LFM2_CLOSE}"),
+        _json(_LFM2_OPEN, _LFM2_CLOSE, array=True),
+    ),
+    "olmo3": (
+        CallForm(
+            "<function_calls>", "{name}(", _KEYWORDS, separator="", closer="</function_calls>"
+        ),
+    ),
+    "deepseek_v3": (
+        _deepseek("function<｜tool▁sep｜>{name} ```json", "```"),
+        _deepseek("{name}<｜tool▁sep｜>"),
+    ),
+    "deepseek_v32": (_dsml("function_calls"), _dsml("tool_calls"), _dsml(" calls")),
+    "openai": (
+        _harmony("<|channel|>commentary to=functions."),
+        _harmony("<|channel|>analysis to=functions."),
+        _harmony("to=functions."),
+    ),
+}
+CALL_FORMS |= {
+    alias: CALL_FORMS[name]
+    for name, aliases in {
+        "hermes": ("granite4",),
+        "llama3_json": ("llama4_json",),
+        "qwen3_coder": ("qwen3_xml",),
+        "glm45": ("glm47",),
+        "deepseek_v3": ("deepseek_v31",),
+        "deepseek_v32": ("deepseek_v4",),
+    }.items()
+    for alias in aliases
+}
+
+_THINK = ThoughtForm("<think>", "</think>")
+_FINAL = "<|channel|>final<|message|>"
+THOUGHT_FORMS: dict[str, ThoughtForm] = {
+    **dict.fromkeys(("deepseek_r1", "deepseek_v3", "deepseek_v4", "glm45", "olmo3"), _THINK),
+    "qwen3": _THINK,
+    "mistral": ThoughtForm("[THINK]", "[/THINK]"),
+    "gemma4": ThoughtForm("<|channel>thought", "<channel|>"),
+    "granite": ThoughtForm("Here is my thought process:", "Here is my response:"),
+    "granite33": replace(_THINK, layout=("<response>", "</response>")),
+    "openai_gptoss": ThoughtForm(
+        "<|channel|>analysis<|message|>",
+        "<|end|>",
+        layout=(
+            "<|start|>assistant",
+            "<|channel|>commentary<|message|>",
+            "<|channel|>final <|constrain|>json<|message|>",
+            _FINAL,
+            "<|end|>",
+        ),
+        answer=_FINAL,
+    ),
+}
+
+# The first sign that a template holds decides, and else the first that is an added token.
+_CALL_SIGNS = {
+    "<|channel|>": "openai",
+    "<|tool_call>": "gemma4",
+    "｜DSML｜": "deepseek_v32",
+    "<｜tool▁calls▁begin｜>": "deepseek_v3",
+    "<arg_key>": "glm45",
+    "<parameter=": "qwen3_coder",
+    "[TOOL_CALLS]": "mistral",
+    _LFM2_OPEN: "lfm2",
+    "<function_calls>": "olmo3",
+    "<|tool_call|>": "granite",
+    "<tool_call>": "hermes",
+    "<|python_tag|>": "llama3_json",
+}
+_THOUGHT_SIGNS = {
+    "<|channel|>": "openai_gptoss",
+    "<channel|>": "gemma4",
+    "[/THINK]": "mistral",
+    "Here is my thought process:": "granite",
+    "<response></response>": "granite33",
+    "<think>": "qwen3",
+    "</think>": "qwen3",
+}
+
+
+def find_format(
+    template: str,
+    added_tokens: Collection[str],
+    tool_call_parser: str | None = None,
+    reasoning_parser: str | None = None,
+) -> Format:
+    """A parser's name overrides what the checkpoint shows; `auto` does not."""
+
+    def find(signs: dict[str, str], *places: Collection[str]) -> str | None:
+        return next((signs[sign] for place in places for sign in signs if sign in place), None)
+
+    named = CALL_FORMS.get(tool_call_parser or "")
+    calls = named or CALL_FORMS.get(find(_CALL_SIGNS, template, added_tokens) or "")
+    calls = calls or (_HERMES, _BARE)
+    usual = (_HERMES, _PYTHON_TAG, _BARE)
+    reads_usual = not named or any(form in usual for form in named)
+    others = tuple(form for form in usual if reads_usual and form not in calls)
+    thought = THOUGHT_FORMS.get(reasoning_parser or "")
+    may_think = bool(thought or find(_THOUGHT_SIGNS, template))
+    thought = thought or THOUGHT_FORMS[find(_THOUGHT_SIGNS, template, added_tokens) or "qwen3"]
+    return Format(calls, thought, may_think, others)

@@ -1,0 +1,239 @@
+"""A Lark grammar for an output whose calls fit their schemas, in the model's own form."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+
+from samebit.frontend.inputs.grammar import checked_schema
+from samebit.frontend.model.tokenizer import Codec
+from samebit.frontend.server.parsing import schemas
+from samebit.frontend.server.parsing.formats import CallForm, Pairs, words
+from samebit.frontend.server.parsing.schemas import Schema
+
+_TERMINALS = r"""
+TEXT: /(?s:.+)/
+SPACE: /[ \n]{1,4}/
+ID: /[a-zA-Z0-9]{9}/
+KEY: /[a-zA-Z0-9_.-]{1,64}/
+"""
+_ANNOTATIONS = {"title", "description", "default", "examples", "$schema", "$defs", "definitions"}
+_PLAIN_OBJECT = {"type", "properties", "required", "additionalProperties", *_ANNOTATIONS}
+_PLAIN_KEY = re.compile(r"\w[\w.-]{0,200}")
+
+
+def control_tokens(codec: Codec) -> dict[str, int]:
+    """The tokens that llguidance never takes for text: the special ones, and added tags."""
+    return {
+        token.content: token_id
+        for token_id, token in codec.backend.get_added_tokens_decoder().items()
+        if token.special or (token.content.startswith("<") and token.content.endswith(">"))
+    }
+
+
+class CallGrammar:
+    """`arguments` holds each tool's schema. `tokens` are the control tokens."""
+
+    def __init__(
+        self,
+        forms: Sequence[CallForm],
+        layout: Sequence[str],
+        arguments: Mapping[str, Schema],
+        tokens: Mapping[str, int],
+        *,
+        parallel: bool,
+    ) -> None:
+        self._forms = forms
+        self._arguments = arguments
+        self._parallel = parallel
+        markup = repr((forms, layout))
+        self._tokens = {text: number for text, number in tokens.items() if text in markup}
+        self._token = re.compile(f"({'|'.join(map(re.escape, self._tokens)) or '(?!)'})")
+        self._rules: dict[tuple[str, str], str] = {}  # by options and body
+        self._layout = [self._literal(marker) for marker in layout]
+
+    def among_text(self) -> str:
+        """Any text, which becomes a call where it opens one."""
+        filler = f"{self._any_of([f'TEXT? {x}' for x in self._layout])}*" if self._layout else ""
+        runs = [
+            f"{self._up_to(form.opener)} {self._run(form)}" for form in self._forms if form.opener
+        ]
+        run = f"({filler} {self._any_of(runs)})" if runs else ""
+        starts = [f"{run}* {filler} TEXT?" if self._parallel and run else f"{filler} TEXT?"]
+        starts += [run] if run and not self._parallel else []
+        for form in self._forms:
+            for name in () if form.opener else self._arguments:
+                head = self._words(f"{form.start} {form.head}", name=_quoted(name))
+                starts.append(f"{self._rule(head, '[lazy]')} {self._after_head(form, name)}")
+                starts[-1] += f" {self._after_call(form)}"
+        return self._grammar(starts)
+
+    def or_answer(self, answer: Schema | None) -> str:
+        """Nothing but calls, or else JSON that fits `answer`."""
+        runs = [
+            self._rule(f"SPACE? {self._literal(form.opener)} {self._run(form)}")
+            for form in self._forms
+            if form.opener or not form.is_json
+        ]
+        starts = [self._any_of(runs) + ("+" if self._parallel else "")] if runs else []
+        # Two rules cannot both begin with a brace, so bare calls share the answer's schema.
+        has_bare = any(form.is_json and not form.opener for form in self._forms)
+        if answer is not None and has_bare:
+            calls, definitions = schemas.call_schemas(self._arguments, "parameters")
+            definitions["answer"] = schemas.moved(answer, "#/$defs/answer")
+            answer = {"$defs": definitions, "anyOf": [{"$ref": "#/$defs/answer"}, *calls]}
+        starts += [] if answer is None else [self._json(answer)]
+        layout = f"{self._any_of(self._layout)}? " * 2 if self._layout else ""
+        return self._grammar([layout + self._any_of(starts)])
+
+    def _grammar(self, starts: list[str]) -> str:
+        rules = (f"{name}{options}: {body}" for (options, body), name in self._rules.items())
+        return "\n".join([f"start: {' | '.join(starts)}", *rules]) + _TERMINALS
+
+    def _rule(self, body: str, options: str = "", kind: str = "rule") -> str:
+        return self._rules.setdefault((options, body), f"{kind}{len(self._rules)}")
+
+    def _any_of(self, bodies: Sequence[str]) -> str:
+        return self._rule(" | ".join(bodies))
+
+    def _json(self, schema: Schema) -> str:
+        return self._rule(f"%json {json.dumps(checked_schema(schema))}")
+
+    def _literal(self, text: str) -> str:
+        parts = self._token.split(text)
+        return " ".join(
+            f"<[{self._tokens[part]}]>" if place % 2 else _quoted(part)
+            for place, part in enumerate(parts)
+            if part
+        )
+
+    def _up_to(self, marker: str) -> str:
+        """Any text and then the marker, which the reader also takes if it is spelled out."""
+        spelled = self._rule(f"TEXT? {_quoted(marker)}", "[lazy]")
+        if not self._token.search(marker):
+            return spelled
+        # The lexer never goes back, so what the marker has before its token is one with the text.
+        lead = self._token.split(marker)[0]
+        before = self._rule(f"TEXT? {_quoted(lead)}", kind="LEXEME") if lead else "TEXT?"
+        return self._any_of([spelled, f"{before} {self._literal(marker[len(lead) :])}"])
+
+    def _words(self, pattern: str, **fields: str) -> str:
+        """`fields` are in Lark."""
+        parts = []
+        for prefix, field, suffix, is_optional in words(pattern):
+            value = {"": "", "id": "ID", **fields}[field]
+            space = "SPACE" if is_optional and prefix.isalnum() else "SPACE?"  # or it joins a name
+            word = f"{space} {self._literal(prefix)} {value} {self._literal(suffix)}"
+            parts.append(f"({word})?" if is_optional else word)
+        return " ".join(parts)
+
+    def _run(self, form: CallForm) -> str:
+        return f"{self._words(form.start)} {self._call(form)} {self._after_call(form)}"
+
+    def _call(self, form: CallForm) -> str:
+        return self._any_of(
+            [
+                f"{self._words(form.head, name=_quoted(name))} {self._after_head(form, name)}"
+                for name in self._arguments
+            ]
+        )
+
+    def _after_call(self, form: CallForm) -> str:
+        closer = self._words(form.closer)
+        if form.separator is None or not self._parallel:
+            return closer
+        return f"({self._words(form.separator)} {self._call(form)})* {closer}"
+
+    def _after_head(self, form: CallForm, name: str) -> str:
+        schema, pairs = self._arguments[name], form.pairs
+        arguments = self._pairs(pairs, schema) if pairs else None
+        if arguments is None:
+            arguments = f"SPACE? {self._json(schema)}"
+        return f"{arguments} {self._words(pairs.end if pairs else '')} {self._words(form.tail)}"
+
+    def _pairs(self, pairs: Pairs, schema: Schema) -> str | None:
+        """None if pairs cannot be held to the schema."""
+        comma = '","' if pairs.notation else ""
+        if schema == {"type": "object"}:
+            pair = self._any_pair(pairs)
+            return f"({pair} ({comma} {pair})*)?"
+        properties, required = schema.get("properties"), schema.get("required", [])
+        if schema.keys() - _PLAIN_OBJECT or schema.get("additionalProperties") is not False:
+            return None
+        if not isinstance(properties, dict) or not isinstance(required, list):
+            return None
+        if not all(key in list(properties) for key in required):
+            return None
+        # From the last property back: what may come first from here on, and what may come later.
+        first = later = '""'
+        for key, part in reversed(properties.items()):
+            pair = self._pair(pairs, key, part, schema)
+            if pair is None:
+                return None
+            skips = key not in required
+            first = self._any_of([f"{pair} {later}", *[first] * skips])
+            later = self._rule(f"({comma} {pair}){'?' * skips} {later}")
+        return first
+
+    def _any_pair(self, pairs: Pairs) -> str:
+        opening, closing = _around_text(pairs)
+        values = [f"{self._literal(opening)} {self._up_to(closing)}"] if closing else []
+        values += [self._json({})] if pairs.notation else []
+        head = self._words(pairs.key, key="KEY", string='("true" | "false")')
+        return self._rule(f"{head} {self._any_of(values)}")
+
+    def _pair(self, pairs: Pairs, key: str, part: object, root: Schema) -> str | None:
+        if not isinstance(part, dict) or not _PLAIN_KEY.fullmatch(key):
+            return None
+        opening, closing = _around_text(pairs)
+        strings = _strings_of(part, root) if closing else None
+        is_string = '"false"' if strings is None else '"true"'
+        head = self._words(pairs.key, key=_quoted(key), string=is_string)
+        end = self._literal(pairs.padding + closing)
+        if strings == "any":
+            return self._rule(f"{head} {self._literal(opening)} {self._up_to(closing)}")
+        if strings is not None:
+            choices = self._any_of(list(map(_quoted, strings)))
+            return self._rule(f"{head} {self._literal(opening)} {choices} {end}")
+        value = self._json(_standing_alone(part, root))
+        if pairs.notation:
+            return self._rule(f"{head} {value}")
+        # Bare text is read as a string wherever the schema allows one.
+        if "string" in schemas.types_of(part, root) and "{string}" not in pairs.key:
+            return None
+        return self._rule(f"{head} {self._literal(opening)} {value} {end}")
+
+
+def _quoted(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
+
+
+def _around_text(pairs: Pairs) -> tuple[str, str]:
+    """What encloses a string that is written without escapes, if the form has such."""
+    if pairs.notation:
+        return pairs.notation.verbatim_quote, pairs.notation.verbatim_quote
+    return pairs.padding, pairs.value_end
+
+
+def _strings_of(schema: Schema, root: Schema) -> Sequence[str] | None:
+    """The strings of an enum, or "any" for any string (or null). None for other schemas."""
+    if schema.keys() - _ANNOTATIONS == {"$ref"}:
+        schema = schemas.follow(schema, root)
+    keywords, types = schema.keys() - _ANNOTATIONS, schemas.types_of(schema, root)
+    values, branches = schema.get("enum"), schema.get("anyOf")
+    if keywords == {"anyOf"} and isinstance(branches, list):
+        is_plain = {"type": "string"} in branches
+    else:
+        is_plain = keywords == {"type"}
+    if is_plain and types - {"null"} == {"string"}:
+        return "any"
+    is_enum = keywords <= {"type", "enum"} and types == {"string"} and isinstance(values, list)
+    if is_enum and values and all(isinstance(value, str) for value in values):
+        return list(values)
+    return None
+
+
+def _standing_alone(part: Schema, root: Schema) -> Schema:
+    if "$ref" not in repr(part):
+        return part
+    home = "#/$defs/root"
+    return {**schemas.moved(part, home), "$defs": {"root": schemas.moved(root, home)}}
