@@ -1,5 +1,7 @@
 """What `LLM` and `AsyncLLM` share: starting the core, handing it requests, and ending it."""
 
+import copy
+import logging
 import os
 import threading
 import weakref
@@ -26,10 +28,13 @@ from samebit.frontend.results.request_state import RequestState
 from samebit.frontend.results.stream import OutputCollector, Stream
 from samebit.workers.protocol import CheckpointError
 
+logger = logging.getLogger("samebit")
+
 
 class BaseLLM:
     _ID_PREFIX = ""
     _STREAMS = False
+    _original: "BaseLLM | None" = None  # set in the result of `with_former_tokenizer`
 
     def __init__(self, model: str | os.PathLike[str], **args: Any) -> None:
         """Load a model from the hub or a folder. `args` are the fields of `EngineArgs`."""
@@ -73,6 +78,8 @@ class BaseLLM:
     @property
     def fingerprint(self) -> str:
         """A short hash of all that a result depends on, besides its request."""
+        if self._original is not None:
+            return str(self._original._processor.former_fingerprint(self._client.fingerprint))
         return self._client.fingerprint
 
     @property
@@ -87,6 +94,15 @@ class BaseLLM:
         """Those of a request that brings none: the model's generation_config.json."""
         return SamplingParams(**self.sampling_defaults)
 
+    def with_former_tokenizer(self) -> Self | None:
+        """This engine as Samebit 0.1 read its tokenizer, for checking what that release stored."""
+        if (processor := self._processor.former) is None:
+            return None
+        view = copy.copy(self)
+        view._use(processor)
+        view._original = self
+        return view
+
     def shutdown(self) -> None:
         """End every process and thread. Open requests raise EngineDeadError."""
         self._client.close()
@@ -99,6 +115,7 @@ class BaseLLM:
 
     def _load(self, folder: hub.Folder, replica: Replica) -> Ready:
         """Read the frontend's files while the core reads the weights."""
+        logger.info("reading the weights and the tokenizer from %s", folder.path)
         try:
             files = ModelFiles.read(self.args, folder)
         except CheckpointError:
@@ -128,6 +145,8 @@ class BaseLLM:
 
     def _submit(self, states: list[RequestState], *, wait: bool) -> Stream:
         """With `wait`, sequences beyond the waiting limit are fed in as room appears."""
+        if self._original is not None:  # which counts the open sequences
+            return self._original._submit(states, wait=wait)
         client = self._living()
         count = sum(state.num_choices for state in states)
         with self._submit_lock:

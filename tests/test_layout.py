@@ -3,7 +3,11 @@ import subprocess
 import sys
 from pathlib import Path
 
+import psutil
 import pytest
+
+from samebit import SamplingParams
+from tests.engines import generate, start
 
 ROOT = Path(__file__).parent.parent
 LAYERS = ["frontend", "engine_core", "executor", "workers", "kernels"]
@@ -35,10 +39,13 @@ def test_imports_run_one_way_and_only_through_the_package_name(layer):
     ]
 
 
-def test_the_core_imports_no_torch():
-    assert (
-        run_python("import sys, samebit.engine_core.main; print('torch' in sys.modules)") == "False"
-    )
+def test_a_core_that_has_served_a_request_has_loaded_no_torch(tiny):
+    others = set(psutil.Process().children())
+    with start(tiny(), multiprocess=True) as llm:
+        generate(llm, "a", SamplingParams(max_tokens=2, logprobs=1, return_logits=True))
+        (core,) = set(psutil.Process().children()) - others
+        libraries = " ".join(area.path for area in core.memory_maps())
+    assert "numpy" in libraries and "libtorch" not in libraries
 
 
 def test_the_kernels_folder_does_not_shadow_the_package_that_transformers_uses():

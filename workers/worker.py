@@ -129,9 +129,9 @@ class Worker:
 
     def _read_update(self, folder: str) -> dict[str, Tensor]:
         # A saved pipeline keeps its Dense weights in subfolders.
-        description = self._description
-        subfolders = [name for name in description.module_folders if (Path(folder) / name).is_dir()]
-        stored = read_tensors(Path(folder), description.names, subfolders)
+        parents = {path.parent.relative_to(folder) for path in Path(folder).rglob("*.safetensors")}
+        subfolders = sorted(map(str, parents - {Path()}))
+        stored = read_tensors(Path(folder), self._description.names, subfolders)
         if not stored:
             raise CheckpointError("the update holds none of the model's weights")
         return self._checked(stored, complete=False)

@@ -19,7 +19,16 @@ from samebit.workers.protocol import LogprobsMode, WorkerConfig
 _DTYPES = ("auto", "bfloat16", "float16", "float32", "half", "float")
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 _TASKS = ("auto", "generate", "embed", "embedding", "classify", "score")
-CPU_ISAS = ("portable", "avx2", "avx512", "avx512_bf16")
+# Each instruction set, and the others that a CPU which has it can also run.
+CPU_ISAS = {
+    "portable": (),
+    "dotprod": ("portable",),
+    "avx2": ("portable",),
+    "avx_vnni": ("avx2", "portable"),
+    "avx512": ("avx2", "portable"),
+    "avx512_vnni": ("avx512", "avx2", "portable"),
+    "avx512_bf16": ("avx512", "avx2", "portable"),
+}
 _SIZES = (
     "max_model_len",
     "max_num_seqs",
@@ -175,7 +184,7 @@ class EngineArgs:
             gpu_memory_utilization=self.gpu_memory_utilization,
             enforce_eager=self.enforce_eager,
             num_threads=self.num_threads,
-            cpu_isa=_read_environment("SAMEBIT_CPU_ISA", CPU_ISAS),
+            cpu_isa=_read_environment("SAMEBIT_CPU_ISA", tuple(CPU_ISAS)),
             **checked,
         )
         local: ExecutorKind = "mp" if multiprocess else "threads"

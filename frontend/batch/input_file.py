@@ -59,7 +59,7 @@ class InputFile:
         self._db.close()
 
     def __len__(self) -> int:
-        return int(self._db.execute("SELECT count(*) FROM entries").fetchone()[0])
+        return int(next(self._execute("SELECT count(*) FROM entries"))[0])
 
     def find(self, custom_id: str | None) -> Entry | None:
         return next(self._select("custom_id = ?", custom_id), None)
@@ -68,18 +68,41 @@ class InputFile:
         """The line that a result with this digest answers, unless it has been answered."""
         entry = next(self._select("digest = ? AND number NOT IN done", digest), None)
         if entry:
-            self._db.execute("INSERT INTO done VALUES (?)", (entry.number,))
+            self._write("INSERT INTO done VALUES (?)", entry.number)
         return entry
 
     def reopen(self, number: int) -> None:
-        self._db.execute("DELETE FROM done WHERE number = ?", (number,))
+        self._write("DELETE FROM done WHERE number = ?", number)
 
     def missing(self) -> Iterator[Entry]:
         return self._select("number NOT IN done")
 
+    def explain_stray(self, custom_id: str | None, digest: str) -> str:
+        """Why a result answers no line that still lacks one."""
+        entry = self.find(custom_id)
+        if entry is None:
+            return f"answers custom_id {custom_id!r}, which {self.path} does not hold"
+        if entry.digest == digest:
+            return f"answers custom_id {custom_id!r} a second time"
+        return f"answers another request than {self.path} line {entry.number} now holds"
+
+    def _execute(self, query: str, *values: object) -> Iterator[Any]:
+        try:
+            # `yield from` would close the cursor when a reader stops, even after `close`.
+            for row in self._db.execute(query, values):  # noqa: UP028
+                yield row
+        except sqlite3.OperationalError as error:
+            raise OSError(
+                f"{self.path} cannot be copied to the temporary folder ({error}); free some room "
+                "there, or point TMPDIR at a larger disk"
+            ) from None
+
+    def _write(self, query: str, *values: object) -> None:
+        next(self._execute(query, *values), None)
+
     def _select(self, condition: str, *values: str | None) -> Iterator[Entry]:
         query = f"SELECT {_COLUMNS} FROM entries WHERE {condition} ORDER BY number"
-        return map(Entry._make, self._db.execute(query, values))
+        return map(Entry._make, self._execute(query, *values))
 
     def _load(self) -> None:
         for index, line in enumerate(read_lines(self.path, max_chars=self._limits.max_body_bytes)):
@@ -88,7 +111,7 @@ class InputFile:
                     f"{self.path} line {line.number}: this looks like one JSON document, but a "
                     "batch file has one request a line; `jq -c` converts it"
                 )
-            self._db.execute("INSERT INTO entries VALUES (?, ?, ?, ?, ?, ?)", self._read(line))
+            self._write("INSERT INTO entries VALUES (?, ?, ?, ?, ?, ?)", *self._read(line))
         if not next(self._select("problem IS NULL"), None):
             first = next(self.missing(), None)
             cause = f"; line {first.number}: {first.problem}" if first else ""

@@ -1,6 +1,7 @@
 """A batch's output file. This is a stored format: every version of it must open for ever."""
 
 import fcntl
+import mmap
 import os
 import shutil
 import tempfile
@@ -13,7 +14,8 @@ from msgspec import Struct
 
 from samebit.frontend.exactness.jsonl import read_lines
 
-FORMAT_VERSION = 1
+# An audit writes each reply anew, so a change to any reply's fields calls for a new version.
+FORMAT_VERSION = 2
 _LINE_START = '{"id":"batch_req_'
 
 
@@ -31,7 +33,9 @@ class Failure(Struct):
 class Provenance(Struct, omit_defaults=True):
     format_version: int
     request_sha256: str  # ties the result to its input line, wherever that line moves
-    fingerprint: str
+    fingerprint: str  # the engine's
+    system_fingerprint: str | None = None  # from version 2: also covers the template and defaults
+    created: int | None = None  # from version 2: a template may write the date
     settings_sha256: str | None = None  # of the run that gave an error
     records: list[dict[str, Any]] = []  # a generation's outputs, one for each prompt
 
@@ -136,15 +140,30 @@ class OutputFile:
             self._file.write(msgspec.json.encode(result) + b"\n")
             self._file.flush()
         except OSError as error:
+            error.filename = str(self.path)
             self._failure = error
             raise
 
-    def tidy(self, dropped_lines: Collection[int]) -> None:
-        """Make the file fit to append to. An interrupt here leaves the old one whole."""
+    def tidy(self, dropped_lines: Collection[int], torn_line: int | None) -> None:
+        """Make the file fit to append to. An interrupt here loses no result."""
         if not self.is_resumable or not self._file.tell():
             return
-        if not dropped_lines and _starts_as_ours(self.path) and _ends_with_newline(self.path):
-            return
+        if dropped_lines or not _starts_as_ours(self.path) or not self._mend_end(torn_line):
+            self._rewrite({*dropped_lines, torn_line})
+
+    def _mend_end(self, torn_line: int | None) -> bool:
+        """In place, as a disk that has just been full has no room for a second copy."""
+        with self.path.open("rb") as raw, mmap.mmap(raw.fileno(), 0, prot=mmap.PROT_READ) as data:
+            whole, size = data.rfind(b"\n") + 1, len(data)
+            if data.find(b"\r", whole) >= 0:  # saved again by a tool that ends lines so
+                return False
+        if torn_line is not None:
+            self._file.truncate(whole)
+        elif whole < size:
+            self._file.write(b"\n")
+        return True
+
+    def _rewrite(self, dropped_lines: Collection[int | None]) -> None:
         target = self.path.resolve()
         descriptor, temporary = tempfile.mkstemp(dir=target.parent, prefix=f".{target.name}.")
         tidied = os.fdopen(descriptor, "ab")

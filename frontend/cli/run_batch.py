@@ -31,7 +31,8 @@ def run(args: argparse.Namespace) -> int:
 
     from samebit.frontend.batch.input_file import InputFile
     from samebit.frontend.batch.output_file import OutputFile
-    from samebit.frontend.batch.runner import run_batch, take_stock
+    from samebit.frontend.batch.resume import take_stock
+    from samebit.frontend.batch.runner import run_batch
 
     input_path, output_path = args.input_file, args.output_file
     if output_path.is_file() and output_path.samefile(input_path):

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from samebit.frontend.api.engine_args import EngineArgs
 from samebit.frontend.api.outputs import RequestOutput
-from samebit.frontend.cli.serving import read_chat_template
+from samebit.frontend.cli import serving
 
 if TYPE_CHECKING:
     from samebit.frontend.async_llm import AsyncLLM
@@ -23,6 +23,7 @@ class _Entry(NamedTuple):
     label: str
     outputs: list[RequestOutput]
     problem: str | None = None
+    remark: str | None = None
     other_fingerprint: bool = False
     is_error: bool = False
 
@@ -34,12 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     batch = parser.add_argument_group("the files of a run-batch, in place of FILE")
     batch.add_argument("-i", "--input-file", metavar="FILE", help="its requests")
     batch.add_argument("-o", "--output-file", metavar="FILE", help="its results; only read")
-    batch.add_argument(
-        "--chat-template",
-        type=read_chat_template,
-        metavar="TEMPLATE",
-        help="the one that it was given",
-    )
+    serving.add_reply_arguments(parser)
     EngineArgs.add_cli_args(parser)
 
 
@@ -79,9 +75,16 @@ async def _saved(path: str) -> AsyncIterator[_Entry]:
 async def _batch(engine: "AsyncLLM", args: argparse.Namespace) -> AsyncIterator[_Entry]:
     from samebit.frontend.batch.audit import audit
 
-    async for claim in audit(engine, args.input_file, args.output_file, args.chat_template):
-        label = f"line {claim.line} ({claim.custom_id!r})"
-        yield _Entry(label, claim.outputs, claim.problem, claim.other_fingerprint, claim.is_error)
+    service = serving.build_service(engine, args, wait=True)
+    async for found in audit(service, args.input_file, args.output_file):
+        yield _Entry(
+            f"line {found.line} ({found.custom_id!r})",
+            found.outputs,
+            found.problem,
+            found.remark,
+            found.other_fingerprint,
+            found.is_error,
+        )
 
 
 async def _verify_all(engine: "AsyncLLM", entries: AsyncIterator[_Entry]) -> Counter[str]:
@@ -103,7 +106,8 @@ async def _verify_group(engine: "AsyncLLM", group: list[_Entry]) -> list[str]:
 
 def _report(entry: _Entry, verdicts: "list[Verification]") -> str:
     """Prints what there is to say about one line, and returns the heading it is counted under."""
-    notes, outcome = [], _ERROR if entry.is_error else _VERIFIED
+    notes = [entry.remark] if entry.remark else []
+    outcome = _ERROR if entry.is_error else _VERIFIED
     if entry.problem:
         notes, outcome = [entry.problem], _OTHER_MODEL if entry.other_fingerprint else _FAILED
     for output, verdict in zip(entry.outputs, verdicts, strict=True):

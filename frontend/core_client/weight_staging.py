@@ -13,6 +13,8 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
+from samebit.workers.loading.files import path_inside, read_json, weight_files
+
 if TYPE_CHECKING:
     import torch
 
@@ -20,11 +22,10 @@ Weights = str | os.PathLike[str] | Mapping[str, Any] | Iterable[tuple[str, Any]]
 
 # Staging holds this much in memory, plus one tensor.
 SHARD_BYTES = 256 << 20
-_INDEX = "model.safetensors.index.json"
 
 
-class _Index(msgspec.Struct):
-    weight_map: dict[str, str]
+class _Module(msgspec.Struct):
+    path: str = ""
 
 
 def stage_weights(weights: Weights, scratch_folder: str | os.PathLike[str]) -> str:
@@ -46,42 +47,39 @@ def _shard_path(staged: Path, number: int) -> Path:
 
 
 def _copy_checkpoint(source: Path, staged: Path) -> None:
-    files = _weight_files(source)
-    versions = [_version(file) for file in files]
+    if source.is_file() and source.suffix == ".safetensors":
+        copies = {source: _shard_path(staged, 0)}
+    elif source.is_dir():
+        copies = {
+            file: _shard_path(staged / name, number)
+            for name in ("", *_module_folders(source))
+            for number, file in enumerate(weight_files(source / name))
+        }
+    else:
+        raise ValueError(f"{source} is neither a folder nor a .safetensors file")
+    versions = list(map(_version, copies))
     # A hard link would be cheaper, but would follow a trainer that rewrites its file in place.
-    for number, file in enumerate(files):
-        shutil.copyfile(file, _shard_path(staged, number))
-    if versions != [_version(file) for file in files]:
+    for file, copy in copies.items():
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(file, copy)
+    if versions != list(map(_version, copies)):
         raise ValueError(f"{source} changed while it was read; finish saving it, then update")
+
+
+def _module_folders(source: Path) -> list[str]:
+    """The subfolders in which a sentence-transformers pipeline keeps weights of its own."""
+    if (source / "modules.json").exists():
+        names = [module.path for module in read_json(source / "modules.json", list[_Module])]
+    else:
+        names = [path.name for path in source.glob("[0-9]_*")]
+    folders = {name: path_inside(source, name) for name in names if Path(name) != Path()}
+    kinds = ("*.safetensors", "*.bin")  # `weight_files` refuses the second by name
+    return [name for name, path in folders.items() if any(any(path.glob(k)) for k in kinds)]
 
 
 def _version(file: Path) -> tuple[int, int, int]:
     status = file.stat()
     return status.st_ino, status.st_size, status.st_mtime_ns
-
-
-def _weight_files(source: Path) -> list[Path]:
-    """Chosen as transformers does, since a reused folder can hold an earlier save's files."""
-    if source.is_file() and source.suffix == ".safetensors":
-        return [source]
-    if not source.is_dir():
-        raise ValueError(f"{source} is neither a folder nor a .safetensors file")
-    if (source / "model.safetensors").is_file():
-        return [source / "model.safetensors"]
-    if (source / _INDEX).is_file():
-        try:
-            index = msgspec.json.decode((source / _INDEX).read_bytes(), type=_Index)
-        except msgspec.DecodeError as error:
-            raise ValueError(f"{source / _INDEX} cannot be read: {error}") from None
-        files = [source / name for name in sorted(set(index.weight_map.values()))]
-    else:
-        files = sorted(source.glob("*.safetensors"))
-    if not files:
-        raise ValueError(f"{source} holds no .safetensors file")
-    for file in files:
-        if not file.is_file():
-            raise ValueError(f"the shard {file} is missing")
-    return files
 
 
 def _write_tensors(pairs: Iterable[tuple[str, Any]], staged: Path) -> None:

@@ -62,7 +62,7 @@ def _tensor_names(folder: str) -> set[str]:
     from safetensors import safe_open
 
     names: set[str] = set()
-    for path in Path(folder).glob("*.safetensors"):
+    for path in Path(folder).rglob("*.safetensors"):
         with safe_open(path, "numpy") as file:
-            names.update(file.keys())
+            names.update(f"{path.parent.relative_to(folder)}/{name}" for name in file.offset_keys())
     return names

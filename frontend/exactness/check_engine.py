@@ -197,7 +197,7 @@ def _machine_variants(args: EngineArgs, stats: EngineStats) -> Iterator[_Variant
     for threads in (1, 3):
         setting = _always(f"num_threads={threads}")
         yield _Variant(f"thread count {threads}", setting, {"num_threads": threads}, {})
-    for isa in CPU_ISAS[: CPU_ISAS.index(stats.cpu_isa)][::-1]:
+    for isa in CPU_ISAS[stats.cpu_isa]:
         yield _Variant(f"instruction set {isa}", _ran_on(isa, stats), {}, {"SAMEBIT_CPU_ISA": isa})
 
 

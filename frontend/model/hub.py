@@ -73,6 +73,7 @@ def find_folder(
     elif not name or path.exists() or name.startswith(("/", ".", "~")):
         raise CheckpointError(f"{name!r} is not a folder; give a model's folder or its hub name")
     else:
+        logger.info("fetching the files of %s", name)
         folder = _Repository(name, cache).fetch_settings(revision, code)
     if weights and folder.commit is None:
         _check_for_adapter(name, folder.path, [file.name for file in folder.path.iterdir()])

@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 from samebit import AsyncLLM, SamplingParams
 from tests.engines import bits, generate, start
 from tests.exact.shorthand import verify
+from tests.released.checkpoints import save
 
 PROMPT = "a prompt that is long enough to fill a few blocks of the prefix cache"
 PARAMS = SamplingParams(seed=1, max_tokens=12, ignore_eos=True, logprobs=1)
@@ -168,3 +169,24 @@ def test_a_restart_keeps_every_update_though_the_trainer_deleted_its_files(tiny,
             child.kill()
         assert state(llm) == new
         assert llm.stats().restarts == 1
+
+
+def test_a_sentence_transformers_folder_brings_its_dense_weights_even_through_a_crash(tmp_path):
+    old, new = (Path(save(tmp_path / name, "bert pipeline")) for name in ("old", "new"))
+    for path in new.rglob("*.safetensors"):
+        save_file({name: -value for name, value in load_file(path).items()}, path)
+    with start(new) as fresh:
+        [expected] = fresh.embed("w5 w6", use_tqdm=False)
+    others = set(psutil.Process().children())
+    with start(old, multiprocess=True) as llm:
+        llm.update_weights(new)
+        llm.update_weights(new / "model.safetensors")  # which must not replace the whole first
+        (core,) = set(psutil.Process().children()) - others
+        core.kill()
+        [output] = llm.embed("w5 w6", use_tqdm=False)
+        assert (output.outputs, output.fingerprint) == (expected.outputs, expected.fingerprint)
+
+        (new / "modules.json").unlink()
+        (new / "2_Dense").rename(new / "7_Dense")
+        with pytest.raises(ValueError, match="no place for"):
+            llm.update_weights(new)

@@ -57,7 +57,7 @@ def failing_pairs():
         (torch.nn.Linear(1, 1), ValueError, "named_parameters"),
         ({}, ValueError, "no tensors"),
         ("no/such/folder", ValueError, "neither a folder"),
-        (Path(__file__).parent, ValueError, "no .safetensors file"),
+        (Path(__file__).parent, ValueError, "no safetensors file"),
     ],
 )
 def test_a_bad_update_leaves_nothing_behind(scratch, monkeypatch, weights, error, message):
@@ -76,5 +76,5 @@ def test_a_folder_is_copied_by_its_index_and_outlives_the_original(scratch, tmp_
     (tmp_path / "a.safetensors").write_bytes(b"overwritten in place")
     (tmp_path / "b.safetensors").unlink()
     assert read(staged) == {"a": [1.0], "b": [1.0]}
-    with pytest.raises(ValueError, match=r"b\.safetensors is missing"):
+    with pytest.raises(ValueError, match=r"missing: b\.safetensors"):
         stage_weights(tmp_path, scratch)

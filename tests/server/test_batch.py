@@ -1,5 +1,8 @@
 import asyncio
+import errno
 import json
+import os
+import resource
 import shutil
 import signal
 import subprocess
@@ -12,14 +15,15 @@ import pytest
 
 from samebit import AsyncLLM
 from samebit.frontend.api.limits import Limits
-from samebit.frontend.batch.audit import audit
 from samebit.frontend.batch.input_file import InputFile
 from samebit.frontend.batch.output_file import OutputFile, read_results
-from samebit.frontend.batch.runner import run_batch, take_stock
+from samebit.frontend.batch.resume import take_stock
+from samebit.frontend.batch.runner import run_batch
 from samebit.frontend.exactness.records import from_record
 from samebit.frontend.server.service import ReplyMeta, Service
 from tests.checkpoints import EOS
-from tests.server.servers import SAMEBIT, strict_json, wait_until
+from tests.server.batches import Batch
+from tests.server.servers import SAMEBIT, wait_until
 
 
 def line(custom_id, url="/v1/completions", **body):
@@ -49,39 +53,6 @@ def engine(tiny):
     engine.shutdown()
 
 
-class Batch:
-    """Two files and an engine, run as the command runs them."""
-
-    def __init__(self, engine, folder):
-        self.engine = engine
-        self.input, self.output = folder / "in.jsonl", folder / "out.jsonl"
-
-    def write(self, lines):
-        self.input.write_text("".join(f"{text}\n" for text in lines))
-
-    def run(self, lines=None, name="tiny"):
-        if lines is not None:
-            self.write(lines)
-        service = Service(engine=self.engine, model_names=(name,), wait=True)
-        with closing(InputFile(self.input, Limits())) as source, OutputFile(self.output) as output:
-            asyncio.run(run_batch(service, source, output, take_stock(source, output)))
-        return self.results()
-
-    def results(self):
-        return [strict_json(text) for text in self.output.read_bytes().splitlines()]
-
-    def problems(self):
-        async def find():
-            found = {}
-            async for claim in audit(self.engine, self.input, self.output):
-                verdicts = await self.engine.verify(claim.outputs)
-                reasons = [claim.problem, *(v.reason for v in verdicts if not v.ok)]
-                found[claim.custom_id] = "; ".join(filter(None, reasons))
-            return found
-
-        return asyncio.run(find())
-
-
 @pytest.fixture
 def batch(engine, tmp_path):
     return Batch(engine, tmp_path)
@@ -105,7 +76,7 @@ def test_every_kind_of_line_gets_the_reply_of_the_server(batch, server):
         for request in requests
     }
     (chat,) = (result for result in results if result["custom_id"] == "chat")
-    assert chat["samebit"]["format_version"] == 1
+    assert chat["samebit"]["format_version"] == 2
     assert len(chat["samebit"]["records"]) == 1
     assert batch.problems() == dict.fromkeys(answers(results), "")
 
@@ -171,7 +142,10 @@ def test_a_torn_last_line_is_done_again_and_nothing_else_is(batch, cut):
     length = {"first byte": 1, "middle": 99, "only the newline": -1}.get(cut)
     batch.output.write_bytes(b"".join(kept) + torn[: length or torn.index("é".encode()) + 1])
     before = asyncio.run(batch.engine.stats()).prompt_tokens
-    assert answers(batch.run()) == whole
+    with batch.output.open("rb") as torn_file:
+        assert answers(batch.run()) == whole
+        # It was mended in place, and so needed no room for a copy.
+        assert os.path.samestat(os.fstat(torn_file.fileno()), batch.output.stat())
     assert batch.output.read_bytes().startswith(b"".join(kept))
     num_run = (asyncio.run(batch.engine.stats()).prompt_tokens - before) // 2
     assert num_run == (2 if cut == "only the newline" else 3)
@@ -217,7 +191,7 @@ def test_files_of_format_version_1_still_open(tmp_path):
         (lambda text: text[:99] + "\n" + text, "line 1 is not a result"),
         (lambda text: text + text, "line 2 answers custom_id 'chat' a second time"),
         (lambda text: text.replace('"fingerprint":"', '"fingerprint":"x'), "fingerprint 'x"),
-        (lambda text: text.replace('"format_version":1', '"format_version":2'), "upgrade"),
+        (lambda text: text.replace('"format_version":2', '"format_version":3'), "upgrade"),
     ],
 )
 def test_an_output_with_unrelated_content_is_left_alone(batch, change, cause):
@@ -242,6 +216,29 @@ def test_results_of_another_input_are_left_alone(batch, first, second, cause):
     with pytest.raises(ValueError, match=cause):
         batch.run([second])
     assert batch.results() == results
+
+
+def test_a_run_with_another_chat_template_may_not_add_to_the_file(batch):
+    template = "{{ messages[0].content }}"
+    first = batch.run(LINES[1:4:2], chat_template=template)
+    with pytest.raises(ValueError, match="--chat-template"):
+        batch.run(LINES)
+    assert batch.results() == first
+    problems = batch.problems()
+    assert "--chat-template" in problems["chat"] and problems["embed"] == ""
+    assert len(batch.run(chat_template=template)) == len(LINES)
+    assert not any(batch.problems(chat_template=template).values())
+
+
+def test_an_input_too_large_for_the_temporary_folder_is_named(batch):
+    def limit_files():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 16, 1 << 16))
+
+    batch.write(line(str(i), prompt="x" * 100_000) for i in range(50))
+    command = [*SAMEBIT, "run-batch", "--model", "/unused", "-i", batch.input, "-o", batch.output]
+    result = subprocess.run(command, capture_output=True, text=True, preexec_fn=limit_files)
+    assert result.returncode == 2 and "Traceback" not in result.stderr
+    assert "point TMPDIR at a larger disk" in result.stderr
 
 
 def test_two_runs_cannot_share_an_output(batch):
@@ -300,6 +297,7 @@ def edit_record_and_body(result):
             "top_k",
         ),
         (1, lambda result: result["samebit"].update(fingerprint="x"), "fingerprint"),
+        (1, edit_body(lambda b: b.update(system_fingerprint="x")), "body.system_fingerprint"),
         (1, edit_body(lambda b: b.update(created="today")), "body.created"),
         (1, edit_record_and_body, "text"),
         (3, edit_body(lambda b: b["data"][1]["embedding"].reverse()), "data[1].embedding[0]"),
@@ -352,7 +350,8 @@ def test_a_template_that_writes_the_date_verifies_on_a_later_day(batch, monkeypa
     )
     (result,) = batch.run([LINES[1]])
     assert tokenizer.decode(result["samebit"]["records"][0]["prompt_token_ids"]) == "Sep 2001"
-    assert batch.problems() == {"chat": ""}
+    batch.run([LINES[1], line("ids", "/tokenize", messages=CHAT["messages"])])
+    assert batch.problems() == {"chat": "", "ids": ""}
 
 
 def test_a_disk_that_fills_and_then_has_room_leaves_a_file_that_resumes(batch):
@@ -364,11 +363,11 @@ def test_a_disk_that_fills_and_then_has_room_leaves_a_file_that_resumes(batch):
         def write_half(data):
             del output._file.write
             output._file.write(data[: len(data) // 2])
-            raise OSError("no space left")
+            raise OSError(errno.ENOSPC, "no space left")
 
         output._file.write = write_half
         for result in (first, second):
-            with pytest.raises(OSError, match="no space"):
+            with pytest.raises(OSError, match=r"no space.*out\.jsonl"):
                 output.append(result)
     assert answers(batch.run()) == calm
 

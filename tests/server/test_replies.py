@@ -106,7 +106,7 @@ def test_whatever_changes_an_answer_changes_its_fingerprint(engine, tiny, tmp_pa
         assert ask(engine, f"--chat-template={template}") == templated
 
     folder = Path(shutil.copytree(tiny(), tmp_path / "model"))
-    shutil.copy(clean, folder / "chat_template.jinja")
+    shutil.copy(marked, folder / "chat_template.jinja")
     (tmp_path / "generation_config.json").write_text('{"temperature": 0.1}')
     with AsyncLLM(folder, num_threads=1) as other:
         assert ask(other) == templated
