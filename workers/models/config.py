@@ -14,6 +14,7 @@ Config = dict[str, Any]
 Size = Annotated[int, Meta(gt=0)]
 Count = Annotated[int, Meta(ge=0)]
 Positive = Annotated[float, Meta(gt=0, lt=1e38)]
+NonNegative = Annotated[float, Meta(ge=0, lt=1e38)]
 LayerType = Literal["full_attention", "sliding_attention"]
 
 _ACTIVATIONS: Mapping[str, Activation] = {

@@ -12,7 +12,7 @@ from msgspec import field
 from samebit.kernels.rotary import Rotary
 from samebit.workers.graph.scope import Scope, soft_cap
 from samebit.workers.graph.values import Rope, Value
-from samebit.workers.models.config import Config, Positive, Size
+from samebit.workers.models.config import Config, Positive, Size, require
 from samebit.workers.models.llama import Llama
 from samebit.workers.models.rope import read_rotary, rope_of, rope_settings
 
@@ -79,6 +79,7 @@ class Gemma3(Gemma2, kw_only=True):
     model_type: ClassVar[str] = "gemma3_text"
     class_prefix: ClassVar[str] = "Gemma3"
     default_theta: ClassVar[float] = 1e6
+    has_sliding_rotary: ClassVar[bool] = True
     unfollowed: ClassVar[Mapping[str, object]] = dict(
         attn_logit_softcapping=None, per_layer_config={}
     )
@@ -110,6 +111,8 @@ class Gemma3(Gemma2, kw_only=True):
         self.sliding_rotary = read_rotary(config, given, theta, self.max_position_embeddings)
         self.sliding_window_pattern = 6  # `layer_types` now says all
         self.use_bidirectional_attention = self.use_bidirectional_attention or None
+        if not self.is_encoder:
+            require(config, is_causal=True)
 
     def slides_by_default(self, i: int) -> bool:
         return (i + 1) % self.sliding_window_pattern != 0

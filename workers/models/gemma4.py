@@ -35,7 +35,6 @@ class Gemma4(Gemma3, kw_only=True):
     unfollowed: ClassVar[Mapping[str, object]] = dict(
         attn_logit_softcapping=None,
         enable_moe_block=False,
-        is_causal=True,
         use_bidirectional_attention="vision",  # which only concerns images
     )
 
@@ -43,8 +42,9 @@ class Gemma4(Gemma3, kw_only=True):
     num_hidden_layers: Size = 30
     sliding_window: int | None = 512
     use_bidirectional_attention: bool | None = field(default=None, name="_never_bidirectional")
-    vocab_size_per_layer_input: Size = 262144
+    vocab_size_per_layer_input: Count = 262144
     hidden_size_per_layer_input: Count | None = 256
+    sliding_window_pattern: Size = field(default=6, name="_always_six")
     attention_k_eq_v: bool = False
     num_kv_shared_layers: Count = 0
     use_double_wide_mlp: bool = False

@@ -19,6 +19,7 @@ from samebit.workers.models.config import (
 from samebit.workers.models.heads import Head, Purpose, make_head
 from samebit.workers.models.model import Model
 from samebit.workers.models.rope import longest_context, read_rotary, rope_of, rope_settings
+from samebit.workers.protocol import CheckpointError
 
 QKV = ("q_proj", "k_proj", "v_proj")
 
@@ -28,6 +29,7 @@ class Llama(Model, kw_only=True):
     class_prefix: ClassVar[str] = "Llama"
     embedding_name: ClassVar[str] = "embed_tokens"
     default_theta: ClassVar[float] = 10_000.0
+    has_sliding_rotary: ClassVar[bool] = False  # whether sliding layers have angles of their own
     unfollowed: ClassVar[Mapping[str, object]] = dict(
         attention_chunk_size=None,
         attn_logit_softcapping=None,
@@ -106,11 +108,21 @@ class Llama(Model, kw_only=True):
     def settle(self, config: Config, max_model_len: int | None) -> None:
         self.num_key_value_heads, self.head_dim = self.heads[1:]
         self.rotary = self.read_rotary(config, max_model_len)
+        short = self.rotary.original_max_position_embeddings
+        if self.rotary.rope_type == "longrope" and (max_model_len or short) <= short:
+            # The short factors were chosen, and they reach no further.
+            self.max_position_embeddings = min(self.max_position_embeddings, short)
         if not self.has_windows:
             self.sliding_window = self.layer_types = None
             return
         count = self.num_hidden_layers
         self.layer_types = types_of_layers(self.layer_types, self.slides_by_default, count)
+        sliding = rope_settings(config, "sliding_attention")
+        if sliding not in (None, rope_settings(config)) and not self.has_sliding_rotary:
+            raise CheckpointError(
+                f"config.json: {self.model_type} has one rotary setting for all layers, but "
+                "rope_parameters gives another for sliding_attention"
+            )
 
     def read_rotary(self, config: Config, max_model_len: int | None) -> Rotary:
         theta, trained = config.get("rope_theta", self.default_theta), self.max_position_embeddings
@@ -157,7 +169,4 @@ class Llama(Model, kw_only=True):
     @property
     def default_length(self) -> int | None:
         # Some configs with linear scaling give the length before it and some the length after.
-        return {
-            "linear": self.max_position_embeddings,
-            "longrope": min(self.rotary.original_max_position_embeddings, self.max_positions),
-        }.get(self.rotary.rope_type)
+        return self.max_position_embeddings if self.rotary.rope_type == "linear" else None

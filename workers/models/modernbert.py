@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import ClassVar, Literal
 
-from msgspec import field
+from msgspec import Struct, field
 
 from samebit.kernels.interface import PoolMode
 from samebit.kernels.rotary import Rotary
@@ -14,11 +14,16 @@ from samebit.workers.models.config import (
     LayerType,
     Size,
     activation_named,
+    parse,
     types_of_layers,
 )
 from samebit.workers.models.heads import Dense, Head, LayerNorm, Purpose, make_head
 from samebit.workers.models.model import Model
 from samebit.workers.models.rope import read_rotary, rope_of, rope_settings
+
+
+class _Reach(Struct):
+    sliding_window: Size | None = None  # half of `local_attention`, which it overrides
 
 
 class ModernBert(Model, kw_only=True):
@@ -92,8 +97,10 @@ class ModernBert(Model, kw_only=True):
         count, period = self.num_hidden_layers, self.global_attn_every_n_layers
         self.layer_types = types_of_layers(self.layer_types, lambda i: i % period, count)
         self.global_attn_every_n_layers = 3  # `layer_types` now says all
+        if reach := parse(config, _Reach).sliding_window:
+            self.local_attention = 2 * reach
         full, trained = rope_settings(config), self.max_position_embeddings
-        sliding = rope_settings(config, "sliding_attention") or full
+        sliding = rope_settings(config, "sliding_attention", scales_all=True)
         theta = config.get("global_rope_theta", 160_000.0)
         local_theta = config.get("local_rope_theta", 10_000.0) or theta
         self.rotary = read_rotary(config, full, theta, trained)

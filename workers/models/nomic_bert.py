@@ -10,7 +10,10 @@ from samebit.workers.graph.scope import TOKEN_TYPES, Heads, Scope, rotate
 from samebit.workers.graph.values import Value
 from samebit.workers.models.bert import Bert
 from samebit.workers.models.config import Config, Size, activation_named, parse
+from samebit.workers.models.heads import Purpose
 from samebit.workers.models.rope import read_rotary, rope_of, rope_settings
+
+_TRAINED_POSITIONS = 2048
 
 
 class _Published(Struct):
@@ -47,7 +50,7 @@ class NomicBert(Bert, kw_only=True):
 
     vocab_size: Size = 30528
     hidden_act: str = "silu"
-    max_position_embeddings: Size = 2048
+    max_position_embeddings: Size = _TRAINED_POSITIONS
     head_dim: Size | None = None
     rotary: Rotary = field(default=Rotary(), name="_rotary")  # set by `settle`
 
@@ -75,7 +78,18 @@ class NomicBert(Bert, kw_only=True):
                 setattr(self, name, value)
         self.head_dim = self.heads.head_dim
         theta = config.get("rope_theta") or config.get("rotary_emb_base") or 1000.0
-        self.rotary = read_rotary(config, rope_settings(config), theta, self.max_positions)
+        given = rope_settings(config) or {}
+        if given["rope_type"] == "dynamic" or (
+            given["rope_type"] == "default" and config.get("rotary_scaling_factor")
+        ):
+            # The angles are the plain ones as far as it was trained, and there we stop.
+            trained = published.max_position_embeddings or _TRAINED_POSITIONS
+            self.max_position_embeddings = min(self.max_position_embeddings, trained)
+            given = {"rope_theta": given.get("rope_theta", theta)}
+        self.rotary = read_rotary(config, given, theta, self.max_positions)
+
+    def unused_tensors(self, purpose: Purpose) -> str:
+        return rf"{super().unused_tensors(purpose)}|.*inv_freq"
 
     @property
     def heads(self) -> Heads:

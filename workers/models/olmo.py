@@ -35,6 +35,7 @@ class Olmo3(Olmo2, kw_only=True):
     model_type: ClassVar[str] = "olmo3"
     class_prefix: ClassVar[str] = "Olmo3"
     default_theta: ClassVar[float] = 500_000.0
+    has_sliding_rotary: ClassVar[bool] = True
 
     sliding_window: int | None = 4096
     sliding_rotary: Rotary = field(default=Rotary(), name="_sliding_rotary")  # set by `settle`

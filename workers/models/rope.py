@@ -7,7 +7,15 @@ from msgspec import Struct
 
 from samebit.kernels.rotary import Rotary, RotaryTable, yarn_amplitude
 from samebit.workers.graph.values import Rope
-from samebit.workers.models.config import Config, LayerType, Positive, Size, parse, require
+from samebit.workers.models.config import (
+    Config,
+    LayerType,
+    NonNegative,
+    Positive,
+    Size,
+    parse,
+    require,
+)
 from samebit.workers.protocol import CheckpointError
 
 logger = logging.getLogger(__name__)
@@ -35,21 +43,28 @@ class _Choices(Struct):
 
     original_max_position_embeddings: Size
     factor: Positive | None = None
-    mscale: Positive = 1.0
-    mscale_all_dim: Positive = 1.0
+    mscale: NonNegative = 0.0
+    mscale_all_dim: NonNegative = 0.0
     short_factor: tuple[Positive, ...] = ()
     long_factor: tuple[Positive, ...] = ()
 
 
-def rope_settings(config: Config, layer_type: LayerType = "full_attention") -> Config | None:
-    """One kind of layer's, in one spelling. None if sliding layers are given none of their own."""
+def rope_settings(
+    config: Config, layer_type: LayerType = "full_attention", *, scales_all: bool = False
+) -> Config | None:
+    """One kind of layer's, in one spelling. None if sliding layers are given none of their own.
+
+    Settings that name no kind of layer are those of full layers, or with `scales_all` of both.
+    """
+    is_scaled = scales_all or layer_type == "full_attention"
     spelled = parse(config, _Spellings)
     given = spelled.rope_scaling or spelled.rope_parameters or {}
     by_layer = next((s for s in (given, spelled.rope_parameters) if s and layer_type in s), None)
     if by_layer is not None:
-        own = parse(by_layer, dict[str, Config | None])[layer_type] or {}
-        given = own if by_layer is given or layer_type != "full_attention" else own | given
-    elif layer_type != "full_attention":
+        # transformers may save flat settings beside these, and does not read them.
+        own = parse({layer_type: by_layer[layer_type]}, dict[str, Config | None])[layer_type] or {}
+        given = own | given if is_scaled and by_layer is not given else own
+    elif not is_scaled:
         return None
     given = {key: value for key, value in given.items() if value is not None}
     given.setdefault("rope_type", given.pop("type", "default"))
@@ -80,7 +95,8 @@ def read_rotary(
     for key in _IGNORED:
         if given.pop(key, None) is not None:
             logger.warning("%s: %s is ignored, as transformers ignores it", source, key)
-    given.setdefault("partial_rotary_factor", config.get("partial_rotary_factor") or 1)
+    if (share := config.get("partial_rotary_factor")) is not None:
+        given.setdefault("partial_rotary_factor", share)
     if not partial and kind != "proportional":
         require(given, source, partial_rotary_factor=1)
     if kind in ("llama3", "yarn", "longrope"):
@@ -97,8 +113,10 @@ def _resolve(
     factor = given["factor"] = choices.factor or trained_length / original
     if given["rope_type"] == "yarn" and {"mscale", "mscale_all_dim"} <= given.keys():
         del given["mscale"], given["mscale_all_dim"]
-        amplitudes = [yarn_amplitude(factor, s) for s in (choices.mscale, choices.mscale_all_dim)]
-        given.setdefault("attention_factor", amplitudes[0] / amplitudes[1])
+        if choices.mscale and choices.mscale_all_dim:
+            above = yarn_amplitude(factor, choices.mscale)
+            below = yarn_amplitude(factor, choices.mscale_all_dim)
+            given.setdefault("attention_factor", above / below)
     if given["rope_type"] == "longrope":
         # transformers switches as a sequence grows, so its prefill and decode disagree.
         del given["short_factor"], given["long_factor"]

@@ -1,6 +1,7 @@
 """The pipeline that a sentence-transformers folder declares: all of it runs, or it is refused."""
 
 import json
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -110,6 +111,7 @@ class Pipeline:
 
 def read_pipeline(folder: Path, config: Config) -> Pipeline | None:
     if tokens := parse(config, _Reranker).classifier_from_token:
+        require(config, method="from_2_way_softmax" if tokens[1:] else "no_post_processing")
         return _reranker_from_tokens(folder, tokens)
     if not (folder / "modules.json").exists():
         return None
@@ -163,7 +165,11 @@ def _reranker_from_tokens(folder: Path, tokens: list[str]) -> Pipeline:
     from tokenizers import Tokenizer
 
     path = folder / "tokenizer.json"
-    tokenizer = Tokenizer.from_str(json.dumps(read_json(path, Config)))
+    text = json.dumps(read_json(path, Config))
+    try:
+        tokenizer = Tokenizer.from_str(text)
+    except Exception as error:  # `tokenizers` raises nothing more specific
+        raise CheckpointError(f"{path} is not valid: {error}") from None
     ids = [tokenizer.token_to_id(token) for token in reversed(tokens)]
     if None in ids:
         raise CheckpointError(
@@ -217,7 +223,10 @@ def _read_transformer(folder: Path) -> tuple[_Transformer, int | None]:
     tokenizer = parse(_read_optional(folder / name), _Tokenizer, name)
     if not tokenizer.do_lower_case:
         require(config, path.name, do_lower_case=False)
-    return transformer, transformer.max_seq_length or int(tokenizer.model_max_length or 0) or None
+    limit = tokenizer.model_max_length or 0  # -1 and Infinity also stand for none
+    return transformer, transformer.max_seq_length or (
+        int(limit) if 1 <= limit < math.inf else None
+    )
 
 
 def _read_model(folder: Path) -> _Model:
