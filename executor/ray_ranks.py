@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -19,6 +20,7 @@ from samebit.executor.messages import Answer, Command, RankFailed, Start
 from samebit.executor.ray_actor import RankActor, list_files
 from samebit.executor.ray_watch import Actor, ActorWatch, Call, result_of
 from samebit.workers.communicators import LOOPBACK
+from samebit.workers.loading.gguf.header import part_paths
 from samebit.workers.protocol import Placement, WorkerConfig
 
 _RESERVE_SECONDS = 15.0  # long enough for the ranks of an engine that just crashed to make room
@@ -169,16 +171,19 @@ class RayRanks(RankGroup):
 
     def _find_models(self) -> list[str]:
         config = self._config
-        files = [name for name in list_files(config.model) if _MODEL_FILE.fullmatch(name)]
-        folders = self._ask_nodes(
-            "find_model", config.model, files, config.hub_name, config.revision
-        )
+        root = model = Path(config.model)
+        if model.is_dir():
+            files = [name for name in list_files(config.model) if _MODEL_FILE.fullmatch(name)]
+        else:  # a GGUF file, which may lie in a subfolder of the hub's snapshot
+            root = next((p for p in model.parents if p.name == config.revision), model.parent)
+            files = [str(path.relative_to(root)) for path in part_paths(model)]
+        folders = self._ask_nodes("find_model", str(root), files, config.hub_name, config.revision)
         if None in folders:
             raise ValueError(
                 f"the Ray node at {self._addresses[folders.index(None)]} lacks the files of "
                 f"{config.model}; put them at that path on every node, or use a hub name"
             )
-        return folders
+        return [str(folder / model.relative_to(root)) for folder in map(Path, folders)]
 
     @contextmanager
     def _shipped(self, folder: str) -> Iterator[list[str]]:

@@ -15,12 +15,13 @@ class CheckpointError(ValueError):
 class WorkerConfig(Struct, frozen=True, kw_only=True):
     """None leaves a choice to the worker, which knows the model and the device."""
 
-    model: str  # a local folder
+    model: str  # a local folder or GGUF file
     hub_name: str | None = None  # with `revision`, lets another machine fetch the same files
     revision: str | None = None
     weight_updates: tuple[str, ...] = ()  # folders of safetensors laid over the model, in order
     hf_overrides: dict[str, Any] = field(default_factory=dict)  # laid over config.json
     load_format: Literal["auto", "dummy"] = "auto"
+    quantization: str | None = None
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
     device: Literal["auto", "cpu", "cuda", "interpreter"] = "auto"  # Triton's, for tests
     tensor_parallel_size: int = 1

@@ -8,7 +8,7 @@ from samebit.kernels.dtypes import FloatType
 from samebit.kernels.interface import Backend
 from samebit.workers.device import Device
 from samebit.workers.kv_cache import KVLayout
-from samebit.workers.loading.checkpoint import StoredTensor
+from samebit.workers.loading.tensors import Tensor
 from samebit.workers.models.description import Description
 from samebit.workers.protocol import CheckpointError, Placement, WorkerConfig
 from samebit.workers.resources import available_memory
@@ -36,13 +36,16 @@ _GPU = _Defaults(decoder_rows=8192, encoder_rows=8192, logit_rows=256)
 
 
 def choose_dtype(
-    config: WorkerConfig, description: Description, tensors: Iterable[StoredTensor]
+    config: WorkerConfig, description: Description, tensors: Iterable[Tensor]
 ) -> FloatType:
     """By default, a type that holds every stored weight exactly. Dummy ones follow the config."""
     if config.dtype != "auto":
         return config.dtype
+    if description.method == "gguf":  # whose config states it
+        tensors = ()
+    floats = [tensor for tensor in tensors if not tensor.format]
     # Vectors count only where they are rounded to the model's dtype.
-    stored = {t.stored_type for t in tensors if len(t.shape) > 1 or description.rounds_vectors}
+    stored = {t.stored_type for t in floats if len(t.shape) > 1 or description.rounds_vectors}
     if len(stored) > 1:
         return "float32"
     return _HALF_TYPES.get(stored.pop() if stored else description.declared_dtype, "float32")

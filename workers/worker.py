@@ -10,9 +10,12 @@ from samebit.workers.graph.scope import Scope
 from samebit.workers.graph.sharding import Shard
 from samebit.workers.graph.values import nodes_of
 from samebit.workers.kv_cache import KVLayout, pool_windows
-from samebit.workers.loading.checkpoint import StoredTensor, Tensor
+from samebit.workers.loading import quantizing
+from samebit.workers.loading.checkpoint import open_checkpoint
 from samebit.workers.loading.dummy_weights import dummy_tensors
-from samebit.workers.loading.names import merge_tied, read_tensors
+from samebit.workers.loading.names import merge_tied, module_tensors, rename
+from samebit.workers.loading.safetensors_header import find_tensors
+from samebit.workers.loading.tensors import Tensor
 from samebit.workers.loading.weights import Weights
 from samebit.workers.models import describe
 from samebit.workers.models.digest import settings_digest
@@ -47,20 +50,32 @@ class Worker:
     ) -> None:
         self._config, self._placement = config, placement
         shard = Shard(communicator.rank, communicator.size) if communicator else Shard()
-        folder = Path(config.model)
+        checkpoint = open_checkpoint(Path(config.model))
         self._description = description = describe(
-            folder, config.max_model_len, config.hf_overrides
+            checkpoint, config.max_model_len, config.hf_overrides
         )
         stored = {}
         if config.load_format != "dummy":
-            stored = read_tensors(folder, description.names, description.module_folders)
+            modules = module_tensors(checkpoint.path, description.module_folders)
+            stored = rename({**checkpoint.find_tensors(), **modules}, description.names)
         dtype = sizing.choose_dtype(config, description, stored.values())
+        stored = merge_tied(stored, description.names, dtype)
+        self._is_quantized = any(tensor.format for tensor in stored.values())
+        load_format = quantizing.choose_load_format(
+            config.quantization, checkpoint.method, self._is_quantized
+        )
         device = resolve_device(config.device)
         self._limits = sizing.choose_limits(config, description, device)
         threads = config.num_threads or max(1, usable_cores() // placement.local_size)
         self._backend = open_backend(device, dtype, config, placement, threads, communicator)
-        vector_dtype = dtype if description.rounds_vectors else "float32"
-        self._weights = Weights(self._backend, shard, vector_dtype, threads)
+        self._weights = Weights(
+            self._backend,
+            shard,
+            stored,
+            load_format=load_format,
+            vector_dtype=dtype if description.rounds_vectors else "float32",
+            num_threads=threads,
+        )
         try:
             self.info = self._start(device, stored)
         except BaseException:
@@ -79,7 +94,14 @@ class Worker:
 
         A CheckpointError means that nothing has changed. Any other error may leave a mixture.
         """
-        return self._weights.write(self._read_update(folder), hashing=Shard())
+        if self._is_quantized:
+            raise CheckpointError(
+                f"update_weights cannot change a checkpoint that is stored quantized "
+                f"({self._description.method}); load floats with quantization='q8_0' or 'q4_0'"
+            )
+        tensors = self._read_update(folder)
+        quantizing.check_values(tensors.values())
+        return self._weights.write(tensors, hashing=Shard())
 
     def close(self) -> None:
         # A closed engine may stay in a variable; its weights and KV pool should not.
@@ -87,7 +109,7 @@ class Worker:
         vars(self).pop("_weights", None)
         self._backend.close()
 
-    def _start(self, device: Device, stored: dict[str, StoredTensor]) -> WorkerInfo:
+    def _start(self, device: Device, stored: dict[str, Tensor]) -> WorkerInfo:
         backend, weights, limits = self._backend, self._weights, self._limits
         model, head = self._description.model, self._description.head
         backend.self_check()
@@ -118,27 +140,22 @@ class Worker:
             tensor_digests=digests,
         )
 
-    def _load(self, stored: dict[str, StoredTensor]) -> dict[str, str]:
+    def _load(self, stored: dict[str, Tensor]) -> dict[str, str]:
         if self._config.load_format == "dummy":
-            tensors = dummy_tensors(self._weights.parameters, self._backend.dtype)
-        else:
-            tensors = self._checked(stored, complete=True)
+            stored = dummy_tensors(self._weights.parameters, self._backend.dtype)
+        tensors = self._weights.check(stored, complete=True)
         for folder in self._config.weight_updates:
             tensors |= self._read_update(folder)
         return self._weights.write(tensors, hashing=self._weights.shard)
 
     def _read_update(self, folder: str) -> dict[str, Tensor]:
-        # A saved pipeline keeps its Dense weights in subfolders.
-        parents = {path.parent.relative_to(folder) for path in Path(folder).rglob("*.safetensors")}
-        subfolders = sorted(map(str, parents - {Path()}))
-        stored = read_tensors(Path(folder), self._description.names, subfolders)
+        path, names = Path(folder), self._description.names
+        parents = {file.parent.relative_to(path) for file in path.rglob("*.safetensors")}
+        modules = module_tensors(path, sorted(map(str, parents - {Path()})))
+        stored = rename(find_tensors(path) | modules, names)
         if not stored:
             raise CheckpointError("the update holds none of the model's weights")
-        return self._checked(stored, complete=False)
-
-    def _checked(self, stored: dict[str, StoredTensor], *, complete: bool) -> dict[str, Tensor]:
-        tensors = merge_tied(stored, self._description.names, self._backend.dtype)
-        return self._weights.check(tensors, complete=complete)
+        return self._weights.check(merge_tied(stored, names, self._backend.dtype), complete=False)
 
     def _make_kv_pools(self, forward: Forward) -> tuple[KVPool, ...]:
         layout = KVLayout(self._backend, forward.nodes, self._limits)

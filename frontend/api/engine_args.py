@@ -50,13 +50,13 @@ class EngineArgs:
     """None leaves a choice to the engine, which knows the model and the machine."""
 
     model: str
-    tokenizer: str | None = _argument(None, "a hub name or folder, if not the model's")
+    tokenizer: str | None = _argument(None, "a hub name, folder or GGUF file, if not the model's")
     revision: str | None = _argument(None, "the model's branch, tag or commit on the hub")
     download_dir: str | None = _argument(None, "where hub files are cached")
     skip_tokenizer_init: bool = _argument(False, "take and return token ids only")
     trust_remote_code: bool = _argument(False, "let a tokenizer run its repository's code")
     load_format: str = _argument(
-        "auto", "dummy: seeded random weights", choices=("auto", "safetensors", "dummy")
+        "auto", "dummy: seeded random weights", choices=("auto", "safetensors", "gguf", "dummy")
     )
     dtype: str = _argument("auto", "of weights and the KV cache", choices=_DTYPES)
     device: str = _argument(
@@ -100,6 +100,9 @@ class EngineArgs:
     hf_overrides: dict[str, Any] | None = _argument(
         None, "JSON that is laid over the model's config.json", type=json.loads
     )
+    quantization: str | None = _argument(
+        None, "q8_0 or q4_0: quantize a float checkpoint while it loads"
+    )
 
     def __post_init__(self) -> None:
         for name in ("model", "tokenizer", "download_dir", "generation_config"):
@@ -115,6 +118,8 @@ class EngineArgs:
                 validation.flag(argument.name, value)
             elif "choices" in argument.metadata and value is not argument.default:
                 validation.one_of(argument.name, value, argument.metadata["choices"])
+        if self.quantization is not None:
+            validation.text("quantization", self.quantization)
         self._check_numbers()
         _parse_speculation(self.speculative_config)
         self.hf_overrides = _plain_overrides(self.hf_overrides)
@@ -172,9 +177,10 @@ class EngineArgs:
         checked |= {} if self.block_size is None else {"block_size": self.block_size}
         worker = WorkerConfig(
             model=folder,
-            hub_name=self.model if commit else None,
+            hub_name=self.model.partition(":")[0] if commit else None,
             revision=commit,
             hf_overrides=self.hf_overrides or {},
+            quantization=self.quantization,
             tensor_parallel_size=self.tensor_parallel_size,
             max_model_len=self.max_model_len,
             max_num_seqs=self.max_num_seqs,

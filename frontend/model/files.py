@@ -2,15 +2,16 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from hashlib import sha256
 from pathlib import Path
 from typing import Any, Self
 
 from samebit.frontend.api.engine_args import EngineArgs
-from samebit.frontend.model import hub, settings
+from samebit.frontend.model import gguf_tokenizer, hub, settings
 from samebit.frontend.model.load_tokenizer import load_auto_tokenizer, load_tokenizer
 from samebit.frontend.model.tokenizer import Codec
+from samebit.workers.loading.gguf.header import read_header
 from samebit.workers.protocol import CheckpointError
 
 
@@ -25,16 +26,26 @@ class ModelFiles:
 
     @classmethod
     def read(cls, args: EngineArgs, folder: hub.Folder) -> Self:
+        header_of = cache(read_header)  # a vocabulary takes a while to read
         tokenizer = load_former = None
         if not args.skip_tokenizer_init:
             path, trusts = _find_tokenizer(args, folder), args.trust_remote_code
-            tokenizer = load_tokenizer(path, trust_remote_code=trusts)
-            load_former = partial(load_auto_tokenizer, path, trust_remote_code=trusts)
+            if path.is_dir():
+                tokenizer = load_tokenizer(path, trust_remote_code=trusts)
+                load_former = partial(load_auto_tokenizer, path, trust_remote_code=trusts)
+            else:
+                tokenizer = gguf_tokenizer.load_tokenizer(header_of(path))
+        if folder.path.is_dir():
+            generation = settings.read_settings(folder.path / "generation_config.json")
+            eos_ids = settings.read_eos_token_ids(folder.path, args.hf_overrides)
+        else:
+            generation = gguf_tokenizer.generation_config(header_of(folder.path))
+            eos_ids = generation["eos_token_id"]
         for_pooling = folder.explain_lack(hub.PIPELINE_FILES)
         return cls(
             codec=None if tokenizer is None else Codec(tokenizer),
-            declared_eos_ids=tuple(settings.read_eos_token_ids(folder.path, args.hf_overrides)),
-            sampling_defaults=settings.read_sampling_defaults(folder.path, args.generation_config),
+            declared_eos_ids=tuple(eos_ids),
+            sampling_defaults=settings.read_sampling_defaults(generation, args.generation_config),
             pooling_cuts_left=tokenizer is not None and tokenizer.truncation_side == "left",
             refusals={
                 "generate": folder.explain_lack(hub.GENERATION_FILES),

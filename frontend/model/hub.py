@@ -1,4 +1,4 @@
-"""Finds a model's folder, and fetches it from the hub if need be."""
+"""Finds a model's folder or GGUF file, and fetches it from the hub if need be."""
 
 import fnmatch
 import logging
@@ -10,7 +10,9 @@ from glob import escape
 from pathlib import Path
 from typing import NamedTuple
 
+from samebit.frontend.model.gguf_files import choose_file, is_gguf
 from samebit.frontend.model.settings import read_settings
+from samebit.workers.loading.gguf.header import part_paths
 from samebit.workers.protocol import CheckpointError
 
 logger = logging.getLogger("samebit")
@@ -40,7 +42,7 @@ _RETRY_PAUSES = (0.5, 1.0, 2.0)  # seconds
 
 
 class Folder(NamedTuple):
-    path: Path
+    path: Path  # or a GGUF file, which holds all that a folder does
     commit: str | None = None  # if it came from the hub
     # Settings files that the cache lacks, where the hub could not say whether the model has them.
     unfetched: frozenset[str] = frozenset()
@@ -67,11 +69,17 @@ def find_folder(
 ) -> Folder:
     """Without a network, the hub's cache serves."""
     path = Path(name).expanduser()
+    if is_gguf(path):
+        return Folder(path.absolute())
+    if ":" in name and not path.exists():
+        return _find_gguf(*name.rsplit(":", 1), revision=revision, cache=cache)
     if name and path.is_dir():
         # Absolute, so that a restart finds it wherever the host has moved since.
         folder = Folder(path.absolute())
-    elif not name or path.exists() or name.startswith(("/", ".", "~")):
-        raise CheckpointError(f"{name!r} is not a folder; give a model's folder or its hub name")
+    elif _is_local(name):
+        raise CheckpointError(
+            f"{name!r} is not a folder or a GGUF file; give one of those, or a name on the hub"
+        )
     else:
         logger.info("fetching the files of %s", name)
         folder = _Repository(name, cache).fetch_settings(revision, code)
@@ -80,6 +88,22 @@ def find_folder(
     elif weights:
         _Repository(name, cache).fetch_weights(folder.path)
     return folder
+
+
+def _is_local(name: str) -> bool:
+    return Path(name).exists() or name.startswith(("/", ".", "~")) or name.endswith(".gguf")
+
+
+def _find_gguf(name: str, wanted: str, *, revision: str | None, cache: str | None) -> Folder:
+    if not _is_local(name):
+        return _Repository(name, cache).fetch_gguf(revision, wanted)
+    folder = Path(name).expanduser().absolute()
+    return Folder(folder / choose_file(name, wanted, _gguf_files_in(folder)))
+
+
+def _gguf_files_in(folder: Path) -> list[str]:
+    paths = [*folder.glob("*.gguf"), *folder.glob("*/*.gguf")]
+    return [str(path.relative_to(folder)) for path in paths]
 
 
 def _check_for_adapter(name: str, folder: Path, files: list[str]) -> None:
@@ -141,6 +165,13 @@ class _Repository:
             if not shards:
                 raise CheckpointError(_explain_no_weights(self.name, files))
         self._fetch(folder.name, [*map(escape, set(shards)), "[0-9]_*/model.safetensors"])
+
+    def fetch_gguf(self, revision: str | None, wanted: str) -> Folder:
+        folder = self._fetch(revision, [])
+        files = self._list_files(folder.name) or _gguf_files_in(folder)
+        first = Path(choose_file(self.name, wanted, files))
+        self._fetch(folder.name, [escape(str(part)) for part in part_paths(first)])
+        return Folder(folder / first, folder.name)
 
     def _fetch(self, revision: str | None, needed: list[str], spare: Sequence[str] = ()) -> Path:
         """A passing fault of the hub is waited out, unless the cache is known to be whole."""
@@ -207,6 +238,8 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
 
 
 def _explain_no_weights(name: str, files: list[str]) -> str:
+    if ggufs := fnmatch.filter(files, "*.gguf"):
+        return f"{name!r} holds GGUF files; choose one, as in '{name}:Q4_K_M': {', '.join(ggufs)}"
     others = [file for file in files if file.endswith((".bin", ".pt", ".pth")) and "/" not in file]
     if not others:
         return f"{name!r} on the hub has no safetensors file"

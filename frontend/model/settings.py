@@ -40,16 +40,14 @@ def read_eos_token_ids(folder: Path, hf_overrides: dict[str, Any] | None = None)
     return []
 
 
-def read_sampling_defaults(folder: Path, generation_config: str) -> dict[str, Any]:
-    """Keywords for SamplingParams. `generation_config` is the engine argument of that name."""
-    if generation_config == "vllm":
-        return {}
-    path = folder / "generation_config.json"
-    if generation_config != "auto":
-        path = Path(generation_config).expanduser() / path.name
+def read_sampling_defaults(own: dict[str, Any], generation_config: str) -> dict[str, Any]:
+    """Keywords for SamplingParams, from the model's `own` or as that engine argument says."""
+    settings = own if generation_config == "auto" else {}
+    if generation_config not in ("auto", "vllm"):
+        path = Path(generation_config).expanduser() / "generation_config.json"
         if not path.is_file():
             raise ValueError(f"generation_config must be 'auto', 'vllm' or a folder; no {path}")
-    settings = read_settings(path)
+        settings = read_settings(path)
     return {
         ours: settings[theirs]
         for theirs, ours in _SAMPLING_KEYS.items()

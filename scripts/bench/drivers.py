@@ -19,7 +19,7 @@ class Samebit:
 
     def __init__(self, model, threads, dtype):
         self.api = import_module("samebit")
-        no_tokenizer = not Path(model, "tokenizer.json").exists()
+        no_tokenizer = Path(model).is_dir() and not Path(model, "tokenizer.json").exists()
         self.llm = self.api.LLM(
             model, device="cpu", num_threads=threads, skip_tokenizer_init=no_tokenizer
         )
@@ -30,6 +30,7 @@ class Samebit:
             "weights": self.llm.model_info.dtype,
             "threads": self.llm.args.num_threads,
             "settings": self.llm.stats().cpu_isa,
+            "weight_bytes": sum(self.llm.stats().weight_bytes),
         }
 
     def prepare(self, num_requests, length):

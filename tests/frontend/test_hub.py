@@ -13,6 +13,7 @@ import pytest
 
 from samebit import RequestError, SamplingParams
 from tests.engines import generate, start
+from tests.loading.files import write_gguf
 
 NAME, COMMIT = "owner/model", "c" * 40
 
@@ -129,6 +130,22 @@ def test_weights_under_any_name_load_from_the_hub_as_from_a_folder(hub, llm):
     (hub.folder / "model.safetensors").rename(hub.folder / "weights[1].safetensors")
     with start(NAME) as engine:
         assert engine.fingerprint == llm.fingerprint
+
+
+def test_a_gguf_file_is_chosen_by_its_type_and_only_its_parts_are_fetched(hub, tmp_path):
+    (hub.folder / "F16").mkdir()
+    first = write_gguf(hub.folder, hub.folder / "F16/m-F16.gguf", "F16", tensors_per_part=12)
+    write_gguf(hub.folder, hub.folder / "m-BF16.gguf", "BF16")
+    (hub.folder / "model.safetensors").unlink()
+    with start(f"{NAME}:f16") as cold, start(first) as local:
+        assert cold.fingerprint == local.fingerprint
+    fetched = sorted(path.name for path in (tmp_path / "cache").glob("*/snapshots/**/*.*"))
+    assert fetched == ["m-F16-00001-of-00002.gguf", "m-F16-00002-of-00002.gguf"]
+    with pytest.raises(ValueError, match=r"holds GGUF files; choose one.*m-BF16\.gguf"):
+        start(NAME)
+    hub.failures = 99
+    with start(f"{NAME}:F16") as warm:
+        assert warm.fingerprint == cold.fingerprint
 
 
 def test_a_repository_of_bin_files_says_so(hub):

@@ -12,7 +12,8 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from samebit.workers.loading import checkpoint
+from samebit.workers.loading import tensors as reading
+from samebit.workers.loading.checkpoint import open_checkpoint
 from samebit.workers.models import FAMILIES, describe
 from samebit.workers.models.digest import canonical_form
 from samebit.workers.protocol import CheckpointError
@@ -44,7 +45,7 @@ def saved(folder, tensors):
     [
         ("llama", dict(model_type="mamba", architectures=["MambaForCausalLM"]), "MambaForCausalLM"),
         ("llama", dict(architectures=["LlamaForQuestionAnswering"]), "LlamaForQuestionAnswering"),
-        ("llama", dict(quantization_config={"quant_method": "awq"}), "quantized"),
+        ("llama", dict(quantization_config={"quant_method": "hqq"}), "hqq"),
         ("llama", dict(rope_scaling={"type": "dynamic", "factor": 2.0}), "dynamic"),
         ("llama", dict(rope_parameters={"rope_type": "longrope"}), "longrope"),
         ("llama", dict(rope_parameters={"rope_type": "llama3", "factor": 8}), "low_freq_factor"),
@@ -125,7 +126,7 @@ def test_a_damaged_file_is_refused_by_name(tiny, tmp_path, damage, named):
 
 def test_a_file_that_is_overwritten_during_the_load_is_noticed(tiny, tmp_path):
     folder = edited(tiny(), tmp_path / "model")
-    tensor = checkpoint.find_tensors(Path(folder))[UP]
+    tensor = open_checkpoint(Path(folder)).find_tensors()[UP]
     saved(folder, tensors_of(tiny(seed=1)))
     with pytest.raises(OSError, match="changed while it was being loaded"):
         tensor.read(0, 1, "float32")
@@ -145,9 +146,9 @@ def test_settings_left_out_take_the_defaults_of_transformers(tmp_path, family):
     dense = dict(num_local_experts=0, layer_types=["attention"] * 32)
     needed = dense if family == "granitemoehybrid" else {}
     AutoConfig.for_model(family, **needed).save_pretrained(tmp_path)
-    spelled_out = canonical_form(describe(tmp_path))
+    spelled_out = canonical_form(describe(open_checkpoint(tmp_path)))
     (tmp_path / "config.json").write_text(json.dumps({"model_type": family} | needed))
-    assert canonical_form(describe(tmp_path)) == spelled_out
+    assert canonical_form(describe(open_checkpoint(tmp_path))) == spelled_out
 
 
 @pytest.mark.parametrize("name", ["LLaMAForCausalLM", "FSDPLlamaForCausalLM", "MistralForCausalLM"])
@@ -200,8 +201,8 @@ def test_a_digest_is_the_hash_of_the_whole_tensor_in_the_models_type(tiny):
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 def test_the_size_of_the_pieces_read_changes_nothing(tiny, monkeypatch, family):
     with Driver(tiny(family)) as whole:
-        monkeypatch.setattr(checkpoint, "_PIECE_ELEMENTS", 1)
-        assert len(list(checkpoint.pieces(0, 136, 72))) == 3
+        monkeypatch.setattr(reading, "_PIECE_ELEMENTS", 1)
+        assert len(list(reading.pieces(0, 136, 72))) == 3
         with Driver(tiny(family)) as in_pieces:
             assert in_pieces.info == whole.info and answer(in_pieces) == answer(whole)
 

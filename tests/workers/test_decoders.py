@@ -15,6 +15,7 @@ from transformers import (
     AutoTokenizer,
 )
 
+from samebit.workers.loading.checkpoint import open_checkpoint
 from samebit.workers.models import describe
 from samebit.workers.models.digest import canonical_form
 from samebit.workers.models.granite import Granite
@@ -157,7 +158,7 @@ def test_a_later_release_can_add_a_setting_and_keep_the_fingerprint(tiny):
     def form(**more):
         return canonical_form(replace(now, model=Later(**asdict(now.model), **more)))
 
-    now = describe(Path(tiny("granite")))
+    now = describe(open_checkpoint(Path(tiny("granite"))))
     assert form(soft_cap=float("0")) == canonical_form(now) != form(soft_cap=30.0)
 
 

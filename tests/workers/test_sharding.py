@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from samebit.workers.communicators import ThreadCommunicator, ThreadGroup
 from samebit.workers.graph.sharding import Shard
-from samebit.workers.loading.checkpoint import StoredTensor
+from samebit.workers.loading.tensors import StoredTensor
 from samebit.workers.protocol import Pooling
 from tests.workers.driver import EVERYTHING, Driver, request, token_ids
 

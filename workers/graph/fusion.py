@@ -1,22 +1,26 @@
 """Passes that fold a node into the op that feeds it. They save memory traffic and change no bit."""
 
 from collections import Counter
+from collections.abc import Callable, Hashable
 from dataclasses import replace
+from functools import partial
 
 from samebit.workers.graph import values as v
 from samebit.workers.graph.scope import concat
 from samebit.workers.graph.values import Value
 
+LayoutOf = Callable[[v.Weight], Hashable]  # equal for weights that one matrix can hold
+
 # An op ends with these steps, in this order. It can take on one that is later than all it has.
 _ACTIVATE, _GATE, _MULTIPLY, _ADD, _ROUND = range(1, 6)
 
 
-def fuse(output: Value) -> Value:
+def fuse(output: Value, layout_of: LayoutOf) -> Value:
     """Activation, gate, scale, residual and rounding into the op before; rotary into the cache."""
-    return v.rewrite(output, _fused)
+    return v.rewrite(output, partial(_fused, layout_of=layout_of))
 
 
-def stack_linears(output: Value) -> Value:
+def stack_linears(output: Value, layout_of: LayoutOf) -> Value:
     """Projections of one input that lie side by side, such as q, k and v, become one matmul."""
 
     def stacked(node: Value, uses: Counter[Value]) -> Value:
@@ -25,7 +29,7 @@ def stack_linears(output: Value) -> Value:
         parts = [node.parts[0]]
         for right in node.parts[1:]:
             left = parts[-1]
-            both = _side_by_side(left, right)
+            both = _side_by_side(left, right, layout_of)
             if both and all(uses[x] <= 1 and _is_plain(x) for x in (left, right)):
                 parts[-1] = replace(both, width=left.width + right.width)
             else:
@@ -43,7 +47,7 @@ def drop_rounding(output: Value) -> Value:
     )
 
 
-def _fused(node: Value, uses: Counter[Value]) -> Value:
+def _fused(node: Value, uses: Counter[Value], layout_of: LayoutOf) -> Value:
     match node:
         case v.StoreKV(qkv=v.Concat(parts=parts)):
             return _into_cache_write(node, list(parts), uses)
@@ -52,11 +56,11 @@ def _fused(node: Value, uses: Counter[Value]) -> Value:
             if isinstance(x, v.Pointwise) or _last_step(x) < _ADD:
                 return replace(x, rounded=True)
         case v.Pointwise(x=x) if uses[x] == 1 and _last_step(x) < _last_step(node):
-            return _into_epilogue(node, uses) or node
+            return _into_epilogue(node, uses, layout_of) or node
     return node
 
 
-def _into_epilogue(node: v.Pointwise, uses: Counter[Value]) -> Value | None:
+def _into_epilogue(node: v.Pointwise, uses: Counter[Value], layout_of: LayoutOf) -> Value | None:
     """`node` has a single step, which comes after all those of its input."""
     x = node.x
     if node.plus is not None:
@@ -70,7 +74,7 @@ def _into_epilogue(node: v.Pointwise, uses: Counter[Value]) -> Value | None:
         case v.Linear(), float() | int() as scale:
             return replace(x, scale=scale)
         case v.Linear(gated=False), Value() as up if uses[up] == 1 and not _last_step(up):
-            both = _side_by_side(x, up)
+            both = _side_by_side(x, up, layout_of)
             return replace(both, gated=True) if both and up.width == x.width else None
     return None
 
@@ -88,12 +92,13 @@ def _into_cache_write(node: v.StoreKV, parts: list[Value], uses: Counter[Value])
     return replace(node, qkv=concat(parts), norms=tuple(norms), rope=rope)
 
 
-def _side_by_side(left: Value, right: Value) -> v.Linear | None:
+def _side_by_side(left: Value, right: Value, layout_of: LayoutOf) -> v.Linear | None:
     """`left` with the parts of both, if one matrix can hold them."""
     if not (isinstance(left, v.Linear) and isinstance(right, v.Linear) and left.x is right.x):
         return None
     parts = left.parts + right.parts
-    return replace(left, parts=parts) if len({p.bias is None for p in parts}) == 1 else None
+    kinds = {(part.bias is None, layout_of(part.weight)) for part in parts}
+    return replace(left, parts=parts) if len(kinds) == 1 else None
 
 
 def _is_plain(node: Value) -> bool:

@@ -20,7 +20,7 @@ class _Program:
     def __init__(self, output: Value, weights: Weights, max_rows: int) -> None:
         self._backend = backend = weights.backend
         self._weights = weights
-        self.nodes = lower(output, backend.dtype, weights.shard)
+        self.nodes = lower(output, backend.dtype, weights.shard, weights.layout_of)
         self._places = assign_places(self.nodes)
         self._storages = {
             storage: backend.zeros(

@@ -43,10 +43,10 @@ def weight_files(folder: Path) -> list[Path]:
         return [folder / name for name in names]
     if files := sorted(folder.glob("*.safetensors")):
         return files
-    for pattern in ("pytorch_model*.bin", "*.pt", "*.pth", "*.gguf"):
+    for pattern in ("pytorch_model*.bin", "*.pt", "*.pth"):
         for other in folder.glob(pattern):
             raise CheckpointError(
-                f"{folder} has {other.name} but no safetensors file, the only format that is read; "
+                f"{folder} has {other.name} but no safetensors file; "
                 "load the model with transformers and call save_pretrained"
             )
     raise CheckpointError(f"{folder} has no safetensors file")

@@ -1,12 +1,13 @@
 """From the names in a checkpoint's files to those in a model's equations."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
 from samebit.kernels.dtypes import FloatType
-from samebit.workers.loading.checkpoint import FLOAT_TYPES, StoredTensor, find_tensors, pieces
+from samebit.workers.loading.safetensors_header import find_tensors
+from samebit.workers.loading.tensors import FLOAT_TYPES, Tensor, pieces
 from samebit.workers.protocol import CheckpointError
 
 # What torch.compile, FSDP, activation checkpointing and DDP leave in a state dict's names.
@@ -24,21 +25,25 @@ class TensorNames(NamedTuple):
         return None if re.fullmatch(self.unused, name) else name
 
 
-def read_tensors(
-    folder: Path, names: TensorNames, subfolders: Iterable[str] = ()
-) -> dict[str, StoredTensor]:
+def module_tensors(folder: Path, subfolders: Iterable[str]) -> dict[str, Tensor]:
+    """A saved pipeline keeps its Dense weights in subfolders."""
+    return {
+        f"{subfolder}.{name}": tensor
+        for subfolder in subfolders
+        for name, tensor in find_tensors(folder / subfolder).items()
+    }
+
+
+def rename(stored: Mapping[str, Tensor], names: TensorNames) -> dict[str, Tensor]:
     """The tensors that matter, by canonical name: the same however a checkpoint spells it."""
-    stored = find_tensors(folder)
-    for subfolder in subfolders:
-        stored |= {f"{subfolder}.{n}": t for n, t in find_tensors(folder / subfolder).items()}
-    tensors: dict[str, StoredTensor] = {}
+    tensors: dict[str, Tensor] = {}
     for stored_name, tensor in stored.items():
         if (name := names.canonical(stored_name)) is None:
             continue
-        if tensor.stored_type not in FLOAT_TYPES:
+        if not tensor.format and tensor.stored_type not in FLOAT_TYPES:
             raise CheckpointError(
-                f"{tensor.name} is stored as {tensor.stored_type}; quantized weights are not "
-                "supported, only bfloat16, float16 and float32"
+                f"{tensor.name} is stored as {tensor.stored_type}; quantized weights need a "
+                "quantization_config in config.json, with a method that uses this type"
             )
         if name in tensors:
             raise CheckpointError(f"{tensors[name].name} and {tensor.name} name the same weight")
@@ -47,8 +52,8 @@ def read_tensors(
 
 
 def merge_tied(
-    tensors: dict[str, StoredTensor], names: TensorNames, dtype: FloatType
-) -> dict[str, StoredTensor]:
+    tensors: dict[str, Tensor], names: TensorNames, dtype: FloatType
+) -> dict[str, Tensor]:
     """A tied matrix may come under either name, or under both if they agree."""
     tensors = dict(tensors)
     if names.tied and (output := tensors.pop(names.tied[0], None)):
@@ -61,8 +66,12 @@ def merge_tied(
     return tensors
 
 
-def _equal(a: StoredTensor, b: StoredTensor, dtype: FloatType) -> bool:
-    return (len(a.shape) == 2 and a.shape == b.shape and 0 not in a.shape) and all(
+def _alike(a: Tensor, b: Tensor) -> bool:
+    return len(a.shape) == 2 and a.shape == b.shape and 0 not in a.shape and a.format == b.format
+
+
+def _equal(a: Tensor, b: Tensor, dtype: FloatType) -> bool:
+    return _alike(a, b) and all(
         a.read(start, stop, dtype).tobytes() == b.read(start, stop, dtype).tobytes()
         for start, stop in pieces(0, *a.shape)
     )

@@ -1,29 +1,42 @@
 """The parameters that a model has declared, and the one way that tensors get into them."""
 
 import math
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections import deque
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import accumulate
+from typing import NamedTuple
 
 import numpy as np
 
+from samebit.kernels.block_formats import FORMATS
 from samebit.kernels.dtypes import NUMPY_TYPES, FloatType, HostArray, convert
 from samebit.kernels.interface import Backend, Buffer, Matrix
 from samebit.workers.graph.sharding import Shard
 from samebit.workers.graph.values import Part, PositionBias, Range, Weight
-from samebit.workers.loading.checkpoint import StoredTensor, Tensor, pieces
+from samebit.workers.loading.hashing import hashing_jobs
+from samebit.workers.loading.quantizing import can_quantize, quantized
+from samebit.workers.loading.tensors import Tensor, transposed
 from samebit.workers.protocol import CheckpointError
 
 _Write = Callable[[int, HostArray], None]  # (first row, values)
-_MAX_HASH_THREADS = 8
+_MAX_READ_THREADS = 16
+
+
+class Layout(NamedTuple):
+    """How a matrix is held. Only weights with the same layout can share one."""
+
+    format: str | None = None  # None: floats of the model's dtype
+    column_order: bytes | None = None  # int32
 
 
 @dataclass
 class Parameter:
     weight: Weight
     dtype: FloatType  # its values are rounded to this, and hashed in it
+    format: str | None
     # (its rows, the row where they go, how they get there)
     targets: list[tuple[Range, int, _Write]] = field(default_factory=list)
 
@@ -37,24 +50,44 @@ class Weights:
     """Programs ask here for device memory, which `write` fills. Equal requests share it."""
 
     def __init__(
-        self, backend: Backend, shard: Shard, vector_dtype: FloatType, num_threads: int
+        self,
+        backend: Backend,
+        shard: Shard,
+        stored: Mapping[str, Tensor],
+        *,
+        load_format: str | None,
+        vector_dtype: FloatType,
+        num_threads: int,
     ) -> None:
+        """Matrices take the formats of the `stored` tensors, and floats take `load_format`."""
         self.backend, self.shard = backend, shard
         self.parameters: dict[str, Parameter] = {}
         self.num_bytes = 0
+        self._stored, self._load_format = stored, load_format
         self._vector_dtype = vector_dtype
-        self._num_hash_threads = min(num_threads, _MAX_HASH_THREADS)
+        self._num_threads = min(num_threads, _MAX_READ_THREADS)
         self._matrices: dict[Hashable, Matrix] = {}
         self._arrays: dict[Hashable, Buffer] = {}
+
+    def layout_of(self, matrix: Weight) -> Layout:
+        tensor = self._stored.get(matrix.name)
+        if tensor and tensor.format and tensor.shape == matrix.shape:
+            order = tensor.column_order
+            return Layout(tensor.format, None if order is None else order.tobytes())
+        format = self._load_format
+        return Layout(format if format and can_quantize(matrix, format) else None)
 
     def matrix(self, parts: Sequence[Part], gated: bool = False) -> Matrix:
         """The parts, one below another."""
         ranges = tuple((part.weight, part.rows) for part in parts)
         if (ranges, gated) not in self._matrices:
             height, width = _height(ranges), parts[0].weight.shape[1]
-            matrix = self.backend.matrix(height // 2 if gated else height, width, gated)
-            self.num_bytes += height * width * NUMPY_TYPES[self.backend.dtype].itemsize
-            self._route(ranges, self.backend.dtype, partial(self.backend.write_matrix, matrix))
+            backend, (format, order) = self.backend, self.layout_of(parts[0].weight)
+            columns = None if order is None else np.frombuffer(order, np.int32).copy()
+            matrix = backend.matrix(height // 2 if gated else height, width, gated, format, columns)
+            float_bytes = width * NUMPY_TYPES[backend.dtype].itemsize
+            self.num_bytes += height * (FORMATS[format].row_bytes(width) if format else float_bytes)
+            self._route(ranges, backend.dtype, partial(backend.write_matrix, matrix), format)
             self._matrices[ranges, gated] = matrix
         return self._matrices[ranges, gated]
 
@@ -83,34 +116,52 @@ class Weights:
             self._route([(bias.weight, (0, bias.weight.shape[0]))], self._vector_dtype, write)
         return self._arrays[bias]
 
-    def check(self, tensors: Mapping[str, StoredTensor], *, complete: bool) -> dict[str, Tensor]:
-        """Return one tensor a parameter, or raise CheckpointError. Nothing is written."""
+    def check(self, tensors: Mapping[str, Tensor], *, complete: bool) -> dict[str, Tensor]:
+        """Return each tensor as its parameter takes it, or raise CheckpointError."""
         if complete and (missing := [name for name in self.parameters if name not in tensors]):
             raise CheckpointError(f"the checkpoint lacks {_listed(missing)}")
-        if extra := [t.name for name, t in tensors.items() if name not in self.parameters]:
+        others = [name for name in tensors if name not in self.parameters]
+        if extra := [tensors[name].name for name in others if not _is_filler(name, tensors)]:
             raise CheckpointError(f"the model has no place for {_listed(extra)}")
-        for name, tensor in tensors.items():
-            if tensor.shape != self.parameters[name].shape:
-                raise CheckpointError(
-                    f"{tensor.name} has shape {list(tensor.shape)}, but the model's config "
-                    f"needs {list(self.parameters[name].shape)}"
-                )
-        return dict(tensors)
+        return {
+            name: _fitted(tensor, self.parameters[name])
+            for name, tensor in tensors.items()
+            if name in self.parameters
+        }
 
     def write(self, tensors: Mapping[str, Tensor], hashing: Shard) -> dict[str, str]:
         """Write this rank's rows in place, while other threads hash its share of the tensors."""
         by_size = sorted(tensors, key=lambda name: (-math.prod(tensors[name].shape), name))
-        pool = ThreadPoolExecutor(self._num_hash_threads, "samebit-hash")
+        share = by_size[hashing.rank :: hashing.size]
+        num_hashers = -(-self._num_threads // 2)
+        jobs = hashing_jobs({n: (tensors[n], self.parameters[n].dtype) for n in share}, num_hashers)
+        hashers = ThreadPoolExecutor(num_hashers, "samebit-hash")
+        readers = ThreadPoolExecutor(self._num_threads, "samebit-read")
         try:
-            digests = {
-                name: pool.submit(tensors[name].digest, self.parameters[name].dtype)
-                for name in by_size[hashing.rank :: hashing.size]
-            }
-            for name, tensor in tensors.items():
-                _write_tensor(self.parameters[name], tensor)
-            return {name: digest.result() for name, digest in digests.items()}
+            digests = [hashers.submit(job) for job in jobs]
+            # A backend takes one caller, so only reading and unpacking are spread over threads.
+            ahead: deque[tuple[Callable[[HostArray], None], Future[HostArray]]] = deque()
+            for read, write in self._pieces(tensors):
+                ahead.append((write, readers.submit(read)))
+                if len(ahead) > self._num_threads:
+                    write, values = ahead.popleft()
+                    write(values.result())
+            for write, values in ahead:
+                write(values.result())
+            return {name: digest for job in digests for name, digest in job.result().items()}
         finally:
-            pool.shutdown(cancel_futures=True)
+            readers.shutdown(cancel_futures=True)
+            hashers.shutdown(cancel_futures=True)
+
+    def _pieces(
+        self, tensors: Mapping[str, Tensor]
+    ) -> Iterator[tuple[Callable[[], HostArray], Callable[[HostArray], None]]]:
+        for name, tensor in tensors.items():
+            parameter = self.parameters[name]
+            for (first, last), target_row, write in parameter.targets:
+                for start, stop in tensor.pieces(first, last):
+                    read = partial(tensor.read, start, stop, parameter.dtype)
+                    yield read, partial(write, target_row + start - first)
 
     def _vector(self, ranges: tuple[tuple[Weight, Range], ...], offset: float) -> Buffer:
         if (ranges, offset) not in self._arrays:
@@ -130,23 +181,38 @@ class Weights:
         return self._arrays[key]
 
     def _route(
-        self, ranges: Sequence[tuple[Weight, Range]], dtype: FloatType, write: _Write
+        self,
+        ranges: Sequence[tuple[Weight, Range]],
+        dtype: FloatType,
+        write: _Write,
+        format: str | None = None,
     ) -> None:
         target_rows = accumulate((stop - start for _, (start, stop) in ranges), initial=0)
         for (weight, rows), target_row in zip(ranges, target_rows, strict=False):
-            parameter = self.parameters.setdefault(weight.name, Parameter(weight, dtype))
+            parameter = self.parameters.setdefault(weight.name, Parameter(weight, dtype, format))
             parameter.targets.append((rows, target_row, write))
 
 
-def _write_tensor(parameter: Parameter, tensor: Tensor) -> None:
-    dtype = parameter.dtype
-    # Our rows are a transposed tensor's columns, which lie all over it.
-    whole = tensor.read(0, tensor.shape[0], dtype).T if parameter.weight.transposed else None
-    width = math.prod(parameter.weight.shape[1:])
-    for (first, last), target_row, write in parameter.targets:
-        for start, stop in pieces(first, last, width):
-            values = tensor.read(start, stop, dtype) if whole is None else whole[start:stop]
-            write(target_row + start - first, np.ascontiguousarray(values))
+def _fitted(tensor: Tensor, parameter: Parameter) -> Tensor:
+    shape = parameter.weight.shape if tensor.rows_are_outputs else parameter.shape
+    if tensor.shape != shape:
+        raise CheckpointError(
+            f"{tensor.name} has shape {list(tensor.shape)}, but the model's config "
+            f"needs {list(shape)}"
+        )
+    if tensor.format not in (None, parameter.format):
+        raise CheckpointError(f"{tensor.name} is stored as {tensor.format}, but must be floats")
+    if parameter.weight.transposed and not tensor.rows_are_outputs:
+        tensor = transposed(tensor)
+    return quantized(tensor, parameter.format) if parameter.format and not tensor.format else tensor
+
+
+def _is_filler(name: str, tensors: Mapping[str, Tensor]) -> bool:
+    """AutoGPTQ saves a bias of zeros for a layer that has none."""
+    bias, weight = tensors[name], tensors.get(f"{name.removesuffix('.bias')}.weight")
+    if not (weight and weight.format and bias.shape == weight.shape[:1]):
+        return False
+    return not bias.read(0, bias.shape[0], "float32").any()
 
 
 def _height(ranges: Sequence[tuple[Weight, Range]]) -> int:

@@ -3,12 +3,11 @@
 from collections.abc import Mapping
 from importlib import import_module
 from inspect import isclass
-from pathlib import Path
 from pkgutil import iter_modules
 
 from msgspec import Struct
 
-from samebit.workers.loading.files import read_json
+from samebit.workers.loading.checkpoint import Checkpoint
 from samebit.workers.loading.names import TensorNames
 from samebit.workers.models.config import Config, overridden, parse, require
 from samebit.workers.models.description import Description
@@ -67,14 +66,9 @@ class _Identity(Struct):
 
 
 def describe(
-    folder: Path, max_model_len: int | None = None, overrides: Config | None = None
+    checkpoint: Checkpoint, max_model_len: int | None = None, overrides: Config | None = None
 ) -> Description:
-    config = overridden(read_json(folder / "config.json", Config), overrides or {})
-    if config.get("quantization_config") or config.get("quantization"):
-        raise CheckpointError(
-            f"{folder} is quantized (config.json has a quantization_config), which is not "
-            "supported; use the model's bfloat16, float16 or float32 checkpoint"
-        )
+    config = overridden(checkpoint.config, overrides or {})
     identity = parse(config, _Identity)
     is_wrapped = identity.model_type in WRAPPERS
     if is_wrapped:
@@ -82,7 +76,7 @@ def describe(
     model_type = parse(config, _Identity).model_type
     if model_type not in FAMILIES:
         raise _unsupported(identity, model_type)
-    pipeline = read_pipeline(folder, config)
+    pipeline = read_pipeline(checkpoint.path, config)
     length = max_model_len or (pipeline.max_length if pipeline else None)
     model = _read_model(model_type, config, length)
     architecture, purpose = _identify(identity, model)
@@ -108,6 +102,7 @@ def describe(
         head=head,
         names=names,
         default_length=default_length,
+        method=checkpoint.method,
         declared_dtype=identity.dtype or identity.torch_dtype,
         module_folders=pipeline.module_folders if pipeline else (),
         prompt_rules=pipeline.prompt_rules if pipeline else PromptRules(),

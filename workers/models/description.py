@@ -20,6 +20,7 @@ class Description:
     head: Head
     names: TensorNames
     default_length: int | None
+    method: str | None  # "gguf", or how the safetensors are quantized
     declared_dtype: str | None
     module_folders: tuple[str, ...] = ()  # subfolders that hold more weights
     prompt_rules: PromptRules = field(default_factory=PromptRules)
@@ -27,4 +28,4 @@ class Description:
     @property
     def rounds_vectors(self) -> bool:
         """Whether norms and biases take the model's dtype. Otherwise they keep their own."""
-        return self.model.model_type in FIRST_FAMILIES
+        return self.model.model_type in FIRST_FAMILIES and self.method is None

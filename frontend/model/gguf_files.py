@@ -1,0 +1,41 @@
+"""Tells a GGUF file by its name or its first bytes, and picks one from a repository by its type."""
+
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+from samebit.workers.protocol import CheckpointError
+
+# Without the parts after the first, and without the vision towers that llama.cpp keeps apart.
+_MODEL_FILE = re.compile(r"(?!.*mmproj)(.*?)(?:-00001-of-\d{5}|(?<!-of-\d{5}))\.gguf", re.I)
+
+
+def is_gguf(path: Path) -> bool:
+    """Ollama's files have no suffix."""
+    if not path.is_file():
+        return False
+    if path.suffix.lower() == ".gguf":
+        return True
+    try:
+        with path.open("rb") as file:
+            return file.read(4) == b"GGUF"
+    except OSError as error:
+        raise CheckpointError(f"cannot read {path}: {error.strerror}") from None
+
+
+def choose_file(repository: str, wanted: str, files: Iterable[str]) -> str:
+    """`wanted` is how a file's name ends, such as Q4_K_M, or all of it."""
+    stems = {name: match[1].lower() for name in files if (match := _MODEL_FILE.fullmatch(name))}
+    if wanted in stems:
+        return wanted
+    ending = re.compile(rf"(.*[-_./])?{re.escape(wanted.lower())}")
+    found = [name for name, stem in stems.items() if ending.fullmatch(stem)]
+    if len(found) == 1:
+        return found[0]
+    if not stems:
+        raise CheckpointError(f"{repository!r} has no GGUF file")
+    problem = "several GGUF files" if found else "no GGUF file"
+    raise CheckpointError(
+        f"{repository!r} has {problem} for {wanted!r}; after the colon, give the type or the name "
+        f"of one of these: {', '.join(sorted(found or stems))}"
+    )

@@ -1,0 +1,283 @@
+"""Builds the tokenizer that a GGUF file describes, so that it gives llama.cpp's token ids."""
+
+from collections.abc import Mapping
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+from msgspec import Struct
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, normalizers, pre_tokenizers
+from tokenizers.models import BPE
+from tokenizers.processors import TemplateProcessing
+
+from samebit.workers.loading.gguf.header import Header
+from samebit.workers.protocol import CheckpointError
+
+_SPACE = "\u2581"  # how SentencePiece writes one
+
+
+class _Kind(IntEnum):
+    NORMAL = 1
+    UNKNOWN = 2
+    CONTROL = 3
+    USER_DEFINED = 4
+    UNUSED = 5
+
+
+class _Splitting(NamedTuple):
+    """How a byte-level vocabulary cuts text into words. A file gives only a name for this."""
+
+    patterns: tuple[str, ...]  # each cuts the pieces that the one before it left
+    whole_words: bool = False  # a word that is a token is not merged from its bytes
+    adds_bos: bool = False  # unless the file says
+
+
+_CONTRACTION = r"(?:'[sS]|'[tT]|'[rR][eE]|'[vV][eE]|'[mM]|'[lL][lL]|'[dD])"
+_SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)"
+_CJK = "[\u4e00-\u9fa5\u3040-\u30ff]+"
+
+
+def _words(digits: str) -> str:
+    """The pattern that came with GPT-4."""
+    word, marks = r"[^\r\n\p{L}\p{N}]?\p{L}+", r" ?[^\s\p{L}\p{N}]+[\r\n]*"
+    return "|".join((_CONTRACTION, word, digits, marks, _SPACES))
+
+
+def _cased_words(digits: str, ending: str = "") -> str:
+    """The pattern that came with GPT-4o. For llama.cpp, only ASCII letters have a case."""
+    lead, upper, lower = r"[^\r\n\p{L}\p{N}]?", r"[\p{L}\p{M}&&[^a-z]]", r"[\p{L}\p{M}&&[^A-Z]]"
+    words = f"{lead}{upper}*{lower}+{ending}|{lead}{upper}+{lower}*{ending}"
+    return "|".join((words, digits, r" ?[^\s\p{L}\p{N}]+[\r\n/]*", _SPACES))
+
+
+_DEEPSEEK3 = (
+    r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|"
+    + _SPACES
+)
+SPLITTINGS: Mapping[str, _Splitting] = {
+    name: splitting
+    for names, splitting in {
+        "gpt-2 phi-2 mpt olmo granite-docling": _Splitting((_GPT2,)),
+        "smollm starcoder refact command-r": _Splitting((r"\p{N}", _GPT2)),
+        "llama-bpe llama3 llama-v3 falcon3": _Splitting((_words(r"\p{N}{1,3}"),), True, True),
+        "dbrx smaug-bpe": _Splitting((_words(r"\p{N}{1,3}"),)),
+        "qwen2 deepseek-r1-qwen stablelm2": _Splitting((_words(r"\p{N}"),)),
+        "tekken pixtral": _Splitting((_cased_words(r"\p{N}"),), True, True),
+        "gpt-4o": _Splitting((_cased_words(r"\p{N}{1,3}", _CONTRACTION + "?"),)),
+        "deepseek-v3": _Splitting((r"\p{N}{1,3}", _CJK, _DEEPSEEK3)),
+        "deepseek-coder": _Splitting(
+            (r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[\u0800-\u9fa5\uac00-\ud7ff]+", r"\p{N}")
+        ),
+    }.items()
+    for name in names.split()
+}
+# A file has room for few of the tokens that end a reply, so llama.cpp knows them by their text.
+_END_TOKENS = frozenset(
+    [
+        "<|endoftext|>",
+        "<|end_of_text|>",
+        "<|im_end|>",
+        "<|eot_id|>",
+        "<|eom_id|>",
+        "<|end|>",
+        "<end_of_turn>",
+        "<eos>",
+        "<turn|>",
+        "<|tool_response>",
+        "<EOT>",
+        "<｜end▁of▁sentence｜>",
+    ]
+)
+
+
+class _Vocabulary(Struct):
+    """The keys under `tokenizer.ggml`, spelled as files spell them."""
+
+    model: str = "none"
+    pre: str | None = None
+    tokens: list[str] = []
+    token_type: list[int] = []
+    scores: list[float] = []
+    merges: list[str] = []
+    bos_token_id: int | None = None
+    eos_token_id: int | None = None
+    eot_token_id: int | None = None
+    eom_token_id: int | None = None
+    unknown_token_id: int | None = None
+    padding_token_id: int | None = None
+    add_bos_token: bool | None = None
+    add_eos_token: bool = False
+    add_space_prefix: bool = True
+
+    def __post_init__(self) -> None:
+        self.token_type = self.token_type or [_Kind.NORMAL] * len(self.tokens)
+        self.scores = self.scores or [0.0] * len(self.tokens)
+        if not len(self.tokens) == len(self.token_type) == len(self.scores):
+            raise ValueError("tokens, token_type and scores differ in length")
+
+    def text(self, token_id: int | None) -> str | None:
+        if token_id is None or not 0 <= token_id < len(self.tokens):
+            return None
+        return self.tokens[token_id]
+
+
+class _Sampling(Struct):
+    temp: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    penalty_repeat: float | None = None
+
+
+class _Templates(Struct):
+    chat_template: str | None = None
+
+
+def generation_config(header: Header) -> dict[str, Any]:
+    """What the model's generation_config.json would hold."""
+    vocabulary = header.section("tokenizer.ggml.", _Vocabulary)
+    sampling = header.section("general.sampling.", _Sampling)
+    ends = {vocabulary.eos_token_id, vocabulary.eot_token_id, vocabulary.eom_token_id}
+    ends |= {i for i, token in enumerate(vocabulary.tokens) if token in _END_TOKENS}
+    return {
+        "eos_token_id": sorted(i for i in ends if i is not None),
+        "temperature": sampling.temp,
+        "top_k": sampling.top_k,
+        "top_p": sampling.top_p,
+        "min_p": sampling.min_p,
+        "repetition_penalty": sampling.penalty_repeat,
+    }
+
+
+def load_tokenizer(header: Header) -> Any:
+    """A tokenizer of transformers, with the file's special tokens and chat templates."""
+    from transformers import TokenizersBackend
+
+    vocabulary = header.section("tokenizer.ggml.", _Vocabulary)
+    # It copies the object that it is given, which is slow unless that is still empty.
+    tokenizer = TokenizersBackend(
+        tokenizer_object=Tokenizer(BPE()), chat_template=_chat_templates(header)
+    )
+    model_name = str(header.metadata.get("general.name", "")).lower()
+    try:
+        _fill(tokenizer.backend_tokenizer, vocabulary, model_name)
+    except Exception as error:  # the library has no narrower type
+        raise CheckpointError(
+            f"the tokenizer in {header.path} cannot be loaded: {error}; "
+            "name the original model with tokenizer="
+        ) from error
+    tokenizer.bos_token = vocabulary.text(vocabulary.bos_token_id)
+    tokenizer.eos_token = vocabulary.text(vocabulary.eos_token_id)
+    tokenizer.unk_token = vocabulary.text(vocabulary.unknown_token_id)
+    tokenizer.pad_token = vocabulary.text(vocabulary.padding_token_id)
+    return tokenizer
+
+
+def _chat_templates(header: Header) -> str | dict[str, str] | None:
+    # Named ones are under tokenizer.chat_template.NAME.
+    templates = header.section("tokenizer.chat_template.", dict[str, str])
+    default = header.section("tokenizer.", _Templates).chat_template
+    return templates | ({"default": default} if default else {}) if templates else default
+
+
+def _fill(tokenizer: Tokenizer, vocabulary: _Vocabulary, model_name: str) -> None:
+    match vocabulary.model:
+        case "gpt2":
+            if vocabulary.pre not in SPLITTINGS:
+                known = ", ".join(sorted(SPLITTINGS))
+                raise ValueError(f"its pre-tokenizer {vocabulary.pre!r} is not one of {known}")
+            splitting = SPLITTINGS[vocabulary.pre]
+            _use_byte_level(tokenizer, vocabulary, splitting)
+            adds_bos = vocabulary.add_bos_token
+            adds_bos = splitting.adds_bos if adds_bos is None else adds_bos
+        case "llama":
+            merges = _merges_by_score(vocabulary)
+            _use_sentencepiece(tokenizer, vocabulary, merges, vocabulary.add_space_prefix)
+            adds_bos = vocabulary.add_bos_token is not False
+        case "gemma4":
+            _use_sentencepiece(tokenizer, vocabulary, _listed_merges(vocabulary), adds_space=False)
+            adds_bos = True
+        case "none" | "no_vocab":
+            raise ValueError("there is none")
+        case other:
+            raise ValueError(f"its kind {other!r} is not one of gpt2, llama, gemma4")
+    tokenizer.add_tokens(_added_tokens(vocabulary, "phi-3" in model_name or "phi3" in model_name))
+    tokenizer.post_processor = _bos_and_eos(vocabulary, adds_bos)
+
+
+def _ids(vocabulary: _Vocabulary) -> dict[str, int]:
+    """Without the filler at the end, which only rounds the vocabulary up to the matrix."""
+    size = len(vocabulary.tokens)
+    while size and vocabulary.token_type[size - 1] == _Kind.UNUSED:
+        size -= 1
+    ids = {token or f"[EMPTY_{i}]": i for i, token in enumerate(vocabulary.tokens[:size])}
+    if len(ids) < size:
+        raise ValueError("two of its tokens have the same text")
+    return ids
+
+
+def _listed_merges(vocabulary: _Vocabulary) -> list[tuple[str, str]]:
+    return [merge.partition(" ")[::2] for merge in vocabulary.merges]
+
+
+def _merges_by_score(vocabulary: _Vocabulary) -> list[tuple[str, str]]:
+    """SentencePiece joins the neighbours that make the best token, and the leftmost of equals."""
+    scores = dict(zip(vocabulary.tokens, vocabulary.scores, strict=True))
+    # A run of spaces, whose tokens tie, grows from its left if longer left sides go first.
+    ranked = sorted(
+        (-score, -cut, -len(token), token)
+        for token, score in scores.items()
+        for cut in range(1, len(token))
+        if token[:cut] in scores and token[cut:] in scores
+    )
+    return [(token[:-cut], token[-cut:]) for _, cut, _, token in ranked]
+
+
+def _use_byte_level(tokenizer: Tokenizer, vocabulary: _Vocabulary, splitting: _Splitting) -> None:
+    merges = _listed_merges(vocabulary)
+    tokenizer.model = BPE(_ids(vocabulary), merges, ignore_merges=splitting.whole_words)
+    splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in splitting.patterns]
+    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
+    tokenizer.decoder = decoders.ByteLevel()
+
+
+def _use_sentencepiece(
+    tokenizer: Tokenizer, vocabulary: _Vocabulary, merges: list[tuple[str, str]], adds_space: bool
+) -> None:
+    tokenizer.model = BPE(_ids(vocabulary), merges, byte_fallback=True)
+    before = [normalizers.Replace(" ", _SPACE)]
+    after = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    if adds_space:  # to the text, and again after each special token
+        before.append(normalizers.Prepend(_SPACE))
+        after.append(decoders.Strip(" ", left=1))
+    tokenizer.normalizer, tokenizer.decoder = normalizers.Sequence(before), decoders.Sequence(after)
+
+
+def _added_tokens(vocabulary: _Vocabulary, is_phi3: bool) -> list[AddedToken]:
+    """Those that are found in the text before it is split. Phi-3's take the spaces after them."""
+    return [
+        AddedToken(
+            token,
+            special=kind != _Kind.USER_DEFINED,
+            normalized=False,
+            rstrip=is_phi3 and token not in ("<unk>", "<s>", "<|endoftext|>"),
+        )
+        for token, kind in zip(vocabulary.tokens, vocabulary.token_type, strict=True)
+        if kind in (_Kind.UNKNOWN, _Kind.CONTROL, _Kind.USER_DEFINED) or token in _END_TOKENS
+    ]
+
+
+def _bos_and_eos(vocabulary: _Vocabulary, adds_bos: bool) -> TemplateProcessing:
+    wanted = {"bos": vocabulary.bos_token_id} if adds_bos else {}
+    wanted |= {"eos": vocabulary.eos_token_id} if vocabulary.add_eos_token else {}
+    tokens = []
+    for role, token_id in wanted.items():
+        if (text := vocabulary.text(token_id)) is None:
+            raise ValueError(f"it adds a {role} token, but its {role}_token_id is {token_id}")
+        tokens.append({"id": role, "ids": [token_id], "tokens": [text]})
+    first, second = (
+        [piece for piece in ("bos", sequence, "eos") if piece == sequence or piece in wanted]
+        for sequence in ("$A", "$B")
+    )
+    return TemplateProcessing(single=first, pair=first + second, special_tokens=tokens)

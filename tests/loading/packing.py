@@ -1,0 +1,113 @@
+"""A method is its settings, and a function from a matrix to its stored parts and its values."""
+
+import shutil
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file, save_file
+
+from tests.checkpoints import edited
+
+
+def quantize(source, folder, method, change=lambda tensors: None):
+    """Save the quantized model, and beside it a float32 one with the values that it stands for."""
+    settings, pack = method
+    tensors = load_file(Path(source, "model.safetensors"))
+    stored, values = dict(tensors), {}
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        for name in (name for name in tensors if name.endswith("_proj.weight")):
+            parts, values[name] = pack(stored.pop(name).float())
+            stored |= {name.replace("weight", part): x.contiguous() for part, x in parts.items()}
+    change(stored)
+    model = edited(source, folder / "quantized", quantization_config=settings)
+    save_file(stored, Path(model, "model.safetensors"))
+    plain = shutil.copytree(source, folder / "plain")
+    save_file(tensors | {n: x.contiguous() for n, x in values.items()}, plain / "model.safetensors")
+    return model, plain, {name: x.numpy() for name, x in values.items()}
+
+
+def integer_groups(weight, bits, group):
+    """Codes [out, in], float16 scales and zero points [out, groups], and the values."""
+    groups = weight.reshape(len(weight), -1, group)
+    low, high = groups.amin(-1), groups.amax(-1)
+    scales = ((high - low) / (2**bits - 1)).half()
+    zeros = (-low / scales).round().clamp(1, 2**bits - 1)
+    codes = (groups / scales[..., None] + zeros[..., None]).round().clamp(0, 2**bits - 1)
+    values = (codes - zeros[..., None]) * scales[..., None]
+    return codes.reshape(weight.shape).long(), scales, zeros.long(), values.reshape(weight.shape)
+
+
+def words(fields, bits, order=None):
+    """Along each row, with the first field in the lowest bits."""
+    fields = fields.reshape(len(fields), -1, 32 // bits)
+    fields = fields if order is None else fields[..., order]
+    return (fields << torch.arange(0, 32, bits)).sum(-1).int()
+
+
+def gptq(bits, group, version="gptq", act_order=False):
+    def pack(weight):
+        width = weight.shape[1]
+        order = torch.randperm(width) if act_order else torch.arange(width)
+        codes, scales, zeros, values = integer_groups(weight[:, order], bits, group)
+        places = order.argsort()
+        return {
+            "qweight": words(codes[:, places], bits).T,
+            "qzeros": words(zeros.T - int(version == "gptq"), bits),
+            "scales": scales.T,
+            "g_idx": (places // group).int(),
+            "bias": torch.zeros(len(weight)).half(),  # AutoGPTQ saves one even if there is none
+        }, values[:, places]
+
+    return dict(quant_method="gptq", bits=bits, group_size=group, checkpoint_format=version), pack
+
+
+def awq(group):
+    def pack(weight):
+        codes, scales, zeros, values = integer_groups(weight, 4, group)
+        order = [0, 2, 4, 6, 1, 3, 5, 7]
+        packed = {"qweight": words(codes.T, 4, order), "qzeros": words(zeros.T, 4, order)}
+        return packed | {"scales": scales.T}, values
+
+    return dict(quant_method="awq", bits=4, group_size=group, version="GEMM"), pack
+
+
+def fp8(block):
+    """Values by transformers' dequantizer, which takes only whole blocks, so rows are padded."""
+
+    def pack(weight):
+        from transformers.integrations.finegrained_fp8 import Fp8Dequantize
+
+        rows, columns = block or weight.shape
+        padded = torch.nn.functional.pad(weight, (0, 0, 0, -len(weight) % rows))
+        tiles = padded.reshape(-1, rows, weight.shape[1] // columns, columns)
+        scales = tiles.abs().amax((1, 3)) / 448
+        codes = (tiles / scales[:, None, :, None]).reshape(padded.shape).to(torch.float8_e4m3fn)
+        values = Fp8Dequantize(None)._dequantize_one(codes, scales)[: len(weight)]
+        named = {"weight_scale_inv": scales} if block else {"weight_scale": scales.reshape(())}
+        return {"weight": codes[: len(weight)], "input_scale": torch.ones(()), **named}, values
+
+    return dict(quant_method="fp8", weight_block_size=block), pack
+
+
+def compressed(format, **weights):
+    """Packed and unpacked by compressed-tensors itself."""
+
+    def pack(weight):
+        from compressed_tensors.compressors import BaseCompressor
+        from compressed_tensors.quantization import QuantizationArgs, QuantizationScheme
+        from compressed_tensors.quantization.utils import calculate_qparams
+
+        is_mx = format.startswith("mx")
+        args = QuantizationArgs(**weights, **({"scale_dtype": torch.uint8} if is_mx else {}))
+        rows, columns = args.block_structure or (1, args.group_size or weight.shape[1])
+        tiles = weight.reshape(-1, rows, weight.shape[1] // columns, columns)
+        scales, zeros = calculate_qparams(tiles.amin((1, 3)), tiles.amax((1, 3)), args)
+        compressor = BaseCompressor.get_value_from_registry(format)
+        scheme = QuantizationScheme(targets=["Linear"], weights=args)
+        state = {"weight": weight, "weight_scale": scales, "weight_zero_point": zeros}
+        parts = compressor.compress(state, scheme)
+        return parts, compressor.decompress(parts, scheme)["weight"].float()
+
+    groups = {"group_0": {"targets": ["Linear"], "weights": weights}}
+    return dict(quant_method="compressed-tensors", format=format, config_groups=groups), pack

@@ -1,0 +1,1 @@
+"""GGUF files, presented as a transformers config and tensors under transformers' names."""

@@ -1,0 +1,117 @@
+"""Gives a GGUF file's tensors transformers' names, and undoes what the converter did to them."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from samebit.kernels.dtypes import FloatType, HostArray, convert
+from samebit.workers.loading.gguf.config import ROTARY_TENSORS, Config
+from samebit.workers.loading.gguf.header import Header
+from samebit.workers.loading.tensors import StoredTensor, Tensor
+from samebit.workers.protocol import CheckpointError
+
+# "#" stands for a layer's number.
+_LLAMA: Mapping[str, str] = {
+    "token_embd": "embed_tokens",
+    "output_norm": "norm",
+    "output": "lm_head",
+    "blk.#.attn_norm": "layers.#.input_layernorm",
+    "blk.#.attn_q": "layers.#.self_attn.q_proj",
+    "blk.#.attn_k": "layers.#.self_attn.k_proj",
+    "blk.#.attn_v": "layers.#.self_attn.v_proj",
+    "blk.#.attn_q_norm": "layers.#.self_attn.q_norm",
+    "blk.#.attn_k_norm": "layers.#.self_attn.k_norm",
+    "blk.#.attn_output": "layers.#.self_attn.o_proj",
+    "blk.#.ffn_norm": "layers.#.post_attention_layernorm",
+    "blk.#.ffn_gate": "layers.#.mlp.gate_proj",
+    "blk.#.ffn_up": "layers.#.mlp.up_proj",
+    "blk.#.ffn_down": "layers.#.mlp.down_proj",
+}
+_GEMMA: Mapping[str, str] = {
+    **_LLAMA,
+    "blk.#.post_attention_norm": "layers.#.post_attention_layernorm",
+    "blk.#.ffn_norm": "layers.#.pre_feedforward_layernorm",
+    "blk.#.post_ffw_norm": "layers.#.post_feedforward_layernorm",
+}
+# By `general.architecture`, where they are not Llama's.
+_NAMES: Mapping[str, Mapping[str, str]] = {
+    "gemma2": _GEMMA,
+    "gemma3": _GEMMA,
+    "olmo2": _GEMMA,
+    "gemma4": {
+        **_GEMMA,
+        "per_layer_token_embd": "embed_tokens_per_layer",
+        "per_layer_model_proj": "per_layer_model_projection",
+        "per_layer_proj_norm": "per_layer_projection_norm",
+        "blk.#.inp_gate": "layers.#.per_layer_input_gate",
+        "blk.#.proj": "layers.#.per_layer_projection",
+        "blk.#.post_norm": "layers.#.post_per_layer_input_norm",
+        "blk.#.layer_output_scale": "layers.#.layer_scalar",
+    },
+    "phi3": {
+        **_LLAMA,
+        "blk.#.attn_qkv": "layers.#.self_attn.qkv_proj",
+        "blk.#.ffn_up": "layers.#.mlp.gate_up_proj",
+    },
+    "gpt2": {
+        "token_embd": "wte",
+        "position_embd": "wpe",
+        "output_norm": "ln_f",
+        "output": "lm_head",
+        "blk.#.attn_norm": "h.#.ln_1",
+        "blk.#.attn_qkv": "h.#.attn.c_attn",
+        "blk.#.attn_output": "h.#.attn.c_proj",
+        "blk.#.ffn_norm": "h.#.ln_2",
+        "blk.#.ffn_up": "h.#.mlp.c_fc",
+        "blk.#.ffn_down": "h.#.mlp.c_proj",
+    },
+}
+_INTERLEAVED_ROTARY = ("llama", "mistral3", "granite", "smollm3")
+_NORMS_PLUS_ONE = ("gemma2", "gemma3")
+_NAME = re.compile(r"(?:blk\.(\d+)\.)?(.*)\.(weight|bias)")
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class _Interleaved(StoredTensor):
+    """Queries or keys. In the file, the two rows of a head that turn together are neighbours."""
+
+    head_dim: int
+
+    def read_raw(self, start: int, stop: int) -> HostArray:
+        size = self.head_dim
+        first = start - start % size
+        heads = super().read_raw(first, stop + -stop % size)
+        halves = heads.reshape(-1, size // 2, 2, *heads.shape[1:]).swapaxes(1, 2)
+        return halves.reshape(heads.shape)[start - first : stop - first]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class _NormPlusOne(StoredTensor):
+    """The converter has added the 1 that Gemma's equations add."""
+
+    def read(self, start: int, stop: int, dtype: FloatType) -> HostArray:
+        return convert(super().read(start, stop, "float32") - np.float32(1), dtype)
+
+
+def rename_tensors(header: Header, config: Config) -> dict[str, Tensor]:
+    """One with a name that transformers lacks keeps it, and so is refused by that name."""
+    architecture = header.metadata["general.architecture"]
+    names = _NAMES.get(architecture, _LLAMA)
+    tensors: dict[str, Tensor] = {}
+    for name, tensor in header.tensors.items():
+        if name in ROTARY_TENSORS:
+            continue
+        if tensor.format and len(tensor.shape) != 2:
+            raise CheckpointError(f"{name} is stored as {tensor.format}, but is not a matrix")
+        if match := _NAME.fullmatch(name):
+            layer, module, kind = match.groups()
+            if known := names.get(module if layer is None else f"blk.#.{module}"):
+                name = f"{known.replace('#', str(layer))}.{kind}"
+            if architecture in _INTERLEAVED_ROTARY and module in ("attn_q", "attn_k"):
+                tensor = _Interleaved(**vars(tensor), head_dim=config["head_dim"])
+            elif architecture in _NORMS_PLUS_ONE and module.endswith("norm"):
+                tensor = _NormPlusOne(**vars(tensor))
+        tensors[name.replace("layer_scalar.weight", "layer_scalar")] = tensor
+    return tensors

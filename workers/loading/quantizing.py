@@ -1,0 +1,81 @@
+"""Quantizes float matrices while they load."""
+
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from samebit.kernels.block_formats import FORMATS
+from samebit.kernels.dtypes import FloatType, HostArray
+from samebit.workers.graph.values import Weight
+from samebit.workers.loading.tensors import Tensor, label
+from samebit.workers.protocol import CheckpointError
+
+_LOAD_FORMATS = {"q8_0": "Q8_0", "q4_0": "Q4_0"}  # by the value of `quantization`
+# Position and segment tables, and heads: they are small, and suffer most.
+_KEPT_IN_FLOATS = re.compile(
+    r"(^|\.)(wpe|(position|token_type)_embeddings|relative_attention_bias)\."
+    r"|^(score|(pre_)?classifier|pooler|head|\d+_\w+)\."
+)
+
+
+def choose_load_format(
+    quantization: str | None, method: str | None, is_quantized: bool
+) -> str | None:
+    """The block format to quantize to. `method` is the checkpoint's own."""
+    # vLLM also names a method by its kernel.
+    if quantization is None or quantization.removesuffix("_marlin") == method:
+        return None
+    if is_quantized:
+        raise CheckpointError(
+            f"quantization is {quantization!r}, but the checkpoint is already quantized "
+            f"({method}); leave it unset"
+        )
+    if quantization.lower() not in _LOAD_FORMATS:
+        raise CheckpointError(
+            f"quantization is {quantization!r}, but the checkpoint is not quantized; "
+            f"{' and '.join(map(repr, _LOAD_FORMATS))} quantize it while it loads"
+        )
+    return _LOAD_FORMATS[quantization.lower()]
+
+
+def can_quantize(matrix: Weight, format: str) -> bool:
+    return not (matrix.shape[1] % FORMATS[format].weights or _KEPT_IN_FLOATS.search(matrix.name))
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class _Quantized(Tensor):
+    source: Tensor
+
+    def read(self, start: int, stop: int, dtype: FloatType) -> HostArray:
+        from gguf import GGMLQuantizationType, quantize
+
+        return quantize(self.floats(start, stop), GGMLQuantizationType[self.stored_type])
+
+    def floats(self, start: int, stop: int) -> HostArray:
+        values = self.source.read(start, stop, "float32")
+        # These have no code, and which one they would get differs between machines.
+        if not np.isfinite(values).all():
+            raise CheckpointError(f"{self.name} holds NaN or infinity, so it cannot be quantized")
+        return values
+
+    def pieces(self, start: int, stop: int) -> Iterator[tuple[int, int]]:
+        return self.source.pieces(start, stop)
+
+    def contents(self, dtype: FloatType) -> Iterator[HostArray]:
+        """The floats, which are much quicker to read than to quantize a second time."""
+        yield label(f"float32 to {self.stored_type}")
+        yield from self.source.contents("float32")
+
+
+def quantized(tensor: Tensor, format: str) -> Tensor:
+    return _Quantized(name=tensor.name, shape=tensor.shape, stored_type=format, source=tensor)
+
+
+def check_values(tensors: Iterable[Tensor]) -> None:
+    """Refuse now what would be refused halfway through writing."""
+    for tensor in tensors:
+        if isinstance(tensor, _Quantized):
+            for piece in tensor.pieces(0, tensor.shape[0]):
+                tensor.floats(*piece)

@@ -1,0 +1,69 @@
+"""Finds the tensors in a folder of safetensors files."""
+
+import os
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta, Struct
+
+from samebit.workers.loading.files import weight_files
+from samebit.workers.loading.tensors import ELEMENT_TYPES, StoredTensor
+from samebit.workers.protocol import CheckpointError
+
+_MAX_HEADER_BYTES = 100_000_000  # the format's own limit
+_Offset = Annotated[int, Meta(ge=0)]
+
+
+class _Entry(Struct):
+    dtype: str
+    shape: tuple[_Offset, ...]
+    data_offsets: tuple[_Offset, _Offset]
+
+
+def find_tensors(folder: Path) -> dict[str, StoredTensor]:
+    tensors: dict[str, StoredTensor] = {}
+    for path in weight_files(folder):
+        for tensor in _read_header(path):
+            if other := tensors.get(tensor.name):
+                raise CheckpointError(f"{tensor.name} is in both {other.path} and {path}")
+            tensors[tensor.name] = tensor
+    return tensors
+
+
+def _read_header(path: Path) -> list[StoredTensor]:
+    try:
+        with path.open("rb") as file:
+            status = os.fstat(file.fileno())
+            file_size = status.st_size
+            length = int.from_bytes(file.read(8), "little")
+            if length > min(file_size - 8, _MAX_HEADER_BYTES):
+                raise CheckpointError(f"{path} is cut off, or is not a safetensors file")
+            header = msgspec.json.decode(file.read(length), type=dict[str, Any])
+        header.pop("__metadata__", None)
+        entries = msgspec.convert(header, dict[str, _Entry])
+    except OSError as error:
+        raise CheckpointError(f"cannot read {path}: {error.strerror}") from None
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise CheckpointError(f"{path} has a broken header: {error}") from None
+
+    tensors = []
+    for name, entry in entries.items():
+        begin, end = (8 + length + offset for offset in entry.data_offsets)
+        if end > file_size:
+            raise CheckpointError(
+                f"{path} is cut off: it has {file_size:,} bytes, but {name} ends at {end:,}; "
+                "download or copy it again"
+            )
+        tensor = StoredTensor(
+            name=name,
+            shape=entry.shape,
+            stored_type=entry.dtype,
+            path=path,
+            file_status=status,
+            offset=begin,
+        )
+        if tensor.format or (entry.dtype in ELEMENT_TYPES and end - begin != tensor.num_bytes):
+            raise CheckpointError(f"{path} has a broken header: {name}'s size and shape disagree")
+        tensors.append(tensor)
+    return tensors

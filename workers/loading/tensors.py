@@ -1,0 +1,136 @@
+"""A tensor that can be read in ranges of rows, whatever file or format it comes from.
+
+Files are read, not mapped: mapped pages would count as this process's memory beside the packed
+weights, and a file that shrank would end the process with a signal.
+"""
+
+import math
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from samebit.kernels.block_formats import FORMATS
+from samebit.kernels.dtypes import FloatType, HostArray, convert
+
+# By safetensors' names, of which GGUF shares the floats'. Types that NumPy lacks are their bits.
+FLOAT_TYPES: Mapping[str, np.dtype[Any]] = {
+    "BF16": np.dtype("<u2"),
+    "F16": np.dtype("<f2"),
+    "F32": np.dtype("<f4"),
+    "F64": np.dtype("<f8"),
+}
+ELEMENT_TYPES: Mapping[str, np.dtype[Any]] = {
+    **FLOAT_TYPES,
+    **dict.fromkeys(("U8", "F8_E4M3", "F8_E8M0"), np.dtype("u1")),
+    "I8": np.dtype("i1"),
+    "I32": np.dtype("<i4"),
+    "I64": np.dtype("<i8"),
+}
+_PIECE_ELEMENTS = 1 << 20
+_PIECE_ALIGNMENT = 64  # rows: whole panels are quicker to pack
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Tensor(ABC):
+    name: str  # as the checkpoint spells it
+    shape: tuple[int, ...]
+    stored_type: str  # of the elements, or the name of a block format
+    # If the blocks hold the columns in another order: the model's column for each of theirs.
+    column_order: HostArray | None = None
+    rows_are_outputs: bool = False  # even where transformers stores the matrix the other way
+
+    @property
+    def format(self) -> str | None:
+        """The block format, or None for plain elements."""
+        return self.stored_type if self.stored_type in FORMATS else None
+
+    @abstractmethod
+    def read(self, start: int, stop: int, dtype: FloatType) -> HostArray:
+        """A range of the first dimension: floats rounded to `dtype`, or uint8 rows of blocks."""
+
+    def pieces(self, start: int, stop: int) -> Iterator[tuple[int, int]]:
+        """The ranges to read, such that memory in passing stays small."""
+        return pieces(start, stop, math.prod(self.shape[1:]))
+
+    def contents(self, dtype: FloatType) -> Iterator[HostArray]:
+        """The bytes that stand for this tensor in the fingerprint."""
+        if self.rows_are_outputs:  # so never for float safetensors, whose digests are frozen
+            yield label(f"rows of {self.format or dtype}")
+        for start, stop in self.pieces(0, self.shape[0]):
+            yield self.read(start, stop, dtype)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class StoredTensor(Tensor):
+    """One run of bytes in a file."""
+
+    path: Path
+    file_status: os.stat_result  # when its header was read
+    offset: int
+
+    def read(self, start: int, stop: int, dtype: FloatType) -> HostArray:
+        values = self.read_raw(start, stop)
+        return convert(values, dtype) if self.stored_type in FLOAT_TYPES else values
+
+    @property
+    def num_bytes(self) -> int:
+        element, shape = self._raw_layout()
+        return math.prod(shape) * element.itemsize
+
+    def read_raw(self, start: int, stop: int) -> HostArray:
+        element, (_, *row) = self._raw_layout()
+        values = np.empty((stop - start, *row), element)
+        with self.path.open("rb") as file:
+            file.seek(self.offset + start * math.prod(row) * element.itemsize)
+            is_whole = file.readinto(values.reshape(-1).view(np.uint8).data) == values.nbytes
+            # Otherwise the weights could mix two versions, or not be those that were hashed.
+            if not is_whole or _version(os.fstat(file.fileno())) != _version(self.file_status):
+                raise OSError(f"{self.path} changed while it was being loaded")
+        return values
+
+    def _raw_layout(self) -> tuple[np.dtype[Any], tuple[int, ...]]:
+        if self.format is None:
+            return ELEMENT_TYPES[self.stored_type], self.shape
+        return np.dtype("u1"), (*self.shape[:-1], FORMATS[self.format].row_bytes(self.shape[-1]))
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class _Transposed(Tensor):
+    source: Tensor
+
+    def read(self, start: int, stop: int, dtype: FloatType) -> HostArray:
+        whole = self.source.read(0, self.source.shape[0], dtype)
+        return np.ascontiguousarray(whole[:, start:stop].T)
+
+    def pieces(self, start: int, stop: int) -> Iterator[tuple[int, int]]:
+        """One, as a row lies all over the source."""
+        if start < stop:
+            yield start, stop
+
+    def contents(self, dtype: FloatType) -> Iterator[HostArray]:
+        return self.source.contents(dtype)
+
+
+def transposed(source: Tensor) -> Tensor:
+    shape = source.shape[::-1]
+    return _Transposed(name=source.name, shape=shape, stored_type=source.stored_type, source=source)
+
+
+def pieces(start: int, stop: int, width: int) -> Iterator[tuple[int, int]]:
+    step = max(1, _PIECE_ELEMENTS // (width * _PIECE_ALIGNMENT)) * _PIECE_ALIGNMENT
+    for first in range(start, stop, step):
+        yield first, min(first + step, stop)
+
+
+def label(text: str) -> HostArray:
+    """Goes before bytes that are hashed, to say what they mean. It fills SHA-256's blocks."""
+    return np.frombuffer(text.encode().ljust(len(text) // 64 * 64 + 64), np.uint8)
+
+
+def _version(status: os.stat_result) -> tuple[int, int]:
+    return status.st_size, status.st_mtime_ns
