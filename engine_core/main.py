@@ -16,9 +16,10 @@ from samebit.engine_core.protocol import CoreConfig, Failed
 from samebit.executor.channel import socket_address
 from samebit.executor.failures import describe_error, printable
 from samebit.executor.group import RankGroup
-from samebit.executor.interface import Executor, RankError
+from samebit.executor.interface import BAD_INPUT, ArgumentError, Executor, RankError
 from samebit.executor.lifeline import Lifeline
 from samebit.executor.processes import ProcessRanks
+from samebit.executor.watchdog import StepWatchdog
 
 
 def run_in_process(lifeline: Lifeline) -> NoReturn:
@@ -34,6 +35,10 @@ def run_core(config: CoreConfig, link: ZmqLink, lifeline: Lifeline | None = None
     with ExitStack() as stack:
         try:
             executor = _start_executor(config, link, lifeline, stack)
+            # Only a process can be ended in mid-step. Triton's interpreter has no lowest speed.
+            if lifeline is not None and config.worker.device != "interpreter":
+                watchdog = StepWatchdog(executor, config.stall_timeout, lifeline.fail)
+                executor = stack.enter_context(closing(watchdog))
             from samebit.engine_core.core import serve
 
             serve(config, link, executor)
@@ -57,12 +62,12 @@ def _start_executor(
 def _choose_ranks(config: CoreConfig, lifeline: Lifeline | None) -> RankGroup:
     if config.executor == "ray":
         if lifeline is None:
-            raise ValueError(
+            raise ArgumentError(
                 "distributed_executor_backend='ray' starts processes, which "
                 "ENGINE_MULTIPROCESSING=0 forbids; drop one of the two"
             )
         if find_spec("ray") is None:
-            raise ValueError(
+            raise ArgumentError(
                 "distributed_executor_backend='ray' needs Ray; install the extra samebit[ray]"
             )
         from samebit.executor.ray_ranks import RayRanks
@@ -76,7 +81,7 @@ def _choose_ranks(config: CoreConfig, lifeline: Lifeline | None) -> RankGroup:
 
 
 def _explain(error: BaseException, is_ready: bool) -> Failed:
-    if isinstance(error, ValueError) and not is_ready:
+    if isinstance(error, BAD_INPUT) and not is_ready:
         return Failed(printable(str(error)), bad_input=True)
     if isinstance(error, RankError):
         return Failed(printable(str(error)))

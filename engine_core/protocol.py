@@ -156,7 +156,7 @@ class Failed(Struct, tag=True):
     """The core's last message."""
 
     cause: str
-    bad_input: bool = False  # the checkpoint or the arguments are at fault: a ValueError
+    bad_input: bool = False  # the checkpoint or the arguments are at fault
 
 
 FromCore = Ready | Updates | Reply | Failed

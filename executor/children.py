@@ -12,6 +12,7 @@ from pathlib import Path
 
 import msgspec
 
+from samebit.executor.activity import read_stat
 from samebit.executor.failures import describe_exit, describe_stall
 from samebit.executor.lifeline import BEAT, DISMISSAL, SEND_FLAGS
 
@@ -66,7 +67,7 @@ class Child:
         self.pid = self._process.pid
 
     def listen(self) -> bool:
-        """Whether it has beaten since the last call. Raises EOFError with the cause of its end."""
+        """Whether a heartbeat has come since the last call. EOFError has the cause of its end."""
         try:
             data = self.lifeline.recv(1 << 16)
         except BlockingIOError:
@@ -139,8 +140,7 @@ def _read_states(folder: str) -> list[tuple[str, int]]:
     with contextlib.suppress(OSError):
         for name in filter(str.isdigit, os.listdir(folder)):
             with contextlib.suppress(OSError, ValueError):
-                stat = Path(folder, name, "stat").read_bytes()
-                state, _, group = stat.rpartition(b")")[2].split()[:3]
+                state, _, group = read_stat(Path(folder, name, "stat"))[:3]
                 states.append((state.decode(), int(group)))
     return states
 

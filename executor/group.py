@@ -4,8 +4,9 @@ import logging
 from abc import ABC, abstractmethod
 from typing import TypeVar
 
+from samebit.executor.activity import Activity
 from samebit.executor.channel import Watch
-from samebit.executor.interface import RankError
+from samebit.executor.interface import ArgumentError, RankError
 from samebit.executor.messages import (
     Answer,
     Collect,
@@ -41,7 +42,10 @@ class RankGroup(ABC):
 
     @abstractmethod
     def start(self) -> None:
-        """Return when every rank has loaded. Raises ValueError for a bad model or argument."""
+        """Return when every rank has loaded. Raises ArgumentError for bad input."""
+
+    @abstractmethod
+    def rank_activity(self) -> list[Activity]: ...
 
     @abstractmethod
     def close(self) -> None: ...
@@ -73,7 +77,7 @@ class RankGroup(ABC):
         self.infos = [answer.info for answer in self._ask_all(start, Started)]
         for rank, info in enumerate(self.infos):
             if info.settings_digest != self.infos[0].settings_digest:
-                raise ValueError(
+                raise ArgumentError(
                     f"rank {rank} would give other bits than rank 0; all ranks need the same "
                     "model files, kind of device and versions of Samebit and Triton"
                 )
@@ -102,6 +106,6 @@ class RankGroup(ABC):
         if not isinstance(answer, RankFailed):
             return answer
         if answer.bad_input:
-            raise ValueError(answer.cause)
+            raise ArgumentError(answer.cause)
         logging.getLogger("samebit").error("rank %d failed\n%s", answer.rank, answer.traceback)
         raise RankError(f"rank {answer.rank} failed: {answer.cause}")

@@ -2,9 +2,18 @@
 
 from typing import Literal, Protocol
 
-from samebit.workers.protocol import Step, StepResult, WorkerInfo
+from samebit.executor.activity import Activity
+from samebit.workers.protocol import CheckpointError, Step, StepResult, WorkerInfo
 
 ExecutorKind = Literal["threads", "mp", "ray"]
+
+
+class ArgumentError(ValueError):
+    """The engine's arguments do not fit the machine or the cluster."""
+
+
+# What a user can cause at start-up. Any other error is a bug, and keeps its traceback.
+BAD_INPUT = (ArgumentError, CheckpointError)
 
 
 class RankError(RuntimeError):
@@ -26,5 +35,8 @@ class Executor(Protocol):
 
         Raises CheckpointError, with nothing changed, if the update does not fit the model.
         """
+
+    def rank_activity(self) -> list[Activity]:
+        """Of each thread but the core's that runs steps. It may be called from any thread."""
 
     def close(self) -> None: ...

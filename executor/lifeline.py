@@ -49,6 +49,11 @@ class Lifeline:
         while True:
             signal.pause()
 
+    def fail(self, cause: str) -> NoReturn:
+        """End as in a crash. The parent ends the ranks, whose deaths would else seem the cause."""
+        self.say(cause.encode())
+        os._exit(1)
+
     def exit(self, code: int) -> NoReturn:
         """End at once, from any thread: the main one may be deep in a kernel or a collective."""
         try:

@@ -6,6 +6,7 @@ from typing import NoReturn
 import msgspec
 import zmq
 
+from samebit.executor.activity import Activity, read_activity
 from samebit.executor.channel import Context, Inbox, Outbox, socket_address
 from samebit.executor.children import Child, ChildWatch
 from samebit.executor.group import RankGroup
@@ -17,7 +18,7 @@ from samebit.workers.protocol import WorkerConfig
 _ANSWERS = "from-ranks"
 
 
-class _Seat(msgspec.Struct):
+class _RankSettings(msgspec.Struct):
     rank: int
     size: int
 
@@ -36,11 +37,14 @@ class ProcessRanks(RankGroup):
 
     def start(self) -> None:
         for rank in range(self._size):
-            seat, file = _Seat(rank, self._size), self._folder / f"rank-{rank}.settings"
-            child = Child(f"rank {rank}", "samebit.executor", seat, file, self._stall_timeout)
+            settings, file = _RankSettings(rank, self._size), self._folder / f"rank-{rank}.settings"
+            child = Child(f"rank {rank}", "samebit.executor", settings, file, self._stall_timeout)
             self._children.append(child)
         self.watch = ChildWatch(self._children, self._stall_timeout, RankError)
         self._start_on_this_machine()
+
+    def rank_activity(self) -> list[Activity]:
+        return [read_activity(child.pid) for child in self._children]
 
     def close(self) -> None:
         self._end_children()
@@ -75,18 +79,18 @@ def run_rank(lifeline: Lifeline) -> NoReturn:
     from samebit.kernels.interface import Communicator
     from samebit.workers.communicators import connect_processes, file_store
 
-    seat = msgspec.msgpack.decode(lifeline.settings_file.read_bytes(), type=_Seat)
+    settings = msgspec.msgpack.decode(lifeline.settings_file.read_bytes(), type=_RankSettings)
     folder = lifeline.folder
 
     def connect(gpu_index: int | None) -> Communicator:
-        store = file_store(str(folder / "rendezvous"), seat.size)
-        return connect_processes(store, seat.rank, seat.size, gpu_index)
+        store = file_store(str(folder / "rendezvous"), settings.size)
+        return connect_processes(store, settings.rank, settings.size, gpu_index)
 
     context: Context = zmq.Context.instance()
-    address = socket_address(folder, f"to-rank-{seat.rank}")
+    address = socket_address(folder, f"to-rank-{settings.rank}")
     inbox: Inbox[Command] = Inbox(context, [address], Command)
     outbox = Outbox(context, socket_address(folder, _ANSWERS), zero_copy=True)
-    rank = Rank(seat.rank, connect)
+    rank = Rank(settings.rank, connect)
     while True:
         if answer := rank.handle(inbox.take()):
             outbox.send(answer)

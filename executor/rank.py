@@ -4,6 +4,7 @@ import traceback
 from collections.abc import Callable
 
 from samebit.executor.failures import describe_error, printable
+from samebit.executor.interface import BAD_INPUT, ArgumentError
 from samebit.executor.messages import (
     Answer,
     Collect,
@@ -39,7 +40,7 @@ class Rank:
             return self._obey(command)
         except BaseException as error:
             self._has_failed = True
-            bad_input = isinstance(command, Start) and isinstance(error, ValueError)
+            bad_input = isinstance(command, Start) and isinstance(error, BAD_INPUT)
             cause = printable(str(error)) if bad_input else describe_error(error)
             return RankFailed(self._rank, cause, bad_input, printable(traceback.format_exc()))
 
@@ -69,7 +70,7 @@ class Rank:
         placement = placements[self._rank]
         on_gpu = resolve_device(config.device) == "cuda"
         if on_gpu and max(other.gpu_index for other in placements) >= (count := count_gpus()):
-            raise ValueError(
+            raise ArgumentError(
                 f"tensor_parallel_size is {config.tensor_parallel_size} but this machine shows "
                 f"{count} GPU(s); lower it, or use distributed_executor_backend='ray'"
             )

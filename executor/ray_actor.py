@@ -3,12 +3,15 @@
 import os
 import shutil
 import tempfile
+import threading
 from pathlib import Path
 
 import msgspec
 import ray
+from msgspec.structs import replace
 
-from samebit.executor.messages import Command
+from samebit.executor.activity import Activity, read_activity
+from samebit.executor.messages import Command, Start
 from samebit.executor.rank import Rank
 from samebit.kernels.interface import Communicator
 from samebit.workers.communicators import Store, connect_processes, host_tcp_store, join_tcp_store
@@ -20,6 +23,14 @@ def list_files(folder: str) -> dict[str, tuple[int, int]]:
     return {str(p.relative_to(folder)): (s.st_size, s.st_mtime_ns) for p, s in files.items()}
 
 
+def _own_gpu_index() -> int:
+    """Ray shows an actor only its own GPU, unless the cluster has told Ray not to hide the rest."""
+    if not (own := ray.get_gpu_ids()):
+        return 0
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")  # Ray's ids are entries of this list
+    return int(own[0]) if visible is None else visible.split(",").index(str(own[0]))
+
+
 class RankActor:
     """`address` is where it listens for the other ranks."""
 
@@ -28,14 +39,20 @@ class RankActor:
         self._rank = Rank(rank, self._connect)
         self._decoder = msgspec.msgpack.Decoder(Command)
         self._store: Store | None = None
+        self._thread_id = 0  # of the thread that runs steps
 
-    def handle(self, command: bytes) -> bytes:
-        return msgspec.msgpack.encode(self._rank.handle(self._decoder.decode(command)))
+    def handle(self, data: bytes) -> bytes:
+        self._thread_id = threading.get_native_id()
+        command = self._decoder.decode(data)
+        if isinstance(command, Start):
+            index = _own_gpu_index()
+            command.placements = [replace(each, gpu_index=index) for each in command.placements]
+        return msgspec.msgpack.encode(self._rank.handle(command))
 
     @ray.method(concurrency_group="health")  # type: ignore[untyped-decorator]
-    def ping(self) -> int:
+    def ping(self) -> tuple[int, Activity]:
         """Answered on a thread of its own, and so in the middle of a long step too."""
-        return os.getpid()
+        return os.getpid(), read_activity(self._thread_id)
 
     def host_store(self) -> int:
         self._store, port = host_tcp_store(self._address)

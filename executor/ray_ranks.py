@@ -13,9 +13,10 @@ import ray
 from msgspec.structs import replace
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
+from samebit.executor.activity import Activity
 from samebit.executor.children import SINGLE_THREADED_LIBRARIES
 from samebit.executor.group import RankGroup
-from samebit.executor.interface import RankError
+from samebit.executor.interface import ArgumentError, RankError
 from samebit.executor.messages import Answer, Command, RankFailed, Start
 from samebit.executor.ray_actor import RankActor, list_files
 from samebit.executor.ray_watch import Actor, ActorWatch, Call, result_of
@@ -48,9 +49,9 @@ class RayRanks(RankGroup):
         config = self._config
         if config.device == "auto":
             config = replace(config, device="cuda" if "GPU" in bundle else "cpu")
-        # Ray shows each actor its own GPU only, so the index is always 0.
+        # Each actor fills in its own GPU.
         placements = [
-            Placement(self._nodes[:rank].count(node), self._nodes.count(node), 0)
+            Placement(self._nodes[:rank].count(node), self._nodes.count(node))
             for rank, node in enumerate(self._nodes)
         ]
         models = self._find_models()
@@ -65,6 +66,10 @@ class RayRanks(RankGroup):
     def update_weights(self, folder: str) -> dict[str, str]:
         with self._shipped(folder) as folders:
             return self._load_weights(folders)
+
+    def rank_activity(self) -> list[Activity]:
+        assert isinstance(self.watch, ActorWatch)
+        return list(self.watch.activity)
 
     def close(self) -> None:
         self._resources.close()
@@ -103,7 +108,7 @@ class RayRanks(RankGroup):
         try:
             ray.init(address="auto", logging_level=logging.WARNING, log_to_driver=False)
         except ConnectionError as error:
-            raise ValueError(
+            raise ArgumentError(
                 "distributed_executor_backend='ray' needs a running cluster; start one with "
                 f"`ray start --head`, or set RAY_ADDRESS ({error})"
             ) from None
@@ -115,7 +120,7 @@ class RayRanks(RankGroup):
         on_gpus = device == "cuda" or (device == "auto" and totals.get("GPU", 0) > 0)
         kind, each = ("GPU", 1) if on_gpus else ("CPU", self._config.num_threads or 1)
         if totals.get(kind, 0) < each * self._size:
-            raise ValueError(
+            raise ArgumentError(
                 f"tensor_parallel_size={self._size} needs {each * self._size} {kind}s but the Ray "
                 f"cluster has {totals.get(kind, 0):g}; lower it or add nodes"
             )
@@ -179,7 +184,7 @@ class RayRanks(RankGroup):
             files = [str(path.relative_to(root)) for path in part_paths(model)]
         folders = self._ask_nodes("find_model", str(root), files, config.hub_name, config.revision)
         if None in folders:
-            raise ValueError(
+            raise ArgumentError(
                 f"the Ray node at {self._addresses[folders.index(None)]} lacks the files of "
                 f"{config.model}; put them at that path on every node, or use a hub name"
             )

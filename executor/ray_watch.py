@@ -7,6 +7,7 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from samebit.executor.activity import UNKNOWN
 from samebit.executor.children import beat_interval, wants_a_core
 from samebit.executor.failures import describe_stall
 from samebit.executor.interface import RankError
@@ -37,7 +38,8 @@ class ActorWatch:
         self._actors, self._nodes = actors, nodes
         self._stall_timeout = stall_timeout
         self._pings = [actor.ping.remote() for actor in actors]
-        self._pids = [result_of(r, ping, _START_SECONDS) for r, ping in enumerate(self._pings)]
+        self.activity = [UNKNOWN] * len(actors)  # from the latest pings
+        self._pids = [result_of(r, ping, _START_SECONDS)[0] for r, ping in enumerate(self._pings)]
         self._silence = [0.0] * len(actors)
         self._next_check = 0.0
 
@@ -48,9 +50,11 @@ class ActorWatch:
         for rank, ping in enumerate(self._pings):
             self._silence[rank] += self.interval
             if _is_done(ping):
-                result_of(rank, ping)
+                self.activity[rank] = result_of(rank, ping)[1]
                 self._pings[rank], self._silence[rank] = self._actors[rank].ping.remote(), 0.0
-            elif self._silence[rank] > self._stall_timeout:
+                continue
+            self.activity[rank] = UNKNOWN
+            if self._silence[rank] > self._stall_timeout:
                 if not self._wants_a_core(rank) and not _is_done(ping):
                     raise RankError(f"rank {rank} {describe_stall(self._stall_timeout)}")
                 self._silence[rank] = 0.0

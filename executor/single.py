@@ -1,5 +1,6 @@
 """Tensor-parallel size 1: the worker lives on the engine core's own thread."""
 
+from samebit.executor.activity import Activity
 from samebit.workers.protocol import Step, StepResult, WorkerConfig
 from samebit.workers.worker import Worker
 
@@ -17,6 +18,9 @@ class SingleExecutor:
 
     def update_weights(self, folder: str) -> dict[str, str]:
         return self._worker.update_weights(folder)
+
+    def rank_activity(self) -> list[Activity]:
+        return []
 
     def close(self) -> None:
         self._worker.close()

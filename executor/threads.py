@@ -5,6 +5,7 @@ from queue import SimpleQueue
 
 import msgspec
 
+from samebit.executor.activity import Activity, read_activity
 from samebit.executor.group import RankGroup
 from samebit.executor.messages import Answer, Command, RankFailed
 from samebit.executor.rank import Rank
@@ -28,6 +29,9 @@ class ThreadRanks(RankGroup):
             thread.start()
             self._threads.append(thread)
         self._start_on_this_machine()
+
+    def rank_activity(self) -> list[Activity]:
+        return [read_activity(thread.native_id or 0) for thread in self._threads]
 
     def close(self) -> None:
         self._group.abort()

@@ -1,22 +1,27 @@
 """Kill, stall and cancel at random under mixed load, and compare each result with a calm run's.
 
+Some kills come while the temporary folder takes no bytes. Some grammars are near llguidance's
+limits, and those that fail in calm have to fail here too.
+
 python scripts/chaos.py [--requests 1000] [--faults 30] [--sizes 1 2] [--seed 0]
 """
 
 import argparse
 import asyncio
 import random
+import resource
 import signal
 import sys
 import tempfile
 import time
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 
 sys.path.append(str(Path(__file__).resolve().parent.parent))
 
-from samebit import LLM, AsyncLLM
-from tests.checkpoints import save_tiny
+from samebit import LLM, AsyncLLM, RequestFailedError, SamplingParams, StructuredOutputsParams
+from tests.checkpoints import EOS, save_tiny
 from tests.processes.traffic import NGRAM, Result, mixed_requests, run_offline, stream
 from tests.processes.watching import engine_processes, has_ended
 
@@ -29,13 +34,49 @@ ENGINE = dict(
     speculative_config=NGRAM,
     stall_timeout=1,
 )
+# With the tiny tokenizer, the first goes over the work budget at about token 30, the second at 100.
+COSTLY = [r"(\w{1,30}\s?){1,200}", "([a-z]{1,40} ?){1,500}"]
+
+
+def with_costly_grammars(requests):
+    for index, (prompt, params) in enumerate(requests):
+        if index % 25 == 24:
+            regex = COSTLY[index // 25 % 2]
+            params = SamplingParams(
+                structured_outputs=StructuredOutputsParams(regex=regex),
+                max_tokens=60,
+                logit_bias={EOS: -99},
+                seed=index,
+            )
+        yield prompt, params
+
+
+def run_calmly(llm, request):
+    """Its result, or the error if it fails."""
+    try:
+        return run_offline(llm, [request])[0]
+    except RequestFailedError as error:
+        return error
+
+
+@contextmanager
+def full_disk():
+    """Every write to a file by this process fails, as on a full disk, with no need to be root."""
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (0, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
 
 @dataclass
 class Report:
     size: int
     finished: int = 0
+    over_budget: int = 0  # as in calm
     kills: int = 0
+    kills_on_a_full_disk: int = 0
     stalls: int = 0
     cancelled: int = 0
     interrupted: int = 0  # streams that were halfway at a kill or a stall
@@ -54,7 +95,7 @@ class Storm:
 
     async def run(self, requests, faults):
         moments = self.rng.sample(range(OPEN_AT_ONCE, len(requests)), faults)
-        kinds = [("kill", "stall", "cancel")[index % 3] for index in range(faults)]
+        kinds = [("kill", "stall", "cancel", "full disk")[index % 4] for index in range(faults)]
         plan = dict(zip(moments, kinds, strict=True))
         results, tasks = [Result() for _ in requests], []
         for index, (request, result) in enumerate(zip(requests, results, strict=True)):
@@ -75,12 +116,18 @@ class Storm:
             return
         await self.wait_for_progress()
         victim = self.rng.choice([p for p in engine_processes() if p not in self._bystanders])
-        victim.send_signal(signal.SIGKILL if kind == "kill" else signal.SIGSTOP)
-        self.report.kills += kind == "kill"
+        self.report.kills += kind != "stall"
         self.report.stalls += kind == "stall"
+        self.report.kills_on_a_full_disk += kind == "full disk"
         self.report.interrupted += sum(result.is_midway for result in self._open.values())
-        while not has_ended(victim):
-            await asyncio.sleep(0.01)
+        with full_disk() if kind == "full disk" else nullcontext():
+            victim.send_signal(signal.SIGSTOP if kind == "stall" else signal.SIGKILL)
+            while not has_ended(victim):
+                await asyncio.sleep(0.01)
+            if kind == "full disk":
+                while (await self.engine.stats()).restarts < self.report.kills + self.report.stalls:
+                    await asyncio.sleep(0.01)
+                await asyncio.sleep(0.5)
 
     async def wait_for_progress(self):
         """A core that is struck again and again before it can do anything is rightly given up."""
@@ -90,8 +137,9 @@ class Storm:
 
 async def run_chaos(model, size, num_requests, faults, seed):
     requests = mixed_requests(num_requests, seed=seed, length=40)
+    requests = list(with_costly_grammars(requests))
     with LLM(model, num_threads=1) as llm:
-        calm = run_offline(llm, requests)
+        calm = [run_calmly(llm, request) for request in requests]
     report, bystanders = Report(size), set(engine_processes())
     async with AsyncLLM(model, tensor_parallel_size=size, **ENGINE) as engine:
         storm = Storm(engine, report, random.Random(seed), bystanders)
@@ -99,7 +147,9 @@ async def run_chaos(model, size, num_requests, faults, seed):
         await storm.wait_for_progress()
         stats = await engine.stats()
     for index, result in enumerate(results):
-        if isinstance(result, Exception):
+        if isinstance(result, RequestFailedError) and str(result) in str(calm[index]):
+            report.over_budget += 1
+        elif isinstance(result, Exception):
             report.problems.append(f"request {index} failed: {result!r}")
         elif isinstance(result, Result):
             report.finished += 1
@@ -107,7 +157,8 @@ async def run_chaos(model, size, num_requests, faults, seed):
                 report.problems.append(f"request {index} differs from the calm run's")
     report.restarts, report.preemptions = stats.restarts, stats.preemptions
     checks = {
-        "requests went missing": report.finished + report.cancelled == num_requests,
+        "requests went missing": report.finished + report.over_budget + report.cancelled
+        == num_requests,
         "restarts do not match the faults": stats.restarts == report.kills + report.stalls,
         "KV blocks were not freed": stats.kv_blocks_free == stats.kv_blocks_total,
         "processes were left behind": set(engine_processes()) <= bystanders,

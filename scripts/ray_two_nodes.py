@@ -87,6 +87,15 @@ def actors():
     return found
 
 
+def listening_at(process):
+    """Addresses and ports, read in the process's own network namespace, as psutil reads ours."""
+    command = f"nsenter --target {process.pid} --net ss --no-header --listening -tnp"
+    for line in subprocess.check_output(command.split(), text=True).splitlines():
+        if f"pid={process.pid}," in line:
+            address, _, port = line.split()[3].rpartition(":")
+            yield address.strip("[]").replace("*", "::"), int(port)
+
+
 def check(claim, holds):
     print(f"{'ok  ' if holds else 'FAIL'} {claim}", flush=True)
     return holds
@@ -129,13 +138,8 @@ def check_one_node(old):
         same = run_offline(llm, REQUESTS) == results_at_size_one(old)
         yield check("two ranks that fit on one node give the bits of size 1", same)
         # Ray's own port for each actor is the cluster's affair.
-        listeners = [
-            connection.laddr.ip
-            for process in actors()
-            for connection in process.net_connections()
-            if connection.status == psutil.CONN_LISTEN
-            and not 10002 <= connection.laddr.port <= 19999
-        ]
+        found = [place for process in actors() for place in listening_at(process)]
+        listeners = [address for address, port in found if not 10002 <= port <= 19999]
         on_loopback = all(ipaddress.ip_address(address).is_loopback for address in listeners)
         yield check("and listen on loopback only", len(listeners) == 3 and on_loopback)
 

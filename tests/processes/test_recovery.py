@@ -207,8 +207,9 @@ def test_a_core_on_a_thread_is_not_restarted(tiny, monkeypatch):
                 llm.generate("Hello", use_tqdm=False)
 
 
-@pytest.mark.parametrize(("size", "requests", "faults"), [(1, 120, 6), slow(2, 60, 3)])
+@pytest.mark.parametrize(("size", "requests", "faults"), [(1, 120, 6), slow(2, 60, 4)])
 def test_chaos_changes_no_result(tiny, size, requests, faults):
     report = asyncio.run(run_chaos(tiny(), size, requests, faults, seed=0))
     assert report.problems == []
+    assert min(report.kills_on_a_full_disk, report.over_budget) > 0
     assert min(report.kills, report.stalls, report.cancelled, report.interrupted) > 0

@@ -24,6 +24,7 @@ from samebit.engine_core.protocol import (
 )
 from samebit.frontend.core_client.replica import CoreLost, Replica
 from samebit.workers.protocol import WorkerConfig
+from tests.checkpoints import edited
 from tests.processes.watching import has_ended, ranks
 
 BOTH_MODES = pytest.mark.parametrize("multiprocess", [True, False], ids=["process", "thread"])
@@ -74,6 +75,15 @@ def test_a_cut_off_checkpoint_is_bad_input(tiny, tmp_path, multiprocess, size):
     assert "model.safetensors" in failed.cause
 
 
+@pytest.mark.parametrize("size", [1, 2])
+def test_a_bug_at_start_up_is_no_bad_input_and_keeps_its_traceback(tiny, monkeypatch, caplog, size):
+    monkeypatch.setattr("samebit.workers.worker.Worker.__init__", lambda *args: int("a bug"))
+    with connect(tiny(), size, multiprocess=False) as replica:
+        failed = replica.receive()
+    assert not failed.bad_input
+    assert "ValueError" in failed.cause and 'int("a bug")' in caplog.text
+
+
 @pytest.mark.parametrize("suffix", ["", "x" * 120, " é", ":"], ids=["plain", "long", "é", "colon"])
 def test_sockets_lie_in_a_private_folder_that_close_removes(tiny, monkeypatch, suffix):
     model = tiny()
@@ -109,6 +119,8 @@ def test_a_cpu_core_imports_neither_torch_nor_transformers(tiny, monkeypatch, ca
         ("bytearray(2**62)", "failed: out of memory"),
         ("{}['lost key']", "failed: KeyError: 'lost key'"),
         ("os.kill(os.getpid(), signal.SIGSTOP)", "stalled.* 0.5 seconds"),
+        ("time.sleep(9999)", "a step stalled: it did no work for 0.5 seconds"),
+        pytest.param("any(0 for _ in iter(int, 1))", "stalled: it spun", marks=pytest.mark.slow),
     ],
 )
 def test_a_lost_core_is_reported_with_its_cause_and_reaped(tiny, in_children, action, cause):
@@ -131,7 +143,7 @@ def test_a_core_that_cannot_import_says_what_is_missing(tiny, in_children):
 @pytest.mark.parametrize(
     "work",
     [
-        "time.sleep(1)",
+        "pass",
         "sum(range(60_000_000))",  # holds the interpreter's lock, so no heartbeat gets out
     ],
 )
@@ -146,6 +158,40 @@ def test_a_long_step_is_not_a_stall(tiny, in_children, work):
     with connect(tiny(), stall_timeout=0.2) as replica:
         ready(replica).send(REQUEST)
         assert replica.receive().updates[0].finish_reason == "length"
+
+
+@pytest.mark.slow
+def test_a_real_prefill_far_longer_than_the_timeout_is_not_a_stall(tiny, tmp_path):
+    sizes = dict(hidden_size=768, intermediate_size=4096, num_hidden_layers=12)
+    worker = WorkerConfig(
+        model=edited(tiny(), tmp_path / "large", **sizes),
+        load_format="dummy",
+        num_threads=1,
+        max_num_batched_tokens=1000,
+    )
+    request = CoreRequest(choices=[Choice(1)], prompt_token_ids=[5] * 1000, max_tokens=1)
+    with closing(
+        Replica(CoreConfig(worker=worker, stall_timeout=0.2), multiprocess=True)
+    ) as replica:
+        ready(replica).send(Add([request]))
+        assert replica.receive().updates[0].finish_reason == "length"
+
+
+@pytest.mark.slow
+def test_a_rank_that_hangs_in_a_step_is_a_stall_and_one_that_is_slow_is_not(tiny, in_children):
+    in_children("""
+        @before('submit')
+        def work(step):
+            end = time.monotonic() + 2
+            while 'rank-1' in ' '.join(sys.orig_argv) and time.monotonic() < end:
+                step.step_id and time.sleep(9999)
+    """)
+    with connect(tiny(), 2, stall_timeout=1) as replica:
+        ready(replica).send(REQUEST)
+        assert replica.receive().updates[0].finish_reason == "length"
+        replica.send(REQUEST)
+        with pytest.raises(CoreLost, match="a step stalled"):
+            replica.receive()
 
 
 def test_close_does_not_wait_for_a_step(tiny, in_children, tmp_path):
