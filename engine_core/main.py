@@ -16,7 +16,7 @@ from samebit.engine_core.protocol import CoreConfig, Failed
 from samebit.executor.channel import socket_address
 from samebit.executor.failures import describe_error, printable
 from samebit.executor.group import RankGroup
-from samebit.executor.interface import BAD_INPUT, ArgumentError, Executor, RankError
+from samebit.executor.interface import BAD_INPUT, ArgumentError, Executor, RankError, ReplicaPlace
 from samebit.executor.lifeline import Lifeline
 from samebit.executor.processes import ProcessRanks
 from samebit.executor.watchdog import StepWatchdog
@@ -49,17 +49,18 @@ def run_core(config: CoreConfig, link: ZmqLink, lifeline: Lifeline | None = None
 def _start_executor(
     config: CoreConfig, link: ZmqLink, lifeline: Lifeline | None, stack: ExitStack
 ) -> Executor:
+    place = ReplicaPlace(config.replica_index, config.num_replicas)
     if config.worker.tensor_parallel_size == 1 and config.executor != "ray":
         from samebit.executor.single import SingleExecutor
 
-        return stack.enter_context(closing(SingleExecutor(config.worker)))
-    ranks = stack.enter_context(closing(_choose_ranks(config, lifeline)))
+        return stack.enter_context(closing(SingleExecutor(config.worker, place)))
+    ranks = stack.enter_context(closing(_choose_ranks(config, place, lifeline)))
     ranks.start()
     link.watch = ranks.watch
     return ranks
 
 
-def _choose_ranks(config: CoreConfig, lifeline: Lifeline | None) -> RankGroup:
+def _choose_ranks(config: CoreConfig, place: ReplicaPlace, lifeline: Lifeline | None) -> RankGroup:
     if config.executor == "ray":
         if lifeline is None:
             raise ArgumentError(
@@ -72,12 +73,12 @@ def _choose_ranks(config: CoreConfig, lifeline: Lifeline | None) -> RankGroup:
             )
         from samebit.executor.ray_ranks import RayRanks
 
-        return RayRanks(config.worker, config.stall_timeout)
+        return RayRanks(config.worker, place, config.stall_timeout)
     if config.executor == "threads" or lifeline is None:
         from samebit.executor.threads import ThreadRanks
 
-        return ThreadRanks(config.worker)
-    return ProcessRanks(config.worker, config.stall_timeout, lifeline)
+        return ThreadRanks(config.worker, place)
+    return ProcessRanks(config.worker, place, config.stall_timeout, lifeline)
 
 
 def _explain(error: BaseException, is_ready: bool) -> Failed:

@@ -24,6 +24,8 @@ class CoreConfig(Struct, frozen=True, kw_only=True):
     speculation: Speculation | None = None
     pipeline_depth: int | None = None  # None: what the device asks for
     stall_timeout: float = 30.0  # seconds of silence after which a process counts as lost
+    num_replicas: int = 1  # cores that divide the machine, or the cluster
+    replica_index: int = 0
 
 
 class Grammar(Struct, frozen=True):

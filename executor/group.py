@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from samebit.executor.activity import Activity
 from samebit.executor.channel import Watch
-from samebit.executor.interface import ArgumentError, RankError
+from samebit.executor.interface import ArgumentError, RankError, ReplicaPlace
 from samebit.executor.messages import (
     Answer,
     Collect,
@@ -21,7 +21,6 @@ from samebit.executor.messages import (
 )
 from samebit.workers.protocol import (
     CheckpointError,
-    Placement,
     Step,
     StepResult,
     WorkerConfig,
@@ -34,10 +33,11 @@ FromEveryRank = TypeVar("FromEveryRank", Started, WeightsLoaded)
 class RankGroup(ABC):
     """An Executor, once started. `close` is due even if `start` raises."""
 
-    def __init__(self, config: WorkerConfig) -> None:
+    def __init__(self, config: WorkerConfig, place: ReplicaPlace) -> None:
         self.infos: list[WorkerInfo] = []
         self.watch: Watch | None = None
         self._config = config
+        self._place = place
         self._size = config.tensor_parallel_size
 
     @abstractmethod
@@ -70,7 +70,7 @@ class RankGroup(ABC):
         return self._load_weights([folder] * self._size)
 
     def _start_on_this_machine(self) -> None:
-        placements = [Placement(rank, self._size, rank) for rank in range(self._size)]
+        placements = self._place.on_this_machine(self._size)
         self._start_workers(Start([self._config] * self._size, placements))
 
     def _start_workers(self, start: Start) -> None:

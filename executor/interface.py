@@ -1,9 +1,9 @@
 """What the engine core sees of its workers, wherever they run."""
 
-from typing import Literal, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 from samebit.executor.activity import Activity
-from samebit.workers.protocol import CheckpointError, Step, StepResult, WorkerInfo
+from samebit.workers.protocol import CheckpointError, Placement, Step, StepResult, WorkerInfo
 
 ExecutorKind = Literal["threads", "mp", "ray"]
 
@@ -18,6 +18,18 @@ BAD_INPUT = (ArgumentError, CheckpointError)
 
 class RankError(RuntimeError):
     """A rank died, stalled or failed to start. The message names the rank and the cause."""
+
+
+class ReplicaPlace(NamedTuple):
+    """Which of an engine's replicas these workers are."""
+
+    number: int = 0
+    total: int = 1
+
+    def on_this_machine(self, size: int) -> list[Placement]:
+        """By rank. All replicas' ranks divide the cores and the memory, and take a GPU each."""
+        ranks = range(self.number * size, (self.number + 1) * size)
+        return [Placement(rank, self.total * size, rank) for rank in ranks]
 
 
 class Executor(Protocol):

@@ -10,7 +10,7 @@ from samebit.executor.activity import Activity, read_activity
 from samebit.executor.channel import Context, Inbox, Outbox, socket_address
 from samebit.executor.children import Child, ChildWatch
 from samebit.executor.group import RankGroup
-from samebit.executor.interface import RankError
+from samebit.executor.interface import RankError, ReplicaPlace
 from samebit.executor.lifeline import Lifeline
 from samebit.executor.messages import Answer, Command, RankFailed
 from samebit.workers.protocol import WorkerConfig
@@ -24,8 +24,10 @@ class _RankSettings(msgspec.Struct):
 
 
 class ProcessRanks(RankGroup):
-    def __init__(self, config: WorkerConfig, stall_timeout: float, lifeline: Lifeline) -> None:
-        super().__init__(config)
+    def __init__(
+        self, config: WorkerConfig, place: ReplicaPlace, stall_timeout: float, lifeline: Lifeline
+    ) -> None:
+        super().__init__(config, place)
         self._stall_timeout = stall_timeout
         self._folder = folder = lifeline.folder
         self._children: list[Child] = []

@@ -23,6 +23,20 @@ from samebit.workers.protocol import CheckpointError, Placement, WorkerConfig
 from samebit.workers.worker import Worker
 
 
+def check_gpus(config: WorkerConfig, placements: list[Placement]) -> bool:
+    """Whether these ranks run on GPUs. Raises if the machine has too few."""
+    if resolve_device(config.device) != "cuda":
+        return False
+    if max(placement.gpu_index for placement in placements) >= (count := count_gpus()):
+        size, total = config.tensor_parallel_size, placements[0].local_size
+        name = "tensor_parallel_size" + (" times data_parallel_size" if total > size else "")
+        raise ArgumentError(
+            f"{name} is {max(size, total)} but this machine shows {count} GPU(s); lower it, or use "
+            "distributed_executor_backend='ray'"
+        )
+    return True
+
+
 class Rank:
     """`connect` is given this rank's GPU, or None, and joins the other ranks."""
 
@@ -68,12 +82,7 @@ class Rank:
 
     def _start(self, config: WorkerConfig, placements: list[Placement]) -> Started:
         placement = placements[self._rank]
-        on_gpu = resolve_device(config.device) == "cuda"
-        if on_gpu and max(other.gpu_index for other in placements) >= (count := count_gpus()):
-            raise ArgumentError(
-                f"tensor_parallel_size is {config.tensor_parallel_size} but this machine shows "
-                f"{count} GPU(s); lower it, or use distributed_executor_backend='ray'"
-            )
+        on_gpu = check_gpus(config, placements)
         communicator = self._connect(placement.gpu_index if on_gpu else None)
         self._worker = Worker(config, placement, communicator)
         return Started(self._rank, self._worker.info)

@@ -16,7 +16,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from samebit.executor.activity import Activity
 from samebit.executor.children import SINGLE_THREADED_LIBRARIES
 from samebit.executor.group import RankGroup
-from samebit.executor.interface import ArgumentError, RankError
+from samebit.executor.interface import ArgumentError, RankError, ReplicaPlace
 from samebit.executor.messages import Answer, Command, RankFailed, Start
 from samebit.executor.ray_actor import RankActor, list_files
 from samebit.executor.ray_watch import Actor, ActorWatch, Call, result_of
@@ -31,8 +31,8 @@ _MODEL_FILE = re.compile(r"(\d+_[^/]*/)?[^/]*\.(json|safetensors)")
 
 
 class RayRanks(RankGroup):
-    def __init__(self, config: WorkerConfig, stall_timeout: float) -> None:
-        super().__init__(config)
+    def __init__(self, config: WorkerConfig, place: ReplicaPlace, stall_timeout: float) -> None:
+        super().__init__(config, place)
         self._stall_timeout = stall_timeout
         self._resources = ExitStack()
         self._actors: list[Actor] = []
@@ -49,9 +49,10 @@ class RayRanks(RankGroup):
         config = self._config
         if config.device == "auto":
             config = replace(config, device="cuda" if "GPU" in bundle else "cpu")
-        # Each actor fills in its own GPU.
+        # Replicas are taken to spread evenly over the nodes. Each actor fills in its own GPU.
+        sharing = -(-self._place.total // sum(node["Alive"] for node in ray.nodes()))
         placements = [
-            Placement(self._nodes[:rank].count(node), self._nodes.count(node))
+            Placement(self._nodes[:rank].count(node), self._nodes.count(node) * sharing)
             for rank, node in enumerate(self._nodes)
         ]
         models = self._find_models()
@@ -119,10 +120,12 @@ class RayRanks(RankGroup):
         device, totals = self._config.device, ray.cluster_resources()
         on_gpus = device == "cuda" or (device == "auto" and totals.get("GPU", 0) > 0)
         kind, each = ("GPU", 1) if on_gpus else ("CPU", self._config.num_threads or 1)
-        if totals.get(kind, 0) < each * self._size:
+        # Only replicas up to this one count, so that the first can return on a smaller cluster.
+        if totals.get(kind, 0) < each * self._size * (self._place.number + 1):
             raise ArgumentError(
-                f"tensor_parallel_size={self._size} needs {each * self._size} {kind}s but the Ray "
-                f"cluster has {totals.get(kind, 0):g}; lower it or add nodes"
+                f"tensor_parallel_size={self._size} and data_parallel_size={self._place.total} "
+                f"need {each * self._size * self._place.total} {kind}s but the Ray cluster has "
+                f"{totals.get(kind, 0):g}; lower them or add nodes"
             )
         return {kind: each}
 

@@ -7,6 +7,7 @@ import msgspec
 
 from samebit.executor.activity import Activity, read_activity
 from samebit.executor.group import RankGroup
+from samebit.executor.interface import ReplicaPlace
 from samebit.executor.messages import Answer, Command, RankFailed
 from samebit.executor.rank import Rank
 from samebit.workers.communicators import ThreadCommunicator, ThreadGroup
@@ -14,8 +15,8 @@ from samebit.workers.protocol import WorkerConfig
 
 
 class ThreadRanks(RankGroup):
-    def __init__(self, config: WorkerConfig) -> None:
-        super().__init__(config)
+    def __init__(self, config: WorkerConfig, place: ReplicaPlace) -> None:
+        super().__init__(config, place)
         self._group = ThreadGroup(self._size)
         self._commands: list[SimpleQueue[bytes]] = [SimpleQueue() for _ in range(self._size)]
         self._answers: SimpleQueue[Answer] = SimpleQueue()

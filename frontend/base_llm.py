@@ -8,19 +8,15 @@ import weakref
 from concurrent.futures import Future
 from contextlib import ExitStack
 from dataclasses import fields
-from functools import partial
 from typing import Any, Self
 
-from msgspec.structs import replace
-
-from samebit.engine_core.protocol import CoreConfig, Failed, Ready
+from samebit.engine_core.protocol import Ready
 from samebit.frontend.api.engine_args import EngineArgs, multiprocessing_is_on
 from samebit.frontend.api.errors import EngineDeadError, QueueFullError, RequestError
 from samebit.frontend.api.params import SamplingParams
 from samebit.frontend.core_client.client import CoreClient
-from samebit.frontend.core_client.replica import CoreLost, Replica
+from samebit.frontend.core_client.startup import Startup
 from samebit.frontend.core_client.weight_staging import Weights
-from samebit.frontend.core_client.weight_updates import WeightHistory
 from samebit.frontend.inputs.processor import Processor
 from samebit.frontend.model import hub
 from samebit.frontend.model.files import ModelFiles
@@ -48,24 +44,21 @@ class BaseLLM:
             code=self.args.trust_remote_code,
         )
         config = self.args.core_config(str(folder.path), folder.commit, multiprocess=multiprocess)
-        self._weights = WeightHistory(keeps_updates=multiprocess)
         with ExitStack() as on_failure:
-            replica = _connect(config, multiprocess, self._weights)
-            on_failure.callback(replica.close)
-            ready = self._load(folder, replica)
-            reconnect = partial(_connect, _with_same_pool(config, ready), True, self._weights)
+            startup = Startup(config, multiprocess, on_failure)
+            self._weights = startup.weights
+            ready = self._load(folder, startup)
             grammars = self._processor.grammars
             self._client = CoreClient(
-                replica,
-                ready,
-                reconnect=reconnect if multiprocess else None,
+                startup.started,
+                startup.router(self.args.limits.max_waiting_requests),
                 weights=self._weights,
                 fingerprint_of=self._processor.fingerprint_of,
                 vocabulary=None if grammars is None else grammars.vocabulary,
-                max_waiting=self.args.limits.max_waiting_requests,
             )
             on_failure.pop_all()
-        self._capacity = ready.max_num_seqs + self.args.limits.max_waiting_requests
+        num_slots = ready.max_num_seqs * config.num_replicas
+        self._capacity = num_slots + self.args.limits.max_waiting_requests
         self._num_submitted = 0
         self._submit_lock = threading.Lock()
         # A collection can run on any thread, the core's too, so it must not wait for the end.
@@ -113,15 +106,15 @@ class BaseLLM:
     def __exit__(self, *exception: object) -> None:
         self.shutdown()
 
-    def _load(self, folder: hub.Folder, replica: Replica) -> Ready:
+    def _load(self, folder: hub.Folder, startup: Startup) -> Ready:
         """Read the frontend's files while the core reads the weights."""
         logger.info("reading the weights and the tokenizer from %s", folder.path)
         try:
             files = ModelFiles.read(self.args, folder)
         except CheckpointError:
-            _wait_until_ready(replica)  # a fault in the model itself says more
+            startup.wait()  # a fault in the model itself says more
             raise
-        ready = _wait_until_ready(replica)
+        ready = startup.wait()
         self.model_info, self.sampling_defaults = ready.model, files.sampling_defaults
         self._use(Processor(self.args, ready, files, self._ID_PREFIX, streams=self._STREAMS))
         for task in (self.args.runner, self.args.task):
@@ -180,26 +173,3 @@ class BaseLLM:
         """Copies the weights first, which takes a while."""
         client = self._living()
         return client.update_weights(self._weights.stage(weights))
-
-
-def _connect(config: CoreConfig, multiprocess: bool, weights: WeightHistory) -> Replica:
-    config = replace(config, worker=replace(config.worker, weight_updates=weights.folders))
-    return Replica(config, multiprocess=multiprocess, leftovers=[weights.scratch])
-
-
-def _with_same_pool(config: CoreConfig, ready: Ready) -> CoreConfig:
-    """Open requests were admitted against this pool, so a restart must not size another."""
-    return replace(config, worker=replace(config.worker, num_blocks=ready.num_blocks))
-
-
-def _wait_until_ready(replica: Replica) -> Ready:
-    try:
-        message = replica.receive()
-    except CoreLost as loss:
-        message = Failed(str(loss))
-    if isinstance(message, Failed):
-        if message.bad_input:
-            raise CheckpointError(message.cause) from None
-        raise EngineDeadError(f"the engine failed to start: {message.cause}") from None
-    assert isinstance(message, Ready)
-    return message

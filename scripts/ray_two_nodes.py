@@ -22,6 +22,7 @@ import psutil
 sys.path.append(str(Path(__file__).resolve().parent.parent))
 
 from samebit import LLM
+from samebit.frontend.model.hub import PIPELINE_FILES
 from tests.checkpoints import save_tiny
 from tests.processes.traffic import KINDS, mixed_requests, run_offline
 from tests.processes.watching import cores, has_ended, wait_until
@@ -72,6 +73,9 @@ def start_cluster(root, enter):
 def put_in_hub_cache(model, cache):
     repository = cache / f"models--{HUB_NAME.replace('/', '--')}"
     shutil.copytree(model, repository / "snapshots" / COMMIT)
+    (absent := repository / ".no_exist" / COMMIT).mkdir(parents=True)
+    for name in PIPELINE_FILES:
+        (absent / name).touch()
     (repository / "refs").mkdir()
     (repository / "refs" / "main").write_text(COMMIT)
 
@@ -144,6 +148,21 @@ def check_one_node(old):
         yield check("and listen on loopback only", len(listeners) == 3 and on_loopback)
 
 
+def check_replicas(old):
+    """It ends the other node, so it comes last."""
+    expected = results_at_size_one(old)
+    with LLM(old, data_parallel_size=2, **ON_RAY | dict(num_threads=2)) as llm:
+        yield check("two replicas take a node each", sorted(actors().values()) == [False, True])
+        yield check("they give the bits of size 1", run_offline(llm, REQUESTS) == expected)
+        lost = os.readlink(f"/proc/{max(actors(), key=actors().get).pid}/ns/net")
+        for process in psutil.process_iter():  # this script's own process namespace
+            with contextlib.suppress(psutil.Error, OSError):
+                if os.readlink(f"/proc/{process.pid}/ns/net") == lost:
+                    process.kill()
+        same = run_offline(llm, REQUESTS) == expected and llm.stats().replicas_ready == 1
+        yield check("and one finishes the work when the other's node is lost", same)
+
+
 def check_all(root):
     old, new = save_tiny(root / "old"), save_tiny(root / "new", seed=1)
     for node in ("head", "other"):
@@ -159,6 +178,7 @@ def check_all(root):
     unshared = shutil.copytree(old, root / "head" / "model")
     refused = f"{OTHER} lacks" in refusal(unshared, tensor_parallel_size=3)
     yield check("a folder that one node lacks is refused", refused)
+    yield from check_replicas(old)
 
 
 def main():

@@ -29,6 +29,7 @@ CPU_ISAS = {
     "avx512_vnni": ("avx512", "avx2", "portable"),
     "avx512_bf16": ("avx512", "avx2", "portable"),
 }
+_SHORT_FLAGS = {"tensor_parallel_size": ("-tp",), "data_parallel_size": ("-dp",)}
 _SIZES = (
     "max_model_len",
     "max_num_seqs",
@@ -97,6 +98,7 @@ class EngineArgs:
     disable_log_requests: bool = _argument(True, "prompts are never logged, whatever this says")
     disable_log_stats: bool = _argument(False, "keep the server from logging its throughput")
     limits: Limits = field(default_factory=Limits)
+    data_parallel_size: int = _argument(1, "replicas of the model, behind one frontend", type=int)
     hf_overrides: dict[str, Any] | None = _argument(
         None, "JSON that is laid over the model's config.json", type=json.loads
     )
@@ -130,9 +132,8 @@ class EngineArgs:
                 setattr(self, name, validation.integer(name, getattr(self, name), 1, 2**62))
         if self.seed is not None:
             self.seed = validation.integer("seed", self.seed, -(2**63), 2**64 - 1)
-        self.tensor_parallel_size = validation.integer(
-            "tensor_parallel_size", self.tensor_parallel_size, 1, 1024
-        )
+        for name in ("tensor_parallel_size", "data_parallel_size"):
+            setattr(self, name, validation.integer(name, getattr(self, name), 1, 1024))
         self.max_logprobs = validation.integer("max_logprobs", self.max_logprobs, -1)
         self.gpu_memory_utilization = validation.number(
             "gpu_memory_utilization", self.gpu_memory_utilization, 0, 1, above=True
@@ -156,7 +157,7 @@ class EngineArgs:
                     flag["help"] += " (default: %(default)s)"
                 if holder is Limits or flag.get("type") is int:
                     flag |= {"type": int, "metavar": "N"}
-                short = ["-tp"] if argument.name == "tensor_parallel_size" else []
+                short = _SHORT_FLAGS.get(argument.name, ())
                 group.add_argument("--" + argument.name.replace("_", "-"), *short, **flag)
         return parser
 
@@ -200,6 +201,7 @@ class EngineArgs:
             enable_prefix_caching=self.enable_prefix_caching,
             speculation=_parse_speculation(self.speculative_config),
             stall_timeout=self.stall_timeout,
+            num_replicas=self.data_parallel_size,
         )
 
 

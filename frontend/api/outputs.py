@@ -195,4 +195,5 @@ class EngineStats:
     generation_tokens: int
     restarts: int
     cpu_isa: str | None
-    weight_bytes: list[int]  # one for each rank
+    weight_bytes: list[int]  # one for each rank of each replica
+    replicas_ready: int = 1  # a level: those that are not restarting

@@ -1,7 +1,7 @@
-"""The one thread that talks to the core, and that starts a new core when one is lost.
+"""Feeds the replicas from one backlog, and turns their answers into one engine's.
 
-It owns all state of open requests. Other threads only queue commands for it, which is safe from a
-finalizer, and which Ctrl-C cannot leave half done.
+One lock guards all state of open requests. Only the client's thread and the replicas' take it.
+Others queue commands, which is safe from a finalizer, and which Ctrl-C cannot leave half done.
 """
 
 import atexit
@@ -11,28 +11,25 @@ import os
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, InvalidStateError
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Any, NamedTuple
 
 from msgspec.structs import asdict
-from zmq import ZMQError
 
 from samebit.engine_core import protocol
 from samebit.engine_core.protocol import CoreStats, Ready, Reply
-from samebit.executor.failures import describe_error
 from samebit.frontend.api.errors import EngineDeadError
 from samebit.frontend.api.outputs import EngineStats
-from samebit.frontend.core_client.crash_policy import (
-    CRASHES_UNTIL_SUSPECT,
-    LAUNCH_PAUSE_SECONDS,
-    MAX_LAUNCH_TRIES,
-    StartRecord,
-)
+from samebit.frontend.core_client.crash_policy import CRASHES_UNTIL_SUSPECT
 from samebit.frontend.core_client.open_requests import OpenRequests, WeightUpdate
-from samebit.frontend.core_client.replica import CoreLost, Replica
+from samebit.frontend.core_client.replica import Replica
+from samebit.frontend.core_client.routing import ReplicaLoad, Router
+from samebit.frontend.core_client.supervisor import CannotRestart, Launch, Supervisor
 from samebit.frontend.core_client.weight_updates import WeightHistory
 from samebit.frontend.results.stream import OutputCollector
 from samebit.workers.protocol import CheckpointError
@@ -40,8 +37,14 @@ from samebit.workers.protocol import CheckpointError
 logger = logging.getLogger("samebit")
 
 _LEVELS = ("running", "waiting", "kv_blocks_free", "kv_blocks_total")
-# A busy core is asked for its counts this often, so that a crash loses few of them.
+# Busy cores are asked for their counts this often, so that a crash loses few of them.
 _STATS_SECONDS = 1.0
+
+
+class StartedReplica(NamedTuple):
+    replica: Replica
+    ready: Ready
+    launch: Launch | None  # None: a lost core cannot be replaced
 
 
 class _Command(NamedTuple):
@@ -49,43 +52,63 @@ class _Command(NamedTuple):
     refuse: Callable[[str], object]  # called instead, with the cause, if the engine is dead
 
 
+@dataclass
+class _Core:
+    """What is known of a replica's present core."""
+
+    digest: str
+    stats: CoreStats = field(default_factory=CoreStats)
+    has_vocabulary: bool = False
+
+
+@dataclass
+class _Call:
+    """A question to some replicas. It is over when each has answered or is lost."""
+
+    waiting: set[int]
+    finish: Callable[[list[Reply]], object]
+    future: Future[Any] | None
+    replies: list[Reply] = field(default_factory=list)
+
+
 class CoreClient:
     def __init__(
         self,
-        replica: Replica,
-        ready: Ready,
+        started: Sequence[StartedReplica],
+        router: Router,
         *,
-        reconnect: Callable[[], Replica] | None,  # None: a lost core cannot be replaced
         weights: WeightHistory,
         fingerprint_of: Callable[[str], str],
         vocabulary: Callable[[], protocol.SetVocabulary] | None,
-        max_waiting: int,
     ) -> None:
+        self._ready = ready = started[0].ready
         self.fingerprint = fingerprint_of(ready.model_digest)
         self.death: str | None = None  # the cause
-        self.open_requests = OpenRequests(ready.max_num_seqs, max_waiting)
-        self.replica = replica
-        self._reconnect = reconnect
+        self.open_requests = OpenRequests(router, ready.max_num_seqs)
+        names = [f"replica {i}" for i in range(len(started))] if started[1:] else ["the engine"]
+        self.supervisors = [
+            Supervisor(index, name, each.replica, each.launch, weights, self)
+            for index, (name, each) in enumerate(zip(names, started, strict=True))
+        ]
+        self._router = router
         self._weights = weights
         self._fingerprint_of = fingerprint_of
         self._vocabulary = vocabulary
-        self._ready = ready
-        self._is_ready = True
-        self._has_vocabulary = False
-        self._commands: SimpleQueue[_Command] = SimpleQueue()
+        self._cores = [_Core(ready.model_digest) for _ in started]
+        self._given_up: set[int] = set()
+        self._lock = threading.Lock()
+        self._commands: SimpleQueue[_Command | str] = SimpleQueue()  # a cause ends the engine
         self._call_ids = itertools.count()
-        self._stats_calls: dict[int, Future[EngineStats]] = {}
-        self._reset_calls: dict[int, Future[None]] = {}
-        self._updating: tuple[int, WeightUpdate] | None = None
-        self._starts = StartRecord()
-        self._num_restarts = 0
-        self._core_stats = CoreStats()
+        self._calls: dict[int, _Call] = {}
+        self._updating: WeightUpdate | None = None
+        self._loss = ""  # the cause of the latest
         self._stats_due = 0.0
         self._earlier_counts: Counter[str] = Counter()
-        self._closing = threading.Event()
         self._thread = threading.Thread(target=self._run, name="samebit-core-client", daemon=True)
         self._owner = os.getpid()
         atexit.register(self.close)
+        for supervisor in self.supervisors:
+            supervisor.thread.start()
         self._thread.start()
 
     # From any thread.
@@ -124,9 +147,9 @@ class CoreClient:
     def close(self, *, wait: bool = True) -> None:
         if self.is_in_fork:
             return
-        self._closing.set()
-        self.replica.wake()
-        if wait and threading.current_thread() is not self._thread:
+        self._commands.put("the engine has been shut down")
+        own = [self._thread, *(supervisor.thread for supervisor in self.supervisors)]
+        if wait and threading.current_thread() not in own:
             self._thread.join()
 
     def _call(self, start: Callable[[Future[Any]], object]) -> Future[Any]:
@@ -136,200 +159,224 @@ class CoreClient:
 
     def _post(self, run: Callable[[], object], refuse: Callable[[str], object]) -> None:
         self._commands.put(_Command(run, refuse))
-        if self.death is None:
-            self.replica.wake()
-        else:
-            self._run_commands()
+        if self.death is not None:
+            self._refuse_commands(self.death)
 
-    def _run_commands(self) -> None:
-        while True:
-            try:
-                command = self._commands.get_nowait()
-            except Empty:
-                return
-            if self.death is None:
-                command.run()
-            else:
-                command.refuse(self.death)
+    def _refuse_commands(self, cause: str) -> None:
+        with suppress(Empty):
+            while True:
+                if isinstance(command := self._commands.get_nowait(), _Command):
+                    command.refuse(cause)
 
     # On the client's thread.
 
     def _run(self) -> None:
-        cause = "the engine has been shut down"
+        cause: str | None = None
         try:
-            while not self._closing.is_set():
-                self._run_commands()
-                self._feed()
-                self.open_requests.wake_readers()
-                try:
-                    self._handle(self.replica.receive())
-                except CoreLost as loss:
-                    self._restart(str(loss))
-        except EngineDeadError as error:
-            cause = str(error)
-            logger.error("%s", cause)
+            while cause is None:
+                cause = self._run_commands(self._commands.get())
         except Exception as error:
-            cause = f"the engine's frontend failed: {error!r}"
-            logger.exception("%s", cause)
+            cause = _report_bug(error)
         finally:
-            self._die(cause)
+            self._die(cause or "the engine's frontend failed")
+
+    def _run_commands(self, command: _Command | str) -> str | None:
+        """This one and all that follow it, so that what arrives together is sent together."""
+        with self._changing(), suppress(Empty):
+            while not isinstance(command, str):
+                command.run()
+                command = self._commands.get_nowait()
+            return command
+        return None
+
+    def _die(self, cause: str) -> None:
+        self.death = cause
+        try:
+            for supervisor in self.supervisors:
+                supervisor.close()
+            for supervisor in self.supervisors:
+                supervisor.thread.join()
+            self._weights.close()
+        finally:
+            futures = [call.future for call in self._calls.values()]
+            waiting = [*self.open_requests.backlog, self._updating]
+            futures += [entry.future for entry in waiting if isinstance(entry, WeightUpdate)]
+            for future in filter(None, futures):
+                _settle(future, EngineDeadError(cause))
+            self.open_requests.report_death(cause)
+            self._refuse_commands(cause)
+            atexit.unregister(self.close)
+
+    # On the replicas' threads.
+
+    def on_message(self, index: int, message: protocol.FromCore) -> None:
+        with self._changing():
+            match message:
+                case protocol.Updates(updates):
+                    self.open_requests.apply(updates)
+                    if time.monotonic() >= self._stats_due:
+                        self._ask_stats(Future())
+                case Reply():
+                    core = self._cores[index]
+                    core.stats, core.digest = message.stats, message.model_digest
+                    self._calls[message.call_id].replies.append(message)
+                    self._stop_waiting(message.call_id, index)
+                case Ready():
+                    self._cores[index].digest = message.model_digest
+                    self._bring_up_to_date(index)
+
+    def on_loss(self, index: int, cause: str) -> bool:
+        with self._changing():
+            load, stats = self._router.loads[index], self._cores[index].stats
+            was_busy = bool(load.sent or (load.is_ready and self._updating))
+            load.is_ready, self._loss = False, cause
+            self.open_requests.recall(load, cause)
+            self._earlier_counts.update(
+                {k: v for k, v in asdict(stats).items() if k not in _LEVELS}
+            )
+            total = stats.kv_blocks_total
+            self._cores[index] = _Core("", CoreStats(kv_blocks_free=total, kv_blocks_total=total))
+            for call_id in list(self._calls):
+                self._stop_waiting(call_id, index)
+            return was_busy
+
+    def on_give_up(self, index: int, cause: str) -> None:
+        with self._lock:
+            self._given_up.add(index)
+            if len(self._given_up) == len(self.supervisors):
+                self._commands.put(cause)
+
+    def on_bug(self, error: Exception) -> None:
+        self._commands.put(_report_bug(error))
+
+    # With the lock.
+
+    @contextmanager
+    def _changing(self) -> Iterator[None]:
+        with self._lock:
+            yield
+            self._feed()
+            self.open_requests.wake_readers()
 
     def _feed(self) -> None:
-        """Tell the core all that it should know by now."""
-        if ids := self.open_requests.take_aborts():
-            self.replica.send(protocol.Abort(ids))
-        while self._is_ready and self._updating is None:
+        """Tell each core all that it should know by now."""
+        self._send_aborts()
+        while self.open_requests.backlog and not self._updating and self._ready_indices():
             self.open_requests.send_requests(self._send_requests, self.fingerprint)
+            self._send_aborts()  # a failed send ends its request on the other replicas too
             if (update := self.open_requests.take_weight_update()) is None:
                 return
             if update.future.running() or update.future.set_running_or_notify_cancel():
-                self._updating = next(self._call_ids), update
-                self.replica.send(protocol.UpdateWeights(self._updating[0], update.folder))
+                self._updating = update
+                message = partial(protocol.UpdateWeights, folder=update.folder)
+                self._ask(message, partial(self._finish_update, update), None)
             else:
                 self._weights.discard(update.folder)
 
-    def _send_requests(self, requests: list[protocol.CoreRequest]) -> None:
-        if not self._has_vocabulary and any(request.grammar for request in requests):
-            assert self._vocabulary is not None
-            self.replica.send(self._vocabulary())
-            self._has_vocabulary = True
-        self.replica.send(protocol.Add(requests))
+    def _send_aborts(self) -> None:
+        for load in self._router.loads:
+            if load.to_abort:
+                self.supervisors[load.index].replica.send(protocol.Abort(load.to_abort))
+                load.to_abort = []
 
-    def _handle(self, message: protocol.FromCore | None) -> None:
-        match message:
-            case protocol.Updates(updates):
-                self.open_requests.apply(updates)
-                self._starts.note_use()
-                if time.monotonic() >= self._stats_due:
-                    self._ask_stats(Future())
-            case Reply():
-                self._starts.note_use()
-                self._take_reply(message)
-            case Ready():
-                self._resume(message)
-            case protocol.Failed(cause, bad_input=True):
-                raise EngineDeadError(f"the engine was lost, and cannot load again: {cause}")
-            case protocol.Failed(cause):
-                raise CoreLost(cause)
+    def _send_requests(self, load: ReplicaLoad, requests: list[protocol.CoreRequest]) -> None:
+        core, replica = self._cores[load.index], self.supervisors[load.index].replica
+        if not core.has_vocabulary and any(request.grammar for request in requests):
+            assert self._vocabulary is not None
+            replica.send(self._vocabulary())
+            core.has_vocabulary = True
+        replica.send(protocol.Add(requests))
+
+    def _ready_indices(self) -> list[int]:
+        return [load.index for load in self._router.loads if load.is_ready]
+
+    def _ask(
+        self,
+        message: Callable[[int], protocol.ToCore],  # given the call's id
+        finish: Callable[[list[Reply]], object],
+        future: Future[Any] | None,  # fails if the engine dies meanwhile
+        indices: list[int] | None = None,  # None: all that are ready
+    ) -> None:
+        if not (indices := indices or self._ready_indices()):
+            finish([])
+            return
+        self._calls[call_id := next(self._call_ids)] = _Call(set(indices), finish, future)
+        for index in indices:
+            self.supervisors[index].replica.send(message(call_id))
+
+    def _stop_waiting(self, call_id: int, index: int) -> None:
+        call = self._calls[call_id]
+        call.waiting.discard(index)
+        if not call.waiting:
+            del self._calls[call_id]
+            call.finish(call.replies)
 
     def _ask_stats(self, future: Future[EngineStats]) -> None:
-        if not self._is_ready:
-            _settle(future, self._stats())
-            return
         self._feed()  # so that the answer counts what was submitted and aborted before
         self._stats_due = time.monotonic() + _STATS_SECONDS
-        self._stats_calls[call_id := next(self._call_ids)] = future
-        self.replica.send(protocol.GetStats(call_id))
+        self._ask(protocol.GetStats, lambda _: _settle(future, self._stats()), future)
 
     def _ask_reset(self, future: Future[None]) -> None:
-        if not self._is_ready:
-            _settle(future, None)  # a new core's cache is empty
-            return
-        self._reset_calls[call_id := next(self._call_ids)] = future
-        self.replica.send(protocol.ResetPrefixCache(call_id))
-
-    def _take_reply(self, reply: Reply) -> None:
-        self._core_stats = reply.stats
-        if reply.call_id in self._stats_calls:
-            _settle(self._stats_calls.pop(reply.call_id), self._stats())
-        elif reply.call_id in self._reset_calls:
-            _settle(self._reset_calls.pop(reply.call_id), None)
-        elif self._updating is not None and reply.call_id == self._updating[0]:
-            update = self._updating[1]
-            if reply.error is None:
-                self._weights.commit(update.folder)
-                self.fingerprint = self._fingerprint_of(reply.model_digest)
-            else:
-                self._weights.discard(update.folder)
-            self._updating = None
-            _settle(update.future, None if reply.error is None else CheckpointError(reply.error))
+        """A core that is not ready has nothing cached."""
+        self._router.forget_prefixes()
+        self._ask(protocol.ResetPrefixCache, lambda _: _settle(future, None), future)
 
     def _stats(self) -> EngineStats:
-        figures = {k: v + self._earlier_counts[k] for k, v in asdict(self._core_stats).items()}
+        each = [asdict(core.stats) for core in self._cores]
+        figures = {k: self._earlier_counts[k] + sum(stats[k] for stats in each) for k in each[0]}
         figures["waiting"] += self.open_requests.num_unsent
         return EngineStats(
             **figures,
             prompt_tokens=self.open_requests.prompt_tokens,
             generation_tokens=self.open_requests.generation_tokens,
-            restarts=self._num_restarts,
+            restarts=sum(supervisor.num_restarts for supervisor in self.supervisors),
             cpu_isa=self._ready.cpu_isa,
-            weight_bytes=list(self._ready.weight_bytes),
+            weight_bytes=self._ready.weight_bytes * len(self._cores),
+            replicas_ready=len(self._ready_indices()),
         )
 
-    def _restart(self, cause: str) -> None:
-        if self._reconnect is None:
-            raise EngineDeadError(f"the engine failed, and cannot restart on a thread: {cause}")
-        self.replica.close()
-        self._starts.note_loss(was_busy=bool(self.open_requests.sent or self._updating))
-        if self._starts.is_hopeless:
-            raise EngineDeadError(f"the engine was lost, and restarts keep failing: {cause}")
-        logger.warning("restarting the engine: %s", cause)
-        self._is_ready = self._has_vocabulary = False
-        self._num_restarts += 1
-        self.open_requests.recall(cause)
-        self.open_requests.wake_readers()
-        self._recall_calls(cause)
-        self._start_again(self._reconnect)
+    def _finish_update(self, update: WeightUpdate, replies: list[Reply]) -> None:
+        """The update holds once any replica has it. No other serves until it has caught up."""
+        outcome: Exception | None = None
+        if digests := [reply.model_digest for reply in replies if reply.error is None]:
+            self._weights.commit(update.folder)
+            self.fingerprint = self._fingerprint_of(digests[0])
+            self._router.forget_prefixes()
+            for index in self._ready_indices():
+                self._bring_up_to_date(index)
+        elif not replies and update.crashes < CRASHES_UNTIL_SUSPECT:
+            self._updating, update.crashes = None, update.crashes + 1
+            self.open_requests.backlog.appendleft(update)
+            return
+        else:
+            self._weights.discard(update.folder)
+            crash = f"the update crashed the engine each time; the old weights stay: {self._loss}"
+            outcome = CheckpointError(replies[0].error) if replies else RuntimeError(crash)
+        self._updating = None
+        _settle(update.future, outcome)
 
-    def _start_again(self, reconnect: Callable[[], Replica]) -> None:
-        """A full temporary folder, or a lack of memory or descriptors, may pass in a moment."""
-        pause, tries = self._starts.pause, 0
-        while not self._closing.wait(pause):
-            try:
-                self.replica = reconnect()
-                return
-            except (OSError, MemoryError, ZMQError) as error:
-                cause = describe_error(error)
-            if not tries:
-                logger.warning("cannot start a new engine core yet: %s", cause)
-            pause, tries = LAUNCH_PAUSE_SECONDS, tries + 1
-            if tries == MAX_LAUNCH_TRIES:
-                raise EngineDeadError(f"the engine was lost, and no new core can start: {cause}")
-            self._run_commands()
-            self.open_requests.wake_readers()
-
-    def _recall_calls(self, cause: str) -> None:
-        counts, total = asdict(self._core_stats), self._core_stats.kv_blocks_total
-        self._earlier_counts.update({k: v for k, v in counts.items() if k not in _LEVELS})
-        self._core_stats = CoreStats(kv_blocks_free=total, kv_blocks_total=total)
-        while self._stats_calls:
-            _settle(self._stats_calls.popitem()[1], self._stats())
-        while self._reset_calls:
-            _settle(self._reset_calls.popitem()[1], None)
-        if self._updating is not None:
-            update, self._updating = self._updating[1], None
-            update.crashes += 1
-            if update.crashes <= CRASHES_UNTIL_SUSPECT:
-                self.open_requests.backlog.appendleft(update)
-            else:
-                self._weights.discard(update.folder)
-                message = f"the update crashed the engine each time; the old weights stay: {cause}"
-                _settle(update.future, RuntimeError(message))
-
-    def _resume(self, ready: Ready) -> None:
-        fingerprint = self._fingerprint_of(ready.model_digest)
-        if fingerprint != self.fingerprint:
-            raise EngineDeadError(
-                "the engine was lost, and the model's files have changed since it started: the "
+    def _bring_up_to_date(self, index: int) -> None:
+        """A replica is ready when it has the engine's fingerprint. It may have missed updates."""
+        supervisor, load = self.supervisors[index], self._router.loads[index]
+        fingerprint = self._fingerprint_of(self._cores[index].digest)
+        load.is_ready = fingerprint == self.fingerprint
+        if load.is_ready:
+            supervisor.folders = self._weights.folders
+            self._given_up.discard(index)
+        elif missed := [f for f in self._weights.folders if f not in supervisor.folders]:
+            supervisor.folders += (missed[0],)
+            message = partial(protocol.UpdateWeights, folder=missed[0])
+            self._ask(message, lambda got: got and self._bring_up_to_date(index), None, [index])
+        else:
+            raise CannotRestart(
+                "was lost, and the model's files have changed since it started: the "
                 f"fingerprint was {self.fingerprint} and would now be {fingerprint}"
             )
-        self._is_ready = True
-        self._starts.note_ready()
 
-    def _die(self, cause: str) -> None:
-        self.death = cause
-        try:
-            self.replica.close()
-            self._weights.close()
-        finally:
-            futures: list[Future[Any]] = [*self._stats_calls.values(), *self._reset_calls.values()]
-            waiting = [*self.open_requests.backlog, self._updating[1] if self._updating else None]
-            futures += [entry.future for entry in waiting if isinstance(entry, WeightUpdate)]
-            for future in futures:
-                _settle(future, EngineDeadError(cause))
-            self.open_requests.report_death(cause)
-            self._run_commands()
-            atexit.unregister(self.close)
+
+def _report_bug(error: Exception) -> str:
+    logger.error("the engine's frontend failed", exc_info=error)
+    return f"the engine's frontend failed: {error!r}"
 
 
 def _settle(future: Future[Any], outcome: object) -> None:

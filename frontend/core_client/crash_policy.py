@@ -13,9 +13,6 @@ from samebit.frontend.results.stream import OutputCollector
 CRASHES_UNTIL_SUSPECT = 2
 CRASHES_ALONE_UNTIL_BLAMED = 2
 MAX_FAILED_STARTS = 8
-# While the system will not even launch a core, it is asked again for five minutes.
-LAUNCH_PAUSE_SECONDS = 0.25
-MAX_LAUNCH_TRIES = 1200
 # A core that lasts this long has started well, even if nobody asked it anything.
 _SOUND_AFTER_SECONDS = 10.0
 _PAUSE_SECONDS = 0.1
@@ -32,6 +29,7 @@ class OpenSequence:
     index: int  # the request's, in its collector
     is_done: bool = False
     crashes: int = 0  # since its last progress
+    replica: int = 0  # while it is sent
     core_bytes: int = 0  # of a request's choices that went together, the last counts them all
 
     @property

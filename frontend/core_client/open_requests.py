@@ -1,4 +1,4 @@
-"""The open sequences: which wait here, which are in the core, and what each update means to them.
+"""The open sequences: which wait here, which are in a core, and what each update means to them.
 
 Only the core client's thread uses this. It sends nothing itself.
 """
@@ -13,11 +13,13 @@ from dataclasses import dataclass
 from samebit.engine_core.protocol import CoreRequest, Update
 from samebit.executor.failures import describe_error
 from samebit.frontend.core_client.crash_policy import OpenSequence, charge_crash
+from samebit.frontend.core_client.routing import ReplicaLoad, Router
 from samebit.frontend.results.stream import OutputCollector, Waiter, wake
 
-# Each request brings the core its own copy of what a call's prompts share here, such as a schema.
-_MAX_CORE_BYTES = 256 << 20
 _BYTES_PER_ID = 64  # about what an id takes in a list or a dict
+
+Send = Callable[[ReplicaLoad, list[CoreRequest]], None]
+_Batch = list[tuple[OpenSequence, CoreRequest]]  # each request with its first choice
 
 
 @dataclass(eq=False)
@@ -30,18 +32,16 @@ class WeightUpdate:
 
 
 class OpenRequests:
-    def __init__(self, max_num_seqs: int, max_waiting: int) -> None:
+    def __init__(self, router: Router, max_num_seqs: int) -> None:
         self.backlog: deque[OpenSequence | WeightUpdate] = deque()
-        self.sent: dict[int, OpenSequence] = {}  # by core id, oldest first
+        self.sent: dict[int, OpenSequence] = {}  # by id, on all replicas
         self.num_opened = self.num_closed = 0
         self.prompt_tokens = self.generation_tokens = 0
         self._max_num_seqs = max_num_seqs
-        self._room = max_num_seqs + max_waiting
+        self._router = router
         self._ids = itertools.count()
-        self._num_suspects_sent = self._core_bytes = 0
         # Request ids may repeat, so each leads to any number of open requests.
         self._by_request_id: dict[str, dict[tuple[OutputCollector, int], list[OpenSequence]]] = {}
-        self._to_abort: list[int] = []
         self._waiters: list[Waiter | None] = []
 
     @property
@@ -58,20 +58,17 @@ class OpenRequests:
             self.backlog += sequences
             self.num_opened += len(sequences)
 
-    def send_requests(self, send: Callable[[list[CoreRequest]], None], fingerprint: str) -> None:
-        """Send the core all that may go now. A request that cannot be sent fails alone."""
-        while batch := self._next_batch(fingerprint):  # again, as a failure makes room
-            self._send(send, batch)
+    def send_requests(self, send: Send, fingerprint: str) -> None:
+        """Send the cores all that may go now. A request that cannot be sent fails alone."""
+        while batches := self._next_batches(fingerprint):  # again, as a failure makes room
+            for load, batch in batches.items():
+                self._send(send, load, batch)
 
     def take_weight_update(self) -> WeightUpdate | None:
         if self.backlog and not self.sent and isinstance(update := self.backlog[0], WeightUpdate):
             self.backlog.popleft()
             return update
         return None
-
-    def take_aborts(self) -> list[int]:
-        ids, self._to_abort = self._to_abort, []
-        return ids
 
     def wake_readers(self) -> None:
         if self._waiters:
@@ -84,7 +81,7 @@ class OpenRequests:
             if (sequence := self.sent.get(update.id)) is None:
                 continue  # aborted, and the core had run ahead
             if sequence.crashes:
-                self._num_suspects_sent -= sequence.is_suspect
+                self._router.loads[sequence.replica].num_suspects -= sequence.is_suspect
                 sequence.crashes = 0
             failure = None
             if update.finish_reason == "error":
@@ -107,11 +104,12 @@ class OpenRequests:
             if (collector, index) in self._by_request_id.get(state.request_id, ()):
                 self._end(collector, index)
 
-    def recall(self, cause: str) -> None:
-        """The core is lost. What it held goes back to the head of the backlog."""
-        sequences = charge_crash(list(self.sent.values()), self._max_num_seqs)
-        self.sent, self._to_abort = {}, []
-        self._num_suspects_sent = self._core_bytes = 0
+    def recall(self, load: ReplicaLoad, cause: str) -> None:
+        """A core is lost. What it held goes back to the head of the backlog."""
+        for sequence_id in load.sent:
+            del self.sent[sequence_id]
+        sequences = charge_crash(list(load.sent.values()), self._max_num_seqs)
+        load.clear()
         self.backlog.extendleft(reversed(sequences))
         for sequence in sequences:
             if sequence.is_culprit and not sequence.is_done:
@@ -124,33 +122,43 @@ class OpenRequests:
             collector.report_death(cause)
         self._by_request_id.clear()
         self.sent.clear()
+        for load in self._router.loads:
+            load.clear()
         self.backlog.clear()
 
-    def _next_batch(self, fingerprint: str) -> list[tuple[OpenSequence, CoreRequest]]:
-        batch = []
-        while sequences := self._next_choices():
+    def _next_batches(self, fingerprint: str) -> dict[ReplicaLoad, _Batch]:
+        batches: dict[ReplicaLoad, _Batch] = {}
+        while (first := self._next_sequence()) and (load := self._router.choose(first)):
             try:
-                batch.append((sequences[0], self._describe(sequences, fingerprint)))
+                request = self._describe(load, self._take_choices(first), fingerprint)
             except Exception as error:
-                self._fail_unsent(sequences[0], error)
-        return batch
+                self._fail_unsent(first, error)
+            else:
+                batches.setdefault(load, []).append((first, request))
+        return batches
 
-    def _next_choices(self) -> list[OpenSequence]:
-        """A request's choices go together, sharing its prompt and parameters. Suspects go alone."""
-        taken: list[OpenSequence] = []
+    def _next_sequence(self) -> OpenSequence | None:
         while self.backlog and isinstance(sequence := self.backlog[0], OpenSequence):
             if not sequence.is_done:
-                if not (_go_together(taken[0], sequence) if taken else self._has_room(sequence)):
-                    break
-                taken.append(sequence)
+                return sequence
+            self.backlog.popleft()
+        return None
+
+    def _take_choices(self, first: OpenSequence) -> list[OpenSequence]:
+        """A replica's share of a request goes as one, with one prompt. Suspects go alone."""
+        share = 1 if first.is_suspect else -(-first.state.num_choices // len(self._router.loads))
+        taken = [first]
+        self.backlog.popleft()
+        while len(taken) < share and (other := self._next_sequence()):
+            if other.state is not first.state or other.is_suspect:
+                break
+            taken.append(other)
             self.backlog.popleft()
         return taken
 
-    def _has_room(self, sequence: OpenSequence) -> bool:
-        room = 1 if sequence.is_suspect or self._num_suspects_sent else self._room
-        return len(self.sent) < room and self._core_bytes < _MAX_CORE_BYTES
-
-    def _describe(self, sequences: list[OpenSequence], fingerprint: str) -> CoreRequest:
+    def _describe(
+        self, load: ReplicaLoad, sequences: list[OpenSequence], fingerprint: str
+    ) -> CoreRequest:
         state = sequences[0].state
         if state.start(fingerprint):
             self.prompt_tokens += len(state.prompt_token_ids)
@@ -159,27 +167,23 @@ class OpenRequests:
         for sequence in sequences:
             # Progress that the core had only gathered would be lost in the next crash too.
             request.urgent |= sequence.crashes > 0
-            self._num_suspects_sent += sequence.is_suspect
-            self.sent[sequence.id] = sequence
-            sequence.core_bytes = 0
+            load.num_suspects += sequence.is_suspect
+            self.sent[sequence.id] = load.sent[sequence.id] = sequence
+            sequence.replica, sequence.core_bytes = load.index, 0
         texts = request.cache_salt or "", request.grammar.source if request.grammar else ""
         sequences[-1].core_bytes = _BYTES_PER_ID * request.num_ids + sum(map(len, texts))
-        self._core_bytes += sequences[-1].core_bytes
+        load.num_bytes += sequences[-1].core_bytes
         return request
 
-    def _send(
-        self,
-        send: Callable[[list[CoreRequest]], None],
-        batch: list[tuple[OpenSequence, CoreRequest]],
-    ) -> None:
+    def _send(self, send: Send, load: ReplicaLoad, batch: _Batch) -> None:
         try:
-            send([request for _, request in batch])
+            send(load, [request for _, request in batch])
         except Exception as error:
             if len(batch) == 1:
                 self._fail_unsent(batch[0][0], error)
             else:
                 for entry in batch:
-                    self._send(send, [entry])
+                    self._send(send, load, [entry])
 
     def _fail_unsent(self, sequence: OpenSequence, error: Exception) -> None:
         if not sequence.is_done:
@@ -216,10 +220,12 @@ class OpenRequests:
         sequence.is_done = True
         self.num_closed += 1
         if self.sent.pop(sequence.id, None) is not None:
-            self._num_suspects_sent -= sequence.is_suspect
-            self._core_bytes -= sequence.core_bytes
+            load = self._router.loads[sequence.replica]
+            del load.sent[sequence.id]
+            load.num_suspects -= sequence.is_suspect
+            load.num_bytes -= sequence.core_bytes
             if in_core:
-                self._to_abort.append(sequence.id)
+                load.to_abort.append(sequence.id)
 
     def _forget(self, collector: OutputCollector, index: int) -> list[OpenSequence]:
         request_id = collector.states[index].request_id
@@ -228,7 +234,3 @@ class OpenRequests:
         if not states:
             del self._by_request_id[request_id]
         return sequences
-
-
-def _go_together(first: OpenSequence, other: OpenSequence) -> bool:
-    return first.state is other.state and not (first.is_suspect or other.is_suspect)

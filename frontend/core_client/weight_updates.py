@@ -18,12 +18,9 @@ class WeightHistory:
         self.scratch = os.path.join(os.path.abspath(tempfile.gettempdir()), name)
         self._keeps_updates = keeps_updates
         self._names_by_folder: dict[str, set[str]] = {}  # oldest first
+        self.folders: tuple[str, ...] = ()  # its keys, for any thread
         self._is_made = self._is_closed = False
         self._lock = threading.Lock()
-
-    @property
-    def folders(self) -> tuple[str, ...]:
-        return tuple(self._names_by_folder)
 
     def stage(self, weights: Weights) -> str:
         """From any thread."""
@@ -45,8 +42,10 @@ class WeightHistory:
         for earlier, names in reversed(list(self._names_by_folder.items())):
             if names <= covered:
                 del self._names_by_folder[earlier]
-                self.discard(earlier)
             covered |= names
+        before, self.folders = (*self.folders, folder), tuple(self._names_by_folder)
+        for earlier in set(before) - set(self.folders):
+            self.discard(earlier)
 
     def discard(self, folder: str) -> None:
         shutil.rmtree(folder, ignore_errors=True)

@@ -50,7 +50,7 @@ class RequestState(ABC):
         self.has_output = False  # whether `take` has something new
         self._has_started = False
         self._failure: str | None = None
-        self._cache_salt = prompt.cache_salt
+        self.cache_salt = prompt.cache_salt
         self._num_cached_tokens = 0
         self._metrics = RequestMetrics(time.monotonic())
 
@@ -92,7 +92,7 @@ class RequestState(ABC):
             choices=[Choice(core_ids[0])],
             prompt_token_ids=self.prompt_token_ids,
             max_tokens=0,
-            cache_salt=self._cache_salt,
+            cache_salt=self.cache_salt,
             urgent=False,
             **fields,
         )
@@ -159,7 +159,7 @@ class GenerationState(RequestState):
             max_tokens=self.params.max_tokens or 0,
             sampling=self._sampling,
             outputs=outputs,
-            cache_salt=self._cache_salt,
+            cache_salt=self.cache_salt,
             grammar=self._grammar,
             urgent=self._streams or bool(self.params.stop),
         )

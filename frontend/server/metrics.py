@@ -94,6 +94,7 @@ class Metrics:
             gauges += [
                 ("num_requests_running", stats.running, "Sequences being computed"),
                 ("num_requests_waiting", stats.waiting, "Sequences that wait"),
+                ("replicas_ready", stats.replicas_ready, "Replicas that are not restarting"),
                 ("kv_cache_usage_perc", _kv_usage(stats), "The share of KV blocks in use, 0 to 1"),
             ]
         for name, level, meaning in gauges:

@@ -16,7 +16,10 @@ async def competes_for_cores(engine: AsyncLLM) -> bool:
     """Whether the kernels run on the CPU, and their threads leave the server no core."""
     if (await engine.stats()).cpu_isa is None:
         return False
-    cores, num_ranks = usable_cores(), engine.args.tensor_parallel_size
+    cores, num_ranks = (
+        usable_cores(),
+        engine.args.tensor_parallel_size * engine.args.data_parallel_size,
+    )
     return num_ranks * (engine.args.num_threads or max(1, cores // num_ranks)) >= cores
 
 

@@ -99,7 +99,10 @@ def test_a_real_models_costly_grammar_goes_on_after_a_kill():
     prompt = "Once upon a time there was a "
 
     async def run():
-        calm, victims = await answer(engine, params, prompt), [engine._client.replica.pid]
+        calm, victims = (
+            await answer(engine, params, prompt),
+            [engine._client.supervisors[0].replica.pid],
+        )
         async for output in engine.generate(prompt, params):
             if len(output.outputs[0].token_ids) >= 25 and victims:
                 assert not output.finished

@@ -20,12 +20,12 @@ from samebit import (
     StructuredOutputsParams,
 )
 from samebit.engine_core.link import ZmqLink
-from samebit.engine_core.protocol import Add, Failed, Ready, Reply, Updates, UpdateWeights
-from samebit.frontend import base_llm as engine_module
-from samebit.frontend.core_client import crash_policy, open_requests
-from samebit.frontend.core_client.replica import CoreLost, Replica
+from samebit.engine_core.protocol import Add, Reply, Updates, UpdateWeights
+from samebit.frontend.core_client import crash_policy, routing, supervisor
+from samebit.frontend.core_client.replica import Replica
 from tests.checkpoints import EOS, VOCAB_SIZE
 from tests.engines import bits, generate, start
+from tests.frontend.fragile import Cores
 from tests.frontend.support import is_idle, one, sampled
 from tests.processes.watching import wait_until
 
@@ -33,62 +33,9 @@ POISON = 333
 NORM, HEAD = "model.norm.weight", "lm_head.weight"
 
 
-class Cores:
-    """Every replica so far, and the cues for losing one."""
-
-    def __init__(self):
-        self.all = []
-        self.lose_on_send = lambda message: False
-        self.lose_on_receive = lambda message: False
-        self.start_failure = None
-        self.launch_failure = None
-
-    def kill(self):
-        self.all[-1].lose()
-
-    def connect(self, config, *, multiprocess, leftovers):
-        if self.launch_failure:
-            raise self.launch_failure
-        self.all.append(FragileReplica(self, config))
-        return self.all[-1]
-
-
-class FragileReplica(Replica):
-    def __init__(self, cores, config):
-        self.cores, self.is_lost = cores, False
-        self.added = []  # the lists of requests that this core was given
-        self.num_updates = 0
-        super().__init__(config, multiprocess=False)
-
-    def lose(self):
-        self.is_lost = True
-        self.wake()
-
-    def send(self, message):
-        if isinstance(message, Add):
-            self.added.append(message.requests)
-            for request in message.requests:
-                request.urgent = True  # one message a step, so that a cue can count steps
-        if self.cores.lose_on_send(message):
-            self.lose()
-        super().send(message)
-
-    def receive(self):
-        message = super().receive()
-        if isinstance(message, Ready) and self.cores.start_failure:
-            return Failed(self.cores.start_failure)
-        self.num_updates += isinstance(message, Updates)
-        if self.is_lost or self.cores.lose_on_receive(message):
-            raise CoreLost("killed on cue")
-        return message
-
-
 @pytest.fixture
 def cores(monkeypatch):
-    cores = Cores()
-    monkeypatch.setattr(engine_module, "Replica", cores.connect)
-    monkeypatch.setattr(crash_policy, "_PAUSE_SECONDS", 0)
-    return cores
+    return Cores(monkeypatch)
 
 
 @pytest.fixture
@@ -138,7 +85,7 @@ def test_choices_share_their_prompt_and_parameters_after_a_crash_too(fragile, co
 
 
 def test_large_requests_reach_the_core_a_few_at_a_time(fragile, cores, monkeypatch):
-    monkeypatch.setattr(open_requests, "_MAX_CORE_BYTES", 25_000)
+    monkeypatch.setattr(routing, "_MAX_CORE_BYTES", 25_000)
     with fragile() as engine:
         generate(engine, [{"prompt": "a", "cache_salt": "s" * 10_000}] * 20, sampled(2))
     assert max(map(len, cores.all[0].added)) == 3
@@ -177,7 +124,7 @@ def test_a_full_disk_during_a_restart_costs_a_pause(fragile, cores, llm, caplog)
 
 
 def test_a_disk_that_stays_full_ends_in_the_cause(fragile, cores, monkeypatch):
-    monkeypatch.setattr("samebit.frontend.core_client.client.MAX_LAUNCH_TRIES", 2)
+    monkeypatch.setattr(supervisor, "_MAX_LAUNCH_TRIES", 2)
     with fragile() as engine, pytest.raises(EngineDeadError, match="No space left"):
         cores.launch_failure = OSError(errno.ENOSPC, "No space left on device")
         cores.kill()

@@ -197,7 +197,7 @@ def test_a_bad_pair_is_refused_with_its_index(llm, pair, said):
 @pytest.mark.slow
 def test_prompt_logprobs_of_a_long_prompt_take_no_memory_for_its_logits():
     def peak():
-        with open(f"/proc/{llm._client.replica.pid}/status") as status:
+        with open(f"/proc/{llm._client.supervisors[0].replica.pid}/status") as status:
             return next(int(line.split()[1]) << 10 for line in status if line.startswith("VmHWM"))
 
     prompt = [1000 + position % 997 for position in range(8000)]

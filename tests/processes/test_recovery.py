@@ -213,3 +213,15 @@ def test_chaos_changes_no_result(tiny, size, requests, faults):
     assert report.problems == []
     assert min(report.kills_on_a_full_disk, report.over_budget) > 0
     assert min(report.kills, report.stalls, report.cancelled, report.interrupted) > 0
+
+
+def test_a_killed_replica_changes_no_result(tiny, own_processes, calm):
+    async def run():
+        async with AsyncLLM(tiny(), data_parallel_size=2, **ENGINE) as engine:
+            results, ended = start_all(engine, REQUESTS)
+            await asyncio.sleep(0)
+            own_processes(cores)[0].kill()
+            await ended
+            return results, (await engine.stats()).restarts
+
+    assert asyncio.run(run()) == (calm, 1)
