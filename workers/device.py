@@ -5,7 +5,7 @@ from typing import Literal
 
 from samebit.kernels.dtypes import FloatType
 from samebit.kernels.interface import Backend, Communicator
-from samebit.workers.protocol import Placement, WorkerConfig
+from samebit.workers.protocol import CheckpointError, Placement, WorkerConfig
 
 Device = Literal["cpu", "cuda", "interpreter"]
 
@@ -26,7 +26,7 @@ def resolve_device(device: Literal["auto"] | Device) -> Device:
     if device == "auto":
         return "cuda" if count_gpus() else "cpu"
     if device == "cuda" and not count_gpus():
-        raise ValueError(
+        raise CheckpointError(
             "device is 'cuda', but no GPU is visible; check the driver, CUDA_VISIBLE_DEVICES and "
             "that torch is a CUDA build, or use device='cpu'"
         )
@@ -44,9 +44,12 @@ def open_backend(
     if device == "cpu":
         from samebit.kernels.cpu.backend import CpuBackend
 
-        return CpuBackend(
-            dtype, num_threads=num_threads, isa=config.cpu_isa, communicator=communicator
-        )
+        try:
+            return CpuBackend(
+                dtype, num_threads=num_threads, isa=config.cpu_isa, communicator=communicator
+            )
+        except ValueError as error:  # an instruction set that this CPU lacks
+            raise CheckpointError(str(error)) from None
     from samebit.kernels.triton.backend import TritonBackend
 
     return TritonBackend(
