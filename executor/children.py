@@ -45,6 +45,7 @@ class Child:
         *,
         environment: Mapping[str, str] | None = None,
         leftovers: Sequence[str] = (),
+        descriptors: Sequence[int] = (),  # for it to inherit
     ) -> None:
         self.name = name
         self._last_words = b""
@@ -59,6 +60,7 @@ class Child:
                     stdin=other_end.fileno(),
                     stdout=subprocess.DEVNULL,
                     env=environment,
+                    pass_fds=descriptors,
                     process_group=None if environment is None else 0,
                 )
             except BaseException:

@@ -1,5 +1,6 @@
 """Ranks as child processes of the engine core, on this machine."""
 
+import os
 import time
 from typing import NoReturn
 
@@ -13,6 +14,8 @@ from samebit.executor.group import RankGroup
 from samebit.executor.interface import RankError, ReplicaPlace
 from samebit.executor.lifeline import Lifeline
 from samebit.executor.messages import Answer, Command, RankFailed
+from samebit.kernels.interface import Communicator
+from samebit.workers import communicators
 from samebit.workers.protocol import WorkerConfig
 
 _ANSWERS = "from-ranks"
@@ -21,6 +24,7 @@ _ANSWERS = "from-ranks"
 class _RankSettings(msgspec.Struct):
     rank: int
     size: int
+    shared_memory: int | None  # a descriptor, for ranks that turn out to be on the CPU
 
 
 class ProcessRanks(RankGroup):
@@ -38,10 +42,21 @@ class ProcessRanks(RankGroup):
         lifeline.at_exit.append(self._end_children)
 
     def start(self) -> None:
-        for rank in range(self._size):
-            settings, file = _RankSettings(rank, self._size), self._folder / f"rank-{rank}.settings"
-            child = Child(f"rank {rank}", "samebit.executor", settings, file, self._stall_timeout)
-            self._children.append(child)
+        memory = communicators.create_shared_memory(self._size)
+        offered = None if self._config.device == "interpreter" else memory
+        try:
+            for rank in range(self._size):
+                child = Child(
+                    f"rank {rank}",
+                    "samebit.executor",
+                    _RankSettings(rank, self._size, offered),
+                    self._folder / f"rank-{rank}.settings",
+                    self._stall_timeout,
+                    descriptors=[memory],
+                )
+                self._children.append(child)
+        finally:
+            os.close(memory)
         self.watch = ChildWatch(self._children, self._stall_timeout, RankError)
         self._start_on_this_machine()
 
@@ -76,17 +91,17 @@ class ProcessRanks(RankGroup):
 
 def run_rank(lifeline: Lifeline) -> NoReturn:
     """A rank's process. After a failure it stays, so that its peers have none to report."""
-    # The core imports this module too, and needs none of these.
-    from samebit.executor.rank import Rank
-    from samebit.kernels.interface import Communicator
-    from samebit.workers.communicators import connect_processes, file_store
+    from samebit.executor.rank import Rank  # the core imports this module too, and has no worker
 
     settings = msgspec.msgpack.decode(lifeline.settings_file.read_bytes(), type=_RankSettings)
     folder = lifeline.folder
 
     def connect(gpu_index: int | None) -> Communicator:
-        store = file_store(str(folder / "rendezvous"), settings.size)
-        return connect_processes(store, settings.rank, settings.size, gpu_index)
+        rank, size = settings.rank, settings.size
+        if gpu_index is None and settings.shared_memory is not None:
+            return communicators.SharedMemoryCommunicator(settings.shared_memory, rank, size)
+        store = communicators.file_store(str(folder / "rendezvous"), size)
+        return communicators.connect_processes(store, rank, size, gpu_index)
 
     context: Context = zmq.Context.instance()
     address = socket_address(folder, f"to-rank-{settings.rank}")

@@ -68,6 +68,13 @@ class Communicator(Protocol):
     size: int
     capturable: bool  # whether `all_gather` may be part of a CUDA graph
 
+    @property
+    def shared_memory(self) -> HostArray | None:
+        """int32 zeros that every rank sees. A CPU gathers through them, and not by `all_gather`.
+
+        Setting the first to 1 makes every gather fail, those that wait and those to come.
+        """
+
     def all_gather(self, out: Buffer, part: Buffer) -> None:
         """`out[r]` becomes rank r's `part`. Contiguous uint8 buffers: [size, n] and [n]."""
 

@@ -7,6 +7,7 @@ from copy import deepcopy
 from pathlib import Path
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LARGE_SMOL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 DISTILGPT2 = "distilbert/distilgpt2"
 SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"

@@ -1,10 +1,12 @@
-"""How ranks exchange bytes: by copies between threads, or through torch.distributed.
+"""How ranks exchange bytes: through shared memory, by copies, or through torch.distributed.
 
-torch is imported only by what needs it, so ranks that are threads on a CPU do without.
+torch is imported only by what needs it, so CPU ranks on one machine do without.
 """
 
+import mmap
 import os
 import socket
+import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -15,6 +17,7 @@ from typing import Any
 
 import numpy as np
 
+from samebit.kernels.dtypes import HostArray
 from samebit.kernels.interface import Buffer, Communicator
 
 Store = Any  # torch.distributed.Store
@@ -22,17 +25,44 @@ Store = Any  # torch.distributed.Store
 LOOPBACK = "127.0.0.1"
 # Only a last resort: the executor notices a lost rank long before.
 _TIMEOUT = timedelta(minutes=30)
+_SHARED_BYTES_PER_RANK = 512 << 10  # two slots, small enough to stay in a cache
 
 
 def _distributed() -> Any:
     return import_module("torch.distributed")
 
 
+def create_shared_memory(size: int) -> int:
+    """A descriptor. The memory has no name, so it ends with the last process that holds it."""
+    if hasattr(os, "memfd_create"):
+        descriptor = os.memfd_create("samebit-ranks")
+    else:
+        with tempfile.TemporaryFile() as file:
+            descriptor = os.dup(file.fileno())
+    os.ftruncate(descriptor, size * _SHARED_BYTES_PER_RANK)
+    return descriptor
+
+
+class SharedMemoryCommunicator:
+    """CPU ranks that are processes of one machine."""
+
+    capturable = False
+
+    def __init__(self, descriptor: int, rank: int, size: int) -> None:
+        self.rank, self.size = rank, size
+        self.shared_memory: HostArray = np.frombuffer(mmap.mmap(descriptor, 0), np.int32)
+
+    def all_gather(self, out: Buffer, part: Buffer) -> None:
+        raise TypeError("only the CPU backend gathers through shared memory")
+
+
 class ThreadGroup:
-    """Ranks that are threads. The last to reach the barrier copies for all."""
+    """Ranks that are threads. On GPUs, the last to reach the barrier copies for all."""
 
     def __init__(self, size: int) -> None:
         self.size = size
+        memory = mmap.mmap(-1, size * _SHARED_BYTES_PER_RANK)
+        self.shared_memory: HostArray = np.frombuffer(memory, np.int32)
         self._outs: list[Any] = [None] * size
         self._parts: list[Any] = [None] * size
         self._barrier = threading.Barrier(size, action=self._copy)
@@ -44,6 +74,7 @@ class ThreadGroup:
 
     def abort(self) -> None:
         """Make every gather raise, those that wait now and those to come."""
+        self.shared_memory[0] = 1
         self._barrier.abort()
 
     def _copy(self) -> None:
@@ -67,6 +98,7 @@ class ThreadCommunicator:
 
     def __init__(self, group: ThreadGroup, rank: int) -> None:
         self.rank, self.size = rank, group.size
+        self.shared_memory = group.shared_memory
         self._group = group
 
     def all_gather(self, out: Buffer, part: Buffer) -> None:
@@ -75,6 +107,7 @@ class ThreadCommunicator:
 
 class GlooCommunicator:
     capturable = False
+    shared_memory = None
 
     def __init__(self, store: Store, rank: int, size: int, address: str) -> None:
         import torch
@@ -112,6 +145,7 @@ class NcclCommunicator:
     """Takes the default process group, so it is for processes that are ours alone."""
 
     capturable = True
+    shared_memory = None
 
     def __init__(self, store: Store, rank: int, size: int, gpu_index: int) -> None:
         import torch

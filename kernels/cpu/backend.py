@@ -54,6 +54,9 @@ class CpuBackend:
         self.cpu_isa: str | None = isa
         self._device = _native.Device(dtype, num_threads, isa)
         self._communicator = communicator
+        if communicator and communicator.shared_memory is not None:
+            memory = communicator.shared_memory
+            self._device.share_memory(memory, communicator.rank, communicator.size)
         self._recorded: list[Callable[[], None]] | None = None
 
     # Memory
@@ -107,7 +110,7 @@ class CpuBackend:
         return _native.Batch(max_sequences, self.zeros((max_rows,), "int32"))
 
     def record(self, body: Callable[[], None]) -> Callable[[], None]:
-        """The ops between two collectives become one native call."""
+        """One native call, unless gathers between machines cut it into several."""
         steps: list[Callable[[], None]] = []
         self._device.start_recording()
         self._recorded = steps
@@ -275,6 +278,9 @@ class CpuBackend:
             return
         if len(columns) != group.size or not all(0 <= a <= b <= x.shape[1] for a, b in columns):
             raise ValueError(f"{columns} are not {group.size} ranges of {x.shape[1]} columns")
+        if group.shared_memory is not None:
+            self._device.all_gather(x, columns, rows)
+            return
         gather = partial(_gather, group, x, tuple(columns), rows)
         if self._recorded is None:
             gather()

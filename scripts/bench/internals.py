@@ -1,8 +1,9 @@
-"""Measure the matmuls against the hardware's limits, the scheduler, and too many threads.
+"""Measure the matmuls against the hardware's limits, the scheduler, threads and ranks.
 
-python -m scripts.bench.internals [matmul] [scheduler] [threads]
+python -m scripts.bench.internals [matmul] [scheduler] [threads] [ranks]
 """
 
+import contextlib
 import itertools
 import os
 import statistics
@@ -22,7 +23,7 @@ from samebit.workers.protocol import KVPool, StepResult
 from scripts.bench import machine
 from scripts.bench.report import Target
 from scripts.bench.timing import main, run_offline, take_turns
-from tests.checkpoints import SMOL
+from tests.checkpoints import LARGE_SMOL, SMOL
 
 # (out_features, in_features, gated) of a SmolLM2-135M layer, which has 30 and an output matrix.
 LAYER = ((960, 576, False), (576, 576, False), (1536, 576, True), (576, 1536, False))
@@ -129,5 +130,27 @@ def threads(rounds):
     os.sched_setaffinity(0, all_cpus)
 
 
+def ranks(rounds):
+    """Ranks or replicas of one thread each, against one rank with a thread for each core."""
+    cores = machine.count_cores()
+    ranked, crowded = (dict(tensor_parallel_size=n * cores) for n in (1, 2))
+    single, batch = ("one stream", Workload(1, 8, 48)), ("a batch", Workload(16, 8, 32))
+    trials = [
+        (SMOL, [single, batch], [(ranked, 0.7), (crowded, 0.35)]),
+        (SMOL, [("a batch of 64", Workload(64, 8, 16))], [(dict(data_parallel_size=cores), 0.85)]),
+        (LARGE_SMOL, [single, batch], [(ranked, 0.85)]),
+    ]
+    for model, workloads, variants in trials:
+        with contextlib.ExitStack() as stack:
+            settings = [dict(num_threads=cores), *(dict(v, num_threads=1) for v, _ in variants)]
+            engines = [stack.enter_context(LLM(model, **each)) for each in settings]
+            for name, workload in workloads:
+                runs = [partial(run_offline, llm, workload) for llm in engines]
+                usual, *others = take_turns(runs, rounds)
+                for (variant, goal), seconds in zip(variants, others, strict=True):
+                    what, share = f"{model}, {name}, {variant}", usual / seconds
+                    yield Target(what, f"{goal}× one rank", f"{share:.2f}×", share >= goal)
+
+
 if __name__ == "__main__":
-    main(__doc__, [matmul, scheduler, threads])
+    main(__doc__, [matmul, scheduler, threads, ranks])

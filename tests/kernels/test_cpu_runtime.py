@@ -1,5 +1,6 @@
 """The thread pool and memory, as a host program sees them."""
 
+import mmap
 import os
 import threading
 import time
@@ -60,7 +61,8 @@ def test_backends_run_side_by_side():
 class ThreadRank:
     capturable = False
 
-    def __init__(self, rank, parts, barrier):
+    def __init__(self, rank, parts, barrier, shared_memory):
+        self.shared_memory = shared_memory
         self.rank, self.size, self._parts, self._barrier = rank, len(parts), parts, barrier
 
     def all_gather(self, out, part):
@@ -70,16 +72,29 @@ class ThreadRank:
         self._barrier.wait()
 
 
-def test_recorded_gathers_of_uneven_empty_and_shared_ranges_give_the_bits_of_one_rank():
+@pytest.mark.parametrize("shared_bytes", [None, 2048, 1 << 20], ids=["copies", "rounds", "a round"])
+def test_recorded_gathers_of_uneven_empty_and_shared_ranges_give_the_bits_of_one_rank(shared_bytes):
+    memory = shared_bytes and np.frombuffer(mmap.mmap(-1, shared_bytes), np.int32)
     columns = ((0, 100), (100, 100), (100, WIDTH), (0, 100))
     parts, barrier = [None] * 4, threading.Barrier(4, timeout=60)
 
     def run(rank):
-        return Chain(1, 3, ThreadRank(rank, parts, barrier), columns).run(4)
+        return Chain(1, 3, ThreadRank(rank, parts, barrier, memory), columns).run(4)
 
     with ThreadPoolExecutor(4) as threads:
         for result in threads.map(run, range(4)):
             assert_same_bits(result, Chain(1, 3).run(4), "gathered")
+
+
+def test_an_abort_ends_the_wait_for_a_rank_that_never_comes():
+    memory = np.frombuffer(mmap.mmap(-1, 4096), np.int32)
+    backend = CpuBackend("float32", num_threads=1, communicator=ThreadRank(0, [0, 0], None, memory))
+    with ThreadPoolExecutor(1) as thread:
+        waiting = thread.submit(backend.all_gather, np.ones((1, 4), np.float32), [(0, 2), (2, 4)])
+        watching.wait_until(memory.any)  # it has written its columns
+        assert not waiting.done()
+        memory[0] = 1
+        assert "another rank has failed" in str(waiting.exception(timeout=60))
 
 
 def thread_ids():

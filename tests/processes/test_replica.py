@@ -5,6 +5,7 @@ import shutil
 import signal
 import stat
 import tempfile
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -234,17 +235,17 @@ def test_fewer_gpus_than_ranks_is_refused(tiny, in_children):
 
 
 def test_a_failing_thread_rank_frees_the_others(tiny, monkeypatch):
-    from samebit.workers.communicators import ThreadCommunicator
+    from samebit.workers.worker import Worker
 
-    def fail_on_one(self, out, part):
-        if self.rank == 1:
+    def fail_on_one(self, step):
+        if threading.current_thread().name.endswith("rank-1"):
             raise OSError("no more")
-        gather(self, out, part)
+        submit(self, step)
 
-    gather = ThreadCommunicator.all_gather
+    submit = Worker.submit
     with connect(tiny(), 3, multiprocess=False) as replica:
         ready(replica)
-        monkeypatch.setattr(ThreadCommunicator, "all_gather", fail_on_one)
+        monkeypatch.setattr(Worker, "submit", fail_on_one)
         replica.send(REQUEST)
         with pytest.raises(CoreLost, match="rank 1 failed: OSError: no more"):
             replica.receive()

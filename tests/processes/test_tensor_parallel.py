@@ -1,7 +1,6 @@
 """Any number of ranks gives the bits of one."""
 
 import functools
-import ipaddress
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 
@@ -78,7 +77,7 @@ def test_thread_ranks_start_no_process(tiny, as_threads):
         assert psutil.Process().children(recursive=True) == before
 
 
-def test_two_engines_with_gloo_ranks_start_at_once_and_listen_on_loopback(tiny, own_processes):
+def test_two_engines_with_ranks_start_at_once_and_share_only_nameless_memory(tiny, own_processes):
     model = tiny("llama", "bfloat16")
     alone = run(model, 1)
     with ExitStack() as stack, ThreadPoolExecutor(2) as pool:
@@ -86,9 +85,11 @@ def test_two_engines_with_gloo_ranks_start_at_once_and_listen_on_loopback(tiny, 
         engines = [stack.enter_context(start.result()) for start in starts]
         assert list(pool.map(run_offline, engines, [REQUESTS] * 2)) == [alone] * 2
         assert len(own_processes(ranks)) == 4
-        addresses = [c.laddr.ip for p in own_processes() for c in p.net_connections("inet")]
-        assert addresses
-        assert all(ipaddress.ip_address(address).is_loopback for address in addresses)
+        assert not [c for process in own_processes() for c in process.net_connections("inet")]
+        for process in own_processes(ranks):
+            mapped = [each.path for each in process.memory_maps()]
+            assert any(path.startswith("/memfd:samebit-ranks") for path in mapped)
+            assert not any("libtorch" in path for path in mapped)
 
 
 @pytest.mark.slow

@@ -79,6 +79,7 @@ void Device::execute(Plan plan) {
   for (Index i = 0; profile_ && i < Index(phases.size()); ++i) {
     (*profile_)[phases[i].name] += phases[i].seconds;
   }
+  require(!exchange || !exchange->is_aborted(), "another rank has failed");
   require(fault != Fault::block_number, "the block table names a block outside the KV cache");
   require(fault != Fault::row_index, "index names a row outside x");
   require(fault != Fault::part_id, "an id belongs to none of the parts");

@@ -8,6 +8,7 @@
 #include <optional>
 
 #include "buffers.h"
+#include "exchange.h"
 #include "thread_pool.h"
 
 namespace samebit {
@@ -85,6 +86,8 @@ class Device {
   const QuantizedKernels quantized;
   Arena weights;
   Scratch partials;
+  Buffers shared_memory;
+  std::optional<Exchange> exchange;  // with the other ranks, if they share memory
 
  private:
   template <class Plan>

@@ -1,6 +1,8 @@
 // Checks and plans for weights, matmuls and the ops on single rows.
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
 
 #include <cstring>
 
@@ -279,6 +281,41 @@ void norm(Device& device, nb::handle out, nb::handle x, nb::handle settings, nb:
   });
 }
 
+void share_memory(Device& device, nb::handle memory, Index rank, Index size) {
+  Index words;
+  int32_t* data = device.shared_memory.list<int32_t>(memory, "the shared memory", 0, &words);
+  device.exchange.emplace(reinterpret_cast<char*>(data), words * sizeof(int32_t), rank, size);
+}
+
+struct AllGather {  // one item
+  Exchange* exchange;
+  View x;
+  Index rows;
+  std::vector<Exchange::Range> ranges;
+};
+
+void all_gather(Device& device, nb::handle x, std::vector<Exchange::Range> columns,
+                nb::handle rows) {
+  require(device.exchange && Index(columns.size()) == device.exchange->size,
+          "a gather needs shared memory, and a range for each rank");
+  Buffers buffers;
+  AllGather op{&*device.exchange, buffers.view(x, "x", kAnyType, Access::write), 0, {}};
+  const Index element = samebit::bytes_of(op.x.type);
+  for (const auto& [start, end] : columns) {
+    require_within(end, 0, op.x.columns, "a range's end");
+    require_within(start, 0, end, "a range's start");
+    op.ranges.emplace_back(start * element, end * element);
+  }
+  const RowCount count(buffers, rows, op.x.rows);
+  device.submit(std::move(buffers), [op, count](Schedule& schedule) mutable {
+    const Kernel<AllGather> kernel = [](const AllGather& gather, Index, Workspace&) {
+      gather.exchange->all_gather(gather.x, gather.rows, gather.ranges);
+    };
+    op.rows = count();
+    schedule.add("all_gather", kernel, op, 1, 0);
+  });
+}
+
 }  // namespace
 
 Norm read_norm(Buffers& buffers, nb::handle norm, Index width) {
@@ -304,6 +341,8 @@ void bind_forward_ops(nb::class_<Device>& device) {
            "scale"_a, "accumulate"_a)
       .def("pointwise", pointwise, "out"_a, "x"_a, rows, "bias"_a.none(), "activation"_a,
            "times"_a.none(), "plus"_a.none())
+      .def("share_memory", share_memory)
+      .def("all_gather", all_gather, "x"_a, "columns"_a, rows)
       .def("lookup", lookup)
       .def("embed", embed, "out"_a, "table"_a, "ids"_a, rows, "first_id"_a, "accumulate"_a)
       .def("take_part", take_part, "out"_a, "parts"_a, "ids"_a, "ids_per_part"_a, rows)

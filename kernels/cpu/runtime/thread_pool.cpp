@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "float_mode.h"
+#include "waiting.h"
 
 namespace samebit {
 namespace {
@@ -14,19 +15,8 @@ using namespace std::chrono_literals;
 using std::memory_order_acq_rel, std::memory_order_acquire, std::memory_order_relaxed,
     std::memory_order_release;
 
-// A waiting thread first spins, then offers its core to others, then sleeps. It stays awake for
-// about as long as Python needs between two steps.
-constexpr auto kSpinTime = 20us, kAwakeTime = 500us;
 constexpr auto kStayTime = 5ms;  // between two moves to another CPU
 constexpr Index kFetchBytes = 256 << 10;
-
-void relax() {
-#if defined(__x86_64__)
-  _mm_pause();
-#else
-  asm volatile("yield");
-#endif
-}
 
 }  // namespace
 
@@ -215,19 +205,12 @@ void ThreadPool::wait(Index seat, uint32_t seen) {
     __builtin_prefetch(reinterpret_cast<const void*>(start + at), 0, 2);
   }
 
-  for (const auto began = Clock::now(); quiet();) {
-    const auto waited = Clock::now() - began;
-    if (waited < kSpinTime) {
-      relax();
-    } else if (waited < kAwakeTime) {
-      std::this_thread::yield();
-    } else {
-      std::unique_lock lock(mutex_);
-      ++sleepers_;
-      woken_.wait(lock, [&] { return !quiet(); });
-      --sleepers_;
-    }
-  }
+  wait_while(quiet, [&] {
+    std::unique_lock lock(mutex_);
+    ++sleepers_;
+    woken_.wait(lock, [&] { return !quiet(); });
+    --sleepers_;
+  });
 }
 
 }  // namespace samebit
