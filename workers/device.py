@@ -1,11 +1,16 @@
 """Chooses the device, and opens its backend. Each backend is imported only when it is used."""
 
+import logging
+from collections.abc import Callable
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Literal, cast
 
 from samebit.kernels.dtypes import FloatType
 from samebit.kernels.interface import Backend, Communicator
 from samebit.workers.protocol import CheckpointError, Placement, WorkerConfig
+
+if TYPE_CHECKING:
+    from samebit.kernels.triton.backend import TritonBackend
 
 Device = Literal["cpu", "cuda", "interpreter"]
 
@@ -23,14 +28,32 @@ def count_gpus() -> int:
 
 
 def resolve_device(device: Literal["auto"] | Device) -> Device:
-    if device == "auto":
-        return "cuda" if count_gpus() else "cpu"
-    if device == "cuda" and not count_gpus():
+    if device not in ("auto", "cuda"):
+        return device
+    if not count_gpus():
+        if device == "auto":
+            return "cpu"
         raise CheckpointError(
             "device is 'cuda', but no GPU is visible; check the driver, CUDA_VISIBLE_DEVICES and "
             "that torch is a CUDA build, or use device='cpu'"
         )
-    return device
+    if obstacle := _obstacle():
+        if device == "cuda":
+            raise CheckpointError(f"device is 'cuda', but {obstacle}; use device='cpu'")
+        logging.getLogger("samebit").warning("using the CPU, because %s", obstacle)
+        return "cpu"
+    return "cuda"
+
+
+def _obstacle() -> str | None:
+    """Why the kernels cannot run on the first visible GPU."""
+    import torch
+
+    if not torch.cuda.is_available():
+        return f"the driver cannot run torch's CUDA {torch.version.cuda}; it may be too old"
+    if torch.version.hip or torch.cuda.get_device_capability(0) < (8, 0):
+        return f"{torch.cuda.get_device_name(0)} is no NVIDIA GPU of compute capability 8.0 or more"
+    return None
 
 
 def open_backend(
@@ -58,3 +81,9 @@ def open_backend(
         use_graphs=not config.enforce_eager,
         communicator=communicator,
     )
+
+
+def warm_up(device: Device, backend: Backend, program: Callable[[], None]) -> None:
+    """Only a GPU has anything to prepare before the first step."""
+    if device == "cuda":
+        cast("TritonBackend", backend).warm_up(program)

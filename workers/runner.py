@@ -29,7 +29,7 @@ class Runner:
         self._inputs = forward.inputs
         self._sampler = sampler
         self._readers = readers
-        self._forward = backend.record(forward)
+        self.forward = backend.record(forward)
         self._row_numbers = np.arange(forward.output.shape[0], dtype=np.int32)
         self._wanted_index = b""  # as last uploaded; while decoding it stays the same
         self._in_flight: deque[tuple[Step, list[Finish]]] = deque()
@@ -86,7 +86,7 @@ class Runner:
             chunks = _with_spans(chunks, [span for _, spans in plans for span in spans])
         row_slots, row_positions = self._want(slots, counts.cumsum(dtype=np.int32) - stops, *chunks)
 
-        self._forward()
+        self.forward()
         finishes = []
         if self._sampler and num_sampled:
             positions = row_positions[:num_sampled] + 1

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from samebit.kernels.interface import Communicator
 from samebit.workers import sizing
-from samebit.workers.device import Device, open_backend, resolve_device
+from samebit.workers.device import Device, open_backend, resolve_device, warm_up
 from samebit.workers.graph.program import Forward
 from samebit.workers.graph.scope import Scope
 from samebit.workers.graph.sharding import Shard
@@ -125,8 +125,9 @@ class Worker:
             sampler = Sampler(backend, inputs, states, logits)
             readers.append(PromptRowReader(backend, states, logits))
         digests = self._load(stored)
-        kv_pools = () if model.is_encoder else self._make_kv_pools(forward)
+        kv_pools = () if model.is_encoder else self._make_kv_pools(device, forward)
         self._runner = Runner(backend, forward, sampler, readers)
+        warm_up(device, backend, self._runner.forward)
         return WorkerInfo(
             model=self._model_info(pooler.width),
             max_num_seqs=limits.max_sequences,
@@ -157,8 +158,11 @@ class Worker:
             raise CheckpointError("the update holds none of the model's weights")
         return self._weights.check(merge_tied(stored, names, self._backend.dtype), complete=False)
 
-    def _make_kv_pools(self, forward: Forward) -> tuple[KVPool, ...]:
+    def _make_kv_pools(self, device: Device, forward: Forward) -> tuple[KVPool, ...]:
         layout = KVLayout(self._backend, forward.nodes, self._limits)
+        # Kernels and collectives take their memory first, and the pool gets what is left.
+        forward.caches = layout.allocate(1)
+        warm_up(device, self._backend, forward)
         num_blocks = sizing.choose_num_blocks(
             self._config, self._placement, self._backend, self._limits, layout
         )

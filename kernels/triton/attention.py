@@ -349,6 +349,7 @@ class AttentionOps(Ops):
         extent = self._extent(batch.rows, out)
         if extent.limit == 0 or heads.num_heads == 0:
             return
+        self._attention_shapes.add((heads, cache.shape[3]))
         programs = math.prod(self._attention_grid(batch, heads))
         if num_pieces is None:
             max_segments = ceil_div(block_table.shape[1] * cache.shape[3], SEGMENT.value)

@@ -1,6 +1,6 @@
 """The Triton backend: the groups of ops on one device, and the check that it makes at start-up."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -13,22 +13,21 @@ from samebit.kernels.triton.gpu import Gpu
 from samebit.kernels.triton.kv_cache import CacheOps
 from samebit.kernels.triton.logit_edits import LogitEditOps
 from samebit.kernels.triton.logprobs import LogprobOps
-from samebit.kernels.triton.matmul import MatmulOps
 from samebit.kernels.triton.norms import NormOps
 from samebit.kernels.triton.ops import Tensor, ceil_div
 from samebit.kernels.triton.pooling import PoolingOps
+from samebit.kernels.triton.quantized import QuantizedOps
 from samebit.kernels.triton.rowwise import RowOps
 from samebit.kernels.triton.sampling import SamplingOps
 
 # Part of the backend's name, and so of the fingerprint. Raise it with any change to a GPU's bits.
 REVISION = 2
-COMMON_HEADS = Attention(num_heads=4, num_kv_heads=1, head_dim=128, scale=128**-0.5)
 
 
 class TritonBackend(
     RowOps,
     NormOps,
-    MatmulOps,
+    QuantizedOps,
     CacheOps,
     AttentionOps,
     LogitEditOps,
@@ -56,15 +55,21 @@ class TritonBackend(
     def close(self) -> None:
         self.device.close()
 
-    def self_check(
-        self, attentions: Sequence[Attention] = (COMMON_HEADS,), block_size: int = 16
-    ) -> None:
-        """Compare the variants that a batch can choose between, where the hardware has a say."""
+    def self_check(self) -> None:
+        """Compare the tiles that a batch can choose between, where the hardware has a say."""
         self._require_equal("matmul", self._products())
+
+    def warm_up(self, program: Callable[[], None]) -> None:
+        """Compile, load and, if it is recorded, capture `program` for steps of every size.
+
+        Its batches are left empty, and nothing else changes. Attention is then checked on each of
+        the program's own head shapes, as `self_check` checks the matmul.
+        """
+        self._launch_every_bucket(program)
         # The window is no part of a binary. This one is short, and crosses into a new segment.
-        for heads in dict.fromkeys(replace(heads, window=96) for heads in attentions):
-            if heads.num_heads:
-                self._require_equal("attention", self._attentions(heads, block_size))
+        shapes = {(replace(heads, window=96), size) for heads, size in self._attention_shapes}
+        for heads, block_size in shapes:
+            self._require_equal("attention", self._attentions(heads, block_size))
 
     def _require_equal(self, op: str, results: dict[str, HostArray]) -> None:
         (first_name, first), *others = results.items()

@@ -5,6 +5,7 @@ cores, or one FMA at a time for float32. No tile changes that. Bias, activation,
 residual follow, each rounded to float32 as on the CPU.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
@@ -69,7 +70,7 @@ def _halves(x: tl.tensor) -> tuple[tl.tensor, ...]:
 
 
 @inline
-def _finish(
+def finish(
     sums: tl.tensor,
     rows: tl.tensor,
     live: tl.tensor,
@@ -160,7 +161,7 @@ def _matmul(
     if COLUMNS >= 256:
         strips = _halves(strips[0]) + _halves(strips[1])  # type: ignore[misc]
     for i in tl.static_range(len(strips)):
-        _finish(
+        finish(
             strips[i],
             rows,
             rows < num_rows,
@@ -215,19 +216,24 @@ class MatmulOps(GatherOps):
         return DenseMatrix(self.zeros(shape, self.dtype), in_features, gated)
 
     def write_matrix(self, matrix: DenseMatrix, first_row: int, values: HostArray) -> None:
-        num_rows = len(matrix.weights)
+        for rows, slab in self._slabs(len(matrix.weights), matrix.gated, first_row, values):
+            staged = self.zeros(slab.shape, self.dtype)
+            self.upload(staged, slab)
+            matrix.weights[rows, : matrix.in_features] = staged
+
+    def _slabs(
+        self, num_rows: int, gated: bool, first_row: int, values: HostArray
+    ) -> Iterator[tuple[Tensor, HostArray]]:
+        """`values` in pieces of bounded size, each with the rows of the matrix that it goes to."""
         if not 0 <= first_row <= num_rows - len(values):
             raise ValueError(
                 f"{len(values)} rows from row {first_row} do not fit a matrix of {num_rows}"
             )
-        step = max(1, UPLOAD_BYTES // (matrix.in_features * values.itemsize))
+        step = max(1, UPLOAD_BYTES // max(values[:1].nbytes, 1))
         for start in range(0, len(values), step):
-            slab = self.zeros(values[start : start + step].shape, self.dtype)
-            self.upload(slab, values[start : start + step])
+            slab = values[start : start + step]
             rows = torch.arange(len(slab), device=self.device.place) + (first_row + start)
-            if matrix.gated:
-                rows = rows % (num_rows // 2) * 2 + rows // (num_rows // 2)
-            matrix.weights[rows, : matrix.in_features] = slab
+            yield rows % (num_rows // 2) * 2 + rows // (num_rows // 2) if gated else rows, slab
 
     def embed(
         self,

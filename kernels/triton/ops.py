@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from samebit.kernels.dtypes import NUMPY_TYPES, DType, FloatType, HostArray
+from samebit.kernels.interface import Attention
 from samebit.kernels.triton.batch import Extent, TritonBatch, TritonRows, buckets
 from samebit.kernels.triton.device import Device
 from samebit.kernels.triton.language import Kernel
@@ -42,6 +43,7 @@ class Ops:
         self._scratch = self._empty((device.scratch_bytes,), torch.uint8)
         self._scratch_holds: Hashable = None  # what the last launch left there for the next op
         self._batches: WeakSet[TritonBatch] = WeakSet()
+        self._attention_shapes: set[tuple[Attention, int]] = set()  # heads and block size
         self._all_rows = torch.full((1,), 2**31 - 1, dtype=torch.int32, device=device.place)
 
     def zeros(self, shape: tuple[int, ...], dtype: DType) -> Tensor:
@@ -97,8 +99,8 @@ class Ops:
 
         return run
 
-    def warm_up(self, program: Callable[[], None]) -> None:
-        """Launch `program` for each bucket, on batches that the device knows to be empty."""
+    def _launch_every_bucket(self, program: Callable[[], None]) -> None:
+        """The host launches for each bucket in turn, while the device knows that no row is real."""
         batches = list(self._batches)
         for bucket in buckets(max((batch.rows.capacity for batch in batches), default=0)):
             for batch in batches:

@@ -56,6 +56,12 @@ FLOAT32 = (
     Tile(16, 32, 16, num_warps=4, num_stages=6),
 )
 
+# A step along K is one group of 16 or 32 weights, whatever `depth` says.
+QUANTIZED = (
+    Tile(64, 128, 32, num_warps=8, num_stages=4, swap=True),
+    Tile(16, 64, 32, num_warps=4, num_stages=8, swap=True),
+)
+
 
 def matmul_tiles(capability: int, dtype: FloatType) -> tuple[Tile, ...]:
     if dtype == "float32":

@@ -11,15 +11,13 @@ from samebit.kernels.dtypes import convert
 from tests.kernels.ops import attention, fusion, linear, pooling, quantized, rows, sampling
 from tests.kernels.ops.harness import FULL, SMALL, Size
 
-__all__ = ["ALL_CASES", "CASES", "FULL", "SMALL", "Size", "digest"]
+__all__ = ["CASES", "FULL", "SMALL", "Size", "digest"]
 
-ALL_CASES = [
+CASES = [
     case
     for ops in (rows, linear, attention, fusion, quantized, sampling, pooling)
     for case in ops.CASES
 ]
-_NOT_IN_TRITON = quantized.CASES
-CASES = [case for case in ALL_CASES if case not in _NOT_IN_TRITON]
 
 
 def digest(case, backend, size=FULL):

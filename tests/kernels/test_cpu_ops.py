@@ -9,8 +9,7 @@ import pytest
 from samebit.kernels.cpu.backend import CpuBackend, available_isas
 from samebit.kernels.dtypes import convert
 from samebit.kernels.interface import Attention
-from tests.kernels.op_cases import ALL_CASES as CASES
-from tests.kernels.op_cases import FULL, SMALL, digest
+from tests.kernels.op_cases import CASES, FULL, SMALL, digest
 from tests.kernels.ops.harness import Device, assert_same_bits, normal
 
 DTYPES = ["bfloat16", "float16", "float32"]

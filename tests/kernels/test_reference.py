@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 
 from samebit.kernels.reference import ReferenceBackend
-from tests.kernels.op_cases import ALL_CASES as CASES
-from tests.kernels.op_cases import SMALL
+from tests.kernels.op_cases import CASES, SMALL
 from tests.kernels.ops import attention, linear, sampling
 
 

@@ -2,16 +2,19 @@
 
 import copy
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import torch
 
 from samebit.kernels.interface import Attention, Draws
 from samebit.kernels.reference import ReferenceBackend
+from samebit.kernels.triton import gpu
 from samebit.kernels.triton.attention import SEGMENT
 from samebit.kernels.triton.backend import TritonBackend
 from samebit.kernels.triton.batch import LONG_CONTEXT
 from samebit.kernels.triton.ranking import PART
+from samebit.kernels.triton.tiles import QUANTIZED
 from tests.kernels.ops.harness import (
     LAST_PLACE,
     Device,
@@ -23,6 +26,7 @@ from tests.kernels.ops.harness import (
     normal,
     set_chunks,
 )
+from tests.kernels.ops.quantized import quantized_matrix, random_blocks
 from tests.triton.cpu_bits import shared_ops_give_the_bits_of_the_cpu
 
 
@@ -84,9 +88,19 @@ def splitting_attention_changes_no_bit_whatever_the_scratch_holds(backend, size)
         assert_same_bits(run(with_scratch(backend, two_pieces), heads), whole, "cramped")
 
 
-def the_self_check_passes_on_a_models_heads(backend, size):
-    heads = [Attention(*shape, scale=shape[2] ** -0.5) for shape in size.heads[:2]]
-    backend.self_check([*heads, replace(heads[0], soft_cap=30.0)], size.block_sizes[-1])
+def quantized_tiles_and_slabs_give_the_bits_of_the_reference(backend, size):
+    def run(device, format, **tile):
+        stored = random_blocks(format, 32, 256)
+        matrix, x = quantized_matrix(device.backend, format, stored), normal(0, 70, 256)
+        out = device.filled((70, 32), "float32")
+        device.backend.linear(out, device.put(x, device.dtype), matrix, **tile)
+        return device.get(out)
+
+    cramped = Device(with_scratch(backend, 2 * 64 * 4 * 256))  # holds 64 rows
+    for format in ("Q2_K", "INT4_128"):
+        expected = run(Device(ReferenceBackend(backend.dtype)), format)
+        for tile in QUANTIZED:
+            assert_same_bits(run(cramped, format, tile=tile), expected, f"{format}, {tile}")
 
 
 def a_program_finds_its_chunk_among_hundreds(backend, size):
@@ -214,6 +228,16 @@ def a_warm_up_changes_nothing_and_leaves_a_graph_for_every_bucket(backend, size)
     assert_same_bits(replayed, device.get(out), "a graph from the warm-up")
 
 
+def downloads_keep_their_values_when_more_are_in_flight_than_may_be_pinned(backend, size):
+    x, waits = backend.zeros((1000,), "int32"), []
+    with mock.patch.object(gpu, "STAGING_BYTES", 2 * x.nbytes):
+        for value in range(6):
+            backend.upload(x, ints([value] * 1000))
+            waits.append(backend.download(x))
+    assert sum(getattr(wait, "pinned_bytes", 0) for wait in waits) <= 2 * x.nbytes
+    assert [set(wait().tolist()) for wait in waits] == [{value} for value in range(6)]
+
+
 class Echo:
     """Every other rank sends what this one sent."""
 
@@ -261,13 +285,14 @@ CASES = [
     every_matmul_tile_gives_the_same_bits,
     row_tiles_in_several_bands_cover_every_row,
     splitting_attention_changes_no_bit_whatever_the_scratch_holds,
-    the_self_check_passes_on_a_models_heads,
+    quantized_tiles_and_slabs_give_the_bits_of_the_reference,
     a_program_finds_its_chunk_among_hundreds,
     a_pool_may_hold_more_elements_than_an_int32_counts,
     cuts_within_and_beyond_the_shortlist_are_exact,
     best_tokens_and_ranks_cross_the_parts_of_a_row,
     a_graph_serves_its_whole_bucket_and_each_call_counts_once,
     a_warm_up_changes_nothing_and_leaves_a_graph_for_every_bucket,
+    downloads_keep_their_values_when_more_are_in_flight_than_may_be_pinned,
     a_matmul_packs_its_shard_for_the_gather_that_follows,
     a_gather_larger_than_the_scratch_goes_in_slabs,
 ]
