@@ -1,19 +1,21 @@
 #!/usr/bin/env python3
 """Check the Triton kernels and the engine on this machine's GPU, then time them.
 
-It runs from a plain checkout with torch, triton, transformers, numpy, pyzmq and msgspec, downloads
-nothing, and exits with 1 if a check fails. A missed speed target is shown, and is no failure.
+It runs from a plain checkout, downloads nothing unless it is told to fetch wheels, and exits with 1
+if a check fails. A missed speed target is shown, and is no failure.
 """
 
 import argparse
 import multiprocessing
 import os
+import subprocess
 import sys
 import tempfile
 import textwrap
 import time
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
+from importlib import metadata
 from pathlib import Path
 from types import ModuleType
 
@@ -24,8 +26,11 @@ for package in ("scripts", "tests"):
     sys.modules[package] = ModuleType(package)
     sys.modules[package].__path__ = [str(ROOT / package)]
 
-STAGES = ("kernels", "engine", "speed")
-TARGETS = (80, 90)
+STAGES = ("kernels", "families", "engine", "speed")
+TARGETS = (80, 89, 90, 100, 120)
+# What Samebit needs that an image with torch and transformers seldom has.
+SMALL_PACKAGES = ("gguf", "llguidance", "msgspec", "pyzmq")
+WHEELS = ROOT / "build" / "wheels"
 
 
 def parse_arguments():
@@ -36,15 +41,53 @@ def parse_arguments():
         nargs="?",
         const="all",
         choices=("all", "sample"),
-        help="without a GPU: compile the kernels for sm_80 and sm_90, and show what they need",
+        help="without a GPU: compile the kernels for five architectures, and read the machine code",
     )
     mode.add_argument(
         "--interpret",
         action="store_true",
-        help="without a GPU: rehearse everything on tiny shapes, in Triton's interpreter",
+        help="without a GPU: rehearse tiny shapes in Triton's interpreter, following addresses",
+    )
+    mode.add_argument(
+        "--mock",
+        action="store_true",
+        help="without a GPU: run a worker's warm-up and captures on a driver that takes notes",
+    )
+    mode.add_argument(
+        "--fetch-wheels",
+        metavar="PYTHON_VERSION",
+        help="download what a GPU machine with no network may lack, into build/wheels",
     )
     parser.add_argument("--only", nargs="+", choices=STAGES, default=STAGES, help="stages to run")
+    parser.add_argument(
+        "--targets", nargs="+", type=int, choices=TARGETS, default=TARGETS, help="to compile for"
+    )
+    parser.add_argument("--jobs", type=int, default=8, help="processes; each takes 1 GiB of a GPU")
     return parser.parse_args()
+
+
+def fetch_wheels(python_version):
+    platforms = [f"--platform=manylinux_2_{minor}_x86_64" for minor in range(17, 40)]
+    options = ["--no-deps", "--only-binary=:all:", f"--python-version={python_version}", *platforms]
+    _pip("download", *options, f"--dest={WHEELS}", *SMALL_PACKAGES)
+
+
+def use_wheels():
+    """Install the missing ones into a folder of their own, for this process and its children."""
+    missing = [name for name in SMALL_PACKAGES if not any(metadata.distributions(name=name))]
+    if missing and WHEELS.is_dir():
+        site = WHEELS / "site"
+        offline = ["--no-index", "--no-deps", f"--find-links={WHEELS}"]
+        if not site.is_dir():
+            _pip("install", *offline, f"--target={site}", *missing)
+        sys.path.append(str(site))
+        paths = [os.getenv("PYTHONPATH"), str(site)]
+        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+
+
+def _pip(*arguments):
+    if subprocess.run([sys.executable, "-m", "pip", "--quiet", *arguments]).returncode:
+        sys.exit(f"pip {arguments[0]} failed")
 
 
 def processes(wanted):
@@ -53,13 +96,13 @@ def processes(wanted):
     return ProcessPoolExecutor(count, mp_context=multiprocessing.get_context("spawn"))
 
 
-def compile_only(sample):
+def compile_only(sample, targets, num_jobs):
     from scripts.gpu.compiling import compile_kernels
 
     dtypes = ("bfloat16",) if sample else ("bfloat16", "float16", "float32")
-    jobs = [(target, dtype) for target in TARGETS for dtype in dtypes]
+    jobs = [(target, dtype) for dtype in dtypes for target in targets]
     faults = []
-    with processes(len(jobs)) as pool:
+    with processes(num_jobs) as pool:
         for table, more in pool.map(
             partial(compile_kernels, sample=sample), *zip(*jobs, strict=True)
         ):
@@ -68,20 +111,38 @@ def compile_only(sample):
     return faults
 
 
-def check(interpret, stages):
+def mock():
+    from scripts.gpu.mock_driver import rehearse
+
+    faults = []
+    for num_ranks in (1, 2):
+        with tempfile.TemporaryDirectory() as folder:
+            counts, more = rehearse(folder, num_ranks)
+        print(counts)
+        faults += more
+    return faults
+
+
+def check(interpret, stages, num_jobs):
     import torch
     import triton
 
-    from scripts.gpu import engine, kernels, speed
+    from scripts.gpu import engine, families, kernels, speed
 
     if not interpret and not torch.cuda.is_available():
-        sys.exit("torch sees no GPU; --compile-only and --interpret work without one")
+        sys.exit("torch sees no GPU; --compile-only, --interpret and --mock work without one")
     name = "Triton's interpreter" if interpret else torch.cuda.get_device_name(0)
     print(f"{name}, torch {torch.__version__}, Triton {triton.__version__}")
     faults = []
-    if "kernels" in stages:
-        with processes(8) as pool:
-            faults += report("Kernels", pool.map(kernels.run, kernels.jobs(interpret)))
+    with processes(num_jobs) as pool:
+        # All are queued at once, so that no process waits for the end of a stage.
+        queued = {
+            name: pool.map(stage.run, stage.jobs(interpret))
+            for name, stage in (("kernels", kernels), ("families", families))
+            if name in stages
+        }
+        for name, outcomes in queued.items():
+            faults += report(name.capitalize(), outcomes)
     with tempfile.TemporaryDirectory() as folder:
         if "engine" in stages:
             faults += report("Engine", engine.run_all(Path(folder, "small"), interpret))
@@ -105,14 +166,20 @@ def report(title, outcomes):
 
 def main():
     args = parse_arguments()
+    if args.fetch_wheels:
+        fetch_wheels(args.fetch_wheels)
+        return 0
+    use_wheels()
     started = time.monotonic()
     # Triton reads this once, when it is imported.
     os.environ["TRITON_INTERPRET"] = str(int(args.interpret))
     os.environ["HF_HUB_OFFLINE"] = os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
     if args.compile_only:
-        faults = compile_only(sample=args.compile_only == "sample")
+        faults = compile_only(args.compile_only == "sample", args.targets, args.jobs)
+    elif args.mock:
+        faults = mock()
     else:
-        faults = check(args.interpret, args.only)
+        faults = check(args.interpret, args.only, args.jobs)
     for fault in faults:
         print(f"FAIL {fault}")
     print(f"\n{len(faults)} failed, in {time.monotonic() - started:.0f} s")

@@ -99,6 +99,12 @@ class EngineChecks:
     def graphs_change_no_bit(self):
         _assert_same(self.generate(enforce_eager=True), self.together)
 
+    def a_quantized_model_is_near_the_float_one_and_the_same_in_chunks(self):
+        whole = self.generate(quantization="q8_0")
+        _assert_same(self.generate(quantization="q8_0", max_num_batched_tokens=48), whole)
+        ours, theirs = (side[0].outputs[0].logits[0] for side in (whole, self.together))
+        assert 0 < (ours - theirs).abs().mean() / theirs.std() < 0.1
+
     def column_shards_on_one_device_change_no_bit(self):
         def run(communicator=None):
             requests = [request(prompt[:100], EVERYTHING) for prompt in self.prompts[:3]]
@@ -131,6 +137,8 @@ def run_all(folder, interpret):
         checks.graphs_change_no_bit,
         checks.column_shards_on_one_device_change_no_bit,
     ]
+    if not interpret:  # no block of 32 divides the interpreter's model
+        todo.append(checks.a_quantized_model_is_near_the_float_one_and_the_same_in_chunks)
     several = interpret or torch.cuda.device_count() > 1
     for check in todo + [checks.ranks_in_processes_change_no_bit] * several:
         yield check.__name__.replace("_", " "), error_of(check)

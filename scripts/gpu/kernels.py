@@ -1,11 +1,13 @@
 """Each op against the reference and against itself: the cases that the tests run."""
 
 import traceback
+from contextlib import nullcontext
 from typing import NamedTuple
 
 import torch
 
 from samebit.kernels.triton.backend import TritonBackend
+from scripts.gpu.tracking import tracking
 from tests.kernels import op_cases
 from tests.triton import cases
 
@@ -31,9 +33,10 @@ def run(job):
     case = CASES[job.index]
 
     def check():
-        backend = TritonBackend(job.dtype, gpu_index=job.gpu_index)
-        case(backend, job.size)
-        backend.close()
+        with tracking() if job.gpu_index is None else nullcontext():
+            backend = TritonBackend(job.dtype, gpu_index=job.gpu_index)
+            case(backend, job.size)
+            backend.close()
 
     return f"{job.dtype}: {case.__name__.replace('_', ' ')}", error_of(check)
 

@@ -36,7 +36,7 @@ TINY = LLAMA_3_8B | dict(
     num_key_value_heads=1,
     max_position_embeddings=64,
 )
-BANDWIDTH_TARGET, BASELINE_TARGET = 0.7, 0.9
+BANDWIDTH_TARGET, BASELINE_TARGET = 0.78, 0.9
 
 
 class Workload(NamedTuple):

@@ -66,6 +66,8 @@ def launch_all(backend):
     yield "encoder, window and bias", partial(_encoder_attention, backend, 64, 65)
     for kind, width in (("rms", 576), ("rms", 4096), ("rms", 16384), ("layer", 768)):
         yield f"{kind} norm of {width}", partial(_norm, backend, kind, width, backend.dtype)
+    for format in ("Q4_0", "Q4_K", "Q6_K", "Q2_K", "INT4_128", "FP8_32"):
+        yield format, partial(_quantized, backend, format)
     yield "pointwise, rotate", partial(_unfused, backend)
     yield "copies", partial(_copies, backend)
     if backend.dtype == "float32":  # the rest never sees the model's type
@@ -135,6 +137,14 @@ def _norm(backend, kind, width, dtype):
     for batch in _steps(backend):
         backend.norm(out, x[:, :-1], norm, batch.rows)
         backend.norm(out[:16], x[:, 1:], norm)
+
+
+def _quantized(backend, format):
+    matrix = backend.matrix(4096, 4096, gated=True, format=format)
+    for rows in (1, 256):
+        x = backend.zeros((rows, 4096), backend.dtype)
+        backend.linear(x, x, matrix, activation="silu")
+    backend.embed(backend.zeros((1, 4096), "float32"), matrix, backend.zeros((1,), "int32"))
 
 
 def _unfused(backend):

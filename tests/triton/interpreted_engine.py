@@ -7,6 +7,7 @@ import pytest
 import torch
 import transformers
 
+from samebit.kernels.triton.backend import TritonBackend
 from scripts.gpu.engine import EngineChecks
 from tests.engines import start
 from tests.workers.driver import Driver, request
@@ -44,11 +45,19 @@ def test_other_families_and_types_are_near_transformers(tmp_path, family, dtype)
     EngineChecks(tmp_path, True, dtype, family).logprobs_are_near_those_of_transformers()
 
 
-def test_a_worker_lets_go_of_its_pool_before_the_device_hands_memory_back(llama):
+def test_a_worker_lets_go_of_its_pool_before_the_device_hands_memory_back(llama, monkeypatch):
+    make, pools, still_held = TritonBackend.kv_caches, [], []
+
+    def kv_caches(*arguments):
+        caches = make(*arguments)
+        pools.append(weakref.ref(caches[0]))
+        return caches
+
+    monkeypatch.setattr(TritonBackend, "kv_caches", kv_caches)
     with Driver(llama.model, device="interpreter") as driver:
         driver.run([request([5])], num_tokens=1)
-        pool, still_held = weakref.ref(driver.worker._runner._model.caches[0]), []
-        driver.worker._backend.device.close = lambda: still_held.append(pool() is not None)
+        assert pools[-1]() is not None
+        driver.worker._backend.device.close = lambda: still_held.append(pools[-1]() is not None)
     assert still_held == [False]
 
 

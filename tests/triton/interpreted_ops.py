@@ -1,13 +1,19 @@
 """The ops under Triton's interpreter. `test_interpreter.py` runs this file."""
 
+from contextlib import nullcontext
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
+import triton.language as tl
 
 from samebit.kernels.cpu.backend import CpuBackend
 from samebit.kernels.interface import Attention
 from samebit.kernels.triton.backend import TritonBackend
 from samebit.kernels.triton.device import Interpreter
+from samebit.kernels.triton.language import kernel
+from scripts.gpu.tracking import tracking
 from tests.kernels import op_cases
 from tests.triton import cases
 from tests.triton.cpu_bits import shared_ops_give_the_bits_of_the_cpu
@@ -15,11 +21,26 @@ from tests.triton.cpu_bits import shared_ops_give_the_bits_of_the_cpu
 # These take the interpreter long. Shorter cases cover the same kernels.
 SLOW = {
     "a_program_finds_its_chunk_among_hundreds",
+    "a_quantized_row_has_the_same_bits_in_any_batch",
+    "activations_round_to_even_and_a_row_that_is_not_finite_spoils_only_itself",
+    "every_format_is_near_the_product_of_its_values",
+    "a_quantized_matrix_may_be_gated_written_in_pieces_and_used_on_views",
+    "quantized_tiles_and_slabs_give_the_bits_of_the_reference",
+    "the_widest_heads_match_the_reference",
+    "the_largest_codes_overflow_no_sum",
     "draws_follow_the_distribution_along_every_key",
     "long_contexts_are_right_and_equal_in_prefill_and_decode",
 }
+# Addresses are tracked in these, and in all of the slow float16 runs.
+TRACKED = {
+    "a_column_order_gathers_the_activations",
+    "a_matmul_packs_its_shard_for_the_gather_that_follows",
+    "a_warm_up_changes_nothing_and_leaves_a_graph_for_every_bucket",
+    "linear_keeps_within_its_views_and_rows",
+    "shared_ops_give_the_bits_of_the_cpu",
+}
 CASES = [*op_cases.CASES, *cases.CASES]
-assert {case.__name__ for case in CASES} > SLOW
+assert {case.__name__ for case in CASES} > SLOW | TRACKED
 
 
 def choices():
@@ -33,7 +54,34 @@ def choices():
 
 @pytest.mark.parametrize(("case", "dtype"), list(choices()))
 def test_op(case, dtype):
-    case(TritonBackend(dtype, gpu_index=None), op_cases.SMALL)
+    with tracking() if dtype == "float16" or case.__name__ in TRACKED else nullcontext():
+        case(TritonBackend(dtype, gpu_index=None), op_cases.SMALL)
+
+
+@kernel()
+def _shift(out, x, read_step, write_step):
+    index = tl.program_id(0)
+    tl.store(out + index * write_step, tl.load(x + index * read_step))
+
+
+@pytest.mark.parametrize(
+    ("source", "steps", "message"),
+    [
+        ("zeros", (1, 0), "has a race"),
+        ("out", (0, 1), "has a race"),
+        ("zeros", (2, 1), "reads out of bounds"),
+        ("zeros", (1, 2), "writes out of bounds"),
+        ("fresh", (1, 1), "reads memory that nothing has written"),
+    ],
+)
+def test_tracking_addresses_catches_a_planted_fault(source, steps, message):
+    with tracking():
+        backend = TritonBackend("float32", gpu_index=None)
+        out, zeros = backend.zeros((2, 4), "float32")[:, :2]
+        x = {"zeros": zeros, "out": out, "fresh": backend._borrow((2,), torch.float32)}[source]
+        backend._launch(_shift, (2,), out, zeros, 1, 1)
+        with pytest.raises(AssertionError, match=message):
+            backend._launch(_shift, (2,), out, x, *steps)
 
 
 @pytest.mark.slow
@@ -46,20 +94,24 @@ def test_the_cpu_gives_the_hashes_that_a_gpu_is_held_to():
     shared_ops_give_the_bits_of_the_cpu(CpuBackend("bfloat16", num_threads=1), op_cases.SMALL)
 
 
-@pytest.mark.parametrize(("kernel", "op"), [("_matmul", "matmul"), ("_fold_pieces", "attention")])
-def test_the_self_check_refuses_a_device_where_one_variant_is_off_by_a_last_bit(kernel, op):
+@pytest.mark.parametrize(("flawed", "op"), [("_matmul", "matmul"), ("_fold_pieces", "attention")])
+def test_start_up_refuses_a_device_where_one_variant_is_off_by_a_last_bit(flawed, op):
     class Flawed(Interpreter):
         calls = 0
 
         def launch(self, function, grid, args, options):
             super().launch(function, grid, args, options)
-            self.calls += function.__name__ == kernel
-            if function.__name__ == kernel and self.calls == 2:
+            self.calls += function.__name__ == flawed
+            if function.__name__ == flawed and self.calls == 2:
                 args[0].view(torch.int32)[-1, -1] ^= 1
 
     backend = TritonBackend("bfloat16", gpu_index=None, device=Flawed())
+    heads, table = Attention(2, 1, 16, scale=0.25), backend.zeros((1, 1), "int32")
+    (cache,), batch = backend.kv_caches(1, 1, 16, heads), backend.batch(1, 1)
+    out, q = backend.zeros((1, 32), "bfloat16"), backend.zeros((1, 32), "float32")
+    program = partial(backend.attention, out, q, cache, table, batch, heads)
     with pytest.raises(RuntimeError, match=f"{op} gives a row other bits"):
-        backend.self_check([Attention(2, 1, 16, scale=0.25)])
+        backend.self_check() if op == "matmul" else backend.warm_up(program)
 
 
 def test_a_gpu_is_refused_while_kernels_are_interpreted():

@@ -1,4 +1,4 @@
-"""The kernels compile for Ampere and Hopper, and the tile tables do what they promise."""
+"""The kernels compile to sound machine code, and the tile tables do what they promise."""
 
 import subprocess
 import sys
@@ -10,20 +10,49 @@ import pytest
 
 pytest.importorskip("triton", reason="Triton runs on Linux only")
 
+from triton.backends.compiler import GPUTarget
+
 from samebit.kernels.triton.backend import TritonBackend
 from samebit.kernels.triton.tiles import AMPERE, BLACKWELL, HOPPER, choose_tile
-from scripts.gpu.compiling import Binary, find_faults
+from scripts.gpu.compiling import Binary, count_unasked_fmas, find_faults
 
 SCRIPT = Path(__file__).parents[2] / "scripts" / "gpu_check.py"
 
 
-@pytest.mark.parametrize("which", ["sample", pytest.param("all", marks=pytest.mark.slow)])
-def test_kernels_compile_with_no_spills_and_one_mma_instruction(which):
-    command = [sys.executable, SCRIPT, "--compile-only", which]
+@pytest.mark.parametrize(
+    "which", ["sample --targets 89 90", pytest.param("all", marks=pytest.mark.slow)]
+)
+def test_kernels_compile_with_no_spills_and_no_fma_that_they_did_not_ask_for(which):
+    command = [sys.executable, SCRIPT, "--compile-only", *which.split()]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-6000:] + done.stderr[-3000:]
-    for expected in ("sm_80", "m16n8k16", "sm_90", "m64n256k16", "_attend"):
+    for expected in ("sm_89", "m16n8k16", "sm_90", "m64n256k16", "_attend"):
         assert expected in done.stdout
+
+
+PTX = """
+.version 8.0
+.target sm_90a
+.address_size 64
+.visible .entry planted(.param .u64 pointer) {
+    .reg .b64 %p;
+    .reg .f32 %a, %b, %c;
+    ld.param.u64 %p, [pointer];
+    ld.global.v2.f32 {%a, %b}, [%p];
+    fma.rn.f32 %c, %a, %b, %b;
+    div.rn.f32 %c, %c, %a;
+    mul.f32 %a, %a, %c;
+    add.f32 %a, %a, %b;
+    st.global.f32 [%p], %a;
+    ret;
+}
+"""
+
+
+@pytest.mark.parametrize("fusing", [False, True])
+def test_an_fma_of_the_assemblers_own_is_told_from_those_that_were_asked_for(fusing):
+    metadata = SimpleNamespace(target=GPUTarget("cuda", 90, 32), enable_fp_fusion=fusing)
+    assert count_unasked_fmas(SimpleNamespace(asm={"ptx": PTX}, metadata=metadata)) == fusing
 
 
 GOOD = Binary("_matmul", "linear", 128, 0, 1024, frozenset({"mma.m16n8k16"}), False, 0)

@@ -1,0 +1,106 @@
+"""Run the real worker, warm-up and capture logic on a driver that only takes notes.
+
+Triton chooses a binary for each launch as it would on a GPU, but compiles nothing, and tensors have
+no memory. That counts launches, and shows what a capture must not do and what a warm-up has missed.
+"""
+
+from collections import Counter
+from types import SimpleNamespace
+from unittest import mock
+
+import numpy as np
+import transformers
+import triton
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from samebit.kernels.triton import backend
+from samebit.workers import worker
+from scripts.gpu.compiling import Compiler
+from scripts.gpu.speed import LLAMA_3_8B
+from tests.workers.driver import Driver, request
+
+# Layers are alike, and the vocabulary only makes loading slow.
+SHAPE = LLAMA_3_8B | dict(num_hidden_layers=2, vocab_size=1024)
+
+
+class MockGpu(Compiler):
+    def __init__(self):
+        super().__init__(90)
+        self.loaded, self.graphs, self.faults = set(), [], []
+        self._capturing = None
+
+    def launch(self, kernel, grid, args, options):
+        triton.runtime.driver.set_active(self)
+        with triton.knobs.runtime.scope():
+            triton.knobs.runtime.jit_cache_hook = self._load
+            kernel.warmup(*args, grid=grid, **options)
+        if self._capturing is not None:
+            self._capturing[kernel.__name__] += 1
+
+    def _load(self, *, key, fn, **_):
+        if (fn.name, key) not in self.loaded:
+            self.loaded.add((fn.name, key))
+            self._outside_capture(f"loads {fn.name}")
+        return True  # compile nothing
+
+    def upload(self, out, values):
+        self._outside_capture("uploads")
+
+    def download(self, x):
+        self._outside_capture("downloads")
+        return lambda: np.zeros(x.shape, np.float32 if x.is_floating_point() else np.int32)
+
+    def capture(self, body):
+        launches = self._capturing = Counter()
+        with _TorchWatch(self._outside_capture):
+            body()
+        self._capturing = None
+        self.graphs.append(launches)
+        return lambda: None
+
+    def _outside_capture(self, deed):
+        if self._capturing is not None:
+            self.faults.append(f"a capture {deed}")
+
+    def close(self):
+        """Nothing is held."""
+
+
+class _TorchWatch(TorchDispatchMode):
+    def __init__(self, report):
+        super().__init__()
+        self._report = report
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        if not function.is_view:
+            self._report(f"calls torch's {function}")
+        return function(*args, **(kwargs or {}))
+
+
+def rehearse(folder, num_ranks=1, shape=SHAPE, max_rows=1024):
+    """Return a line of counts for the first of that many ranks, and the faults."""
+    transformers.LlamaConfig(architectures=["LlamaForCausalLM"], **shape).save_pretrained(folder)
+    gpu = MockGpu()
+    group = SimpleNamespace(rank=0, size=num_ranks, capturable=True, all_gather=lambda *_: None)
+    config = dict(load_format="dummy", dtype="bfloat16", max_num_batched_tokens=max_rows)
+    with (
+        mock.patch.object(worker, "resolve_device", lambda _: "cuda"),
+        mock.patch.object(backend, "Gpu", lambda _: gpu),
+        Driver(folder, group, **config) as driver,
+    ):
+        at_start, num_graphs = set(gpu.loaded), len(gpu.graphs)
+        driver.run([request([5])] * 3, num_tokens=3)
+        if len(gpu.graphs) > num_graphs:
+            gpu.faults.append("the warm-up left a decode step to be captured later")
+        driver.run([request([5] * (max_rows * 2 // 3))], num_tokens=2)
+    late = Counter(name for name, _ in gpu.loaded - at_start)
+    if missed := sorted(late.keys() & {"_attend", "_norm", "_store_kv", "_embed"}):
+        gpu.faults.append(f"the warm-up left {', '.join(missed)} to be loaded later")
+    counts = (
+        f"{num_ranks} rank(s), {shape['num_hidden_layers']} layers: "
+        f"{min(graph.total() for graph in gpu.graphs)} to "
+        f"{max(graph.total() for graph in gpu.graphs)} launches a step; "
+        f"{len(at_start)} binaries and {num_graphs} graphs at start-up, "
+        f"{late.total()} binaries later"
+    )
+    return counts, sorted(set(gpu.faults))
