@@ -1,5 +1,6 @@
 """The Triton backend: the groups of ops on one device, and the check that it makes at start-up."""
 
+import gc
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -53,6 +54,7 @@ class TritonBackend(
         self.name = f"{device.name} revision {REVISION}"
 
     def close(self) -> None:
+        gc.collect()  # a program's closures form a cycle, which holds its weights and pool
         self.device.close()
 
     def self_check(self) -> None:
