@@ -6,8 +6,6 @@ from typing import Any
 
 import triton
 import triton.language as tl
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
-from triton.language.target_info import cuda_capability_geq
 
 Kernel = Any
 
@@ -101,15 +99,7 @@ def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
 
 @inline
 def live_rows(count: tl.tensor, limit: tl.tensor) -> tl.tensor:
-    """A launch covers `limit` rows. How many are real is read on the device: see `Extent`.
-
-    From Hopper on, a kernel with a `count` is launched while the kernel before it still runs, and
-    waits for it here. So it must call this before it touches any memory.
-    """
-    if not INTERPRETED:  # noqa: SIM102 (the interpreter has no target to ask about)
-        if cuda_capability_geq(9):
-            gdc_wait()
-            gdc_launch_dependents()
+    """A launch covers `limit` rows. How many are real is read on the device: see `Extent`."""
     return tl.minimum(tl.load(count), limit)
 
 

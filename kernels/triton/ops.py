@@ -128,10 +128,7 @@ class Ops:
         if self._trace is not None:
             self._trace.num_launches += 1
         # Which multiplies and adds the compiler would fuse differs from one variant to the next.
-        options["enable_fp_fusion"] = False
-        if self.device.capability >= 90 and "count" in kernel.arg_names:
-            options["launch_pdl"] = True  # see `live_rows`
-        self.device.launch(kernel, grid, args, options)
+        self.device.launch(kernel, grid, args, {**options, "enable_fp_fusion": False})
 
     def _table(self, *columns: HostArray) -> Tensor:
         """One int32 row for each entry, in one copy. float32 columns travel as their bits."""
