@@ -84,9 +84,15 @@ class AsyncLLM(BaseLLM):
         *,
         request_ids: Sequence[str] | None = None,
         tokenization_kwargs: Options = None,
+        default_seeds: Sequence[int] | None = None,
     ) -> list[RequestState]:
-        """Check several requests and start none, so that all can be refused or all submitted."""
-        call = self._processor.call(None, list(prompts), params, tokenization_kwargs, request_ids)
+        """Check several requests and start none, so that all can be refused or all submitted.
+
+        `default_seeds` give each prompt its seed while all share one set of unseeded `params`.
+        """
+        call = self._processor.call(
+            None, list(prompts), params, tokenization_kwargs, request_ids, default_seeds
+        )
         return await self._prepare(call)
 
     def check_room(self, count: int = 1) -> None:

@@ -29,6 +29,7 @@ class Input(NamedTuple):
     request_id: str
     prompt: Any  # or the pair to score, or the claim to verify
     params: Any
+    default_seed: int | None = None  # if `params` name none
 
 
 def raise_failures(results: list[Any]) -> list[Any]:

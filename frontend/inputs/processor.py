@@ -101,6 +101,7 @@ class Processor:
         params: Any = None,  # one for all, or one for each
         options: Options = None,
         request_ids: Sequence[str] | None = None,
+        default_seeds: Sequence[int] | None = None,
     ) -> Call[Any]:
         each = params if isinstance(params, list | tuple) else [params] * len(prompts)
         with self._lock:
@@ -113,8 +114,9 @@ class Processor:
                 message = f"{field} has {len(given)} entries for {len(prompts)} prompts"
                 raise RequestError(message, field)
         kinds = [kind or ("pool" if isinstance(p, PoolingParams) else "generate") for p in each]
+        seeds: Sequence[int | None] = default_seeds or [None] * len(prompts)
         return Call(
-            list(map(Input, kinds, numbers, ids, prompts, each)), Tokenization.parse(options)
+            list(map(Input, kinds, numbers, ids, prompts, each, seeds)), Tokenization.parse(options)
         )
 
     def pooling_call(
@@ -242,7 +244,7 @@ class Processor:
         return GenerationState(
             given.request_id,
             prompt,
-            self._sampling.settle(checked, len(prompt.token_ids), given.number),
+            self._sampling.settle(checked, len(prompt.token_ids), given.number, given.default_seed),
             model=self.model,
             codec=self.files.codec if params.detokenize else None,
             eos_token_ids=self.eos_token_ids,

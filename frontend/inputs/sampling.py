@@ -75,13 +75,15 @@ class SamplingChecker:
             import_module("torch")  # now, as it would stall an event loop or the other streams
         return CheckedSampling(params, self._sampling(params), outputs, self._grammar(params))
 
-    def settle(self, checked: CheckedSampling, num_tokens: int, number: int) -> CheckedSampling:
+    def settle(
+        self, checked: CheckedSampling, num_tokens: int, number: int, default_seed: int | None
+    ) -> CheckedSampling:
         """Fix `max_tokens` and the seed for the engine's `number`th prompt, of `num_tokens`."""
         params = copy.copy(checked.params)
         params.max_tokens = self._settle_max_tokens(num_tokens, params)
         max_bytes = self._count_bytes(num_tokens, params.n * params.max_tokens, checked.outputs)
         if params.seed is None:
-            params.seed = self._new_seed(number)
+            params.seed = self._new_seed(number) if default_seed is None else default_seed
         sampling = msgspec.structs.replace(checked.sampling, seed=params.seed % 2**64)
         return replace(checked, params=params, sampling=sampling, max_bytes=max_bytes)
 

@@ -92,8 +92,10 @@ class Codec:
         return encoding
 
     def decode(self, token_ids: Iterable[int], skip_special_tokens: bool = False) -> str:
-        text: str = self.backend.decode(list(token_ids), skip_special_tokens=skip_special_tokens)
-        return text
+        ids = list(token_ids)
+        if len(ids) < _LONG_TEXT_CHARS:
+            return str(self.backend.decode(ids, skip_special_tokens=skip_special_tokens))
+        return str(self.backend.decode_batch([ids], skip_special_tokens=skip_special_tokens)[0])
 
     def opening_bytes(self, token_id: int) -> bytes:
         """A token's bytes at the very start of a text, where some decoders drop a space."""

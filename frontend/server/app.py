@@ -228,7 +228,11 @@ class _Exchange:
 
     async def _answer(self, body: bytes) -> None:
         parse = partial(parse_json, body, self.service.engine.args.limits.max_json_depth)
-        fields = await asyncio.to_thread(parse) if len(body) > _LARGE_BODY_BYTES else parse()
+        if len(body) > _LARGE_BODY_BYTES:
+            fields = await asyncio.to_thread(parse)
+            await asyncio.sleep(0.01)  # parsing held the GIL and checking will, so serve the others
+        else:
+            fields = parse()
         answer = await self.route.answer(self.service, fields, ReplyMeta(uuid.uuid4().hex))
         if not isinstance(answer, Generation):
             await self._respond(answer)

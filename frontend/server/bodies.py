@@ -14,8 +14,7 @@ from samebit.frontend.server.requests import HARMLESS_FIELDS, NEUTRAL_VALUES, Re
 R = TypeVar("R", bound=RequestBody)
 
 # Parsing holds the GIL, and a value costs up to 30 times its bytes once parsed.
-MAX_CONTAINERS = 1 << 20
-MAX_STRINGS = 1 << 21
+MAX_CONTAINERS = MAX_STRINGS = 1 << 19
 MAX_VALUES = 10_000_000
 
 _BLOCK_BYTES = 1 << 18

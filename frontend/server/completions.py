@@ -70,20 +70,22 @@ class TextCompletion(Generation[CompletionRequest, CompletionChoice]):
         fields = self._service.reply_fields("cmpl", self.request, self._meta, fingerprint)
         return Completion(**fields, seed=self._seed(0), choices=choices, usage=usage)
 
-    def _choice(self, prompt_index: int, news: CompletionOutput) -> CompletionChoice:
-        index = prompt_index * self._params(prompt_index).n + news.index
-        choice = CompletionChoice(index=index, text=news.text, finish_reason=news.finish_reason)
+    def _choice(self, prompt_index: int, completion: CompletionOutput) -> CompletionChoice:
+        index = prompt_index * self._params(prompt_index).n + completion.index
+        choice = CompletionChoice(
+            index=index, text=completion.text, finish_reason=completion.finish_reason
+        )
         if len(self.states) > 1:
             choice.seed = self._seed(prompt_index)
         echo = None
         if index not in self._offsets:
-            self._add_prompt_fields(choice, prompt_index, arrays=news.index == 0)
+            self._add_prompt_fields(choice, prompt_index, arrays=completion.index == 0)
             if self.request.echo:
                 echo, _ = self._echo(prompt_index)
-                choice.text = echo + news.text
+                choice.text = echo + completion.text
             self._offsets[index] = len(echo or "")
-        if self.request.logprobs is not None or news.logprobs:
-            choice.logprobs = self._write_logprobs(prompt_index, index, echo, news)
+        if self.request.logprobs is not None or completion.logprobs:
+            choice.logprobs = self._write_logprobs(prompt_index, index, echo, completion)
         return choice
 
     def _echo(self, prompt_index: int) -> tuple[str, list[int]]:
@@ -105,7 +107,7 @@ class TextCompletion(Generation[CompletionRequest, CompletionChoice]):
         return text if self._params(prompt_index).max_tokens else text + detokenizer.flush()
 
     def _write_logprobs(
-        self, prompt_index: int, index: int, echo: str | None, news: CompletionOutput
+        self, prompt_index: int, index: int, echo: str | None, completion: CompletionOutput
     ) -> CompletionLogprobs:
         token_ids: list[int] = []
         positions: list[Position | None] = []
@@ -117,7 +119,7 @@ class TextCompletion(Generation[CompletionRequest, CompletionChoice]):
         codec = self._service.engine.codec
         skips = self._params(prompt_index).skip_special_tokens
         omitted = codec.special_ids if codec and skips else ()
-        for token_id, position in zip(news.token_ids, news.logprobs or [], strict=True):
+        for token_id, position in zip(completion.token_ids, completion.logprobs or [], strict=True):
             token_ids.append(token_id)
             positions.append(position)
             offsets.append(self._offsets[index])

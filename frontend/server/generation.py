@@ -5,7 +5,6 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any, Generic, TypeVar
 
 from msgspec import Struct, structs
@@ -62,13 +61,13 @@ class Generation(ABC, Generic[RequestT, ChoiceT]):
         self._num_prompt_tokens = self._num_cached_tokens = self._num_tokens = 0
 
     @abstractmethod
-    def _choice(self, prompt_index: int, news: CompletionOutput) -> ChoiceT: ...
+    def _choice(self, prompt_index: int, completion: CompletionOutput) -> ChoiceT: ...
 
     @abstractmethod
     def _reply(self, choices: list[ChoiceT], fingerprint: str, usage: Usage | None) -> Reply: ...
 
     def _opening(self, fingerprint: str) -> list[Reply]:
-        """The chunks that come before a stream's first news."""
+        """The chunks that come before a stream's first tokens."""
         return []
 
     def _count_repeated_bytes(self) -> int:
@@ -127,16 +126,16 @@ class Generation(ABC, Generic[RequestT, ChoiceT]):
             self._num_prompt_tokens += len(output.prompt_token_ids)
             self._num_cached_tokens += output.num_cached_tokens
         choices = []
-        for news in output.outputs:
-            self._num_tokens += len(news.token_ids)
-            choice = self._choice(index, news)
-            choice.stop_reason = news.stop_reason
+        for completion in output.outputs:
+            self._num_tokens += len(completion.token_ids)
+            choice = self._choice(index, completion)
+            choice.stop_reason = completion.stop_reason
             if self.request.return_token_ids:
-                choice.token_ids = news.token_ids
-            if news.logits is not None:
-                choice.logits = as_encoded_array(news.logits)
-            if news.hidden_states is not None:
-                choice.hidden_states = as_encoded_array(news.hidden_states)
+                choice.token_ids = completion.token_ids
+            if completion.logits is not None:
+                choice.logits = as_encoded_array(completion.logits)
+            if completion.hidden_states is not None:
+                choice.hidden_states = as_encoded_array(completion.hidden_states)
             choices.append(choice)
         return choices
 
@@ -185,11 +184,12 @@ class Generation(ABC, Generic[RequestT, ChoiceT]):
         kind = RequestOutputKind.DELTA if request.stream else RequestOutputKind.FINAL_ONLY
         fields: dict[str, Any] = {"max_tokens": default_length, **engine.sampling_defaults, **given}
         params = SamplingParams(**fields, output_kind=kind)
-        seed_of = self._meta.seed_of_prompt if params.seed is None else None
+        seed_of = self._meta.seed_of_prompt
         self._service.check_room(len(prompts) * min(params.n, engine.args.limits.max_n))
         self.states = await engine.prepare(
             prompts,
-            [replace(params, seed=seed_of(i)) for i in range(len(prompts))] if seed_of else params,
+            params,
+            default_seeds=list(map(seed_of, range(len(prompts)))) if seed_of else None,
             tokenization_kwargs={
                 "add_special_tokens": request.add_special_tokens,
                 "truncate_prompt_tokens": request.truncate_prompt_tokens,

@@ -66,7 +66,7 @@ class Metrics:
         self.statuses: Counter[int] = Counter()
 
     def observe(self, output: RequestOutput, arrival: float, since: float | None) -> float | None:
-        """Count an output's news. Returns the time of its last token: the next call's `since`."""
+        """Count an output's tokens. Returns the time of its last token: the next call's `since`."""
         num_tokens = 0
         for choice in output.outputs:
             num_tokens = max(num_tokens, len(choice.token_ids))

@@ -165,7 +165,7 @@ class Message(TypedDict):
 
 
 class Function(TypedDict):
-    name: Annotated[str, Meta(min_length=1)]
+    name: Annotated[str, Meta(min_length=1, max_length=1024)]  # each choice may repeat it
     description: NotRequired[str | None]
     parameters: NotRequired[dict[str, Any] | None]
     strict: NotRequired[Any]

@@ -29,6 +29,7 @@ from samebit.frontend.server.requests import (
 )
 
 _ENVELOPE_BYTES = 512  # the other fields of a reply, or of one of its choices
+_MAX_SALT_CHARS = 1024
 
 
 @dataclass(frozen=True)
@@ -140,6 +141,8 @@ class Service:
             )
 
     def split_prompts(self, prompts: Prompts, name: str, cache_salt: str | None) -> list[Prompt]:
+        if cache_salt and len(cache_salt) > _MAX_SALT_CHARS:  # each prompt takes it to the core
+            cache_salt = hashlib.sha256(cache_salt.encode()).hexdigest()
         return [
             TextPrompt(prompt=prompt, cache_salt=cache_salt)
             if isinstance(prompt, str)

@@ -9,13 +9,14 @@ from pathlib import Path
 
 import pytest
 
-from samebit import AsyncLLM, Limits, RequestError
+from samebit import AsyncLLM, Limits, RequestError, SamplingParams
 from samebit.frontend.cli import serving
 from samebit.frontend.server.encoding import encode, encode_in_pieces
 from samebit.frontend.server.errors import ApiError
 from samebit.frontend.server.generation import Generation
 from samebit.frontend.server.routes import POST_ROUTES
 from samebit.frontend.server.service import ReplyMeta
+from tests.checkpoints import VOCAB_SIZE
 
 LIMIT = 1_000_000
 CHAT = dict(messages=[{"role": "user", "content": "hello"}], seed=7, max_tokens=12)
@@ -116,3 +117,24 @@ def test_whatever_changes_an_answer_changes_its_fingerprint(engine, tiny, tmp_pa
     fingerprints, answers = zip(ask(engine), templated, cold, strict=True)
     assert len(set(fingerprints)) == len(set(answers)) == 3
     assert all(fingerprint.startswith(engine.fingerprint) for fingerprint in fingerprints)
+
+
+def test_ranks_are_the_same_for_a_few_listed_ids_and_for_all(engine):
+    """A long list is ranked by one sort, or it would stall every stream. Banned tokens all tie."""
+
+    def ranks(token_ids):
+        params = SamplingParams(
+            max_tokens=1,
+            logprob_token_ids=list(token_ids),
+            allowed_token_ids=list(range(100, 300)),
+            logprobs_mode="processed_logprobs",
+            seed=1,
+        )
+
+        async def last_output():
+            return [output async for output in engine.generate("the sea", params)][-1]
+
+        (position,) = asyncio.run(last_output()).outputs[0].logprobs
+        return {token_id: entry.rank for token_id, entry in position.items()}
+
+    assert ranks(range(VOCAB_SIZE)) == ranks(range(200)) | ranks(range(200, VOCAB_SIZE))

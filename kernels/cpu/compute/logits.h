@@ -112,15 +112,28 @@ int32_t rank_of(const float* x, Index width, Index id) {
   return rank;
 }
 
+// The same rank, from the sorted keys of the whole row.
+int32_t rank_in(const uint64_t* keys, Index width, uint64_t key) {
+  Index low = 0, high = width;
+  while (low < high) {
+    const Index middle = (low + high) / 2;
+    if (keys[middle] > key) low = middle + 1;
+    else high = middle;
+  }
+  return int32_t(low + 1);
+}
+
 void logprobs(const Logprobs& op, Index item, Workspace& workspace) {
   const float* x = row_of<float>(op.logits, op.rows[item]);
   const Index width = op.logits.columns, top = op.num_top[item];
   int32_t *ids = row_of<int32_t>(op.ids, item), *ranks = row_of<int32_t>(op.ranks, item);
-  for (Index i = 0; i < op.num_given; ++i) {
-    if (ids[i] >= 0) ranks[i] = rank_of(x, width, ids[i]);
-  }
   uint64_t* keys = reinterpret_cast<uint64_t*>(workspace.scratch);
-  if (top > 0) find_best(keys, x, width, top);
+  const bool sorts_all = op.num_given > 256;  // then a pass over the row for each id costs more
+  if (sorts_all || top > 0) find_best(keys, x, width, sorts_all ? width : top);
+  for (Index i = 0; i < op.num_given; ++i) {
+    if (ids[i] < 0) continue;
+    ranks[i] = sorts_all ? rank_in(keys, width, key_of(x[ids[i]], ids[i])) : rank_of(x, width, ids[i]);
+  }
   for (Index i = 0; i < top; ++i) {
     ids[op.num_given + i] = id_of(keys[i]);
     ranks[op.num_given + i] = i + 1;
