@@ -105,7 +105,8 @@ class AsyncLLM(BaseLLM):
 
     async def tokenize(self, prompt: Prompt, tokenization_kwargs: Options = None) -> list[int]:
         """The ids that a request with this prompt would have, however many they are."""
-        arguments = prompt, Tokenization.parse(tokenization_kwargs)
+        side = self._processor.files.truncation_side
+        arguments = prompt, Tokenization.parse(tokenization_kwargs, side)
         read = self._processor.tokenizer.read
         if is_short(prompt):
             return read(*arguments).token_ids

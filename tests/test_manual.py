@@ -41,3 +41,9 @@ def test_links_lead_to_a_file_and_a_heading(page):
 def test_the_readme_lists_every_page():
     readme = PAGES[0].read_text()
     assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in readme] == []
+
+
+def test_the_files_that_the_architecture_page_names_exist():
+    paths = re.findall(r"`(\w+/[\w/.]*)`", (ROOT / "docs/architecture.md").read_text())
+    assert len(paths) > 20
+    assert not [path for path in paths if not (ROOT / path).exists()]

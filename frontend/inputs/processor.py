@@ -115,9 +115,8 @@ class Processor:
                 raise RequestError(message, field)
         kinds = [kind or ("pool" if isinstance(p, PoolingParams) else "generate") for p in each]
         seeds: Sequence[int | None] = default_seeds or [None] * len(prompts)
-        return Call(
-            list(map(Input, kinds, numbers, ids, prompts, each, seeds)), Tokenization.parse(options)
-        )
+        inputs = list(map(Input, kinds, numbers, ids, prompts, each, seeds))
+        return Call(inputs, Tokenization.parse(options, self.files.truncation_side))
 
     def pooling_call(
         self, prompts: Any, params: Any, task: PoolingTask | None, options: Options
@@ -275,7 +274,7 @@ class Processor:
         if params.truncate_prompt_tokens is not None:
             options = replace(options, max_tokens=params.truncate_prompt_tokens)
         if options.side is None:
-            options = replace(options, side="left" if self.files.pooling_cuts_left else "right")
+            options = replace(options, side=self.files.truncation_side)
         prompt, first = self._pooling_prompts.read(given.prompt, params.prompt_name, options)
         self._check_length(len(prompt.token_ids))
         types = prompt.token_type_ids

@@ -1,6 +1,6 @@
 """The one path from a prompt, in any of its forms, to checked token ids."""
 
-from collections.abc import Mapping, Sized
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
@@ -31,7 +31,7 @@ class Tokenization:
     side: str | None = None  # the end that is cut; None: left
 
     @classmethod
-    def parse(cls, options: Mapping[str, Any] | None) -> Self:
+    def parse(cls, options: Mapping[str, Any] | None, tokenizer_side: str) -> Self:
         """From `tokenization_kwargs`, in the words of vLLM or of transformers."""
         if not isinstance(options, Mapping | None):
             raise validation.refuse("tokenization_kwargs", "a dict", options)
@@ -40,7 +40,7 @@ class Tokenization:
             validation.one_of("tokenization_kwargs", key, _OPTION_KEYS)
         limit, side = given.get("truncate_prompt_tokens"), given.get("truncation_side")
         if validation.flag("truncation", given.get("truncation", "max_length" in given)):
-            limit, side = given.get("max_length", limit or -1), side or "right"
+            limit, side = given.get("max_length", limit or -1), side or tokenizer_side
         if limit is not None:
             limit = validation.integer("truncate_prompt_tokens", limit, -1)
         if side is not None:
@@ -82,7 +82,8 @@ class PromptTokenizer:
         """
         limit, length = options.max_tokens, self._model.max_model_len
         if limit == -1:
-            limit = length - ((reserve or 0) if (reserve or 0) < length else 1)
+            reserved = reserve or 0
+            limit = length - (reserved if reserved < length else 1)
         elif limit is not None:
             validation.integer("truncate_prompt_tokens", limit, 1, length)
         add_special_tokens = options.add_special_tokens is not False
@@ -163,20 +164,19 @@ class PromptTokenizer:
                 raise RequestError("token_type_ids need prompt_token_ids", "token_type_ids")
             result = self._encode([self._text("prompt", text)], rules)
         else:
+            if not isinstance(ids, list):
+                ids = validation.items("prompt", ids, "a list of token ids")
             result = self._read_ids(ids, types, rules)
-            is_whole = not isinstance(ids, Sized) or len(ids) == len(result.token_ids)
             text = None if text is None else self._text("prompt", text)
-            result.text = text if is_whole else None
+            result.text = text if len(result.token_ids) == len(ids) else None
         # The prompts of one HTTP request share a salt, which can be long.
         if salt is not None and salt is not self._last_salt:
             self._last_salt = salt = self._text("cache_salt", salt)
         result.cache_salt = salt
         return result
 
-    def _read_ids(self, ids: Any, types: Any, rules: _Rules) -> TokenizedPrompt:
+    def _read_ids(self, ids: list[Any], types: Any, rules: _Rules) -> TokenizedPrompt:
         """A list is measured and cut before anything looks at each of its entries."""
-        if not isinstance(ids, list):
-            ids = validation.items("prompt", ids, "a list of token ids")
         if rules.limit is None and rules.must_fit:
             self.check_length(len(ids))
         if types is not None:

@@ -20,7 +20,7 @@ class ModelFiles:
     codec: Codec | None
     declared_eos_ids: tuple[int, ...]
     sampling_defaults: dict[str, Any]
-    pooling_cuts_left: bool  # truncation drops the start of a text to pool, and not its end
+    truncation_side: str  # the end that the tokenizer's settings say to cut
     refusals: Mapping[str, str | None]  # by task: why the files at hand cannot serve it
     load_former_tokenizer: Callable[[], Any] | None
 
@@ -46,7 +46,7 @@ class ModelFiles:
             codec=None if tokenizer is None else Codec(tokenizer),
             declared_eos_ids=tuple(eos_ids),
             sampling_defaults=settings.read_sampling_defaults(generation, args.generation_config),
-            pooling_cuts_left=tokenizer is not None and tokenizer.truncation_side == "left",
+            truncation_side="right" if tokenizer is None else tokenizer.truncation_side,
             refusals={
                 "generate": folder.explain_lack(hub.GENERATION_FILES),
                 "embed": for_pooling,
@@ -63,7 +63,7 @@ class ModelFiles:
             codec = Codec(self.load_former_tokenizer())
         except CheckpointError:  # then it stored none
             return None
-        return replace(self, codec=codec, pooling_cuts_left=False, load_former_tokenizer=None)
+        return replace(self, codec=codec, truncation_side="right", load_former_tokenizer=None)
 
     def eos_token_ids(self, vocab_size: int) -> tuple[int, ...]:
         ids = {*self.declared_eos_ids, self.codec.eos_token_id if self.codec else None}
@@ -73,7 +73,7 @@ class ModelFiles:
         """Results are stored under these, so a new part is hashed only where it is in use."""
         digest = None if self.codec is None else self.codec.digest
         parts: tuple[object, ...] = (model_digest, digest, self.eos_token_ids(vocab_size))
-        if self.pooling_cuts_left:
+        if self.truncation_side == "left":
             parts += ("truncation_side=left",)
         return sha256(repr(parts).encode()).hexdigest()[:16]
 

@@ -30,6 +30,7 @@ _SETTINGS = (
     *PIPELINE_FILES,
     "special_tokens_map.json",
     "added_tokens.json",
+    "chat_template.json",
     "additional_chat_templates/*",
     "sentence_*_config.json",
     "[0-9]_*/config.json",

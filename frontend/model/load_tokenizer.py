@@ -42,8 +42,11 @@ def load_tokenizer(folder: Path, *, trust_remote_code: bool = False) -> Any:
 
         tokenizer = _load(TokenizersBackend, clean)
     tokenizer.name_or_path = str(folder)
+    if tokenizer.chat_template is None:  # a model that can also read images may keep it apart
+        tokenizer.chat_template = read_settings(folder / "chat_template.json").get("chat_template")
     if own_class:
         _take_defaults(tokenizer, own_class, settings)
+    _lower_case_for_pipeline(tokenizer.backend_tokenizer, folder)
     _warn_of_conflicts(tokenizer, settings, folder)
     return tokenizer
 
@@ -115,14 +118,27 @@ def _take_defaults(tokenizer: Any, own_class: Any, settings: dict[str, Any]) -> 
             setattr(tokenizer, name, getattr(own_class, name))
 
 
+def _lower_case_for_pipeline(backend: Any, folder: Path) -> None:
+    """sentence-transformers can ask for this on top of what the tokenizer does."""
+    from tokenizers import normalizers
+
+    paths = folder.glob("sentence_*_config.json") if (folder / "modules.json").exists() else ()
+    if any(read_settings(path).get("do_lower_case") for path in paths) and not _lowers(backend):
+        steps = [backend.normalizer] if backend.normalizer else []
+        backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *steps])
+
+
+def _lowers(backend: Any) -> bool:
+    return backend.normalizer is not None and "a" in backend.normalizer.normalize_str("A")
+
+
 def _warn_of_conflicts(tokenizer: Any, settings: dict[str, Any], folder: Path) -> None:
     backend = tokenizer.backend_tokenizer
     added = backend.encode("").ids
-    lowered = backend.normalizer.normalize_str("A") if backend.normalizer else "A"
     is_done = {
         "add_bos_token": tokenizer.bos_token_id in added,
         "add_eos_token": tokenizer.eos_token_id in added,
-        "do_lower_case": "a" in lowered,
+        "do_lower_case": _lowers(backend),
     }
     for name in is_done:
         if settings.get(name) is True and not is_done[name]:

@@ -1,10 +1,13 @@
 """Reads the small JSON files of a model's folder."""
 
 import json
+import logging
 from pathlib import Path
 from typing import Any
 
 from samebit.workers.protocol import CheckpointError
+
+logger = logging.getLogger("samebit")
 
 _SAMPLING_KEYS = {
     "temperature": "temperature",
@@ -13,6 +16,22 @@ _SAMPLING_KEYS = {
     "min_p": "min_p",
     "repetition_penalty": "repetition_penalty",
     "max_new_tokens": "max_tokens",
+}
+# What else steers transformers' `generate`, each with the value at which it does nothing.
+_UNFOLLOWED_KEYS: dict[str, object] = {
+    "bad_words_ids": [],
+    "begin_suppress_tokens": [],
+    "do_sample": True,
+    "epsilon_cutoff": 0,
+    "eta_cutoff": 0,
+    "min_length": 0,
+    "min_new_tokens": 0,
+    "no_repeat_ngram_size": 0,
+    "num_beams": 1,
+    "sequence_bias": [],
+    "stop_strings": [],
+    "suppress_tokens": [],
+    "typical_p": 1,
 }
 
 
@@ -31,7 +50,10 @@ def read_settings(path: Path) -> dict[str, Any]:
 
 def read_eos_token_ids(folder: Path, hf_overrides: dict[str, Any] | None = None) -> list[int]:
     for name, overrides in (("generation_config.json", None), ("config.json", hf_overrides)):
-        eos = (read_settings(folder / name) | (overrides or {})).get("eos_token_id")
+        settings = read_settings(folder / name) | (overrides or {})
+        eos = settings.get("eos_token_id")
+        if eos is None and isinstance(text := settings.get("text_config"), dict):
+            eos = text.get("eos_token_id")  # a model that can also read images
         if eos is not None:
             ids = eos if isinstance(eos, list) else [eos]
             if not all(type(token_id) is int for token_id in ids):
@@ -48,6 +70,8 @@ def read_sampling_defaults(own: dict[str, Any], generation_config: str) -> dict[
         if not path.is_file():
             raise ValueError(f"generation_config must be 'auto', 'vllm' or a folder; no {path}")
         settings = read_settings(path)
+    if asked := [k for k, idle in _UNFOLLOWED_KEYS.items() if settings.get(k) not in (None, idle)]:
+        logger.warning("generation_config.json sets %s, which is not applied", ", ".join(asked))
     return {
         ours: settings[theirs]
         for theirs, ours in _SAMPLING_KEYS.items()

@@ -148,6 +148,17 @@ def test_a_gguf_file_is_chosen_by_its_type_and_only_its_parts_are_fetched(hub, t
         assert warm.fingerprint == cold.fingerprint
 
 
+def test_a_template_in_chat_template_json_and_an_eos_in_text_config_are_found(hub):
+    (hub.folder / "chat_template.jinja").unlink()
+    (hub.folder / "chat_template.json").write_text(
+        '{"chat_template": "> {{ messages[0].content }}"}'
+    )
+    (hub.folder / "generation_config.json").write_text('{"text_config": {"eos_token_id": 7}}')
+    with start(NAME) as engine:
+        [output] = engine.chat([{"role": "user", "content": "hi"}], use_tqdm=False)
+        assert (output.prompt, engine.eos_token_ids) == ("> hi", (2, 7))
+
+
 def test_a_repository_of_bin_files_says_so(hub):
     (hub.folder / "model.safetensors").rename(hub.folder / "pytorch_model.bin")
     with pytest.raises(ValueError, match=r"has pytorch_model\.bin but no safetensors"):

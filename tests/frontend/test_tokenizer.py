@@ -36,7 +36,7 @@ RARER = [MARCO, XLMR, "FacebookAI/roberta-base", "sentence-transformers/all-mpne
 HELLO = [{"role": "user", "content": "Hello"}]
 
 
-def reader_for(folder, is_encoder=False):
+def reader_for(folder, is_encoder=False, **limits):
     model = ModelInfo(
         architecture="Any",
         dtype="float32",
@@ -47,7 +47,7 @@ def reader_for(folder, is_encoder=False):
         tasks=(),
         num_token_types=2 * is_encoder,
     )
-    return PromptTokenizer(Codec(load_tokenizer(Path(folder))), model, Limits())
+    return PromptTokenizer(Codec(load_tokenizer(Path(folder))), model, Limits(**limits))
 
 
 @pytest.fixture(scope="module")
@@ -123,6 +123,20 @@ def test_a_setting_that_tokenizer_json_contradicts_is_reported(tiny, tmp_path, c
     assert "sets add_eos_token" in caplog.text and "add_bos_token" not in caplog.text
 
 
+def test_a_pipeline_that_asks_for_lower_case_gets_it(tiny, tmp_path, reader):
+    folder = shutil.copytree(tiny(), tmp_path / "copy")
+    (folder / "modules.json").write_text("[]")
+    (folder / "sentence_bert_config.json").write_text('{"do_lower_case": true}')
+    assert reader_for(folder).encode("The SEA") == reader.encode("the sea")
+
+
+def test_a_generation_setting_that_is_not_applied_is_reported(tiny, tmp_path, caplog):
+    changes = dict(num_beams=1, suppress_tokens=[5], top_k=3)
+    with start(edited(tiny(), tmp_path / "copy", "generation_config.json", **changes)) as llm:
+        assert llm.get_default_sampling_params().top_k == 3
+    assert "sets suppress_tokens, which" in caplog.text
+
+
 def test_byte_order_marks_in_a_folders_files_change_nothing(tiny, tmp_path, reader):
     folder = shutil.copytree(tiny(), tmp_path / "copy")
     for path in [*folder.glob("*.json"), folder / "chat_template.jinja"]:
@@ -138,6 +152,11 @@ def test_the_tokenizers_truncation_side_is_followed_and_is_in_the_fingerprint(ti
     for folder in (tiny("bert"), left):
         with start(folder) as llm:
             [output] = llm.embed(text, PoolingParams(truncate_prompt_tokens=6), use_tqdm=False)
+            options = dict(truncation=True, max_length=6)
+            assert (
+                llm.embed(text, None, False, tokenization_kwargs=options)[0].outputs
+                == output.outputs
+            )
         oracle = AutoTokenizer.from_pretrained(folder)
         assert output.prompt_token_ids == oracle(text, truncation=True, max_length=6).input_ids
         fingerprints.add(output.fingerprint)
@@ -183,6 +202,14 @@ def test_a_huge_text_is_cut_to_the_tokens_that_the_whole_has(marco, side):
     for text in (" ".join(map(str, range(12_000))), "first" + " " * 50_000 + "x" * 9999 + " last"):
         ours = reader.read(text, Tokenization(None, 500, side), reserve=0)
         assert ours.token_ids == oracle(text, truncation=True, max_length=500).input_ids
+
+
+def test_listing_the_ids_of_a_text_has_a_limit_too(tiny, monkeypatch):
+    monkeypatch.setattr("samebit.frontend.inputs.tokenize._MAX_TOKENS_TO_LIST", 0)
+    reader = reader_for(tiny(), max_prompt_chars=100_000)
+    assert len(reader.encode("x" * 40_000)) == 40_001
+    with pytest.raises(RequestError, match="over 50,000 tokens"):
+        reader.encode("🙂" * 40_000)
 
 
 def test_a_long_text_of_few_tokens_is_not_refused(marco):
