@@ -1,6 +1,6 @@
 """The open sequences: which wait here, which are in a core, and what each update means to them.
 
-Only the core client's thread uses this. It sends nothing itself.
+Only a holder of the core client's lock uses this.
 """
 
 import itertools
