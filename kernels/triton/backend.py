@@ -99,10 +99,8 @@ class TritonBackend(
         count, start = 4, SEGMENT.value + 61
         (cache,) = self.kv_caches(1, ceil_div(start + count, block_size), block_size, heads)
         self.upload(cache, _noise(tuple(cache.shape), self.dtype, seed=2))
-        table, shape = (
-            self._table(np.arange(len(cache))[None]),
-            (count, heads.num_heads * heads.head_dim),
-        )
+        table = self._table(np.arange(len(cache))[None])
+        shape = (count, heads.num_heads * heads.head_dim)
         q, batch = self._random(shape, "float32", seed=3), self.batch(count, count)
         ways = {
             "in prefill": ([(0, start, count)], 1),

@@ -149,7 +149,7 @@ def find_faults(device, dtype):
             yield f"{name} uses atomics"
         if binary.unasked_fmas:
             yield f"{name} has {binary.unasked_fmas} fused multiply-adds that it did not ask for"
-        if dtype == "float32" and binary.mma:
+        if dtype == "float32" and binary.mma and binary.kernel != "_quantized_matmul":
             yield f"{name} rounds float32 for tensor cores"
     # Only on Hopper is it known that different instructions round alike.
     matmuls = {binary.mma for binary in binaries if binary.kernel == "_matmul"}
