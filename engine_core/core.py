@@ -43,6 +43,12 @@ def serve(config: CoreConfig, link: Link, executor: Executor) -> None:
         core.close()
 
 
+def _draft_cost(infos: list[WorkerInfo]) -> float | None:
+    """A small step takes about as long as reading its weights does."""
+    draft_bytes = sum(info.draft_weight_bytes for info in infos)
+    return draft_bytes / sum(info.weight_bytes for info in infos) if draft_bytes else None
+
+
 def _common_pools(ranks: Iterable[WorkerInfo]) -> tuple[KVPool, ...]:
     """Ranks share their block tables, so each pool is as large as on the rank with least memory."""
     by_pool = zip(*(rank.kv_pools for rank in ranks), strict=True)
@@ -66,6 +72,7 @@ class EngineCore:
                 speculation=config.speculation,
                 # Roughly the multiply rate over the memory bandwidth, on a CPU and on a GPU.
                 step_cost_in_rows=12 if info.cpu_isa else 128,
+                draft_cost=_draft_cost(executor.infos),
             )
         )
         self._updates = UpdateBuffer(link)

@@ -3,6 +3,7 @@
 from typing import Protocol
 
 from samebit.engine_core.protocol import Speculation
+from samebit.workers.protocol import MODEL_DRAFT
 
 
 class Drafter(Protocol):
@@ -41,11 +42,7 @@ class NgramDrafter:
 
     def propose(self, limit: int, break_even: float) -> list[int]:
         self._guess = self._continuation()
-        limit = min(limit, len(self._guess))
-        length = 0
-        while length < limit and self._hit_rate ** (length + 1) > break_even:
-            length += 1
-        return self._guess[:length]
+        return self._guess[: _worthwhile(self._hit_rate, break_even, max(0, limit))]
 
     def observe(self, token_ids: list[int]) -> None:
         # A guess counts even if it was not sent, so drafting resumes when it would pay again.
@@ -67,6 +64,38 @@ class NgramDrafter:
         wanted = self._settings.max_draft_tokens
         following = history[start : start + wanted]
         return [ord(following[i % len(following)]) for i in range(wanted)]
+
+
+class ModelDrafter:
+    """Says only how many drafts are worth their time. The workers' draft model fills them in."""
+
+    _LEARNING_RATE = 0.05
+    _USUAL_HIT_RATE = 0.65
+
+    def __init__(self, settings: Speculation, cost: float) -> None:
+        """`cost` is a step of the draft model, as a share of one of the model."""
+        self._max_drafts, self._cost = settings.max_draft_tokens, cost
+        self._num_proposed = 0
+        self._hit_rate = self._USUAL_HIT_RATE
+
+    def propose(self, limit: int, break_even: float) -> list[int]:
+        limit = min(limit, self._max_drafts)
+        self._num_proposed = _worthwhile(self._hit_rate, break_even + self._cost, limit)
+        return [MODEL_DRAFT] * self._num_proposed
+
+    def observe(self, token_ids: list[int]) -> None:
+        hits = [True] * (len(token_ids) - 1) + [False]
+        # With no drafts to learn from, the rate drifts back, so that drafting is tried again.
+        for hit in hits[: self._num_proposed] or [self._USUAL_HIT_RATE]:
+            self._hit_rate += self._LEARNING_RATE * (hit - self._hit_rate)
+
+
+def _worthwhile(hit_rate: float, break_even: float, limit: int) -> int:
+    """How many drafts in a row have a chance above `break_even`."""
+    length = 0
+    while length < limit and hit_rate ** (length + 1) > break_even:
+        length += 1
+    return length
 
 
 def _as_text(token_ids: list[int]) -> str:

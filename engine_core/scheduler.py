@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from samebit.engine_core.drafts import ClaimDrafter, Drafter, NgramDrafter
+from samebit.engine_core.drafts import ClaimDrafter, Drafter, ModelDrafter, NgramDrafter
 from samebit.engine_core.kv_cache import Allocation, BlockWrites, KVCache
 from samebit.engine_core.protocol import CoreStats, Speculation, Update
 from samebit.engine_core.sequence import Sequence
@@ -31,6 +31,7 @@ class SchedulerConfig:
     speculation: Speculation | None = None
     # The fixed cost of a step (reading the weights) as a number of rows. It prices a draft.
     step_cost_in_rows: int = 12
+    draft_cost: float | None = None  # a step of the draft model, if any, as a share of a step
 
 
 @dataclass(slots=True)
@@ -219,9 +220,13 @@ class Scheduler:
     def _drafter_for(self, sequence: Sequence) -> Drafter | None:
         if (claim := sequence.choice.expected_token_ids) is not None:
             return ClaimDrafter(claim, sequence.num_output_tokens)
-        if self.config.speculation is not None and sequence.num_tokens_left > 1:
-            return NgramDrafter(self.config.speculation, sequence.token_ids)
-        return None
+        settings, cost = self.config.speculation, self.config.draft_cost
+        if settings is None or sequence.num_tokens_left <= 1:
+            return None
+        # A grammar's masks follow from the drafts, so the core has to know those beforehand.
+        if cost is None or sequence.request.grammar is not None:
+            return NgramDrafter(settings, sequence.token_ids)
+        return ModelDrafter(settings, cost)
 
     def _grant(self, plan: Plan, sequence: Sequence, allocation: Allocation, limit: int) -> None:
         if (chunk := plan.chunks.get(sequence)) is None:

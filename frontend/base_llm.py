@@ -19,6 +19,7 @@ from samebit.frontend.core_client.startup import Startup
 from samebit.frontend.core_client.weight_staging import Weights
 from samebit.frontend.inputs.processor import Processor
 from samebit.frontend.model import hub
+from samebit.frontend.model.draft import check_vocabulary, find_draft
 from samebit.frontend.model.files import ModelFiles
 from samebit.frontend.results.request_state import RequestState
 from samebit.frontend.results.stream import OutputCollector, Stream
@@ -43,11 +44,17 @@ class BaseLLM:
             weights=self.args.load_format != "dummy",
             code=self.args.trust_remote_code,
         )
-        config = self.args.core_config(str(folder.path), folder.commit, multiprocess=multiprocess)
+        draft = find_draft(self.args)
+        config = self.args.core_config(
+            str(folder.path),
+            folder.commit,
+            multiprocess=multiprocess,
+            draft_folder=str(draft.path) if draft else None,
+        )
         with ExitStack() as on_failure:
             startup = Startup(config, multiprocess, on_failure)
             self._weights = startup.weights
-            ready = self._load(folder, startup)
+            ready = self._load(folder, draft, startup)
             grammars = self._processor.grammars
             self._client = CoreClient(
                 startup.started,
@@ -106,11 +113,13 @@ class BaseLLM:
     def __exit__(self, *exception: object) -> None:
         self.shutdown()
 
-    def _load(self, folder: hub.Folder, startup: Startup) -> Ready:
+    def _load(self, folder: hub.Folder, draft: hub.Folder | None, startup: Startup) -> Ready:
         """Read the frontend's files while the core reads the weights."""
         logger.info("reading the weights and the tokenizer from %s", folder.path)
         try:
             files = ModelFiles.read(self.args, folder)
+            if draft and files.codec:
+                check_vocabulary(self.args, draft, files.codec)
         except CheckpointError:
             startup.wait()  # a fault in the model itself says more
             raise

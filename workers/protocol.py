@@ -7,6 +7,8 @@ from msgspec import Struct, field
 LogprobsMode = Literal["raw_logprobs", "raw_logits", "processed_logprobs", "processed_logits"]
 PoolingTask = Literal["embed", "classify", "token_embed", "token_classify"]
 
+MODEL_DRAFT = -1  # in `Step.drafts`: a token for the workers' draft model to choose
+
 
 class CheckpointError(ValueError):
     """The model's files, an update to its weights, or an argument for loading it cannot be used."""
@@ -22,6 +24,8 @@ class WorkerConfig(Struct, frozen=True, kw_only=True):
     hf_overrides: dict[str, Any] = field(default_factory=dict)  # laid over config.json
     load_format: Literal["auto", "dummy"] = "auto"
     quantization: str | None = None
+    draft_model: str | None = None  # like `model`
+    draft_quantization: str | None = None
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
     device: Literal["auto", "cpu", "cuda", "interpreter"] = "auto"  # Triton's, for tests
     tensor_parallel_size: int = 1
@@ -88,6 +92,7 @@ class WorkerInfo(Struct, frozen=True, kw_only=True):
     pipeline_depth: int
     cpu_isa: str | None
     weight_bytes: int
+    draft_weight_bytes: int = 0
     settings_digest: str  # parsed settings, dtype, numerics version and backend
     tensor_digests: dict[str, str]  # this rank's share; together the ranks cover each tensor once
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from samebit.kernels.dtypes import HostArray
 from samebit.kernels.interface import Backend
+from samebit.workers.draft import DraftRunner
 from samebit.workers.graph.program import Forward
 from samebit.workers.outputs.results import Finish, RowReader, Span
 from samebit.workers.outputs.sampler import Sampler
@@ -24,11 +25,13 @@ class Runner:
         forward: Forward,
         sampler: Sampler | None,
         readers: Sequence[RowReader],
+        drafter: DraftRunner | None = None,
     ) -> None:
         self._backend = backend
         self._inputs = forward.inputs
         self._sampler = sampler
         self._readers = readers
+        self._drafter = drafter
         self.forward = backend.record(forward)
         self._row_numbers = np.arange(forward.output.shape[0], dtype=np.int32)
         self._wanted_index = b""  # as last uploaded; while decoding it stays the same
@@ -36,7 +39,8 @@ class Runner:
 
     def submit(self, step: Step) -> None:
         self._update_tables(step)
-        self._in_flight.append((step, self._run(step) if step.slots else []))
+        drafting = [self._drafter.run(step)] if self._drafter and step.slots else []
+        self._in_flight.append((step, drafting + self._run(step) if step.slots else []))
 
     def collect(self) -> StepResult:
         step, finishes = self._in_flight.popleft()

@@ -1,6 +1,7 @@
 """What a forward pass reads besides weights: the step's chunks, and tables on the device."""
 
 from collections.abc import Sequence
+from copy import copy
 from dataclasses import dataclass
 
 import numpy as np
@@ -46,6 +47,17 @@ class StepInputs:
         # The last position samples a token too.
         self.tokens = backend.zeros((slots, limits.max_model_len + 1), "int32")
         self._blocks = backend.zeros((len(windows) * slots, limits.blocks_per_sequence), "int32")
+        self._make_own_inputs()
+
+    def for_draft(self) -> "StepInputs":
+        """The same tokens and the first pool's blocks, for a model that takes other chunks."""
+        inputs = copy(self)
+        inputs._windows = self._windows[:1]
+        inputs._make_own_inputs()
+        return inputs
+
+    def _make_own_inputs(self) -> None:
+        backend, limits, slots = self._backend, self.limits, self.limits.max_sequences
         self.batch = backend.batch(slots, limits.max_rows)
         self.wanted = backend.batch(2 * slots, limits.max_wanted_rows)
         self.wanted_index = backend.zeros((limits.max_wanted_rows,), "int32")  # rows of `batch`
@@ -66,7 +78,9 @@ class StepInputs:
         return self._position_tables[table]
 
     def block_table(self, window: int | None) -> Buffer:
-        pool, slots = self._windows.index(self.limits.pool_window(window)), self.tokens.shape[0]
+        """A layer whose window has no pool is in the first, which keeps every position."""
+        pool = self._windows.index(window) if window in self._windows else 0
+        slots = self.tokens.shape[0]
         return self._blocks[pool * slots : (pool + 1) * slots]
 
     def admit(self, admit: Admit) -> None:

@@ -1,23 +1,17 @@
 """One rank: loads its shard of a model, sizes its memory, and runs the steps that it is sent."""
 
-from pathlib import Path
+from msgspec.structs import replace
 
 from samebit.kernels.interface import Communicator
 from samebit.workers import sizing
 from samebit.workers.device import Device, open_backend, resolve_device, warm_up
+from samebit.workers.draft import DraftModel, DraftRunner
 from samebit.workers.graph.program import Forward
 from samebit.workers.graph.scope import Scope
 from samebit.workers.graph.sharding import Shard
 from samebit.workers.graph.values import nodes_of
 from samebit.workers.kv_cache import KVLayout, pool_windows
 from samebit.workers.loading import quantizing
-from samebit.workers.loading.checkpoint import open_checkpoint
-from samebit.workers.loading.dummy_weights import dummy_tensors
-from samebit.workers.loading.names import merge_tied, module_tensors, rename
-from samebit.workers.loading.safetensors_header import find_tensors
-from samebit.workers.loading.tensors import Tensor
-from samebit.workers.loading.weights import Weights
-from samebit.workers.models import describe
 from samebit.workers.models.digest import settings_digest
 from samebit.workers.outputs.logits import Logits
 from samebit.workers.outputs.pooler import Pooler
@@ -37,8 +31,10 @@ from samebit.workers.protocol import (
 from samebit.workers.resources import usable_cores
 from samebit.workers.runner import Runner
 from samebit.workers.step_inputs import StepInputs
+from samebit.workers.stored_model import StoredModel
 
 _ALONE = Placement()
+_DRAFT_LOGIT_ROWS = 32
 
 
 class Worker:
@@ -49,35 +45,18 @@ class Worker:
         communicator: Communicator | None = None,
     ) -> None:
         self._config, self._placement = config, placement
-        shard = Shard(communicator.rank, communicator.size) if communicator else Shard()
-        checkpoint = open_checkpoint(Path(config.model))
-        self._description = description = describe(
-            checkpoint, config.max_model_len, config.hf_overrides
-        )
-        stored = {}
-        if config.load_format != "dummy":
-            modules = module_tensors(checkpoint.path, description.module_folders)
-            stored = rename({**checkpoint.find_tensors(), **modules}, description.names)
-        dtype = sizing.choose_dtype(config, description, stored.values())
-        stored = merge_tied(stored, description.names, dtype)
-        self._is_quantized = any(tensor.format for tensor in stored.values())
-        load_format = quantizing.choose_load_format(
-            config.quantization, checkpoint.method, self._is_quantized
-        )
+        self._shard = Shard(communicator.rank, communicator.size) if communicator else Shard()
+        self._stored = StoredModel(config)
+        self._description = description = self._stored.description
+        draft = self._open_draft()
+        dtype = sizing.choose_dtype(config, description, self._stored.tensors.values())
         device = resolve_device(config.device)
         self._limits = sizing.choose_limits(config, description, device)
-        threads = config.num_threads or max(1, usable_cores() // placement.local_size)
-        self._backend = open_backend(device, dtype, config, placement, threads, communicator)
-        self._weights = Weights(
-            self._backend,
-            shard,
-            stored,
-            load_format=load_format,
-            vector_dtype=dtype if description.rounds_vectors else "float32",
-            num_threads=threads,
-        )
+        self._threads = config.num_threads or max(1, usable_cores() // placement.local_size)
+        self._backend = open_backend(device, dtype, config, placement, self._threads, communicator)
         try:
-            self.info = self._start(device, stored)
+            self._weights = self._stored.make_weights(self._backend, self._shard, self._threads)
+            self.info = self._start(device, draft)
         except BaseException:
             self._backend.close()
             raise
@@ -94,12 +73,7 @@ class Worker:
 
         A CheckpointError means that nothing has changed. Any other error may leave a mixture.
         """
-        if self._is_quantized:
-            raise CheckpointError(
-                f"update_weights cannot change a checkpoint that is stored quantized "
-                f"({self._description.method}); load floats with quantization='q8_0' or 'q4_0'"
-            )
-        tensors = self._read_update(folder)
+        tensors = self._stored.read_update(self._weights, folder)
         quantizing.check_values(tensors.values())
         return self._weights.write(tensors, hashing=Shard())
 
@@ -109,12 +83,32 @@ class Worker:
         vars(self).pop("_weights", None)
         self._backend.close()
 
-    def _start(self, device: Device, stored: dict[str, Tensor]) -> WorkerInfo:
+    def _open_draft(self) -> StoredModel | None:
+        config = self._config
+        if config.draft_model is None:
+            return None
+        own = dict(model=config.draft_model, quantization=config.draft_quantization)
+        draft = StoredModel(replace(config, **own, hf_overrides={}))
+        for role, each in (("model", self._description), ("draft model", draft.description)):
+            if "generate" not in each.head.tasks:
+                raise CheckpointError(
+                    f"speculative_config needs a {role} that generates, not {each.architecture}"
+                )
+        ours, theirs = self._description.model.vocab_size, draft.description.model.vocab_size
+        if ours != theirs:
+            raise CheckpointError(
+                f"the draft model has another vocabulary: {theirs:,} tokens, and the model has "
+                f"{ours:,}; choose one with the same tokenizer"
+            )
+        return draft
+
+    def _start(self, device: Device, stored_draft: StoredModel | None) -> WorkerInfo:
         backend, weights, limits = self._backend, self._weights, self._limits
         model, head = self._description.model, self._description.head
         backend.self_check()
         graph = model.states(Scope())
-        inputs = StepInputs(backend, limits, pool_windows(nodes_of(graph), limits))
+        windows = pool_windows(nodes_of(graph), limits, has_draft=stored_draft is not None)
+        inputs = StepInputs(backend, limits, windows)
         forward = Forward(graph, weights, inputs)
         states = forward.output
         pooler = Pooler(weights, model, head, states, limits)
@@ -124,9 +118,11 @@ class Worker:
             logits = Logits(weights, model.logits, states, sizing.choose_logit_rows(limits, device))
             sampler = Sampler(backend, inputs, states, logits)
             readers.append(PromptRowReader(backend, states, logits))
-        digests = self._load(stored)
-        kv_pools = () if model.is_encoder else self._make_kv_pools(device, forward)
-        self._runner = Runner(backend, forward, sampler, readers)
+        digests = self._load()
+        draft = self._load_draft(stored_draft, inputs) if stored_draft else None
+        kv_pools = () if model.is_encoder else self._make_kv_pools(device, forward, draft)
+        drafter = DraftRunner(backend, draft, sampler.draws) if draft and sampler else None
+        self._runner = Runner(backend, forward, sampler, readers, drafter)
         warm_up(device, backend, self._runner.forward)
         return WorkerInfo(
             model=self._model_info(pooler.width),
@@ -137,29 +133,30 @@ class Worker:
             pipeline_depth=backend.pipeline_depth,
             cpu_isa=backend.cpu_isa,
             weight_bytes=weights.num_bytes,
+            draft_weight_bytes=draft.weight_bytes if draft else 0,
             settings_digest=settings_digest(self._description, backend.dtype, backend.name),
             tensor_digests=digests,
         )
 
-    def _load(self, stored: dict[str, Tensor]) -> dict[str, str]:
-        if self._config.load_format == "dummy":
-            stored = dummy_tensors(self._weights.parameters, self._backend.dtype)
-        tensors = self._weights.check(stored, complete=True)
+    def _load(self) -> dict[str, str]:
+        tensors = self._stored.read(self._weights)
         for folder in self._config.weight_updates:
-            tensors |= self._read_update(folder)
-        return self._weights.write(tensors, hashing=self._weights.shard)
+            tensors |= self._stored.read_update(self._weights, folder)
+        return self._weights.write(tensors, hashing=self._shard)
 
-    def _read_update(self, folder: str) -> dict[str, Tensor]:
-        path, names = Path(folder), self._description.names
-        parents = {file.parent.relative_to(path) for file in path.rglob("*.safetensors")}
-        modules = module_tensors(path, sorted(map(str, parents - {Path()})))
-        stored = rename(find_tensors(path) | modules, names)
-        if not stored:
-            raise CheckpointError("the update holds none of the model's weights")
-        return self._weights.check(merge_tied(stored, names, self._backend.dtype), complete=False)
+    def _load_draft(self, draft: StoredModel, inputs: StepInputs) -> DraftModel:
+        model = draft.description.model
+        weights = draft.make_weights(self._backend, self._shard, self._threads)
+        forward = Forward(model.states(Scope()), weights, inputs.for_draft())
+        logits = Logits(weights, model.logits, forward.output, _DRAFT_LOGIT_ROWS)
+        weights.write(draft.read(weights), hashing=None)  # no result depends on them
+        return DraftModel(forward, logits, weights.num_bytes)
 
-    def _make_kv_pools(self, device: Device, forward: Forward) -> tuple[KVPool, ...]:
-        layout = KVLayout(self._backend, forward.nodes, self._limits)
+    def _make_kv_pools(
+        self, device: Device, forward: Forward, draft: DraftModel | None
+    ) -> tuple[KVPool, ...]:
+        draft_nodes = draft.forward.nodes if draft else []
+        layout = KVLayout(self._backend, self._limits, forward.nodes, draft_nodes)
         # Kernels and collectives take their memory first, and the pool gets what is left.
         forward.caches = layout.allocate(1)
         warm_up(device, self._backend, forward)
@@ -167,6 +164,8 @@ class Worker:
             self._config, self._placement, self._backend, self._limits, layout
         )
         forward.caches = layout.allocate(num_blocks)
+        if draft:
+            draft.forward.caches = forward.caches
         return layout.pools(num_blocks)
 
     def _model_info(self, pooled_width: int) -> ModelInfo:

@@ -81,7 +81,7 @@ class EngineArgs:
     gpu_memory_utilization: float = _argument(0.9, "the share of a GPU to use", type=float)
     enforce_eager: bool = _argument(False, "use no CUDA graphs")
     speculative_config: dict[str, Any] | None = _argument(
-        None, 'JSON, such as {"method": "ngram", "num_speculative_tokens": 8}', type=json.loads
+        None, 'JSON, such as {"method": "ngram"} or {"model": "a draft model"}', type=json.loads
     )
     generation_config: str = _argument(
         "auto", "sampling defaults: auto (the model's), vllm (neutral ones) or a folder"
@@ -142,6 +142,10 @@ class EngineArgs:
             "stall_timeout", self.stall_timeout, 0, 1e6, above=True
         )
 
+    @property
+    def draft_model(self) -> str | None:
+        return _draft_model_of(self.speculative_config or {})
+
     @staticmethod
     def add_cli_args(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
         """Add a flag for every argument but `model`, which each command takes in its own way."""
@@ -168,7 +172,14 @@ class EngineArgs:
 
         return cls(**given(cls), limits=Limits(**given(Limits)))
 
-    def core_config(self, folder: str, commit: str | None, *, multiprocess: bool) -> CoreConfig:
+    def core_config(
+        self,
+        folder: str,
+        commit: str | None,
+        *,
+        multiprocess: bool,
+        draft_folder: str | None = None,
+    ) -> CoreConfig:
         """`folder` holds the model, and `commit` is its version if it came from the hub."""
         checked: dict[str, Any] = {
             "load_format": "dummy" if self.load_format == "dummy" else "auto",
@@ -182,6 +193,8 @@ class EngineArgs:
             revision=commit,
             hf_overrides=self.hf_overrides or {},
             quantization=self.quantization,
+            draft_model=draft_folder,
+            draft_quantization=(self.speculative_config or {}).get("quantization"),
             tensor_parallel_size=self.tensor_parallel_size,
             max_model_len=self.max_model_len,
             max_num_seqs=self.max_num_seqs,
@@ -229,18 +242,36 @@ def _plain_overrides(overrides: object) -> dict[str, Any] | None:
     raise validation.refuse("hf_overrides", "a dict that JSON can hold", overrides)
 
 
+def _draft_model_of(config: Mapping[str, Any]) -> str | None:
+    if (model := config.get("model")) is None:
+        return None
+    name = os.fspath(model) if isinstance(model, os.PathLike) else model
+    return validation.text("speculative_config's model", name)
+
+
 def _parse_speculation(config: object) -> Speculation | None:
     if config is None:
         return None
     if not isinstance(config, Mapping):
         raise validation.refuse("speculative_config", "a dict", config)
-    known = ("method", "num_speculative_tokens", "prompt_lookup_min", "prompt_lookup_max")
+    sizes = ("num_speculative_tokens", "prompt_lookup_min", "prompt_lookup_max")
+    of_model = ("model", "quantization", "revision")
     for key in config:
-        validation.one_of("a key of speculative_config", key, known)
-    validation.one_of("speculative_config's method", config.get("method"), ("ngram",))
+        validation.one_of("a key of speculative_config", key, ("method", *sizes, *of_model))
+    has_model = _draft_model_of(config) is not None
+    if config.get("method") is not None or not has_model:
+        methods = ("draft_model",) if has_model else ("ngram",)
+        validation.one_of("speculative_config's method", config.get("method"), methods)
+    for key in of_model[1:]:
+        if config.get(key) is not None:
+            if not has_model:
+                raise validation.refuse(
+                    f"speculative_config's {key}", "None without a model", config[key]
+                )
+            validation.text(f"speculative_config's {key}", config[key])
     drafts, shortest, longest = (
         None if config.get(key) is None else validation.integer(key, config[key], 1, 64)
-        for key in known[1:]
+        for key in sizes
     )
     longest = longest or max(4, shortest or 0)
     shortest = validation.integer("prompt_lookup_min", shortest or min(2, longest), 1, longest)

@@ -44,7 +44,7 @@ CODE = '''def summarize(orders, tax_rate):
 EDIT = f"Rename the function to customer_totals and show the whole code.\n\n```python\n{CODE}```"
 
 
-def _speedup(what, slow, fast, goal):
+def speedup(what, slow, fast, goal):
     measured = f"{slow / fast:.2f}×: {fast:.2f} s against {slow:.2f} s"
     return Target(what, f"{goal}×", measured, slow / fast >= goal)
 
@@ -73,21 +73,25 @@ def loglikelihood(rounds):
     with LLM(SMOL) as llm, LLM(SMOL, enable_prefix_caching=False) as uncached:
         slow, fast = take_turns([by_prompt_logprobs, by_loglikelihood], rounds)
     assert scores["prompt", rounds] == scores["pairs", rounds]
-    yield _speedup("`loglikelihood` against uncached `prompt_logprobs`", slow, fast, 3)
+    yield speedup("`loglikelihood` against uncached `prompt_logprobs`", slow, fast, 3)
 
 
 def embedding(rounds):
+    yield embedding_speedup(MINILM, 1000, rounds, goal=1)
+
+
+def embedding_speedup(model, count, rounds, goal):
     import torch
     from sentence_transformers import SentenceTransformer
 
     # Runs of English words: 15 at the median, and a few of over 100.
     words = (Path(__file__).parents[2] / "LICENSE").read_text().split()
     generator = random.Random(0)
-    starts = [generator.randrange(len(words) - 150) for _ in range(1000)]
+    starts = [generator.randrange(len(words) - 150) for _ in range(count)]
     lengths = [min(150, 1 + int(generator.lognormvariate(2.7, 0.7))) for _ in starts]
     sentences = [" ".join(words[start:][:n]) for start, n in zip(starts, lengths, strict=True)]
     torch.set_num_threads(machine.count_cores())
-    peer, vectors = SentenceTransformer(MINILM, device="cpu"), {}
+    peer, vectors = SentenceTransformer(model, device="cpu"), {}
 
     def theirs(batch_size, seed):
         vectors["theirs"] = peer.encode(sentences, batch_size=batch_size)
@@ -95,10 +99,11 @@ def embedding(rounds):
     def ours(seed):
         vectors["ours"] = [out.outputs.array for out in llm.embed(sentences, use_tqdm=False)]
 
-    with LLM(MINILM, dtype="float32", num_threads=machine.count_cores()) as llm:
+    with LLM(model, dtype="float32", num_threads=machine.count_cores()) as llm:
         fast, *slow = take_turns([ours, partial(theirs, 32), partial(theirs, 128)], rounds)
     np.testing.assert_allclose(vectors["ours"], vectors["theirs"], atol=1e-4)
-    yield _speedup("1,000 MiniLM embeddings against sentence-transformers", min(slow), fast, 1)
+    what = f"{count:,} embeddings by {Path(model).name} against sentence-transformers"
+    return speedup(what, min(slow), fast, goal)
 
 
 @contextlib.contextmanager
@@ -149,7 +154,7 @@ def http(rounds):
             lambda seed: asyncio.run(streamed(seed)),
         ]
         offline, served = take_turns(runs, rounds)
-    yield _speedup("the batch workload, streamed over HTTP against offline", offline, served, 0.9)
+    yield speedup("the batch workload, streamed over HTTP against offline", offline, served, 0.9)
 
 
 def verify(rounds):
@@ -166,7 +171,7 @@ def verify(rounds):
     with LLM(SMOL) as llm:
         claim = generate(0)
         slow, fast = take_turns([generate, check], rounds)
-    yield _speedup("verifying 256 sampled tokens against generating them", slow, fast, 8)
+    yield speedup("verifying 256 sampled tokens against generating them", slow, fast, 8)
 
 
 def speculation(rounds):
@@ -190,7 +195,7 @@ def speculation(rounds):
             runs = [partial(answer, llm, calls, max_tokens) for llm in (plain, drafting)]
             slow, fast = take_turns(runs, rounds)
             assert answers[plain] == answers[drafting]
-            yield _speedup(f"speculation against none, on {what}", slow, fast, goal)
+            yield speedup(f"speculation against none, on {what}", slow, fast, goal)
 
 
 if __name__ == "__main__":

@@ -283,11 +283,7 @@ def _change(value, changes):
         ("sentence_bert_config.json", {"do_lower_case": True}, "do_lower_case"),
         ("sentence_bert_config.json", {"transformer_task": "fill-mask"}, "fill-mask"),
         ("sentence_bert_config.json", {"modality_config": {"message": {}}}, "message"),
-        (
-            "config_sentence_transformers.json",
-            {"prompts": {"query": "query: "}, "default_prompt_name": "passage"},
-            "default_prompt_name",
-        ),
+        ("config_sentence_transformers.json", {"truncate_dim": 8}, "truncate_dim"),
     ],
 )
 def test_a_pipeline_that_cannot_run_whole_is_refused(pipeline, tmp_path, file, changes, named):
@@ -339,7 +335,8 @@ def test_modernbert_agrees_with_transformers_past_its_window():
     prompts = [transformers.AutoTokenizer.from_pretrained(folder).encode(" ".join(SENTENCES * 7))]
     assert len(prompts[0]) > 2 * 128
     with Driver(folder) as driver:
-        assert_close(driver.pool(prompts, "token_embed"), map(unit, oracle(folder, "", prompts)))
+        states = driver.pool(prompts, "token_embed")
+    assert_close(states, map(unit, oracle(folder, "", prompts)), 1e-3)
 
 
 def test_marco_gives_raw_scores():

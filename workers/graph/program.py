@@ -136,7 +136,7 @@ class Forward(_Program):
     def __init__(self, output: Value, weights: Weights, inputs: StepInputs) -> None:
         super().__init__(output, weights, inputs.limits.max_wanted_rows)
         self.inputs = inputs
-        self.caches: Mapping[int, KVCache] = {}  # set once all else has taken its memory
+        self.caches: Mapping[v.Cache, KVCache] = {}  # set once all else has taken its memory
         self._ids = self._backend.zeros((inputs.limits.max_wanted_rows,), "int32")
         self._calls = self._bind()
 

@@ -33,7 +33,7 @@ class Scope:
 
     prefix: str = ""
     _rounded: dict[Value, Value] = field(default_factory=dict)
-    _caches: dict[tuple[Value, Value], int] = field(default_factory=dict)
+    _caches: dict[tuple[Value, Value], v.Cache] = field(default_factory=dict)
 
     def at(self, name: str) -> "Scope":
         return replace(self, prefix=f"{self.prefix}{name}.")
@@ -141,7 +141,7 @@ class Scope:
             )
         assert position_bias is None, "only encoders have a position bias"
         is_shared = (k, values) in self._caches
-        cache = self._caches.setdefault((k, values), len(self._caches))
+        cache = self._caches.setdefault((k, values), v.Cache())
         if not is_shared:
             q = v.StoreKV(width=q.width, qkv=concat([q, k, values]), cache=cache, heads=settings)
         return v.CausalAttention(width=q.width, q=q, cache=cache, heads=settings)

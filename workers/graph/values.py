@@ -67,6 +67,10 @@ class PositionBias(NamedTuple):
     heads: Range
 
 
+class Cache:
+    """Stands for one layer's keys and values."""
+
+
 @dataclass_transform(frozen_default=True, eq_default=False, kw_only_default=True)
 def _node(cls: type[T]) -> type[T]:
     return dataclass(frozen=True, eq=False, kw_only=True, repr=False)(cls)
@@ -190,7 +194,7 @@ class StoreKV(Value):
     """Writes the keys and values of `qkv` to a cache. Its own value is the queries."""
 
     qkv: Value
-    cache: int
+    cache: Cache
     heads: Attention
     # Fused
     norms: tuple[NormWeights | None, ...] = (None, None, None)  # of queries, keys and values
@@ -202,7 +206,7 @@ class CausalAttention(Value):
     """Reads a cache that this layer, or an earlier one, has written."""
 
     q: Value
-    cache: int
+    cache: Cache
     heads: Attention
     rounded: bool = True
 

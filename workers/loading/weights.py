@@ -129,10 +129,10 @@ class Weights:
             if name in self.parameters
         }
 
-    def write(self, tensors: Mapping[str, Tensor], hashing: Shard) -> dict[str, str]:
+    def write(self, tensors: Mapping[str, Tensor], hashing: Shard | None) -> dict[str, str]:
         """Write this rank's rows in place, while other threads hash its share of the tensors."""
         by_size = sorted(tensors, key=lambda name: (-math.prod(tensors[name].shape), name))
-        share = by_size[hashing.rank :: hashing.size]
+        share = by_size[hashing.rank :: hashing.size] if hashing else []
         num_hashers = -(-self._num_threads // 2)
         jobs = hashing_jobs({n: (tensors[n], self.parameters[n].dtype) for n in share}, num_hashers)
         hashers = ThreadPoolExecutor(num_hashers, "samebit-hash")

@@ -234,10 +234,6 @@ def _read_model(folder: Path) -> _Model:
     config = _read_optional(folder / name)
     model = parse(config, _Model, name)
     require(config, name, truncate_dim=None)
-    if model.default_prompt_name not in (None, "query", "document", *(model.prompts or ())):
-        raise CheckpointError(
-            f"{name}: default_prompt_name={model.default_prompt_name!r} is not among its prompts"
-        )
     return model
 
 

@@ -124,7 +124,7 @@ class Sampler:
         for first, last in self._logits.slices(0, len(slots)):
             rows = [row for row in special if first <= row.index < last]
             queries = self._prepare(rows, first, last) if rows else []
-            draws = self._draws(slots[first:last], positions[first:last])
+            draws = self.draws(slots[first:last], positions[first:last])
             backend.sample(self._chosen[first:last, 0], self._logits.values[: last - first], draws)
             if queries:
                 scored = [row for row in rows if row.request.scored]
@@ -205,7 +205,7 @@ class Sampler:
         if penalized := [row for row in rows if row.request.penalized]:
             backend.penalize(logits, self._tokens, _penalties(penalized, places(penalized)))
 
-    def _draws(self, slots: HostArray, positions: HostArray) -> Draws:
+    def draws(self, slots: HostArray, positions: HostArray) -> Draws:
         return Draws(
             rows=self._row_numbers[: len(slots)],
             temperatures=self._temperatures.take(slots),

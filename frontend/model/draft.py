@@ -1,0 +1,34 @@
+"""Finds a draft model's files, and checks that its token ids mean what the model's do."""
+
+from dataclasses import replace
+
+from samebit.frontend.api.engine_args import EngineArgs
+from samebit.frontend.model import hub
+from samebit.frontend.model.files import ModelFiles
+from samebit.frontend.model.tokenizer import Codec
+from samebit.workers.protocol import CheckpointError
+
+
+def find_draft(args: EngineArgs) -> hub.Folder | None:
+    config = args.speculative_config or {}
+    if (name := args.draft_model) is None:
+        return None
+    weights = args.load_format != "dummy"
+    return hub.find_folder(
+        name, revision=config.get("revision"), cache=args.download_dir, weights=weights
+    )
+
+
+def check_vocabulary(args: EngineArgs, folder: hub.Folder, codec: Codec) -> None:
+    """Added tokens may differ, as they do between a base model and its chat version."""
+    draft = ModelFiles.read(replace(args, tokenizer=None, hf_overrides=None), folder).codec
+    assert draft is not None
+    both = (codec.backend, draft.backend)
+    added = {i for backend in both for i in backend.get_added_tokens_decoder()}
+    ours, theirs = ({i: token for token, i in each.get_vocab().items()} for each in both)
+    for i in sorted(ours.keys() & theirs.keys() - added):
+        if ours[i] != theirs[i]:
+            raise CheckpointError(
+                f"the draft model {args.draft_model} has another vocabulary: its token {i} is "
+                f"{theirs[i]!r}, and the model's is {ours[i]!r}; choose one with the same tokenizer"
+            )

@@ -1,0 +1,65 @@
+"""A checkpoint on its way to a device: what its files describe, and the tensors that they hold."""
+
+from pathlib import Path
+
+from samebit.kernels.dtypes import FloatType
+from samebit.kernels.interface import Backend
+from samebit.workers.graph.sharding import Shard
+from samebit.workers.loading import quantizing
+from samebit.workers.loading.checkpoint import open_checkpoint
+from samebit.workers.loading.dummy_weights import dummy_tensors
+from samebit.workers.loading.names import merge_tied, module_tensors, rename
+from samebit.workers.loading.safetensors_header import find_tensors
+from samebit.workers.loading.tensors import Tensor
+from samebit.workers.loading.weights import Weights
+from samebit.workers.models import describe
+from samebit.workers.protocol import CheckpointError, WorkerConfig
+
+
+class StoredModel:
+    """Building one reads only the config and the headers."""
+
+    def __init__(self, config: WorkerConfig) -> None:
+        checkpoint = open_checkpoint(Path(config.model))
+        self.description = describe(checkpoint, config.max_model_len, config.hf_overrides)
+        self._is_dummy = config.load_format == "dummy"
+        self.tensors: dict[str, Tensor] = {}
+        if not self._is_dummy:
+            modules = module_tensors(checkpoint.path, self.description.module_folders)
+            self.tensors = rename({**checkpoint.find_tensors(), **modules}, self.description.names)
+        self.is_quantized = any(tensor.format for tensor in self.tensors.values())
+        self._load_format = quantizing.choose_load_format(
+            config.quantization, checkpoint.method, self.is_quantized
+        )
+
+    def make_weights(self, backend: Backend, shard: Shard, num_threads: int) -> Weights:
+        self.tensors = merge_tied(self.tensors, self.description.names, backend.dtype)
+        vector_dtype: FloatType = backend.dtype if self.description.rounds_vectors else "float32"
+        return Weights(
+            backend,
+            shard,
+            self.tensors,
+            load_format=self._load_format,
+            vector_dtype=vector_dtype,
+            num_threads=num_threads,
+        )
+
+    def read(self, weights: Weights) -> dict[str, Tensor]:
+        """A tensor for each parameter that has been declared."""
+        dtype = weights.backend.dtype
+        stored = dummy_tensors(weights.parameters, dtype) if self._is_dummy else self.tensors
+        return weights.check(stored, complete=True)
+
+    def read_update(self, weights: Weights, folder: str) -> dict[str, Tensor]:
+        if self.is_quantized:
+            raise CheckpointError(
+                f"update_weights cannot change a checkpoint that is stored quantized "
+                f"({self.description.method}); load floats with quantization='q8_0' or 'q4_0'"
+            )
+        path, names = Path(folder), self.description.names
+        parents = {file.parent.relative_to(path) for file in path.rglob("*.safetensors")}
+        modules = module_tensors(path, sorted(map(str, parents - {Path()})))
+        stored = rename(find_tensors(path) | modules, names)
+        if not stored:
+            raise CheckpointError("the update holds none of the model's weights")
+        return weights.check(merge_tied(stored, names, weights.backend.dtype), complete=False)
