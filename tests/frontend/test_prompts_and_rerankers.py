@@ -61,6 +61,10 @@ def test_the_default_prompt_and_named_ones_apply(tiny, tmp_path, mode, include_p
             embed(llm, prompt_name="passage")
         with pytest.raises(ValueError, match="prompt_name applies to text"):
             embed(llm, ids, prompt_name="query")
+        model.set_pooling_include_prompt(not include_prompt)
+        model.save(str(tmp_path / "other"), create_model_card=False)
+        with start(tmp_path / "other") as other:
+            assert other.fingerprint != llm.fingerprint and embed(other) != embed(llm)
 
 
 def test_prompt_name_is_refused_where_there_are_no_prompts(tiny):

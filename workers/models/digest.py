@@ -22,6 +22,9 @@ def settings_digest(description: Description, dtype: str, backend_name: str) -> 
 
 def canonical_form(description: Description) -> dict[str, Any]:
     form = {"head": _plain(description.head)}
+    rules = description.prompt_rules
+    if prompt := rules.prompts.get(rules.default_name or ""):
+        form["default_prompt"] = [prompt, rules.pools_prompt]
     model = description.model
     if model.model_type not in FIRST_FAMILIES:
         return form | {"model_type": model.model_type, "config": _plain(model)}
