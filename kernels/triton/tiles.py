@@ -95,7 +95,8 @@ def attention_tiles(capability: int, dtype: FloatType, head_dim: int) -> dict[st
     elif dims <= 64:
         rows, tile, value_dims, stages = 64, 64, dims, 5
     elif dims == 128:
-        rows, tile, value_dims, stages = 64, 32, dims, 7
+        # Only on Hopper does a tile of 32 leave enough registers.
+        rows, tile, value_dims, stages = 64, 32 if capability == 90 else 16, dims, 7
     elif dims == 256:
         rows, tile, value_dims, stages = 64, 32, 64, 3
     else:
