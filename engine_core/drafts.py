@@ -84,7 +84,7 @@ class ModelDrafter:
         return [MODEL_DRAFT] * self._num_proposed
 
     def observe(self, token_ids: list[int]) -> None:
-        hits = [True] * (len(token_ids) - 1) + [False]
+        hits = [1.0] * (len(token_ids) - 1) + [0.0]
         # With no drafts to learn from, the rate drifts back, so that drafting is tried again.
         for hit in hits[: self._num_proposed] or [self._USUAL_HIT_RATE]:
             self._hit_rate += self._LEARNING_RATE * (hit - self._hit_rate)

@@ -147,3 +147,13 @@ def test_speculation_changes_no_bit(load, name):
     config = dict(method="ngram", num_speculative_tokens=3, prompt_lookup_min=1)
     stats = load(name).run(speculative_config=config)
     assert stats.draft_tokens > stats.draft_tokens_accepted
+
+
+def test_eight_windows_of_context_fit_into_about_one_window_of_blocks(tiny):
+    window = DECODERS["mistral"]["sliding_window"]
+    params = SamplingParams(seed=0, max_tokens=8 * window - len(_stem), ignore_eos=True, logprobs=0)
+    with start(tiny("mistral")) as roomy:
+        expected = bits(generate(roomy, PROMPTS[:1], params))
+    with start(tiny("mistral"), block_size=4, num_gpu_blocks_override=window // 4 + 1) as tight:
+        assert bits(generate(tight, PROMPTS[:1], params)) == expected
+        assert tight.stats().preemptions == 0

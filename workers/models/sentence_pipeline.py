@@ -170,8 +170,8 @@ def _reranker_from_tokens(folder: Path, tokens: list[str]) -> Pipeline:
         tokenizer = Tokenizer.from_str(text)
     except Exception as error:  # `tokenizers` raises nothing more specific
         raise CheckpointError(f"{path} is not valid: {error}") from None
-    ids = [tokenizer.token_to_id(token) for token in reversed(tokens)]
-    if None in ids:
+    ids = [i for token in reversed(tokens) if (i := tokenizer.token_to_id(token)) is not None]
+    if len(ids) < len(tokens):
         raise CheckpointError(
             f"classifier_from_token is {tokens}, but not each is a token of {path}"
         )
