@@ -5,20 +5,26 @@ import logging
 import re
 import secrets
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
-from itertools import combinations
+from functools import reduce
 from typing import Any
 
 from samebit.frontend.api import validation
 from samebit.frontend.api.errors import RequestError
 from samebit.frontend.api.prompts import ChatPrompt
-from samebit.frontend.inputs.chat_messages import ADAPTATIONS, Message, plain_message, refuse
+from samebit.frontend.inputs.chat_messages import (
+    ADAPTATIONS,
+    Adaptation,
+    Message,
+    plain_message,
+    refuse,
+    write_arguments_as_text,
+)
 
 logger = logging.getLogger(__name__)
 
-_MAX_ADAPTATIONS = 3  # at once
 _THINKING_SWITCHES = ("enable_thinking", "thinking")
 _OPEN_THOUGHT = re.compile(r"<think>(\s*)\Z")
 
@@ -72,24 +78,31 @@ def render_chat(tokenizer: Any, chat: ChatPrompt) -> str:
     try:
         return template.write(messages)
     except RequestError:
-        for adapted in _adapted(messages):
-            with suppress(RequestError):
-                return template.write(adapted)
-        raise
+        if (text := _write_adapted(template, messages)) is None:
+            raise
+        return text
 
 
-def _adapted(messages: list[Message]) -> Iterator[list[Message]]:
-    """The conversation with one change, then with two, and so on."""
-    useful = []
-    for adapt in ADAPTATIONS:
-        with suppress(TypeError, ValueError, RecursionError):  # arguments that JSON cannot hold
-            useful += [adapt] if adapt(messages) != messages else []
-    for count in range(1, _MAX_ADAPTATIONS + 1):
-        for chosen in combinations(useful, count):
-            adapted = messages
-            for adapt in chosen:
-                adapted = adapt(adapted)
-            yield adapted
+def _write_adapted(template: "_Template", messages: list[Message]) -> str | None:
+    """Make every change, and then take back each one that the template can do without."""
+
+    def attempt(changes: list[Adaptation]) -> str | None:
+        with suppress(RequestError):
+            return template.write(reduce(lambda given, change: change(given), changes, messages))
+        return None
+
+    useful = [change for change in ADAPTATIONS if change(messages) != messages]
+    # Arguments as text are the one change that another template can refuse.
+    for changes in ([c for c in useful if c is not write_arguments_as_text], useful):
+        if changes and (text := attempt(changes)) is not None:
+            break
+    else:
+        return None
+    for change in tuple(changes):
+        fewer = [other for other in changes if other is not change]
+        if fewer and (plainer := attempt(fewer)) is not None:
+            changes, text = fewer, plainer
+    return text
 
 
 class _Template:
@@ -110,7 +123,18 @@ class _Template:
         return text
 
     def _render(self, messages: list[Message]) -> Any:
-        chat, variables = self._chat, self._variables
+        variables = self._variables
+        if variables.get("reasoning_effort") == "none":
+            with suppress(RequestError):
+                return self._apply(messages, variables)
+            # Some templates check the effort against a list that lacks "none".
+            variables = {
+                key: value for key, value in variables.items() if key != "reasoning_effort"
+            }
+        return self._apply(messages, variables)
+
+    def _apply(self, messages: list[Message], variables: dict[str, Any]) -> Any:
+        chat = self._chat
         try:
             source = self._tokenizer.get_chat_template(chat.chat_template, chat.tools or None)
             if chat.now is not None and "strftime_now" in source:

@@ -3,12 +3,14 @@
 import hashlib
 import json
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
 from samebit.frontend.api import validation
 from samebit.frontend.api.errors import RequestError
 
 Message = dict[str, Any]
+Adaptation = Callable[[list[Message]], list[Message]]
 
 _TEXT_KEY_OF_PART = {
     "text": "text",
@@ -111,13 +113,15 @@ def _shorten_ids(messages: list[Message]) -> list[Message]:
     return _change_calls(messages, lambda call: shortened(call, "id"))
 
 
-def _write_arguments_as_text(messages: list[Message]) -> list[Message]:
+def write_arguments_as_text(messages: list[Message]) -> list[Message]:
     """DeepSeek's templates add the arguments to a string."""
 
-    def as_text(value: Any) -> str:
+    def as_text(value: Any) -> Any:
         if isinstance(value, _Arguments):
             return value.sent
-        return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+        with suppress(TypeError, ValueError, RecursionError):  # a Python value that JSON lacks
+            return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+        return value
 
     return _change_calls(messages, lambda call: _with_arguments(call, as_text))
 
@@ -186,12 +190,12 @@ def _move_system_to_question(messages: list[Message]) -> list[Message]:
 
 
 # Each is made only for a template that cannot take the conversation without it.
-ADAPTATIONS = (
+ADAPTATIONS: tuple[Adaptation, ...] = (
     _shorten_ids,
     _wrap_odd_arguments,
     _make_one_call_a_turn,
     _join_reasoning_to_content,
     _fill_empty_replies,
     _move_system_to_question,
-    _write_arguments_as_text,
+    write_arguments_as_text,
 )

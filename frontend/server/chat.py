@@ -163,18 +163,18 @@ class Chat(Generation[ChatRequest, ChatChoice]):
             self._add_prompt_fields(reply, 0)
         return reply
 
-    def _read(self, news: CompletionOutput) -> list[Piece]:
+    def _read(self, completion: CompletionOutput) -> list[Piece]:
         if not self._readers:
-            return [Piece("content", news.text)]
-        return self._readers[news.index].read(news)
+            return [Piece("content", completion.text)]
+        return self._readers[completion.index].read(completion)
 
-    def _choice(self, prompt_index: int, news: CompletionOutput) -> ChatChoice:
+    def _choice(self, prompt_index: int, completion: CompletionOutput) -> ChatChoice:
         request = self.request
-        message = self._message(news.index, self._read(news))
-        choice = ChatChoice(index=news.index, finish_reason=news.finish_reason)
+        message = self._message(completion.index, self._read(completion))
+        choice = ChatChoice(index=completion.index, finish_reason=completion.finish_reason)
         # As with OpenAI, a call that the request named ends with "stop".
-        chose_to_call = self._num_calls[news.index] and self._tool_choice.mode != "named"
-        if chose_to_call and news.finish_reason == "stop":
+        chose_to_call = self._num_calls[completion.index] and self._tool_choice.mode != "named"
+        if chose_to_call and completion.finish_reason == "stop":
             choice.finish_reason = "tool_calls"
         if request.stream:
             message.reasoning = message.reasoning or UNSET
@@ -182,10 +182,10 @@ class Chat(Generation[ChatRequest, ChatChoice]):
         else:
             message.role = "assistant"
             choice.message = message
-        if request.logprobs or news.logprobs:
+        if request.logprobs or completion.logprobs:
             choice.logprobs = self._logprobs.for_chat(
-                news.token_ids,
-                news.logprobs or [],
+                completion.token_ids,
+                completion.logprobs or [],
                 request.top_logprobs or 0,
                 self._asked_ids,
             )

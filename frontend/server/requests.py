@@ -28,6 +28,7 @@ NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
     "background": (False,),
     "bad_words": ([],),
     "best_of": (1,),
+    "context_management": ([], {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]}),
     "early_stopping": (False,),
     "echo": (False,),
     "embed_dtype": ("float32",),

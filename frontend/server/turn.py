@@ -4,7 +4,6 @@ from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from itertools import groupby
 from typing import Any, ClassVar, Literal
 
 from msgspec import UNSET, UnsetType
@@ -143,11 +142,11 @@ class Turn(Chat):
             self._events += self._close_events(self._blocks[-1]) + self._end_events()
         return list(self._events)
 
-    def _read(self, news: CompletionOutput) -> list[Piece]:
-        self._token_ids += news.token_ids
-        for piece in _merged(super()._read(news)):
+    def _read(self, completion: CompletionOutput) -> list[Piece]:
+        self._token_ids += completion.token_ids
+        for piece in super()._read(completion):
             self._add(piece)
-        self._last = news if news.finish_reason else None
+        self._last = completion if completion.finish_reason else None
         return []
 
     def _add(self, piece: Piece) -> None:
@@ -174,9 +173,3 @@ class Turn(Chat):
             common["prompt_token_ids"] = self.states[0].prompt_token_ids
             common["token_ids"] = list(self._token_ids)
         return common
-
-
-def _merged(pieces: list[Piece]) -> Iterator[Piece]:
-    for kind, run in groupby(pieces, lambda piece: piece.kind):
-        alike = list(run)
-        yield from alike if kind == "call" else [Piece(kind, "".join(p.text for p in alike))]

@@ -85,6 +85,8 @@ def test_the_effort_none_ends_a_thought_that_the_template_always_opens(llm):
     assert prompt_of(llm, [QUESTION], template).endswith("<think>\n")
     closed = prompt_of(llm, [QUESTION], template, chat_template_kwargs=off)
     assert closed.endswith("<think>\n\n</think>\n\n")
+    picky = "{% if reasoning_effort == 'none' %}{{ raise_exception('low or high') }}{% endif %}"
+    assert prompt_of(llm, [QUESTION], picky + template, chat_template_kwargs=off) == closed
 
 
 def test_a_template_sees_the_time_that_it_is_given(llm):

@@ -1,14 +1,18 @@
 """Reasoning and tool calls through chat, Responses and Messages, with each protocol's client."""
 
+import asyncio
 import json
 import socket
 
 import anthropic
+import httpx
 import jsonschema
 import openai
 import pytest
 
 from samebit import AsyncLLM
+from samebit.frontend.server.app import build_app
+from samebit.frontend.server.service import Service
 from tests.server.scripted import ROOM, save_scripted
 from tests.server.servers import Server, refusal
 from tests.server.templates import FAMILIES
@@ -41,14 +45,22 @@ RESPONSES_TOOLS = [{"type": "function", **WEATHER}]
 MESSAGES_TOOLS = [{"name": "weather", "description": "Today's", "input_schema": SCHEMA}]
 QUESTION = {"role": "user", "content": "Rain?"}
 CORK = '{"city": "Cork"}'
+ONE_CALL = {"type": "any", "disable_parallel_tool_use": True}
 KEY = "sesame"
 
 
 @pytest.fixture(scope="module")
 def model(tiny, tmp_path_factory):
     folder = tmp_path_factory.mktemp("scripted") / "model"
-    # As Mistral's marker is, this one is missing from an output's text.
-    return save_scripted(tiny(vocab_size=ROOM), folder, SCRIPTS, TEMPLATE, ["<tool_call>"])
+    # Special tokens are missing from an output's text, so calls have to be read from its tokens.
+    special = ["<tool_call>", *(t for family in FAMILIES.values() for t in family.special_tokens)]
+    return save_scripted(tiny(vocab_size=ROOM), folder, SCRIPTS, TEMPLATE, special)
+
+
+@pytest.fixture(scope="module")
+def engine(model):
+    with AsyncLLM(model, num_threads=1) as engine:
+        yield engine
 
 
 @pytest.fixture(scope="module")
@@ -399,17 +411,60 @@ def test_no_url_in_a_request_is_fetched(plain):
             listener.accept()
 
 
-def test_a_batch_of_responses_and_messages_verifies(model, tmp_path):
+def test_a_batch_of_responses_and_messages_verifies(engine, tmp_path):
     bodies = {
         "/v1/responses": dict(input="Rain?", tools=[{**RESPONSES_TOOLS[0], "strict": True}]),
         "/v1/messages": dict(messages=[QUESTION], tools=MESSAGES_TOOLS, max_tokens=20),
     }
-    with AsyncLLM(model, num_threads=1) as engine:
-        batch = Batch(engine, tmp_path)
-        results = batch.run(json.dumps(dict(custom_id=u, url=u, body=b)) for u, b in bodies.items())
-        replies = {result["custom_id"]: result["response"]["body"] for result in results}
-        assert replies["/v1/responses"]["output"][-1]["arguments"] == CORK
-        assert replies["/v1/messages"]["stop_reason"] == "tool_use"
-        assert not any(batch.problems().values())
-        batch.output.write_text(batch.output.read_text().replace("Wait.", "Go on."))
-        assert all(batch.problems().values())
+    batch = Batch(engine, tmp_path)
+    results = batch.run(json.dumps(dict(custom_id=u, url=u, body=b)) for u, b in bodies.items())
+    replies = {result["custom_id"]: result["response"]["body"] for result in results}
+    assert replies["/v1/responses"]["output"][-1]["arguments"] == CORK
+    assert replies["/v1/messages"]["stop_reason"] == "tool_use"
+    assert not any(batch.problems().values())
+    batch.output.write_text(batch.output.read_text().replace("Wait.", "Go on."))
+    assert all(batch.problems().values())
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_each_family_finishes_a_tool_loop(engine, name):
+    """One engine has every family's tokens, and each gets an app with its own template."""
+    family = FAMILIES[name]._replace(opening="")
+    service = Service(engine=engine, model_names=("tiny",), chat_template=family.template)
+    transport = httpx.ASGITransport(build_app(service, max_open_requests=9))
+    call = {"id": "123456789", "function": {"name": "weather", "arguments": CORK}}
+    written = [QUESTION, {"role": "assistant", "tool_calls": [call]}]
+
+    async def loop(http):
+        async def post(path, **body):
+            response = await http.post(path, json=body)
+            assert response.status_code == 200, response.text
+            return response.json()
+
+        before = (await post("/tokenize", messages=[QUESTION]))["tokens"]
+        after = (await post("/tokenize", messages=written, add_generation_prompt=False))["tokens"]
+        script = "start: " + " ".join(f"<[{token}]>" for token in after[len(before) : -1])
+        path, options = "/v1/chat/completions", dict(tools=CHAT_TOOLS, messages=[QUESTION])
+        reply = await post(path, **options, structured_outputs={"grammar": script})
+        message = reply["choices"][0]["message"]
+        (made,) = message["tool_calls"]
+        assert (made["function"], message["content"]) == (call["function"], None)
+        options["messages"] += [message, dict(role="tool", tool_call_id=made["id"], content="wet")]
+        await post(path, **options, max_tokens=1)
+
+        # A prompt that opens a thought, which the model is pushed to close.
+        thought = service.chat_format.thought
+        closer = engine.codec.backend.token_to_id(thought.closer)
+        options = dict(max_tokens=200, seed=1, logit_bias={closer: 6}, tools=MESSAGES_TOOLS)
+        begun = {"role": "assistant", "content": thought.opener + "Hm"}
+        if service.chat_format.may_think and name != "harmony":
+            options["messages"] = [QUESTION, begun]
+        options.setdefault("messages", [QUESTION])
+        reply = await post("/v1/messages", **options, tool_choice=ONE_CALL)
+        jsonschema.validate(reply["content"][-1]["input"], SCHEMA)
+
+    async def run():
+        async with httpx.AsyncClient(transport=transport, base_url="http://test") as http:
+            await loop(http)
+
+    asyncio.run(run())

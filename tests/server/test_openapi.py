@@ -18,6 +18,7 @@ def before_call(context, case, kwargs):
     body = case.body
     if isinstance(body, dict) and len(repr(body)) % 2:
         kept = {"prompt", "messages", "input", "query", "queries", "documents", "tokens"}
+        kept |= {"max_tokens"} if case.path == "/v1/messages" else set()
         kept |= set(list(body)[len(repr(body)) % 7 :: 7])
         case.body = {name: body[name] for name in body if name in kept and name != "model"}
 """

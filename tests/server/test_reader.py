@@ -261,6 +261,11 @@ def test_what_is_not_a_whole_call_stays_content(text):
     assert read(plan_for(), [text]) == read(plan_for(), text) == ("", text, [])
 
 
+def test_a_call_that_a_cut_call_quotes_is_not_run():
+    text = "<tool_call><function=get><parameter=a>Write <tool_call><function=get></function>"
+    assert read(plan_for("qwen3_coder"), text) == ("", text, [])
+
+
 def test_plain_text_is_not_held_back():
     reader = Reader(plan_for())
     for text, settled in [

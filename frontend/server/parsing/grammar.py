@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 
-from samebit.frontend.inputs.grammar import checked_schema
+from samebit.frontend.inputs.grammar import MAX_GRAMMAR_CHARS, checked_schema
 from samebit.frontend.model.tokenizer import Codec
 from samebit.frontend.server.parsing import schemas
 from samebit.frontend.server.parsing.formats import CallForm, Pairs, words
@@ -49,6 +49,7 @@ class CallGrammar:
         self._tokens = {text: number for text, number in tokens.items() if text in markup}
         self._token = re.compile(f"({'|'.join(map(re.escape, self._tokens)) or '(?!)'})")
         self._rules: dict[tuple[str, str], str] = {}  # by options and body
+        self._num_chars = 0
         self._layout = [self._literal(marker) for marker in layout]
 
     def among_text(self) -> str:
@@ -90,7 +91,12 @@ class CallGrammar:
         return "\n".join([f"start: {' | '.join(starts)}", *rules]) + _TERMINALS
 
     def _rule(self, body: str, options: str = "", kind: str = "rule") -> str:
-        return self._rules.setdefault((options, body), f"{kind}{len(self._rules)}")
+        if (options, body) not in self._rules:
+            self._rules[options, body] = f"{kind}{len(self._rules)}"
+            self._num_chars += len(body)
+        if self._num_chars > MAX_GRAMMAR_CHARS:
+            raise ValueError(f"its grammar would have over {MAX_GRAMMAR_CHARS:,} characters")
+        return self._rules[options, body]
 
     def _any_of(self, bodies: Sequence[str]) -> str:
         return self._rule(" | ".join(bodies))
@@ -161,8 +167,9 @@ class CallGrammar:
             return None
         if not isinstance(properties, dict) or not isinstance(required, list):
             return None
-        if not all(key in list(properties) for key in required):
+        if not all(isinstance(key, str) and key in properties for key in required):
             return None
+        required = set(required)
         # From the last property back: what may come first from here on, and what may come later.
         first = later = '""'
         for key, part in reversed(properties.items()):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from itertools import groupby
 from typing import Literal, NamedTuple
 
 from samebit.frontend.server.parsing.calls import CallReader
@@ -76,7 +77,13 @@ class Reader:
 
     def take(self) -> list[Piece]:
         """What has been settled since the last time."""
-        pieces, self._pieces = self._pieces, []
+        pieces = []
+        for kind, run in groupby(self._pieces, lambda piece: piece.kind):
+            texts = [piece.text for piece in run]
+            pieces += [
+                Piece(kind, text) for text in (texts if kind == "call" else ["".join(texts)])
+            ]
+        self._pieces = []
         return pieces
 
     def _give(self, kind: Kind, text: str) -> None:
@@ -135,21 +142,27 @@ class Reader:
                 yield from self._read_thought()
             elif marker in thought.layout:
                 self._pass_marker(marker)
-            elif not (yield from self._read_calls(marker)):
-                cursor.copy(cursor.at + len(marker), self._content.write)
+            else:
+                yield from self._read_calls(marker)
         self._content.flush()
 
-    def _read_calls(self, opener: str) -> Parsing[bool]:
-        """Whether some form of call stands at the cursor. If none does, the cursor stays."""
-        start = self._cursor.at
+    def _read_calls(self, opener: str) -> Parsing[None]:
+        """What turns out to be no call is content, as far as it was read.
+
+        So nothing is read over and over, and a call quoted inside a broken one is not run.
+        """
+        cursor, start = self._cursor, self._cursor.at
+        end = start + len(opener)
         for form in self._plan.calls:
             if form.opener == opener:
-                self._cursor.at = start + len(opener)
+                cursor.at = start + len(opener)
                 if (yield from self._read_form(form)):
                     self._content.trim()
-                    return True
-        self._cursor.at = start
-        return False
+                    return
+                # Not for a bare call, whose bracket may have been the start of a marker.
+                end = max(end, cursor.at) if opener else end
+        cursor.at = start
+        cursor.copy(end, self._content.write)
 
     def _read_form(self, form: CallForm) -> Parsing[bool]:
         plan, cursor = self._plan, self._cursor

@@ -29,13 +29,13 @@ class TokenReader:
         self._waiting: deque[tuple[int, str]] = deque()
         self._text = ""
 
-    def read(self, news: CompletionOutput) -> list[Piece]:
-        reader, is_last = self._reader, news.finish_reason is not None
-        for token_id in news.token_ids:
+    def read(self, completion: CompletionOutput) -> list[Piece]:
+        reader, is_last = self._reader, completion.finish_reason is not None
+        for token_id in completion.token_ids:
             name = self._codec.decode([token_id]) if token_id in self._skipped else ""
             marker = name if name in self._markup else ""
             self._waiting.append((len(self._detokenizer.push(token_id)), marker))
-        text, at = self._text + news.text, 0
+        text, at = self._text + completion.text, 0
         while self._waiting and at + self._waiting[0][0] <= len(text):
             length, marker = self._waiting.popleft()
             was_thinking = reader.is_thinking
