@@ -4,6 +4,7 @@ import hashlib
 import json
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from itertools import groupby, takewhile
 from typing import Any
 
 from samebit.frontend.api import validation
@@ -138,20 +139,33 @@ def _wrap_odd_arguments(messages: list[Message]) -> list[Message]:
 def _make_one_call_a_turn(messages: list[Message]) -> list[Message]:
     """Llama 3's and gpt-oss's templates write one call in a message, and then its result."""
     turns: list[Message] = []
-    later_calls: list[Any] = []
-    for message in messages:
-        if message["role"] != "tool":
-            turns += [_calling(call) for call in later_calls]
-            later_calls = message.get("tool_calls", [])[1:]
-        elif later_calls and turns[-1]["role"] == "tool":
-            turns.append(_calling(later_calls.pop(0)))
-        is_split = later_calls and "tool_calls" in message
-        turns.append(message | {"tool_calls": message["tool_calls"][:1]} if is_split else message)
-    return turns + [_calling(call) for call in later_calls]
+    for is_result, run in groupby(messages, lambda message: message["role"] == "tool"):
+        if not is_result:
+            turns += run
+            continue
+        results, calls = list(run), turns[-1].get("tool_calls", []) if turns else []
+        if len(calls) < 2:
+            turns += results
+            continue
+        reply = turns.pop()
+        ids = [call.get("id") if isinstance(call, Mapping) else None for call in calls]
+        result_of = {str(result.get("tool_call_id")): result for result in results}
+        if len(results) == len(calls) and result_of.keys() == set(map(str, ids)):
+            results = [result_of[str(i)] for i in ids] if len(result_of) == len(ids) else results
+        for place, call in enumerate(calls):
+            speaker = {"role": "assistant", "content": ""} if place else reply
+            turns += [speaker | {"tool_calls": [call]}, *results[place : place + 1]]
+        turns += results[len(calls) :]
+    return turns
 
 
-def _calling(call: Any) -> Message:
-    return {"role": "assistant", "content": "", "tool_calls": [call]}
+def _join_opening_instructions(messages: list[Message]) -> list[Message]:
+    """Many templates take one system message, at the start."""
+    opening = list(takewhile(lambda message: message["role"] in ("system", "developer"), messages))
+    if len(opening) < 2:
+        return messages
+    text = "\n\n".join(message["content"] for message in opening)
+    return [opening[0] | {"content": text}, *messages[len(opening) :]]
 
 
 def _join_reasoning_to_content(messages: list[Message]) -> list[Message]:
@@ -192,6 +206,7 @@ def _move_system_to_question(messages: list[Message]) -> list[Message]:
 # Each is made only for a template that cannot take the conversation without it.
 ADAPTATIONS: tuple[Adaptation, ...] = (
     _shorten_ids,
+    _join_opening_instructions,
     _wrap_odd_arguments,
     _make_one_call_a_turn,
     _join_reasoning_to_content,

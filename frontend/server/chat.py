@@ -3,8 +3,9 @@
 import asyncio
 import logging
 from functools import partial
-from typing import Self
+from typing import Any, Self
 
+import msgspec
 from msgspec import UNSET
 
 from samebit.frontend.api.errors import RequestError
@@ -38,6 +39,14 @@ from samebit.frontend.server.service import ReplyMeta, Service
 logger = logging.getLogger(__name__)
 
 
+def parse_arguments(text: str) -> dict[str, Any] | None:
+    """None for a call that was cut short, or that broke after a stream had begun to send it."""
+    try:
+        return msgspec.json.decode(text, type=dict[str, Any])
+    except (msgspec.DecodeError, RecursionError):
+        return None
+
+
 class Chat(Generation[ChatRequest, ChatChoice]):
     def __init__(self, service: Service, request: ChatRequest, meta: ReplyMeta) -> None:
         super().__init__(service, request, meta)
@@ -46,6 +55,7 @@ class Chat(Generation[ChatRequest, ChatChoice]):
         self._streams_arguments = request.stream and service.tool_call_parser is not None
         self._readers: list[TokenReader] = []  # by choice; none if there is nothing to find
         self._num_calls: list[int] = []
+        self._arguments: dict[int, list[list[str]]] = {}  # by choice and call, in pieces
         self._asked_ids = frozenset(request.logprob_token_ids or ())
 
     @classmethod
@@ -116,9 +126,10 @@ class Chat(Generation[ChatRequest, ChatChoice]):
     def _start_readers(self, plan: OutputPlan) -> None:
         prompt_token_ids, params = self.states[0].prompt_token_ids, self._params(0)
         constraint = plan.constraint
-        is_json_at_once = (
-            constraint and not constraint.reasoning_end and not self.request.structured_outputs
-        )
+        # A constraint that holds from the first token leaves no thought, unless it spells one.
+        given = self.request.structured_outputs
+        may_spell_thought = given and given.json is None and not given.json_object
+        is_json_at_once = constraint and not constraint.reasoning_end and not may_spell_thought
         reading = ReadingPlan(
             thought=self._service.chat_format.thought,
             starts_in_thought=not is_json_at_once
@@ -173,8 +184,9 @@ class Chat(Generation[ChatRequest, ChatChoice]):
         message = self._message(completion.index, self._read(completion))
         choice = ChatChoice(index=completion.index, finish_reason=completion.finish_reason)
         # As with OpenAI, a call that the request named ends with "stop".
-        chose_to_call = self._num_calls[completion.index] and self._tool_choice.mode != "named"
-        if chose_to_call and completion.finish_reason == "stop":
+        ends_freely = completion.finish_reason == "stop" and self._tool_choice.mode != "named"
+        calls = self._arguments.get(completion.index, ())
+        if ends_freely and any(parse_arguments("".join(call)) is not None for call in calls):
             choice.finish_reason = "tool_calls"
         if request.stream:
             message.reasoning = message.reasoning or UNSET
@@ -202,9 +214,11 @@ class Chat(Generation[ChatRequest, ChatChoice]):
                 function = FunctionCall(name=text, arguments="")
                 calls.append(ToolCall(id=call_id, type="function", function=function))
                 self._num_calls[choice] += 1
+                self._arguments.setdefault(choice, []).append([])
             elif kind == "arguments":
                 calls = calls or [ToolCall(function=FunctionCall(arguments=""))]
                 calls[-1].function.arguments += text
+                self._arguments[choice][-1].append(text)
             if calls and self.request.stream:
                 calls[-1].index = self._num_calls[choice] - 1
         return AssistantMessage(

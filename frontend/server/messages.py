@@ -2,7 +2,6 @@
 
 from typing import Annotated, Any, Literal, NotRequired, TypedDict
 
-import msgspec
 from msgspec import Meta, Struct
 
 from samebit.frontend.inputs.chat import thinking_variables
@@ -205,8 +204,6 @@ class Messages(Turn):
     def __init__(self, service: Service, request: MessagesRequest, meta: ReplyMeta) -> None:
         chat = _translate(request, max_tokens=request.max_tokens, stop=request.stop_sequences)
         super().__init__(service, chat, meta)
-        # A whole reply has no way to hold arguments that are not an object.
-        self._streams_arguments = request.stream
 
     def _whole(self) -> MessageReply:
         stop = self._last and self._last.stop_reason
@@ -225,7 +222,8 @@ class Messages(Turn):
             return "max_tokens"
         if isinstance(self._last.stop_reason, str):
             return "stop_sequence"
-        return "tool_use" if any(block.kind == "call" for block in self._blocks) else "end_turn"
+        has_call = any(block.arguments is not None for block in self._blocks)
+        return "tool_use" if has_call else "end_turn"
 
     def _start_events(self) -> list[Event]:
         return [{"type": "message_start", "message": self._whole()}]
@@ -257,8 +255,5 @@ def _content_block(block: Block) -> dict[str, Any]:
         return {"type": "thinking", "thinking": block.text, "signature": ""}
     if block.kind == "content":
         return {"type": "text", "text": block.text}
-    try:
-        arguments = msgspec.json.decode(block.text, type=dict[str, Any])
-    except (msgspec.DecodeError, RecursionError):  # still to come, or a named call was cut short
-        arguments = {}
+    arguments = block.arguments or {}  # they may be still to come
     return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": arguments}

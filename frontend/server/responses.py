@@ -254,6 +254,7 @@ class Responses(Turn):
 
     def _item(self, block: Block, *, is_done: bool) -> dict[str, Any]:
         is_cut = self._was_cut and block is self._blocks[-1]
+        is_cut = is_cut or (block.kind == "call" and block.arguments is None)
         status = "in_progress" if not is_done else "incomplete" if is_cut else "completed"
         item = {"id": self._item_id(block), "status": status}
         if block.kind == "call":

@@ -10,7 +10,7 @@ from msgspec import UNSET, UnsetType
 
 from samebit.frontend.api.errors import RequestError
 from samebit.frontend.api.outputs import CompletionOutput, RequestOutput
-from samebit.frontend.server.chat import Chat
+from samebit.frontend.server.chat import Chat, parse_arguments
 from samebit.frontend.server.errors import ApiError, to_api_error
 from samebit.frontend.server.generation import Chunk
 from samebit.frontend.server.parsing.reader import Piece
@@ -80,6 +80,11 @@ class Block:
     def text(self) -> str:
         return "".join(self.pieces)
 
+    @property
+    def arguments(self) -> dict[str, Any] | None:
+        """None unless this is a whole call."""
+        return parse_arguments(self.text) if self.kind == "call" else None
+
 
 class Turn(Chat):
     """A whole reply is what a stream's events add up to."""
@@ -90,7 +95,7 @@ class Turn(Chat):
         super().__init__(service, request, meta)
         if self._tool_choice.is_forced:
             request.response_format = None  # it is about text, and there will be none
-        self._splits_reasoning = self._streams_arguments = True
+        self._splits_reasoning, self._streams_arguments = True, request.stream
         self._blocks: list[Block] = []
         self._token_ids: list[int] = []
         self._fingerprint = ""

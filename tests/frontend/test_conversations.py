@@ -73,6 +73,12 @@ def test_a_system_message_that_is_written_only_beside_the_last_question_is_not_l
     assert prompt_of(llm, messages, template) == "Be brief.\n\nRain?wet"
 
 
+def test_instructions_are_joined_for_a_template_that_takes_one_system_message(llm):
+    messages = [{"role": role, "content": role} for role in ("system", "developer", "user")]
+    template = EACH.replace("m.content", "m.content if loop.first or m.role == 'user'")
+    assert prompt_of(llm, messages, template) == "system\n\ndeveloperuser"
+
+
 def test_a_template_that_ignores_tools_gets_one_warning(llm, caplog):
     with caplog.at_level(logging.WARNING):
         for template in (HERMES, EACH + "!", EACH + "!"):

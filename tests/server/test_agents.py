@@ -33,7 +33,8 @@ OPENING = (
     "{% if cue %}{{ cue }}{% elif messages[-1].role == 'tool' %}<|result|>"
     "{% elif enable_thinking is false %}<|plain|>{% else %}<think>{% endif %}"
 )
-TEMPLATE = FAMILIES["hermes"]._replace(opening=OPENING).template
+TEMPLATE = "{{ note }}{{ documents[0].text if documents }}"
+TEMPLATE += FAMILIES["hermes"]._replace(opening=OPENING).template
 SCHEMA = {
     "type": "object",
     "properties": {"city": {"enum": ["Cork", "Brest"]}},
@@ -72,7 +73,7 @@ def plain(model):
 @pytest.fixture(scope="module")
 def parsing(model):
     flags = ["--reasoning-parser=auto", "--tool-call-parser=hermes", "--served-model-name=tiny"]
-    with Server(model, *flags, '--default-chat-template-kwargs={"unused": 1}') as server:
+    with Server(model, *flags, '--default-chat-template-kwargs={"note": "default"}') as server:
         yield server
 
 
@@ -235,11 +236,30 @@ def test_responses_take_a_format_a_forced_call_and_a_limit(client):
     options = dict(input="Rain?", tools=RESPONSES_TOOLS)
     forced = respond(client, **options, tool_choice={"type": "function", "name": "weather"})
     assert [item.type for item in forced.output] == ["reasoning", "function_call"]
-    cut = respond(client, **options, max_output_tokens=6)
-    assert (cut.incomplete_details.reason, cut.output[-1].status) == (
-        "max_output_tokens",
-        "incomplete",
+    cut = client.responses.create(model="tiny", **options, max_output_tokens=6)
+    assert (cut.incomplete_details.reason, cut.output[-1].type) == ("max_output_tokens", "message")
+
+
+def test_a_streamed_call_that_breaks_is_not_reported_as_one_to_run(parsing):
+    body = dict(messages=[QUESTION], tools=CHAT_TOOLS, stop="rk")
+    assert (
+        parsing.stream("/v1/chat/completions", **body)[-1]["choices"][0]["finish_reason"] == "stop"
     )
+    with parsing.client() as client:
+        options = dict(input="?", tools=RESPONSES_TOOLS, max_output_tokens=6, stream=True)
+        *_, last = client.responses.create(model="tiny", **options)
+    call = last.response.output[-1]
+    assert (call.arguments, call.status) == ('{"city": "Co', "incomplete")
+
+
+def test_default_variables_and_documents_reach_the_template(parsing):
+    def prompt(**body):
+        tokens = parsing.post("/tokenize", messages=[QUESTION], **body)["tokens"]
+        return parsing.post("/detokenize", tokens=tokens)["prompt"]
+
+    assert prompt().startswith("default")
+    own = dict(chat_template_kwargs={"note": "own"}, documents=[{"text": " page"}])
+    assert prompt(**own).startswith("own page")
 
 
 def ask(claude, **options):

@@ -137,6 +137,9 @@ def test_any_reply_of_ours_is_accepted_as_history(name, arguments):
     reply["tool_calls"][0]["function"]["arguments"] = arguments
     results = [{"role": "tool", "tool_call_id": f"call_{i}", "content": f"r{i}!"} for i in (0, 1)]
     text = render_chat(setting(name)[0].chat_tokenizer, ChatPrompt([QUESTION, reply, *results]))
+    if FAMILIES[name].max_calls == 1:  # each result goes after its own call
+        chat = ChatPrompt([QUESTION, reply, *reversed(results)])
+        assert render_chat(setting(name)[0].chat_tokenizer, chat) == text
     assert text.count("get") == 2 and text.index("r0!") < text.index("r1!")
     assert ("Os" in text) == ("Os" in arguments)
 
@@ -344,6 +347,7 @@ def matcher_for(name, answer=None):
     return matcher, replace(plan, calls=forms, tools=STRICT)
 
 
+# The grammar has Granite 4 write its arguments as an object, and not as a string.
 @pytest.mark.parametrize("name", [name for name in FAMILIES if name != "granite4"])
 def test_the_strict_grammar_lets_a_model_write_what_its_template_does(name):
     codec, family = setting(name)[0], FAMILIES[name]
@@ -397,6 +401,17 @@ def test_whatever_the_strict_grammar_allows_is_a_call_that_fits(name):
                 jsonschema.validate(json.loads(arguments), STRICT[tool])
             num_calls += 1
     assert num_calls
+
+
+@pytest.mark.parametrize("kind", [{}, {"type": "function"}])
+@pytest.mark.parametrize("days", [3, 0])
+def test_a_bare_call_is_held_to_its_schema_however_it_is_spaced(kind, days):
+    matcher, plan = matcher_for("llama3")
+    head = json.dumps({**kind, "name": "get_weather", "parameters": 0}, indent=8)[:-3]
+    text = head + json.dumps({"zip": "1", "days": days}) + "}"
+    ids = encoded(setting("llama3")[0], text)
+    assert (matcher.try_consume_tokens(ids) == len(ids)) == (days == 3)
+    assert read(plan, text)[2]
 
 
 ENDS = ("</parameter>", "</｜DSML｜parameter>")

@@ -77,7 +77,8 @@ class Format:
         """All forms, with bare JSON only in the layouts that a grammar can tell from an answer."""
         forms = self.calls + self.other_calls
         marked = tuple(form for form in forms if form != _BARE)
-        layouts = (_BARE, replace(_BARE, head=_HERMES.head), JSON_ARRAY) if _BARE in forms else ()
+        heads = (_BARE.head, _HERMES.head, _BARE.head.replace("{", '{ "type": "function",', 1))
+        layouts = (*(replace(_BARE, head=h) for h in heads), JSON_ARRAY) if _BARE in forms else ()
         return marked + tuple(replace(form, is_json=False) for form in layouts)
 
 

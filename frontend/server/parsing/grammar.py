@@ -13,6 +13,7 @@ from samebit.frontend.server.parsing.schemas import Schema
 _TERMINALS = r"""
 TEXT: /(?s:.+)/
 SPACE: /[ \n]{1,4}/
+BLANK: /\s+/
 ID: /[a-zA-Z0-9]{9}/
 KEY: /[a-zA-Z0-9_.-]{1,64}/
 """
@@ -61,11 +62,13 @@ class CallGrammar:
         run = f"({filler} {self._any_of(runs)})" if runs else ""
         starts = [f"{run}* {filler} TEXT?" if self._parallel and run else f"{filler} TEXT?"]
         starts += [run] if run and not self._parallel else []
-        for form in self._forms:
-            for name in () if form.opener else self._arguments:
-                head = self._words(f"{form.start} {form.head}", name=_quoted(name))
-                starts.append(f"{self._rule(head, '[lazy]')} {self._after_head(form, name)}")
-                starts[-1] += f" {self._after_call(form)}"
+        for form in (form for form in self._forms if not form.opener):
+            first_calls = []
+            for name in self._arguments:
+                # Whatever the reader would take for a call has to be caught, however it is spaced.
+                head = self._words(f"{form.start} {form.head}", name=_quoted(name), space="BLANK")
+                first_calls.append(f"{self._rule(head, '[lazy]')} {self._after_head(form, name)}")
+            starts.append(f"{self._any_of(first_calls)} {self._after_call(form)}")
         return self._grammar(starts)
 
     def or_answer(self, answer: Schema | None) -> str:
@@ -122,13 +125,13 @@ class CallGrammar:
         before = self._rule(f"TEXT? {_quoted(lead)}", kind="LEXEME") if lead else "TEXT?"
         return self._any_of([spelled, f"{before} {self._literal(marker[len(lead) :])}"])
 
-    def _words(self, pattern: str, **fields: str) -> str:
+    def _words(self, pattern: str, space: str = "SPACE", **fields: str) -> str:
         """`fields` are in Lark."""
         parts = []
         for prefix, field, suffix, is_optional in words(pattern):
             value = {"": "", "id": "ID", **fields}[field]
-            space = "SPACE" if is_optional and prefix.isalnum() else "SPACE?"  # or it joins a name
-            word = f"{space} {self._literal(prefix)} {value} {self._literal(suffix)}"
+            gap = space if is_optional and prefix.isalnum() else f"{space}?"  # or it joins a name
+            word = f"{gap} {self._literal(prefix)} {value} {self._literal(suffix)}"
             parts.append(f"({word})?" if is_optional else word)
         return " ".join(parts)
 
