@@ -163,8 +163,8 @@ class CallGrammar:
         """None if pairs cannot be held to the schema."""
         comma = '","' if pairs.notation else ""
         if schema == {"type": "object"}:
-            pair = self._any_pair(pairs)
-            return f"({pair} ({comma} {pair})*)?"
+            any_pair = self._any_pair(pairs)
+            return f"({any_pair} ({comma} {any_pair})*)?"
         properties, required = schema.get("properties"), schema.get("required", [])
         if schema.keys() - _PLAIN_OBJECT or schema.get("additionalProperties") is not False:
             return None
@@ -172,14 +172,14 @@ class CallGrammar:
             return None
         if not all(isinstance(key, str) and key in properties for key in required):
             return None
-        required = set(required)
+        needed = set(required)
         # From the last property back: what may come first from here on, and what may come later.
         first = later = '""'
         for key, part in reversed(properties.items()):
             pair = self._pair(pairs, key, part, schema)
             if pair is None:
                 return None
-            skips = key not in required
+            skips = key not in needed
             first = self._any_of([f"{pair} {later}", *[first] * skips])
             later = self._rule(f"({comma} {pair}){'?' * skips} {later}")
         return first

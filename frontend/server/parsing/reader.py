@@ -77,7 +77,7 @@ class Reader:
 
     def take(self) -> list[Piece]:
         """What has been settled since the last time."""
-        pieces = []
+        pieces: list[Piece] = []
         for kind, run in groupby(self._pieces, lambda piece: piece.kind):
             texts = [piece.text for piece in run]
             pieces += [

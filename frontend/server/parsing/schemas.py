@@ -109,7 +109,7 @@ def moved(schema: Any, home: str) -> Any:
         return [moved(item, home) for item in schema]
     if not isinstance(schema, dict):
         return schema
-    result = {}
+    result: Schema = {}
     for key, value in schema.items():
         if key in _BY_NAME and isinstance(value, dict):
             result[key] = {name: moved(part, home) for name, part in value.items()}
