@@ -389,7 +389,7 @@ def _stored_codes(
     """uint8 [rows, groups, bytes], and the zero that was added to each group."""
     if matrix.format.name == FP8:
         return np.ascontiguousarray(stored).view(matrix.format.dtype)["codes"], None
-    zeros = np.int16(matrix.zero) if matrix.zeros is None else -decoded.codes.min(axis=-1)
+    zeros = np.asarray(matrix.zero if matrix.zeros is None else -decoded.codes.min(-1), np.int16)
     codes = (decoded.codes + zeros[..., None]).astype(np.uint8)
     if matrix.format.name in NIBBLE_ZEROS:
         codes = codes[..., ::2] | codes[..., 1::2] << 4
