@@ -72,8 +72,9 @@ class Processor:
     @cached_property
     def former(self) -> "Processor | None":
         """One that tokenizes as Samebit 0.1 did. It takes seconds to load."""
-        files = self.files.read_former()
-        return files and Processor(self._args, self._ready, files, self._id_prefix, streams=False)
+        if (files := self.files.read_former()) is None:
+            return None
+        return Processor(self._args, self._ready, files, self._id_prefix, streams=False)
 
     def fingerprint_of(self, model_digest: str) -> str:
         fingerprint = self.files.fingerprint(model_digest, self.model.vocab_size)
@@ -82,7 +83,9 @@ class Processor:
 
     def former_fingerprint(self, fingerprint: str) -> str | None:
         """What Samebit 0.1 called the weights and files that have this fingerprint here."""
-        return self.former and self.former.fingerprint_of(self._model_digests[fingerprint])
+        if self.former is None:
+            return None
+        return self.former.fingerprint_of(self._model_digests[fingerprint])
 
     def require(self, task: str) -> None:
         if task not in self.model.tasks:

@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from glob import escape
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 from samebit.frontend.model.gguf_files import choose_file, is_gguf
 from samebit.frontend.model.settings import read_settings
@@ -206,7 +206,7 @@ class _Repository:
             allow_patterns=patterns,
             ignore_patterns=list(_EXPORTS),
             local_files_only=local_files_only,
-            tqdm_class=DownloadBar,
+            tqdm_class=cast(Any, DownloadBar),  # any tqdm works, though its own is declared
         )
         return Path(folder)
 
