@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from samebit.kernels.block_formats import FORMATS
 from samebit.kernels.cpu import _native
 from samebit.kernels.dtypes import NUMPY_TYPES, DType, FloatType, HostArray, convert
 from samebit.kernels.interface import (
@@ -132,22 +133,14 @@ class CpuBackend:
 
     def self_check(self) -> None:
         """A row's product alone, in a batch and on the portable path must be the same bits."""
-        rows, columns, depth = 14, 40, 72
-        numbers = (np.arange((rows + columns) * depth) * 7919 % 2003 - 1001) / 613
-        x, weights = np.split(convert(numbers, self.dtype).reshape(-1, depth), [rows])
-
-        def product(backend: CpuBackend, count: int) -> bytes:
-            out, matrix = backend.zeros((count, columns), "float32"), backend.matrix(columns, depth)
-            backend.write_matrix(matrix, 0, weights)
-            backend.linear(out, x[:count], matrix, activation="silu")
-            return bytes(out[0])
-
         portable = CpuBackend(self.dtype, num_threads=1, isa="portable")
-        if len({product(self, 1), product(self, rows), product(portable, 1)}) > 1:
-            raise RuntimeError(
-                f"this CPU's {self.cpu_isa} instructions do not give the expected bits; "
-                f"set SAMEBIT_CPU_ISA to another of {', '.join(available_isas())}"
-            )
+        for format in (None, "Q4_K", "Q8_0"):
+            runs = ((self, 1), (self, 14), (portable, 1))
+            if len({_first_product(backend, rows, format) for backend, rows in runs}) > 1:
+                raise RuntimeError(
+                    f"this CPU's {self.cpu_isa} instructions do not give the expected bits; "
+                    f"set SAMEBIT_CPU_ISA to another of {', '.join(available_isas())}"
+                )
 
     def close(self) -> None:
         self._device.close()
@@ -358,6 +351,21 @@ class CpuBackend:
             yield seconds
         finally:
             seconds.update(self._device.finish_profile())
+
+
+def _first_product(backend: CpuBackend, rows: int, format: str | None) -> bytes:
+    """The first row of a matmul of made-up numbers."""
+    columns, depth = 40, 72 if format is None else 256
+    integers = np.arange((columns + rows) * 2 * depth).reshape(-1, 2 * depth) * 7919 % 2003
+    weights, x = np.split(convert((integers[:, :depth] - 1001) / 613, backend.dtype), [columns])
+    if format is not None:
+        # The mask keeps float16 scales finite.
+        weights = integers[:columns, : FORMATS[format].row_bytes(depth)].astype(np.uint8) & 0xBB
+    matrix = backend.matrix(columns, depth, format=format)
+    backend.write_matrix(matrix, 0, weights)
+    out = backend.zeros((rows, columns), "float32")
+    backend.linear(out, x, matrix, activation="silu" if format is None else "identity")
+    return bytes(out[0])
 
 
 def _gather(

@@ -60,16 +60,17 @@ class Stored {
   const char *words_, *loose_;
 };
 
-// Bits [shift, shift + Bits) of each byte.
+// Bits [from, from + Bits) of each byte, moved to bit `to`.
 template <int Bits>
-SAMEBIT_INLINE WordRegister byte_fields(WordRegister word, Index shift) {
-  return shift_right(word, shift) & ((1u << Bits) - 1) * 0x01010101u;
+SAMEBIT_INLINE WordRegister byte_fields(WordRegister word, int from, int to = 0) {
+  const WordRegister moved = from < to ? word << (to - from) : word >> (from - to);
+  return moved & (((1u << Bits) - 1) << to) * 0x01010101u;
 }
 
-// Bits [shift, shift + Bits) of each word.
+// Bits [from, from + Bits) of each word.
 template <int Bits>
-SAMEBIT_INLINE WordRegister field(WordRegister word, Index shift) {
-  return shift_right(word, shift) & ((1u << Bits) - 1);
+SAMEBIT_INLINE WordRegister field(WordRegister word, int from) {
+  return word >> from & ((1u << Bits) - 1);
 }
 
 SAMEBIT_INLINE FloatRegister as_number(WordRegister x) {
@@ -85,7 +86,7 @@ SAMEBIT_INLINE FloatRegister low_float16(WordRegister word) {
 
 struct Q4_0 : Stored<32, 18> {
   static constexpr int kLargest = 15, kZero = 8;
-  SAMEBIT_INLINE void read(Codes out, Index) const {
+  SAMEBIT_INLINE void read(Codes out, int) const {
     SAMEBIT_EACH_STEP(nibbles(0, step));
     out.scales[0] = loose_float16();
   }
@@ -94,14 +95,14 @@ struct Q4_0 : Stored<32, 18> {
 struct Q4_1 : Stored<32, 20> {
   static constexpr int kLargest = 15;
   static constexpr Term kTerm = Term::offset;
-  SAMEBIT_INLINE void read(Codes out, Index) const {
+  SAMEBIT_INLINE void read(Codes out, int) const {
     SAMEBIT_EACH_STEP(nibbles(1, step));
     out.scales[0] = low_float16(word(0)), out.terms[0] = low_float16(word(0) >> 16);
   }
 };
 
-// Q5_0 and Q5_1 store code i's fifth bit as bit i of a word. `write_matrix` moves it to bit i / 4 of
-// byte i % 4, where a shift and a mask reach a step's four.
+// Q5_0 and Q5_1 store code i's fifth bit as bit i of a word. `write_matrix` moves it to bit i / 4
+// of byte i % 4, where a shift and a mask reach a step's four.
 SAMEBIT_INLINE uint32_t transpose_fifth_bits(uint32_t bits) {
   uint32_t moved = 0;
   SAMEBIT_UNROLL for (int step = 0; step < 8; ++step) {
@@ -110,14 +111,10 @@ SAMEBIT_INLINE uint32_t transpose_fifth_bits(uint32_t bits) {
   return moved;
 }
 
-SAMEBIT_INLINE WordRegister fifth_bits(WordRegister moved, int step) {
-  return (step < 4 ? moved << (4 - step) : moved >> (step - 4)) & 0x10101010;
-}
-
 struct Q5_0 : Stored<32, 22> {
   static constexpr int kLargest = 31, kZero = 16, kFifthBitsWord = 0;
-  SAMEBIT_INLINE void read(Codes out, Index) const {
-    SAMEBIT_EACH_STEP(nibbles(1, step) | fifth_bits(word(0), step));
+  SAMEBIT_INLINE void read(Codes out, int) const {
+    SAMEBIT_EACH_STEP(nibbles(1, step) | byte_fields<1>(word(0), step, 4));
     out.scales[0] = loose_float16();
   }
 };
@@ -125,15 +122,15 @@ struct Q5_0 : Stored<32, 22> {
 struct Q5_1 : Stored<32, 24> {
   static constexpr int kLargest = 31, kFifthBitsWord = 1;
   static constexpr Term kTerm = Term::offset;
-  SAMEBIT_INLINE void read(Codes out, Index) const {
-    SAMEBIT_EACH_STEP(nibbles(2, step) | fifth_bits(word(1), step));
+  SAMEBIT_INLINE void read(Codes out, int) const {
+    SAMEBIT_EACH_STEP(nibbles(2, step) | byte_fields<1>(word(1), step, 4));
     out.scales[0] = low_float16(word(0)), out.terms[0] = low_float16(word(0) >> 16);
   }
 };
 
 struct Q8_0 : Stored<32, 34> {
   static constexpr int kLargest = 255, kZero = 128;
-  SAMEBIT_INLINE void read(Codes out, Index) const {
+  SAMEBIT_INLINE void read(Codes out, int) const {
     SAMEBIT_EACH_STEP(word(step) ^ 0x80808080);
     out.scales[0] = loose_float16();
   }
@@ -148,9 +145,9 @@ struct Q2_K : Stored<256, 84> {
     Stored::open(block, lane);
     scale = low_float16(word(20)), offset = -low_float16(word(20) >> 16);
   }
-  SAMEBIT_INLINE void read(Codes out, Index j) const {
+  SAMEBIT_INLINE void read(Codes out, int j) const {
     SAMEBIT_EACH_STEP(byte_fields<2>(word(4 + j / 4 * 8 + step), j % 4 * 2));
-    const WordRegister pair = shift_right(word(j / 2), j % 2 * 16);
+    const WordRegister pair = word(j / 2) >> j % 2 * 16;
     SAMEBIT_UNROLL for (int g = 0; g < 2; ++g) {
       out.scales[g] = scale * as_number(pair >> 8 * g & 15);
       out.terms[g] = offset * as_number(pair >> (8 * g + 4) & 15);
@@ -160,11 +157,11 @@ struct Q2_K : Stored<256, 84> {
 
 struct Q3_K : Stored<256, 110, 108> {
   static constexpr int kLargest = 7, kZero = 4, kGroups = 2;
-  SAMEBIT_INLINE void read(Codes out, Index j) const {
+  SAMEBIT_INLINE void read(Codes out, int j) const {
     SAMEBIT_EACH_STEP(byte_fields<2>(word(8 + j / 4 * 8 + step), j % 4 * 2) |
-                      byte_fields<1>(word(step), j) << 2);
+                      byte_fields<1>(word(step), j, 2));
     const WordRegister pair = byte_fields<4>(word(24 + j / 2 % 2), j % 2 * 16 + j / 4 * 4) |
-                              byte_fields<2>(word(26), j % 2 * 16 + j / 2 * 2) << 4;
+                              byte_fields<2>(word(26), j % 2 * 16 + j / 2 * 2, 4);
     SAMEBIT_UNROLL for (int g = 0; g < 2; ++g) {
       out.scales[g] = loose_float16() * as_number((pair >> 8 * g & 63) - 32);
     }
@@ -186,7 +183,7 @@ struct WithMinima : Stored<256, Bytes> {
     scales[1] = (word(3) & 0x0F0F0F0F) | (word(1) >> 2 & 0x30303030);
     minima[1] = (word(3) >> 4 & 0x0F0F0F0F) | (word(2) >> 2 & 0x30303030);
   }
-  SAMEBIT_INLINE void read_scales(Codes out, Index j) const {
+  SAMEBIT_INLINE void read_scales(Codes out, int j) const {
     out.scales[0] = scale * as_number(field<8>(scales[j / 4], j % 4 * 8));
     out.terms[0] = offset * as_number(field<8>(minima[j / 4], j % 4 * 8));
   }
@@ -194,7 +191,7 @@ struct WithMinima : Stored<256, Bytes> {
 
 struct Q4_K : WithMinima<144> {
   static constexpr int kLargest = 15;
-  SAMEBIT_INLINE void read(Codes out, Index j) const {
+  SAMEBIT_INLINE void read(Codes out, int j) const {
     SAMEBIT_EACH_STEP(byte_fields<4>(word(4 + j / 2 * 8 + step), j % 2 * 4));
     read_scales(out, j);
   }
@@ -202,19 +199,19 @@ struct Q4_K : WithMinima<144> {
 
 struct Q5_K : WithMinima<176> {
   static constexpr int kLargest = 31;
-  SAMEBIT_INLINE void read(Codes out, Index j) const {
+  SAMEBIT_INLINE void read(Codes out, int j) const {
     SAMEBIT_EACH_STEP(byte_fields<4>(word(12 + j / 2 * 8 + step), j % 2 * 4) |
-                      byte_fields<1>(word(4 + step), j) << 4);
+                      byte_fields<1>(word(4 + step), j, 4));
     read_scales(out, j);
   }
 };
 
 struct Q6_K : Stored<256, 210, 208> {
   static constexpr int kLargest = 63, kZero = 32, kGroups = 2;
-  SAMEBIT_INLINE void read(Codes out, Index j) const {
+  SAMEBIT_INLINE void read(Codes out, int j) const {
     SAMEBIT_EACH_STEP(byte_fields<4>(word(j / 4 * 16 + j % 2 * 8 + step), j / 2 % 2 * 4) |
-                      byte_fields<2>(word(32 + j / 4 * 8 + step), j % 4 * 2) << 4);
-    const WordRegister pair = shift_right(word(48 + j / 2), j % 2 * 16);
+                      byte_fields<2>(word(32 + j / 4 * 8 + step), j % 4 * 2, 4));
+    const WordRegister pair = word(48 + j / 2) >> j % 2 * 16;
     SAMEBIT_UNROLL for (int g = 0; g < 2; ++g) {
       const IntRegister factor = (IntRegister)(pair << (24 - 8 * g)) >> 24;
       out.scales[g] = loose_float16() * as_number((WordRegister)factor);
@@ -227,7 +224,7 @@ constexpr uint8_t kIq4Levels[16] = {1,   24,  45,  63,  79,  93,  106, 118,  // 
 
 struct IQ4_NL : Stored<32, 18> {
   static constexpr int kLargest = 241, kZero = 128;
-  SAMEBIT_INLINE void read(Codes out, Index) const {
+  SAMEBIT_INLINE void read(Codes out, int) const {
     SAMEBIT_EACH_STEP(look_up(kIq4Levels, nibbles(0, step)));
     out.scales[0] = loose_float16();
   }
@@ -235,7 +232,7 @@ struct IQ4_NL : Stored<32, 18> {
 
 struct IQ4_XS : Stored<256, 136> {
   static constexpr int kLargest = 241, kZero = 128;
-  SAMEBIT_INLINE void read(Codes out, Index j) const {
+  SAMEBIT_INLINE void read(Codes out, int j) const {
     SAMEBIT_EACH_STEP(look_up(kIq4Levels, nibbles(2 + 4 * j, step)));
     const WordRegister factor = field<4>(word(1), 4 * j) | field<2>(word(0), 16 + 2 * j) << 4;
     out.scales[0] = low_float16(word(0)) * as_number(factor - 32);
@@ -246,7 +243,7 @@ struct MXFP4 : Stored<32, 17> {
   static constexpr int kLargest = 24, kZero = 12;
   static constexpr uint8_t kDoubled[16] = {12, 13, 14, 15, 16, 18, 20, 24,  // plus 12
                                            12, 11, 10, 9,  8,  6,  4,  0};
-  SAMEBIT_INLINE void read(Codes out, Index) const {
+  SAMEBIT_INLINE void read(Codes out, int) const {
     SAMEBIT_EACH_STEP(look_up(kDoubled, nibbles(0, step)));
     const WordRegister exponent = loose_integer();  // of twice the scale
     out.scales[0] = (FloatRegister)(exponent == 0 ? exponent : (exponent - 1) << 23);
@@ -257,7 +254,7 @@ template <int Weights>
 struct Int4 : Stored<Weights, 5 + Weights / 2, 4> {
   static constexpr int kLargest = 15;
   static constexpr Term kTerm = Term::zero;
-  SAMEBIT_INLINE void read(Codes out, Index j) const {
+  SAMEBIT_INLINE void read(Codes out, int j) const {
     SAMEBIT_EACH_STEP(this->nibbles(1 + 4 * j, step));
     out.scales[0] = (FloatRegister)this->word(0), out.terms[0] = as_number(-this->loose_integer());
   }
@@ -267,10 +264,11 @@ template <int Weights>
 struct Int8 : Stored<Weights, 6 + Weights, 4> {
   static constexpr int kLargest = 255;
   static constexpr Term kTerm = Term::zero;
-  SAMEBIT_INLINE void read(Codes out, Index j) const {
+  SAMEBIT_INLINE void read(Codes out, int j) const {
     SAMEBIT_EACH_STEP(this->word(1 + 8 * j + step) ^ 0x80808080);
     const IntRegister zero = (IntRegister)(this->loose_integer() << 16) >> 16;
-    out.scales[0] = (FloatRegister)this->word(0), out.terms[0] = as_number((WordRegister)(-128 - zero));
+    out.scales[0] = (FloatRegister)this->word(0);
+    out.terms[0] = as_number((WordRegister)(-128 - zero));
   }
 };
 

@@ -17,25 +17,24 @@ namespace {
 using WordRegister = Register<uint32_t>;
 using IntRegister = Register<int32_t>;
 
+constexpr int kTile = 2;  // registers of columns that share each broadcast activation
+
+template <int Rows, class Body>
+__attribute__((flatten)) SAMEBIT_INLINE void each_sum(Body body) {
+  SAMEBIT_UNROLL for (int r = 0; r < Rows; ++r) {
+    SAMEBIT_UNROLL for (int t = 0; t < kTile; ++t) body(r, t);
+  }
+}
+
 SAMEBIT_INLINE WordRegister broadcast(uint32_t word) { return word + WordRegister{}; }
 
 // Stops the compiler from regrouping a chain of additions, which would spill its terms.
 template <class T>
-SAMEBIT_INLINE void settle([[maybe_unused]] T& sum) {
+SAMEBIT_INLINE T settled(T sum) {
 #if defined(__x86_64__)
   asm("" : "+v"(sum));
 #endif
-}
-
-// By a count that is known only at run time. With one count for all lanes, Intel takes two steps.
-SAMEBIT_INLINE WordRegister shift_right(WordRegister x, Index count) {
-#if SAMEBIT_REGISTER_BYTES == 64
-  return (WordRegister)_mm512_srlv_epi32((__m512i)x, _mm512_set1_epi32(count));
-#elif SAMEBIT_REGISTER_BYTES == 32
-  return (WordRegister)_mm256_srlv_epi32((__m256i)x, _mm256_set1_epi32(count));
-#else
-  return x >> int(count);
-#endif
+  return sum;
 }
 
 SAMEBIT_INLINE WordRegister load_bytes(const char* from) {
@@ -82,6 +81,8 @@ SAMEBIT_INLINE WordRegister look_up(const uint8_t (&table)[16], WordRegister ind
 
 #ifdef SAMEBIT_DOT_PRODUCT
 
+constexpr int kTileRows = 4;  // so that eight chains hide the instruction's latency
+
 template <int Largest>
 constexpr int kPlanes = 1;
 
@@ -99,21 +100,23 @@ SAMEBIT_INLINE IntRegister add_products(IntRegister sums, WordRegister codes, Wo
 #endif
 }
 
-// sums[t] += (codes[t] - kLowered) . x, over `Steps` steps from `first`.
-template <int Largest, int Steps, int Tile>
-SAMEBIT_INLINE void add_dots(IntRegister (&sums)[Tile], const WordRegister (&codes)[Tile][8],
-                             const uint32_t (&x)[1][8], int first) {
+// sums[r][t] += x[r] . (codes[t] - kLowered), over `Steps` steps from `first`.
+template <int Largest, int Steps, int Rows, class Activations>
+SAMEBIT_INLINE void add_dots(IntRegister (&sums)[Rows][kTile], const Activations* x,
+                             const WordRegister (&codes)[kTile][8], int first) {
   SAMEBIT_UNROLL for (int step = first; step < first + Steps; ++step) {
-    SAMEBIT_UNROLL for (int t = 0; t < Tile; ++t) {
+    each_sum<Rows>([&](int r, int t) {
       const WordRegister lowered = codes[t][step] ^ kLowered<Largest> * 0x01010101u;
-      sums[t] = add_products(sums[t], lowered, broadcast(x[0][step]));
-    }
+      sums[r][t] = settled(add_products(sums[r][t], lowered, broadcast(x[r].words[0][step])));
+    });
   }
 }
 
 #else
 
 using PairRegister = Simd<int16_t, 2 * kRegisterLanes>::Type;
+
+constexpr int kTileRows = 2;
 
 // Two products of 8-bit codes can overflow 16 bits. For those, an activation is split in two
 // planes, as low + 16 * high with both from -8 to 8.
@@ -130,7 +133,8 @@ SAMEBIT_INLINE PairRegister multiply_pairs(WordRegister codes, WordRegister x) {
 #elif SAMEBIT_REGISTER_BYTES == 32
   return (PairRegister)_mm256_maddubs_epi16((__m256i)codes, (__m256i)x);
 #else
-  const auto even = (PairRegister)(codes & 0x00FF00FF), odd = (PairRegister)(codes >> 8 & 0x00FF00FF);
+  const auto even = (PairRegister)(codes & 0x00FF00FF);
+  const auto odd = (PairRegister)(codes >> 8 & 0x00FF00FF);
   return even * ((PairRegister)(x << 8) >> 8) + odd * ((PairRegister)x >> 8);
 #endif
 }
@@ -146,23 +150,23 @@ SAMEBIT_INLINE IntRegister join_pairs(PairRegister pairs, int16_t factor) {
 #endif
 }
 
-// sums[t] += codes[t] . x, over `Steps` steps from `first`.
-template <int Largest, int Steps, int Tile>
-SAMEBIT_INLINE void add_dots(IntRegister (&sums)[Tile], const WordRegister (&codes)[Tile][8],
-                             const uint32_t (&x)[kPlanes<Largest>][8], int first) {
+// sums[r][t] += x[r] . codes[t], over `Steps` steps from `first`.
+template <int Largest, int Steps, int Rows, class Activations>
+SAMEBIT_INLINE void add_dots(IntRegister (&sums)[Rows][kTile], const Activations* x,
+                             const WordRegister (&codes)[kTile][8], int first) {
   constexpr int kFitting = INT16_MAX / (2 * Largest * (kPlanes<Largest> == 2 ? 8 : 127));
   constexpr int kChain = kFitting >= Steps ? Steps : kFitting >= 4 ? 4 : 2;  // steps in 16 bits
   static_assert(kChain <= kFitting);
   SAMEBIT_UNROLL for (int plane = 0; plane < kPlanes<Largest>; ++plane) {
     SAMEBIT_UNROLL for (int chain = first; chain < first + Steps; chain += kChain) {
-      PairRegister pairs[Tile] = {};
+      PairRegister pairs[Rows][kTile];
       SAMEBIT_UNROLL for (int step = chain; step < chain + kChain; ++step) {
-        SAMEBIT_UNROLL for (int t = 0; t < Tile; ++t) {
-          pairs[t] += multiply_pairs(codes[t][step], broadcast(x[plane][step]));
-          settle(pairs[t]);
-        }
+        each_sum<Rows>([&](int r, int t) {
+          const auto next = multiply_pairs(codes[t][step], broadcast(x[r].words[plane][step]));
+          pairs[r][t] = step == chain ? next : settled(pairs[r][t] + next);
+        });
       }
-      SAMEBIT_UNROLL for (int t = 0; t < Tile; ++t) sums[t] += join_pairs(pairs[t], plane ? 16 : 1);
+      each_sum<Rows>([&](int r, int t) { sums[r][t] += join_pairs(pairs[r][t], plane ? 16 : 1); });
     }
   }
 }

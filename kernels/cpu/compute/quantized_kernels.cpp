@@ -10,15 +10,12 @@ constexpr WeightFormat format(const char* name) {
 }
 
 constexpr WeightFormat kFormats[] = {
-    format<Q4_0>("Q4_0"),           format<Q4_1>("Q4_1"),
-    format<Q5_0>("Q5_0"),           format<Q5_1>("Q5_1"),
-    format<Q8_0>("Q8_0"),           format<Q2_K>("Q2_K"),
-    format<Q3_K>("Q3_K"),           format<Q4_K>("Q4_K"),
-    format<Q5_K>("Q5_K"),           format<Q6_K>("Q6_K"),
-    format<IQ4_NL>("IQ4_NL"),       format<IQ4_XS>("IQ4_XS"),
-    format<MXFP4>("MXFP4"),         format<Int4<32>>("INT4_32"),
-    format<Int4<128>>("INT4_128"),  format<Int8<32>>("INT8_32"),
-    format<Int8<128>>("INT8_128"),  format<Fp8>("FP8_32"),
+    format<Q4_0>("Q4_0"),        format<Q4_1>("Q4_1"),          format<Q5_0>("Q5_0"),
+    format<Q5_1>("Q5_1"),        format<Q8_0>("Q8_0"),          format<Q2_K>("Q2_K"),
+    format<Q3_K>("Q3_K"),        format<Q4_K>("Q4_K"),          format<Q5_K>("Q5_K"),
+    format<Q6_K>("Q6_K"),        format<IQ4_NL>("IQ4_NL"),      format<IQ4_XS>("IQ4_XS"),
+    format<MXFP4>("MXFP4"),      format<Int4<32>>("INT4_32"),   format<Int4<128>>("INT4_128"),
+    format<Int8<32>>("INT8_32"), format<Int8<128>>("INT8_128"), format<Fp8>("FP8_32"),
 };
 
 constexpr int kProbeChains = SAMEBIT_REGISTER_BYTES == 64 ? 24 : 12;
@@ -37,7 +34,7 @@ void probe_multiply(const Probe& op, Index, Workspace& workspace) {
 #else
       // The compiler must not see that the product is always the same. These sums may wrap.
       using Pairs = Simd<uint16_t, 2 * kRegisterLanes>::Type;
-      settle(x);
+      x = settled(x);
       sum = (WordRegister)((Pairs)sum + (Pairs)multiply_pairs(codes, x));
 #endif
     }
@@ -50,7 +47,8 @@ void probe_multiply(const Probe& op, Index, Workspace& workspace) {
 }  // namespace
 
 QuantizedKernels SAMEBIT_KERNELS() {
-  return {kFormats, sizeof kFormats / sizeof *kFormats, 
+  return {kFormats,
+          sizeof kFormats / sizeof *kFormats,
           {probe_multiply, 2 * kProbeChains * SAMEBIT_REGISTER_BYTES}};
 }
 

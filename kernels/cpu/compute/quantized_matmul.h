@@ -6,8 +6,8 @@
 //   sum = fma(offset, activation scale * sum of activation codes, sum), if the format has offsets
 // FP8 is one chain of FMAs over float32 weights. The epilogue is that of matmul.h.
 //
-// 32 weights of a few columns are decoded into registers, and stay there while all the rows pass.
-// So one loop serves any number of rows, and the sums wait in the L1 cache.
+// A slice, 32 weights of a few columns, is decoded into registers and stays there while all the
+// rows pass. So one loop serves any number of rows, and the sums wait in the L1 cache.
 #pragma once
 
 #include "activations.h"
@@ -18,10 +18,12 @@ namespace samebit {
 namespace {
 
 constexpr int kPanelRegisters = kPanel / kRegisterLanes;
-#if SAMEBIT_REGISTER_BYTES == 64 || defined(__aarch64__)
-constexpr int kTile = 2;  // registers of columns in one pass: 8 each, of the CPU's 32 or 16
+
+// The portable path is not worth the time that it takes to compile unrolled.
+#if SAMEBIT_REGISTER_BYTES > 16 || defined(SAMEBIT_DOT_PRODUCT)
+constexpr bool kTuned = true;
 #else
-constexpr int kTile = 1;
+constexpr bool kTuned = false;
 #endif
 
 template <class F>
@@ -57,7 +59,7 @@ void write_matrix(const WriteMatrix& op, Index item, Workspace&) {
       const char* from = row_of<char>(op.values, first + r) + at;
       char* const block = panels[r] + at * kPanel;
       const Index lane = lanes[r];
-      SAMEBIT_UNROLL for (int i = 0; i < F::kWords; ++i) {
+  SAMEBIT_UNROLL for (int i = 0; i < F::kWords; ++i) {
         uint32_t word;
         std::memcpy(&word, from + 4 * i + (4 * i >= F::kLooseAt ? F::kLooseBytes : 0), 4);
         if constexpr (requires { F::kFifthBitsWord; }) {
@@ -73,7 +75,7 @@ void write_matrix(const WriteMatrix& op, Index item, Workspace&) {
 
 // One lane's j-th 32 weights.
 template <class F>
-SAMEBIT_INLINE void decode(float* values, const F& block, Index j, Index lane) {
+SAMEBIT_INLINE void decode(float* values, const F& block, int j, Index lane) {
   WordRegister words[8];
   FloatRegister scales[2] = {}, terms[2] = {};
   block.read({words, scales, terms}, j);
@@ -86,7 +88,7 @@ SAMEBIT_INLINE void decode(float* values, const F& block, Index j, Index lane) {
   }
 }
 
-SAMEBIT_INLINE void decode(float* values, const Fp8& block, Index, Index lane) {
+SAMEBIT_INLINE void decode(float* values, const Fp8& block, int, Index lane) {
   FloatRegister weights[kDepth];
   for (int step = 0; step < 8; ++step) block.read(weights + 4 * step, step);
   for (int i = 0; i < kDepth; ++i) values[i] = weights[i][lane];
@@ -102,7 +104,7 @@ void embed(const Embed& op, Index row, Workspace&) {
   for (Index k = 0; k < op.table.depth; k += F::kWeights, stored += F::kBytes * kPanel) {
     F block;
     block.open(stored, column.lane & -kRegisterLanes);
-    for (Index j = 0; j < F::kWeights / kDepth; ++j) {
+    for (int j = 0; j < F::kWeights / kDepth; ++j) {
       float values[kDepth];
       decode(values, block, j, column.lane % kRegisterLanes);
       for (Index i = 0; i < kDepth; i += kLanes, out += kLanes) {
@@ -114,44 +116,65 @@ void embed(const Embed& op, Index row, Workspace&) {
 
 SAMEBIT_INLINE FloatRegister splat(float x) { return x - FloatRegister{}; }
 
-// sums[row][kTile registers] take the j-th 32 weights of a block.
+// 32 weights of kTile registers of columns, decoded.
 template <class F>
-SAMEBIT_INLINE void multiply_tile(float* sums, const Operand<F>* x, Index rows, const F* blocks,
-                                  Index j) {
-  constexpr int kSteps = 8 / F::kGroups;
-  WordRegister words[kTile][8];
-  FloatRegister scales[kTile][2], terms[kTile][2];
-  SAMEBIT_UNROLL for (int t = 0; t < kTile; ++t) blocks[t].read({words[t], scales[t], terms[t]}, j);
-  const Operand<F>* const end = x + rows;
-  do {
-    FloatRegister totals[kTile];
+class Slice {
+ public:
+  SAMEBIT_INLINE Slice(const F* blocks, int j) {
     SAMEBIT_UNROLL for (int t = 0; t < kTile; ++t) {
-      totals[t] = load_register<float>(sums + t * kRegisterLanes);
+      blocks[t].read({words_[t], scales_[t], terms_[t]}, j);
     }
-    SAMEBIT_UNROLL for (int g = 0; g < F::kGroups; ++g) {
-      const auto& group = x->groups[g];
-      IntRegister dots[kTile];
-      SAMEBIT_UNROLL for (int t = 0; t < kTile; ++t) {
-        dots[t] = IntRegister{} + (OperandOf<F>::kRaised ? group.start : 0);
-      }
-      add_dots<F::kLargest, kSteps>(dots, words, x->words, g * kSteps);
-      SAMEBIT_UNROLL for (int t = 0; t < kTile; ++t) {
-        FloatRegister dot = __builtin_convertvector(dots[t], FloatRegister);
-        if constexpr (F::kTerm == Term::zero) dot = fma(terms[t][g], splat(group.sum), dot);  // exact
-        totals[t] = fma(dot, scales[t][g] * x->scale, totals[t]);
-        if constexpr (F::kTerm == Term::offset) {
-          totals[t] = fma(terms[t][g], splat(group.scaled_sum), totals[t]);
-        }
-      }
-    }
-    SAMEBIT_UNROLL for (int t = 0; t < kTile; ++t) {
-      store_register(sums + t * kRegisterLanes, totals[t]);
-    }
-  } while (sums += kPanel, ++x < end);
+  }
+
+  // sums[Rows][kPanel] += x . these weights
+  template <int Rows>
+  SAMEBIT_INLINE void multiply(float* sums, const Operand<F>* x) const {
+    FloatRegister totals[Rows][kTile];
+    add_group<0>(totals, sums, x);
+    if constexpr (F::kGroups == 2) add_group<1>(totals, sums, x);
+  }
+
+ private:
+  // The first group reads `sums`, and the last writes them.
+  template <int G, int Rows>
+  SAMEBIT_INLINE void add_group(FloatRegister (&totals)[Rows][kTile], float* sums,
+                                const Operand<F>* x) const {
+    constexpr int kSteps = 8 / F::kGroups;
+    IntRegister dots[Rows][kTile];
+    each_sum<Rows>([&](int r, int t) {
+      dots[r][t] = IntRegister{} + (OperandOf<F>::kRaised ? x[r].groups[G].start : 0);
+    });
+    add_dots<F::kLargest, kSteps>(dots, x, words_, G * kSteps);
+    each_sum<Rows>([&](int r, int t) {
+      float* const at = sums + r * kPanel + t * kRegisterLanes;
+      const auto& group = x[r].groups[G];
+      FloatRegister dot = __builtin_convertvector(dots[r][t], FloatRegister);
+      if (F::kTerm == Term::zero) dot = fma(terms_[t][G], splat(group.sum), dot);  // exact
+      FloatRegister& total = totals[r][t];
+      total = fma(dot, scales_[t][G] * x[r].scale, G ? total : load_register<float>(at));
+      if (F::kTerm == Term::offset) total = fma(terms_[t][G], splat(group.scaled_sum), total);
+      if (G == F::kGroups - 1) store_register(at, total);
+    });
+  }
+
+  WordRegister words_[kTile][8];
+  FloatRegister scales_[kTile][2], terms_[kTile][2];
+};
+
+// sums[row][kPanel] += x . the j-th 32 weights of the blocks
+template <class F>
+SAMEBIT_INLINE void multiply_slice(float* sums, const Operand<F>* x, Index rows, const F* blocks,
+                                   int j) {
+  const Slice<F> slice(blocks, j);
+  constexpr int kRows = kTuned ? kTileRows / F::kGroups : 1;  // each group is a chain of its own
+  for (; rows >= kRows; rows -= kRows, x += kRows, sums += kRows * kPanel) {
+    slice.template multiply<kRows>(sums, x);
+  }
+  for (; rows > 0; --rows, ++x, sums += kPanel) slice.template multiply<1>(sums, x);
 }
 
-SAMEBIT_INLINE void multiply_tile(float* sums, const FloatBlock* x, Index rows, const Fp8* blocks,
-                                  Index) {
+SAMEBIT_INLINE void multiply_slice(float* sums, const FloatBlock* x, Index rows, const Fp8* blocks,
+                                   int) {
   for (int step = 0; step < 8; step += 2) {
     FloatRegister weights[kTile][8];
     SAMEBIT_UNROLL for (int t = 0; t < kTile; ++t) {
@@ -170,26 +193,35 @@ SAMEBIT_INLINE void multiply_tile(float* sums, const FloatBlock* x, Index rows, 
   }
 }
 
-// sums[row][kPanel] += x . panel
-template <class F>
-__attribute__((noinline)) void multiply(float* sums, const Operand<F>* x, Index rows,
+// sums[row][kPanel] += x . panel. `Rows` is `rows` where that is known here, and otherwise 0.
+template <class F, int Rows>
+__attribute__((noinline)) void multiply(float* __restrict sums, const Operand<F>* x, Index rows,
                                         const char* stored, Index depth) {
   constexpr Index kStreamAhead = 4 << 10;
-  constexpr Index kParts = F::kWeights / kDepth, kPartBytes = F::kBytes * kPanel / kParts;
+  constexpr int kSlices = F::kWeights / kDepth, kPasses = kPanelRegisters / kTile;
+  constexpr int kShare = F::kBytes * kPanel / (kSlices * kPasses);  // bytes to fetch each time
+  // One row is mostly decoding, which gains from constant shifts. More rows gain from a short loop.
+  constexpr int kUnrolled = !kTuned || kSlices == 1 ? 1 : Rows == 1 ? kSlices : 2 * F::kGroups;
+  if (Rows) rows = Rows;
   for (Index k = 0; k < depth; k += F::kWeights, stored += F::kBytes * kPanel) {
-    F blocks[kPanelRegisters];
-    SAMEBIT_UNROLL for (int i = 0; i < kPanelRegisters; ++i) {
-      blocks[i].open(stored, i * kRegisterLanes);
-    }
-    for (Index j = 0; j < kParts; ++j, x += rows) {
+    for (Index pass = 0; pass < kPasses; ++pass) {
+      const Index lane = pass * kTile * kRegisterLanes;
+      F blocks[kTile];
+      SAMEBIT_UNROLL for (int t = 0; t < kTile; ++t) {
+        blocks[t].open(stored, lane + t * kRegisterLanes);
+      }
+      for (int round = 0; round < kSlices / kUnrolled; ++round) {
+        SAMEBIT_UNROLL for (int i = 0; i < kUnrolled; ++i) {
+          const int j = round * kUnrolled + i;
 #pragma GCC unroll 20
-      for (Index at = 0; at < kPartBytes; at += 64) {
-        prefetch(stored, kStreamAhead + j * kPartBytes + at);
-      }
-      for (int i = 0; i < kPanelRegisters; i += kTile) {
-        multiply_tile(sums + i * kRegisterLanes, x, rows, blocks + i, j);
+          for (int at = 0; at < kShare; at += 64) {
+            prefetch(stored, kStreamAhead + (pass * kSlices + j) * kShare + at);
+          }
+          multiply_slice(sums + lane, x + j * rows, rows, blocks, j);
+        }
       }
     }
+    x += kSlices * rows;
   }
 }
 
@@ -205,7 +237,8 @@ void linear(const Linear& op, Index item, Workspace& workspace) {
   }
   for (Index i = 0; i < rows * kPanel; i += kLanes) store(sums + i, 0.0f);
   prefetch_outputs(op, panel, first_row, rows);
-  multiply<F>(sums, x, rows, panel_of<F>(op.weights, panel), op.weights.depth);
+  const auto kernel = kTuned && rows == 1 ? multiply<F, 1> : multiply<F, 0>;
+  kernel(sums, x, rows, panel_of<F>(op.weights, panel), op.weights.depth);
   op.finish(op, sums, panel, first_row, rows);
 }
 
