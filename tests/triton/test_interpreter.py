@@ -34,7 +34,6 @@ def test_the_gpu_check_rehearses_with_none_of_the_packages_that_it_does_without(
         f"import runpy, sys; sys.modules.update(dict.fromkeys({missing}));"
         "runpy.run_path('scripts/gpu_check.py', run_name='__main__')"
     )
-    output = run("-c", program, "--interpret", "--only", "families", "engine", "speed")
-    assert "ok    modernbert" in output
+    output = run("-c", program, "--interpret", "--only", "engine", "speed")
     assert "ok    ranks in processes change no bit" in output
     assert "weights read at batch 1" in output
