@@ -27,7 +27,7 @@ class CommandParser(Parser):
             vars(parsed).update((k, v) for k, v in vars(typed).items() if v is not None)
         return parsed, []
 
-    def _parse(self, args: Iterable[str], namespace: Any = None) -> argparse.Namespace:
+    def _parse(self, args: Iterable[str], namespace: Any = None) -> Any:
         words = list(args)
         for index, word in enumerate(words):
             if word == "--":

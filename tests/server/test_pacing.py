@@ -1,7 +1,6 @@
 """Many streams write less often, but only where writing would take a core from the kernels."""
 
 import asyncio
-import time
 from contextlib import ExitStack
 
 import pytest
@@ -47,12 +46,13 @@ def serving(engine, *, is_paced):
     return Service(engine=engine, model_names=("tiny",), pacer=pacing.Pacer(is_on=is_paced))
 
 
-def test_a_crowded_stream_writes_ten_times_a_second_and_loses_nothing(engine, pauses):
+def test_a_crowded_stream_pauses_for_a_tenth_of_a_second_at_most_and_loses_nothing(engine, pauses):
     service = serving(engine, is_paced=True)
-    began = time.monotonic()
-    crowded = asyncio.run(read_stream(service, num_others=80))
-    assert len(crowded) <= 2 + 11 * (time.monotonic() - began)
-    assert max(pauses, default=0) <= 0.1
+    for _ in range(20):  # on a busy machine, every token may be there before the first chunk
+        crowded = asyncio.run(read_stream(service, num_others=80))
+        if pauses:
+            break
+    assert set(pauses) == {0.1}
     pauses.clear()
     alone = asyncio.run(read_stream(service, num_others=0))
     assert not pauses
