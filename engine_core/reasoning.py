@@ -84,7 +84,7 @@ class ReasoningMatcher:
         self._spellings = spellings
         self._end = spellings.of_marker(end)
         # What is left to write of `start`, while the output could still be opening a thought.
-        self._opening = "" if start is None else spellings.of_marker(start)
+        self._opening = self._start = "" if start is None else spellings.of_marker(start)
         # Inside a thought: as much of `end` as has just been written.
         self._closing = "" if start is None else None
         self._gap = ""  # what is left of it, just after a thought
@@ -115,7 +115,10 @@ class ReasoningMatcher:
             self._gap = self._gap[len(text) :]
         else:
             assert self._answer is not None
-            self._opening = self._gap = ""
+            self._gap = ""
+            # Some models write a line break first, where the grammar lets them.
+            if not (self._opening == self._start and text.isspace()):
+                self._opening = ""
             self._answer.consume(token)
 
     def copy(self) -> Self:

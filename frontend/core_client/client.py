@@ -357,6 +357,11 @@ class CoreClient:
 
     def _bring_up_to_date(self, index: int) -> None:
         """A replica is ready when it has the engine's fingerprint. It may have missed updates."""
+
+        def go_on(replies: list[Reply]) -> None:
+            if replies:  # or else the core is lost
+                self._bring_up_to_date(index)
+
         supervisor, load = self.supervisors[index], self._router.loads[index]
         fingerprint = self._fingerprint_of(self._cores[index].digest)
         load.is_ready = fingerprint == self.fingerprint
@@ -366,7 +371,7 @@ class CoreClient:
         elif missed := [f for f in self._weights.folders if f not in supervisor.folders]:
             supervisor.folders += (missed[0],)
             message = partial(protocol.UpdateWeights, folder=missed[0])
-            self._ask(message, lambda got: got and self._bring_up_to_date(index), None, [index])
+            self._ask(message, go_on, None, [index])
         else:
             raise CannotRestart(
                 "was lost, and the model's files have changed since it started: the "

@@ -84,6 +84,24 @@ def test_slow_masks_delay_neither_plain_requests_nor_other_grammars(tiny, monkey
 
 
 @pytest.mark.slow
+def test_a_plain_stream_outruns_a_really_ambiguous_grammar(tiny):
+    ambiguous = StructuredOutputsParams(grammar="start: e\ne: e e | /[a-z ]/")
+    params = SamplingParams(structured_outputs=ambiguous, seed=1, max_tokens=200, min_tokens=200)
+
+    async def run():
+        slow = engine.generate("a", params)
+        while (before := len((await anext(slow)).outputs[0].token_ids)) < 50:
+            pass
+        await answer(engine, SamplingParams(max_tokens=48, ignore_eos=True))
+        after = len((await anext(slow)).outputs[0].token_ids)
+        await slow.aclose()
+        return after - before
+
+    with start(tiny(), face=AsyncLLM) as engine:
+        assert asyncio.run(run()) < 40  # in step with each other, both would write 48 tokens
+
+
+@pytest.mark.slow
 def test_a_real_models_request_is_not_failed_by_an_earlier_one():
     short = constrained(4, regex=r"(\w+\s?){1,200}", seed=1)
     with start(SMOL) as llm:

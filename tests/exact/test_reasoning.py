@@ -27,7 +27,9 @@ def first_refused(tiny):
     tokenizer = load_tokenizer(grammars.vocabulary())
 
     def walk(markers, names):
-        grammar = grammars.compile(StructuredOutputsParams(choice=["no", "<b", "e"], **markers))
+        grammar = grammars.compile(
+            StructuredOutputsParams(choice=["no", "<b", "e", " k"], **markers)
+        )
         compiled = GrammarMatcher.compile(tokenizer, grammar.source)
         start, end = grammar.reasoning_start, grammar.reasoning_end
         matcher = ReasoningMatcher(compiled, Spellings(tokenizer), start, end)
@@ -47,6 +49,8 @@ def first_refused(tiny):
         (SPECIAL, "no </s>", None),
         (SPECIAL, "<s> x <s> <pad> Ċ Ċ no </s>", None),
         (SPECIAL, "x", 0),
+        (SPECIAL, "Ġ <s> x <pad> no </s>", None),
+        (SPECIAL, "Ġ k <s>", 2),
         (SPECIAL, "Ċ", 0),
         (SPECIAL, "<s> x </s>", 2),
         (SPECIAL, "<s> <pad> Ċ Ċ Ċ", 4),
