@@ -106,8 +106,9 @@ def compressed(format, **weights):
         compressor = BaseCompressor.get_value_from_registry(format)
         scheme = QuantizationScheme(targets=["Linear"], weights=args)
         state = {"weight": weight, "weight_scale": scales, "weight_zero_point": zeros}
-        parts = compressor.compress(state, scheme)
-        return parts, compressor.decompress(parts, scheme)["weight"].float()
+        with torch.compiler.set_stance("force_eager"):
+            parts = compressor.compress(state, scheme)
+            return parts, compressor.decompress(parts, scheme)["weight"].float()
 
     groups = {"group_0": {"targets": ["Linear"], "weights": weights}}
     return dict(quant_method="compressed-tensors", format=format, config_groups=groups), pack

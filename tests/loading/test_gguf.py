@@ -71,7 +71,7 @@ def test_a_file_of_llama_cpp_s_has_the_gguf_package_s_weights_and_pinned_bits():
         np.testing.assert_array_equal(values, gguf.dequantize(tensor.data, tensor.tensor_type))
     with start(FROM_LLAMA_CPP, skip_tokenizer_init=True) as llm:
         assert llm.fingerprint == "5e931201d7a849e4"
-        assert "30d566ce63e8" in hashlib.sha256(prompt_logits(llm).tobytes()).hexdigest()
+        assert hashlib.sha256(prompt_logits(llm).tobytes()).hexdigest()[:16] == "b6b430d566ce63e8"
 
 
 def test_norms_keep_float32_whatever_the_dtype(source, tmp_path):

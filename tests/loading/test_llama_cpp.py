@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from samebit import SamplingParams
 from samebit.frontend.model import gguf_tokenizer
 from samebit.frontend.model.hub import find_folder
 from samebit.workers.loading.gguf.header import read_header
@@ -223,11 +224,11 @@ def test_a_real_file_answers_and_its_results_verify(real_file):
     assert_like_llama_cpp(real_file)
     chat = [{"role": "user", "content": "What is the capital of France?"}]
     with start(real_file) as llm:
-        (answer,) = llm.chat(chat, llm.get_default_sampling_params(), use_tqdm=False)
+        (answer,) = llm.chat(chat, SamplingParams(temperature=0), use_tqdm=False)
         outputs = generate(llm, ["Once upon a time", "def main():"], SEEDED)
-    with start(real_file, tensor_parallel_size=2, isa="portable") as other:
+    with start(real_file, tensor_parallel_size=2, max_num_batched_tokens=4) as other:
         assert all(other.verify(outputs))
-    assert answer.outputs[0].text
+    assert "Paris" in answer.outputs[0].text and answer.outputs[0].finish_reason == "stop"
 
 
 def test_a_real_file_passes_samebit_check(real_file):

@@ -6,11 +6,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from samebit.workers.loading import packed
 from samebit.workers.loading.files import read_json
 from samebit.workers.loading.gguf.config import read_config
 from samebit.workers.loading.gguf.header import read_header
 from samebit.workers.loading.gguf.tensors import rename_tensors
+from samebit.workers.loading.packed.methods import join_layers
+from samebit.workers.loading.packed.settings import read_settings
 from samebit.workers.loading.safetensors_header import find_tensors
 from samebit.workers.loading.tensors import Tensor
 from samebit.workers.protocol import CheckpointError
@@ -38,10 +39,10 @@ def open_checkpoint(path: Path) -> Checkpoint:
         raise CheckpointError(f"{path} is quantized for MLX, which is not supported")
     if not config.get("quantization_config"):
         return Checkpoint(path, config, None, partial(find_tensors, path))
-    settings = packed.read_settings(config["quantization_config"])
+    settings = read_settings(config["quantization_config"])
     return Checkpoint(
         path,
         config,
         settings.quant_method,
-        lambda: packed.join_layers(find_tensors(path), settings),
+        lambda: join_layers(find_tensors(path), settings),
     )

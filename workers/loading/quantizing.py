@@ -1,5 +1,6 @@
 """Quantizes float matrices while they load."""
 
+import math
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -51,7 +52,10 @@ class _Quantized(Tensor):
     def read(self, start: int, stop: int, dtype: FloatType) -> HostArray:
         from gguf import GGMLQuantizationType, quantize
 
-        return quantize(self.floats(start, stop), GGMLQuantizationType[self.stored_type])
+        values = self.floats(start, stop)
+        # It takes 16 rows at a time, and blocks are independent, so give it rows of a good length.
+        rows = values.reshape(-1, math.gcd(values.size, 4096))
+        return quantize(rows, GGMLQuantizationType[self.stored_type]).reshape(len(values), -1)
 
     def floats(self, start: int, stop: int) -> HostArray:
         values = self.source.read(start, stop, "float32")

@@ -107,11 +107,11 @@ class Weights:
         """[heads, distances]"""
         if bias not in self._arrays:
             first, last = bias.heads
-            table = self._array(bias, (last - first, len(bias.buckets)))
+            backend, table = self.backend, self._array(bias, (last - first, len(bias.buckets)))
 
             def write(_: int, values: HostArray) -> None:
                 by_distance = convert(values, "float32")[list(bias.buckets), first:last]
-                self.backend.upload(table, np.ascontiguousarray(by_distance.T))
+                backend.upload(table, np.ascontiguousarray(by_distance.T))
 
             self._route([(bias.weight, (0, bias.weight.shape[0]))], self._vector_dtype, write)
         return self._arrays[bias]
@@ -165,12 +165,13 @@ class Weights:
 
     def _vector(self, ranges: tuple[tuple[Weight, Range], ...], offset: float) -> Buffer:
         if (ranges, offset) not in self._arrays:
-            vector = self._array((ranges, offset), (_height(ranges),))
+            # `write` holds no reference to self, so that closing frees the weights at once.
+            backend, vector = self.backend, self._array((ranges, offset), (_height(ranges),))
 
             def write(first: int, values: HostArray) -> None:
                 values = convert(values, "float32")
                 values = values + np.float32(offset) if offset else values
-                self.backend.upload(vector[first : first + len(values)], values)
+                backend.upload(vector[first : first + len(values)], values)
 
             self._route(ranges, self._vector_dtype, write)
         return self._arrays[ranges, offset]

@@ -1,0 +1,146 @@
+"""One quantized layer: the checks on its tensors, and the matrix of blocks that they become."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from samebit.kernels.block_formats import FORMATS
+from samebit.kernels.dtypes import FloatType, HostArray
+from samebit.workers.loading.packed.settings import Settings
+from samebit.workers.loading.tensors import StoredTensor, Tensor, label, pieces
+from samebit.workers.protocol import CheckpointError
+
+
+class Layer:
+    """The tensors of one module, by the last part of their names."""
+
+    def __init__(self, name: str, parts: dict[str, StoredTensor], settings: Settings) -> None:
+        self.name, self.unused, self.settings = name, parts, settings
+        self.used: list[StoredTensor] = []
+
+    def take(self, part: str, *types: str, shape: tuple[int, ...] | None = None) -> StoredTensor:
+        """Without a `shape`, any matrix."""
+        if (tensor := self.unused.pop(part, None)) is None:
+            raise CheckpointError(f"the checkpoint lacks {self.name}.{part}")
+        if shape is None and len(tensor.shape) < 2 and set(tensor.shape) <= {1}:
+            tensor = replace(tensor, shape=(1, 1))  # one number for the layer
+        fits = tensor.shape == shape if shape else len(tensor.shape) == 2 and 0 not in tensor.shape
+        if not fits or tensor.stored_type not in types:
+            raise self.refuse(
+                f"{part} is {tensor.stored_type} {list(tensor.shape)}, where "
+                f"{' or '.join(types)} {list(shape) if shape else '[rows, columns]'} is needed"
+            )
+        self.used.append(tensor)
+        return tensor
+
+    def bits(self, num_words: int, num_codes: int) -> int:
+        if 32 * num_words not in (4 * num_codes, 8 * num_codes):
+            raise self.refuse(f"it has {32 * num_words / num_codes:g} bits a weight, not 4 or 8")
+        return 32 * num_words // num_codes
+
+    def refuse(self, problem: str) -> CheckpointError:
+        return CheckpointError(
+            f"{self.name} cannot be read as {self.settings.quant_method}: {problem}"
+        )
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Some rows of a layer, unpacked."""
+
+    codes: Callable[[int, int], HostArray]  # uint8 [rows, columns], counted from the first row
+    scales: HostArray  # [tiles, tiles], for the whole layer
+    zeros: HostArray | int = 0  # likewise, and to be subtracted from the codes
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class PackedMatrix(Tensor):
+    parts: list[StoredTensor]
+    meaning: str  # all that decides how the parts are read
+    tile: tuple[int, int]
+    unpack: Callable[[int, int], Rows]
+
+    def pieces(self, start: int, stop: int) -> Iterator[tuple[int, int]]:
+        """One, as GPTQ and AWQ store a row all over the tensor. It is held whole, packed."""
+        if start < stop:
+            yield start, stop
+
+    def contents(self, dtype: FloatType) -> Iterator[HostArray]:
+        layout = [(part.stored_type, part.shape) for part in self.parts]
+        yield label(f"{self.meaning} {self.stored_type} {self.tile} {layout}")
+        for part in self.parts:
+            for start, stop in part.pieces(0, part.shape[0]):
+                yield part.read_raw(start, stop)
+
+    def read(self, start: int, stop: int, dtype: FloatType) -> HostArray:
+        format, width = FORMATS[self.stored_type], self.shape[1]
+        blocks = np.empty((stop - start, width // format.weights), format.dtype)
+        rows = self.unpack(start, stop)
+        zeros = np.broadcast_to(rows.zeros, rows.scales.shape).astype(np.int16)
+        columns = np.arange(0, width, format.weights) // self.tile[1]
+        for first, last in pieces(start, stop, width):
+            codes = rows.codes(first - start, last - start)
+            if self.column_order is not None:
+                codes = codes[:, self.column_order]
+            tiles = np.ix_(np.arange(first, last) // self.tile[0], columns)
+            _fill(
+                blocks[first - start : last - start],
+                format.name,
+                codes,
+                rows.scales[tiles],
+                zeros[tiles],
+            )
+        return blocks.view(np.uint8)
+
+
+def _fill(
+    blocks: HostArray, format: str, codes: HostArray, scales: HostArray, zeros: HostArray
+) -> None:
+    if format.startswith(("INT4", "MXFP4")):
+        halves = codes.reshape(len(codes), -1, 2, 16)
+        codes = halves[:, :, 0] | halves[:, :, 1] << 4
+    elif format.startswith("INT8"):
+        codes, zeros = (codes ^ 0x80).view(np.int8), zeros - 128
+    blocks["codes"] = codes.reshape(blocks["codes"].shape)
+    blocks["exponent" if format == "MXFP4" else "scale"] = scales
+    if format.startswith("INT"):
+        blocks["zero"] = zeros
+
+
+def join(
+    layer: Layer,
+    kind: str,
+    shape: tuple[int, int],
+    grid: tuple[int, ...],
+    unpack: Callable[[int, int], Rows],
+    groups: HostArray | None = None,
+) -> PackedMatrix:
+    """`grid` is the shape of the scales, and `groups` holds the tile of each column."""
+    exact = (shape[0] // grid[0], shape[1] // grid[1])
+    for tile in (*layer.settings.tiles(), exact):
+        if 0 not in tile and (-(-shape[0] // tile[0]), -(-shape[1] // tile[1])) == grid:
+            break
+    else:
+        raise layer.refuse(f"{list(grid)} scales do not tile a matrix of {list(shape)}")
+    if shape[1] % 32 or tile[1] % 32:
+        raise layer.refuse(f"32 does not divide its {shape[1]} columns, or its groups of {tile[1]}")
+    order = None
+    if groups is not None and not np.array_equal(groups, plain := np.arange(shape[1]) // tile[1]):
+        order = np.argsort(groups, kind="stable").astype(np.int32)
+        if not np.array_equal(groups[order], plain):
+            raise layer.refuse(f"g_idx does not put {tile[1]} columns in each group")
+    if kind.startswith("INT"):
+        kind += "_32" if shape[1] % 128 or tile[1] % 128 else "_128"
+    settings = layer.settings
+    return PackedMatrix(
+        name=layer.used[0].name,
+        shape=shape,
+        stored_type=kind,
+        column_order=order,
+        rows_are_outputs=True,
+        parts=layer.used,
+        meaning=f"{settings.quant_method} {settings.zeros_are_less_one}",
+        tile=tile,
+        unpack=unpack,
+    )

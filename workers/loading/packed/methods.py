@@ -1,0 +1,181 @@
+"""How each method stores a layer's codes, scales and zero points."""
+
+from collections.abc import Callable, Mapping
+
+import numpy as np
+
+from samebit.kernels.dtypes import HostArray, convert
+from samebit.workers.loading.packed.layer import Layer, PackedMatrix, Rows, join
+from samebit.workers.loading.packed.settings import Settings
+from samebit.workers.loading.tensors import FLOAT_TYPES, StoredTensor, Tensor
+
+# They calibrate activations or the KV cache, which are never scaled from a checkpoint here.
+_CALIBRATION = (
+    "input_scale",
+    "input_scale_ub",
+    "input_zero_point",
+    "input_global_scale",
+    "activation_scale",
+    "output_scale",
+    "q_scale",
+    "k_scale",
+    "v_scale",
+    "kv_scale",
+    "k_zero_point",
+    "v_zero_point",
+)
+_AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]  # where each of eight neighbouring rows lies in a word
+
+
+def _whole(tensor: StoredTensor) -> HostArray:
+    return tensor.read_raw(0, tensor.shape[0])
+
+
+def _scales(tensor: StoredTensor) -> HostArray:
+    if tensor.stored_type in FLOAT_TYPES:
+        return convert(_whole(tensor), "float32")
+    return np.ldexp(np.float32(1), _whole(tensor).astype(np.int32) - 127)
+
+
+def _split(words: HostArray, bits: int) -> HostArray:
+    """The 4- or 8-bit fields along each row, the lowest first."""
+    data = np.ascontiguousarray(words).view(np.uint8)
+    if bits == 8:
+        return data
+    wide = data.astype("<u2")
+    return ((wide | wide << 4) & 0x0F0F).view(np.uint8)
+
+
+def _gptq(layer: Layer) -> PackedMatrix:
+    codes, scales = layer.take("qweight", "I32"), layer.take("scales", *FLOAT_TYPES)
+    num_words, height = codes.shape
+    zeros = layer.take("qzeros", "I32")
+    bits = layer.bits(zeros.shape[1], height)
+    width, grid = num_words * 32 // bits, (height, zeros.shape[0])
+    if scales.shape != grid[::-1]:
+        raise layer.refuse(f"its scales have shape {list(scales.shape)}, not {list(grid[::-1])}")
+    groups = _whole(layer.take("g_idx", "I32", shape=(width,))) if "g_idx" in layer.unused else None
+    ones = (2**32 - 1) // (2**bits - 1) if layer.settings.zeros_are_less_one else 0
+
+    def unpack(start: int, stop: int) -> Rows:
+        words = _whole(codes)[:, start:stop]
+        points = _split(_whole(zeros).view("<u4") + np.uint32(ones), bits)
+        return Rows(lambda a, b: _split(words[:, a:b].T, bits), _scales(scales).T, points.T)
+
+    return join(layer, f"INT{bits}", (height, width), grid, unpack, groups)
+
+
+def _awq(layer: Layer) -> PackedMatrix:
+    codes, scales = layer.take("qweight", "I32"), layer.take("scales", *FLOAT_TYPES)
+    (width, num_words), (num_groups, height) = codes.shape, scales.shape
+    zeros = layer.take("qzeros", "I32", shape=(num_groups, num_words))
+    if layer.bits(num_words, height) != 4:
+        raise layer.refuse("it has 8 bits a weight, not 4")
+
+    def rows_of(words: HostArray, start: int, stop: int) -> HostArray:
+        first, rows = start // 8, np.arange(start, stop)
+        fields = _split(words[:, first : -(-stop // 8)], 4).T
+        return np.asarray(
+            fields[(rows // 8 - first) * 8 + np.take(_AWQ_NIBBLES, rows % 8)], order="C"
+        )
+
+    def unpack(start: int, stop: int) -> Rows:
+        words, points = _whole(codes), rows_of(_whole(zeros), 0, height)
+        return Rows(lambda a, b: rows_of(words, start + a, start + b), _scales(scales).T, points)
+
+    return join(layer, "INT4", (height, width), (height, num_groups), unpack)
+
+
+def _by_rows(codes: StoredTensor, start: int, bits: int) -> Callable[[int, int], HostArray]:
+    return lambda first, last: _split(codes.read_raw(start + first, start + last), bits)
+
+
+def _packed_integers(layer: Layer) -> PackedMatrix:
+    """compressed-tensors' pack-quantized. Codes and zero points are stored with an offset."""
+    codes, scales = layer.take("weight_packed", "I32"), layer.take("weight_scale", *FLOAT_TYPES)
+    height, width = _whole(layer.take("weight_shape", "I64", "I32", shape=(2,))).tolist()
+    if height != codes.shape[0] or width <= 0:
+        raise layer.refuse(
+            f"weight_shape is {[height, width]}, but there are {codes.shape[0]} rows"
+        )
+    bits, zeros, groups = layer.bits(codes.shape[1], width), None, None
+    if "weight_zero_point" in layer.unused:
+        shape = (-(-scales.shape[0] * bits // 32), scales.shape[1])
+        zeros = layer.take("weight_zero_point", "I32", shape=shape)
+    if "weight_g_idx" in layer.unused:
+        groups = _whole(layer.take("weight_g_idx", "I32", "I64", shape=(width,)))
+
+    def unpack(start: int, stop: int) -> Rows:
+        points = _split(_whole(zeros).T, bits).T[: scales.shape[0]] if zeros else 2 ** (bits - 1)
+        return Rows(_by_rows(codes, start, bits), _scales(scales), points)
+
+    return join(layer, f"INT{bits}", (height, width), scales.shape, unpack, groups)
+
+
+def _plain_integers(layer: Layer) -> PackedMatrix:
+    """compressed-tensors' int-quantized: a signed byte for each weight."""
+    codes, scales = layer.take("weight", "I8"), layer.take("weight_scale", *FLOAT_TYPES)
+    zeros = layer.take("weight_zero_point", "I8") if "weight_zero_point" in layer.unused else None
+    if zeros and zeros.shape != scales.shape:
+        raise layer.refuse("its zero points and scales differ in shape")
+
+    def unpack(start: int, stop: int) -> Rows:
+        signed = _by_rows(codes, start, 8)
+        points = _whole(zeros).astype(np.int16) + 128 if zeros else 128
+        return Rows(lambda a, b: signed(a, b) ^ 0x80, _scales(scales), points)
+
+    return join(layer, "INT8", (codes.shape[0], codes.shape[1]), scales.shape, unpack)
+
+
+def _fp8(layer: Layer) -> PackedMatrix:
+    codes = layer.take("weight", "F8_E4M3")
+    # Despite its name, this one multiplies too.
+    name = "weight_scale_inv" if "weight_scale_inv" in layer.unused else "weight_scale"
+    scales = layer.take(name, *FLOAT_TYPES, "F8_E8M0", "U8")
+
+    def unpack(start: int, stop: int) -> Rows:
+        return Rows(_by_rows(codes, start, 8), _scales(scales))
+
+    return join(layer, "FP8_32", (codes.shape[0], codes.shape[1]), scales.shape, unpack)
+
+
+def _mxfp4(layer: Layer) -> PackedMatrix:
+    codes = layer.take("weight_packed", "U8")
+    height, width = codes.shape[0], 2 * codes.shape[1]
+    scales = layer.take("weight_scale", "U8", "F8_E8M0", shape=(height, -(-width // 32)))
+
+    def unpack(start: int, stop: int) -> Rows:
+        return Rows(_by_rows(codes, start, 4), _whole(scales))
+
+    return join(layer, "MXFP4", (height, width), scales.shape, unpack)
+
+
+# By `quant_method`, and then by the name and type of the tensor that holds the codes.
+_READERS: Mapping[str, Mapping[tuple[str, str], Callable[[Layer], PackedMatrix]]] = {
+    "gptq": {("qweight", "I32"): _gptq},
+    "awq": {("qweight", "I32"): _awq},
+    "fp8": {("weight", "F8_E4M3"): _fp8},
+    "fbgemm_fp8": {("weight", "F8_E4M3"): _fp8},
+    "compressed-tensors": {
+        ("weight_packed", "I32"): _packed_integers,
+        ("weight_packed", "U8"): _mxfp4,
+        ("weight", "I8"): _plain_integers,
+        ("weight", "F8_E4M3"): _fp8,
+    },
+}
+
+
+def join_layers(stored: Mapping[str, StoredTensor], settings: Settings) -> dict[str, Tensor]:
+    """Each quantized layer becomes one `weight`. All other tensors stay as they are."""
+    layers: dict[str, dict[str, StoredTensor]] = {}
+    for name, tensor in stored.items():
+        module, _, part = name.rpartition(".")
+        if part not in _CALIBRATION:
+            layers.setdefault(module, {})[part] = tensor
+    tensors: dict[str, Tensor] = {}
+    for module, parts in layers.items():
+        for (part, stored_type), reader in _READERS[settings.quant_method].items():
+            if part in parts and parts[part].stored_type == stored_type:
+                tensors[f"{module}.weight"] = reader(Layer(module, parts, settings))
+        tensors |= {tensor.name: tensor for tensor in parts.values()}
+    return tensors

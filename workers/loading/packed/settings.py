@@ -1,0 +1,95 @@
+"""Reads `quantization_config`, and refuses the schemes that would be read wrongly."""
+
+from typing import Any, Literal
+
+import msgspec
+from msgspec import Struct
+
+from samebit.workers.protocol import CheckpointError
+
+_METHODS = ("gptq", "awq", "fp8", "fbgemm_fp8", "compressed-tensors")
+_COMPRESSED_FORMATS = (
+    "pack-quantized",
+    "int-quantized",
+    "float-quantized",
+    "naive-quantized",
+    "mxfp4-pack-quantized",
+    "mxfp8-quantized",
+    "mixed-precision",
+)
+
+
+class _Weights(Struct):
+    type: Literal["int", "float"] = "int"
+    num_bits: Literal[4, 8] = 8
+    group_size: int | None = None
+    block_structure: tuple[int, int] | None = None
+
+
+class _Group(Struct):
+    weights: _Weights | None = None
+    format: str | None = None
+
+
+class _Sparsity(Struct):
+    format: Literal["dense"] = "dense"
+
+
+class Settings(Struct):
+    """What `quantization_config` may hold, for all methods."""
+
+    quant_method: str = ""
+    # GPTQ and AWQ
+    bits: Literal[4, 8] = 4
+    group_size: int | None = None
+    checkpoint_format: str | None = None
+    version: str | None = None
+    # FP8
+    weight_block_size: tuple[int, int] | None = None
+    # compressed-tensors
+    format: str | None = None
+    config_groups: dict[str, _Group] = {}
+    sparsity_config: _Sparsity | None = None
+    transform_config: dict[str, Any] | None = None
+
+    def tiles(self) -> list[tuple[int, int]]:
+        """The rows and columns that are said to share a scale. The last tile may be cut short."""
+        schemes = [group.weights for group in self.config_groups.values() if group.weights]
+        tiles = [self.weight_block_size, (1, self.group_size or 0)]
+        tiles += [scheme.block_structure or (1, scheme.group_size or 0) for scheme in schemes]
+        return [tile for tile in tiles if tile and min(tile) > 0]
+
+    @property
+    def gptq_format(self) -> str:
+        return self.checkpoint_format or self.format or "gptq"
+
+    @property
+    def zeros_are_less_one(self) -> bool:
+        """GPTQ's first format subtracts 1 from every field of a word of zero points."""
+        return self.quant_method == "gptq" and self.gptq_format == "gptq"
+
+
+def read_settings(quantization_config: object) -> Settings:
+    try:
+        method = msgspec.convert(quantization_config, dict[str, Any]).get("quant_method")
+        _require("quant_method", method, *_METHODS)
+        settings = msgspec.convert(quantization_config, Settings)
+    except msgspec.ValidationError as error:
+        raise CheckpointError(f"quantization_config is not supported: {error}") from None
+    if method == "gptq":
+        _require("format", settings.gptq_format, "gptq", "gptq_v2")
+    elif method == "awq":
+        _require("version", (settings.version or "gemm").lower(), "gemm")
+    elif method == "compressed-tensors":
+        for group in settings.config_groups.values():
+            _require("format", group.format or settings.format, *_COMPRESSED_FORMATS)
+        _require("transform_config", settings.transform_config or None, None)
+    return settings
+
+
+def _require(key: str, value: object, *allowed: str | None) -> None:
+    if value not in allowed:
+        others = f"; these are: {', '.join(map(str, allowed))}" if allowed[0] else ""
+        raise CheckpointError(
+            f"quantization_config: {key}={repr(value)[:100]} is not supported{others}"
+        )
