@@ -183,7 +183,7 @@ def _chat_templates(header: Header) -> str | dict[str, str] | None:
 def _fill(tokenizer: Tokenizer, vocabulary: _Vocabulary, model_name: str) -> None:
     match vocabulary.model:
         case "gpt2":
-            if vocabulary.pre not in SPLITTINGS:
+            if vocabulary.pre is None or vocabulary.pre not in SPLITTINGS:
                 known = ", ".join(sorted(SPLITTINGS))
                 raise ValueError(f"its pre-tokenizer {vocabulary.pre!r} is not one of {known}")
             splitting = SPLITTINGS[vocabulary.pre]
@@ -246,8 +246,8 @@ def _use_sentencepiece(
     tokenizer: Tokenizer, vocabulary: _Vocabulary, merges: list[tuple[str, str]], adds_space: bool
 ) -> None:
     tokenizer.model = BPE(_ids(vocabulary), merges, byte_fallback=True)
-    before = [normalizers.Replace(" ", _SPACE)]
-    after = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    before: list[Any] = [normalizers.Replace(" ", _SPACE)]
+    after: list[Any] = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
     if adds_space:  # to the text, and again after each special token
         before.append(normalizers.Prepend(_SPACE))
         after.append(decoders.Strip(" ", left=1))

@@ -94,8 +94,13 @@ def prompt_logits(llm):
     return np.asarray(generate(llm, PROMPT, _LOGITS)[0].prompt_logits)
 
 
+def start_bare(model, **args):
+    """Loading a tokenizer takes far longer than loading one of these models."""
+    return start(model, **args | {"skip_tokenizer_init": True})
+
+
 def logits_of(model, **args):
-    with start(model, **args) as llm:
+    with start_bare(model, **args) as llm:
         return prompt_logits(llm)
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from samebit import SamplingParams
+from samebit import SamplingParams, StructuredOutputsParams
 from samebit.workers.protocol import CheckpointError
 from tests.engines import bits, generate, start
 from tests.loading.files import (
@@ -184,3 +184,5 @@ def test_a_sentencepiece_vocabulary_joins_by_score_and_falls_back_to_bytes(sourc
         expected = ["<s>", "▁a", "bc", "▁", "ab", "<0xC3>", "<0xA9>", "</s>", "▁a"]
         assert [tokens[i] for i in ids] == expected
         assert llm.tokenizer.decode(ids[1:-2]) == "abc abé"
+        choice = SamplingParams(structured_outputs=StructuredOutputsParams(choice=["c abé"]))
+        assert generate(llm, "a", choice)[0].outputs[0].text == "c abé"

@@ -1,6 +1,7 @@
 """Files from llama.cpp's own converter and quantizer, and its tokenizer as the oracle of ids."""
 
 import random
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -102,7 +103,7 @@ def converted(tiny, tmp_path_factory):
 @pytest.mark.parametrize("name", CASES)
 @pytest.mark.parametrize("length", [None, 1024])  # which picks LongRoPE's factors
 def test_a_converted_family_gives_the_logits_of_its_folder(converted, name, length):
-    ours = logits_of(f"{converted[name]}.gguf", skip_tokenizer_init=True, max_model_len=length)
+    ours = logits_of(f"{converted[name]}.gguf", max_model_len=length)
     np.testing.assert_allclose(ours, logits_of(converted[name], max_model_len=length), atol=1e-4)
 
 
@@ -111,7 +112,7 @@ def test_each_file_type_is_as_close_to_the_floats_as_in_llama_cpp(converted, tmp
     path = tmp_path / "model.gguf"
     source = f"{converted['wide']}.gguf"
     gguf_files.ask("quantize", source=source, target=path, file_type=file_type)
-    ours, floats = logits_of(path, skip_tokenizer_init=True), logits_of(converted["wide"])
+    ours, floats = logits_of(path), logits_of(converted["wide"])
     theirs = gguf_files.logits(path, PROMPT["prompt_token_ids"])
     assert ours.shape[1] == VOCAB_SIZE
     assert relative_error(ours, theirs) < 0.1
@@ -198,6 +199,8 @@ def assert_like_llama_cpp(path, pre_tokenizers=(None,)):
     header = read_header(path)
     tokens, kinds = (header.metadata[f"tokenizer.ggml.{key}"] for key in ("tokens", "token_type"))
     texts = awkward_texts([t for t, kind in zip(tokens, kinds, strict=True) if kind in (3, 4)][:4])
+    if "phi-3" in path.name:  # whose special tokens take any space, and in llama.cpp only ASCII's
+        texts = [text for text in texts if not re.search(r">\s*[\u00a0\u3000]", text)]
     answers = gguf_files.ask("tokenize", path=path, texts=texts, pre_tokenizers=pre_tokenizers)
     for name, expected in zip(pre_tokenizers, answers, strict=True):
         header.metadata.update({"tokenizer.ggml.pre": name} if name else {})

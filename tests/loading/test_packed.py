@@ -9,8 +9,14 @@ import torch
 
 from samebit.workers.protocol import CheckpointError
 from tests.checkpoints import edited
-from tests.engines import start
-from tests.loading.files import SIZES, loaded_weights, logits_of, prompt_logits, relative_error
+from tests.loading.files import (
+    SIZES,
+    loaded_weights,
+    logits_of,
+    prompt_logits,
+    relative_error,
+    start_bare,
+)
 from tests.loading.packing import awq, compressed, fp8, gptq, quantize
 
 INT4 = dict(type="int", num_bits=4, strategy="group", group_size=128)
@@ -54,7 +60,10 @@ def test_weights_equal_the_dequantized_ones_and_the_model_runs(source, tmp_path,
 def test_ranks_give_the_same_bits_and_fingerprint(source, tmp_path, name):
     model, _, _ = quantize(source, tmp_path, METHODS[name])
     method = METHODS[name][0]["quant_method"]
-    with start(model) as one, start(model, tensor_parallel_size=3, quantization=method) as three:
+    with (
+        start_bare(model) as one,
+        start_bare(model, tensor_parallel_size=3, quantization=method) as three,
+    ):
         assert one.model_info.dtype == "bfloat16"
         assert one.fingerprint == three.fingerprint
         assert prompt_logits(one).tobytes() == prompt_logits(three).tobytes()
@@ -68,7 +77,7 @@ def test_every_part_of_a_layer_is_in_the_fingerprint(source, tmp_path, part):
 
     model, _, _ = quantize(source, tmp_path / "a", METHODS["gptq-act-order"])
     changed, _, _ = quantize(source, tmp_path / "b", METHODS["gptq-act-order"], change)
-    with start(model) as first, start(changed) as second:
+    with start_bare(model) as first, start_bare(changed) as second:
         assert first.fingerprint != second.fingerprint
 
 
@@ -95,7 +104,7 @@ def test_a_broken_layer_is_refused_by_name(source, tmp_path, name, part, change,
         tensors |= {f"{UP}.{part}": change(old).contiguous()} if change else {}
 
     with pytest.raises(CheckpointError, match=message):
-        start(quantize(source, tmp_path, METHODS[name], edit)[0])
+        start_bare(quantize(source, tmp_path, METHODS[name], edit)[0])
 
 
 @pytest.mark.parametrize(
@@ -112,11 +121,11 @@ def test_a_broken_layer_is_refused_by_name(source, tmp_path, name, part, change,
 )
 def test_a_scheme_that_would_be_misread_is_refused(source, tmp_path, settings, message):
     with pytest.raises(CheckpointError, match=message):
-        start(edited(source, tmp_path / "model", quantization_config=settings))
+        start_bare(edited(source, tmp_path / "model", quantization_config=settings))
 
 
 def test_quantized_tensors_without_their_settings_are_refused(source, tmp_path):
     model, _, _ = quantize(source, tmp_path, METHODS["gptq"])
     shutil.copy(Path(source, "config.json"), model)
     with pytest.raises(CheckpointError, match=r"stored as I32.*quantization_config"):
-        start(model)
+        start_bare(model)

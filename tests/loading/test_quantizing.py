@@ -8,8 +8,14 @@ import pytest
 from safetensors.numpy import load_file
 
 from samebit.workers.protocol import CheckpointError
-from tests.engines import start
-from tests.loading.files import SIZES, logits_of, prompt_logits, relative_error, write_gguf
+from tests.loading.files import (
+    SIZES,
+    logits_of,
+    prompt_logits,
+    relative_error,
+    start_bare,
+    write_gguf,
+)
 from tests.loading.packing import awq, quantize
 
 
@@ -32,7 +38,7 @@ def test_the_bits_are_those_of_a_file_that_the_gguf_package_quantized(source, tm
 def test_each_kind_has_its_own_fingerprint_and_size(source):
     facts = []
     for kind in (None, "q8_0", "q4_0"):
-        with start(source, quantization=kind) as llm:
+        with start_bare(source, quantization=kind) as llm:
             facts.append((llm.fingerprint, sum(llm.stats().weight_bytes)))
     fingerprints, sizes = zip(*facts, strict=True)
     assert len(set(fingerprints)) == 3
@@ -52,7 +58,10 @@ def test_other_layouts_stay_close_to_their_floats(tiny, family, sizes):
 
 def test_an_update_gives_the_engine_that_the_new_weights_would(tiny, source):
     other = tiny("llama", **SIZES, seed=1)
-    with start(source, quantization="q4_0") as llm, start(other, quantization="q4_0") as fresh:
+    with (
+        start_bare(source, quantization="q4_0") as llm,
+        start_bare(other, quantization="q4_0") as fresh,
+    ):
         broken = weights_of(other)
         broken["lm_head.weight"][-1, -1] = np.nan
         before = prompt_logits(llm)
@@ -71,22 +80,22 @@ def test_a_quantized_checkpoint_refuses_an_update_and_another_quantization(sourc
         "awq": quantize(source, tmp_path, awq(64))[0],
     }
     for method, model in models.items():
-        with start(model) as llm:
+        with start_bare(model) as llm:
             with pytest.raises(ValueError, match=rf"update_weights .* quantized \({method}\)"):
                 llm.update_weights(weights_of(source))
             assert np.isfinite(prompt_logits(llm)).all()
         for asked in ("q4_0", "gptq"):
             with pytest.raises(CheckpointError, match=rf"'{asked}'.* quantized \({method}\)"):
-                start(model, quantization=asked)
+                start_bare(model, quantization=asked)
     with pytest.raises(CheckpointError, match=r"'fp8'.* not quantized.* 'q8_0'"):
-        start(source, quantization="fp8")
+        start_bare(source, quantization="fp8")
 
 
 def test_no_whole_matrix_is_held_in_floats(tiny):
     model = tiny("llama", "bfloat16", **SIZES, vocab_size=2**17, tie_word_embeddings=True)
-    tracemalloc.start()
+    tracemalloc.start_bare()
     try:
-        start(model, quantization="q8_0", skip_tokenizer_init=True).shutdown()
+        start_bare(model, quantization="q8_0").shutdown()
         assert tracemalloc.get_traced_memory()[1] < 2**17 * 128 * 4 / 2
     finally:
         tracemalloc.stop()

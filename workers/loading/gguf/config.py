@@ -2,14 +2,13 @@
 
 import math
 from collections.abc import Callable, Mapping
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
 from samebit.workers.loading.gguf.header import Header
 from samebit.workers.protocol import CheckpointError
 
-T = TypeVar("T")
 Config = dict[str, Any]
 _Size = Annotated[int, Meta(gt=0)]
 _Count = Annotated[int, Meta(ge=0)]
@@ -103,8 +102,8 @@ class _Model:
     def has(self, tensor: str) -> bool:
         return tensor in self._header.tensors
 
-    def by_layer(self, key: str, value: T | list[T]) -> list[T]:
-        values = value if isinstance(value, list) else [value] * self.keys.block_count
+    def by_layer(self, key: str, value: int | list[int] | list[bool]) -> list[int]:
+        values: list[int] = [value] * self.keys.block_count if isinstance(value, int) else [*value]
         if len(values) != self.keys.block_count:
             raise self.refuse(f"{key} with {len(values)} values for {self.keys.block_count} layers")
         return values
@@ -208,7 +207,8 @@ def _mistral3(model: _Model) -> Config:
     """Ministral 3, or the text model of Mistral Small, which is a Llama."""
     if not (beta := model.keys.attention_temperature_scale):
         return model.llama_like("llama")
-    config = model.llama_like("ministral3") | {"sliding_window": None}
+    config = model.llama_like("ministral3")
+    config["sliding_window"] = None
     config["rope_parameters"]["llama_4_scaling_beta"] = beta
     return config
 

@@ -34,7 +34,7 @@ def _whole(tensor: StoredTensor) -> HostArray:
 def _scales(tensor: StoredTensor) -> HostArray:
     if tensor.stored_type in FLOAT_TYPES:
         return convert(_whole(tensor), "float32")
-    return np.ldexp(np.float32(1), _whole(tensor).astype(np.int32) - 127)
+    return np.asarray(np.ldexp(np.float32(1), _whole(tensor).astype(np.int32) - 127))
 
 
 def _split(words: HostArray, bits: int) -> HostArray:
@@ -43,7 +43,7 @@ def _split(words: HostArray, bits: int) -> HostArray:
     if bits == 8:
         return data
     wide = data.astype("<u2")
-    return ((wide | wide << 4) & 0x0F0F).view(np.uint8)
+    return np.asarray((wide | wide << 4) & 0x0F0F).view(np.uint8)
 
 
 def _gptq(layer: Layer) -> PackedMatrix:
