@@ -93,7 +93,7 @@ def test_a_quantized_checkpoint_refuses_an_update_and_another_quantization(sourc
 
 def test_no_whole_matrix_is_held_in_floats(tiny):
     model = tiny("llama", "bfloat16", **SIZES, vocab_size=2**17, tie_word_embeddings=True)
-    tracemalloc.start_bare()
+    tracemalloc.start()
     try:
         start_bare(model, quantization="q8_0").shutdown()
         assert tracemalloc.get_traced_memory()[1] < 2**17 * 128 * 4 / 2
