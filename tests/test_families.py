@@ -124,8 +124,8 @@ def test_the_instruction_set_changes_no_bit(load, name):
 @every_family
 def test_fusing_ops_changes_no_bit(load, name, monkeypatch):
     family = load(name)
-    monkeypatch.setattr(lowering, "fuse", lambda output: output)
-    monkeypatch.setattr(lowering, "stack_linears", lambda output: output)
+    monkeypatch.setattr(lowering, "fuse", lambda output, layout_of: output)
+    monkeypatch.setattr(lowering, "stack_linears", lambda output, layout_of: output)
     family.run()
 
 
