@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Collection
+from functools import cache
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -25,6 +27,12 @@ def as_numpy(array: Array) -> HostArray:
     return np.frombuffer(array.data, "<f4").reshape(array.shape)
 
 
+@cache
+def _shared(number: int) -> int:
+    """One object for each id or rank, which keeps an entry near the size that it is counted at."""
+    return number
+
+
 def label_scores(scores: TokenScores, labeller: Detokenizer | None) -> dict[int, Logprob]:
     """One position's entries. The labeller moves on past the position's own token."""
     entries: dict[int, Logprob] = {}
@@ -32,7 +40,8 @@ def label_scores(scores: TokenScores, labeller: Detokenizer | None) -> dict[int,
         if value != value:
             raise ArithmeticError("the model gave NaN for a logprob")
         if token_id not in entries:
-            entries[token_id] = Logprob(value, rank, labeller.peek(token_id) if labeller else None)
+            text = sys.intern(labeller.peek(token_id)) if labeller else None
+            entries[_shared(token_id)] = Logprob(value, _shared(rank), text)
     if labeller is not None:
         labeller.push(scores.ids[0])
     return entries
