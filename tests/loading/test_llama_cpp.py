@@ -63,6 +63,7 @@ CASES = {
     "phi3": ("phi3", {}),
     "granite": ("granite", {}),
     "granite4": ("granitemoehybrid", dict(hidden_size=96, num_experts_per_tok=0)),
+    "cohere": ("cohere", {}),
     "olmo2": ("olmo2", {}),
     "olmo3": ("olmo3", {}),
     "smollm3": ("smollm3", dict(use_sliding_window=False, sliding_window=None)),

@@ -312,6 +312,15 @@ def _smollm3(model: _Model) -> Config:
     return model.llama_like("smollm3") | {"no_rope_layers": layers}
 
 
+def _cohere(model: _Model) -> Config:
+    if model.has("blk.0.attn_q_norm.weight"):
+        raise model.refuse("Command R+, with its norms on queries and keys,")
+    config = model.llama_like("cohere")
+    config["layer_norm_eps"] = model.keys.attention_layer_norm_epsilon
+    del config["rms_norm_eps"]
+    return config | {"logit_scale": model.keys.logit_scale}
+
+
 # By `general.architecture`.
 _CONFIGS: Mapping[str, Callable[[_Model], Config]] = {
     "llama": lambda model: model.llama_like("llama"),
@@ -326,6 +335,7 @@ _CONFIGS: Mapping[str, Callable[[_Model], Config]] = {
     "granite": _granite,
     "olmo2": _olmo,
     "smollm3": _smollm3,
+    "command-r": _cohere,
 }
 
 
