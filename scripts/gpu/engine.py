@@ -18,7 +18,7 @@ from scripts.gpu.kernels import error_of
 from tests.checkpoints import save_tiny
 from tests.workers.driver import EVERYTHING, Driver, request, token_ids
 
-# Deep enough for the matmul's segments and long enough for attention's, with Llama 3's heads.
+# Deep enough for many matmul tiles and long enough for attention's segments, with Llama 3's heads.
 GPU_SHAPE = dict(
     hidden_size=2048,
     intermediate_size=3072,
