@@ -281,7 +281,7 @@ class Backend(Protocol):
         A gated matrix's second half gives the partner. Each step after the sum rounds to float32.
         `x` has the model dtype; `out` has it too or is float32, as it must be to accumulate.
         `bias` is float32, one per row of the matrix. A column's bits do not depend on which other
-        columns the matrix has, and it may have none. `quantized_reference.py` defines the product
+        columns the matrix has, and it may have none. `reference/quantized.py` defines the product
         with a quantized matrix, to the bit.
         """
 

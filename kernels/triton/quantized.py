@@ -1,4 +1,4 @@
-"""Matmuls and embeddings with quantized weights, with the bits of `quantized_reference.py`.
+"""Matmuls and embeddings with quantized weights, with the bits of `reference/quantized.py`.
 
 Codes meet on the tensor cores as float16, which holds them exactly, as float32 does a group's sum.
 Integer MMAs would be no faster: the two or three FMAs that follow each group set the pace.
@@ -15,7 +15,7 @@ import triton.language as tl
 from samebit.kernels.block_formats import FORMATS, BlockFormat, Decoded
 from samebit.kernels.dtypes import HostArray
 from samebit.kernels.interface import Activation
-from samebit.kernels.quantized_reference import ACTIVATION_BLOCK
+from samebit.kernels.reference.quantized import ACTIVATION_BLOCK
 from samebit.kernels.triton.language import (
     INFINITY,
     INTERPRETED,

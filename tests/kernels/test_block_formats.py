@@ -6,7 +6,7 @@ import pytest
 
 from samebit.kernels.block_formats import FORMATS
 from samebit.kernels.cpu.backend import CpuBackend
-from samebit.kernels.reference import ReferenceBackend
+from samebit.kernels.reference.backend import ReferenceBackend
 from tests.kernels.ops.harness import assert_same_bits, ints
 from tests.kernels.ops.quantized import quantized_matrix, random_blocks
 

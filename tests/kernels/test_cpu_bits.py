@@ -17,7 +17,7 @@ from samebit.kernels.block_formats import FORMATS
 from samebit.kernels.cpu.backend import CpuBackend
 from samebit.kernels.dtypes import NUMPY_TYPES, convert
 from samebit.kernels.interface import Attention, Draws, Norm, Penalties, Segments
-from samebit.kernels.reference import ReferenceBackend
+from samebit.kernels.reference.backend import ReferenceBackend
 from tests.kernels.ops.harness import Device, assert_same_bits, floats, ints, numbers, random_words
 from tests.kernels.ops.quantized import quantized_matrix, random_blocks
 from tests.kernels.test_cpu_ops import DTYPES, ISAS, backend_for

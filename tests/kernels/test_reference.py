@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from samebit.kernels.reference import ReferenceBackend
+from samebit.kernels.reference.backend import ReferenceBackend
 from tests.kernels.op_cases import CASES, SMALL
 from tests.kernels.ops import attention, linear, sampling
 

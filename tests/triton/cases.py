@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from samebit.kernels.interface import Attention, Draws
-from samebit.kernels.reference import ReferenceBackend
+from samebit.kernels.reference.backend import ReferenceBackend
 from samebit.kernels.triton import gpu
 from samebit.kernels.triton.attention import SEGMENT
 from samebit.kernels.triton.backend import TritonBackend

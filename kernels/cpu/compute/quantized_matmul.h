@@ -1,6 +1,6 @@
 // Quantized weights: writing them, multiplying by them, and reading a row back as an embedding.
 //
-// Order: kernels/quantized_reference.py is the definition. A column's sum starts at +0, and takes
+// Order: kernels/reference/quantized.py is the definition. A column's sum starts at +0, and takes
 // the groups of weights from left to right:
 //   sum = fma(integer dot product, activation scale * weight scale, sum)
 //   sum = fma(offset, activation scale * sum of activation codes, sum), if the format has offsets

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from samebit.kernels.interface import MAX_HEAD_DIM, Attention
-from samebit.kernels.reference import widen
+from samebit.kernels.reference.arrays import widen
 from tests.kernels.ops.harness import (
     FULL,
     LAST_PLACE,

@@ -7,7 +7,8 @@ import numpy as np
 
 from samebit.kernels.dtypes import NUMPY_TYPES, convert
 from samebit.kernels.interface import Norm
-from samebit.kernels.reference import ReferenceBackend, widen
+from samebit.kernels.reference.arrays import widen
+from samebit.kernels.reference.backend import ReferenceBackend
 
 # Inputs are scaled so that results are near 1. A result may differ from the reference by
 # tolerance * (1 + |reference|): this much for float32 sums, and one last place more if rounded.
