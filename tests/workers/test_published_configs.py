@@ -11,6 +11,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+from samebit.workers.loading.checkpoint import open_checkpoint
 from samebit.workers.models import describe
 from samebit.workers.models.digest import canonical_form
 from samebit.workers.protocol import CheckpointError, Outputs
@@ -119,7 +120,7 @@ def assert_agrees(folder, config, length):
 def test_a_published_config_is_read_whole(tmp_path, name):
     config = PUBLISHED[name]
     text = config.get("text_config", config)
-    description = describe(written(tmp_path, config))
+    description = describe(open_checkpoint(written(tmp_path, config)))
     length = description.default_length or description.model.max_positions
     assert length == (_DEFAULT_LENGTHS.get(name) or text["max_position_embeddings"])
 
@@ -172,7 +173,10 @@ _BY_LAYER = dict(full_attention=dict(rope_theta=5e4), sliding_attention=dict(rop
     ],
 )
 def test_two_spellings_give_the_same_settings(tmp_path, name, one, other):
-    forms = [canonical_form(describe(written(tmp_path, PUBLISHED[name] | x))) for x in (one, other)]
+    forms = [
+        canonical_form(describe(open_checkpoint(written(tmp_path, PUBLISHED[name] | x))))
+        for x in (one, other)
+    ]
     assert forms[0] == forms[1]
 
 
@@ -194,7 +198,7 @@ def test_two_spellings_give_the_same_settings(tmp_path, name, one, other):
 def test_what_is_not_followed_is_refused_by_name(tmp_path, name, changes, named):
     (tmp_path / "tokenizer.json").write_text("{}")
     with pytest.raises(CheckpointError, match=named):
-        describe(written(tmp_path, PUBLISHED[name] | changes))
+        describe(open_checkpoint(written(tmp_path, PUBLISHED[name] | changes)))
 
 
 @pytest.mark.parametrize(
@@ -213,7 +217,7 @@ def test_a_pipeline_without_a_limit_takes_the_models(tmp_path, name, limit, expe
     written(tmp_path / "1_Pooling", dict(pooling_mode_mean_tokens=True))
     (tmp_path / "modules.json").write_text(json.dumps(modules))
     (tmp_path / "tokenizer_config.json").write_text(json.dumps(dict(model_max_length=limit)))
-    assert describe(tmp_path).default_length == expected
+    assert describe(open_checkpoint(tmp_path)).default_length == expected
 
 
 def test_nomic_bert_loads_with_its_rotary_buffers(tiny, tmp_path):
