@@ -33,6 +33,7 @@ nanobind_add_module(_native NOMINSIZE NOSTRIP NB_SUPPRESS_WARNINGS
   ${runtime}/buffers.cpp
   ${runtime}/device.cpp
   ${runtime}/exchange.cpp
+  ${runtime}/expert_ops.cpp
   ${runtime}/forward_ops.cpp
   ${runtime}/instruction_sets.cpp
   ${runtime}/memory.cpp

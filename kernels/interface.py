@@ -25,6 +25,7 @@ PoolMode = Literal["first", "last", "mean", "max", "mean_sqrt_len", "weighted_me
 
 # Layouts that are private to a backend: callers only hand them back to it.
 Matrix = Any
+MatrixGroup = Any
 KVCache = Any
 
 
@@ -97,6 +98,23 @@ class Attention:
     scale: float
     window: int | None = None  # position p sees positions p - window + 1 to p
     soft_cap: float | None = None  # scores become cap * tanh(score / cap)
+
+
+@dataclass(frozen=True)
+class Routing:
+    """How a row chooses `top_k` experts, and weighs them.
+
+    Logits become scores, and an expert's merit is its score plus its bias. Experts form `groups`
+    equal ranges, each with the merit of its best two together. The row chooses the best experts of
+    the best `top_groups`. Ties go to the lowest id, and NaN counts as +inf.
+    """
+
+    top_k: int
+    scoring: Literal["softmax", "sigmoid"] = "softmax"
+    normalize: bool = True  # divide the chosen scores by their sum plus 1e-20
+    scale: float = 1.0  # then multiplies them
+    groups: int = 1
+    top_groups: int = 1
 
 
 @dataclass(frozen=True)
@@ -183,6 +201,9 @@ class Backend(Protocol):
 
         `values` is [n, in_features] in the model dtype, or if quantized, uint8 [n, row_bytes].
         """
+
+    def matrix_group(self, matrices: Sequence[Matrix]) -> MatrixGroup:
+        """Matrices of one shape and format, for `grouped_linear`. They can still be written."""
 
     def kv_block_bytes(self, num_layers: int, block_size: int, heads: Attention) -> int: ...
 
@@ -358,6 +379,72 @@ class Backend(Protocol):
         """Rank r holds the range `columns[r]` of `x`; afterwards every rank holds them all.
 
         Ranges may be uneven, empty or shared by several ranks. With one rank this does nothing.
+        """
+
+    # Experts. A row has k choices, and a part of its columns for each. Ids are whole numbers in
+    # float32, so that they travel as any other value does.
+
+    def route(
+        self,
+        ids: Buffer,
+        weights: Buffer,
+        logits: Buffer,
+        routing: Routing,
+        rows: Rows | None = None,
+        *,
+        bias: Buffer | None = None,
+        scales: Buffer | None = None,
+    ) -> None:
+        """Fill `ids` and `weights`, [rows, k], best first. The ids are valid whatever the logits.
+
+        `bias` and `scales` are [experts]. A weight is multiplied last by its expert's scale.
+        """
+
+    def grouped_linear(
+        self,
+        out: Buffer,
+        x: Buffer,
+        group: MatrixGroup,
+        ids: Buffer,
+        rows: Rows | None = None,
+        *,
+        bias: Buffer | None = None,
+        activation: Activation = "identity",
+    ) -> None:
+        """Part j of a row of `out` gets the bits of `linear` with the matrix `ids[row, j]`.
+
+        `x` has a part for each choice, or one for all. `bias` holds the matrices' biases, one after
+        another. An id outside the group leaves its part alone. No other matrix is read.
+        """
+
+    def clamped_gate(
+        self,
+        out: Buffer,
+        gate: Buffer,
+        up: Buffer,
+        rows: Rows | None = None,
+        *,
+        alpha: float,
+        limit: float,
+    ) -> None:
+        """`out = g * sigmoid(alpha * g) * (clip(up, -limit, limit) + 1)`, g = min(gate, limit).
+
+        The inputs are float32, and NaN passes. `out` is float32 or has the model dtype.
+        """
+
+    def combine(
+        self,
+        out: Buffer,
+        parts: Buffer,
+        weights: Buffer,
+        rows: Rows | None = None,
+        *,
+        scale: float = 1.0,
+        accumulate: bool = False,
+    ) -> None:
+        """float32 `out (+)= (the sum of weights[row, j] * part j, from j = 0 up) * scale`.
+
+        The sum, the product with the scale and the addition each round to float32.
         """
 
     # Sampling. `logits` is float32 [rows, vocab], and no op makes a second array of that size.

@@ -14,6 +14,7 @@ MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 MARCO = "cross-encoder/ms-marco-MiniLM-L6-v2"
 NER = "dslim/bert-base-NER"
 GRANITE = "ibm-granite/granite-4.0-350m"
+GRANITE_MOE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 MPNET = "sentence-transformers/all-mpnet-base-v2"
 MODERNBERT = "answerdotai/ModernBERT-base"
 XLMR = "FacebookAI/xlm-roberta-base"
@@ -43,6 +44,7 @@ _GRANITE = dict(
     residual_multiplier=0.4,
     logits_scaling=1.5,
 )
+_EXPERTS = dict(num_local_experts=6, num_experts_per_tok=2)
 _YARN = dict(rope_type="yarn", rope_theta=2e4, factor=32.0, original_max_position_embeddings=32)
 # A row for each family: its config, under its `model_type` unless the row names one.
 DECODERS = {
@@ -100,6 +102,17 @@ DECODERS = {
     "olmo2": dict(_DECODER, attention_bias=True),
     "olmo3": dict(_DECODER, **_ALTERNATING, rope_parameters=dict(_TWO_ROPES, full_attention=_YARN)),
     "smollm3": dict(_DECODER, no_rope_layer_interval=2, use_sliding_window=True, sliding_window=20),
+    "mixtral": dict(_DECODER, **_EXPERTS, sliding_window=24),
+    "granitemoe": dict(_GRANITE, num_local_experts=5, num_experts_per_tok=3, attention_bias=True),
+    "granitemoeshared": dict(_GRANITE, **_EXPERTS, shared_intermediate_size=40),
+    "qwen3_moe": dict(
+        _DECODER,
+        head_dim=16,
+        num_experts=9,
+        num_experts_per_tok=4,
+        moe_intermediate_size=40,
+        decoder_sparse_step=2,
+    ),
 }
 ENCODERS = {
     "bert": _ENCODER,

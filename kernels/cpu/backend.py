@@ -21,9 +21,11 @@ from samebit.kernels.interface import (
     Draws,
     KVCache,
     Matrix,
+    MatrixGroup,
     Norm,
     Penalties,
     PoolMode,
+    Routing,
     RowActivation,
     Rows,
     Segments,
@@ -95,6 +97,9 @@ class CpuBackend:
         if values.strides[-1:] != (values.itemsize,):
             values = np.ascontiguousarray(values)
         self._device.write_matrix(matrix, first_row, values)
+
+    def matrix_group(self, matrices: Sequence[Matrix]) -> MatrixGroup:
+        return tuple(matrices)
 
     def kv_block_bytes(self, num_layers: int, block_size: int, heads: Attention) -> int:
         return self._device.kv_block_bytes(num_layers, block_size, heads)
@@ -280,6 +285,58 @@ class CpuBackend:
         else:
             self._recorded += [partial(self._device.run, self._device.finish_recording()), gather]
             self._device.start_recording()
+
+    # Experts
+
+    def route(
+        self,
+        ids: Buffer,
+        weights: Buffer,
+        logits: Buffer,
+        routing: Routing,
+        rows: Rows | None = None,
+        *,
+        bias: Buffer | None = None,
+        scales: Buffer | None = None,
+    ) -> None:
+        self._device.route(ids, weights, logits, routing, rows, bias, scales)
+
+    def grouped_linear(
+        self,
+        out: Buffer,
+        x: Buffer,
+        group: MatrixGroup,
+        ids: Buffer,
+        rows: Rows | None = None,
+        *,
+        bias: Buffer | None = None,
+        activation: Activation = "identity",
+    ) -> None:
+        self._device.grouped_linear(out, x, group, ids, rows, bias, activation)
+
+    def clamped_gate(
+        self,
+        out: Buffer,
+        gate: Buffer,
+        up: Buffer,
+        rows: Rows | None = None,
+        *,
+        alpha: float,
+        limit: float,
+    ) -> None:
+        self._device.clamped_gate(out, gate, up, rows, alpha, limit)
+
+    def combine(
+        self,
+        out: Buffer,
+        parts: Buffer,
+        weights: Buffer,
+        rows: Rows | None = None,
+        *,
+        scale: float = 1.0,
+        accumulate: bool = False,
+    ) -> None:
+        self._device.combine(out, parts, weights, rows, scale, accumulate)
 
     # Sampling
 

@@ -26,6 +26,7 @@ from samebit.kernels.reference.arrays import (
     widen,
 )
 from samebit.kernels.reference.attention import AttentionOps
+from samebit.kernels.reference.experts import ExpertOps
 from samebit.kernels.reference.outputs import OutputOps
 from samebit.kernels.reference.quantized import flushed, quantized_product
 
@@ -39,6 +40,10 @@ class RowCount:
 class DenseMatrix:
     stored: HostArray  # the model dtype, [rows, in_features]
     gated: bool
+
+    @property
+    def in_features(self) -> int:
+        return int(self.stored.shape[1])
 
     def row(self, index: int) -> HostArray:
         return widen(self.stored[index])
@@ -54,6 +59,10 @@ class QuantizedMatrix:
     gated: bool
     format: BlockFormat
     column_order: HostArray
+
+    @property
+    def in_features(self) -> int:
+        return len(self.column_order)
 
     def row(self, index: int) -> HostArray:
         return widen(flushed(self.format.decode(self.stored[index, None]).values()[0]))
@@ -85,7 +94,7 @@ class ReferenceBatch:
                 yield slot, position
 
 
-class ReferenceBackend(AttentionOps, OutputOps):
+class ReferenceBackend(AttentionOps, ExpertOps, OutputOps):
     name = "reference"
     cpu_isa: str | None = None
     pipeline_depth = 1

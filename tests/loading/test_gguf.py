@@ -121,7 +121,7 @@ def test_a_missing_or_misplaced_part_is_named(source, tmp_path):
     [
         ({"general.architecture": "mamba"}, {}, "architecture 'mamba'.*these are: llama"),
         ({"general.type": "adapter"}, {}, "is not a model"),
-        ({"llama.expert_count": 8}, {}, "llama.expert_count=8 is not supported"),
+        ({"llama.expert_count": 8}, {}, "llama.expert_count is 8, which does not fit its"),
         ({"llama.attention.causal": False}, {}, "attention.causal=False"),
         ({"llama.rope.scaling.type": "new"}, {}, "rope_scaling_type"),
         ({"llama.attention.head_count_kv": [1, 2]}, {}, "head_count_kv that differs"),

@@ -46,6 +46,9 @@ assert {case.__name__ for case in CASES} > SLOW | TRACKED
 def choices():
     for case in CASES:
         name = case.__name__
+        if case in op_cases.experts.CASES:
+            yield pytest.param(case, None, id=name, marks=pytest.mark.skip("not in Triton yet"))
+            continue
         yield pytest.param(case, "bfloat16", id=name, marks=[pytest.mark.slow] * (name in SLOW))
         if name not in SLOW and not case.__module__.endswith(("sampling", "pooling")):
             for dtype in ("float16", "float32"):

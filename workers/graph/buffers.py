@@ -25,7 +25,7 @@ class Place(NamedTuple):
 def updated_input(node: Value) -> Value | None:
     """The input that the node's op changes in place. It is copied first if it lies elsewhere."""
     match node:
-        case v.Linear() | v.Norm() | v.Embed():
+        case v.Linear() | v.Norm() | v.Embed() | v.Combine():
             return node.plus
         case v.StoreKV():
             return node.qkv

@@ -55,6 +55,8 @@ def _fused(node: Value, uses: Counter[Value], layout_of: LayoutOf) -> Value:
             # Only a float32 sum can be added to in place.
             if isinstance(x, v.Pointwise) or _last_step(x) < _ADD:
                 return replace(x, rounded=True)
+        case v.Round(x=v.GroupedLinear() | v.ClampedGate() as x) if uses[x] == 1:
+            return replace(x, rounded=True)
         case v.Pointwise(x=x) if uses[x] == 1 and _last_step(x) < _last_step(node):
             return _into_epilogue(node, uses, layout_of) or node
     return node
@@ -64,19 +66,29 @@ def _into_epilogue(node: v.Pointwise, uses: Counter[Value], layout_of: LayoutOf)
     """`node` has a single step, which comes after all those of its input."""
     x = node.x
     if node.plus is not None:
-        can_add = isinstance(x, v.Linear | v.Norm | v.Pointwise | v.Embed)
+        can_add = isinstance(x, v.Linear | v.Norm | v.Pointwise | v.Embed | v.Combine)
         return replace(x, plus=node.plus) if can_add else None  # type: ignore[call-arg]
     match x, node.times:
         case v.Pointwise(), times:
             return replace(x, times=times)
-        case v.Linear(), None:
+        case v.Linear() | v.GroupedLinear(), None:
             return replace(x, activation=node.activation)
-        case v.Linear(), float() | int() as scale:
+        case v.Linear() | v.Combine(), float() | int() as scale:
             return replace(x, scale=scale)
         case v.Linear(gated=False), Value() as up if uses[up] == 1 and not _last_step(up):
             both = _side_by_side(x, up, layout_of)
             return replace(both, gated=True) if both and up.width == x.width else None
+        case v.GroupedLinear(gated=False), v.GroupedLinear() as up if uses[up] == 1:
+            return _gated_group(x, up, layout_of)
     return None
+
+
+def _gated_group(gate: v.GroupedLinear, up: v.GroupedLinear, layout_of: LayoutOf) -> Value | None:
+    if gate.x is not up.x or gate.ids is not up.ids or gate.width != up.width or _last_step(up):
+        return None
+    matrices = tuple(left + right for left, right in zip(gate.matrices, up.matrices, strict=True))
+    fits = all(_fit_one_matrix(parts, layout_of) for parts in matrices)
+    return replace(gate, matrices=matrices, gated=True) if fits else None
 
 
 def _into_cache_write(node: v.StoreKV, parts: list[Value], uses: Counter[Value]) -> Value:
@@ -97,8 +109,11 @@ def _side_by_side(left: Value, right: Value, layout_of: LayoutOf) -> v.Linear | 
     if not (isinstance(left, v.Linear) and isinstance(right, v.Linear) and left.x is right.x):
         return None
     parts = left.parts + right.parts
-    kinds = {(part.bias is None, layout_of(part.weight)) for part in parts}
-    return replace(left, parts=parts) if len(kinds) == 1 else None
+    return replace(left, parts=parts) if _fit_one_matrix(parts, layout_of) else None
+
+
+def _fit_one_matrix(parts: tuple[v.Part, ...], layout_of: LayoutOf) -> bool:
+    return len({(part.bias is None, layout_of(part.weight)) for part in parts}) == 1
 
 
 def _is_plain(node: Value) -> bool:

@@ -82,6 +82,35 @@ class _Program:
                     times=self._factor(node.times),
                     plus=self._buffer(node.plus) if node.plus else None,
                 )
+            case v.Route(routing=routing):
+                yield partial(
+                    backend.route,
+                    out[:, : routing.top_k],
+                    out[:, routing.top_k :],
+                    self._buffer(node.logits),
+                    routing,
+                    rows,
+                    bias=node.bias and weights.vector(node.bias),
+                    scales=node.scales and weights.vector(node.scales),
+                )
+            case v.GroupedLinear():
+                yield partial(
+                    backend.grouped_linear,
+                    out,
+                    self._buffer(node.x),
+                    weights.matrix_group(node.matrices, node.gated),
+                    self._buffer(node.ids),
+                    rows,
+                    bias=weights.bias([part for parts in node.matrices for part in parts]),
+                    activation=node.activation,
+                )
+            case v.ClampedGate():
+                gate, up = self._buffer(node.gate), self._buffer(node.up)
+                yield partial(backend.clamped_gate, out, gate, up, rows, **node.clamp._asdict())
+            case v.Combine():
+                parts, shares = self._buffer(node.x), self._buffer(node.weights)
+                combine = partial(backend.combine, out, parts, shares, rows, scale=node.scale)
+                yield partial(combine, accumulate=node.plus is not None)
             case v.Round():
                 yield partial(backend.copy_rows, out, self._buffer(node.x), rows)
             case v.UnitLength():

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from itertools import accumulate, pairwise
 from typing import Literal, NamedTuple
 
-from samebit.kernels.interface import MAX_HEAD_DIM, Activation, Attention
+from samebit.kernels.interface import MAX_HEAD_DIM, Activation, Attention, Routing
 from samebit.kernels.rotary import PositionTable
 from samebit.workers.graph import values as v
 from samebit.workers.graph.values import Ids, NormWeights, Part, Rope, Value, Weight
@@ -91,6 +91,56 @@ class Scope:
     ) -> Value:
         gate, up = self.linears(gate_and_up, x, (width, width), bias)
         return self.linear(down, activate(gate, activation) * up, x.width, bias)
+
+    def router(self, name: str, x: Value, width: int, bias: bool = False) -> Value:
+        """A projection so narrow that every rank computes all of it."""
+        weight, shift = self._weight(name, width, x.width), self._bias(name, width)
+        return self._product(x, Part(weight, shift if bias else None, (0, width), split_by=1))
+
+    def route(
+        self, logits: Value, routing: Routing, *, bias: str | None = None, scales: str | None = None
+    ) -> v.Route:
+        """`bias` and `scales` are the full names of vectors with an entry for each expert."""
+        _check_routing(routing, logits.width)
+        return v.Route(
+            width=2 * routing.top_k,
+            logits=logits,
+            routing=routing,
+            bias=Weight(self.prefix + bias, (logits.width,)) if bias else None,
+            scales=Weight(self.prefix + scales, (logits.width,), is_scale=True) if scales else None,
+        )
+
+    def experts(
+        self,
+        name: str,
+        x: Value,
+        choices: v.Route,
+        width: int,
+        activation: Activation | v.Clamp,
+        bias: bool = False,
+    ) -> Value:
+        """The weighted sum of the gated MLPs that each row has chosen."""
+        top_k = choices.routing.top_k
+        ids, weights = choices[:top_k], choices[top_k:]
+
+        def project(projection: str, x: Value, height: int, depth: int) -> Value:
+            names = [f"{name}.{expert}.{projection}" for expert in range(choices.logits.width)]
+            biases = [self._bias(each, height) if bias else None for each in names]
+            matrices = tuple(
+                (Part(self._weight(each, height, depth), shift, (0, height)),)
+                for each, shift in zip(names, biases, strict=True)
+            )
+            return v.GroupedLinear(
+                width=top_k * height, x=self._round(x), ids=ids, matrices=matrices
+            )
+
+        gate, up = (project(each, x, width, x.width) for each in ("gate_proj", "up_proj"))
+        if isinstance(activation, v.Clamp):
+            inner: Value = v.ClampedGate(width=up.width, gate=gate, up=up, clamp=activation)
+        else:
+            inner = activate(gate, activation) * up
+        outputs = project("down_proj", inner, x.width, width)
+        return v.Combine(width=x.width, x=outputs, weights=weights)
 
     def rms_norm(
         self, name: str | None, x: Value, eps: float, *, width: int = 0, offset: float = 0
@@ -197,3 +247,16 @@ def _check(heads: Heads, window: int | None) -> None:
         )
     if window is not None and window < 1:
         raise CheckpointError(f"config.json: sliding_window={window} is not positive")
+
+
+def _check_routing(routing: Routing, num_experts: int) -> None:
+    groups, kept = routing.groups, routing.top_groups
+    if num_experts % groups or kept > groups or kept < groups == num_experts:
+        raise CheckpointError(
+            f"config.json: {num_experts} experts do not make {groups} equal groups of two or "
+            f"more, of which a token keeps {kept}"
+        )
+    if not 0 < routing.top_k <= (offered := num_experts // groups * kept):
+        raise CheckpointError(
+            f"config.json: a token cannot choose {routing.top_k} of {offered} experts"
+        )

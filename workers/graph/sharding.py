@@ -23,10 +23,11 @@ class Split:
     width: int
     ranges: tuple[Range, ...]
     own: Range
+    repeats: int = 1  # a row has this many parts of that width, one for each chosen expert
 
     @property
     def own_width(self) -> int:
-        return self.own[1] - self.own[0]
+        return (self.own[1] - self.own[0]) * self.repeats
 
 
 @dataclass(frozen=True)
@@ -76,7 +77,7 @@ class _Sharder:
 
     def whole(self, node: Value) -> Value:
         local, split = self._local[node]
-        if split is None:
+        if split is None or set(split.ranges) == {(0, split.width)}:
             return local
         return self._gathered.setdefault(node, _gather(local, split))
 
@@ -100,6 +101,12 @@ class _Sharder:
                 return self._split_part(node.parts[0])
             case v.StoreKV() | v.CausalAttention() | v.EncoderAttention():
                 return self._shard.heads(node.width, node.heads.num_kv_heads)
+            case v.GroupedLinear():
+                return replace(self._split_part(node.matrices[0][0]), repeats=node.ids.width)
+            case v.ClampedGate():
+                return self._kept_split(node.gate, 1)
+            case v.Combine() if split := self._local[node.x][1]:
+                return replace(split, repeats=1)
             case v.Norm():
                 return self._kept_split(node.x, node.weights.width)
             case v.Rotate():
@@ -129,6 +136,12 @@ class _Sharder:
                 parts = tuple(_own_rows(part, split) for part in node.parts)
                 plus = node.plus and self._part(node.plus, split)
                 return replace(node, x=self.whole(node.x), parts=parts, plus=plus)
+            case v.GroupedLinear():
+                matrices = tuple(tuple(_own_rows(p, split) for p in each) for each in node.matrices)
+                return replace(node.with_inputs(self.whole), matrices=matrices)
+            case v.Combine():
+                x, plus = self._local[node.x][0], node.plus and self._part(node.plus, split)
+                return replace(node, x=x, weights=self.whole(node.weights), plus=plus)
             case v.CausalAttention():
                 return replace(node, q=self._part(node.q, split), heads=_own(node.heads, split))
             case v.StoreKV():
@@ -161,9 +174,16 @@ class _Sharder:
 
 
 def _gather(x: Value, split: Split) -> Value:
-    return v.Gather(
-        width=split.width, rounded=x.rounded, x=x, ranges=split.ranges, start=split.own[0]
+    n = split.repeats
+    ranges = tuple((n * start, n * stop) for start, stop in split.ranges)
+    by_rank = v.Gather(
+        width=n * split.width, rounded=x.rounded, x=x, ranges=ranges, start=n * split.own[0]
     )
+    if n == 1:
+        return by_rank
+    # One gather brings all the parts, rank by rank. Copies then put them in order.
+    shares = [(start, (stop - start) // n) for start, stop in ranges if start < stop]
+    return concat([by_rank[at + i * w : at + (i + 1) * w] for i in range(n) for at, w in shares])
 
 
 def _own_rows(part: Part, split: Split) -> Part:

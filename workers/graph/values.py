@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
 from typing import Any, Literal, NamedTuple, TypeVar, dataclass_transform
 
-from samebit.kernels.interface import Activation, Attention
+from samebit.kernels.interface import Activation, Attention, Routing
 from samebit.kernels.rotary import PositionTable, RotaryTable
 
 Range = tuple[int, int]
@@ -65,6 +65,13 @@ class PositionBias(NamedTuple):
     weight: Weight  # [buckets, heads]
     buckets: tuple[int, ...]  # of the distances -n to n; a larger one counts as n
     heads: Range
+
+
+class Clamp(NamedTuple):
+    """The settings of gpt-oss's gate: see `Backend.clamped_gate`."""
+
+    alpha: float
+    limit: float
 
 
 class Cache:
@@ -217,6 +224,46 @@ class EncoderAttention(Value):
     heads: Attention
     position_bias: PositionBias | None
     rounded: bool = True
+
+
+@_node
+class Route(Value):
+    """The ids of the experts that each row chooses, then their weights."""
+
+    logits: Value
+    routing: Routing
+    bias: Weight | None
+    scales: Weight | None
+
+
+@_node
+class GroupedLinear(Value):
+    """For each of a row's `ids`, side by side: its product with that one of the matrices."""
+
+    x: Value  # with a part for each id, or one for all
+    ids: Value
+    matrices: tuple[tuple[Part, ...], ...]
+    # Fused, as in Linear
+    activation: Activation = "identity"
+    gated: bool = False
+
+
+@_node
+class ClampedGate(Value):
+    gate: Value
+    up: Value
+    clamp: Clamp
+
+
+@_node
+class Combine(Value):
+    """`plus + (the weighted sum of the parts of x) * scale`."""
+
+    x: Value
+    weights: Value
+    # Fused
+    scale: float = 1.0
+    plus: Value | None = None
 
 
 @_node

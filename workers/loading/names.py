@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from samebit.kernels.dtypes import FloatType
+from samebit.workers.loading.experts import split_experts
 from samebit.workers.loading.safetensors_header import find_tensors
 from samebit.workers.loading.tensors import FLOAT_TYPES, Tensor, pieces
 from samebit.workers.protocol import CheckpointError
@@ -18,10 +19,14 @@ class TensorNames(NamedTuple):
     base: str  # a pattern for what a model with a head puts before its base model's names
     unused: str  # a pattern for buffers, training heads and towers, which no result depends on
     tied: tuple[str, str] | None  # the output matrix, and the embedding that it equals
+    aliases: Mapping[str, str] = {}  # patterns for other spellings, and what replaces them
+    interleaves_experts: bool = False
 
     def canonical(self, name: str) -> str | None:
         name = re.sub(f"^(?:{self.base})", "", re.sub(_WRAPPERS, "", name))
         name = re.sub(r"\.gamma$", ".weight", re.sub(r"\.beta$", ".bias", name))
+        for pattern, replacement in self.aliases.items():
+            name = re.sub(pattern, replacement, name)
         return None if re.fullmatch(self.unused, name) else name
 
 
@@ -45,9 +50,10 @@ def rename(stored: Mapping[str, Tensor], names: TensorNames) -> dict[str, Tensor
                 f"{tensor.name} is stored as {tensor.stored_type}; quantized weights need a "
                 "quantization_config in config.json, with a method that uses this type"
             )
-        if name in tensors:
-            raise CheckpointError(f"{tensors[name].name} and {tensor.name} name the same weight")
-        tensors[name] = tensor
+        for own, part in split_experts(name, tensor, names.interleaves_experts).items():
+            if own in tensors:
+                raise CheckpointError(f"{tensors[own].name} and {part.name} name the same weight")
+            tensors[own] = part
     return tensors
 
 

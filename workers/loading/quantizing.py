@@ -14,9 +14,10 @@ from samebit.workers.loading.tensors import Tensor, label
 from samebit.workers.protocol import CheckpointError
 
 _LOAD_FORMATS = {"q8_0": "Q8_0", "q4_0": "Q4_0"}  # by the value of `quantization`
-# Position and segment tables, and heads: they are small, and suffer most.
+# Position and segment tables, routers and heads: they are small, and suffer most.
 _KEPT_IN_FLOATS = re.compile(
     r"(^|\.)(wpe|(position|token_type)_embeddings|relative_attention_bias)\."
+    r"|\.(gate|router(\.proj)?|shared_expert_gate)\.weight"
     r"|^(score|(pre_)?classifier|pooler|head|\d+_\w+)\."
 )
 

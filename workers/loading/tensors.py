@@ -8,7 +8,7 @@ import math
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -81,6 +81,11 @@ class StoredTensor(Tensor):
     def num_bytes(self) -> int:
         element, shape = self._raw_layout()
         return math.prod(shape) * element.itemsize
+
+    def entry(self, index: int) -> "StoredTensor":
+        """`self[index]`, which has one dimension less."""
+        offset = self.offset + index * (self.num_bytes // self.shape[0])
+        return replace(self, name=f"{self.name}[{index}]", shape=self.shape[1:], offset=offset)
 
     def read_raw(self, start: int, stop: int) -> HostArray:
         element, (_, *row) = self._raw_layout()

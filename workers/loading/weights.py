@@ -13,7 +13,7 @@ import numpy as np
 
 from samebit.kernels.block_formats import FORMATS
 from samebit.kernels.dtypes import NUMPY_TYPES, FloatType, HostArray, convert
-from samebit.kernels.interface import Backend, Buffer, Matrix
+from samebit.kernels.interface import Backend, Buffer, Matrix, MatrixGroup
 from samebit.workers.graph.sharding import Shard
 from samebit.workers.graph.values import Part, PositionBias, Range, Weight
 from samebit.workers.loading.hashing import hashing_jobs
@@ -90,6 +90,13 @@ class Weights:
             self._route(ranges, backend.dtype, partial(backend.write_matrix, matrix), format)
             self._matrices[ranges, gated] = matrix
         return self._matrices[ranges, gated]
+
+    def matrix_group(self, matrices: Sequence[Sequence[Part]], gated: bool) -> MatrixGroup:
+        formats = {self.layout_of(parts[0].weight).format: parts[0].weight for parts in matrices}
+        if len(formats) > 1 and all(parts[0].weight.name in self._stored for parts in matrices):
+            found = (f"{weight.name} is {format or 'floats'}" for format, weight in formats.items())
+            raise CheckpointError(f"a layer's experts need one format, but {' and '.join(found)}")
+        return self.backend.matrix_group([self.matrix(parts, gated) for parts in matrices])
 
     def bias(self, parts: Sequence[Part]) -> Buffer | None:
         ranges = tuple((part.bias, part.rows) for part in parts if part.bias)

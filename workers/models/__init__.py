@@ -95,6 +95,8 @@ def describe(
         base=_TEXT_MODEL if is_wrapped else rf"{model.base_name}\.",
         unused="|".join(unused),
         tied=("lm_head.weight", f"{model.embedding_name}.weight") if model.is_tied else None,
+        aliases=model.tensor_aliases,
+        interleaves_experts=model.interleaves_experts,
     )
     return Description(
         architecture=architecture,

@@ -24,6 +24,8 @@ class Model(Struct, kw_only=True):
     embedding_name: ClassVar[str] = ""  # of the table that a decoder's output may be tied to
     # Settings that change the numbers and are not followed, each with its only value that is.
     unfollowed: ClassVar[Mapping[str, object]] = {}
+    tensor_aliases: ClassVar[Mapping[str, str]] = {}  # patterns in stored names, and our spellings
+    interleaves_experts: ClassVar[bool] = False  # see `split_experts`
 
     vocab_size: Size
     hidden_size: Size

@@ -1,5 +1,6 @@
 // Compiled once for each instruction set. SAMEBIT_KERNELS names the one symbol that it exports.
 #include "attention.h"
+#include "experts.h"
 #include "matmul.h"
 #include "pointwise.h"
 #include "pooling.h"
@@ -25,6 +26,9 @@ Kernels kernels_of() {
       .attend = attend<T>,
       .merge_segments = merge_segments<T>,
       .attention_scratch = Attender<T>::scratch_bytes,
+      .route = route,
+      .clamped_gate = clamped_gate<T>,
+      .combine = combine,
       .penalize = penalize,
       .add_bias = add_bias,
       .mask = mask,

@@ -184,6 +184,25 @@ struct Attention {
   float* partials;  // [segment][query][padded_dim + kLanes]
 };
 
+struct Route {
+  View ids, weights, logits;
+  const float *bias, *scales;
+  Index groups, top_groups;
+  float scale;
+  bool softmax, normalize;
+};
+
+struct ClampedGate {
+  View out, gate, up;
+  float alpha, limit;
+};
+
+struct Combine {
+  View out, parts, weights;
+  float scale;
+  bool accumulate;
+};
+
 struct Penalize {
   View logits, tokens;
   const int32_t *rows, *slots, *prompt_lengths, *lengths;
@@ -267,6 +286,9 @@ struct Kernels {
   Kernel<StoreKv> store_kv;
   Kernel<Attention> attend, merge_segments;
   Index (*attention_scratch)(const Heads&);
+  Kernel<Route> route;
+  Kernel<ClampedGate> clamped_gate;
+  Kernel<Combine> combine;
   Kernel<Penalize> penalize;
   Kernel<AddBias> add_bias;
   Kernel<Mask> mask;

@@ -76,6 +76,7 @@ NB_MODULE(_native, module) {
       .def("probe_multiply", probe_multiply);
   bind_forward_ops(device);
   bind_attention_ops(device);
+  bind_expert_ops(device);
   bind_output_ops(device);
   bind_sha256(module);
 }

@@ -105,6 +105,7 @@ Norm read_norm(Buffers& buffers, nb::handle norm, Index width);
 
 void bind_forward_ops(nb::class_<Device>& device);
 void bind_attention_ops(nb::class_<Device>& device);
+void bind_expert_ops(nb::class_<Device>& device);
 void bind_output_ops(nb::class_<Device>& device);
 
 }  // namespace samebit

@@ -6,48 +6,14 @@
 
 #include <cstring>
 
-#include "device.h"
+#include "operands.h"
 
 namespace samebit {
 namespace {
 
-// How many rows an op has in this run: the batch's, or else all of `out`.
-class RowCount {
- public:
-  RowCount(Buffers& buffers, nb::handle rows, Index out_rows)
-      : batch_(rows.is_none() ? nullptr : &buffers.object<Batch>(rows, "rows")),
-        out_rows_(out_rows) {}
-
-  Index operator()() const {
-    const Index rows = batch_ ? batch_->rows() : out_rows_;
-    require_rows(out_rows_, "out", rows);
-    return rows;
-  }
-
-  Index operator()(Index input_rows, const char* input) const {
-    const Index rows = (*this)();
-    require_rows(input_rows, input, rows);
-    return rows;
-  }
-
- private:
-  const Batch* batch_;
-  Index out_rows_;
-};
-
-const WeightFormat& format_of(const Device& device, const Matrix& matrix) {
-  return matrix.format < 0 ? device.kernels.floats : device.quantized.formats[matrix.format];
-}
-
 Index bytes_of(const Weights& weights, const WeightFormat& format) {
   return weights.panels * kPanel * (weights.padded_depth / format.block_weights) *
          format.block_bytes;
-}
-
-const Matrix& read_matrix(const Device& device, Buffers& buffers, nb::handle handle) {
-  const Matrix& matrix = buffers.object<Matrix>(handle, "the matrix");
-  require(matrix.dtype == device.dtype, "the matrix has another dtype than this backend");
-  return matrix;
 }
 
 Index find_format(const Device& device, std::string_view name) {
@@ -114,25 +80,10 @@ void write_matrix(Device& device, nb::handle handle, Index first_row, nb::handle
   });
 }
 
-// A block's packed rows should stay in the L2 cache, but it takes many rows to pay for reading
-// the weights once more. Quantized weights are fewer bytes, and their sums must stay in the L1.
 Index count_row_blocks(Index rows, Index row_bytes, bool quantized, Index threads) {
-  constexpr Index kBlockBytes = 384 << 10;
-  const Index most = quantized ? kMaxBlockRows / 3 : kMaxBlockRows;
-  const Index height = std::clamp(kBlockBytes / row_bytes, most / 2, most);
-  const Index blocks = ceil_div(rows, height);
+  const Index blocks = ceil_div(rows, block_height(row_bytes, quantized));
   // Threads that have whole blocks need not pack the same rows.
   return blocks > threads ? round_up(blocks, threads) : blocks;
-}
-
-Activation parse_activation(std::string_view name) {
-  return parse<Activation>(name, {"identity", "silu", "gelu", "gelu_tanh", "relu", "tanh"},
-                           "activation");
-}
-
-View read_out(const Device& device, Buffers& buffers, nb::handle out, bool accumulate) {
-  return buffers.view(out, "out", accumulate ? Type::float32 : Types(device.dtype, Type::float32),
-                      Access::write);
 }
 
 void linear(Device& device, nb::handle out, nb::handle x, nb::handle handle, nb::handle rows,
@@ -158,12 +109,11 @@ void linear(Device& device, nb::handle out, nb::handle x, nb::handle handle, nb:
     op.rows = count(op.x.rows, "x");
     if (op.rows == 0 || op.weights.panels == 0) return;
     const WeightFormat& format = format_of(device, matrix);
-    const Index row_bytes = op.weights.padded_depth / kDepth * format.operand_bytes;
+    const Index row_bytes = packed_row_bytes(op.weights, format);
     op.row_blocks = count_row_blocks(op.rows, row_bytes, matrix.format >= 0, schedule.threads);
     const Index height = ceil_div(op.rows, op.row_blocks);
     schedule.add("linear", format.linear, op, op.row_blocks * op.weights.panels,
-                 std::max<Index>(height, 8) * row_bytes / 4,
-                 kMaxBlockRows * kPanel * sizeof(float) + height * row_bytes);
+                 std::max<Index>(height, 8) * row_bytes / 4, linear_scratch(height, row_bytes));
     schedule.phases.back().weights = op.weights.data;
     schedule.phases.back().weight_bytes = op.row_blocks == 1 ? bytes_of(op.weights, format) : 0;
   });

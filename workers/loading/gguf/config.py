@@ -24,6 +24,9 @@ class _Keys(Struct, kw_only=True):
     embedding_length: _Size
     embedding_length_per_layer_input: _Count = 0
     feed_forward_length: _Size | list[_Size]
+    expert_count: _Count = 0
+    expert_used_count: _Count = 0
+    expert_feed_forward_length: _Count = 0
     expert_shared_feed_forward_length: _Count = 0
     attention_head_count: _Size | list[_Size]
     attention_head_count_kv: _Size | list[_Size] | None = None
@@ -59,7 +62,6 @@ class _Keys(Struct, kw_only=True):
 
 # Keys that would change the numbers, and the values at which they do not.
 _NEUTRAL: Mapping[str, tuple[object, ...]] = {
-    "expert_count": (0,),
     "pooling_type": (0, 3),  # none, or the last token
     "attention.causal": (True,),
     "attention.clamp_kqv": (0,),
@@ -91,10 +93,15 @@ class _Model:
                 self.by_layer("feed_forward_length", keys.feed_forward_length)
             ),
             "attention.head_count times key_length": self.num_heads * self.head_dim,
+            "expert_feed_forward_length": keys.expert_feed_forward_length or 1,
         }
         for key, size in sizes.items():
             if not 0 < size <= longest:
                 raise CheckpointError(f"{header.path}: {key} is {size:,}, which fits no tensor")
+        routers = {t.shape[0] for name, t in header.tensors.items() if "ffn_gate_inp.w" in name}
+        if (routers or {0}) != {keys.expert_count}:
+            count = f"{architecture}.expert_count is {keys.expert_count:,}"
+            raise CheckpointError(f"{header.path}: {count}, which does not fit its routers")
 
     def refuse(self, setting: str) -> CheckpointError:
         return CheckpointError(f"{self._header.path}: {setting} is not supported")
@@ -135,6 +142,13 @@ class _Model:
             "attention_bias": self.has("blk.0.attn_output.bias"),
             "mlp_bias": self.has("blk.0.ffn_down.bias"),
             "rope_parameters": self.rope(),
+        }
+
+    def experts(self) -> Config:
+        keys = self.keys
+        return {
+            "num_local_experts": keys.expert_count,
+            "num_experts_per_tok": keys.expert_used_count,
         }
 
     def windows(self, period: int) -> Config:
@@ -201,6 +215,23 @@ class _Model:
 def _fraction(part: int, whole: int) -> float:
     """One that gives `part` again when it is multiplied by `whole` and rounded down."""
     return part / whole if int(part / whole * whole) == part else (part + 0.5) / whole
+
+
+def _llama(model: _Model) -> Config:
+    if not model.keys.expert_count:
+        return model.llama_like("llama")
+    return model.llama_like("mixtral") | model.experts()
+
+
+def _qwen3_moe(model: _Model) -> Config:
+    layers = range(model.keys.block_count)
+    return {
+        **model.llama_like("qwen3_moe"),
+        **model.experts(),
+        "moe_intermediate_size": model.keys.expert_feed_forward_length,
+        "mlp_only_layers": [i for i in layers if not model.has(f"blk.{i}.ffn_gate_inp.weight")],
+        "norm_topk_prob": True,  # the file lacks this setting, and llama.cpp assumes it
+    }
 
 
 def _mistral3(model: _Model) -> Config:
@@ -298,6 +329,12 @@ def _granite(model: _Model) -> Config:
     }
 
 
+def _granite_moe(model: _Model) -> Config:
+    if model.keys.expert_shared_feed_forward_length:
+        raise model.refuse("GraniteMoE with a shared expert (expert_shared_feed_forward_length)")
+    return _granite(model) | model.experts() | {"model_type": "granitemoe"}
+
+
 def _olmo(model: _Model) -> Config:
     if not model.keys.attention_sliding_window:
         return model.llama_like("olmo2")
@@ -323,16 +360,18 @@ def _cohere(model: _Model) -> Config:
 
 # By `general.architecture`.
 _CONFIGS: Mapping[str, Callable[[_Model], Config]] = {
-    "llama": lambda model: model.llama_like("llama"),
+    "llama": _llama,
     "mistral3": _mistral3,
     "qwen2": lambda model: model.llama_like("qwen2"),
     "qwen3": lambda model: model.llama_like("qwen3"),
+    "qwen3moe": _qwen3_moe,
     "gpt2": _gpt2,
     "gemma2": lambda model: _gemma(model, "gemma2", 2, 46),
     "gemma3": _gemma3,
     "gemma4": _gemma4,
     "phi3": _phi3,
     "granite": _granite,
+    "granitemoe": _granite_moe,
     "olmo2": _olmo,
     "smollm3": _smollm3,
     "command-r": _cohere,

@@ -28,6 +28,11 @@ _LLAMA: Mapping[str, str] = {
     "blk.#.ffn_gate": "layers.#.mlp.gate_proj",
     "blk.#.ffn_up": "layers.#.mlp.up_proj",
     "blk.#.ffn_down": "layers.#.mlp.down_proj",
+    "blk.#.ffn_gate_inp": "layers.#.mlp.gate",
+    "blk.#.ffn_gate_exps": "layers.#.mlp.experts.gate_proj",
+    "blk.#.ffn_up_exps": "layers.#.mlp.experts.up_proj",
+    "blk.#.ffn_gate_up_exps": "layers.#.mlp.experts.gate_up_proj",
+    "blk.#.ffn_down_exps": "layers.#.mlp.experts.down_proj",
 }
 _GEMMA: Mapping[str, str] = {
     **_LLAMA,
@@ -68,7 +73,7 @@ _NAMES: Mapping[str, Mapping[str, str]] = {
         "blk.#.ffn_down": "h.#.mlp.c_proj",
     },
 }
-_INTERLEAVED_ROTARY = ("llama", "mistral3", "granite", "smollm3")
+_INTERLEAVED_ROTARY = ("llama", "mistral3", "granite", "granitemoe", "smollm3")
 _NORMS_PLUS_ONE = ("gemma2", "gemma3")
 _NAME = re.compile(r"(?:blk\.(\d+)\.)?(.*)\.(weight|bias)")
 
@@ -103,7 +108,7 @@ def rename_tensors(header: Header, config: Config) -> dict[str, Tensor]:
     for name, tensor in header.tensors.items():
         if name in ROTARY_TENSORS:
             continue
-        if tensor.format and len(tensor.shape) != 2:
+        if tensor.format and len(tensor.shape) != 2 + ("_exps." in name):
             raise CheckpointError(f"{name} is stored as {tensor.format}, but is not a matrix")
         if match := _NAME.fullmatch(name):
             layer, module, kind = match.groups()

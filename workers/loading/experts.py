@@ -1,0 +1,91 @@
+"""Gives each expert its own gate, up and down tensors, however a checkpoint has stacked them.
+
+So the same weights have the same names and digests in every form in which they are saved.
+"""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from samebit.kernels.dtypes import FloatType, HostArray
+from samebit.workers.loading.tensors import StoredTensor, Tensor, transposed
+from samebit.workers.protocol import CheckpointError
+
+_NAME = re.compile(
+    r"(?P<base>.*\.experts)(\.(?P<expert>\d+))?\.(?P<projection>(gate|up|gate_up|down)_proj)"
+    r"([._](?P<kind>weight|bias))?"
+)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class _Rows(Tensor):
+    """Rows `first`, `first + step` and so on."""
+
+    source: Tensor
+    first: int
+    step: int
+
+    def read(self, start: int, stop: int, dtype: FloatType) -> HostArray:
+        first, last = (self.first + row * self.step for row in (start, stop - 1))
+        return np.ascontiguousarray(self.source.read(first, last + 1, dtype)[:: self.step])
+
+    def pieces(self, start: int, stop: int) -> Iterator[tuple[int, int]]:
+        return self.source.pieces(start, stop)
+
+
+def split_experts(name: str, tensor: Tensor, interleaved: bool) -> dict[str, Tensor]:
+    """Any other tensor is returned as it is.
+
+    If `interleaved`, gate and up take turns, and a stack is [experts, inputs, outputs].
+    """
+    if not (match := _NAME.fullmatch(name)):
+        return {name: tensor}
+    base, projection, kind = match["base"], match["projection"], match["kind"] or "weight"
+    is_stacked = match["expert"] is None
+    dimensions = is_stacked + (2 if kind == "weight" else 1)
+    if len(tensor.shape) != dimensions or 0 in tensor.shape:
+        raise CheckpointError(
+            f"{tensor.name} has shape {list(tensor.shape)}, but needs {dimensions} dimensions, "
+            "none of them empty"
+        )
+    experts = {match["expert"]: tensor}
+    if is_stacked:
+        experts = dict(enumerate(_unstacked(tensor, interleaved and kind == "weight")))
+    return {
+        f"{base}.{expert}.{own}.{kind}": part
+        for expert, whole in experts.items()
+        for own, part in (
+            _gate_and_up(whole, interleaved)
+            if projection == "gate_up_proj"
+            else {projection: whole}
+        ).items()
+    }
+
+
+def _unstacked(stack: Tensor, is_transposed: bool) -> Iterator[Tensor]:
+    if not isinstance(stack, StoredTensor):
+        raise CheckpointError(f"{stack.name} is a stack of quantized experts; save each by itself")
+    for expert in range(stack.shape[0]):
+        tensor = stack.entry(expert)
+        yield transposed(tensor) if is_transposed and not tensor.rows_are_outputs else tensor
+
+
+def _gate_and_up(both: Tensor, interleaved: bool) -> dict[str, Tensor]:
+    height, is_odd = divmod(both.shape[0], 2)
+    if is_odd:
+        raise CheckpointError(f"{both.name} has {both.shape[0]} rows, so it is no gate and up")
+    return {
+        name: _Rows(
+            name=f"the {name} of {both.name}",
+            shape=(height, *both.shape[1:]),
+            stored_type=both.stored_type,
+            column_order=both.column_order,
+            rows_are_outputs=both.rows_are_outputs,
+            source=both,
+            first=half if interleaved else half * height,
+            step=2 if interleaved else 1,
+        )
+        for half, name in enumerate(("gate_proj", "up_proj"))
+    }

@@ -1,0 +1,43 @@
+"""GraniteMoE: Granite with a mixture of experts for each MLP, and perhaps one that all share."""
+
+from collections.abc import Mapping
+from typing import ClassVar
+
+from samebit.kernels.interface import Routing
+from samebit.workers.graph.scope import Scope
+from samebit.workers.graph.values import Value
+from samebit.workers.models.config import Count, Size
+from samebit.workers.models.granite import Granite
+
+
+class GraniteMoe(Granite, kw_only=True):
+    model_type: ClassVar[str] = "granitemoe"
+    class_prefix: ClassVar[str] = "GraniteMoe"
+    tensor_aliases: ClassVar[Mapping[str, str]] = {
+        r"\.block_sparse_moe\.router(\.layer)?\.": ".mlp.gate.",
+        r"\.block_sparse_moe\.input_linear\.": ".mlp.experts.gate_up_proj.",
+        r"\.block_sparse_moe\.output_linear\.": ".mlp.experts.down_proj.",
+        r"\.block_sparse_moe\.": ".mlp.",
+    }
+
+    num_local_experts: Size = 8
+    num_experts_per_tok: Size = 2
+
+    def mlp(self, m: Scope, x: Value) -> Value:
+        logits = m.router("mlp.gate", x, self.num_local_experts)
+        choices = m.route(logits, Routing(self.num_experts_per_tok))
+        return m.experts("mlp.experts", x, choices, self.intermediate_size, self.activation)
+
+
+class GraniteMoeShared(GraniteMoe, kw_only=True):
+    model_type: ClassVar[str] = "granitemoeshared"
+    class_prefix: ClassVar[str] = "GraniteMoeShared"
+
+    shared_intermediate_size: Count = 0
+
+    def mlp(self, m: Scope, x: Value) -> Value:
+        routed = super().mlp(m, x)
+        if not (width := self.shared_intermediate_size):
+            return routed
+        names = dict(gate_and_up="input_linear", down="output_linear")
+        return routed + m.at("shared_mlp").gated_mlp(x, width, self.activation, False, **names)
