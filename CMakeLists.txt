@@ -38,6 +38,7 @@ nanobind_add_module(_native NOMINSIZE NOSTRIP NB_SUPPRESS_WARNINGS
   ${runtime}/instruction_sets.cpp
   ${runtime}/memory.cpp
   ${runtime}/output_ops.cpp
+  ${runtime}/recurrent_ops.cpp
   ${runtime}/sha256.cpp
   ${runtime}/thread_pool.cpp)
 target_compile_options(_native PRIVATE ${options})
@@ -57,6 +58,7 @@ endfunction()
 set(dot -DSAMEBIT_DOT_PRODUCT)
 add_kernels(kernels portable 16)
 add_kernels(quantized_kernels portable 16)
+add_kernels(recurrent_kernels portable 16)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(avx2 -mavx2 -mfma -mf16c)
   set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
@@ -67,6 +69,8 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_kernels(quantized_kernels avx_vnni 32 ${avx2} -mavxvnni ${dot})
   add_kernels(quantized_kernels avx512 64 ${avx512})
   add_kernels(quantized_kernels avx512_vnni 64 ${avx512} -mavx512vnni ${dot})
+  add_kernels(recurrent_kernels avx2 32 ${avx2})
+  add_kernels(recurrent_kernels avx512 64 ${avx512})
 else()
   add_kernels(quantized_kernels dotprod 16 -march=armv8.2-a+dotprod ${dot})
 endif()

@@ -19,7 +19,7 @@ NUMERICS_VERSION = 1
 
 MAX_HEAD_DIM = 512
 
-Activation = Literal["identity", "silu", "gelu", "gelu_tanh", "relu", "tanh"]
+Activation = Literal["identity", "silu", "gelu", "gelu_tanh", "relu", "tanh", "sigmoid"]
 RowActivation = Literal["softmax", "sigmoid", "normalize"]
 PoolMode = Literal["first", "last", "mean", "max", "mean_sqrt_len", "weighted_mean"]
 
@@ -115,6 +115,26 @@ class Routing:
     scale: float = 1.0  # then multiplies them
     groups: int = 1
     top_groups: int = 1
+
+
+@dataclass(frozen=True)
+class DeltaHeads:
+    """One rank's heads of a gated delta rule. Neighbouring value heads share a query and a key."""
+
+    num_key_heads: int
+    num_value_heads: int
+    key_dim: int  # both at most MAX_HEAD_DIM
+    value_dim: int
+
+    @property
+    def widths(self) -> tuple[int, int, int]:
+        """Of the queries, keys and values, which is their order in a `qkv` row."""
+        keys = self.num_key_heads * self.key_dim
+        return keys, keys, self.num_value_heads * self.value_dim
+
+    @property
+    def state_size(self) -> int:
+        return self.num_value_heads * self.key_dim * self.value_dim
 
 
 @dataclass(frozen=True)
@@ -352,7 +372,7 @@ class Backend(Protocol):
         batch: Batch,
         heads: Attention,
     ) -> None:
-        """Causal attention of float32 `q` over the cache, into `out` in the model dtype.
+        """Causal attention of float32 `q` over the cache. `out` has the model dtype or float32.
 
         What the cache and the table hold past a row's position may be anything, NaN too.
         """
@@ -445,6 +465,51 @@ class Backend(Protocol):
         """float32 `out (+)= (the sum of weights[row, j] * part j, from j = 0 up) * scale`.
 
         The sum, the product with the scale and the addition each round to float32.
+        """
+
+    # Recurrences, in float32, which take one position after another. `states` is [states, size],
+    # and a state's layout is private. `routes` is int32 [rows, 2]. A chunk goes on from the state
+    # in column 0 of its first row, or from zeros if it starts at position 0. The state after each
+    # row is written to the one in column 1, unless that is -1. A chunk may write the state that it
+    # read, but none that another chunk reads or writes. `out` overlaps no input.
+
+    def causal_conv(
+        self,
+        out: Buffer,
+        x: Buffer,
+        taps: Buffer,
+        states: Buffer,
+        routes: Buffer,
+        batch: Batch,
+        *,
+        bias: Buffer | None = None,
+        activation: Activation = "identity",
+    ) -> None:
+        """`out[p] = activation(bias + sum of taps[j] * x[p - n + 1 + j])`, column by column.
+
+        `taps` is [n, width], and a state has (n - 1) * width elements.
+        """
+
+    def delta_rule(
+        self,
+        out: Buffer,
+        qkv: Buffer,
+        gates: Buffer,
+        log_rates: Buffer,
+        step_biases: Buffer,
+        states: Buffer,
+        routes: Buffer,
+        batch: Batch,
+        heads: DeltaHeads,
+    ) -> None:
+        """The gated delta rule. Each value head has a state S, [key_dim, value_dim], and does
+
+            S *= exp(-exp(log_rate) * softplus(a + step_bias))
+            S += outer(k, (v - k @ S) * sigmoid(b))
+            out = q @ S / sqrt(key_dim)
+
+        with q and k each divided by sqrt(its squared length + 1e-6). A row of `gates` is every
+        value head's a, then their b. `log_rates` and `step_biases` are [value heads].
         """
 
     # Sampling. `logits` is float32 [rows, vocab], and no op makes a second array of that size.

@@ -54,6 +54,8 @@ class Device:
     grouped_linear: Callable[..., None]
     clamped_gate: Callable[..., None]
     combine: Callable[..., None]
+    causal_conv: Callable[..., None]
+    delta_rule: Callable[..., None]
     scatter: Callable[..., None]
     penalize: Callable[..., None]
     add_bias: Callable[..., None]

@@ -18,6 +18,7 @@ from samebit.kernels.interface import (
     Batch,
     Buffer,
     Communicator,
+    DeltaHeads,
     Draws,
     KVCache,
     Matrix,
@@ -337,6 +338,38 @@ class CpuBackend:
         accumulate: bool = False,
     ) -> None:
         self._device.combine(out, parts, weights, rows, scale, accumulate)
+
+    # Recurrences
+
+    def causal_conv(
+        self,
+        out: Buffer,
+        x: Buffer,
+        taps: Buffer,
+        states: Buffer,
+        routes: Buffer,
+        batch: Batch,
+        *,
+        bias: Buffer | None = None,
+        activation: Activation = "identity",
+    ) -> None:
+        self._device.causal_conv(out, x, taps, states, routes, batch, bias, activation)
+
+    def delta_rule(
+        self,
+        out: Buffer,
+        qkv: Buffer,
+        gates: Buffer,
+        log_rates: Buffer,
+        step_biases: Buffer,
+        states: Buffer,
+        routes: Buffer,
+        batch: Batch,
+        heads: DeltaHeads,
+    ) -> None:
+        self._device.delta_rule(
+            out, qkv, gates, log_rates, step_biases, states, routes, batch, heads
+        )
 
     # Sampling
 

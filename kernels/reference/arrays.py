@@ -67,6 +67,8 @@ def activated(x: HostArray, activation: Activation) -> HostArray:
             x = x / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))
         case "relu":
             x = np.maximum(x, 0)
+        case "sigmoid":
+            x = sigmoid(x)
         case "tanh":
             x = np.tanh(x)
     return rounded(x)

@@ -29,6 +29,7 @@ from samebit.kernels.reference.attention import AttentionOps
 from samebit.kernels.reference.experts import ExpertOps
 from samebit.kernels.reference.outputs import OutputOps
 from samebit.kernels.reference.quantized import flushed, quantized_product
+from samebit.kernels.reference.recurrent import RecurrentOps
 
 
 @dataclass
@@ -94,7 +95,7 @@ class ReferenceBatch:
                 yield slot, position
 
 
-class ReferenceBackend(AttentionOps, ExpertOps, OutputOps):
+class ReferenceBackend(AttentionOps, ExpertOps, OutputOps, RecurrentOps):
     name = "reference"
     cpu_isa: str | None = None
     pipeline_depth = 1

@@ -269,7 +269,7 @@ def _attend(
         if num_pieces == 0:
             places = out + (first_row.to(tl.int64) * out_stride + kv_head * (GROUP * HEAD_DIM))
             places += _pair_offsets(own_pairs, out_stride, HEAD_DIM, GROUP) + value_dims
-            result = _output(total, total_weight, DTYPE)
+            result = _output(total, total_weight, out.dtype.element_ty)
             tl.store(places, result, mask=live & (value_dims < HEAD_DIM))
         else:
             head_size = num_pieces * (HEAD_DIM + 4)

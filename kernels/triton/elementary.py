@@ -84,4 +84,6 @@ def activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
         x = tl.where(x < 0.0, 0.0, x)
     elif ACTIVATION == "tanh":
         x = tanh(x)
+    elif ACTIVATION == "sigmoid":
+        x = times_sigmoid(tl.full(x.shape, 1.0, tl.float32), x)
     return x

@@ -8,14 +8,24 @@ import hashlib
 import numpy as np
 
 from samebit.kernels.dtypes import convert
-from tests.kernels.ops import attention, experts, fusion, linear, pooling, quantized, rows, sampling
+from tests.kernels.ops import (
+    attention,
+    experts,
+    fusion,
+    linear,
+    pooling,
+    quantized,
+    recurrent,
+    rows,
+    sampling,
+)
 from tests.kernels.ops.harness import FULL, SMALL, Size
 
 __all__ = ["CASES", "FULL", "SMALL", "Size", "digest"]
 
 CASES = [
     case
-    for ops in (rows, linear, attention, fusion, quantized, experts, sampling, pooling)
+    for ops in (rows, linear, attention, fusion, quantized, experts, recurrent, sampling, pooling)
     for case in ops.CASES
 ]
 

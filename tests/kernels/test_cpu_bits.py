@@ -16,7 +16,7 @@ import pytest
 from samebit.kernels.block_formats import FORMATS
 from samebit.kernels.cpu.backend import CpuBackend
 from samebit.kernels.dtypes import NUMPY_TYPES, convert
-from samebit.kernels.interface import Attention, Draws, Norm, Penalties, Segments
+from samebit.kernels.interface import Attention, DeltaHeads, Draws, Norm, Penalties, Segments
 from samebit.kernels.reference.backend import ReferenceBackend
 from tests.kernels.ops.harness import Device, assert_same_bits, floats, ints, numbers, random_words
 from tests.kernels.ops.quantized import quantized_matrix, random_blocks
@@ -56,6 +56,11 @@ GOLDEN = {
         "sampling": "d518d57908fbf3b3",
         "pooling": "3f054633baf4a962",
     },
+}
+GOLDEN_RECURRENT = {
+    "causal_conv": "ab74f4d51241b3eb",
+    "delta_rule": "1fa96f3c54d0629d",
+    "sigmoid": "8b0f65ccb42f945c",
 }
 GOLDEN_QUANTIZED = {
     "Q4_0": "e3e9460da077d514",
@@ -204,6 +209,24 @@ def test_bits_are_those_of_every_other_machine(isa, dtype):
     assert hashes(backend_for(isa, dtype, num_threads=2)) == GOLDEN[dtype]
 
 
+@pytest.mark.parametrize("isa", ISAS)
+def test_recurrent_bits_are_those_of_every_other_machine(isa):
+    backend, heads = backend_for(isa, "bfloat16", num_threads=2), DeltaHeads(2, 4, 40, 50)
+    x, gates = numbers(26, 70, 360, size=4), numbers(27, 70, 8, size=8)
+    batch, routes = Device(backend).batch([(0, 0, 70)]), np.full((70, 2), -1, np.int32)
+    conv, delta, sigmoid = (backend.zeros((70, width), "float32") for width in (360, 200, 360))
+    taps, states = numbers(28, 4, 360), backend.zeros((1, heads.state_size), "float32")
+    backend.causal_conv(
+        conv, x, taps, states[:, :1080], routes, batch, bias=x[0], activation="silu"
+    )
+    backend.delta_rule(
+        delta, x, gates, numbers(29, 4), numbers(30, 4), states, routes, batch, heads
+    )
+    backend.pointwise(sigmoid, x, activation="sigmoid")
+    found = (hashlib.sha256(out.tobytes()).hexdigest()[:16] for out in (conv, delta, sigmoid))
+    assert dict(zip(GOLDEN_RECURRENT, found, strict=True)) == GOLDEN_RECURRENT
+
+
 def quantized_hash(backend, format):
     x = convert(numbers(23, 7, 768, size=8) * numbers(24, 7, 768), backend.dtype)
     matrix = quantized_matrix(backend, format, random_blocks(format, 45, 768))
@@ -283,7 +306,7 @@ def test_every_half_widens_exactly_and_every_tie_rounds_to_even(isa, dtype):
     assert np.isnan(convert(out[nan], "float32")).all()
 
 
-@pytest.mark.parametrize("activation", ACTIVATIONS[1:])
+@pytest.mark.parametrize("activation", [*ACTIVATIONS[1:], "sigmoid"])
 def test_activations_are_accurate_at_every_size_and_pass_nan_on(activation):
     sizes = np.concatenate([np.geomspace(1e-30, 1e30, 601), np.linspace(0, 20, 4001)])
     x = np.concatenate([sizes, -sizes, [np.nan]]).astype(np.float32).astype(float)
@@ -297,6 +320,7 @@ def test_activations_are_accurate_at_every_size_and_pass_nan_on(activation):
         "gelu_tanh": x * sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x**3)),
         "relu": np.maximum(x, 0),
         "tanh": np.tanh(x),
+        "sigmoid": sigmoid(x),
     }[activation]
     backend = CpuBackend("float32", num_threads=1)
     (actual,) = product(backend, floats([[1]]), x[:, None], activation=activation)
@@ -337,7 +361,7 @@ def test_the_self_check_passes_and_notices_one_wrong_bit(isa, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["kernels", "quantized_kernels"])
+@pytest.mark.parametrize("name", ["kernels", "quantized_kernels", "recurrent_kernels"])
 def test_kernels_share_no_code_between_instruction_sets(tmp_path, name):
     """The linker could give a CPU without AVX-512 the AVX-512 copy of a shared function."""
     if not (shutil.which("c++") and shutil.which("nm")):

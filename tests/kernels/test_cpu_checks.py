@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from samebit.kernels.cpu.backend import CpuBackend, available_isas
-from samebit.kernels.interface import Attention, Draws, Norm, Penalties, Segments
+from samebit.kernels.interface import Attention, DeltaHeads, Draws, Norm, Penalties, Segments
 from tests.kernels.ops.harness import Device, floats, ints, normal, set_chunks
 
 HEADS = Attention(num_heads=2, num_kv_heads=1, head_dim=8, scale=1.0)
@@ -39,6 +39,8 @@ def good_arguments(backend):
     batch, zero, one = Device(backend).batch([(1, 15, 3)]), ints([0]), ints([1])
     norm, yes, unit = Norm("rms", f32(10), None, 1e-5), np.array([True]), floats([1])
     paged = dict(cache=cache, block_table=i32(2, 2), batch=batch, heads=HEADS)
+    carried = dict(routes=ints([[1, -1], [0, -1], [0, 1]]), states=f32(2, 12), batch=batch)
+    delta = dict(log_rates=f32(2), step_biases=f32(2), heads=DeltaHeads(1, 2, 3, 2), **carried)
     logits = dict(logits=f32(2, 40))
     draws = Draws(zero, unit, zero, unit, floats([0]), np.zeros(1, np.uint64), zero, zero, yes)
     scores = dict(ids=i32(1, 3), values=f32(1, 3), ranks=i32(1, 3), normalize=yes)
@@ -57,6 +59,8 @@ def good_arguments(backend):
         "store_kv": dict(qkv=f32(3, 32), rotary=f32(18, 8), **paged),
         "attention": dict(out=bf16(3, 16), q=f32(3, 16), **paged),
         "encoder_attention": dict(out=bf16(3, 16), qkv=bf16(3, 32), batch=batch, heads=HEADS),
+        "causal_conv": dict(out=f32(3, 4), x=f32(3, 4), taps=f32(4, 4), **carried),
+        "delta_rule": dict(out=f32(3, 4), qkv=f32(3, 10), gates=f32(3, 4), **delta),
         "scatter": dict(table=i32(2, 3), slots=one, columns=one, values=one),
         "penalize": dict(
             tokens=i32(2, 3), penalties=Penalties(zero, zero, zero, one, unit, unit, unit), **logits
@@ -91,6 +95,18 @@ BAD = [
     ("kv_caches", "heads", {"num_kv_heads": 0}, "num_kv_heads must divide"),
     ("linear", "out", f32(2, 6), "out has 2 rows but needs 3"),
     ("linear", "out", f32(3, 5), "out has 5 columns but needs 6"),
+    ("causal_conv", "taps", f32(3, 4), "states has 12 columns but needs 8"),
+    ("causal_conv", "taps", f32(0, 4), "the number of taps is 0"),
+    ("causal_conv", "x", f32(2, 4), "x has 2 rows but needs 3"),
+    ("causal_conv", "bias", f32(3), "bias has 3 entries but needs 4"),
+    ("causal_conv", "routes", i32(2, 2), "routes has 2 rows but needs 3"),
+    ("causal_conv", "routes", i32(3, 2) - 1, "routes names a state outside states"),
+    ("delta_rule", "routes", ints([[1, 2]] * 3), "routes names a state outside states"),
+    ("delta_rule", "out", f32(2, 4), "out has 2 rows but needs 3"),
+    ("delta_rule", "qkv", f32(3, 9), "qkv has 9 columns but needs 10"),
+    ("delta_rule", "gates", f32(2, 4), "gates has 2 rows but needs 3"),
+    ("delta_rule", "log_rates", f32(1), "log_rates has 1 entries but needs 2"),
+    ("delta_rule", "heads", DeltaHeads(2, 3, 3, 2), "num_key_heads must divide"),
     ("linear", "out", i32(3, 6), "out must be bfloat16 .* or float32, not int32"),
     ("linear", "out", np.zeros((3, 6)), "out must be .* not another dtype"),
     ("linear", "out", np.zeros((3, 6), ">f4"), "out must be"),

@@ -15,6 +15,7 @@ from samebit.kernels.triton.device import Interpreter
 from samebit.kernels.triton.language import kernel
 from scripts.gpu.tracking import tracking
 from tests.kernels import op_cases
+from tests.kernels.ops import recurrent
 from tests.triton import cases
 from tests.triton.cpu_bits import shared_ops_give_the_bits_of_the_cpu
 
@@ -39,7 +40,8 @@ TRACKED = {
     "linear_keeps_within_its_views_and_rows",
     "shared_ops_give_the_bits_of_the_cpu",
 }
-CASES = [*op_cases.CASES, *cases.CASES]
+# The Triton backend has no recurrences yet.
+CASES = [case for case in (*op_cases.CASES, *cases.CASES) if case not in recurrent.CASES]
 assert {case.__name__ for case in CASES} > SLOW | TRACKED
 
 

@@ -5,7 +5,7 @@
 // matter which thread computed them, nor with which other queries.
 //
 // Rounding: bfloat16 models round the queries to bfloat16. The result is the weighted sum times
-// 1 / the total weight, rounded to the model dtype.
+// 1 / the total weight, rounded to the dtype of `out`.
 #pragma once
 
 #include "kv_cache.h"
@@ -65,10 +65,11 @@ void write_results(const Attention& op, const AttentionTask& task, const float* 
   const Index dim = op.heads.padded_dim;
   QueryCursor query(op.heads, task);
   for (Index i = 0; i < task.count; ++i, query.advance(), states += dim + kLanes) {
-    T* out = row_of<T>(op.out, query.row()) + query.column();
+    const View out = op.out;  // a copy, which the stores below cannot alias
     const float scale = 1 / states[dim + kTotalWeight];
-    each_vector(op.heads.dim,
-                [&](Index d, Index count) { store(out + d, load(states + d) * scale, count); });
+    each_vector(op.heads.dim, [&](Index d, Index count) {
+      store_at<T>(out, query.row(), query.column() + d, load(states + d) * scale, count);
+    });
   }
 }
 

@@ -104,6 +104,8 @@ SAMEBIT_INLINE Floats activate(const Floats& x) {
       return larger(0.0f, x);
     case Activation::tanh:
       return tanh(x);
+    case Activation::sigmoid:
+      return times_sigmoid(1.0f, x);
     case Activation::identity:
       break;
   }
@@ -126,6 +128,8 @@ SAMEBIT_INLINE void with_activation(Activation kind, Body body) {
       return body.template operator()<Activation::relu>();
     case Activation::tanh:
       return body.template operator()<Activation::tanh>();
+    case Activation::sigmoid:
+      return body.template operator()<Activation::sigmoid>();
   }
 }
 

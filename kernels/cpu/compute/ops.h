@@ -29,12 +29,12 @@ constexpr Index kMaxBlockRows = 192;   // rows that share one pass over the weig
 constexpr Index kMaxTaskQueries = 96;  // queries that share one pass over the keys and values
 
 enum class Type { bfloat16, float16, float32, int32, uint8 };
-enum class Activation { identity, silu, gelu, gelu_tanh, relu, tanh };
+enum class Activation { identity, silu, gelu, gelu_tanh, relu, tanh, sigmoid };
 enum class RowActivation { softmax, sigmoid, normalize };
 enum class PoolMode { first, last, mean, max, mean_sqrt_len, weighted_mean };
 
 // Indices that an earlier op may have written can only be checked where they are used.
-enum class Fault { none, block_number, row_index, part_id };
+enum class Fault { none, block_number, row_index, part_id, state_number };
 
 // One thread's own memory. `tag` names what a kernel left in `scratch`; each phase starts at -1.
 struct Workspace {

@@ -77,6 +77,7 @@ NB_MODULE(_native, module) {
   bind_forward_ops(device);
   bind_attention_ops(device);
   bind_expert_ops(device);
+  bind_recurrent_ops(device);
   bind_output_ops(device);
   bind_sha256(module);
 }

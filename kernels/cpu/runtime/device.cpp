@@ -38,7 +38,8 @@ Device::Device(const std::string& dtype_name, Index num_threads, const std::stri
     : dtype(parse<Type>(dtype_name, {"bfloat16", "float16", "float32"}, "dtype")),
       threads(num_threads),
       kernels(instruction_set(isa).kernels(dtype)),
-      quantized(instruction_set(isa).quantized_kernels()) {
+      quantized(instruction_set(isa).quantized_kernels()),
+      recurrent(instruction_set(isa).recurrent_kernels()) {
   require_within(threads, 1, 4096, "num_threads");
   pool_ = std::make_unique<ThreadPool>(threads);
   schedule_.threads = threads;
@@ -83,6 +84,7 @@ void Device::execute(Plan plan) {
   require(fault != Fault::block_number, "the block table names a block outside the KV cache");
   require(fault != Fault::row_index, "index names a row outside x");
   require(fault != Fault::part_id, "an id belongs to none of the parts");
+  require(fault != Fault::state_number, "routes names a state outside states");
 }
 
 void Device::submit(Buffers buffers, std::function<void(Schedule&)> plan) {

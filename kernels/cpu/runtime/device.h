@@ -7,6 +7,7 @@
 #include <map>
 #include <optional>
 
+#include "../compute/recurrent_ops.h"
 #include "buffers.h"
 #include "exchange.h"
 #include "thread_pool.h"
@@ -45,9 +46,7 @@ struct KvCache {
 // Also stands for its own `Rows`.
 class Batch {
  public:
-  struct Chunk {
-    int32_t slot, start, count, first_row;
-  };
+  using Chunk = samebit::Chunk;
 
   Batch(Index max_sequences, nb::object positions);
   void set(nb::handle slots, nb::handle starts, nb::handle counts);
@@ -84,6 +83,7 @@ class Device {
   const Index threads;
   const Kernels kernels;
   const QuantizedKernels quantized;
+  const RecurrentKernels recurrent;
   Arena weights;
   Scratch partials;
   Buffers shared_memory;
@@ -106,6 +106,7 @@ Norm read_norm(Buffers& buffers, nb::handle norm, Index width);
 void bind_forward_ops(nb::class_<Device>& device);
 void bind_attention_ops(nb::class_<Device>& device);
 void bind_expert_ops(nb::class_<Device>& device);
+void bind_recurrent_ops(nb::class_<Device>& device);
 void bind_output_ops(nb::class_<Device>& device);
 
 }  // namespace samebit

@@ -42,16 +42,26 @@ std::vector<InstructionSet> supported() {
   const bool avx_vnni = avx2 && __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && eax & 1 << 4;
   const auto widest = avx512_vnni ? avx512_vnni_quantized_kernels : avx512_quantized_kernels;
   if (avx512 && __builtin_cpu_supports("avx512bf16")) {
-    sets.push_back({"avx512_bf16", avx512_bf16_kernels, widest});
+    sets.push_back({"avx512_bf16", avx512_bf16_kernels, widest, avx512_recurrent_kernels});
   }
-  if (avx512_vnni) sets.push_back({"avx512_vnni", avx512_kernels, widest});
-  if (avx512) sets.push_back({"avx512", avx512_kernels, avx512_quantized_kernels});
-  if (avx_vnni) sets.push_back({"avx_vnni", avx2_kernels, avx_vnni_quantized_kernels});
-  if (avx2) sets.push_back({"avx2", avx2_kernels, avx2_quantized_kernels});
+  if (avx512_vnni) {
+    sets.push_back({"avx512_vnni", avx512_kernels, widest, avx512_recurrent_kernels});
+  }
+  if (avx512) {
+    sets.push_back({"avx512", avx512_kernels, avx512_quantized_kernels, avx512_recurrent_kernels});
+  }
+  if (avx_vnni) {
+    sets.push_back({"avx_vnni", avx2_kernels, avx_vnni_quantized_kernels, avx2_recurrent_kernels});
+  }
+  if (avx2) sets.push_back({"avx2", avx2_kernels, avx2_quantized_kernels, avx2_recurrent_kernels});
 #else
-  if (has_dot_product()) sets.push_back({"dotprod", portable_kernels, dotprod_quantized_kernels});
+  if (has_dot_product()) {
+    sets.push_back(
+        {"dotprod", portable_kernels, dotprod_quantized_kernels, portable_recurrent_kernels});
+  }
 #endif
-  sets.push_back({"portable", portable_kernels, portable_quantized_kernels});
+  sets.push_back(
+      {"portable", portable_kernels, portable_quantized_kernels, portable_recurrent_kernels});
   return sets;
 }
 

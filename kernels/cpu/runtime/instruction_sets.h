@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "../compute/ops.h"
+#include "../compute/recurrent_ops.h"
 
 namespace samebit {
 
@@ -12,6 +13,7 @@ struct InstructionSet {
   const char* name;
   Kernels (*kernels)(Type);
   QuantizedKernels (*quantized_kernels)();
+  RecurrentKernels (*recurrent_kernels)();
 };
 
 std::vector<std::string> available_isas();  // the fastest first

@@ -40,7 +40,7 @@ inline const Matrix& read_matrix(const Device& device, Buffers& buffers, nb::han
 }
 
 inline Activation parse_activation(std::string_view name) {
-  return parse<Activation>(name, {"identity", "silu", "gelu", "gelu_tanh", "relu", "tanh"},
+  return parse<Activation>(name, {"identity", "silu", "gelu", "gelu_tanh", "relu", "tanh", "sigmoid"},
                            "activation");
 }
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from samebit.kernels.dtypes import convert
 from samebit.kernels.interface import MAX_HEAD_DIM, Attention
 from samebit.kernels.reference.arrays import widen
 from tests.kernels.ops.harness import (
@@ -72,9 +73,9 @@ class Paged:
         rows = [self.sequences[slot][start : start + count] for slot, start, count in chunks]
         return self._store(np.concatenate(rows), chunks, self.transforms)
 
-    def step(self, chunks):
+    def step(self, chunks, dtype=None):
         queries, batch = self.store(chunks)
-        out = self.device.filled(tuple(queries.shape), self.device.dtype)
+        out = self.device.filled(tuple(queries.shape), dtype or self.device.dtype)
         self.device.backend.attention(out, queries, self.cache, self.table, batch, self.heads)
         return self.device.get(out)
 
@@ -103,6 +104,15 @@ def _transforms(device, heads, length, kind):
         for seed, name in enumerate(("q_norm", "k_norm")):
             transforms[name] = device.norm(kind, heads.head_dim, kind == "layer", seed)
     return transforms
+
+
+def attention_into_float32_leaves_out_only_the_last_rounding(backend, size=FULL):
+    heads = _heads(size.heads[0])
+    sequences = _sequences(heads, size.lengths)
+    paged, chunks = Paged(Device(backend), heads, sequences), _whole(sequences)
+    wide, narrow = paged.step(chunks, "float32"), paged.step(chunks)
+    assert_same_bits(convert(wide, backend.dtype), narrow, "rounded afterwards")
+    assert backend.dtype == "float32" or (widen(narrow) != wide).any()
 
 
 def attention_matches_the_reference(backend, size=FULL):
@@ -296,6 +306,7 @@ def the_widest_heads_match_the_reference(backend, size=FULL):
 
 CASES = [
     attention_matches_the_reference,
+    attention_into_float32_leaves_out_only_the_last_rounding,
     windows_and_soft_caps_match_the_reference,
     head_norms_and_rotary_match_the_reference,
     huge_scores_do_not_overflow,
