@@ -3,8 +3,10 @@
 import heapq
 from array import array
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from hashlib import blake2b
+
+BlockHash = Callable[[int], bytes]  # of a sequence's block, by index
 
 
 def hash_block(parent: bytes, token_ids: list[int]) -> bytes:
@@ -71,6 +73,14 @@ class BlockPool:
     def publish(self, block: int, block_hash: bytes) -> None:
         if self._block_by_hash.setdefault(block_hash, block) == block:
             self._hash_by_block[block] = block_hash
+
+    def forget(self, block_hash: bytes) -> None:
+        if (block := self._block_by_hash.pop(block_hash, None)) is None:
+            return
+        del self._hash_by_block[block]
+        if block in self._idle_cached:
+            del self._idle_cached[block]
+            heapq.heappush(self._released, block)
 
     def forget_cached(self) -> None:
         self._released = sorted([*self._released, *self._idle_cached])

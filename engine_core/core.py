@@ -26,6 +26,7 @@ from samebit.engine_core.protocol import (
 )
 from samebit.engine_core.scheduler import Plan, Scheduler, SchedulerConfig
 from samebit.engine_core.sequence import Sequence
+from samebit.engine_core.states import max_sequences
 from samebit.engine_core.update_buffer import UpdateBuffer
 from samebit.executor.interface import Executor
 from samebit.workers.protocol import CheckpointError, KVPool, WorkerInfo
@@ -61,12 +62,14 @@ class EngineCore:
         self._executor = executor
         self._info = info = executor.infos[0]
         self._depth = config.pipeline_depth or info.pipeline_depth
+        num_states = min(rank.num_states for rank in executor.infos)
         self._scheduler = Scheduler(
             SchedulerConfig(
-                max_num_seqs=info.max_num_seqs,
+                max_num_seqs=max_sequences(info.max_num_seqs, num_states),
                 max_num_batched_tokens=info.max_num_batched_tokens,
                 block_size=info.block_size,
                 kv_pools=_common_pools(executor.infos),
+                num_states=num_states,
                 is_encoder=info.model.is_encoder,
                 enable_prefix_caching=config.enable_prefix_caching,
                 speculation=config.speculation,

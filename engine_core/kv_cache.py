@@ -1,12 +1,12 @@
 """Which KV blocks each running sequence holds, in each of the model's pools."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 
-from samebit.engine_core.blocks import BlockPool
+from samebit.engine_core.blocks import BlockHash, BlockPool
+from samebit.engine_core.states import HeldStates, StatePool
 from samebit.workers.protocol import KVPool
 
-BlockHash = Callable[[int], bytes]  # of a sequence's block, by index
 BlockWrites = list[tuple[int, int, int, int]]  # as in Step
 
 
@@ -35,6 +35,7 @@ class Allocation:
     num_published: int  # blocks offered to the prefix cache
     num_reserved: int = 0  # positions known to have a block in every pool
     num_in_flight: int = 0  # tokens being sampled, whose values only the workers know
+    states: HeldStates | None = None  # of a model with recurrent layers
 
 
 class AttentionPool(BlockPool):
@@ -75,15 +76,17 @@ class AttentionPool(BlockPool):
 class KVCache:
     """All pools together. An encoder has none, so everything fits and nothing is cached."""
 
-    def __init__(self, pools: Iterable[KVPool], block_size: int) -> None:
+    def __init__(self, pools: Iterable[KVPool], block_size: int, num_states: int = 0) -> None:
         self._pools = [AttentionPool(spec, block_size) for spec in pools]
+        self.states = StatePool(num_states, block_size) if num_states else None
+        self._every_pool: list[BlockPool] = [*self._pools, *filter(None, [self.states])]
         self._block_size = block_size
         self.has_window = any(pool.window is not None for pool in self._pools)
-        self.num_blocks = sum(pool.num_blocks for pool in self._pools)
+        self.num_blocks = sum(pool.num_blocks for pool in self._every_pool)
 
     @property
     def num_free(self) -> int:
-        return sum(pool.num_free for pool in self._pools)
+        return sum(pool.num_free for pool in self._every_pool)
 
     def max_sequence_length(self) -> int | None:
         """The most positions that a sequence can have if it runs alone. None: there is no limit."""
@@ -98,7 +101,18 @@ class KVCache:
             if all(hit.end == end for hit in hits):
                 return end, hits
 
-    def admit(self, allocation: Allocation, num_tokens: int, writes: BlockWrites) -> bool:
+    def find_snapshot(self, block_hash: BlockHash, end: int) -> tuple[int, list[BlockTable]]:
+        """Like `find_prefix`, for a prefix at whose end a state is cached too."""
+        assert self.states
+        while True:
+            snapshot = self.states.last_snapshot(block_hash, end)
+            end, hits = self.find_prefix(block_hash, snapshot)
+            if end == snapshot:
+                return end, hits
+
+    def admit(
+        self, allocation: Allocation, block_hash: BlockHash, num_tokens: int, writes: BlockWrites
+    ) -> bool:
         """Take the hits that are in the allocation's tables, and new blocks. All or nothing."""
         end = -(-num_tokens // self._block_size)
         wanted = [
@@ -107,6 +121,10 @@ class KVCache:
         ]
         if not all(pool.can_take(table.blocks, num_new) for pool, table, num_new in wanted):
             return False
+        if self.states:
+            if not self.states.can_admit(block_hash, allocation.num_scheduled):
+                return False
+            allocation.states = self.states.admit(block_hash, allocation.num_scheduled)
         for index, (pool, table, num_new) in enumerate(wanted):
             table.blocks = pool.take(table.blocks, num_new)
             writes += [(index, allocation.slot, *at) for at in enumerate(table.blocks, table.start)]
@@ -147,7 +165,9 @@ class KVCache:
     def release(self, allocation: Allocation) -> None:
         for pool, table in zip(self._pools, allocation.tables, strict=True):
             pool.release(table.blocks)
+        if self.states and allocation.states:
+            self.states.release_all(allocation.states)
 
     def forget_cached(self) -> None:
-        for pool in self._pools:
+        for pool in self._every_pool:
             pool.forget_cached()

@@ -7,6 +7,7 @@ No decision here can change a result, only how soon it comes.
 import heapq
 from collections import OrderedDict
 from dataclasses import dataclass, field
+from itertools import islice
 
 from msgspec.structs import replace
 
@@ -14,6 +15,7 @@ from samebit.engine_core.drafts import ClaimDrafter, Drafter, ModelDrafter, Ngra
 from samebit.engine_core.kv_cache import Allocation, BlockWrites, KVCache
 from samebit.engine_core.protocol import CoreStats, Speculation, Update
 from samebit.engine_core.sequence import Sequence
+from samebit.engine_core.states import StatePool
 from samebit.workers.protocol import Admit, Extras, KVPool, Step, StepResult
 
 # A step admits no more once it carries this many token ids, as each rank decodes its own copy.
@@ -26,6 +28,7 @@ class SchedulerConfig:
     max_num_batched_tokens: int
     block_size: int
     kv_pools: tuple[KVPool, ...]
+    num_states: int = 0
     is_encoder: bool = False
     enable_prefix_caching: bool = True
     speculation: Speculation | None = None
@@ -58,6 +61,9 @@ class Plan:
     admits: list[Admit] = field(default_factory=list)
     num_admitted_ids: int = 0
     block_writes: BlockWrites = field(default_factory=list)
+    deferred: set[Sequence] = field(default_factory=set)  # they wait for another's snapshot
+    state_reads: list[int] = field(default_factory=list)
+    state_writes: list[tuple[int, int, int]] = field(default_factory=list)
 
     def to_step(self) -> Step:
         chunks = self.chunks.values()
@@ -71,13 +77,15 @@ class Plan:
             num_samples=[chunk.num_samples for chunk in chunks],
             drafts={i: chunk.drafts for i, chunk in enumerate(chunks) if chunk.drafts},
             masks={i: chunk.mask for i, chunk in enumerate(chunks) if chunk.mask},
+            state_reads=self.state_reads,
+            state_writes=self.state_writes,
         )
 
 
 class Scheduler:
     def __init__(self, config: SchedulerConfig) -> None:
         self.config = config
-        self.kv_cache = KVCache(config.kv_pools, config.block_size)
+        self.kv_cache = KVCache(config.kv_pools, config.block_size, config.num_states)
         self._uses_cache = config.enable_prefix_caching and not config.is_encoder
         self._waiting: OrderedDict[int, Sequence] = OrderedDict()
         self._running: dict[int, tuple[Sequence, Allocation]] = {}  # oldest first
@@ -129,6 +137,8 @@ class Scheduler:
         for chunk in plan.chunks.values():
             if chunk.is_last and chunk.sequence.num_tokens_left:
                 self._add_samples(plan, chunk)
+        if self.kv_cache.states:
+            _route_states(plan, self.kv_cache.states)
         self._stats.steps += 1
         return plan
 
@@ -188,21 +198,32 @@ class Scheduler:
     def _admit(self, plan: Plan, keep: int, whole_only: bool) -> None:
         """Admit in order of arrival. No request passes one that does not fit, so none starves."""
         size = self.config.block_size
-        while self._waiting and self._free_slots and plan.budget > keep:
+        while self._waiting and len(self._free_slots) > len(plan.deferred) and plan.budget > keep:
             # One that was preempted may still await its mask. It keeps its place.
-            sequence = next((s for s in self._waiting.values() if not s.awaits_mask), None)
+            ready = (s for s in self._waiting.values() if not (s.awaits_mask or s in plan.deferred))
+            sequence = next(ready, None)
             if sequence is None or plan.num_admitted_ids >= _MAX_ADMITTED_IDS:
                 return
             num_tokens = len(sequence.token_ids)
             num_skippable = sequence.num_skippable() // size if self._uses_cache else 0
             num_hits, hits = self.kv_cache.find_prefix(sequence.block_hash, num_skippable)
+            num_in_kv = num_hits
+            if states := self.kv_cache.states:
+                num_hits, hits = self.kv_cache.find_snapshot(sequence.block_hash, num_in_kv)
+                if states.is_planned(sequence.block_hash, num_hits, num_in_kv):
+                    plan.deferred.add(sequence)
+                    continue
             if whole_only and num_tokens - num_hits * size > plan.budget - keep:
                 return
             allocation = Allocation(self._free_slots[0], hits, num_hits * size, num_hits)
-            if not self.kv_cache.admit(allocation, num_tokens, plan.block_writes):
+            if not self.kv_cache.admit(
+                allocation, sequence.block_hash, num_tokens, plan.block_writes
+            ):
                 return
             heapq.heappop(self._free_slots)
             self._start(plan, sequence, allocation)
+            if states and self._uses_cache and not sequence.request.pooling:
+                self._plan_snapshots(plan, sequence, states, num_in_kv * size)
             self._grant(plan, sequence, allocation, plan.budget - keep)
 
     def _start(self, plan: Plan, sequence: Sequence, allocation: Allocation) -> None:
@@ -216,6 +237,18 @@ class Scheduler:
             sequence.drafter = self._drafter_for(sequence)
             self._stats.prefix_query_tokens += sequence.num_prompt_tokens
             self._stats.prefix_hit_tokens += sequence.num_cached_tokens
+
+    def _plan_snapshots(
+        self, plan: Plan, sequence: Sequence, states: StatePool, num_seen_before: int
+    ) -> None:
+        """Also where it parts from an earlier sequence, and where the next one parts from it."""
+        allocation = sequence.allocation
+        assert allocation and allocation.states
+        following = islice((s for s in self._waiting.values() if s not in plan.deferred), 1)
+        partings = [num_seen_before, *map(sequence.num_shared, following)]
+        states.plan_snapshots(
+            allocation.states, allocation.num_scheduled, sequence.num_prompt_tokens, partings
+        )
 
     def _drafter_for(self, sequence: Sequence) -> Drafter | None:
         if (claim := sequence.choice.expected_token_ids) is not None:
@@ -281,9 +314,22 @@ class Scheduler:
         allocation.num_in_flight -= chunk.num_samples
         allocation.num_scheduled -= chunk.num_samples - len(token_ids)  # the rejected drafts
         update.token_ids, update.finish_reason = sequence.extend(token_ids)
+        if (states := self.kv_cache.states) and allocation.states:
+            allocation.num_scheduled = states.rewind(allocation.states, allocation.num_scheduled)
+            states.settle(allocation.states, sequence.num_settled(allocation))
         self._publish(sequence, allocation)
         if sequence.choice.expected_token_ids is None:
             self._stats.draft_tokens += len(chunk.drafts)
             self._stats.draft_tokens_accepted += len(update.token_ids) - 1
         if sequence.drafter is not None and not update.finish_reason:
             sequence.drafter.observe(token_ids)
+
+
+def _route_states(plan: Plan, states: StatePool) -> None:
+    held = [(chunk, own) for chunk in plan.chunks.values() if (own := chunk.allocation.states)]
+    for entry, (chunk, own) in enumerate(held):
+        read, writes = states.route(own, chunk.start, chunk.start + chunk.count, len(chunk.drafts))
+        plan.state_reads.append(read)
+        plan.state_writes += [(entry, *write) for write in writes.items()]
+    for chunk, own in held:
+        states.settle(own, chunk.sequence.num_settled(chunk.allocation))

@@ -77,6 +77,12 @@ class Sequence:
             self._hashes.append(hash_block(self._hashes[-1], tokens))
         return self._hashes[index + 1]
 
+    def num_shared(self, other: "Sequence") -> int:
+        """How many leading positions, in whole blocks, `other` could take from this sequence."""
+        end = min(len(self.token_ids), other.num_skippable()) // self._block_size
+        differing = (i for i in range(end) if self.block_hash(i) != other.block_hash(i))
+        return next(differing, end) * self._block_size
+
     def admit(self, slot: int) -> Admit:
         request = self.request
         return Admit(

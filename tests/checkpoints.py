@@ -46,6 +46,17 @@ _GRANITE = dict(
 )
 _EXPERTS = dict(num_local_experts=6, num_experts_per_tok=2)
 _YARN = dict(rope_type="yarn", rope_theta=2e4, factor=32.0, original_max_position_embeddings=32)
+_QWEN3_5 = dict(
+    _DECODER,
+    num_hidden_layers=3,
+    layer_types=["linear_attention", "full_attention", "linear_attention"],
+    head_dim=16,
+    linear_num_key_heads=2,
+    linear_num_value_heads=6,
+    linear_key_head_dim=12,
+    linear_value_head_dim=20,
+    rope_parameters=dict(rope_type="default", rope_theta=5e3, partial_rotary_factor=0.5),
+)
 # A row for each family: its config, under its `model_type` unless the row names one.
 DECODERS = {
     "llama": _DECODER,
@@ -113,6 +124,28 @@ DECODERS = {
         moe_intermediate_size=40,
         decoder_sparse_step=2,
     ),
+    "lfm2": dict(
+        _DECODER,
+        num_hidden_layers=3,
+        full_attn_idxs=[1],
+        conv_bias=True,
+        conv_L_cache=4,
+        block_multiple_of=8,
+        block_ffn_dim_multiplier=1.1,
+        norm_eps=1e-3,
+    ),
+    "qwen3_5_text": dict(_QWEN3_5, attention_bias=True),
+    "qwen3_5_moe_text": dict(
+        _QWEN3_5,
+        num_hidden_layers=2,
+        layer_types=["linear_attention", "full_attention"],
+        linear_num_value_heads=2,
+        linear_conv_kernel_dim=3,
+        num_experts=7,
+        num_experts_per_tok=3,
+        moe_intermediate_size=40,
+        shared_expert_intermediate_size=56,
+    ),
 }
 ENCODERS = {
     "bert": _ENCODER,
@@ -166,6 +199,8 @@ def save_tiny(
         for name, parameter in [*model.named_parameters(), *scalars]:
             is_scale = parameter.ndim == 1 and name.endswith(("weight", "layer_scalar"))
             parameter.normal_(mean=1.0 if is_scale else 0.0, std=0.15)
+            if name.endswith("dt_bias"):
+                parameter -= torch.arange(len(parameter))  # heads that remember for longer
     model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size=max_shard_size)
     _tiny_tokenizer(is_encoder, with_segments=family == "bert").save_pretrained(folder)
     return str(folder)

@@ -126,6 +126,7 @@ def test_fusing_ops_changes_no_bit(load, name, monkeypatch):
     family = load(name)
     monkeypatch.setattr(lowering, "fuse", lambda output, layout_of: output)
     monkeypatch.setattr(lowering, "stack_linears", lambda output, layout_of: output)
+    monkeypatch.setattr(lowering, "stack_convs", lambda output: output)
     family.run()
 
 

@@ -2,6 +2,8 @@
 
 It reads the target's token and block tables, and draws with the target's noise, so that it tends to
 agree on sampled tokens too. It computes a request's positions only once a draft is asked for.
+
+A recurrent one has two states for each slot: after the confirmed tokens, and after its own guesses.
 """
 
 from collections.abc import Callable, Iterator
@@ -12,6 +14,7 @@ import numpy as np
 from samebit.kernels.dtypes import HostArray
 from samebit.kernels.interface import Backend, Draws
 from samebit.workers.graph.program import Forward
+from samebit.workers.graph.values import Recurrence
 from samebit.workers.outputs.logits import Logits
 from samebit.workers.outputs.results import Finish
 from samebit.workers.protocol import MODEL_DRAFT, Step, StepResult
@@ -38,6 +41,7 @@ class DraftRunner:
         limits = self._inputs.limits
         self._chosen = backend.zeros((limits.max_sequences,), "int32")
         self._num_computed = np.zeros(limits.max_sequences, np.int32)  # by slot
+        self._is_recurrent = any(isinstance(node, Recurrence) for node in model.forward.nodes)
 
     def run(self, step: Step) -> Finish:
         """Write the step's drafts into the token table. The result puts them into `step` too."""
@@ -50,8 +54,11 @@ class DraftRunner:
             entries = [entry for entry, count in asking if nth < count]
             slots = np.array([step.slots[entry] for entry in entries], np.int32)
             ends = [step.starts[e] + step.counts[e] - len(step.drafts[e]) + nth for e in entries]
-            self._draw(slots, np.array(ends, np.int32))
+            self._draw(slots, np.array(ends, np.int32), nth)
             downloads.append((entries, self._backend.download(self._chosen[: len(slots)])))
+        if self._is_recurrent:  # it goes on from the confirmed tokens, whichever guesses are right
+            for entry, count in asking:
+                self._num_computed[step.slots[entry]] -= count - 1
 
         def fill_in(_: StepResult) -> None:
             for nth, (entries, download) in enumerate(downloads):
@@ -60,17 +67,17 @@ class DraftRunner:
 
         return fill_in
 
-    def _draw(self, slots: HostArray, positions: HostArray) -> None:
-        """Choose the token at each slot's position, from all before it."""
+    def _draw(self, slots: HostArray, positions: HostArray, nth: int) -> None:
+        """Choose the token at each slot's position, from all before it: `nth` are guesses."""
         inputs, backend = self._inputs, self._backend
         inputs.reach(int(positions.max()))
-        for slot, start, count in list(self._backlog(slots, positions)):
-            inputs.batch.set(*np.array([[slot], [start], [count]], np.int32))
+        for chunk in list(self._backlog(slots, positions)):
+            self._set_chunks(*np.array(chunk, np.int32)[:, None], nth=nth)
             inputs.wanted.set(*np.zeros((3, 0), np.int32))
             self._forward()
         starts = self._num_computed[slots]
         counts = positions - starts
-        inputs.batch.set(slots, starts, counts)
+        self._set_chunks(slots, starts, counts, nth)
         inputs.wanted.set(slots, positions - 1, np.ones_like(slots))
         backend.upload(inputs.wanted_index[: len(slots)], counts.cumsum(dtype=np.int32) - 1)
         self._forward()
@@ -79,6 +86,13 @@ class DraftRunner:
             draws = self._draws(slots[first:last], positions[first:last])
             backend.sample(self._chosen[first:last], self._logits.values[: last - first], draws)
         backend.scatter(inputs.tokens, slots, positions, self._chosen[: len(slots)])
+
+    def _set_chunks(self, slots: HostArray, starts: HostArray, counts: HostArray, nth: int) -> None:
+        self._inputs.batch.set(slots, starts, counts)
+        if self._is_recurrent:
+            reads, written = 2 * slots + (nth > 1), 2 * slots + (nth > 0)
+            writes = np.column_stack([np.arange(len(slots)), starts + counts, written])
+            self._inputs.route_states(starts, counts, reads, writes)
 
     def _backlog(self, slots: HostArray, positions: HostArray) -> Iterator[tuple[int, int, int]]:
         """The chunks to compute first, so that what is left of all slots fits into one pass."""

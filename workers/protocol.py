@@ -89,6 +89,7 @@ class WorkerInfo(Struct, frozen=True, kw_only=True):
     max_num_batched_tokens: int  # for an encoder, at least max_model_len
     block_size: int
     kv_pools: tuple[KVPool, ...]  # the widest window first; an encoder has none
+    num_states: int = 0  # each holds all recurrent layers' states at one position
     pipeline_depth: int
     cpu_isa: str | None
     weight_bytes: int
@@ -168,6 +169,10 @@ class Step(Struct, kw_only=True, omit_defaults=True):
     drafts: dict[int, list[int]] = field(default_factory=dict)
     # By entry: the allowed tokens, as int32 [num_samples, ceil(vocab / 32)] bits.
     masks: dict[int, bytes] = field(default_factory=dict)
+    # With recurrent layers. By entry: the state that it goes on from, unless it starts at 0.
+    state_reads: list[int] = []
+    # (entry, position, state): it takes in all before that position. No other entry uses it.
+    state_writes: list[tuple[int, int, int]] = []
 
 
 class Array(Struct, array_like=True):

@@ -76,6 +76,8 @@ class Runner:
         stops = starts + counts
         self._inputs.reach(max(stops.tolist()))
         self._inputs.batch.set(slots, starts, counts)
+        if step.state_reads:
+            self._inputs.route_states(starts, counts, step.state_reads, step.state_writes)
 
         # The wanted rows: all that sample, then each reader's.
         num_sampled = next_row = sum(step.num_samples)

@@ -86,6 +86,7 @@ def choose_num_blocks(
         if given < block_bytes:
             raise CheckpointError(
                 f"kv_cache_memory_bytes is {given:,}, but one block of {limits.block_size} tokens "
+                f"{'with the fewest recurrent states ' * bool(layout.num_states(1))}"
                 f"takes {block_bytes:,}; raise it"
             )
         return _most_blocks(layout, given, given)

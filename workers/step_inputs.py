@@ -5,6 +5,7 @@ from copy import copy
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from samebit.kernels.dtypes import HostArray
 from samebit.kernels.interface import Backend, Buffer
@@ -64,6 +65,7 @@ class StepInputs:
         self._id_tables = {TOKENS: self.tokens}
         self._position_tables: dict[PositionTable, Buffer] = {}
         self._num_positions = 0
+        self._state_routes: Buffer | None = None
 
     def id_table(self, ids: Ids) -> Buffer | None:
         """None for plain positions, which a batch knows."""
@@ -82,6 +84,22 @@ class StepInputs:
         pool = self._windows.index(window) if window in self._windows else 0
         slots = self.tokens.shape[0]
         return self._blocks[pool * slots : (pool + 1) * slots]
+
+    def state_routes(self) -> Buffer:
+        if self._state_routes is None:
+            self._state_routes = self._backend.zeros((self.limits.max_rows, 2), "int32")
+        return self._state_routes
+
+    def route_states(
+        self, starts: HostArray, counts: HostArray, reads: ArrayLike, writes: ArrayLike
+    ) -> None:
+        """For the batch's chunks. `reads` and `writes` are as in a Step."""
+        first_rows = counts.cumsum() - counts
+        routes = np.full((counts.sum(), 2), -1, np.int32)
+        entries, positions, states = np.transpose(writes)
+        routes[first_rows, 0] = reads
+        routes[(first_rows - starts - 1)[entries] + positions, 1] = states
+        self._backend.upload(self.state_routes()[: len(routes)], routes)
 
     def admit(self, admit: Admit) -> None:
         for ids, table in self._id_tables.items():

@@ -120,7 +120,9 @@ class Worker:
             readers.append(PromptRowReader(backend, states, logits))
         digests = self._load()
         draft = self._load_draft(stored_draft, inputs) if stored_draft else None
-        kv_pools = () if model.is_encoder else self._make_kv_pools(device, forward, draft)
+        kv_pools, num_states = (
+            ((), 0) if model.is_encoder else self._make_kv_pools(device, forward, draft)
+        )
         drafter = DraftRunner(backend, draft, sampler.draws) if draft and sampler else None
         self._runner = Runner(backend, forward, sampler, readers, drafter)
         warm_up(device, backend, self._runner.forward)
@@ -130,6 +132,7 @@ class Worker:
             max_num_batched_tokens=limits.max_rows,
             block_size=limits.block_size,
             kv_pools=kv_pools,
+            num_states=num_states,
             pipeline_depth=backend.pipeline_depth,
             cpu_isa=backend.cpu_isa,
             weight_bytes=weights.num_bytes,
@@ -154,7 +157,7 @@ class Worker:
 
     def _make_kv_pools(
         self, device: Device, forward: Forward, draft: DraftModel | None
-    ) -> tuple[KVPool, ...]:
+    ) -> tuple[tuple[KVPool, ...], int]:
         draft_nodes = draft.forward.nodes if draft else []
         layout = KVLayout(self._backend, self._limits, forward.nodes, draft_nodes)
         # Kernels and collectives take their memory first, and the pool gets what is left.
@@ -166,7 +169,7 @@ class Worker:
         forward.caches = layout.allocate(num_blocks)
         if draft:
             draft.forward.caches = forward.caches
-        return layout.pools(num_blocks)
+        return layout.pools(num_blocks), layout.num_states(num_blocks)
 
     def _model_info(self, pooled_width: int) -> ModelInfo:
         model, head = self._description.model, self._description.head

@@ -37,7 +37,7 @@ def next_token(cells):
 
 
 class FakeExecutor:
-    """Checks that each pool holds the right cell at every position that a row reads."""
+    """Checks that pools and states hold the right cell at every position that a row reads."""
 
     def __init__(
         self,
@@ -49,6 +49,7 @@ class FakeExecutor:
         depth=1,
         is_encoder=False,
         windows=(None,),
+        states=0,
     ):
         sizes = blocks if isinstance(blocks, list) else [blocks] * len(windows)
         model = ModelInfo(
@@ -66,6 +67,7 @@ class FakeExecutor:
             max_num_batched_tokens=budget,
             block_size=block_size,
             kv_pools=() if is_encoder else tuple(map(KVPool, windows, sizes)),
+            num_states=states,
             pipeline_depth=depth,
             cpu_isa="fake",
             weight_bytes=0,
@@ -76,7 +78,7 @@ class FakeExecutor:
         self.steps = []
         self.deepest = 0
         self._admits, self._tokens, self._tables, self._cache = {}, {}, {}, {}
-        self._results = deque()
+        self._states, self._results = {}, deque()
 
     def submit(self, step):
         assert 0 < sum(step.counts) <= self.info.max_num_batched_tokens
@@ -99,6 +101,7 @@ class FakeExecutor:
             for pool in range(len(self.info.kv_pools)):
                 for position in range(start, start + count):
                     self._cache[self._place(pool, slot, position)] = cells[position]
+        self._carry_states(step, entries)
         result = StepResult(step_id=step.step_id, token_ids=[])
         for index, entry in enumerate(entries):
             self._read(step, index, *entry, result)
@@ -112,6 +115,22 @@ class FakeExecutor:
         if folder == "bad":
             raise CheckpointError("no such tensor")
         return {"a": folder}
+
+    def _carry_states(self, step, entries):
+        assert len(step.state_reads) == (len(entries) if self.info.num_states else 0)
+        readers = {}
+        for index, state in enumerate(step.state_reads):
+            slot, start, _ = entries[index]
+            if start:
+                assert self._states[state] == self._cells(slot, start)[-1]
+                readers.setdefault(state, set()).add(index)
+        assert len({state for *_, state in step.state_writes}) == len(step.state_writes)
+        assert len({write[:2] for write in step.state_writes}) == len(step.state_writes)
+        for index, position, state in step.state_writes:
+            slot, start, count = entries[index]
+            assert start < position <= start + count and 0 <= state < self.info.num_states
+            assert readers.get(state, {index}) == {index}
+            self._states[state] = self._cells(slot, position)[-1]
 
     def _cells(self, slot, end):
         return cells_of(self._tokens[slot][position] for position in range(end))

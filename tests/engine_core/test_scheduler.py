@@ -4,6 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from samebit.engine_core import states as states_module
 from samebit.engine_core.protocol import (
     Abort,
     Add,
@@ -80,8 +81,13 @@ def histories(draw):
     return turns, requests
 
 
-def test_any_history_gives_each_request_its_own_result_and_frees_every_block():
+@pytest.mark.parametrize("state_counts", [[0], [4, 6, 12, 64]], ids=["attention", "recurrent"])
+def test_any_history_gives_each_request_its_own_result_and_frees_every_block(
+    state_counts, monkeypatch
+):
     arose = Counter()
+    for name, tokens in dict(_TEMPLATE_TOKENS=2, _QUESTION_TOKENS=6, _LEAST_SAVING=2).items():
+        monkeypatch.setattr(states_module, name, tokens)  # to the scale of these prompts
 
     @settings(max_examples=400)
     @given(
@@ -98,12 +104,13 @@ def test_any_history_gives_each_request_its_own_result_and_frees_every_block():
         st.sampled_from([1, 3, 0, 6, 50]),
         st.sampled_from([None, NGRAM]),
         st.sampled_from([True, True, False]),
+        st.sampled_from(state_counts),
     )
-    def check(history, shape, windows, spare_blocks, speculation, caching):
+    def check(history, shape, windows, spare_blocks, speculation, caching, states):
         turns, requests = history
         longest = max(len(r.prompt_token_ids) + max(r.max_tokens - 1, 0) for r in requests)
         blocks = [fewest_blocks(longest, w, shape["block_size"]) + spare_blocks for w in windows]
-        executor = FakeExecutor(blocks=blocks, windows=windows, **shape)
+        executor = FakeExecutor(blocks=blocks, windows=windows, states=states, **shape)
         link = run_core(executor, turns, speculation=speculation, enable_prefix_caching=caching)
         assert link.sent[0].kv_capacity >= longest
 
@@ -126,7 +133,7 @@ def test_any_history_gives_each_request_its_own_result_and_frees_every_block():
                 reasons = [None] * (len(updates) - 1) + ["stop" if stopped else "length"]
                 assert [update.finish_reason for update in updates] == reasons
         stats = link.replies[-1].stats
-        assert (stats.running, stats.waiting, stats.kv_blocks_free) == (0, 0, sum(blocks))
+        assert (stats.running, stats.waiting, stats.kv_blocks_free) == (0, 0, sum(blocks) + states)
         arose["preemption"] += stats.preemptions > 0
         arose["preemption at depth 2"] += stats.preemptions > 0 and executor.deepest == 2
         arose["cache hit"] += stats.prefix_hit_tokens > 0

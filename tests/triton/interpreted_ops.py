@@ -15,7 +15,6 @@ from samebit.kernels.triton.device import Interpreter
 from samebit.kernels.triton.language import kernel
 from scripts.gpu.tracking import tracking
 from tests.kernels import op_cases
-from tests.kernels.ops import recurrent
 from tests.triton import cases
 from tests.triton.cpu_bits import shared_ops_give_the_bits_of_the_cpu
 
@@ -40,15 +39,14 @@ TRACKED = {
     "linear_keeps_within_its_views_and_rows",
     "shared_ops_give_the_bits_of_the_cpu",
 }
-# The Triton backend has no recurrences yet.
-CASES = [case for case in (*op_cases.CASES, *cases.CASES) if case not in recurrent.CASES]
+CASES = [*op_cases.CASES, *cases.CASES]
 assert {case.__name__ for case in CASES} > SLOW | TRACKED
 
 
 def choices():
     for case in CASES:
         name = case.__name__
-        if case in op_cases.experts.CASES:
+        if case in op_cases.experts.CASES or case in op_cases.recurrent.CASES:
             yield pytest.param(case, None, id=name, marks=pytest.mark.skip("not in Triton yet"))
             continue
         yield pytest.param(case, "bfloat16", id=name, marks=[pytest.mark.slow] * (name in SLOW))

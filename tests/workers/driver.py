@@ -103,6 +103,9 @@ class Driver:
             for admit in admits
             for i in range(self._span(share))
         ]
+        if self.info.num_states:  # and one state
+            ends = [(e, start + count, slot) for e, (slot, start, count, _) in enumerate(entries)]
+            more = dict(state_reads=slots, state_writes=ends) | more
         return Step(
             step_id=0,
             admits=list(admits),

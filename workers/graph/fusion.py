@@ -39,6 +39,22 @@ def stack_linears(output: Value, layout_of: LayoutOf) -> Value:
     return v.rewrite(output, stacked)
 
 
+def stack_convs(output: Value) -> Value:
+    """Convolutions that lie side by side, with taps from one weight, become one."""
+
+    def stacked(node: Value, uses: Counter[Value]) -> Value:
+        if not isinstance(node, v.Concat):
+            return node
+        convs = [x for x in node.parts if isinstance(x, v.Conv) and uses[x] == 1]
+        kinds = {(conv.parts[0].weight, conv.activation) for conv in convs}
+        if len(convs) < len(node.parts) or len(kinds) > 1:
+            return node
+        x, parts = concat([conv.x for conv in convs]), tuple(conv.parts[0] for conv in convs)
+        return replace(convs[0], width=node.width, x=x, parts=parts)
+
+    return v.rewrite(output, stacked)
+
+
 def drop_rounding(output: Value) -> Value:
     """For a float32 model, in which there is nothing to round."""
     return v.rewrite(

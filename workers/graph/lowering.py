@@ -4,14 +4,14 @@ from dataclasses import replace
 
 from samebit.kernels.dtypes import FloatType
 from samebit.workers.graph import values as v
-from samebit.workers.graph.fusion import LayoutOf, drop_rounding, fuse, stack_linears
+from samebit.workers.graph.fusion import LayoutOf, drop_rounding, fuse, stack_convs, stack_linears
 from samebit.workers.graph.sharding import Shard, shard_graph
 from samebit.workers.graph.values import Value
 
 
 def lower(output: Value, dtype: FloatType, shard: Shard, layout_of: LayoutOf) -> list[Value]:
     """In the order in which they run. The last is the output."""
-    output = stack_linears(shard_graph(fuse(output, layout_of), shard), layout_of)
+    output = stack_linears(stack_convs(shard_graph(fuse(output, layout_of), shard)), layout_of)
     if dtype == "float32":
         output = drop_rounding(output)
     return v.nodes_of(drop_unwanted_rows(output))
@@ -20,7 +20,9 @@ def lower(output: Value, dtype: FloatType, shard: Shard, layout_of: LayoutOf) ->
 def drop_unwanted_rows(output: Value) -> Value:
     """Every row goes as far as other rows depend on it. Only the wanted ones go on from there."""
     nodes = v.nodes_of(output)
-    shared = [node for node in nodes if isinstance(node, v.StoreKV | v.EncoderAttention)]
+    shared = [
+        node for node in nodes if isinstance(node, v.StoreKV | v.EncoderAttention | v.Recurrence)
+    ]
     if not shared:
         return output
     early = set(v.nodes_of(*shared))

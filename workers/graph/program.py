@@ -217,8 +217,21 @@ class Forward(_Program):
                 yield partial(
                     backend.encoder_attention, out, qkv, batch, node.heads, position_bias=bias
                 )
+            case v.Recurrence(cache=cache):
+                op, routes = self._recurrence(node, out), inputs.state_routes()
+                yield lambda: op(self.caches[cache], routes, batch)
             case _:
                 yield from super()._ops(node)
+
+    def _recurrence(self, node: v.Recurrence, out: Buffer) -> Callable[..., None]:
+        backend, weights = self._backend, self._weights
+        if isinstance(node, v.Conv):
+            conv = partial(backend.causal_conv, out, self._buffer(node.x), weights.taps(node.parts))
+            return partial(conv, bias=weights.bias(node.parts), activation=node.activation)
+        assert isinstance(node, v.DeltaRule)
+        inputs = (self._buffer(node.qkv), self._buffer(node.gates))
+        by_head = (weights.entries(node.log_rates), weights.entries(node.step_biases))
+        return partial(backend.delta_rule, out, *inputs, *by_head, heads=node.heads)
 
     def _store_kv(self, node: v.StoreKV, batch: Batch) -> Call:
         qkv, rope = self._buffer(node, width=node.qkv.width), node.rope

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from itertools import accumulate, pairwise
 from typing import Literal, NamedTuple
 
-from samebit.kernels.interface import MAX_HEAD_DIM, Activation, Attention, Routing
+from samebit.kernels.interface import MAX_HEAD_DIM, Activation, Attention, DeltaHeads, Routing
 from samebit.kernels.rotary import PositionTable
 from samebit.workers.graph import values as v
 from samebit.workers.graph.values import Ids, NormWeights, Part, Rope, Value, Weight
@@ -60,12 +60,14 @@ class Scope:
         bias: bool = False,
         *,
         transposed: bool = False,
+        groups: int = 0,
     ) -> list[Value]:
         """Several projections of `x`: each under its own name, or stored as one matrix.
 
         With `Heads` they are the queries, keys and values, or as many of those as have names.
+        Ranks keep each of `groups` equal ranges of a projection whole.
         """
-        split_by: Literal["columns"] | int = "columns"
+        split_by: Literal["columns"] | int = groups or "columns"
         if isinstance(widths, Heads):
             split_by, widths = widths.num_kv_heads, widths.widths
         if isinstance(names, str):
@@ -78,6 +80,14 @@ class Scope:
             part = Part(weight, self._bias(name, height) if bias else None, rows, split_by)
             products.append(self._product(x, part))
         return products
+
+    def gated_queries(self, name: str, x: Value, heads: Heads, bias: bool = False) -> list[Value]:
+        """The queries and their gates, from a matrix in which each head's gate follows it."""
+        (both,), size = self.linears([name], x, [2 * heads.widths[0]], bias), heads.head_dim
+        assert isinstance(both, v.Linear)
+        whole = both.parts[0]._replace(split_by=heads.num_kv_heads)
+        parts = [whole._replace(rows=(row, row + size)) for row in range(0, both.width, size)]
+        return [replace(both, width=both.width // 2, parts=tuple(parts[i::2])) for i in (0, 1)]
 
     def gated_mlp(
         self,
@@ -179,6 +189,7 @@ class Scope:
         soft_cap: float | None = None,
         causal: bool = True,
         position_bias: v.PositionBias | None = None,
+        rounded: bool = True,
     ) -> Value:
         """A query sees keys less than `window` away. Layers with the same keys share a cache."""
         _check(heads, window)
@@ -194,7 +205,43 @@ class Scope:
         cache = self._caches.setdefault((k, values), v.Cache())
         if not is_shared:
             q = v.StoreKV(width=q.width, qkv=concat([q, k, values]), cache=cache, heads=settings)
-        return v.CausalAttention(width=q.width, q=q, cache=cache, heads=settings)
+        return v.CausalAttention(width=q.width, rounded=rounded, q=q, cache=cache, heads=settings)
+
+    def conv(
+        self,
+        name: str,
+        xs: Sequence[Value],
+        num_taps: int,
+        activation: Activation = "identity",
+        bias: bool = False,
+    ) -> list[Value]:
+        """Each column over its last few positions. One weight holds the taps of all `xs`."""
+        edges = list(accumulate([0, *(x.width for x in xs)]))
+        weight = self._weight(name, edges[-1], 1, num_taps)
+        shift = self._bias(name, edges[-1]) if bias else None
+        parts = (Part(weight, shift, rows) for rows in pairwise(edges))
+        return [
+            v.Conv(width=x.width, x=x, parts=(part,), activation=activation, cache=v.Cache())
+            for x, part in zip(xs, parts, strict=True)
+        ]
+
+    def delta_rule(self, qkv: Sequence[Value], gates: Sequence[Value], heads: DeltaHeads) -> Value:
+        """`gates` set how much each value head forgets, and how strongly it writes."""
+        _check_delta(heads)
+        count = heads.num_value_heads
+        log_rates, step_biases = (
+            Part(Weight(self.prefix + name, (count,)), None, (0, count))
+            for name in ("A_log", "dt_bias")
+        )
+        return v.DeltaRule(
+            width=heads.widths[2],
+            qkv=concat(qkv),
+            gates=concat(gates),
+            log_rates=log_rates,
+            step_biases=step_biases,
+            heads=heads,
+            cache=v.Cache(),
+        )
 
     def _weight(self, name: str, *shape: int, is_scale: bool = False) -> Weight:
         return Weight(f"{self.prefix}{name}.weight", shape, is_scale=is_scale)
@@ -232,6 +279,18 @@ def unit_length(x: Value) -> Value:
 
 def concat(parts: Sequence[Value]) -> Value:
     return v.Concat(width=sum(x.width for x in parts), rounded=parts[0].rounded, parts=tuple(parts))
+
+
+def _check_delta(heads: DeltaHeads) -> None:
+    if heads.num_value_heads % heads.num_key_heads:
+        raise CheckpointError(
+            f"config.json: {heads.num_value_heads} linear value heads cannot share "
+            f"{heads.num_key_heads} key heads evenly"
+        )
+    if (size := max(heads.key_dim, heads.value_dim)) > MAX_HEAD_DIM:
+        raise CheckpointError(
+            f"config.json: a linear head has {size} elements, but may have at most {MAX_HEAD_DIM}"
+        )
 
 
 def _check(heads: Heads, window: int | None) -> None:

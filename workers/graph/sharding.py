@@ -86,7 +86,7 @@ class _Sharder:
         if isinstance(node, v.Embed) and node.ids == TOKENS:
             self._local[node] = self._embed_tokens(node), None
         elif split is None:
-            # Only attention reads a Concat, and it takes the parts one by one.
+            # Only an op on heads reads a Concat, and it takes the parts one by one.
             local = node if isinstance(node, v.Concat) else node.with_inputs(self.whole)
             self._local[node] = local, None
         else:
@@ -97,8 +97,12 @@ class _Sharder:
 
     def _split_of(self, node: Value) -> Split | None:
         match node:
+            case v.Linear(parts=(v.Part(split_by=int(groups)), *_)):
+                return self._shard.heads(node.width, groups)
             case v.Linear():
                 return self._split_part(node.parts[0])
+            case v.DeltaRule():
+                return self._shard.heads(node.width, node.heads.num_key_heads)
             case v.StoreKV() | v.CausalAttention() | v.EncoderAttention():
                 return self._shard.heads(node.width, node.heads.num_kv_heads)
             case v.GroupedLinear():
@@ -111,7 +115,7 @@ class _Sharder:
                 return self._kept_split(node.x, node.weights.width)
             case v.Rotate():
                 return self._kept_split(node.x, node.rope.head_dim)
-            case v.Pointwise() | v.Round():
+            case v.Pointwise() | v.Round() | v.Conv():
                 return self._kept_split(node.x, 1)
         return None
 
@@ -124,8 +128,6 @@ class _Sharder:
 
     def _split_part(self, part: Part) -> Split:
         height = part.rows[1] - part.rows[0]
-        if isinstance(part.split_by, int):
-            return self._shard.heads(height, part.split_by)
         return (self._shard.columns if part.split_by == "columns" else self._shard.vocabulary)(
             height
         )
@@ -134,6 +136,9 @@ class _Sharder:
         match node:
             case v.Linear():
                 parts = tuple(_own_rows(part, split) for part in node.parts)
+                if len(parts) > 1 and not node.gated:  # a part for each head
+                    first, last = (edge * len(parts) // node.width for edge in split.own)
+                    parts = node.parts[first:last]
                 plus = node.plus and self._part(node.plus, split)
                 return replace(node, x=self.whole(node.x), parts=parts, plus=plus)
             case v.GroupedLinear():
@@ -142,6 +147,11 @@ class _Sharder:
             case v.Combine():
                 x, plus = self._local[node.x][0], node.plus and self._part(node.plus, split)
                 return replace(node, x=x, weights=self.whole(node.weights), plus=plus)
+            case v.Conv():
+                parts = (_own_rows(node.parts[0], split),)
+                return replace(node, x=self._part(node.x, split), parts=parts)
+            case v.DeltaRule():
+                return self._own_delta_rule(node)
             case v.CausalAttention():
                 return replace(node, q=self._part(node.q, split), heads=_own(node.heads, split))
             case v.StoreKV():
@@ -157,8 +167,22 @@ class _Sharder:
         )
 
     def _own_qkv(self, node: v.StoreKV | v.EncoderAttention) -> Value:
-        groups = node.heads.num_kv_heads
-        return concat([self._part(x, self._shard.heads(x.width, groups)) for x in node.qkv.inputs])
+        return self._own_groups(node.qkv, node.heads.num_kv_heads)
+
+    def _own_groups(self, joined: Value, groups: int) -> Value:
+        return concat([self._part(x, self._shard.heads(x.width, groups)) for x in joined.inputs])
+
+    def _own_delta_rule(self, node: v.DeltaRule) -> Value:
+        heads, groups = node.heads, node.heads.num_key_heads
+        keys, values = (self._shard.heads(n, groups) for n in (groups, heads.num_value_heads))
+        return replace(
+            node,
+            qkv=self._own_groups(node.qkv, groups),
+            gates=self._own_groups(node.gates, groups),
+            log_rates=_own_rows(node.log_rates, values),
+            step_biases=_own_rows(node.step_biases, values),
+            heads=replace(heads, num_key_heads=keys.own_width, num_value_heads=values.own_width),
+        )
 
     def _part(self, node: Value, split: Split) -> Value:
         local, its_split = self._local[node]

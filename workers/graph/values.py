@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
 from typing import Any, Literal, NamedTuple, TypeVar, dataclass_transform
 
-from samebit.kernels.interface import Activation, Attention, Routing
+from samebit.kernels.interface import Activation, Attention, DeltaHeads, Routing
 from samebit.kernels.rotary import PositionTable, RotaryTable
 
 Range = tuple[int, int]
@@ -75,7 +75,7 @@ class Clamp(NamedTuple):
 
 
 class Cache:
-    """Stands for one layer's keys and values."""
+    """Stands for one layer's keys and values, or for a recurrence's state."""
 
 
 @dataclass_transform(frozen_default=True, eq_default=False, kw_only_default=True)
@@ -264,6 +264,43 @@ class Combine(Value):
     # Fused
     scale: float = 1.0
     plus: Value | None = None
+
+
+@_node
+class Recurrence(Value):
+    """Carries a state from each position to the next."""
+
+    cache: Cache
+
+    @property
+    def state_size(self) -> int:
+        raise NotImplementedError
+
+
+@_node
+class Conv(Recurrence):
+    """A causal convolution of each column by itself. The parts' weights are [columns, 1, taps]."""
+
+    x: Value
+    parts: tuple[Part, ...]
+    activation: Activation
+
+    @property
+    def state_size(self) -> int:
+        return (self.parts[0].weight.shape[-1] - 1) * self.width
+
+
+@_node
+class DeltaRule(Recurrence):
+    qkv: Value
+    gates: Value
+    log_rates: Part
+    step_biases: Part
+    heads: DeltaHeads
+
+    @property
+    def state_size(self) -> int:
+        return self.heads.state_size
 
 
 @_node

@@ -105,6 +105,24 @@ class Weights:
     def vector(self, weight: Weight, offset: float = 0) -> Buffer:
         return self._vector(((weight, (0, weight.shape[0])),), offset)
 
+    def entries(self, part: Part) -> Buffer:
+        """A range of a vector."""
+        return self._vector(((part.weight, part.rows),), 0)
+
+    def taps(self, parts: Sequence[Part]) -> Buffer:
+        """A convolution's weights, as [taps, columns]."""
+        ranges = tuple((part.weight, part.rows) for part in parts)
+        if ranges not in self._arrays:
+            shape = (parts[0].weight.shape[-1], _height(ranges))
+            backend, table = self.backend, self._array(ranges, shape)
+
+            def write(first: int, values: HostArray) -> None:
+                by_tap = np.ascontiguousarray(convert(values, "float32")[:, 0].T)
+                backend.upload(table[:, first : first + len(values)], by_tap)
+
+            self._route(ranges, self._vector_dtype, write)
+        return self._arrays[ranges]
+
     def ones(self, width: int) -> Buffer:
         if width not in self._arrays:
             self.backend.upload(self._array(width, (width,)), np.ones(width, np.float32))

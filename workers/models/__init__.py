@@ -32,6 +32,8 @@ WRAPPERS: Mapping[str, str] = {
     "gemma3": "gemma3_text",
     "gemma4": "gemma4_text",
     "mistral3": "mistral",
+    "qwen3_5": "qwen3_5_text",
+    "qwen3_5_moe": "qwen3_5_moe_text",
 }
 _TEXT_MODEL = r"(model\.)?language_model\.(model\.)?|model\."
 _TOWERS = r"((vision|audio)_tower|multi_modal_projector|embed_(vision|audio))\..*"

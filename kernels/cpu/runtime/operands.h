@@ -40,8 +40,8 @@ inline const Matrix& read_matrix(const Device& device, Buffers& buffers, nb::han
 }
 
 inline Activation parse_activation(std::string_view name) {
-  return parse<Activation>(name, {"identity", "silu", "gelu", "gelu_tanh", "relu", "tanh", "sigmoid"},
-                           "activation");
+  return parse<Activation>(
+      name, {"identity", "silu", "gelu", "gelu_tanh", "relu", "tanh", "sigmoid"}, "activation");
 }
 
 inline View read_out(const Device& device, Buffers& buffers, nb::handle out, bool accumulate) {
