@@ -18,6 +18,7 @@ from samebit.kernels.dtypes import DType, FloatType, HostArray
 NUMERICS_VERSION = 1
 
 MAX_HEAD_DIM = 512
+MAX_TAPS = 64  # of a causal convolution
 
 Activation = Literal["identity", "silu", "gelu", "gelu_tanh", "relu", "tanh", "sigmoid"]
 RowActivation = Literal["softmax", "sigmoid", "normalize"]

@@ -11,6 +11,35 @@ def _layers(period, count):
     return [("sliding" if (i + 1) % period else "full") + "_attention" for i in range(count)]
 
 
+def _delta_net(layers, value_heads):
+    return dict(
+        attention_bias=False,
+        attn_output_gate=True,
+        dtype="bfloat16",
+        full_attention_interval=4,
+        head_dim=256,
+        hidden_act="silu",
+        layer_types=(["linear_attention"] * 3 + ["full_attention"]) * (layers // 4),
+        linear_conv_kernel_dim=4,
+        linear_key_head_dim=128,
+        linear_num_key_heads=16,
+        linear_num_value_heads=value_heads,
+        linear_value_head_dim=128,
+        mamba_ssm_dtype="float32",
+        mlp_only_layers=[],
+        mtp_num_hidden_layers=1,
+        mtp_use_dedicated_embeddings=False,
+        rms_norm_eps=1e-6,
+        rope_parameters=dict(
+            mrope_interleaved=True,
+            mrope_section=[11, 11, 10],
+            partial_rotary_factor=0.25,
+            rope_theta=10000000,
+            rope_type="default",
+        ),
+    )
+
+
 def _sizes(hidden, mlp, layers, heads, kv_heads, vocabulary, positions):
     return dict(
         hidden_size=hidden,
@@ -312,6 +341,58 @@ PUBLISHED = {
             rope_type="yarn",
         ),
         tie_word_embeddings=False,
+    ),
+    "Qwen3.5-0.8B": _named(
+        "Qwen3_5ForConditionalGeneration",
+        "qwen3_5",
+        tie_word_embeddings=True,
+        text_config=dict(
+            _delta_net(24, 16) | _sizes(1024, 3584, 24, 8, 2, 248320, 262144),
+            model_type="qwen3_5_text",
+            tie_word_embeddings=True,
+        ),
+    ),
+    "Qwen3.5-35B-A3B": _named(
+        "Qwen3_5MoeForConditionalGeneration",
+        "qwen3_5_moe",
+        tie_word_embeddings=False,
+        text_config=dict(
+            _delta_net(40, 32),
+            hidden_size=2048,
+            max_position_embeddings=262144,
+            model_type="qwen3_5_moe_text",
+            moe_intermediate_size=512,
+            num_attention_heads=16,
+            num_experts=256,
+            num_experts_per_tok=8,
+            num_hidden_layers=40,
+            num_key_value_heads=2,
+            router_aux_loss_coef=0.001,
+            shared_expert_intermediate_size=512,
+            vocab_size=248320,
+        ),
+    ),
+    "LFM2-1.2B": _named(
+        "Lfm2ForCausalLM",
+        "lfm2",
+        **_sizes(2048, 12288, 16, 32, 8, 65536, 128000),
+        block_auto_adjust_ff_dim=True,
+        block_dim=2048,
+        block_ff_dim=12288,
+        block_ffn_dim_multiplier=1.0,
+        block_multiple_of=256,
+        block_norm_eps=1e-5,
+        block_use_swiglu=True,
+        conv_L_cache=3,
+        conv_bias=False,
+        conv_dim=2048,
+        conv_dim_out=2048,
+        full_attn_idxs=[2, 5, 8, 10, 12, 14],
+        norm_eps=1e-5,
+        num_heads=32,
+        rope_theta=1e6,
+        torch_dtype="bfloat16",
+        use_pos_enc=True,
     ),
     "nomic-embed-text-v1": _named(
         "NomicBertModel",

@@ -24,6 +24,8 @@ _PREFIXES = {
     "gemma3": ("language_model.model.", "vision_tower.vision_model.post_layernorm.weight"),
     "gemma4": ("model.language_model.", "model.embed_audio.embedding_projection.weight"),
     "mistral3": ("language_model.model.", "multi_modal_projector.norm.weight"),
+    "qwen3_5": ("model.language_model.", "model.visual.merger.norm.weight"),
+    "qwen3_5_moe": ("model.language_model.", "mtp.norm.weight"),
 }
 _DEFAULT_LENGTHS = {
     "gemma-3-4b-it": 131072,
@@ -49,6 +51,11 @@ def shallow(name):
         kinds = ["sliding_attention", "full_attention"] * repeats
         text |= dict(num_hidden_layers=len(kinds), layer_types=kinds)
         text |= dict(num_kv_shared_layers=2) if repeats == 2 else {}
+    if "linear_num_key_heads" in text:
+        text |= dict(num_hidden_layers=2, layer_types=["linear_attention", "full_attention"])
+        text |= dict(moe_intermediate_size=32) if "num_experts" in text else {}
+    if "full_attn_idxs" in text:
+        text |= dict(num_hidden_layers=2, full_attn_idxs=[1], block_ff_dim=96)
     if "no_rope_layers" in text:
         text |= dict(num_hidden_layers=2, no_rope_layers=[1, 0], layer_types=["full_attention"] * 2)
     return config, text
@@ -57,7 +64,7 @@ def shallow(name):
 def narrow(text):
     """Keep one group of heads, with its size and its head_dim."""
     text["num_attention_heads"] = heads = text.get("num_attention_heads", 8)  # Gemma's defaults
-    counts = [key for key in text if key.endswith(("attention_heads", "value_heads"))]
+    counts = [key for key in text if key.endswith(("attention_heads", "value_heads", "key_heads"))]
     if text["model_type"].startswith("gemma") and "num_key_value_heads" not in text:
         text["num_key_value_heads"] = 4
         counts.append("num_key_value_heads")
@@ -89,8 +96,9 @@ def save_random(folder, config):
     model.save_pretrained(folder)
     if config["model_type"] in _PREFIXES:
         prefix, tower = _PREFIXES[config["model_type"]]
+        outer = "" if config["model_type"].startswith("qwen") else "language_model."
         tensors = {
-            f"language_model.{name}" if "lm_head" in name else name.replace("model.", prefix, 1): t
+            outer + name if "lm_head" in name else name.replace("model.", prefix, 1): t
             for name, t in load_file(folder / "model.safetensors").items()
         }
         save_file(tensors | {tower: torch.ones(4)}, folder / "model.safetensors")

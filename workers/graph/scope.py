@@ -6,7 +6,14 @@ from dataclasses import dataclass, field, replace
 from itertools import accumulate, pairwise
 from typing import Literal, NamedTuple
 
-from samebit.kernels.interface import MAX_HEAD_DIM, Activation, Attention, DeltaHeads, Routing
+from samebit.kernels.interface import (
+    MAX_HEAD_DIM,
+    MAX_TAPS,
+    Activation,
+    Attention,
+    DeltaHeads,
+    Routing,
+)
 from samebit.kernels.rotary import PositionTable
 from samebit.workers.graph import values as v
 from samebit.workers.graph.values import Ids, NormWeights, Part, Rope, Value, Weight
@@ -216,6 +223,11 @@ class Scope:
         bias: bool = False,
     ) -> list[Value]:
         """Each column over its last few positions. One weight holds the taps of all `xs`."""
+        if num_taps > MAX_TAPS:
+            raise CheckpointError(
+                f"config.json: a convolution takes {num_taps} positions, but may take at most "
+                f"{MAX_TAPS}"
+            )
         edges = list(accumulate([0, *(x.width for x in xs)]))
         weight = self._weight(name, edges[-1], 1, num_taps)
         shift = self._bias(name, edges[-1]) if bias else None

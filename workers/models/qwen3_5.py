@@ -3,6 +3,7 @@
 The larger models have a mixture of experts for each MLP, with one more that every token uses.
 """
 
+from collections.abc import Mapping
 from typing import ClassVar, Literal
 
 from samebit.kernels.interface import DeltaHeads, Routing
@@ -20,6 +21,9 @@ _LayerType = Literal["linear_attention", "full_attention"]
 class Qwen3_5(Llama, kw_only=True):
     model_type: ClassVar[str] = "qwen3_5_text"
     class_prefix: ClassVar[str] = "Qwen3_5"
+    unfollowed: ClassVar[Mapping[str, object]] = dict(
+        Llama.unfollowed, attn_output_gate=True, mlp_only_layers=[], output_gate_type="swish"
+    )
 
     vocab_size: Size = 248_320
     intermediate_size: Size = 12288
