@@ -37,9 +37,9 @@ _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)
 _CJK = "[\u4e00-\u9fa5\u3040-\u30ff]+"
 
 
-def _words(digits: str) -> str:
+def _words(digits: str, letters: str = r"\p{L}") -> str:
     """The pattern that came with GPT-4."""
-    word, marks = r"[^\r\n\p{L}\p{N}]?\p{L}+", r" ?[^\s\p{L}\p{N}]+[\r\n]*"
+    word, marks = rf"[^\r\n\p{{L}}\p{{N}}]?[{letters}]+", rf" ?[^\s{letters}\p{{N}}]+[\r\n]*"
     return "|".join((_CONTRACTION, word, digits, marks, _SPACES))
 
 
@@ -59,9 +59,10 @@ SPLITTINGS: Mapping[str, _Splitting] = {
     for names, splitting in {
         "gpt-2 phi-2 mpt olmo granite-docling": _Splitting((_GPT2,)),
         "smollm starcoder refact command-r": _Splitting((r"\p{N}", _GPT2)),
-        "llama-bpe llama3 llama-v3 falcon3": _Splitting((_words(r"\p{N}{1,3}"),), True, True),
+        "llama-bpe llama3 llama-v3 falcon3 lfm2": _Splitting((_words(r"\p{N}{1,3}"),), True, True),
         "dbrx smaug-bpe": _Splitting((_words(r"\p{N}{1,3}"),)),
         "qwen2 deepseek-r1-qwen stablelm2": _Splitting((_words(r"\p{N}"),)),
+        "qwen35": _Splitting((_words(r"\p{N}", r"\p{L}\p{M}"),)),
         "tekken pixtral": _Splitting((_cased_words(r"\p{N}"),), True, True),
         "gpt-4o": _Splitting((_cased_words(r"\p{N}{1,3}", _CONTRACTION + "?"),)),
         "deepseek-v3": _Splitting((r"\p{N}{1,3}", _CJK, _DEEPSEEK3)),

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file, save_file
 
 from samebit import SamplingParams
 from samebit.frontend.model import gguf_tokenizer
@@ -66,12 +67,24 @@ CASES = {
     "mixtral": ("mixtral", dict(sliding_window=None)),
     "granitemoe": ("granitemoe", {}),
     "qwen3_moe": ("qwen3_moe", dict(norm_topk_prob=True)),
+    "qwen3_5": ("qwen3_5_text", {}),
+    "qwen3_5_moe": ("qwen3_5_moe_text", dict(linear_num_value_heads=4)),
+    "lfm2": ("lfm2", {}),
     "cohere": ("cohere", {}),
     "olmo2": ("olmo2", {}),
     "olmo3": ("olmo3", {}),
     "smollm3": ("smollm3", dict(use_sliding_window=False, sliding_window=None)),
 }
 WIDE = dict(hidden_size=256, intermediate_size=256, num_attention_heads=4, num_hidden_layers=1)
+WIDE_DELTA_NET = dict(
+    num_hidden_layers=3,
+    head_dim=64,
+    attention_bias=False,
+    linear_num_value_heads=4,
+    linear_key_head_dim=64,
+    linear_value_head_dim=64,
+)
+WIDE_CONV = dict(num_hidden_layers=3, conv_bias=False, block_auto_adjust_ff_dim=False)
 FILE_TYPES = [
     "Q8_0",
     "Q6_K",
@@ -89,15 +102,32 @@ FILE_TYPES = [
 ]
 
 
+def add_drafting_layer(folder):
+    """Published checkpoints have one, which transformers ignores and the converter requires."""
+    path = Path(folder, "model.safetensors")
+    tensors, layer = load_file(path), "model.layers.1."
+    width = len(norm := tensors["model.norm.weight"])
+    own = {f"layers.0.{n.removeprefix(layer)}": t for n, t in tensors.items() if layer in n}
+    own |= {f"{n}.weight": norm for n in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden")}
+    own["fc.weight"] = np.ones((width, 2 * width), np.float32)
+    save_file(tensors | {f"mtp.{name}": values for name, values in own.items()}, path)
+
+
 @pytest.fixture(scope="module")
 def converted(tiny, tmp_path_factory):
     """By case: a checkpoint's folder. Its file has the same name, and ".gguf"."""
     scratch, folders = tmp_path_factory.mktemp("converted"), {}
-    cases = CASES | {"wide": ("llama", dict(WIDE, tie_word_embeddings=True))}
+    cases = CASES | {
+        "wide": ("llama", dict(WIDE, tie_word_embeddings=True)),
+        "wide_qwen3_5": ("qwen3_5_text", WIDE | WIDE_DELTA_NET),
+        "wide_lfm2": ("lfm2", WIDE | WIDE_CONV),
+    }
     for name, (family, config) in cases.items():
         # transformers now saves another word than published checkpoints have.
         published = dict(layer_types=["attention"] * 2) if name == "granite4" else {}
         folders[name] = edited(tiny(family, **config), scratch / name, **published)
+        if family.startswith("qwen3_5"):
+            add_drafting_layer(folders[name])
     command = [sys.executable, "-c", CONVERT, gguf_files.source(), *folders.values()]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
@@ -125,6 +155,16 @@ def test_each_file_type_is_as_close_to_the_floats_as_in_llama_cpp(converted, tmp
         FROM_LLAMA_CPP.write_bytes(path.read_bytes())
 
 
+@pytest.mark.parametrize("name", ["wide_qwen3_5", "wide_lfm2"])
+def test_a_quantized_recurrent_file_is_as_close_as_in_llama_cpp(converted, tmp_path, name):
+    path = tmp_path / "model.gguf"
+    gguf_files.ask("quantize", source=f"{converted[name]}.gguf", target=path, file_type="Q8_0")
+    ours, floats = logits_of(path), logits_of(converted[name])
+    theirs = gguf_files.logits(path, PROMPT["prompt_token_ids"])
+    assert relative_error(ours, floats) < 1.05 * relative_error(theirs, floats) + 0.01 < 0.3
+    assert logits_of(path, tensor_parallel_size=2).tobytes() == ours.tobytes()
+
+
 def vocabulary(name):
     return gguf_files.source() / "models" / f"ggml-vocab-{name}.gguf"
 
@@ -136,6 +176,7 @@ def vocabulary(name):
         "llama-bpe",
         "gpt-2",
         "qwen2",
+        "qwen35",
         "phi-3",
         "gemma-4",
         "command-r",
@@ -212,7 +253,7 @@ def assert_like_llama_cpp(path, pre_tokenizers=(None,)):
         assert [t for t, a, b in zip(texts, ours, expected, strict=True) if a != b] == [], name
 
 
-@pytest.mark.parametrize("name", ["llama-spm", "phi-3", "gemma-4", "qwen2"])
+@pytest.mark.parametrize("name", ["llama-spm", "phi-3", "gemma-4", "qwen2", "qwen35"])
 def test_awkward_text_gets_llama_cpp_s_ids(name):
     assert_like_llama_cpp(vocabulary(name))
 

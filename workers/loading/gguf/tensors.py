@@ -7,8 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from samebit.kernels.dtypes import FloatType, HostArray, convert
-from samebit.workers.loading.gguf.config import ROTARY_TENSORS, Config
+from samebit.workers.loading.gguf.delta_net import DeltaNet
 from samebit.workers.loading.gguf.header import Header
+from samebit.workers.loading.gguf.keys import ROTARY_TENSORS, Config
+from samebit.workers.loading.gguf.views import unsqueezed
 from samebit.workers.loading.tensors import StoredTensor, Tensor
 from samebit.workers.protocol import CheckpointError
 
@@ -40,6 +42,14 @@ _GEMMA: Mapping[str, str] = {
     "blk.#.ffn_norm": "layers.#.pre_feedforward_layernorm",
     "blk.#.post_ffw_norm": "layers.#.post_feedforward_layernorm",
 }
+_QWEN3_5: Mapping[str, str] = {
+    **_LLAMA,
+    "blk.#.post_attention_norm": "layers.#.post_attention_layernorm",
+    "blk.#.ffn_gate_inp_shexp": "layers.#.mlp.shared_expert_gate",
+    "blk.#.ffn_gate_shexp": "layers.#.mlp.shared_expert.gate_proj",
+    "blk.#.ffn_up_shexp": "layers.#.mlp.shared_expert.up_proj",
+    "blk.#.ffn_down_shexp": "layers.#.mlp.shared_expert.down_proj",
+}
 # By `general.architecture`, where they are not Llama's.
 _NAMES: Mapping[str, Mapping[str, str]] = {
     "gemma2": _GEMMA,
@@ -60,6 +70,23 @@ _NAMES: Mapping[str, Mapping[str, str]] = {
         "blk.#.attn_qkv": "layers.#.self_attn.qkv_proj",
         "blk.#.ffn_up": "layers.#.mlp.gate_up_proj",
     },
+    "qwen35": _QWEN3_5,
+    "qwen35moe": _QWEN3_5,
+    "lfm2": {
+        **_LLAMA,
+        "token_embd_norm": "embedding_norm",
+        "blk.#.attn_norm": "layers.#.operator_norm",
+        "blk.#.attn_q_norm": "layers.#.self_attn.q_layernorm",
+        "blk.#.attn_k_norm": "layers.#.self_attn.k_layernorm",
+        "blk.#.attn_output": "layers.#.self_attn.out_proj",
+        "blk.#.shortconv.conv": "layers.#.conv.conv",
+        "blk.#.shortconv.in_proj": "layers.#.conv.in_proj",
+        "blk.#.shortconv.out_proj": "layers.#.conv.out_proj",
+        "blk.#.ffn_norm": "layers.#.ffn_norm",
+        "blk.#.ffn_gate": "layers.#.feed_forward.w1",
+        "blk.#.ffn_down": "layers.#.feed_forward.w2",
+        "blk.#.ffn_up": "layers.#.feed_forward.w3",
+    },
     "gpt2": {
         "token_embd": "wte",
         "position_embd": "wpe",
@@ -74,7 +101,9 @@ _NAMES: Mapping[str, Mapping[str, str]] = {
     },
 }
 _INTERLEAVED_ROTARY = ("llama", "mistral3", "granite", "granitemoe", "smollm3")
-_NORMS_PLUS_ONE = ("gemma2", "gemma3")
+_NORMS_PLUS_ONE = ("gemma2", "gemma3", "qwen35", "qwen35moe")
+_SQUEEZED = ("shortconv.conv.weight", "ffn_gate_inp_shexp.weight")
+_BLOCK = re.compile(r"blk\.(\d{1,9})\.(.*)")
 _NAME = re.compile(r"(?:blk\.(\d+)\.)?(.*)\.(weight|bias)")
 
 
@@ -94,7 +123,7 @@ class _Interleaved(StoredTensor):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class _NormPlusOne(StoredTensor):
-    """The converter has added the 1 that Gemma's equations add."""
+    """The converter has added the 1 that the family's equations add."""
 
     def read(self, start: int, stop: int, dtype: FloatType) -> HostArray:
         return convert(super().read(start, stop, "float32") - np.float32(1), dtype)
@@ -104,12 +133,19 @@ def rename_tensors(header: Header, config: Config) -> dict[str, Tensor]:
     """One with a name that transformers lacks keeps it, and so is refused by that name."""
     architecture = header.metadata["general.architecture"]
     names = _NAMES.get(architecture, _LLAMA)
+    delta_net = DeltaNet(config) if names is _QWEN3_5 else None
+    num_blocks = header.metadata[f"{architecture}.block_count"]
+    drafting = range(config.get("num_hidden_layers", num_blocks), num_blocks)
     tensors: dict[str, Tensor] = {}
     for name, tensor in header.tensors.items():
-        if name in ROTARY_TENSORS:
+        block = _BLOCK.fullmatch(name)
+        if name in ROTARY_TENSORS or (block and int(block[1]) in drafting):
             continue
         if tensor.format and len(tensor.shape) != 2 + ("_exps." in name):
             raise CheckpointError(f"{name} is stored as {tensor.format}, but is not a matrix")
+        if block and delta_net and (parts := delta_net.restore(block[2], tensor)):
+            tensors |= {f"layers.{block[1]}.linear_attn.{own}": t for own, t in parts.items()}
+            continue
         if match := _NAME.fullmatch(name):
             layer, module, kind = match.groups()
             if known := names.get(module if layer is None else f"blk.#.{module}"):
@@ -118,5 +154,7 @@ def rename_tensors(header: Header, config: Config) -> dict[str, Tensor]:
                 tensor = _Interleaved(**vars(tensor), head_dim=config["head_dim"])
             elif architecture in _NORMS_PLUS_ONE and module.endswith("norm"):
                 tensor = _NormPlusOne(**vars(tensor))
-        tensors[name.replace("layer_scalar.weight", "layer_scalar")] = tensor
+        is_squeezed = block and block[2] in _SQUEEZED
+        name = name.replace("layer_scalar.weight", "layer_scalar")
+        tensors[name] = unsqueezed(tensor) if is_squeezed else tensor
     return tensors
