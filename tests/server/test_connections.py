@@ -10,6 +10,7 @@ import httpx
 import pytest
 
 from samebit.frontend.cli import main
+from samebit.frontend.server.connections import KEEP_ALIVE_SECONDS
 from tests.server.servers import Server, read_events, refusal, wait_until
 
 PATH = "/v1/completions"
@@ -148,6 +149,15 @@ def test_headers_have_a_deadline_that_spares_a_running_request(plain):
         wait_until_closed(silent)
         assert plain.metric("num_requests_running") == 1
     wait_until(plain.is_idle)
+
+
+@pytest.mark.slow
+def test_an_idle_connection_is_closed(secure):
+    with secure.connect() as idle:
+        idle.sendall(HEALTH + b"\r\n")
+        assert read_reply(idle).status_code == 200
+        idle.settimeout(2 * KEEP_ALIVE_SECONDS)
+        assert idle.recv(1) == b""
 
 
 @pytest.mark.parametrize(

@@ -23,6 +23,10 @@ from tests.server.servers import SAMEBIT, Server, read_events, refusal, wait_unt
 PATH = "/v1/completions"
 # Long enough that it is still running when a test acts, whatever the machine.
 ENDLESS = dict(prompt="go", max_tokens=60_000, ignore_eos=True)
+AGENT_BODIES = {
+    "/v1/responses": dict(input="a"),
+    "/v1/messages": dict(max_tokens=1, messages=[{"role": "user", "content": "a"}]),
+}
 TEMPLATE = "{{ greeting }}{{ messages[0].content }}{{ messages[0][key][key] if key }}"
 
 
@@ -105,6 +109,10 @@ def test_limits_refuse_with_the_flag_that_raises_them(guarded):
     body = json.dumps({"prompt": "a", "user": "x" * 4000}).encode()
     assert "--max-body-bytes" in refusal(post(content=body), 413)["message"]
     refusal(post(content=iter([body[:3000], body[3000:]])), 413)
+    for path in AGENT_BODIES:
+        response = guarded.http.post(path, content=body)
+        assert response.status_code == 413
+        assert "--max-body-bytes" in response.json()["error"]["message"]
     deep = {"prompt": "a", "metadata": [[[[[[[[]]]]]]]]}
     assert "--max-json-depth" in refusal(post(json=deep))["message"]
     assert "--max-prompts-per-request" in refusal(post(json={"prompt": ["a"] * 4}))["message"]
@@ -129,6 +137,11 @@ def test_a_full_queue_answers_429_until_there_is_room(guarded):
             response = guarded.http.post(path, json=body)
             assert refusal(response, 429)["type"] == "rate_limit_error"
             assert int(response.headers["retry-after"]) > 0
+        for path, body in AGENT_BODIES.items():
+            response = guarded.http.post(path, json=body | {"stream": True})
+            assert response.status_code == 429
+            assert response.json()["error"]["type"] == "rate_limit_error"
+            assert ("type" in response.json()) == (path == "/v1/messages")
     wait_until(guarded.is_idle)
     assert guarded.post(PATH, prompt="a")["choices"]
 
