@@ -1,65 +1,87 @@
-"""A reinforcement-learning loop in which the sampler and the scorer never disagree.
+"""Reinforcement learning in which the trainer and the sampler agree to the last bit.
 
-A tiny random Llama learns to write even token ids. Each round samples from Samebit, takes a torch
-optimiser step, and hands the new weights to the running engine. Scoring the sampled tokens again
-gives their logprobs back exactly, so an importance ratio built from the engine's numbers is 1 on
-policy, and moves only because the weights did.
+SmolLM2-135M learns to answer a sum with the number alone. Each step samples from Samebit in
+bfloat16 at temperature 0.7, takes a policy-gradient step in torch, and hands the new weights to the
+running engine. The trainer's logprobs are the ones that were sampled, so the loop is truly on
+policy and needs no importance correction.
 
-Run it with `python examples/reinforcement_learning.py`. It downloads nothing.
+Run it with `python examples/reinforcement_learning.py`. It takes a few minutes on two cores.
 """
 
-import tempfile
+import random
 
 import torch
-from transformers import LlamaConfig, LlamaForCausalLM
+from torch.nn.utils.rnn import pad_sequence
+from transformers import AutoModelForCausalLM
 
-from samebit import LLM, SamplingParams
+from samebit import LLM, RequestOutput, SamplingParams
+from samebit.training import exact, token_logprobs
 
-PROMPT = [1, 2, 3]
-ROUNDS = 8
-
-
-def rescore(llm: LLM, samples: list[list[int]]) -> torch.Tensor:
-    scores = llm.loglikelihood([(PROMPT, tokens) for tokens in samples], use_tqdm=False)
-    return torch.tensor([score.token_logprobs for score in scores])  # [samples, tokens]
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TEMPERATURE = 0.7
+STEPS, QUESTIONS, ANSWERS = 16, 4, 8  # a step has that many questions, and answers to each
 
 
-def train(policy: LlamaForCausalLM, llm: LLM) -> None:
-    optimiser = torch.optim.Adam(policy.parameters(), lr=0.01)
-    for number in range(ROUNDS):
-        params = SamplingParams(n=32, max_tokens=8, ignore_eos=True, logprobs=0, seed=number)
-        [result] = llm.generate({"prompt_token_ids": PROMPT}, params, use_tqdm=False)
-        samples = [choice.token_ids for choice in result.outputs]
-        sampled = torch.tensor(
+def padded(rows: list[list[float]] | list[list[int]], side: str) -> torch.Tensor:
+    return pad_sequence([torch.tensor(row) for row in rows], batch_first=True, padding_side=side)
+
+
+def trainer_logprobs(
+    policy: torch.nn.Module, results: list[RequestOutput]
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The answers' logprobs, [answers, tokens], and which of them are not padding."""
+    prompts = [result.prompt_token_ids for result in results for _ in result.outputs]
+    answers = [choice.token_ids for result in results for choice in result.outputs]
+    answer_ids, is_answer = (
+        padded(answers, "right"),
+        padded([[1] * len(a) for a in answers], "right"),
+    )
+    output = policy(
+        input_ids=torch.cat([padded(prompts, "left"), answer_ids], dim=1),
+        attention_mask=torch.cat(
+            [padded([[1] * len(p) for p in prompts], "left"), is_answer], dim=1
+        ),
+        logits_to_keep=answer_ids.shape[1] + 1,
+    )
+    return token_logprobs(output.logits[:, :-1], answer_ids, TEMPERATURE), is_answer.bool()
+
+
+def train(policy: torch.nn.Module, llm: LLM) -> None:
+    optimizer = torch.optim.Adam(policy.parameters(), lr=1e-5, fused=True)
+    dice = random.Random(0)
+    for step in range(STEPS):
+        terms = [(dice.randrange(1, 6), dice.randrange(1, 6)) for _ in range(QUESTIONS)]
+        params = SamplingParams(
+            n=ANSWERS, temperature=TEMPERATURE, max_tokens=4, stop="\n", logprobs=0, seed=step
+        )
+        results = llm.generate(
+            [f"Q: What is {a} + {b}?\nA:" for a, b in terms], params, use_tqdm=False
+        )
+        rewards = torch.tensor(
             [
-                [step[token].logprob for token, step in zip(c.token_ids, c.logprobs, strict=True)]
-                for c in result.outputs
+                [float(choice.text.strip() == str(a + b)) for choice in result.outputs]
+                for (a, b), result in zip(terms, results, strict=True)
             ]
         )
-        difference = (rescore(llm, samples) - sampled).abs().max().item()
+        sampled = [
+            entries[token].logprob
+            for result in results
+            for choice in result.outputs
+            for token, entries in zip(choice.token_ids, choice.logprobs, strict=True)
+        ]
 
-        tokens = torch.tensor(samples)
-        rewards = (tokens % 2 == 0).float().mean(dim=1, keepdim=True)
-        logits = policy(torch.tensor([PROMPT + sample for sample in samples])).logits
-        logprobs = logits[:, len(PROMPT) - 1 : -1].log_softmax(-1).gather(-1, tokens[..., None])
-        optimiser.zero_grad()
-        (-(rewards - rewards.mean()) * logprobs.squeeze(-1)).mean().backward()
-        optimiser.step()
+        logprobs, is_answer = trainer_logprobs(policy, results)
+        difference = (logprobs[is_answer] - torch.tensor(sampled)).abs().max().item()
+        print(f"step {step}: reward {rewards.mean():.2f}, logprobs differ by {difference}")
 
+        advantages = (rewards - rewards.mean(dim=1, keepdim=True)).reshape(-1, 1)
+        optimizer.zero_grad()
+        (-advantages * logprobs)[is_answer].mean().backward()
+        optimizer.step()
         llm.update_weights(policy.named_parameters())
-        moved = (rescore(llm, samples) - sampled).abs().max().item()
-        print(
-            f"round {number}: reward {rewards.mean():.2f}, rescoring differs by {difference}, "
-            f"the update moved a logprob by {moved:.3f}"
-        )
 
 
-torch.manual_seed(0)
-config = LlamaConfig(
-    vocab_size=32, hidden_size=64, intermediate_size=128, num_hidden_layers=2, num_attention_heads=4
-)
-policy = LlamaForCausalLM(config)
-with tempfile.TemporaryDirectory() as folder:
-    policy.save_pretrained(folder)
-    with LLM(folder, skip_tokenizer_init=True) as llm:
-        train(policy, llm)
+# The optimizer keeps float32 weights, so that small steps add up. Both sides round them alike.
+policy = exact(AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32), dtype="bfloat16")
+with LLM(MODEL, dtype="bfloat16", device="cpu", logprobs_mode="processed_logprobs") as llm:
+    train(policy.train(), llm)

@@ -4,6 +4,9 @@ import re
 import subprocess
 import sys
 from pathlib import Path
+from statistics import fmean
+
+import pytest
 
 from scripts.reproducibility import make_questions
 from tests.checkpoints import SMOL
@@ -17,13 +20,14 @@ def run(*command):
     return done.stdout
 
 
-def test_the_policy_learns_and_rescoring_differs_by_exactly_zero():
+@pytest.mark.slow
+@pytest.mark.timeout(1200)
+def test_the_policy_learns_and_its_logprobs_are_the_samplers():
     printed = run("examples/reinforcement_learning.py")
-    rounds = re.findall(r"reward (\S+), rescoring differs by (\S+), .* by (\S+)", printed)
-    rewards, differences, moves = ([*map(float, column)] for column in zip(*rounds, strict=True))
-    assert differences == [0.0] * 8
-    assert min(moves) > 0
-    assert rewards[-1] > rewards[0] + 0.1
+    steps = re.findall(r"reward (\S+), logprobs differ by (\S+)", printed)
+    rewards, differences = ([*map(float, column)] for column in zip(*steps, strict=True))
+    assert differences == [0.0] * 16
+    assert fmean(rewards[-4:]) > fmean(rewards[:4]) + 0.3
 
 
 def test_a_small_reproducibility_report_finds_no_difference():
