@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from samebit.kernels.interface import Communicator
-from samebit.workers import sizing
+from samebit.workers import footprint, sizing
 from samebit.workers.device import Device, open_backend, resolve_device, warm_up
 from samebit.workers.draft import DraftModel, DraftRunner
 from samebit.workers.graph.program import Forward
@@ -56,6 +56,7 @@ class Worker:
         self._backend = open_backend(device, dtype, config, placement, self._threads, communicator)
         try:
             self._weights = self._stored.make_weights(self._backend, self._shard, self._threads)
+            self._require_room(draft)
             self.info = self._start(device, draft)
         except BaseException:
             self._backend.close()
@@ -101,6 +102,13 @@ class Worker:
                 f"{ours:,}; choose one with the same tokenizer"
             )
         return draft
+
+    def _require_room(self, draft: StoredModel | None) -> None:
+        needed = footprint.matrix_bytes(self._stored, self._weights)
+        if draft:
+            weights = draft.make_weights(self._backend, self._shard, self._threads)
+            needed += footprint.matrix_bytes(draft, weights)
+        footprint.require_room(needed, self._config, self._placement, self._backend)
 
     def _start(self, device: Device, stored_draft: StoredModel | None) -> WorkerInfo:
         backend, weights, limits = self._backend, self._weights, self._limits

@@ -53,7 +53,8 @@ def shallow(name):
         text |= dict(num_kv_shared_layers=2) if repeats == 2 else {}
     if "linear_num_key_heads" in text:
         text |= dict(num_hidden_layers=2, layer_types=["linear_attention", "full_attention"])
-        text |= dict(moe_intermediate_size=32) if "num_experts" in text else {}
+    if "moe_intermediate_size" in text:
+        text |= dict(moe_intermediate_size=32)
     if "full_attn_idxs" in text:
         text |= dict(num_hidden_layers=2, full_attn_idxs=[1], block_ff_dim=96)
     if "no_rope_layers" in text:

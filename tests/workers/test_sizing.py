@@ -8,10 +8,13 @@ from pathlib import Path
 
 import pytest
 
-from samebit.workers import device, sizing
+from samebit.kernels.cpu.backend import CpuBackend
+from samebit.workers import device, footprint, sizing
 from samebit.workers.protocol import Outputs
 from samebit.workers.resources import available_memory, usable_cores
+from tests.loading.files import SIZES, start_bare
 from tests.workers.driver import Driver, request, token_ids
+from tests.workers.published import PUBLISHED
 
 GIB = 2**30
 BLOCK_BYTES = 2 * 2 * 2 * 12 * 16 * 4  # the tiny Llama's, if nothing is padded
@@ -91,6 +94,50 @@ def test_sizes_that_cannot_work_are_refused_with_the_numbers(tiny, monkeypatch):
     monkeypatch.setattr(sizing, "available_memory", lambda: 0)
     with pytest.raises(ValueError, match="no memory for the KV cache"):
         Driver(tiny(), num_blocks=None)
+
+
+@pytest.mark.parametrize(
+    ("options", "size"),
+    [
+        ({}, "86.99"),  # of 46,702,526,464 weights in matrices
+        ({"tensor_parallel_size": 2}, "86.99"),
+        ({"data_parallel_size": 2}, "173.98"),
+        ({"dtype": "float32"}, "173.98"),
+        ({"quantization": "q4_0"}, "24.47"),
+    ],
+)
+def test_a_model_too_large_is_refused_with_both_sizes_before_it_takes_memory(
+    tmp_path, monkeypatch, options, size
+):
+    (tmp_path / "config.json").write_text(json.dumps(PUBLISHED["Mixtral-8x7B-v0.1"]))
+    monkeypatch.setattr(footprint, "available_memory", lambda: 20 * GIB)
+    monkeypatch.delattr(CpuBackend, "matrix")
+    with pytest.raises(ValueError, match=f"need {size} GiB of this machine's memory, but 20.00 G"):
+        start_bare(tmp_path, load_format="dummy", **options)
+
+
+@pytest.mark.parametrize("has_draft", [False, True])
+@pytest.mark.parametrize("on_gpu", [False, True])
+def test_the_limit_is_what_the_weights_take(tiny, monkeypatch, has_draft, on_gpu):
+    model = tiny("granitemoe", **SIZES)
+    drafting = dict(draft_model=model, draft_quantization="q8_0") if has_draft else {}
+
+    def taken(room):
+        monkeypatch.setattr(footprint, "available_memory", lambda: 0 if on_gpu else room)
+        monkeypatch.setattr(CpuBackend, "spare_device_bytes", lambda *_: room if on_gpu else None)
+        with Driver(model, **drafting) as driver:
+            return driver.info.weight_bytes + driver.info.draft_weight_bytes
+
+    exact = taken(GIB)
+    assert taken(exact) == exact
+    with pytest.raises(ValueError, match="MiB of a GPU's" if on_gpu else "MiB of this machine's"):
+        taken(int(0.99 * exact))
+
+
+def test_a_config_that_overstates_its_files_is_not_called_too_large(tiny, monkeypatch):
+    monkeypatch.setattr(footprint, "available_memory", lambda: 2**20)
+    with pytest.raises(ValueError, match="but the model's config needs"):
+        start_bare(tiny(), hf_overrides={"intermediate_size": 100_000})
 
 
 def test_an_encoders_step_holds_its_longest_sequence(tiny):

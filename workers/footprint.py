@@ -1,0 +1,63 @@
+"""Refuses a model whose weights cannot fit, before any memory is taken for them."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import fields
+
+from samebit.kernels.block_formats import FORMATS
+from samebit.kernels.dtypes import NUMPY_TYPES
+from samebit.kernels.interface import Backend
+from samebit.workers.graph.scope import Scope
+from samebit.workers.graph.values import Part, Weight, nodes_of
+from samebit.workers.loading.weights import Weights
+from samebit.workers.protocol import CheckpointError, Placement, WorkerConfig
+from samebit.workers.resources import available_memory
+from samebit.workers.stored_model import StoredModel
+
+
+def matrix_bytes(stored: StoredModel, weights: Weights) -> int:
+    """What each rank's matrices take at least, on average. All other weights are small."""
+    model = stored.description.model
+    output = model.states(Scope())
+    if "generate" in stored.description.head.tasks:
+        output = model.logits(output)
+    settings = tuple(getattr(node, each.name) for node in nodes_of(output) for each in fields(node))
+    total = 0
+    for matrix in set(_matrices(settings)):
+        tensor, size = stored.tensors.get(matrix.name), math.prod(matrix.shape)
+        # Where the config and the files disagree, loading names the tensor.
+        if stored.tensors and not (tensor and math.prod(tensor.shape) == size):
+            continue
+        if format := weights.layout_of(matrix).format:
+            total += FORMATS[format].row_bytes(size)
+        else:
+            total += size * NUMPY_TYPES[weights.backend.dtype].itemsize
+    return total // weights.shard.size
+
+
+def require_room(needed: int, config: WorkerConfig, placement: Placement, backend: Backend) -> None:
+    """`needed` is one rank's bytes."""
+    spare = backend.spare_device_bytes(config.gpu_memory_utilization)
+    where = "a GPU's memory"
+    remedy = "raise gpu_memory_utilization or tensor_parallel_size"
+    if spare is None:
+        # A restart is told its pool's size, and finds the other replicas in memory already.
+        needed *= placement.local_size if config.num_blocks is None else 1
+        spare, where, remedy = available_memory(), "this machine's memory", "free some"
+    if needed > spare:
+        raise CheckpointError(
+            f"the model's weights need {_in_units(needed)} of {where}, but {_in_units(spare)} is "
+            f"available; {remedy}, or use a smaller or quantized model"
+        )
+
+
+def _matrices(setting: object) -> Iterator[Weight]:
+    if isinstance(setting, Part):
+        yield setting.weight
+    elif type(setting) is tuple:
+        for item in setting:
+            yield from _matrices(item)
+
+
+def _in_units(num_bytes: int) -> str:
+    return f"{num_bytes / 2**30:,.2f} GiB" if num_bytes >= 2**30 else f"{num_bytes / 2**20:.2f} MiB"
