@@ -124,6 +124,16 @@ DECODERS = {
         moe_intermediate_size=40,
         decoder_sparse_step=2,
     ),
+    "gemma4_moe": dict(
+        _GEMMA,
+        model_type="gemma4_text",
+        global_head_dim=32,
+        hidden_size_per_layer_input=0,
+        enable_moe_block=True,
+        num_experts=7,
+        top_k_experts=3,
+        moe_intermediate_size=40,
+    ),
     "lfm2": dict(
         _DECODER,
         num_hidden_layers=3,
@@ -197,7 +207,7 @@ def save_tiny(
         # Fresh models have zero biases and unit norms, which would hide a loader that drops them.
         scalars = [pair for pair in model.named_buffers() if pair[0].endswith("layer_scalar")]
         for name, parameter in [*model.named_parameters(), *scalars]:
-            is_scale = parameter.ndim == 1 and name.endswith(("weight", "layer_scalar"))
+            is_scale = parameter.ndim == 1 and name.endswith(("weight", "layer_scalar", "scale"))
             parameter.normal_(mean=1.0 if is_scale else 0.0, std=0.15)
             if name.endswith("dt_bias"):
                 parameter -= torch.arange(len(parameter))  # heads that remember for longer

@@ -66,6 +66,8 @@ CASES = {
     "granite4": ("granitemoehybrid", dict(hidden_size=96, num_experts_per_tok=0)),
     "mixtral": ("mixtral", dict(sliding_window=None)),
     "granitemoe": ("granitemoe", {}),
+    "granitemoeshared": ("granitemoeshared", {}),
+    "gemma4_moe": ("gemma4_moe", {}),
     "qwen3_moe": ("qwen3_moe", dict(norm_topk_prob=True)),
     "qwen3_5": ("qwen3_5_text", {}),
     "qwen3_5_moe": ("qwen3_5_moe_text", dict(linear_num_value_heads=4)),

@@ -73,7 +73,7 @@ def saved(folder, tensors):
         ("mistral", dict(layer_types=["full_attention"]), "layer_types has 1 entries for 2"),
         ("gemma2", dict(use_bidirectional_attention=True), "use_bidirectional_attention"),
         ("gemma3_text", dict(attn_logit_softcapping=50), "attn_logit_softcapping"),
-        ("gemma4_text", dict(enable_moe_block=True), "enable_moe_block"),
+        ("gemma4_text", dict(enable_moe_block=True), "needs a positive num_experts"),
         ("gemma4_text", dict(use_bidirectional_attention="all"), "use_bidirectional_attention"),
         ("gemma4_text", dict(num_kv_shared_layers=3), "num_kv_shared_layers"),
         ("gemma4_text", dict(per_layer_config={"1": {"skip": ["mlp"]}}), "skip"),

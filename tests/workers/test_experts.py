@@ -27,7 +27,7 @@ from tests.loading.files import (
     start_bare,
     write_gguf,
 )
-from tests.loading.packing import awq, fp8, gptq, quantize
+from tests.loading.packing import awq, compressed, fp8, gptq, quantize
 from tests.workers.test_decoders import TEXT, assert_agrees
 from tests.workers.test_sharding import assert_ranks_agree
 
@@ -118,7 +118,14 @@ def wide(tiny):
 
 
 @pytest.mark.parametrize(
-    "method", [gptq(4, 64, act_order=True), awq(64), fp8((48, 128))], ids=["gptq", "awq", "fp8"]
+    "method",
+    [
+        gptq(4, 64, act_order=True),
+        awq(64),
+        fp8((48, 128)),
+        compressed("pack-quantized", num_bits=4, strategy="group", group_size=32, symmetric=False),
+    ],
+    ids=["gptq", "awq", "fp8", "compressed-tensors"],
 )
 def test_packed_experts_are_near_their_values_at_any_number_of_ranks(wide, tmp_path, method):
     model, plain, values = quantize(wide, tmp_path, method)

@@ -1,4 +1,4 @@
-"""Gemma 4, dense: wider heads in full layers, an embedding for each layer, and shared caches."""
+"""Gemma 4: wider heads in full layers, an embedding for each layer, shared caches, and experts."""
 
 import math
 from collections.abc import Mapping
@@ -6,6 +6,7 @@ from typing import ClassVar
 
 from msgspec import Struct, field
 
+from samebit.kernels.interface import Routing
 from samebit.kernels.rotary import Rotary
 from samebit.workers.graph.scope import Heads, Scope, activate, rotate
 from samebit.workers.graph.values import Value
@@ -34,9 +35,9 @@ class Gemma4(Gemma3, kw_only=True):
     class_prefix: ClassVar[str] = "Gemma4"
     unfollowed: ClassVar[Mapping[str, object]] = dict(
         attn_logit_softcapping=None,
-        enable_moe_block=False,
         use_bidirectional_attention="vision",  # which only concerns images
     )
+    tensor_aliases: ClassVar[Mapping[str, str]] = {r"\.router\.scale$": ".router.norm.weight"}
 
     vocab_size: Size = 262144
     num_hidden_layers: Size = 30
@@ -48,6 +49,10 @@ class Gemma4(Gemma3, kw_only=True):
     attention_k_eq_v: bool = False
     num_kv_shared_layers: Count = 0
     use_double_wide_mlp: bool = False
+    enable_moe_block: bool | None = False
+    num_experts: Count | None = None
+    top_k_experts: Count | None = None
+    moe_intermediate_size: Count | None = None
     layer_heads: tuple[Heads, ...] = field(default=(), name="_layer_heads")  # set by `settle`
 
     def states(self, m: Scope) -> Value:
@@ -79,7 +84,18 @@ class Gemma4(Gemma3, kw_only=True):
         x = self.norm(m, "pre_feedforward_layernorm", h)
         width = self.intermediate_size * (2 if self.use_double_wide_mlp and self.shares(i) else 1)
         y = m.at("mlp").gated_mlp(x, width, self.activation)
+        if self.enable_moe_block:
+            y = self.norm(m, "post_feedforward_layernorm_1", y)
+            y = y + self.norm(m, "post_feedforward_layernorm_2", self.mixture(m, h))
         return h + self.norm(m, "post_feedforward_layernorm", y)
+
+    def mixture(self, m: Scope, h: Value) -> Value:
+        assert self.num_experts and self.top_k_experts and self.moe_intermediate_size
+        scaled = self.norm(m, "router.norm", h) * (1 / math.sqrt(h.width))
+        logits = m.router("router.proj", scaled, self.num_experts)
+        choices = m.route(logits, Routing(self.top_k_experts), scales="router.per_expert_scale")
+        x = self.norm(m, "pre_feedforward_layernorm_2", h)
+        return m.experts("experts", x, choices, self.moe_intermediate_size, self.activation)
 
     def shared_attention(
         self, m: Scope, x: Value, i: int, latest: dict[bool, list[Value]]
@@ -122,6 +138,12 @@ class Gemma4(Gemma3, kw_only=True):
             )
         if self.hidden_size_per_layer_input and self.vocab_size_per_layer_input < self.vocab_size:
             raise CheckpointError("config.json: vocab_size_per_layer_input is below vocab_size")
+        self.enable_moe_block = bool(self.enable_moe_block)
+        for name in ("num_experts", "top_k_experts", "moe_intermediate_size"):
+            if not self.enable_moe_block:
+                setattr(self, name, None)  # so that it is not in the fingerprint
+            elif not getattr(self, name):
+                raise CheckpointError(f"config.json: enable_moe_block needs a positive {name}")
 
     def read_rotary(self, config: Config, max_model_len: int | None) -> Rotary:
         given = rope_settings(config)

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import ClassVar
 
+from msgspec import field
+
 from samebit.kernels.interface import Routing
 from samebit.workers.graph.scope import Scope
 from samebit.workers.graph.values import Value
@@ -34,10 +36,13 @@ class GraniteMoeShared(GraniteMoe, kw_only=True):
     class_prefix: ClassVar[str] = "GraniteMoeShared"
 
     shared_intermediate_size: Count = 0
+    stores_gate_apart: bool = field(default=False, name="_stores_gate_apart")  # as GGUF does
 
     def mlp(self, m: Scope, x: Value) -> Value:
         routed = super().mlp(m, x)
         if not (width := self.shared_intermediate_size):
             return routed
-        names = dict(gate_and_up="input_linear", down="output_linear")
-        return routed + m.at("shared_mlp").gated_mlp(x, width, self.activation, False, **names)
+        names = ("gate_proj", "up_proj") if self.stores_gate_apart else "input_linear"
+        return routed + m.at("shared_mlp").gated_mlp(
+            x, width, self.activation, gate_and_up=names, down="output_linear"
+        )

@@ -92,6 +92,10 @@ def _gemma4(model: Settings) -> Config:
         "num_kv_shared_layers": keys.attention_shared_kv_layers,
         "hidden_size_per_layer_input": keys.embedding_length_per_layer_input,
         "vocab_size_per_layer_input": config["vocab_size"],
+        "enable_moe_block": keys.expert_count > 0,
+        "num_experts": keys.expert_count,
+        "top_k_experts": keys.expert_used_count,
+        "moe_intermediate_size": keys.expert_feed_forward_length,
         "final_logit_softcapping": keys.final_logit_softcapping,
     }
 
@@ -121,9 +125,15 @@ def _granite(model: Settings) -> Config:
 
 
 def _granite_moe(model: Settings) -> Config:
-    if model.keys.expert_shared_feed_forward_length:
-        raise model.refuse("GraniteMoE with a shared expert (expert_shared_feed_forward_length)")
-    return _granite(model) | model.experts() | {"model_type": "granitemoe"}
+    shared = model.keys.expert_shared_feed_forward_length
+    return {
+        **_granite(model),
+        **model.experts(),
+        "model_type": "granitemoeshared" if shared else "granitemoe",
+        "intermediate_size": model.uniform("feed_forward_length", model.keys.feed_forward_length),
+        "shared_intermediate_size": shared,
+        "_stores_gate_apart": True,
+    }
 
 
 def _olmo(model: Settings) -> Config:

@@ -14,7 +14,7 @@ from samebit.workers.loading.gguf.views import unsqueezed
 from samebit.workers.loading.tensors import StoredTensor, Tensor
 from samebit.workers.protocol import CheckpointError
 
-# "#" stands for a layer's number.
+# "#" stands for a layer's number. A name is a module's, or else one tensor's in full.
 _LLAMA: Mapping[str, str] = {
     "token_embd": "embed_tokens",
     "output_norm": "norm",
@@ -63,7 +63,23 @@ _NAMES: Mapping[str, Mapping[str, str]] = {
         "blk.#.inp_gate": "layers.#.per_layer_input_gate",
         "blk.#.proj": "layers.#.per_layer_projection",
         "blk.#.post_norm": "layers.#.post_per_layer_input_norm",
-        "blk.#.layer_output_scale": "layers.#.layer_scalar",
+        "blk.#.layer_output_scale.weight": "layers.#.layer_scalar",
+        "blk.#.ffn_gate_inp": "layers.#.router.proj",
+        "blk.#.ffn_gate_exps": "layers.#.experts.gate_proj",
+        "blk.#.ffn_up_exps": "layers.#.experts.up_proj",
+        "blk.#.ffn_gate_up_exps": "layers.#.experts.gate_up_proj",
+        "blk.#.ffn_down_exps": "layers.#.experts.down_proj",
+        "blk.#.pre_ffw_norm_2": "layers.#.pre_feedforward_layernorm_2",
+        "blk.#.post_ffw_norm_1": "layers.#.post_feedforward_layernorm_1",
+        "blk.#.post_ffw_norm_2": "layers.#.post_feedforward_layernorm_2",
+        "blk.#.ffn_gate_inp.scale": "layers.#.router.scale",
+        "blk.#.ffn_down_exps.scale": "layers.#.router.per_expert_scale",
+    },
+    "granitemoe": {
+        **_LLAMA,
+        "blk.#.ffn_gate_shexp": "layers.#.shared_mlp.gate_proj",
+        "blk.#.ffn_up_shexp": "layers.#.shared_mlp.up_proj",
+        "blk.#.ffn_down_shexp": "layers.#.shared_mlp.output_linear",
     },
     "phi3": {
         **_LLAMA,
@@ -146,7 +162,9 @@ def rename_tensors(header: Header, config: Config) -> dict[str, Tensor]:
         if block and delta_net and (parts := delta_net.restore(block[2], tensor)):
             tensors |= {f"layers.{block[1]}.linear_attn.{own}": t for own, t in parts.items()}
             continue
-        if match := _NAME.fullmatch(name):
+        if block and (whole := names.get(f"blk.#.{block[2]}")):
+            name = whole.replace("#", block[1])
+        elif match := _NAME.fullmatch(name):
             layer, module, kind = match.groups()
             if known := names.get(module if layer is None else f"blk.#.{module}"):
                 name = f"{known.replace('#', str(layer))}.{kind}"
@@ -155,6 +173,5 @@ def rename_tensors(header: Header, config: Config) -> dict[str, Tensor]:
             elif architecture in _NORMS_PLUS_ONE and module.endswith("norm"):
                 tensor = _NormPlusOne(**vars(tensor))
         is_squeezed = block and block[2] in _SQUEEZED
-        name = name.replace("layer_scalar.weight", "layer_scalar")
         tensors[name] = unsqueezed(tensor) if is_squeezed else tensor
     return tensors
