@@ -1,6 +1,6 @@
 """Measure other families against their peers, and this checkout against another, taking turns.
 
-python -m scripts.bench.models [granite] [mpnet] [modernbert] [draft] [checkout]
+python -m scripts.bench.models [granite] [experts] [mpnet] [modernbert] [draft] [checkout]
 
 "checkout" takes the other one's Python from OTHER_PYTHON, and is left out without it.
 """
@@ -19,44 +19,63 @@ from scripts.bench import gguf_files, machine, peers
 from scripts.bench.compare import read_config, scaled, take_turn
 from scripts.bench.engines import Engine
 from scripts.bench.features import embedding_speedup, speedup
+from scripts.bench.quantized import WORKLOADS as SHORT_WORKLOADS
 from scripts.bench.questions import QUESTIONS, as_chat
 from scripts.bench.report import THREE_WORKLOADS, Target
 from scripts.bench.timing import main, take_turns
-from tests.checkpoints import GRANITE, LARGE_SMOL, MODERNBERT, MPNET, SMOL
+from tests.checkpoints import GRANITE, GRANITE_MOE, LARGE_SMOL, MODERNBERT, MPNET, SMOL
 
 SCALE = float(os.environ.get("SCALE", 1))  # shrinks the token counts
 
 
-def _race(entrants, folder, workloads, rounds, what, goal):
-    """`entrants` are ours and theirs, each as (driver, Python, model)."""
+def _race(entrants, folder, workloads, rounds, what, goals):
+    """`entrants` are ours and then theirs, each as (driver, Python, model). Their best counts."""
     vocab_size = read_config(folder)["vocab_size"]
     with contextlib.ExitStack() as stack:
-        engines = [
-            stack.enter_context(Engine(name, python, str(model), machine.count_cores(), None))
+        rates = {
+            stack.enter_context(Engine(name, python, str(model), machine.count_cores(), None)): []
             for name, python, model in entrants
-        ]
-        for name in workloads:
-            workload, rates = scaled(WORKLOADS[name], SCALE), ([], [])
-            for engine in engines:
+        }
+        for name, goal in goals.items():
+            workload = scaled(workloads[name], SCALE)
+            for engine, own in rates.items():
+                own.clear()
                 take_turn(engine, scaled(workload.warm_up(), 0.25), vocab_size, seed=0)
             for number in range(rounds):
-                for engine, own in list(zip(engines, rates, strict=True))[
-                    :: -1 if number % 2 else 1
-                ]:
-                    own.append(take_turn(engine, workload, vocab_size, number + 1)["rate"])
-            ours, theirs = map(statistics.median, rates)
-            measured = f"{ours / theirs:.2f}×: {ours:,.1f} against {theirs:,.1f} tokens a second"
-            yield Target(f"{what}, {name}", f"{goal}×", measured, ours / theirs >= goal)
+                for engine in list(rates)[:: -1 if number % 2 else 1]:
+                    turn = take_turn(engine, workload, vocab_size, number + 1)
+                    rates[engine].append(turn["rate"])
+            ours, *theirs = map(statistics.median, rates.values())
+            ratio, others = ours / max(theirs), " and ".join(f"{rate:,.1f}" for rate in theirs)
+            measured = f"{ratio:.2f}×: {ours:,.1f} against {others} tokens a second"
+            yield Target(f"{what}, {name}", f"{goal}×", measured, ratio >= goal)
+
+
+def _gguf(model, file_type):
+    folder = find_folder(model, weights=True).path
+    return gguf_files.file_of(folder, peers.PEERS / "models" / Path(model).name, file_type)
+
+
+def _against_llama_cpp(ours, *theirs):
+    python = peers.python_of("llama.cpp")
+    return [("samebit", sys.executable, ours), *(("llama.cpp", python, file) for file in theirs)]
 
 
 def granite(rounds):
     folder = find_folder(GRANITE, weights=True).path
-    file = gguf_files.file_of(folder, peers.PEERS / "models" / Path(GRANITE).name, "F16")
-    entrants = [
-        ("samebit", sys.executable, folder),
-        ("llama.cpp", peers.python_of("llama.cpp"), file),
-    ]
-    yield from _race(entrants, folder, THREE_WORKLOADS, rounds, "Granite against llama.cpp", 1)
+    entrants = _against_llama_cpp(folder, _gguf(GRANITE, "F16"))
+    goals = dict.fromkeys(THREE_WORKLOADS, 1)
+    yield from _race(entrants, folder, WORKLOADS, rounds, "Granite against llama.cpp", goals)
+
+
+def experts(rounds):
+    """Which 16-bit type is llama.cpp's faster one depends on the CPU and the workload."""
+    folder = find_folder(GRANITE_MOE, weights=True).path
+    f16, bf16, q4 = (_gguf(GRANITE_MOE, each) for each in ("F16", "BF16", "Q4_K_M"))
+    goals = {"single": 1.1, "batch": 1.5, "prefill": 1.5}
+    for what, models in {"F16 and BF16": (folder, f16, bf16), "Q4_K_M": (q4, q4)}.items():
+        entrants, title = _against_llama_cpp(*models), f"GraniteMoE against llama.cpp's {what}"
+        yield from _race(entrants, folder, SHORT_WORKLOADS, rounds, title, goals)
 
 
 def mpnet(rounds):
@@ -99,10 +118,9 @@ def checkout(rounds):
     if other := os.environ.get("OTHER_PYTHON"):
         folder = find_folder(SMOL, weights=True).path
         entrants = [("samebit", python, folder) for python in (sys.executable, other)]
-        yield from _race(
-            entrants, folder, WORKLOADS, rounds, "this checkout against the other", 0.97
-        )
+        what, goals = "this checkout against the other", dict.fromkeys(WORKLOADS, 0.97)
+        yield from _race(entrants, folder, WORKLOADS, rounds, what, goals)
 
 
 if __name__ == "__main__":
-    main(__doc__, [granite, mpnet, modernbert, draft, checkout])
+    main(__doc__, [granite, experts, mpnet, modernbert, draft, checkout])
