@@ -143,7 +143,7 @@ class _Sharder:
                 return replace(node, x=self.whole(node.x), parts=parts, plus=plus)
             case v.GroupedLinear():
                 matrices = tuple(tuple(_own_rows(p, split) for p in each) for each in node.matrices)
-                return replace(node.with_inputs(self.whole), matrices=matrices)
+                return replace(node, matrices=matrices).with_inputs(self.whole)
             case v.Combine():
                 x, plus = self._local[node.x][0], node.plus and self._part(node.plus, split)
                 return replace(node, x=x, weights=self.whole(node.weights), plus=plus)
