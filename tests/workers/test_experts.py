@@ -195,34 +195,32 @@ def test_experts_that_do_not_fit_are_refused_by_name(tiny, tmp_path, change, set
         start_bare(with_tensors(tiny("granitemoe"), tmp_path / "model", changed, **settings))
 
 
-@pytest.fixture(scope="module")
-def real():
+def real(form="safetensors"):
     folder = find_folder(GRANITE_MOE, weights=True).path
-    file = gguf_files.file_of(folder, PEERS / "models" / Path(GRANITE_MOE).name, "Q4_K_M")
-    return {"safetensors": folder, "Q4_K_M": file}
+    stem = PEERS / "models" / Path(GRANITE_MOE).name
+    return folder if form == "safetensors" else gguf_files.file_of(folder, stem, form)
 
 
 @pytest.mark.slow
-def test_the_real_granite_agrees_with_transformers(real):
-    folder = real["safetensors"]
-    assert_agrees(folder, AutoTokenizer.from_pretrained(folder).encode(TEXT), dtype="float32")
+def test_the_real_granite_agrees_with_transformers():
+    assert_agrees(real(), AutoTokenizer.from_pretrained(real()).encode(TEXT), dtype="float32")
 
 
 @pytest.mark.slow
-def test_its_q4_k_m_file_is_as_close_to_transformers_as_in_llama_cpp(real):
-    ids = AutoTokenizer.from_pretrained(real["safetensors"]).encode(TEXT)
-    exact = model_of(real["safetensors"])(torch.tensor([ids])).logits[0].numpy()
-    with start_bare(real["Q4_K_M"], num_threads=2) as llm:
+def test_its_q4_k_m_file_is_as_close_to_transformers_as_in_llama_cpp():
+    ids = AutoTokenizer.from_pretrained(real()).encode(TEXT)
+    exact = model_of(real())(torch.tensor([ids])).logits[0].numpy()
+    with start_bare(real("Q4_K_M"), num_threads=2) as llm:
         params = SamplingParams(max_tokens=1, return_prompt_logits=True)
         ours = mean_kl(exact, generate(llm, [ids], params)[0].prompt_logits.numpy())
-    theirs = mean_kl(exact, gguf_files.logits(real["Q4_K_M"], ids))
+    theirs = mean_kl(exact, gguf_files.logits(real("Q4_K_M"), ids))
     print(f"KL divergence on {len(ids)} tokens: {ours:.4f}, and {theirs:.4f} in llama.cpp")
     assert ours < 1.05 * theirs
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("form", ["safetensors", "Q4_K_M"])
-def test_the_real_granite_passes_samebit_check(real, form):
-    command = [sys.executable, "-m", "samebit", "check", str(real[form])]
+def test_the_real_granite_passes_samebit_check(form):
+    command = [sys.executable, "-m", "samebit", "check", str(real(form))]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
