@@ -6,7 +6,15 @@ import numpy as np
 import pytest
 
 from samebit.kernels.cpu.backend import CpuBackend, available_isas
-from samebit.kernels.interface import Attention, DeltaHeads, Draws, Norm, Penalties, Segments
+from samebit.kernels.interface import (
+    Attention,
+    DeltaHeads,
+    Draws,
+    Norm,
+    Penalties,
+    Routing,
+    Segments,
+)
 from tests.kernels.ops.harness import Device, floats, ints, normal, set_chunks
 
 HEADS = Attention(num_heads=2, num_kv_heads=1, head_dim=8, scale=1.0)
@@ -50,6 +58,10 @@ def good_arguments(backend):
         "kv_caches": dict(num_layers=1, num_blocks=1, block_size=1, heads=HEADS),
         "linear": dict(out=f32(3, 6), x=bf16(3, 10), matrix=matrix, rows=batch.rows),
         "lookup": dict(out=i32(3), table=i32(2, 18), batch=batch),
+        "route": dict(ids=f32(3, 2), weights=f32(3, 2), logits=f32(3, 6), routing=Routing(2)),
+        "grouped_linear": dict(out=f32(3, 12), x=bf16(3, 10), group=(matrix,) * 4, ids=f32(3, 2)),
+        "clamped_gate": dict(out=bf16(3, 4), gate=f32(3, 4), up=f32(3, 4), alpha=1.0, limit=7.0),
+        "combine": dict(out=f32(3, 6), parts=f32(3, 12), weights=f32(3, 2)),
         "embed": dict(out=f32(3, 10), table=matrix, ids=i32(3)),
         "take_part": dict(out=f32(3, 4), parts=f32(3, 8), ids=ints([0, 5, 9]), ids_per_part=5),
         "copy_rows": dict(out=bf16(3, 4), x=f32(3, 4)),
@@ -128,6 +140,23 @@ BAD = [
     ("lookup", "out", i32(2), "out has 2 rows"),
     ("lookup", "table", i32(1, 18), "a slot is 1"),
     ("lookup", "table", i32(2, 17), "a position is 17"),
+    ("route", "ids", f32(3, 1), "ids has 1 columns but needs 2"),
+    ("route", "weights", f32(2, 2), "weights has 2 rows but needs 3"),
+    ("route", "logits", f32(2, 6), "logits has 2 rows but needs 3"),
+    ("route", "logits", f32(3, 1), "top_k is 2 but must be from 1 to 1"),
+    ("route", "routing", Routing(2, groups=4, top_groups=2), "6 experts do not make 4 equal"),
+    ("route", "bias", f32(5), "bias has 5 entries but needs 6"),
+    ("route", "scales", f32(5), "scales has 5 entries but needs 6"),
+    ("grouped_linear", "group", (), "at least one matrix"),
+    ("grouped_linear", "out", f32(3, 6), "out has 6 columns but needs 12"),
+    ("grouped_linear", "x", bf16(3, 11), "x has 11 columns but needs 20"),
+    ("grouped_linear", "x", bf16(2, 20), "x has 2 rows but needs 3"),
+    ("grouped_linear", "ids", f32(2, 2), "ids has 2 rows but needs 3"),
+    ("grouped_linear", "bias", f32(6), "bias has 6 entries but needs 24"),
+    ("clamped_gate", "gate", f32(3, 3), "gate has 3 columns but needs 4"),
+    ("clamped_gate", "up", f32(2, 4), "up has 2 rows but needs 3"),
+    ("combine", "parts", f32(3, 6), "parts has 6 columns but needs 12"),
+    ("combine", "weights", f32(2, 2), "weights has 2 rows but needs 3"),
     ("embed", "ids", i32(2), "ids has 2 rows"),
     ("embed", "ids", np.zeros(3, np.int64), "ids must be int32"),
     ("embed", "out", f32(3, 11), "out has 11 columns"),

@@ -219,6 +219,7 @@ def test_its_q4_k_m_file_is_as_close_to_transformers_as_in_llama_cpp():
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(3600)  # most of it goes to the portable instruction set
 @pytest.mark.parametrize("form", ["safetensors", "Q4_K_M"])
 def test_the_real_granite_passes_samebit_check(form):
     command = [sys.executable, "-m", "samebit", "check", str(real(form))]
