@@ -36,6 +36,7 @@ nanobind_add_module(_native NOMINSIZE NOSTRIP NB_SUPPRESS_WARNINGS
   ${runtime}/expert_ops.cpp
   ${runtime}/forward_ops.cpp
   ${runtime}/instruction_sets.cpp
+  ${runtime}/low_rank_ops.cpp
   ${runtime}/memory.cpp
   ${runtime}/output_ops.cpp
   ${runtime}/recurrent_ops.cpp

@@ -14,8 +14,11 @@ def hash_block(parent: bytes, token_ids: list[int]) -> bytes:
     return blake2b(parent + array("i", token_ids).tobytes(), digest_size=20).digest()
 
 
-def hash_root(model_digest: str, cache_salt: str | None) -> bytes:
-    return blake2b(ascii((model_digest, cache_salt)).encode(), digest_size=20).digest()
+def hash_root(
+    model_digest: str, cache_salt: str | None, adapter_digest: str | None = None
+) -> bytes:
+    parts = model_digest, cache_salt, adapter_digest
+    return blake2b(ascii(parts).encode(), digest_size=20).digest()
 
 
 class BlockPool:

@@ -19,6 +19,7 @@ from samebit.engine_core.protocol import (
     Ready,
     Reply,
     ResetPrefixCache,
+    SetAdapters,
     SetVocabulary,
     Shutdown,
     ToCore,
@@ -29,7 +30,7 @@ from samebit.engine_core.sequence import Sequence
 from samebit.engine_core.states import max_sequences
 from samebit.engine_core.update_buffer import UpdateBuffer
 from samebit.executor.interface import Executor
-from samebit.workers.protocol import CheckpointError, KVPool, WorkerInfo
+from samebit.workers.protocol import Adapter, CheckpointError, KVPool, WorkerInfo
 
 # The next step waits for masks this long, or for half of the last step's time if that is longer.
 _MASK_WAIT_SECONDS = 0.002
@@ -76,11 +77,13 @@ class EngineCore:
                 # Roughly the multiply rate over the memory bandwidth, on a CPU and on a GPU.
                 step_cost_in_rows=12 if info.cpu_isa else 128,
                 draft_cost=_draft_cost(executor.infos),
+                num_adapter_slots=config.worker.max_loras,
             )
         )
         self._updates = UpdateBuffer(link)
         self._in_flight: deque[Plan] = deque()
         self._constraints = ConstraintRunner(info.model.vocab_size, info.max_num_seqs)
+        self._adapters: dict[str, Adapter] = {}  # by digest
         self._step_seconds = 0.0  # 0 if there was nothing to run
         self._tensor_digests: dict[str, str] = {}
         self._set_digests({k: v for rank in executor.infos for k, v in rank.tensor_digests.items()})
@@ -155,6 +158,10 @@ class EngineCore:
                     self._constraints.remove(sequence_id)
             case SetVocabulary():
                 self._constraints.set_vocabulary(message)
+            case SetAdapters(added, dropped):
+                self._adapters |= {adapter.digest: adapter for adapter in added}
+                for digest in dropped:
+                    del self._adapters[digest]
             case GetStats(call_id):
                 self._reply(call_id)
             case ResetPrefixCache(call_id):
@@ -164,9 +171,10 @@ class EngineCore:
                 self._reply(call_id, self._update_weights(folder))
 
     def _add(self, request: CoreRequest) -> None:
-        root_hash = hash_root(self._model_digest, request.cache_salt)
+        root_hash = hash_root(self._model_digest, request.cache_salt, request.adapter)
+        adapter = None if request.adapter is None else self._adapters[request.adapter]
         sequences = [
-            Sequence(request, c, root_hash, self._info.block_size) for c in request.choices
+            Sequence(request, c, root_hash, self._info.block_size, adapter) for c in request.choices
         ]
         if request.grammar is not None:
             self._constraints.add(request.grammar, sequences)

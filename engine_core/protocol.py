@@ -5,7 +5,15 @@ from typing import Literal, Protocol
 from msgspec import Struct
 
 from samebit.executor.interface import ExecutorKind
-from samebit.workers.protocol import Extras, ModelInfo, Outputs, Pooling, Sampling, WorkerConfig
+from samebit.workers.protocol import (
+    Adapter,
+    Extras,
+    ModelInfo,
+    Outputs,
+    Pooling,
+    Sampling,
+    WorkerConfig,
+)
 
 # "diverged" ends a request that has left, or come to the end of, its `expected_token_ids`.
 FinishReason = Literal["stop", "length", "diverged", "error"]
@@ -56,6 +64,7 @@ class CoreRequest(Struct, kw_only=True, omit_defaults=True):
     pooling: Pooling | None = None
     cache_salt: str | None = None
     grammar: Grammar | None = None  # a SetVocabulary must have come first
+    adapter: str | None = None  # its digest; a SetAdapters must have brought it
     urgent: bool = True  # False lets the core gather its updates for a moment
 
     @property
@@ -81,6 +90,13 @@ class SetVocabulary(Struct, tag=True):
     eos_token_ids: list[int]
 
 
+class SetAdapters(Struct, tag=True):
+    """For the requests to come. Those that are open keep the adapter that they have."""
+
+    added: list[Adapter]
+    dropped: list[str]  # digests
+
+
 class GetStats(Struct, tag=True):
     call_id: int
 
@@ -100,7 +116,16 @@ class Shutdown(Struct, tag=True):
     pass
 
 
-ToCore = Add | Abort | SetVocabulary | GetStats | ResetPrefixCache | UpdateWeights | Shutdown
+ToCore = (
+    Add
+    | Abort
+    | SetVocabulary
+    | SetAdapters
+    | GetStats
+    | ResetPrefixCache
+    | UpdateWeights
+    | Shutdown
+)
 
 
 class Ready(Struct, tag=True, kw_only=True):

@@ -11,12 +11,13 @@ from itertools import islice
 
 from msgspec.structs import replace
 
+from samebit.engine_core.adapter_slots import AdapterSlots
 from samebit.engine_core.drafts import ClaimDrafter, Drafter, ModelDrafter, NgramDrafter
 from samebit.engine_core.kv_cache import Allocation, BlockWrites, KVCache
 from samebit.engine_core.protocol import CoreStats, Speculation, Update
 from samebit.engine_core.sequence import Sequence
 from samebit.engine_core.states import StatePool
-from samebit.workers.protocol import Admit, Extras, KVPool, Step, StepResult
+from samebit.workers.protocol import Adapter, Admit, Extras, KVPool, Step, StepResult
 
 # A step admits no more once it carries this many token ids, as each rank decodes its own copy.
 _MAX_ADMITTED_IDS = 1 << 20
@@ -35,6 +36,7 @@ class SchedulerConfig:
     # The fixed cost of a step (reading the weights) as a number of rows. It prices a draft.
     step_cost_in_rows: int = 12
     draft_cost: float | None = None  # a step of the draft model, if any, as a share of a step
+    num_adapter_slots: int = 0
 
 
 @dataclass(slots=True)
@@ -64,6 +66,7 @@ class Plan:
     deferred: set[Sequence] = field(default_factory=set)  # they wait for another's snapshot
     state_reads: list[int] = field(default_factory=list)
     state_writes: list[tuple[int, int, int]] = field(default_factory=list)
+    adapter_writes: dict[int, Adapter] = field(default_factory=dict)
 
     def to_step(self) -> Step:
         chunks = self.chunks.values()
@@ -79,6 +82,7 @@ class Plan:
             masks={i: chunk.mask for i, chunk in enumerate(chunks) if chunk.mask},
             state_reads=self.state_reads,
             state_writes=self.state_writes,
+            adapter_writes=self.adapter_writes,
         )
 
 
@@ -90,6 +94,7 @@ class Scheduler:
         self._waiting: OrderedDict[int, Sequence] = OrderedDict()
         self._running: dict[int, tuple[Sequence, Allocation]] = {}  # oldest first
         self._free_slots = list(range(config.max_num_seqs))  # a heap
+        self._adapters = AdapterSlots(config.num_adapter_slots)
         self._stats = CoreStats(kv_blocks_total=self.kv_cache.num_blocks)
 
     @property
@@ -106,6 +111,7 @@ class Scheduler:
 
     def add(self, sequence: Sequence) -> None:
         self._waiting[sequence.id] = sequence
+        self._adapters.note_arrival(sequence)
 
     def remove(self, sequence_id: int) -> None:
         """A step in flight may still use the freed blocks: steps run in order, so that is safe."""
@@ -114,6 +120,7 @@ class Scheduler:
             sequence, allocation = self._running.pop(sequence_id)
             sequence.allocation = None
             self.kv_cache.release(allocation)
+            self._adapters.release(sequence)
             heapq.heappush(self._free_slots, allocation.slot)
 
     def schedule(self) -> Plan | None:
@@ -199,9 +206,8 @@ class Scheduler:
         """Admit in order of arrival. No request passes one that does not fit, so none starves."""
         size = self.config.block_size
         while self._waiting and len(self._free_slots) > len(plan.deferred) and plan.budget > keep:
-            # One that was preempted may still await its mask. It keeps its place.
-            ready = (s for s in self._waiting.values() if not (s.awaits_mask or s in plan.deferred))
-            sequence = next(ready, None)
+            ready = (s for s in self._waiting.values() if s not in plan.deferred)
+            sequence = next(filter(self._may_start, ready), None)
             if sequence is None or plan.num_admitted_ids >= _MAX_ADMITTED_IDS:
                 return
             num_tokens = len(sequence.token_ids)
@@ -226,11 +232,16 @@ class Scheduler:
                 self._plan_snapshots(plan, sequence, states, num_in_kv * size)
             self._grant(plan, sequence, allocation, plan.budget - keep)
 
+    def _may_start(self, sequence: Sequence) -> bool:
+        """One that awaits an adapter slot, or its mask after a preemption, keeps its place."""
+        return not sequence.awaits_mask and self._adapters.can_take(sequence)
+
     def _start(self, plan: Plan, sequence: Sequence, allocation: Allocation) -> None:
         del self._waiting[sequence.id]
         self._running[sequence.id] = sequence, allocation
         sequence.allocation = allocation
-        plan.admits.append(sequence.admit(allocation.slot))
+        adapter_slot = self._adapters.take(sequence, plan.adapter_writes)
+        plan.admits.append(sequence.admit(allocation.slot, adapter_slot))
         plan.num_admitted_ids += sequence.request.num_ids
         if sequence.num_cached_tokens is None:
             sequence.num_cached_tokens = min(allocation.num_scheduled, sequence.num_prompt_tokens)

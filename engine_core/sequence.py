@@ -9,16 +9,22 @@ from samebit.engine_core.constraint import Constraint
 from samebit.engine_core.drafts import Drafter
 from samebit.engine_core.kv_cache import Allocation
 from samebit.engine_core.protocol import Choice, CoreRequest, FinishReason
-from samebit.workers.protocol import Admit
+from samebit.workers.protocol import Adapter, Admit
 
 
 class Sequence:
     def __init__(
-        self, request: CoreRequest, choice: Choice, root_hash: bytes, block_size: int
+        self,
+        request: CoreRequest,
+        choice: Choice,
+        root_hash: bytes,
+        block_size: int,
+        adapter: Adapter | None = None,
     ) -> None:
         self.id = choice.id
         self.request = request
         self.choice = choice
+        self.adapter = adapter
         self.num_prompt_tokens = len(request.prompt_token_ids)
         self.constraint: Constraint | None = None
         self.awaits_mask = False  # while its constraint is with another thread
@@ -83,7 +89,7 @@ class Sequence:
         differing = (i for i in range(end) if self.block_hash(i) != other.block_hash(i))
         return next(differing, end) * self._block_size
 
-    def admit(self, slot: int) -> Admit:
+    def admit(self, slot: int, adapter_slot: int) -> Admit:
         request = self.request
         return Admit(
             slot=slot,
@@ -92,6 +98,7 @@ class Sequence:
             sampling=replace(request.sampling, choice=self.choice.index),
             outputs=replace(self._outputs, prompt_from=self.prompt_from),
             pooling=request.pooling,
+            adapter_slot=adapter_slot,
         )
 
     def extend(self, token_ids: list[int]) -> tuple[list[int], FinishReason | None]:

@@ -6,6 +6,7 @@ from collections.abc import AsyncGenerator, Iterable, Sequence
 from typing import Any, Self, TypeVar
 
 from samebit.frontend.api.errors import RequestFailedError
+from samebit.frontend.api.lora import LoRARequest, LoRARequests
 from samebit.frontend.api.outputs import (
     EngineStats,
     LoglikelihoodOutput,
@@ -48,12 +49,14 @@ class AsyncLLM(BaseLLM):
         sampling_params: SamplingParams | None = None,
         request_id: str | None = None,
         *,
+        lora_request: LoRARequest | None = None,
         tokenization_kwargs: Options = None,
     ) -> AsyncGenerator[RequestOutput, None]:
         """Raises QueueFullError if too many requests are waiting."""
         params = self.get_default_sampling_params() if sampling_params is None else sampling_params
-        with await self._open(prompt, params, "generate", request_id, tokenization_kwargs) as s:
-            async for _, output in s:
+        options = request_id, tokenization_kwargs, lora_request
+        with await self._open(prompt, params, "generate", *options) as stream:
+            async for _, output in stream:
                 yield output
 
     async def encode(
@@ -62,12 +65,14 @@ class AsyncLLM(BaseLLM):
         pooling_params: PoolingParams | None = None,
         request_id: str | None = None,
         *,
+        lora_request: LoRARequest | None = None,
         tokenization_kwargs: Options = None,
     ) -> AsyncGenerator[PoolingRequestOutput, None]:
         """Yields one output, or none if the request is aborted."""
         params = PoolingParams() if pooling_params is None else pooling_params
-        with await self._open(prompt, params, "pool", request_id, tokenization_kwargs) as s:
-            async for _, output in s:
+        options = request_id, tokenization_kwargs, lora_request
+        with await self._open(prompt, params, "pool", *options) as stream:
+            async for _, output in stream:
                 yield output
 
     async def abort(self, request_id: str | Iterable[str]) -> None:
@@ -82,6 +87,7 @@ class AsyncLLM(BaseLLM):
         prompts: Sequence[Prompt],
         params: Params | Sequence[Params],
         *,
+        lora_request: LoRARequests = None,
         request_ids: Sequence[str] | None = None,
         tokenization_kwargs: Options = None,
         default_seeds: Sequence[int] | None = None,
@@ -93,7 +99,7 @@ class AsyncLLM(BaseLLM):
         call = self._processor.call(
             None, list(prompts), params, tokenization_kwargs, request_ids, default_seeds
         )
-        return await self._prepare(call)
+        return await self._prepare(call.adapted(lora_request))
 
     def check_room(self, count: int = 1) -> None:
         """Raises what `submit` would for `count` sequences, so that none is prepared in vain."""
@@ -117,24 +123,26 @@ class AsyncLLM(BaseLLM):
         prompts: Prompts,
         pooling_params: PoolingParams | Sequence[PoolingParams] | None = None,
         *,
+        lora_request: LoRARequests = None,
         tokenization_kwargs: Options = None,
         wait: bool = True,
     ) -> list[PoolingRequestOutput]:
         call = self._processor.pooling_call(prompts, pooling_params, "embed", tokenization_kwargs)
-        return await self._run(call, wait)
+        return await self._run(call.adapted(lora_request), wait)
 
     async def classify(
         self,
         prompts: Prompts,
         pooling_params: PoolingParams | Sequence[PoolingParams] | None = None,
         *,
+        lora_request: LoRARequests = None,
         tokenization_kwargs: Options = None,
         wait: bool = True,
     ) -> list[PoolingRequestOutput]:
         call = self._processor.pooling_call(
             prompts, pooling_params, "classify", tokenization_kwargs
         )
-        return await self._run(call, wait)
+        return await self._run(call.adapted(lora_request), wait)
 
     async def score(
         self,
@@ -142,19 +150,38 @@ class AsyncLLM(BaseLLM):
         documents: Prompts,
         pooling_params: PoolingParams | None = None,
         *,
+        lora_request: LoRARequests = None,
         tokenization_kwargs: Options = None,
         wait: bool = True,
     ) -> list[PoolingRequestOutput]:
-        call = self._processor.score_call(queries, documents, pooling_params, tokenization_kwargs)
+        call = self._processor.score_call(
+            queries, documents, pooling_params, tokenization_kwargs, lora_request
+        )
         return await self._run(call, wait)
 
     async def loglikelihood(
-        self, pairs: Iterable[tuple[str | list[int], str | list[int]]]
+        self,
+        pairs: Iterable[tuple[str | list[int], str | list[int]]],
+        *,
+        lora_request: LoRARequests = None,
     ) -> list[LoglikelihoodOutput]:
-        return await self._run(self._processor.loglikelihood_call(pairs))
+        return await self._run(self._processor.loglikelihood_call(pairs).adapted(lora_request))
 
-    async def verify(self, outputs: RequestOutput | Iterable[RequestOutput]) -> list[Verification]:
-        return await self._run(self._processor.verify_call(outputs, self.fingerprint))
+    async def verify(
+        self, outputs: RequestOutput | Iterable[RequestOutput], *, lora_request: LoRARequests = None
+    ) -> list[Verification]:
+        call = self._processor.verify_call(outputs, self.fingerprint)
+        return await self._run(call.adapted(lora_request))
+
+    async def add_lora(self, lora_request: LoRARequest) -> bool:
+        await asyncio.to_thread(self._processor.adapters.add, lora_request)
+        return True
+
+    async def remove_lora(self, lora_id: int) -> bool:
+        return self._processor.adapters.remove(lora_id)
+
+    async def list_loras(self) -> set[int]:
+        return self._processor.adapters.added_ids()
 
     async def update_weights(self, weights: Weights) -> None:
         await asyncio.wrap_future(await asyncio.to_thread(self._start_weight_update, weights))
@@ -177,11 +204,17 @@ class AsyncLLM(BaseLLM):
         await asyncio.to_thread(self.shutdown)
 
     async def _open(
-        self, prompt: Prompt, params: Params, kind: Kind, request_id: str | None, options: Options
+        self,
+        prompt: Prompt,
+        params: Params,
+        kind: Kind,
+        request_id: str | None,
+        options: Options,
+        lora_request: LoRARequest | None,
     ) -> Stream:
         self.check_room()
         ids = None if request_id is None else [request_id]
-        call = self._processor.call(kind, [prompt], params, options, ids)
+        call = self._processor.call(kind, [prompt], params, options, ids).adapted(lora_request)
         # An abort can come while a long prompt is still being tokenized.
         self._preparing[call] = request_id
         try:

@@ -13,12 +13,14 @@ from typing import Any, Self
 from samebit.engine_core.protocol import Ready
 from samebit.frontend.api.engine_args import EngineArgs, multiprocessing_is_on
 from samebit.frontend.api.errors import EngineDeadError, QueueFullError, RequestError
+from samebit.frontend.api.lora import LoRARequest
 from samebit.frontend.api.params import SamplingParams
 from samebit.frontend.core_client.client import CoreClient
 from samebit.frontend.core_client.startup import Startup
 from samebit.frontend.core_client.weight_staging import Weights
 from samebit.frontend.inputs.processor import Processor
 from samebit.frontend.model import hub
+from samebit.frontend.model.adapters import fingerprint_with
 from samebit.frontend.model.draft import check_vocabulary, find_draft
 from samebit.frontend.model.files import ModelFiles
 from samebit.frontend.results.request_state import RequestState
@@ -62,6 +64,7 @@ class BaseLLM:
                 weights=self._weights,
                 fingerprint_of=self._processor.fingerprint_of,
                 vocabulary=None if grammars is None else grammars.vocabulary,
+                adapters=self._processor.adapters.in_memory,
             )
             on_failure.pop_all()
         num_slots = ready.max_num_seqs * config.num_replicas
@@ -81,6 +84,11 @@ class BaseLLM:
         if self._original is not None:
             return str(self._original._processor.former_fingerprint(self._client.fingerprint))
         return self._client.fingerprint
+
+    def fingerprint_with(self, lora_request: LoRARequest | None) -> str:
+        """The fingerprint of results under that adapter."""
+        adapter = None if lora_request is None else self._processor.adapters.get(lora_request)
+        return fingerprint_with(self.fingerprint, adapter)
 
     @property
     def tokenizer(self) -> Any:

@@ -5,6 +5,7 @@ from contextlib import ExitStack
 from typing import Any, TypeVar
 
 from samebit.frontend.api import validation
+from samebit.frontend.api.lora import LoRARequest, LoRARequests
 from samebit.frontend.api.outputs import (
     EngineStats,
     LoglikelihoodOutput,
@@ -38,11 +39,12 @@ class LLM(BaseLLM):
         sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
         use_tqdm: UseTqdm = True,
         *,
+        lora_request: LoRARequests = None,
         tokenization_kwargs: Options = None,
     ) -> list[RequestOutput]:
         params = self.get_default_sampling_params() if sampling_params is None else sampling_params
         call = self._processor.call("generate", listed(prompts), params, tokenization_kwargs)
-        return self._run(call, use_tqdm)
+        return self._run(call.adapted(lora_request), use_tqdm)
 
     def chat(
         self,
@@ -50,6 +52,7 @@ class LLM(BaseLLM):
         sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
         use_tqdm: UseTqdm = True,
         *,
+        lora_request: LoRARequests = None,
         chat_template: str | None = None,
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
@@ -72,7 +75,11 @@ class LLM(BaseLLM):
             for conversation in conversations
         ]
         return self.generate(
-            prompts, sampling_params, use_tqdm, tokenization_kwargs=tokenization_kwargs
+            prompts,
+            sampling_params,
+            use_tqdm,
+            lora_request=lora_request,
+            tokenization_kwargs=tokenization_kwargs,
         )
 
     def encode(
@@ -81,6 +88,7 @@ class LLM(BaseLLM):
         pooling_params: PoolingParams | Sequence[PoolingParams] | None = None,
         use_tqdm: UseTqdm = True,
         *,
+        lora_request: LoRARequests = None,
         pooling_task: PoolingTask | None = None,
         tokenization_kwargs: Options = None,
     ) -> list[PoolingRequestOutput]:
@@ -88,7 +96,7 @@ class LLM(BaseLLM):
         call = self._processor.pooling_call(
             prompts, pooling_params, pooling_task, tokenization_kwargs
         )
-        return self._run(call, use_tqdm)
+        return self._run(call.adapted(lora_request), use_tqdm)
 
     def embed(
         self,
@@ -96,11 +104,12 @@ class LLM(BaseLLM):
         pooling_params: PoolingParams | Sequence[PoolingParams] | None = None,
         use_tqdm: UseTqdm = True,
         *,
+        lora_request: LoRARequests = None,
         tokenization_kwargs: Options = None,
     ) -> list[PoolingRequestOutput]:
         """Read `.outputs.embedding`."""
         call = self._processor.pooling_call(prompts, pooling_params, "embed", tokenization_kwargs)
-        return self._run(call, use_tqdm)
+        return self._run(call.adapted(lora_request), use_tqdm)
 
     def classify(
         self,
@@ -108,13 +117,14 @@ class LLM(BaseLLM):
         pooling_params: PoolingParams | Sequence[PoolingParams] | None = None,
         use_tqdm: UseTqdm = True,
         *,
+        lora_request: LoRARequests = None,
         tokenization_kwargs: Options = None,
     ) -> list[PoolingRequestOutput]:
         """Read `.outputs.probs`, `.outputs.label` and `.outputs.logits`."""
         call = self._processor.pooling_call(
             prompts, pooling_params, "classify", tokenization_kwargs
         )
-        return self._run(call, use_tqdm)
+        return self._run(call.adapted(lora_request), use_tqdm)
 
     def score(
         self,
@@ -123,23 +133,46 @@ class LLM(BaseLLM):
         pooling_params: PoolingParams | None = None,
         use_tqdm: UseTqdm = True,
         *,
+        lora_request: LoRARequests = None,
         tokenization_kwargs: Options = None,
     ) -> list[PoolingRequestOutput]:
         """Score one query against each document, or pair them in order. Read `.outputs.score`."""
-        call = self._processor.score_call(queries, documents, pooling_params, tokenization_kwargs)
+        call = self._processor.score_call(
+            queries, documents, pooling_params, tokenization_kwargs, lora_request
+        )
         return self._run(call, use_tqdm)
 
     def loglikelihood(
-        self, pairs: Iterable[tuple[str | list[int], str | list[int]]], use_tqdm: UseTqdm = True
+        self,
+        pairs: Iterable[tuple[str | list[int], str | list[int]]],
+        use_tqdm: UseTqdm = True,
+        *,
+        lora_request: LoRARequests = None,
     ) -> list[LoglikelihoodOutput]:
         """How likely each continuation is after its context."""
-        return self._run(self._processor.loglikelihood_call(pairs), use_tqdm)
+        return self._run(self._processor.loglikelihood_call(pairs).adapted(lora_request), use_tqdm)
 
     def verify(
-        self, outputs: RequestOutput | Iterable[RequestOutput], use_tqdm: UseTqdm = True
+        self,
+        outputs: RequestOutput | Iterable[RequestOutput],
+        use_tqdm: UseTqdm = True,
+        *,
+        lora_request: LoRARequests = None,
     ) -> list[Verification]:
         """Check that this model gave exactly these results."""
-        return self._run(self._processor.verify_call(outputs, self.fingerprint), use_tqdm)
+        call = self._processor.verify_call(outputs, self.fingerprint)
+        return self._run(call.adapted(lora_request), use_tqdm)
+
+    def add_lora(self, lora_request: LoRARequest) -> bool:
+        """Read an adapter now, and keep it as it is now, whatever becomes of its folder."""
+        self._processor.adapters.add(lora_request)
+        return True
+
+    def remove_lora(self, lora_id: int) -> bool:
+        return self._processor.adapters.remove(lora_id)
+
+    def list_loras(self) -> set[int]:
+        return self._processor.adapters.added_ids()
 
     def update_weights(self, weights: Weights) -> None:
         """Replace some or all weights, from named tensors or a folder, once open requests end."""

@@ -28,6 +28,7 @@ PoolMode = Literal["first", "last", "mean", "max", "mean_sqrt_len", "weighted_me
 Matrix = Any
 MatrixGroup = Any
 KVCache = Any
+LowRank = Any
 
 
 class Buffer(Protocol):
@@ -226,6 +227,19 @@ class Backend(Protocol):
     def matrix_group(self, matrices: Sequence[Matrix]) -> MatrixGroup:
         """Matrices of one shape and format, for `grouped_linear`. They can still be written."""
 
+    def low_rank(
+        self, num_slots: int, max_rank: int, out_features: int, in_features: int
+    ) -> LowRank:
+        """Empty slots for adapters' updates to one matrix."""
+
+    def write_low_rank(
+        self, low_rank: LowRank, slot: int, a: HostArray, b: HostArray, scale: float
+    ) -> None:
+        """Fill a slot in place, so that recorded programs see the change. Rank 0 empties it.
+
+        `a` is [rank, in_features] and `b` is [out_features, rank], both in the model dtype.
+        """
+
     def kv_block_bytes(self, num_layers: int, block_size: int, heads: Attention) -> int: ...
 
     def kv_caches(
@@ -325,6 +339,15 @@ class Backend(Protocol):
         `bias` is float32, one per row of the matrix. A column's bits do not depend on which other
         columns the matrix has, and it may have none. `reference/quantized.py` defines the product
         with a quantized matrix, to the bit.
+        """
+
+    def add_low_rank(
+        self, out: Buffer, x: Buffer, low_rank: LowRank, slots: Buffer, rows: Rows | None = None
+    ) -> None:
+        """float32 `out[row] += (x[row] @ a.T) @ b.T * scale`, with those of int32 `slots[row]`.
+
+        The bits are those of `linear` into the model dtype, and then `linear` with `scale` and
+        `accumulate`. A row whose slot is empty, or is none such as -1, is not touched.
         """
 
     def rotate(

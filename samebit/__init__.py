@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from samebit.frontend.api.errors import RequestError as RequestError
     from samebit.frontend.api.errors import RequestFailedError as RequestFailedError
     from samebit.frontend.api.limits import Limits as Limits
+    from samebit.frontend.api.lora import LoRARequest as LoRARequest
     from samebit.frontend.api.outputs import CompletionOutput as CompletionOutput
     from samebit.frontend.api.outputs import EngineStats as EngineStats
     from samebit.frontend.api.outputs import LoglikelihoodOutput as LoglikelihoodOutput
@@ -39,6 +40,7 @@ _NAMES_BY_MODULE = {
     "api.engine_args": ("AsyncEngineArgs", "EngineArgs"),
     "api.errors": ("EngineDeadError", "QueueFullError", "RequestError", "RequestFailedError"),
     "api.limits": ("Limits",),
+    "api.lora": ("LoRARequest",),
     "llm": ("LLM",),
     "api.outputs": (
         "CompletionOutput",

@@ -8,6 +8,7 @@ LogprobsMode = Literal["raw_logprobs", "raw_logits", "processed_logprobs", "proc
 PoolingTask = Literal["embed", "classify", "token_embed", "token_classify"]
 
 MODEL_DRAFT = -1  # in `Step.drafts`: a token for the workers' draft model to choose
+NO_ADAPTER = -1  # in place of an adapter's slot
 
 
 class CheckpointError(ValueError):
@@ -39,6 +40,8 @@ class WorkerConfig(Struct, frozen=True, kw_only=True):
     enforce_eager: bool = False
     num_threads: int | None = None  # for each rank
     cpu_isa: str | None = None
+    max_loras: int = 0  # adapter slots
+    max_lora_rank: int = 16
 
 
 class Placement(Struct, frozen=True):
@@ -60,6 +63,32 @@ class PromptRules(Struct, frozen=True, kw_only=True):
     template_variables: dict[str, Any] = field(default_factory=dict)
 
 
+class AdapterTargets(Struct, frozen=True, kw_only=True):
+    """What an adapter has to fit."""
+
+    shapes: dict[str, tuple[int, int]]  # [outputs, inputs] of each matrix that it may change
+    names: tuple[Any, ...]  # the model's TensorNames
+    max_rank: int
+
+
+class LowRankUpdate(Struct, frozen=True, array_like=True):
+    """Adds B(Ax) * scale to one matrix's result. Both are in the model's dtype, in row order."""
+
+    rank: int
+    scale: float
+    a: bytes  # [rank, inputs]
+    b: bytes  # [outputs, rank]
+
+
+class Adapter(Struct, frozen=True, weakref=True):
+    digest: str
+    updates: dict[str, LowRankUpdate]  # by the matrix's name
+
+    @property
+    def num_bytes(self) -> int:
+        return sum(len(update.a) + len(update.b) for update in self.updates.values())
+
+
 class ModelInfo(Struct, frozen=True, kw_only=True):
     """What the frontend needs to check a request and to label its result."""
 
@@ -74,6 +103,7 @@ class ModelInfo(Struct, frozen=True, kw_only=True):
     labels: tuple[str, ...] = ()
     num_token_types: int = 0  # 0: the model takes no segment ids
     prompt_rules: PromptRules = field(default_factory=PromptRules)
+    adapter_targets: AdapterTargets | None = None  # None: it has no adapter slots
 
 
 class KVPool(Struct, frozen=True):
@@ -149,6 +179,7 @@ class Admit(Struct, kw_only=True, omit_defaults=True):
     sampling: Sampling
     outputs: Outputs
     pooling: Pooling | None = None  # such a request is always computed from position 0
+    adapter_slot: int = NO_ADAPTER
 
 
 class Step(Struct, kw_only=True, omit_defaults=True):
@@ -173,6 +204,8 @@ class Step(Struct, kw_only=True, omit_defaults=True):
     state_reads: list[int] = []
     # (entry, position, state): it takes in all before that position. No other entry uses it.
     state_writes: list[tuple[int, int, int]] = []
+    # By adapter slot. No entry reads what these slots held before.
+    adapter_writes: dict[int, Adapter] = field(default_factory=dict)
 
 
 class Array(Struct, array_like=True):

@@ -29,6 +29,7 @@ class Runner:
     ) -> None:
         self._backend = backend
         self._inputs = forward.inputs
+        self._adapters = forward.adapters
         self._sampler = sampler
         self._readers = readers
         self._drafter = drafter
@@ -53,6 +54,8 @@ class Runner:
         return result
 
     def _update_tables(self, step: Step) -> None:
+        if self._adapters:
+            self._adapters.update(step)
         for admit in step.admits:
             self._inputs.admit(admit)
             for reader in self._readers:
@@ -91,6 +94,8 @@ class Runner:
         if plans:
             chunks = _with_spans(chunks, [span for _, spans in plans for span in spans])
         row_slots, row_positions = self._want(slots, counts.cumsum(dtype=np.int32) - stops, *chunks)
+        if self._adapters:
+            self._adapters.set_rows(slots.repeat(counts), row_slots)
 
         self.forward()
         finishes = []

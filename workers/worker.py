@@ -4,12 +4,14 @@ from msgspec.structs import replace
 
 from samebit.kernels.interface import Communicator
 from samebit.workers import footprint, sizing
+from samebit.workers.adapters import Adapters
 from samebit.workers.device import Device, open_backend, resolve_device, warm_up
 from samebit.workers.draft import DraftModel, DraftRunner
+from samebit.workers.graph.adapters import adaptable_weights
 from samebit.workers.graph.program import Forward
 from samebit.workers.graph.scope import Scope
 from samebit.workers.graph.sharding import Shard
-from samebit.workers.graph.values import nodes_of
+from samebit.workers.graph.values import Value, nodes_of
 from samebit.workers.kv_cache import KVLayout, pool_windows
 from samebit.workers.loading import quantizing
 from samebit.workers.models.digest import settings_digest
@@ -19,6 +21,7 @@ from samebit.workers.outputs.prompt_rows import PromptRowReader
 from samebit.workers.outputs.results import RowReader
 from samebit.workers.outputs.sampler import Sampler
 from samebit.workers.protocol import (
+    AdapterTargets,
     CheckpointError,
     KVPool,
     ModelInfo,
@@ -117,7 +120,7 @@ class Worker:
         graph = model.states(Scope())
         windows = pool_windows(nodes_of(graph), limits, has_draft=stored_draft is not None)
         inputs = StepInputs(backend, limits, windows)
-        forward = Forward(graph, weights, inputs)
+        forward = Forward(graph, weights, inputs, self._make_adapters())
         states = forward.output
         pooler = Pooler(weights, model, head, states, limits)
         readers: list[RowReader] = [pooler]
@@ -135,7 +138,7 @@ class Worker:
         self._runner = Runner(backend, forward, sampler, readers, drafter)
         warm_up(device, backend, self._runner.forward)
         return WorkerInfo(
-            model=self._model_info(pooler.width),
+            model=self._model_info(graph, pooler.width),
             max_num_seqs=limits.max_sequences,
             max_num_batched_tokens=limits.max_rows,
             block_size=limits.block_size,
@@ -148,6 +151,10 @@ class Worker:
             settings_digest=settings_digest(self._description, backend.dtype, backend.name),
             tensor_digests=digests,
         )
+
+    def _make_adapters(self) -> Adapters | None:
+        num_slots, max_rank = self._config.max_loras, self._config.max_lora_rank
+        return Adapters(self._backend, self._limits, num_slots, max_rank) if num_slots else None
 
     def _load(self) -> dict[str, str]:
         tensors = self._stored.read(self._weights)
@@ -179,7 +186,7 @@ class Worker:
             draft.forward.caches = forward.caches
         return layout.pools(num_blocks), layout.num_states(num_blocks)
 
-    def _model_info(self, pooled_width: int) -> ModelInfo:
+    def _model_info(self, graph: Value, pooled_width: int) -> ModelInfo:
         model, head = self._description.model, self._description.head
         return ModelInfo(
             architecture=self._description.architecture,
@@ -193,4 +200,12 @@ class Worker:
             labels=head.labels,
             num_token_types=model.num_token_types,
             prompt_rules=self._description.prompt_rules,
+            adapter_targets=self._adapter_targets(graph) if self._config.max_loras else None,
+        )
+
+    def _adapter_targets(self, graph: Value) -> AdapterTargets:
+        return AdapterTargets(
+            shapes={w.name: (w.shape[0], w.shape[1]) for w in adaptable_weights(graph)},
+            names=self._description.names,
+            max_rank=self._config.max_lora_rank,
         )

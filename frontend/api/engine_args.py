@@ -105,6 +105,9 @@ class EngineArgs:
     quantization: str | None = _argument(
         None, "q8_0 or q4_0: quantize a float checkpoint while it loads"
     )
+    enable_lora: bool = _argument(False, "let requests name LoRA adapters")
+    max_loras: int = _argument(1, "different adapters in one step", type=int)
+    max_lora_rank: int = _argument(16, "the highest rank that an adapter may have", type=int)
 
     def __post_init__(self) -> None:
         for name in ("model", "tokenizer", "download_dir", "generation_config"):
@@ -132,7 +135,7 @@ class EngineArgs:
                 setattr(self, name, validation.integer(name, getattr(self, name), 1, 2**62))
         if self.seed is not None:
             self.seed = validation.integer("seed", self.seed, -(2**63), 2**64 - 1)
-        for name in ("tensor_parallel_size", "data_parallel_size"):
+        for name in ("tensor_parallel_size", "data_parallel_size", "max_loras", "max_lora_rank"):
             setattr(self, name, validation.integer(name, getattr(self, name), 1, 1024))
         self.max_logprobs = validation.integer("max_logprobs", self.max_logprobs, -1)
         self.gpu_memory_utilization = validation.number(
@@ -204,6 +207,8 @@ class EngineArgs:
             gpu_memory_utilization=self.gpu_memory_utilization,
             enforce_eager=self.enforce_eager,
             num_threads=self.num_threads,
+            max_loras=self.max_loras if self.enable_lora else 0,
+            max_lora_rank=self.max_lora_rank,
             cpu_isa=_read_environment("SAMEBIT_CPU_ISA", tuple(CPU_ISAS)),
             **checked,
         )

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from samebit.frontend.api.lora import LoRARequest
 from samebit.frontend.api.params import SamplingParams
 from samebit.workers.protocol import PoolingTask
 
@@ -92,6 +93,7 @@ class RequestOutput(_EqualByBits):
     sampling_params: SamplingParams  # as used: with the seed, max_tokens and logprobs_mode settled
     prompt_logits: torch.Tensor | None = None  # [prompt, vocab]; row i follows token i
     prompt_hidden_states: torch.Tensor | None = None  # [prompt, hidden]
+    lora_request: LoRARequest | None = field(default=None, compare=False)  # not in a record
     metrics: RequestMetrics | None = field(default=None, compare=False)
 
 

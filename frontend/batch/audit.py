@@ -11,6 +11,7 @@ from typing import Any
 import msgspec
 
 from samebit.frontend.api.errors import RequestFailedError
+from samebit.frontend.api.lora import LoRARequest
 from samebit.frontend.api.outputs import RequestOutput
 from samebit.frontend.batch import format_1
 from samebit.frontend.batch.answer import answer, reply_id
@@ -37,6 +38,7 @@ class Finding:
     remark: str | None = None  # worth telling, and no fault
     other_fingerprint: bool = False  # then `problem` says so, and nothing was checked
     is_error: bool = False  # then it claims nothing
+    lora_request: LoRARequest | None = None  # to verify its outputs with
 
 
 class _OtherRequest(ValueError):
@@ -73,7 +75,7 @@ async def audit(
 
 async def had_other_settings(service: Service, entry: Entry, result: Result) -> bool:
     """Whether a stored generation began from another request than its line gives here."""
-    for candidate in _candidates(service, result):
+    for candidate in _candidates(service, entry, result):
         try:
             await _tie(candidate, entry, result)
         except _OtherRequest:
@@ -84,18 +86,21 @@ async def had_other_settings(service: Service, entry: Entry, result: Result) -> 
     return True
 
 
-def _candidates(service: Service, result: Result) -> Iterator[Service]:
+def _candidates(service: Service, entry: Entry, result: Result) -> Iterator[Service]:
     """The services that can have made a result: this one, then one with the old tokenization."""
-    if result.samebit.fingerprint == service.engine.fingerprint:
+    if result.samebit.fingerprint == service.fingerprints(entry.model).engine:
         yield service
+    if entry.model in service.adapters.by_name:
+        return
     former = result.samebit.format_version == 1 and service.engine.with_former_tokenizer()
     if former and result.samebit.fingerprint == former.fingerprint:
         yield replace(service, engine=former)
 
 
 async def _examine(service: Service, entry: Entry, result: Result, finding: Finding) -> None:
-    problems = []
-    for candidate in _candidates(service, result):
+    problems, own = [], service.fingerprints(entry.model)
+    finding.lora_request = service.adapters.by_name.get(entry.model or "")
+    for candidate in _candidates(service, entry, result):
         try:
             finding.outputs = await _tie(candidate, entry, result)
         except _FAULTS as error:
@@ -105,13 +110,13 @@ async def _examine(service: Service, entry: Entry, result: Result, finding: Find
                 finding.remark = FORMER_TOKENIZATION
             return
     if problems:
-        had_other_flags = result.samebit.system_fingerprint not in (None, service.fingerprint)
+        had_other_flags = result.samebit.system_fingerprint not in (None, own.system)
         finding.problem = problems[-1] + _HINT * had_other_flags
     else:
         finding.other_fingerprint = True
         finding.problem = (
             f"its fingerprint is {result.samebit.fingerprint!r}, "
-            f"and this engine's is {service.engine.fingerprint!r}"
+            f"and this engine's is {own.engine!r}"
         )
 
 

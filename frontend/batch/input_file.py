@@ -24,6 +24,10 @@ class BatchRequest(Struct, forbid_unknown_fields=True):
     metadata: Any = None
 
 
+class _Named(msgspec.Struct):
+    model: object = None
+
+
 class Entry(NamedTuple):
     number: int  # of its line
     digest: str
@@ -31,6 +35,11 @@ class Entry(NamedTuple):
     url: str
     body: bytes
     problem: str | None  # why the line cannot be run
+
+    @property
+    def model(self) -> str | None:
+        name = msgspec.json.decode(self.body or b"{}", type=_Named).model
+        return name if isinstance(name, str) else None
 
 
 _COLUMNS = ", ".join(Entry._fields)

@@ -33,7 +33,7 @@ class Failure(Struct):
 class Provenance(Struct, omit_defaults=True):
     format_version: int
     request_sha256: str  # ties the result to its input line, wherever that line moves
-    fingerprint: str  # the engine's
+    fingerprint: str  # the engine's, with the line's adapter
     system_fingerprint: str | None = None  # from version 2: also covers the template and defaults
     created: int | None = None  # from version 2: a template may write the date
     settings_sha256: str | None = None  # of the run that gave an error

@@ -22,8 +22,8 @@ class Progress:
     num_errors: int = 0
     num_new: int = 0
     # The rest is about earlier runs.
-    fingerprints: set[str] = field(default_factory=set)  # of their answers
-    system_fingerprints: set[str] = field(default_factory=set)
+    # Of their answers: the model's name in the line, the fingerprint and the system_fingerprint.
+    fingerprints: set[tuple[str | None, str, str | None]] = field(default_factory=set)
     # Format 1 has no system_fingerprint, so a few generations of each route stand in for it.
     samples: dict[str, list[tuple[Entry, Result]]] = field(
         default_factory=lambda: defaultdict(list)
@@ -37,10 +37,10 @@ class Progress:
         self.num_answers += result.error is None
 
     def note_answer(self, entry: Entry, result: Result) -> None:
-        self.fingerprints.add(result.samebit.fingerprint)
-        if result.samebit.system_fingerprint is not None:
-            self.system_fingerprints.add(result.samebit.system_fingerprint)
-        elif result.samebit.records and len(self.samples[entry.url]) < _SAMPLES_FOR_EACH_ROUTE:
+        made = result.samebit
+        self.fingerprints.add((entry.model, made.fingerprint, made.system_fingerprint))
+        is_sample = made.system_fingerprint is None and made.records
+        if is_sample and len(self.samples[entry.url]) < _SAMPLES_FOR_EACH_ROUTE:
             self.samples[entry.url].append((entry, result))
 
 
@@ -91,20 +91,18 @@ async def resume(
 
 
 async def _check_same_model(service: Service, output: OutputFile, progress: Progress) -> None:
-    engine = service.engine
-    others = progress.fingerprints - {engine.fingerprint}
-    if others and (former := engine.with_former_tokenizer()):
-        others.discard(former.fingerprint)
-    if others:
-        raise ValueError(
-            f"{output.path} holds results of fingerprint {min(others)!r}, but this engine's is "
-            f"{engine.fingerprint!r}; use the same model and dtype, or another output file"
-        )
-    if others := progress.system_fingerprints - {service.fingerprint}:
-        raise ValueError(
-            f"{output.path} holds results of system_fingerprint {min(others)!r}, but this run's is "
-            f"{service.fingerprint!r}; {_SAME_SETTINGS}"
-        )
+    for model, fingerprint, system_fingerprint in sorted(progress.fingerprints, key=str):
+        own = service.fingerprints(model)
+        if fingerprint != own.engine and not _is_former(service, model, fingerprint):
+            raise ValueError(
+                f"{output.path} holds results of fingerprint {fingerprint!r}, but this engine's is "
+                f"{own.engine!r}; use the same model, dtype and adapters, or another output file"
+            )
+        if system_fingerprint not in (None, own.system):
+            raise ValueError(
+                f"{output.path} holds results of system_fingerprint {system_fingerprint!r}, but "
+                f"this run's is {own.system!r}; {_SAME_SETTINGS}"
+            )
     for url, samples in progress.samples.items():
         if all([await had_other_settings(service, *sample) for sample in samples]):
             raise ValueError(
@@ -113,6 +111,12 @@ async def _check_same_model(service: Service, output: OutputFile, progress: Prog
             )
 
 
+def _is_former(service: Service, model: str | None, fingerprint: str) -> bool:
+    former = model not in service.adapters.by_name and service.engine.with_former_tokenizer()
+    return bool(former and former.fingerprint == fingerprint)
+
+
 def digest_settings(service: Service) -> str:
-    arguments, names = repr(service.engine.args), service.model_names
+    adapters = [(name, service.fingerprints(name).engine) for name in service.adapters.by_name]
+    arguments, names = repr(service.engine.args), [*service.model_names, *adapters]
     return digest_of([samebit.__version__, service.fingerprint, arguments, names])

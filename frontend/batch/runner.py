@@ -82,9 +82,7 @@ def _weigh(entry: Entry) -> int:
 
 
 async def _run_entry(service: Service, entry: Entry) -> Result:
-    provenance = Provenance(
-        FORMAT_VERSION, entry.digest, service.engine.fingerprint, service.fingerprint
-    )
+    provenance = Provenance(FORMAT_VERSION, entry.digest, *service.fingerprints(entry.model))
     result = Result(f"batch_req_{reply_id(entry)}", entry.custom_id, None, None, provenance)
     if entry.problem:
         result.error = Failure("invalid_line", f"line {entry.number}: {entry.problem}")

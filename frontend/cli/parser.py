@@ -63,7 +63,8 @@ class CommandParser(Parser):
                 opposite = flag.replace("--", "--no-", 1)
                 words += [flag] if value else [opposite] if self._knows(opposite) else []
             elif isinstance(value, list):
-                words += [flag, *map(str, texts[name])] if value else []
+                items = [json.dumps(x) if isinstance(x, dict) else str(x) for x in texts[name]]
+                words += [flag, *items] if value else []
             elif value is not None:
                 text = json.dumps(value, default=str) if isinstance(value, dict) else texts[name]
                 words.append(f"{flag}={text}")

@@ -76,6 +76,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="SECONDS",
         help="how long open requests may go on after SIGTERM (default: %(default)s)",
     )
+    parser.add_argument(
+        "--allow-runtime-lora-updating",
+        action="store_true",
+        default=os.environ.get("VLLM_ALLOW_RUNTIME_LORA_UPDATING", "").lower() in ("1", "true"),
+        help="let clients load and unload adapters (default: $VLLM_ALLOW_RUNTIME_LORA_UPDATING)",
+    )
     serving.add_arguments(parser)
 
 
@@ -93,6 +99,7 @@ def run(args: argparse.Namespace) -> int:
         began = time.monotonic()
         with serving.open_service(args, engine_args, wait=False) as service:
             from samebit.frontend.server.listener import HttpSettings, serve
+            from samebit.frontend.server.routes import ADAPTER_ROUTES
 
             model = service.engine.model_info
             about = f"{model.architecture} in {model.dtype}, for {model.max_model_len:,} tokens"
@@ -104,6 +111,7 @@ def run(args: argparse.Namespace) -> int:
                 drain_seconds=args.shutdown_timeout,
                 log_level=args.uvicorn_log_level,
                 stream_pacing=args.stream_pacing,
+                more_routes=ADAPTER_ROUTES if args.allow_runtime_lora_updating else (),
             )
             serve(service, listener, settings)
     return 0

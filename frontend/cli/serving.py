@@ -1,6 +1,7 @@
 """What `serve` and `run-batch` share: the flags that shape replies, and the service behind them."""
 
 import argparse
+import asyncio
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,6 +13,7 @@ import msgspec
 from samebit.frontend.api.engine_args import EngineArgs
 from samebit.frontend.api.errors import RequestError
 from samebit.frontend.api.prompts import ChatPrompt
+from samebit.frontend.cli import lora_modules
 from samebit.frontend.server.parsing.formats import CALL_FORMS, THOUGHT_FORMS
 
 if TYPE_CHECKING:
@@ -63,6 +65,7 @@ def add_reply_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="accepted for vLLM's sake; calls are always read",
     )
+    lora_modules.add_argument(parser)
 
 
 def _read_variables(value: str) -> dict[str, Any]:
@@ -90,7 +93,9 @@ def open_service(
     from samebit.frontend.async_llm import AsyncLLM
 
     with AsyncLLM.from_engine_args(engine_args) as engine:
-        yield build_service(engine, args, wait=wait)
+        service = build_service(engine, args, wait=wait)
+        asyncio.run(lora_modules.load(service, args.lora_modules))
+        yield service
 
 
 def build_service(engine: "AsyncLLM", args: argparse.Namespace, *, wait: bool) -> "Service":

@@ -7,12 +7,14 @@ from collections.abc import AsyncIterator
 from typing import TYPE_CHECKING, NamedTuple
 
 from samebit.frontend.api.engine_args import EngineArgs
+from samebit.frontend.api.lora import LoRARequest
 from samebit.frontend.api.outputs import RequestOutput
 from samebit.frontend.cli import serving
 
 if TYPE_CHECKING:
     from samebit.frontend.async_llm import AsyncLLM
     from samebit.frontend.exactness.verify import Verification
+    from samebit.frontend.server.service import Service
 
 _LINES_AT_ONCE = 64
 _VERIFIED, _FAILED, _OTHER_MODEL = "verified", "failed", "from another model"
@@ -26,6 +28,7 @@ class _Entry(NamedTuple):
     remark: str | None = None
     other_fingerprint: bool = False
     is_error: bool = False
+    lora_request: LoRARequest | None = None
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -42,16 +45,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     import uvloop
 
-    from samebit.frontend.async_llm import AsyncLLM
-
     paths = [args.input_file, args.output_file] if args.file is None else [args.file]
     if None in paths or (args.file and (args.input_file or args.output_file or args.chat_template)):
         raise ValueError("give either a FILE of saved results, or a batch's -i and -o")
     for path in paths:
         os.stat(path)  # a wrong name is reported before the wait for the model
-    with AsyncLLM.from_engine_args(EngineArgs.from_cli_args(args)) as engine:
-        entries = _saved(args.file) if args.file else _batch(engine, args)
-        counts = uvloop.run(_verify_all(engine, entries))
+    with serving.open_service(args, EngineArgs.from_cli_args(args), wait=True) as service:
+        entries = _saved(service, args.file) if args.file else _batch(service, args)
+        counts = uvloop.run(_verify_all(service.engine, entries))
     num_errors = counts.pop(_ERROR, 0)
     if not counts:
         raise ValueError(f"{paths[-1]} holds no results" + ", only errors" * bool(num_errors))
@@ -62,20 +63,20 @@ def run(args: argparse.Namespace) -> int:
     return 1 if faults else 0
 
 
-async def _saved(path: str) -> AsyncIterator[_Entry]:
+async def _saved(service: "Service", path: str) -> AsyncIterator[_Entry]:
     from samebit.frontend.exactness.records import read_records
 
+    adapters = {service.engine.fingerprint_with(a): a for a in service.adapters.by_name.values()}
     for number, output in read_records(path):
         if isinstance(output, ValueError):
             yield _Entry(f"line {number}", [], str(output))
         else:
-            yield _Entry(f"line {number}", [output])
+            yield _Entry(f"line {number}", [output], lora_request=adapters.get(output.fingerprint))
 
 
-async def _batch(engine: "AsyncLLM", args: argparse.Namespace) -> AsyncIterator[_Entry]:
+async def _batch(service: "Service", args: argparse.Namespace) -> AsyncIterator[_Entry]:
     from samebit.frontend.batch.audit import audit
 
-    service = serving.build_service(engine, args, wait=True)
     async for found in audit(service, args.input_file, args.output_file):
         yield _Entry(
             f"line {found.line} ({found.custom_id!r})",
@@ -84,6 +85,7 @@ async def _batch(engine: "AsyncLLM", args: argparse.Namespace) -> AsyncIterator[
             found.remark,
             found.other_fingerprint,
             found.is_error,
+            found.lora_request,
         )
 
 
@@ -100,7 +102,9 @@ async def _verify_all(engine: "AsyncLLM", entries: AsyncIterator[_Entry]) -> Cou
 
 
 async def _verify_group(engine: "AsyncLLM", group: list[_Entry]) -> list[str]:
-    verdicts = iter(await engine.verify([output for entry in group for output in entry.outputs]))
+    outputs = [output for entry in group for output in entry.outputs]
+    adapters = [entry.lora_request for entry in group for _ in entry.outputs]
+    verdicts = iter(await engine.verify(outputs, lora_request=adapters))
     return [_report(entry, [next(verdicts) for _ in entry.outputs]) for entry in group]
 
 

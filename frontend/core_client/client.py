@@ -11,7 +11,7 @@ import os
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, InvalidStateError
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -32,7 +32,7 @@ from samebit.frontend.core_client.routing import ReplicaLoad, Router
 from samebit.frontend.core_client.supervisor import CannotRestart, Launch, Supervisor
 from samebit.frontend.core_client.weight_updates import WeightHistory
 from samebit.frontend.results.stream import OutputCollector
-from samebit.workers.protocol import CheckpointError
+from samebit.workers.protocol import Adapter, CheckpointError
 
 logger = logging.getLogger("samebit")
 
@@ -59,6 +59,7 @@ class _Core:
     digest: str
     stats: CoreStats = field(default_factory=CoreStats)
     has_vocabulary: bool = False
+    adapters: set[str] = field(default_factory=set)  # digests
 
 
 @dataclass
@@ -80,6 +81,7 @@ class CoreClient:
         weights: WeightHistory,
         fingerprint_of: Callable[[str], str],
         vocabulary: Callable[[], protocol.SetVocabulary] | None,
+        adapters: Mapping[str, Adapter],  # by digest: all that a request may still use
     ) -> None:
         self._ready = ready = started[0].ready
         self.fingerprint = fingerprint_of(ready.model_digest)
@@ -94,6 +96,7 @@ class CoreClient:
         self._weights = weights
         self._fingerprint_of = fingerprint_of
         self._vocabulary = vocabulary
+        self._adapters = adapters
         self._cores = [_Core(ready.model_digest) for _ in started]
         self._given_up: set[int] = set()
         self._lock = threading.Lock()
@@ -285,6 +288,10 @@ class CoreClient:
             assert self._vocabulary is not None
             replica.send(self._vocabulary())
             core.has_vocabulary = True
+        if added := {request.adapter for request in requests if request.adapter} - core.adapters:
+            dropped = [digest for digest in core.adapters if digest not in self._adapters]
+            replica.send(protocol.SetAdapters([self._adapters[d] for d in added], dropped))
+            core.adapters = core.adapters.difference(dropped) | added
         replica.send(protocol.Add(requests))
 
     def _ready_indices(self) -> list[int]:

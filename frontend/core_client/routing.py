@@ -77,7 +77,8 @@ class Router:
 
 
 def _chunk_hashes(state: RequestState) -> list[int]:
-    tokens, hashes, chain = state.prompt_token_ids, [], hash(state.cache_salt)
+    tokens, hashes = state.prompt_token_ids, []
+    chain = hash((state.cache_salt, state.adapter_digest))
     for end in range(_CHUNK_TOKENS, len(tokens), _CHUNK_TOKENS):
         hashes.append(chain := hash((chain, *tokens[end - _CHUNK_TOKENS : end])))
     return hashes

@@ -135,7 +135,8 @@ def _malformed(cause: object) -> Verification:
 def _of_another_model(claim: RequestOutput, fingerprint: str) -> Verification:
     reason = (
         f"it has another fingerprint, {claim.fingerprint!r:.80}, and this engine has "
-        f"{fingerprint!r}; verify it with the weights, tokenizer, dtype and device that made it"
+        f"{fingerprint!r}; verify it with the weights, adapter, tokenizer, dtype and device that "
+        "made it"
     )
     return Verification(False, reason=reason, other_fingerprint=True)
 

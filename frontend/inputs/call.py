@@ -1,13 +1,13 @@
 """One call of `LLM` or `AsyncLLM`, as plain data: its requests, and how their results combine."""
 
 import math
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from numbers import Integral
 from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
 from samebit.frontend.api import validation
-from samebit.frontend.api.errors import RequestFailedError
+from samebit.frontend.api.errors import RequestError, RequestFailedError
 from samebit.frontend.api.params import SamplingParams
 from samebit.frontend.api.prompts import ChatPrompt, PairPrompt
 from samebit.frontend.inputs.tokenize import Tokenization
@@ -30,6 +30,7 @@ class Input(NamedTuple):
     prompt: Any  # or the pair to score, or the claim to verify
     params: Any
     default_seed: int | None = None  # if `params` name none
+    lora_request: Any = None
 
 
 def raise_failures(results: list[Any]) -> list[Any]:
@@ -57,6 +58,15 @@ class Call(Generic[T]):
             return False
         return sum(map(_cost, self.inputs)) <= _QUICK_CHARS
 
+    def adapted(self, lora_request: Any) -> "Call[T]":
+        """With one adapter for all its requests, or one for each."""
+        if lora_request is None:
+            return self
+        each = zip(
+            self.inputs, for_each("lora_request", lora_request, len(self.inputs)), strict=True
+        )
+        return replace(self, inputs=[given._replace(lora_request=lora) for given, lora in each])
+
     def finish(self, results: list[Any]) -> list[T]:
         """From each request's last output, or its failure."""
         computed = iter(results)
@@ -72,13 +82,21 @@ def listed(prompts: Any) -> list[Any]:
     return [items] if items and isinstance(items[0], Integral) else items
 
 
+def for_each(name: str, given: Any, num_prompts: int) -> Sequence[Any]:
+    """One for all prompts, or a list with one for each."""
+    each = given if isinstance(given, list | tuple) else [given] * num_prompts
+    if len(each) != num_prompts:
+        raise RequestError(f"{name} has {len(each)} entries for {num_prompts} prompts", name)
+    return each
+
+
 def is_short(prompt: Any) -> bool:
     """Whether it may be tokenized on an event loop."""
     return _prompt_cost(prompt) <= _QUICK_CHARS
 
 
 def _cost(given: Input) -> float:
-    if given.kind in ("loglikelihood", "verify"):
+    if given.kind in ("loglikelihood", "verify") or given.lora_request is not None:
         return math.inf
     return _prompt_cost(given.prompt) + _params_cost(given.params)
 

@@ -15,16 +15,18 @@ from samebit.engine_core.protocol import Ready
 from samebit.frontend.api import validation
 from samebit.frontend.api.engine_args import EngineArgs
 from samebit.frontend.api.errors import RequestError
+from samebit.frontend.api.lora import LoRARequest, LoRARequests
 from samebit.frontend.api.outputs import LoglikelihoodOutput, PoolingRequestOutput
 from samebit.frontend.api.params import PoolingParams, RequestOutputKind, SamplingParams
 from samebit.frontend.api.prompts import PairPrompt
 from samebit.frontend.exactness import verify
-from samebit.frontend.inputs.call import Call, Input, Kind, listed
+from samebit.frontend.inputs.call import Call, Input, Kind, for_each, listed
 from samebit.frontend.inputs.grammar import Grammars
 from samebit.frontend.inputs.pooling import cosine_scores, output_width, settle_pooling
 from samebit.frontend.inputs.pooling_prompts import PoolingPrompts
 from samebit.frontend.inputs.sampling import CheckedSampling, SamplingChecker
 from samebit.frontend.inputs.tokenize import PromptTokenizer, Tokenization
+from samebit.frontend.model.adapters import AdapterLibrary, fingerprint_with
 from samebit.frontend.model.files import ModelFiles
 from samebit.frontend.results.request_state import (
     GenerationState,
@@ -32,7 +34,7 @@ from samebit.frontend.results.request_state import (
     PoolingState,
     RequestState,
 )
-from samebit.workers.protocol import Pooling, PoolingTask
+from samebit.workers.protocol import Adapter, Pooling, PoolingTask
 
 logger = logging.getLogger(__name__)
 
@@ -58,6 +60,7 @@ class Processor:
         self.grammars = (
             Grammars(files.codec.backend, model.vocab_size, eos_ids) if files.codec else None
         )
+        self.adapters = AdapterLibrary(args, model)
         self._sampling = SamplingChecker(args, ready, self.tokenizer, self.grammars, eos_ids)
         self._pooling_prompts = PoolingPrompts(model, self.tokenizer)
         self._warns_of_cosine = "generate" in model.tasks
@@ -106,16 +109,15 @@ class Processor:
         request_ids: Sequence[str] | None = None,
         default_seeds: Sequence[int] | None = None,
     ) -> Call[Any]:
-        each = params if isinstance(params, list | tuple) else [params] * len(prompts)
         with self._lock:
             numbers = range(self._num_requests, self._num_requests + len(prompts))
             self._num_requests = numbers.stop
         ids = [f"{self._id_prefix}{n}" for n in numbers] if request_ids is None else request_ids
         name = "pooling_params" if kind == "pool" else "sampling_params"
-        for field, given in ((name, each), ("request_ids", ids)):
-            if len(given) != len(prompts):
-                message = f"{field} has {len(given)} entries for {len(prompts)} prompts"
-                raise RequestError(message, field)
+        each, ids = (
+            for_each(name, params, len(prompts)),
+            for_each("request_ids", [*ids], len(prompts)),
+        )
         kinds = [kind or ("pool" if isinstance(p, PoolingParams) else "generate") for p in each]
         seeds: Sequence[int | None] = default_seeds or [None] * len(prompts)
         inputs = list(map(Input, kinds, numbers, ids, prompts, each, seeds))
@@ -128,7 +130,12 @@ class Processor:
         return replace(self.call("pool", listed(prompts), params, options), pooling_task=task)
 
     def score_call(
-        self, queries: Any, documents: Any, params: PoolingParams | None, options: Options
+        self,
+        queries: Any,
+        documents: Any,
+        params: PoolingParams | None,
+        options: Options,
+        lora_request: LoRARequests = None,
     ) -> Call[PoolingRequestOutput]:
         """A cross-encoder reads each pair together. Any other model gives the cosine of the two."""
         queries, documents = listed(queries), listed(documents)
@@ -139,6 +146,7 @@ class Processor:
                 "queries",
             )
         query_of = [index if len(queries) > 1 else 0 for index in range(len(documents))]
+        loras = for_each("lora_request", lora_request, len(documents))
         if "classify" in self.model.tasks:
             if (num_labels := len(self.model.labels)) != 1:
                 message = f"score needs a classifier with one label, and this one has {num_labels}"
@@ -147,15 +155,20 @@ class Processor:
             pairs = [
                 PairPrompt(queries[q], text) for q, text in zip(query_of, documents, strict=True)
             ]
-            return self.pooling_call(pairs, params, "classify", options)
+            return self.pooling_call(pairs, params, "classify", options).adapted(loras)
         if self._warns_of_cosine:
             self._warns_of_cosine = False
             logger.warning(
                 "this is a generative model, so score gives the cosine of two embeddings; if it "
                 "is a yes/no reranker, pass hf_overrides={'classifier_from_token': ['no', 'yes']}"
             )
+        if isinstance(lora_request, list | tuple):  # a query is embedded under each pair's adapter
+            queries, query_of = [queries[q] for q in query_of], list(range(len(documents)))
+            lora_request = [*loras, *loras]
         # Documents first, so that an error's index is the pair's.
-        call = self.pooling_call(documents + queries, params, "embed", options)
+        call = self.pooling_call(documents + queries, params, "embed", options).adapted(
+            lora_request
+        )
         return replace(call, combine=partial(cosine_scores, query_of))
 
     def loglikelihood_call(self, pairs: Iterable[Any]) -> Call[LoglikelihoodOutput]:
@@ -174,21 +187,31 @@ class Processor:
     def prepare(self, call: Call[Any]) -> list[RequestState]:
         """Raises for the first request that is refused, so that none or all can start."""
         checked: dict[int, Any] = {}  # shared parameters are checked once, by their identity
+        adapters: dict[LoRARequest, Adapter] = {}  # so that a call sees one version of each
         states = []
         for index, given in enumerate(call.inputs):
             try:
-                made = self._prepare_one(call, given, checked)
+                adapter = self._adapter(given.lora_request, adapters)
+                made = self._prepare_one(call, given, checked, adapter)
             except RequestError as error:
                 where = f"request at index {index}: " if len(call.inputs) > 1 else ""
                 raise RequestError(f"{where}{error}", error.field, index) from error.__cause__
             if isinstance(made, RequestState):
+                made.adapt(given.lora_request, adapter)
                 states.append(made)
             else:
                 call.known[index] = made
         return states
 
+    def _adapter(self, given: object, known: dict[LoRARequest, Adapter]) -> Adapter | None:
+        if given is None:
+            return None
+        if (request := self.adapters.check(given)) not in known:
+            known[request] = self.adapters.get(request)
+        return known[request]
+
     def _prepare_one(
-        self, call: Call[Any], given: Input, checked: dict[int, Any]
+        self, call: Call[Any], given: Input, checked: dict[int, Any], adapter: Adapter | None
     ) -> RequestState | verify.Verification:
         validation.text("request_id", given.request_id)
         key = id(given.params)
@@ -206,7 +229,7 @@ class Processor:
                 self._check_length(len(context) + len(continuation))
                 return LoglikelihoodState(given.request_id, context, continuation)
             case "verify":
-                return self._replay(given)
+                return self._replay(given, adapter)
 
     def _check_sampling(self, params: object) -> CheckedSampling:
         if not isinstance(params, SamplingParams):
@@ -253,12 +276,15 @@ class Processor:
             expected_token_ids=expected_token_ids,
         )
 
-    def _replay(self, given: Input) -> GenerationState | verify.Verification:
+    def _replay(
+        self, given: Input, adapter: Adapter | None
+    ) -> GenerationState | verify.Verification:
         """A request that ends at the first token that differs from the claim's."""
         claim: verify.Claim = given.prompt
+        claim.fingerprint = fingerprint_with(claim.fingerprint, adapter)
         processor, vocab_size = self, self.model.vocab_size
         plan = verify.plan(claim.output, claim.fingerprint, vocab_size, self.tokenizer.encode)
-        if verify.may_be_former(plan) and (former := self.former):
+        if adapter is None and verify.may_be_former(plan) and (former := self.former):
             fingerprint = self.former_fingerprint(claim.fingerprint)
             if fingerprint is not None and fingerprint == claim.output.fingerprint:
                 processor, claim.is_former = former, True

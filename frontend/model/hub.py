@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, cast
 from samebit.frontend.model.gguf_files import choose_file, is_gguf
 from samebit.frontend.model.settings import read_settings
 from samebit.workers.loading.gguf.header import part_paths
+from samebit.workers.loading.peft import CONFIG_FILE, WEIGHTS_FILE
 from samebit.workers.protocol import CheckpointError
 
 logger = logging.getLogger("samebit")
@@ -91,6 +92,14 @@ def find_folder(
     return folder
 
 
+def find_adapter(name: str, *, cache: str | None) -> Folder:
+    if (path := Path(name).expanduser()).is_dir():
+        return Folder(path.absolute())
+    if _is_local(name):
+        raise CheckpointError(f"{name!r} is not a folder; give one, or a name on the hub")
+    return _Repository(name, cache).fetch_adapter()
+
+
 def _is_local(name: str) -> bool:
     return Path(name).exists() or name.startswith(("/", ".", "~")) or name.endswith(".gguf")
 
@@ -116,7 +125,7 @@ def _check_for_adapter(name: str, folder: Path, files: list[str]) -> None:
     adapter = read_settings(folder / "adapter_config.json")
     raise CheckpointError(
         f"{name} is a PEFT adapter for {adapter.get('base_model_name_or_path')!r}, not a whole "
-        "model; merge it into that model with peft's merge_and_unload, and save the result"
+        "model; load that model with enable_lora, and name this in a LoRARequest or --lora-modules"
     )
 
 
@@ -166,6 +175,10 @@ class _Repository:
             if not shards:
                 raise CheckpointError(_explain_no_weights(self.name, files))
         self._fetch(folder.name, [*map(escape, set(shards)), "[0-9]_*/model.safetensors"])
+
+    def fetch_adapter(self) -> Folder:
+        path = self._fetch(None, [CONFIG_FILE, WEIGHTS_FILE])
+        return Folder(path, path.name)
 
     def fetch_gguf(self, revision: str | None, wanted: str) -> Folder:
         folder = self._fetch(revision, [])

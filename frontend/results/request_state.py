@@ -15,6 +15,7 @@ from msgspec.structs import replace
 
 from samebit.engine_core.protocol import Choice, CoreRequest, Update
 from samebit.frontend.api.errors import RequestFailedError
+from samebit.frontend.api.lora import LoRARequest
 from samebit.frontend.api.outputs import (
     LoglikelihoodOutput,
     Logprob,
@@ -26,10 +27,11 @@ from samebit.frontend.api.outputs import (
 from samebit.frontend.api.params import PoolingParams, RequestOutputKind, SamplingParams
 from samebit.frontend.inputs.sampling import CheckedSampling
 from samebit.frontend.inputs.tokenize import TokenizedPrompt
+from samebit.frontend.model.adapters import fingerprint_with
 from samebit.frontend.model.tokenizer import Codec
 from samebit.frontend.results.completion import CompletionBuilder, Rows, as_numpy, label_scores
 from samebit.frontend.results.detokenizer import Detokenizer
-from samebit.workers.protocol import Extras, ModelInfo, Outputs, Pooling
+from samebit.workers.protocol import Adapter, Extras, ModelInfo, Outputs, Pooling
 
 
 class RequestState(ABC):
@@ -51,17 +53,26 @@ class RequestState(ABC):
         self._has_started = False
         self._failure: str | None = None
         self.cache_salt = prompt.cache_salt
+        self._lora_request: LoRARequest | None = None
+        self._adapter: Adapter | None = None  # held, so that any new core can be sent it
         self._num_cached_tokens = 0
         self._metrics = RequestMetrics(time.monotonic())
 
+    @property
+    def adapter_digest(self) -> str | None:
+        return None if self._adapter is None else self._adapter.digest
+
+    def adapt(self, lora_request: LoRARequest | None, adapter: Adapter | None) -> None:
+        self._lora_request, self._adapter = lora_request, adapter
+
     def mark_submitted(self, fingerprint: str) -> None:
-        self.is_submitted, self.fingerprint = True, fingerprint
+        self.is_submitted, self.fingerprint = True, fingerprint_with(fingerprint, self._adapter)
 
     def start(self, fingerprint: str) -> bool:
         """One of its sequences goes to a core. Returns whether that is the first."""
         if self._has_started:
             return False
-        self._has_started, self.fingerprint = True, fingerprint
+        self._has_started, self.fingerprint = True, fingerprint_with(fingerprint, self._adapter)
         return True
 
     @abstractmethod
@@ -93,6 +104,7 @@ class RequestState(ABC):
             prompt_token_ids=self.prompt_token_ids,
             max_tokens=0,
             cache_salt=self.cache_salt,
+            adapter=self.adapter_digest,
             urgent=False,
             **fields,
         )
@@ -160,6 +172,7 @@ class GenerationState(RequestState):
             sampling=self._sampling,
             outputs=outputs,
             cache_salt=self.cache_salt,
+            adapter=self.adapter_digest,
             grammar=self._grammar,
             urgent=self._streams or bool(self.params.stop),
         )
@@ -211,6 +224,7 @@ class GenerationState(RequestState):
             seed=self.params.seed,
             fingerprint=self.fingerprint,
             sampling_params=self._shown[1],
+            lora_request=self._lora_request,
             metrics=self._metrics,
         )
         if (rows := self._prompt_rows) is not None and rows.is_whole:

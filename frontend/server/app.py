@@ -56,8 +56,10 @@ def build_app(
     max_open_requests: int,
     api_keys: Sequence[str] = (),
     allowed_origins: Sequence[str] = (),
+    more_routes: Sequence[PostRoute] = (),
 ) -> Starlette:
-    description = openapi.describe(samebit.__version__, needs_key=bool(api_keys))
+    post_routes = [*POST_ROUTES, *more_routes]
+    description = openapi.describe(samebit.__version__, post_routes, needs_key=bool(api_keys))
 
     async def describe(request: Request) -> Response:
         return _json(description)
@@ -69,7 +71,7 @@ def build_app(
     slots = asyncio.Semaphore(max_open_requests)
     routes += [
         Route(path, _Post(service, route, slots), methods=["POST"])
-        for route in POST_ROUTES
+        for route in post_routes
         for path in route.paths
     ]
     middleware = [Middleware(_EchoRequestId)]

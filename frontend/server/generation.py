@@ -189,6 +189,7 @@ class Generation(ABC, Generic[RequestT, ChoiceT]):
         self.states = await engine.prepare(
             prompts,
             params,
+            lora_request=self._service.find_model(request),
             default_seeds=list(map(seed_of, range(len(prompts)))) if seed_of else None,
             tokenization_kwargs={
                 "add_special_tokens": request.add_special_tokens,

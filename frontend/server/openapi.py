@@ -1,5 +1,6 @@
 """The OpenAPI description, derived from the structs that requests and replies are made of."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import msgspec
@@ -7,13 +8,13 @@ import msgspec
 from samebit.frontend.server.dialects import AnthropicErrorReply, dialect_of
 from samebit.frontend.server.messages import CountTokensRequest
 from samebit.frontend.server.replies import ErrorReply
-from samebit.frontend.server.routes import GET_ROUTES, POST_ROUTES
+from samebit.frontend.server.routes import GET_ROUTES, PostRoute
 
 
-def describe(version: str, *, needs_key: bool) -> dict[str, Any]:
+def describe(version: str, post_routes: Sequence[PostRoute], *, needs_key: bool) -> dict[str, Any]:
     types: list[type] = [ErrorReply, AnthropicErrorReply]
     types += [route.reply for route in GET_ROUTES if route.reply]
-    types += [body for route in POST_ROUTES for body in (route.request, route.reply)]
+    types += [body for route in post_routes for body in (route.request, route.reply)]
     references, components = msgspec.json.schema_components(
         types, ref_template="#/components/schemas/{name}"
     )
@@ -37,7 +38,7 @@ def describe(version: str, *, needs_key: bool) -> dict[str, Any]:
         if "{id}" in page.path:
             get["parameters"] = [{"name": "id", "in": "path", "required": True, **text}]
         paths[page.path] = {method.lower(): get for method in page.methods}
-    for route in POST_ROUTES:
+    for route in post_routes:
         streams = "stream" in route.request.__struct_fields__
         streams = streams and route.request is not CountTokensRequest
         events: dict[str, Any] = {"text/event-stream": {}} if streams else {}

@@ -91,6 +91,7 @@ async def _pool(
         states = await service.engine.prepare(
             prompts,
             _params(request, task, dimensions),
+            lora_request=service.find_model(request),
             tokenization_kwargs={
                 "add_special_tokens": request.add_special_tokens,
                 "truncation_side": request.truncation_side,
@@ -114,6 +115,7 @@ async def _score(
         queries,
         documents,
         params,
+        lora_request=service.find_model(request),
         tokenization_kwargs={"truncation_side": request.truncation_side},
         wait=service.wait,
     )

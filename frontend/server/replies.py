@@ -197,6 +197,11 @@ class ModelCard(Struct, kw_only=True):
     max_model_len: int
     tasks: list[str]
     system_fingerprint: str
+    parent: str | None = None  # an adapter's base model
+
+
+class AdapterChange(Struct):
+    message: str
 
 
 class Models(Struct):

@@ -261,3 +261,14 @@ class TokenizeRequest(RequestBody, kw_only=True):
 
 class DetokenizeRequest(RequestBody, kw_only=True):
     tokens: list[int]
+
+
+class LoadAdapterRequest(RequestBody, kw_only=True):
+    lora_name: str
+    lora_path: str  # a folder on the server, or a name on the hub
+    load_inplace: bool = False  # replace the adapter that has this name
+
+
+class UnloadAdapterRequest(RequestBody, kw_only=True):
+    lora_name: str
+    lora_int_id: int | None = None  # the name decides, as in vLLM

@@ -28,7 +28,7 @@ class PostRoute(NamedTuple):
 
     async def answer(self, service: Service, fields: dict[str, Any], meta: ReplyMeta) -> Answer:
         request = parse_request(fields, self.request)
-        service.check_model(request)
+        service.find_model(request)
         return await self.handler(service, request, meta)
 
 
@@ -41,19 +41,36 @@ class GetRoute(NamedTuple):
 
 
 async def _list_models(service: Service) -> replies.Models:
-    return replies.Models([await _describe_model(service, name) for name in service.model_names])
+    names = [*service.model_names, *service.adapters.by_name]
+    return replies.Models([await _describe_model(service, name) for name in names])
 
 
 async def _describe_model(service: Service, id: str) -> replies.ModelCard:
-    service.check_model(requests.RequestBody(model=id))
+    adapter = service.find_model(requests.RequestBody(model=id))
     info = service.engine.model_info
     return replies.ModelCard(
         id=id or service.model_names[0],
         created=service.started,
         max_model_len=info.max_model_len,
         tasks=list(info.tasks),
-        system_fingerprint=service.fingerprint,
+        system_fingerprint=service.fingerprints(id).system,
+        parent=service.model_names[0] if adapter else None,
     )
+
+
+async def _load_adapter(
+    service: Service, request: requests.LoadAdapterRequest, meta: ReplyMeta
+) -> replies.AdapterChange:
+    name, path, taken = request.lora_name, request.lora_path, service.model_names
+    await service.adapters.load(service.engine, name, path, taken, request.load_inplace)
+    return replies.AdapterChange(f"Success: the adapter {name!r} is loaded")
+
+
+async def _unload_adapter(
+    service: Service, request: requests.UnloadAdapterRequest, meta: ReplyMeta
+) -> replies.AdapterChange:
+    await service.adapters.unload(service.engine, request.lora_name)
+    return replies.AdapterChange(f"Success: the adapter {request.lora_name!r} is unloaded")
 
 
 async def _check_health(service: Service) -> replies.Health:
@@ -156,6 +173,24 @@ POST_ROUTES = (
         requests.DetokenizeRequest,
         replies.Detokenized,
         tokens.detokenize,
+    ),
+)
+
+# These read the server's disk and change what others are served, so they exist only on request.
+ADAPTER_ROUTES = (
+    PostRoute(
+        ("/v1/load_lora_adapter",),
+        "Serve an adapter under a model name",
+        requests.LoadAdapterRequest,
+        replies.AdapterChange,
+        _load_adapter,
+    ),
+    PostRoute(
+        ("/v1/unload_lora_adapter",),
+        "Stop serving an adapter",
+        requests.UnloadAdapterRequest,
+        replies.AdapterChange,
+        _unload_adapter,
     ),
 )
 

@@ -6,14 +6,16 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, TypedDict
+from typing import Any, NamedTuple, TypedDict
 
 from samebit.frontend.api.errors import RequestError
+from samebit.frontend.api.lora import LoRARequest
 from samebit.frontend.api.prompts import ChatPrompt, Prompt, TextPrompt, TokensPrompt
 from samebit.frontend.async_llm import AsyncLLM
 from samebit.frontend.inputs.chat import thinking_variables
 from samebit.frontend.model.tokenizer import Codec
 from samebit.frontend.results.request_state import RequestState
+from samebit.frontend.server.adapters import ServedAdapters
 from samebit.frontend.server.encoding import FLOAT_GROWTH
 from samebit.frontend.server.errors import ApiError
 from samebit.frontend.server.metrics import Metrics
@@ -41,6 +43,11 @@ class ReplyMeta:
     seed_of_prompt: Callable[[int], int] | None = None  # if the request names no seed
 
 
+class Fingerprints(NamedTuple):
+    engine: str
+    system: str
+
+
 class ReplyFields(TypedDict):
     id: str
     created: int
@@ -52,6 +59,7 @@ class ReplyFields(TypedDict):
 class Service:
     engine: AsyncLLM
     model_names: tuple[str, ...]
+    adapters: ServedAdapters = field(default_factory=ServedAdapters)
     chat_template: str | None = None  # None: the model's
     chat_template_kwargs: dict[str, Any] | None = None  # a request's own go over these
     reasoning_parser: str | None = None
@@ -64,7 +72,12 @@ class Service:
     @property
     def fingerprint(self) -> str:
         """The `system_fingerprint` of replies: the engine's, then a hash of our own settings."""
-        return f"{self.engine.fingerprint}-{self._settings_digest}"
+        return self.fingerprints(None).system
+
+    def fingerprints(self, model: str | None) -> Fingerprints:
+        """Of the replies under a name. Any name that is no adapter's means the base model."""
+        engine = self.engine.fingerprint_with(self.adapters.by_name.get(model or ""))
+        return Fingerprints(engine, f"{engine}-{self._settings_digest}")
 
     @cached_property
     def _settings_digest(self) -> str:
@@ -100,15 +113,18 @@ class Service:
             raise ApiError("this needs a tokenizer, and --skip-tokenizer-init loads none")
         return self.engine.codec
 
-    def check_model(self, request: RequestBody) -> None:
-        if request.model and request.model not in self.model_names:
-            served = " or ".join(map(repr, self.model_names))
+    def find_model(self, request: RequestBody) -> LoRARequest | None:
+        """The adapter that the request names, or None for the base model."""
+        adapter = self.adapters.by_name.get(request.model or "")
+        if adapter is None and request.model and request.model not in self.model_names:
+            served = " or ".join(map(repr, [*self.model_names, *self.adapters.by_name]))
             raise ApiError(
                 f"model {request.model!r} is not served here; ask for {served}",
                 param="model",
                 status=404,
                 code="model_not_found",
             )
+        return adapter
 
     def check_room(self, num_sequences: int) -> None:
         """So that an overloaded server refuses a request before it tokenizes it."""

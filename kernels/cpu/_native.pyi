@@ -9,6 +9,7 @@ def sha256_blocks(state: HostArray, messages: list[HostArray], size: int, /) -> 
 
 class Matrix: ...
 class KvCache: ...
+class LowRank: ...
 class Program: ...
 
 class Batch:
@@ -38,6 +39,8 @@ class Device:
     # Each op takes the arguments of its namesake in the op interface, all by position.
     matrix: Callable[..., Matrix]
     write_matrix: Callable[..., None]
+    low_rank: Callable[..., LowRank]
+    write_low_rank: Callable[..., None]
     lookup: Callable[..., None]
     embed: Callable[..., None]
     take_part: Callable[..., None]
@@ -45,6 +48,7 @@ class Device:
     norm: Callable[..., None]
     pointwise: Callable[..., None]
     linear: Callable[..., None]
+    add_low_rank: Callable[..., None]
     rotate: Callable[..., None]
     store_kv: Callable[..., None]
     attention: Callable[..., None]

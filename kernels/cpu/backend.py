@@ -21,6 +21,7 @@ from samebit.kernels.interface import (
     DeltaHeads,
     Draws,
     KVCache,
+    LowRank,
     Matrix,
     MatrixGroup,
     Norm,
@@ -101,6 +102,16 @@ class CpuBackend:
 
     def matrix_group(self, matrices: Sequence[Matrix]) -> MatrixGroup:
         return tuple(matrices)
+
+    def low_rank(
+        self, num_slots: int, max_rank: int, out_features: int, in_features: int
+    ) -> LowRank:
+        return self._device.low_rank(num_slots, max_rank, out_features, in_features)
+
+    def write_low_rank(
+        self, low_rank: LowRank, slot: int, a: HostArray, b: HostArray, scale: float
+    ) -> None:
+        self._device.write_low_rank(low_rank, slot, a, b, scale)
 
     def kv_block_bytes(self, num_layers: int, block_size: int, heads: Attention) -> int:
         return self._device.kv_block_bytes(num_layers, block_size, heads)
@@ -216,6 +227,11 @@ class CpuBackend:
         accumulate: bool = False,
     ) -> None:
         self._device.linear(out, x, matrix, rows, bias, activation, scale, accumulate)
+
+    def add_low_rank(
+        self, out: Buffer, x: Buffer, low_rank: LowRank, slots: Buffer, rows: Rows | None = None
+    ) -> None:
+        self._device.add_low_rank(out, x, low_rank, slots, rows)
 
     def rotate(
         self,

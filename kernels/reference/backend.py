@@ -27,6 +27,7 @@ from samebit.kernels.reference.arrays import (
 )
 from samebit.kernels.reference.attention import AttentionOps
 from samebit.kernels.reference.experts import ExpertOps
+from samebit.kernels.reference.low_rank import LowRankOps
 from samebit.kernels.reference.outputs import OutputOps
 from samebit.kernels.reference.quantized import flushed, quantized_product
 from samebit.kernels.reference.recurrent import RecurrentOps
@@ -95,7 +96,7 @@ class ReferenceBatch:
                 yield slot, position
 
 
-class ReferenceBackend(AttentionOps, ExpertOps, OutputOps, RecurrentOps):
+class ReferenceBackend(AttentionOps, ExpertOps, LowRankOps, OutputOps, RecurrentOps):
     name = "reference"
     cpu_isa: str | None = None
     pipeline_depth = 1

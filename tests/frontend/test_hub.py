@@ -11,7 +11,8 @@ from urllib.parse import unquote, urlsplit
 import huggingface_hub
 import pytest
 
-from samebit import RequestError, SamplingParams
+from samebit import LoRARequest, RequestError, SamplingParams
+from tests.adapters.making import save_adapter
 from tests.engines import generate, start
 from tests.loading.files import write_gguf
 
@@ -174,3 +175,14 @@ def test_a_peft_adapter_names_its_base_model(hub, has_config):
     for model in (NAME, hub.folder):
         with pytest.raises(ValueError, match="is a PEFT adapter for 'the/base'"):
             start(model)
+
+
+def test_an_adapter_is_fetched_by_name_once(hub, tiny, tmp_path):
+    local = save_adapter(tiny(), tmp_path / "adapter")
+    hub.folder = Path(local.path)
+    with start(tiny(), enable_lora=True) as engine:
+        fetched = LoRARequest("a", 1, NAME)
+        assert engine.fingerprint_with(fetched) == engine.fingerprint_with(local)
+        hub.failures = 99
+        generate(engine, "a", SamplingParams(max_tokens=1), lora_request=fetched)
+        assert hub.failures == 99

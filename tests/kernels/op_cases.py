@@ -13,6 +13,7 @@ from tests.kernels.ops import (
     experts,
     fusion,
     linear,
+    low_rank,
     pooling,
     quantized,
     recurrent,
@@ -23,11 +24,8 @@ from tests.kernels.ops.harness import FULL, SMALL, Size
 
 __all__ = ["CASES", "FULL", "SMALL", "Size", "digest"]
 
-CASES = [
-    case
-    for ops in (rows, linear, attention, fusion, quantized, experts, recurrent, sampling, pooling)
-    for case in ops.CASES
-]
+_FORWARD = (rows, linear, attention, fusion, quantized, experts, recurrent, low_rank)
+CASES = [case for ops in (*_FORWARD, sampling, pooling) for case in ops.CASES]
 
 
 def digest(case, backend, size=FULL):

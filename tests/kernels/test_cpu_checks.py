@@ -52,11 +52,15 @@ def good_arguments(backend):
     logits = dict(logits=f32(2, 40))
     draws = Draws(zero, unit, zero, unit, floats([0]), np.zeros(1, np.uint64), zero, zero, yes)
     scores = dict(ids=i32(1, 3), values=f32(1, 3), ranks=i32(1, 3), normalize=yes)
+    low_rank = backend.low_rank(2, 4, 6, 10)
     return {
         "matrix": dict(out_features=6, in_features=64, format="Q4_0", column_order=i32(64)),
         "write_matrix": dict(matrix=matrix, first_row=4, values=bf16(2, 10)),
         "kv_caches": dict(num_layers=1, num_blocks=1, block_size=1, heads=HEADS),
         "linear": dict(out=f32(3, 6), x=bf16(3, 10), matrix=matrix, rows=batch.rows),
+        "low_rank": dict(num_slots=2, max_rank=4, out_features=6, in_features=10),
+        "write_low_rank": dict(low_rank=low_rank, slot=1, a=bf16(3, 10), b=bf16(6, 3), scale=1.0),
+        "add_low_rank": dict(out=f32(3, 6), x=bf16(3, 10), low_rank=low_rank, slots=i32(3)),
         "lookup": dict(out=i32(3), table=i32(2, 18), batch=batch),
         "route": dict(ids=f32(3, 2), weights=f32(3, 2), logits=f32(3, 6), routing=Routing(2)),
         "grouped_linear": dict(out=f32(3, 12), x=bf16(3, 10), group=(matrix,) * 4, ids=f32(3, 2)),
@@ -99,6 +103,18 @@ BAD = [
     ("write_matrix", "first_row", -1, "first_row is -1"),
     ("write_matrix", "values", bf16(2, 11), "values has 11 columns but needs 10"),
     ("write_matrix", "values", f32(2, 10), "values must be bfloat16"),
+    ("low_rank", "num_slots", 0, "num_slots is 0"),
+    ("low_rank", "max_rank", 2**40, "max_rank is"),
+    ("write_low_rank", "slot", 2, "slot is 2 but must be from 0 to 1"),
+    ("write_low_rank", "a", bf16(5, 10), "the rank is 5 but must be from 0 to 4"),
+    ("write_low_rank", "a", bf16(3, 11), "a has 11 columns but needs 10"),
+    ("write_low_rank", "b", bf16(6, 4), "b has 4 columns but needs 3"),
+    ("write_low_rank", "b", bf16(7, 3), "b has 7 rows but needs 6"),
+    ("add_low_rank", "out", bf16(3, 6), "out must be float32"),
+    ("add_low_rank", "out", f32(3, 7), "out has 7 columns but needs 6"),
+    ("add_low_rank", "x", bf16(2, 10), "x has 2 rows but needs 3"),
+    ("add_low_rank", "x", bf16(3, 9), "x has 9 columns but needs 10"),
+    ("add_low_rank", "slots", i32(2), "slots has 2 rows but needs 3"),
     ("kv_caches", "num_blocks", -1, "num_blocks is -1"),
     ("kv_caches", "num_blocks", 2**62, "num_blocks is"),
     ("kv_caches", "block_size", 0, "block_size is 0"),

@@ -46,7 +46,7 @@ assert {case.__name__ for case in CASES} > SLOW | TRACKED
 def choices():
     for case in CASES:
         name = case.__name__
-        if case in op_cases.experts.CASES or case in op_cases.recurrent.CASES:
+        if case in op_cases.experts.CASES + op_cases.recurrent.CASES + op_cases.low_rank.CASES:
             yield pytest.param(case, None, id=name, marks=pytest.mark.skip("not in Triton yet"))
             continue
         yield pytest.param(case, "bfloat16", id=name, marks=[pytest.mark.slow] * (name in SLOW))

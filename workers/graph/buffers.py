@@ -29,6 +29,8 @@ def updated_input(node: Value) -> Value | None:
             return node.plus
         case v.StoreKV():
             return node.qkv
+        case v.AddLowRank():
+            return node.base
         case v.UnitLength():
             return node.x
     return None

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 
 from samebit.kernels.interface import Batch, Buffer, KVCache, Norm, Rows
+from samebit.workers.adapters import Adapters
 from samebit.workers.graph import values as v
 from samebit.workers.graph.buffers import Storage, assign_places, joined_inputs, updated_input
 from samebit.workers.graph.lowering import lower
@@ -17,10 +18,12 @@ Call = Callable[[], None]
 class _Program:
     """Building one declares its weights, which may be filled in later."""
 
-    def __init__(self, output: Value, weights: Weights, max_rows: int) -> None:
+    def __init__(
+        self, output: Value, weights: Weights, max_rows: int, adapted: bool = False
+    ) -> None:
         self._backend = backend = weights.backend
         self._weights = weights
-        self.nodes = lower(output, backend.dtype, weights.shard, weights.layout_of)
+        self.nodes = lower(output, backend.dtype, weights.shard, weights.layout_of, adapted)
         self._places = assign_places(self.nodes)
         self._storages = {
             storage: backend.zeros(
@@ -162,9 +165,11 @@ class RowFunction(_Program):
 class Forward(_Program):
     """From a step's tokens to the final states of its wanted rows, which are `output`."""
 
-    def __init__(self, output: Value, weights: Weights, inputs: StepInputs) -> None:
-        super().__init__(output, weights, inputs.limits.max_wanted_rows)
-        self.inputs = inputs
+    def __init__(
+        self, output: Value, weights: Weights, inputs: StepInputs, adapters: Adapters | None = None
+    ) -> None:
+        super().__init__(output, weights, inputs.limits.max_wanted_rows, adapters is not None)
+        self.inputs, self.adapters = inputs, adapters
         self.caches: Mapping[v.Cache, KVCache] = {}  # set once all else has taken its memory
         self._ids = self._backend.zeros((inputs.limits.max_wanted_rows,), "int32")
         self._calls = self._bind()
@@ -206,6 +211,8 @@ class Forward(_Program):
                 x, angles = self._buffer(node.x), inputs.position_table(rope.table)
                 rotate = partial(backend.rotate, out, x, angles, batch, rope.head_dim)
                 yield partial(rotate, interleaved=rope.interleaved)
+            case v.AddLowRank():
+                yield from self._add_low_ranks(node, batch)
             case v.StoreKV():
                 yield self._store_kv(node, batch)
             case v.CausalAttention(cache=cache, heads=heads):
@@ -232,6 +239,14 @@ class Forward(_Program):
         inputs = (self._buffer(node.qkv), self._buffer(node.gates))
         by_head = (weights.entries(node.log_rates), weights.entries(node.step_biases))
         return partial(backend.delta_rule, out, *inputs, *by_head, heads=node.heads)
+
+    def _add_low_ranks(self, node: v.AddLowRank, batch: Batch) -> Iterator[Call]:
+        assert self.adapters is not None
+        x, slots, start = self._buffer(node.x), self.adapters.slots(node.wanted_rows_only), 0
+        for part in node.parts:
+            out, low_rank = self._buffer(node, start, part.height), self.adapters.low_rank(part)
+            yield partial(self._backend.add_low_rank, out, x, low_rank, slots, batch.rows)
+            start += part.height
 
     def _store_kv(self, node: v.StoreKV, batch: Batch) -> Call:
         qkv, rope = self._buffer(node, width=node.qkv.width), node.rope

@@ -34,6 +34,10 @@ class Part(NamedTuple):
     # Where ranks may divide it: anywhere, by token id, or between this many groups of heads.
     split_by: Literal["columns", "vocabulary"] | int = "columns"
 
+    @property
+    def height(self) -> int:
+        return self.rows[1] - self.rows[0]
+
 
 class Ids(NamedTuple):
     """An integer for each token."""
@@ -310,6 +314,15 @@ class Gather(Value):
     x: Value
     ranges: tuple[Range, ...]
     start: int  # of this rank's
+
+
+@_node
+class AddLowRank(Value):
+    """`base`, which is `x @ parts.T + bias`, with the update of each row's adapter added."""
+
+    base: Value
+    x: Value
+    parts: tuple[Part, ...]
 
 
 @_node

@@ -24,14 +24,14 @@ class _Entry(Struct):
 def find_tensors(folder: Path) -> dict[str, StoredTensor]:
     tensors: dict[str, StoredTensor] = {}
     for path in weight_files(folder):
-        for tensor in _read_header(path):
+        for tensor in tensors_in(path):
             if other := tensors.get(tensor.name):
                 raise CheckpointError(f"{tensor.name} is in both {other.path} and {path}")
             tensors[tensor.name] = tensor
     return tensors
 
 
-def _read_header(path: Path) -> list[StoredTensor]:
+def tensors_in(path: Path) -> list[StoredTensor]:
     try:
         with path.open("rb") as file:
             status = os.fstat(file.fileno())

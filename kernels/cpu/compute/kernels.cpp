@@ -1,6 +1,7 @@
 // Compiled once for each instruction set. SAMEBIT_KERNELS names the one symbol that it exports.
 #include "attention.h"
 #include "experts.h"
+#include "low_rank.h"
 #include "matmul.h"
 #include "pointwise.h"
 #include "pooling.h"
@@ -21,6 +22,8 @@ Kernels kernels_of() {
       .copy_rows = copy_rows<T>,
       .norm = norm<T>,
       .pointwise = pointwise<T>,
+      .write_low_rank = write_low_rank<T>,
+      .add_low_rank = add_low_rank<T>,
       .rotate = rotate<T>,
       .store_kv = store_kv<T>,
       .attend = attend<T>,

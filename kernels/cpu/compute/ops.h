@@ -26,6 +26,7 @@ constexpr Index kGroup = 16;  // positions in a packed group of keys or values
 constexpr Index kMaxHeadDim = 512;
 constexpr Index kMaxTileRows = 12;
 constexpr Index kMaxBlockRows = 192;   // rows that share one pass over the weights
+constexpr Index kLowRankBlockRows = 48;  // rows among which an item looks for its adapter's
 constexpr Index kMaxTaskQueries = 96;  // queries that share one pass over the keys and values
 
 enum class Type { bfloat16, float16, float32, int32, uint8 };
@@ -103,6 +104,26 @@ struct Linear {  // an item is one panel for one block of rows
   bool accumulate;
   Index rows, row_blocks;
   Finish finish;
+};
+
+// One adapter's two matrices, packed by its own rank: A as [rank / kLanes][padded_depth][kLanes],
+// then B as [panel][rank][kPanel], with bfloat16 in pairs as in `Weights`.
+struct LowRankSlot {
+  char* data;
+  Index rank;  // 0: empty
+  float scale;
+};
+
+struct WriteLowRank {  // one item
+  char* data;
+  View a, b;
+};
+
+struct AddLowRank {  // an item is one slot for one block of rows
+  View out, x;
+  const LowRankSlot* slots;
+  const int32_t* slot_of_row;
+  Index num_slots, rows;
 };
 
 struct Pointwise {
@@ -282,6 +303,8 @@ struct Kernels {
   Kernel<CopyRows> copy_rows;
   Kernel<NormRows> norm;
   Kernel<Pointwise> pointwise;
+  Kernel<WriteLowRank> write_low_rank;
+  Kernel<AddLowRank> add_low_rank;
   Kernel<Rotate> rotate;
   Kernel<StoreKv> store_kv;
   Kernel<Attention> attend, merge_segments;

@@ -78,6 +78,7 @@ NB_MODULE(_native, module) {
   bind_attention_ops(device);
   bind_expert_ops(device);
   bind_recurrent_ops(device);
+  bind_low_rank_ops(module, device);
   bind_output_ops(device);
   bind_sha256(module);
 }

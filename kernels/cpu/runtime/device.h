@@ -107,6 +107,7 @@ void bind_forward_ops(nb::class_<Device>& device);
 void bind_attention_ops(nb::class_<Device>& device);
 void bind_expert_ops(nb::class_<Device>& device);
 void bind_recurrent_ops(nb::class_<Device>& device);
+void bind_low_rank_ops(nb::module_& module, nb::class_<Device>& device);
 void bind_output_ops(nb::class_<Device>& device);
 
 }  // namespace samebit

@@ -1,0 +1,122 @@
+"""Reads the adapters that requests name, and keeps some in memory.
+
+A request holds the adapter as it was read, and cores get these same bytes from the frontend. So no
+later change on disk can reach a request, on any replica or after any restart.
+"""
+
+import threading
+from collections import OrderedDict
+from hashlib import sha256
+from pathlib import Path
+from typing import NamedTuple, cast
+from weakref import WeakValueDictionary
+
+from samebit.frontend.api import validation
+from samebit.frontend.api.engine_args import EngineArgs
+from samebit.frontend.api.errors import RequestError
+from samebit.frontend.api.lora import LoRARequest
+from samebit.frontend.model import hub
+from samebit.kernels.dtypes import FloatType
+from samebit.workers.loading.peft import CONFIG_FILE, WEIGHTS_FILE, read_adapter
+from samebit.workers.protocol import Adapter, CheckpointError, ModelInfo
+
+# The last `max_loras` adapters stay in memory, and earlier ones while all fit into this.
+_RECENT_BYTES = 256 << 20
+
+_Version = tuple[tuple[int, ...], ...]
+
+
+class _Read(NamedTuple):
+    adapter: Adapter
+    version: _Version
+
+
+def fingerprint_with(fingerprint: str, adapter: Adapter | None) -> str:
+    if adapter is None:
+        return fingerprint
+    return sha256(f"{fingerprint} lora {adapter.digest}".encode()).hexdigest()[:16]
+
+
+class AdapterLibrary:
+    """Safe on any thread."""
+
+    def __init__(self, args: EngineArgs, model: ModelInfo) -> None:
+        self._args, self._model = args, model
+        # By digest: all that are recent, added, or held by an open request.
+        self.in_memory: WeakValueDictionary[str, Adapter] = WeakValueDictionary()
+        self._added: dict[int, tuple[LoRARequest, Adapter]] = {}  # by id
+        self._recent: OrderedDict[Path, _Read] = OrderedDict()  # by folder
+        self._fetched: dict[str, Path] = {}  # by name on the hub
+        self._lock = threading.Lock()
+
+    def get(self, request: object) -> Adapter:
+        """What `add` has read for this request, or else what its folder holds now."""
+        request = self.check(request)
+        added = self._added.get(request.lora_int_id)
+        if added and request.load_inplace:
+            return self.add(request)
+        return added[1] if added and added[0] == request else self._load(request)
+
+    def add(self, request: object) -> Adapter:
+        request = self.check(request)
+        adapter = self._load(request)
+        self._added[request.lora_int_id] = request, adapter
+        return adapter
+
+    def remove(self, lora_id: int) -> bool:
+        return self._added.pop(lora_id, None) is not None
+
+    def added_ids(self) -> set[int]:
+        return set(self._added)
+
+    def check(self, request: object) -> LoRARequest:
+        if not isinstance(request, LoRARequest):
+            raise validation.refuse("lora_request", "a LoRARequest or None", request)
+        if self._model.adapter_targets is None:
+            message = "this engine takes no adapters; start it with enable_lora=True"
+            raise RequestError(message, "lora_request")
+        return request
+
+    def _load(self, request: LoRARequest) -> Adapter:
+        try:
+            return self._read(self._find(request))
+        except (CheckpointError, OSError, ValueError) as error:
+            message = f"the adapter {request.lora_name!r} cannot be used: {error}"
+            raise RequestError(message, "lora_request") from None
+
+    def _find(self, request: LoRARequest) -> Path:
+        name = request.lora_path
+        if name in self._fetched and not request.load_inplace:
+            return self._fetched[name]
+        folder = hub.find_adapter(name, cache=self._args.download_dir)
+        if folder.commit is not None:
+            self._fetched[name] = folder.path
+        return folder.path
+
+    def _read(self, folder: Path) -> Adapter:
+        version, read = _version_of(folder), self._recent.get(folder)
+        if read is None or read.version != version:
+            assert self._model.adapter_targets is not None
+            dtype = cast(FloatType, self._model.dtype)
+            read = _Read(read_adapter(folder, self._model.adapter_targets, dtype), version)
+            if _version_of(folder) != version:
+                raise CheckpointError(f"{folder} changed while it was being read; try again")
+        with self._lock:
+            adapter = self.in_memory.setdefault(read.adapter.digest, read.adapter)
+            self._remember(folder, _Read(adapter, version))
+        return adapter
+
+    def _remember(self, folder: Path, read: _Read) -> None:
+        recent = self._recent
+        is_new = folder not in recent
+        recent[folder] = read
+        recent.move_to_end(folder)
+        num_bytes = sum(each.adapter.num_bytes for each in recent.values()) if is_new else 0
+        while len(recent) > self._args.max_loras and num_bytes > _RECENT_BYTES:
+            num_bytes -= recent.popitem(last=False)[1].adapter.num_bytes
+
+
+def _version_of(folder: Path) -> _Version:
+    """A copy can keep a file's time of modification, but not the time of its inode's change."""
+    paths = [path for path in (folder / CONFIG_FILE, folder / WEIGHTS_FILE) if path.exists()]
+    return tuple((s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in map(Path.stat, paths))

@@ -1,0 +1,45 @@
+"""Adapters, which are served as models of their own."""
+
+import itertools
+import logging
+from collections.abc import Collection
+
+from samebit.frontend.api.lora import LoRARequest
+from samebit.frontend.async_llm import AsyncLLM
+from samebit.frontend.server.errors import ApiError, renaming
+
+logger = logging.getLogger(__name__)
+
+
+class ServedAdapters:
+    """Each is read once. A name changes hands in one step, and open requests keep what they had."""
+
+    def __init__(self) -> None:
+        self.by_name: dict[str, LoRARequest] = {}
+        self._ids = itertools.count(1)
+
+    async def load(
+        self, engine: AsyncLLM, name: str, path: str, taken: Collection[str], replace: bool = False
+    ) -> None:
+        """`taken` are the base model's names."""
+        if not name or name in taken:
+            message = f"an adapter needs a name of its own, and {name!r} means the base model"
+            raise ApiError(message, param="lora_name")
+        request = LoRARequest(name, next(self._ids), path)
+        with renaming(lora_request="lora_path"):
+            await engine.add_lora(request)
+        if name in self.by_name and not replace:  # only now, as another load may have come between
+            await engine.remove_lora(request.lora_int_id)
+            message = f"the adapter {name!r} is already loaded; set load_inplace to replace it"
+            raise ApiError(message, param="lora_name")
+        earlier, self.by_name[name] = self.by_name.get(name), request
+        logger.info("loaded the adapter %r from %r", name, path)
+        if earlier:
+            await engine.remove_lora(earlier.lora_int_id)
+
+    async def unload(self, engine: AsyncLLM, name: str) -> None:
+        if (request := self.by_name.pop(name, None)) is None:
+            message = f"no adapter named {name!r} is loaded"
+            raise ApiError(message, param="lora_name", status=404, code="model_not_found")
+        logger.info("unloaded the adapter %r", name)
+        await engine.remove_lora(request.lora_int_id)

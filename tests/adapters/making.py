@@ -1,0 +1,38 @@
+"""Random adapters that PEFT itself saves, and PEFT's results with them."""
+
+import torch
+import transformers
+from peft import LoraConfig, PeftModel, get_peft_model
+
+from samebit import LoRARequest, SamplingParams
+from tests.engines import generate
+
+TOKENS = list(range(3, 300, 7))
+PROMPT = {"prompt_token_ids": TOKENS}
+
+
+def load_base(model, head):
+    kind = getattr(transformers, f"AutoModel{head}")
+    return kind.from_pretrained(model, dtype=torch.float32, attn_implementation="eager")
+
+
+def save_adapter(model, folder, seed=0, head="ForCausalLM", **config):
+    config = {"r": 4, "lora_alpha": 6, "target_modules": "all-linear"} | config
+    adapted = get_peft_model(load_base(model, head), LoraConfig(**config))
+    generator = torch.Generator().manual_seed(seed)
+    for name, parameter in adapted.named_parameters():
+        if "lora_" in name:  # a fresh B is zero
+            parameter.data.normal_(std=0.1, generator=generator)
+    adapted.save_pretrained(folder)
+    return LoRARequest(f"adapter-{seed}", seed + 1, folder)
+
+
+def peft_output(model, adapter, head="ForCausalLM"):
+    adapted = PeftModel.from_pretrained(load_base(model, head), adapter.path)
+    with torch.no_grad():
+        return adapted(input_ids=torch.tensor([TOKENS]), use_cache=False)[0][0]
+
+
+def logits(llm, adapter):
+    params = SamplingParams(max_tokens=1, temperature=0, return_prompt_logits=True)
+    return generate(llm, PROMPT, params, lora_request=adapter)[0].prompt_logits

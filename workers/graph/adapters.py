@@ -1,0 +1,54 @@
+"""The pass that makes room for adapters, between each projection and the steps fused into it.
+
+Those steps have the same bits as ops of their own, so a row without an adapter keeps its result.
+"""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import fields, replace
+
+from samebit.workers.graph import values as v
+from samebit.workers.graph.values import Value
+
+
+def adaptable_weights(output: Value) -> set[v.Weight]:
+    """The matrices that only plain projections read. No other op would see an adapter's change."""
+    projected, others = set(), set()
+    for node in v.nodes_of(output):
+        if isinstance(node, v.Linear):
+            projected |= {part.weight for part in node.parts}
+        else:
+            others |= {w.name for f in fields(node) for w in _weights_in(getattr(node, f.name))}
+    return {weight for weight in projected if weight.name not in others}
+
+
+def add_low_ranks(output: Value) -> Value:
+    return v.rewrite(output, _adapted)
+
+
+def _adapted(node: Value, _: Counter[Value]) -> Value:
+    if not isinstance(node, v.Linear) or not node.width:
+        return node
+    width = sum(part.height for part in node.parts)
+    sums = v.Linear(width=width, x=node.x, parts=node.parts)
+    return _epilogue(node, v.AddLowRank(width=width, x=node.x, parts=node.parts, base=sums))
+
+
+def _epilogue(node: v.Linear, sums: Value) -> Value:
+    width = node.width
+    y = v.Pointwise(width=width, x=sums, activation=node.activation)
+    if node.gated:
+        y = replace(y, x=sums[:width], times=sums[width:])
+    if node.scale != 1:
+        y = replace(v.Pointwise(width=width, x=y) if node.gated else y, times=node.scale)
+    if y.activation == "identity" and y.times is None and node.plus is None:
+        return v.Round(width=width, x=sums) if node.rounded else sums
+    return replace(y, plus=node.plus, rounded=node.rounded)
+
+
+def _weights_in(item: object) -> Iterator[v.Weight]:
+    if isinstance(item, v.Weight):
+        yield item
+    elif isinstance(item, tuple):
+        for inner in item:
+            yield from _weights_in(inner)
