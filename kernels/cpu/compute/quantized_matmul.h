@@ -197,7 +197,8 @@ SAMEBIT_INLINE void multiply_slice(float* sums, const FloatBlock* x, Index rows,
 template <class F, int Rows>
 __attribute__((noinline)) void multiply(float* __restrict sums, const Operand<F>* x, Index rows,
                                         const char* stored, Index depth) {
-  constexpr Index kStreamAhead = 4 << 10;
+  // A block is not read in order, so all of the next one must be under way.
+  constexpr Index kStreamAhead = F::kBytes * kPanel + (6 << 10);
   constexpr int kSlices = F::kWeights / kDepth, kPasses = kPanelRegisters / kTile;
   constexpr int kShare = F::kBytes * kPanel / (kSlices * kPasses);  // bytes to fetch each time
   // One row is mostly decoding, which gains from constant shifts. More rows gain from a short loop.
@@ -217,6 +218,8 @@ __attribute__((noinline)) void multiply(float* __restrict sums, const Operand<F>
           for (int at = 0; at < kShare; at += 64) {
             prefetch(stored, kStreamAhead + (pass * kSlices + j) * kShare + at);
           }
+          // Or the compiler gathers a block's prefetches into one burst, and the CPU drops them.
+          asm volatile("" ::: "memory");
           multiply_slice(sums + lane, x + j * rows, rows, blocks, j);
         }
       }
