@@ -92,7 +92,13 @@ class Norm:
 
 @dataclass(frozen=True)
 class Attention:
-    """One rank's heads. A `qkv` row is its query heads, then its key heads, then its values."""
+    """One rank's heads. A `qkv` row is its query heads, then its key heads, then its values.
+
+    With a `rope_dim` the attention is latent. There is one key for all heads, whose first
+    `head_dim` elements are the value too, and the cache holds nothing else. Queries and the key
+    have `rope_dim` more elements. A `qkv` row is then [num_heads, head_dim] and [num_heads,
+    rope_dim] for the queries, and [head_dim] and [rope_dim] for the key.
+    """
 
     num_heads: int
     num_kv_heads: int
@@ -100,6 +106,17 @@ class Attention:
     scale: float
     window: int | None = None  # position p sees positions p - window + 1 to p
     soft_cap: float | None = None  # scores become cap * tanh(score / cap)
+    rope_dim: int = 0  # at most MAX_HEAD_DIM
+
+    @property
+    def query_width(self) -> int:
+        return self.num_heads * (self.head_dim + self.rope_dim)
+
+    @property
+    def kv_width(self) -> int:
+        """The elements that a position leaves in the cache."""
+        latent = self.head_dim + self.rope_dim
+        return latent if self.rope_dim else 2 * self.num_kv_heads * self.head_dim
 
 
 @dataclass(frozen=True)
@@ -385,6 +402,7 @@ class Backend(Protocol):
 
         The bits are those of `norm`, then `rotate`, then a plain store. Queries stay in float32
         `qkv`, whose other columns may be overwritten. `block_table` is int32 [slots, blocks].
+        Latent attention takes no norms and no rotary.
         """
 
     def attention(
@@ -395,10 +413,14 @@ class Backend(Protocol):
         block_table: Buffer,
         batch: Batch,
         heads: Attention,
+        *,
+        sinks: Buffer | None = None,
     ) -> None:
         """Causal attention of float32 `q` over the cache. `out` has the model dtype or float32.
 
         What the cache and the table hold past a row's position may be anything, NaN too.
+        `sinks` is float32 [num_heads]: one more score in each softmax, neither scaled nor capped,
+        whose value is zero.
         """
 
     def encoder_attention(

@@ -271,8 +271,10 @@ class CpuBackend:
         block_table: Buffer,
         batch: Batch,
         heads: Attention,
+        *,
+        sinks: Buffer | None = None,
     ) -> None:
-        self._device.attention(out, q, cache, block_table, batch, heads)
+        self._device.attention(out, q, cache, block_table, batch, heads, sinks)
 
     def encoder_attention(
         self,

@@ -42,6 +42,11 @@ class AttentionOps:
         v_norm: Norm | None = None,
     ) -> None:
         for row, (slot, position) in enumerate(batch.places()):
+            block, offset = divmod(position, cache.shape[1])
+            entry = cache[block_table[slot, block], offset]
+            if heads.rope_dim:
+                store(entry, widen(qkv[row, heads.query_width :]))
+                continue
             queries, keys, values = _split_heads(widen(qkv[row]), heads)
             if q_norm is not None:
                 queries = normalized(queries, q_norm)
@@ -53,19 +58,31 @@ class AttentionOps:
                 queries = _rotated(queries, rotary[position], interleaved)
                 keys = _rotated(keys, rotary[position], interleaved)
             store(qkv[row, : queries.size], queries.ravel())
-            block, offset = divmod(position, cache.shape[1])
-            store(cache[block_table[slot, block], offset], np.stack([keys, values]))
+            store(entry, np.stack([keys, values]).ravel())
 
     def attention(
-        self, out: Array, q: Array, cache: Array, block_table: Array, batch: Any, heads: Attention
+        self,
+        out: Array,
+        q: Array,
+        cache: Array,
+        block_table: Array,
+        batch: Any,
+        heads: Attention,
+        *,
+        sinks: Array | None = None,
     ) -> None:
-        width = heads.num_heads * heads.head_dim
+        count, dim = heads.num_heads, heads.head_dim
         for row, (slot, position) in enumerate(batch.places()):
             first = 0 if heads.window is None else max(0, position - heads.window + 1)
             blocks, offsets = np.divmod(np.arange(first, position + 1), cache.shape[1])
             seen = widen(cache[block_table[slot, blocks], offsets])
-            queries = widen(q[row, :width]).reshape(heads.num_heads, heads.head_dim)
-            store(out[row], _attended(queries, seen[:, 0], seen[:, 1], heads))
+            if heads.rope_dim:
+                keys, values = seen[:, None], seen[:, None, :dim]
+            else:
+                keys, values = np.split(seen.reshape(len(seen), -1, dim), 2, axis=1)
+            parts = np.split(widen(q[row, : heads.query_width]), [count * dim])
+            queries = np.hstack([part.reshape(count, -1) for part in parts])
+            store(out[row], _attended(queries, keys, values, heads, sinks=sinks))
 
     def encoder_attention(
         self,
@@ -113,9 +130,10 @@ def _attended(
     values: HostArray,
     heads: Attention,
     biases: HostArray | None = None,  # [heads, positions]
+    sinks: HostArray | None = None,
 ) -> HostArray:
-    """`queries` is [heads, head_dim]; `keys` and `values` are [positions, kv_heads, head_dim]."""
-    out = np.empty_like(queries)
+    """`queries` is [heads, width]; `keys` and `values` are [positions, kv_heads, width]."""
+    out = np.empty((heads.num_heads, heads.head_dim))
     for head, query in enumerate(queries):
         kv_head = head // (heads.num_heads // heads.num_kv_heads)
         scores = (keys[:, kv_head] * query).sum(axis=1) * heads.scale
@@ -123,5 +141,6 @@ def _attended(
             scores += biases[head]
         if heads.soft_cap is not None:
             scores = heads.soft_cap * np.tanh(scores / heads.soft_cap)
-        out[head] = (softmax(scores)[:, None] * values[:, kv_head]).sum(axis=0)
+        weights = softmax(scores) if sinks is None else softmax(np.append(scores, sinks[head]))[:-1]
+        out[head] = (weights[:, None] * values[:, kv_head]).sum(axis=0)
     return out.ravel()

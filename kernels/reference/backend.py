@@ -140,13 +140,12 @@ class ReferenceBackend(AttentionOps, ExpertOps, LowRankOps, OutputOps, Recurrent
         self.upload(matrix.stored[first_row : first_row + len(values)], values)
 
     def kv_block_bytes(self, num_layers: int, block_size: int, heads: Attention) -> int:
-        elements = 2 * num_layers * block_size * heads.num_kv_heads * heads.head_dim
-        return elements * NUMPY_TYPES[self.dtype].itemsize
+        return num_layers * block_size * heads.kv_width * NUMPY_TYPES[self.dtype].itemsize
 
     def kv_caches(
         self, num_layers: int, num_blocks: int, block_size: int, heads: Attention
     ) -> Sequence[Array]:
-        shape = (num_blocks, block_size, 2, heads.num_kv_heads, heads.head_dim)  # keys, values
+        shape = (num_blocks, block_size, heads.kv_width)
         return [self.zeros(shape, self.dtype) for _ in range(num_layers)]
 
     def spare_device_bytes(self, utilization: float) -> int | None:

@@ -33,6 +33,8 @@ GOLDEN = {
         "rotate": "1b207a8445d39be4",
         "encoder": "7754abafae8e5d50",
         "attention": "9352d0b567cba873",
+        "latent": "d391736727239d83",
+        "sinks": "a407d4c3aabc1764",
         "sampling": "d518d57908fbf3b3",
         "pooling": "3f054633baf4a962",
     },
@@ -43,6 +45,8 @@ GOLDEN = {
         "rotate": "68fa090c018d231f",
         "encoder": "1adce61a46af0c77",
         "attention": "93c859a049a098a2",
+        "latent": "3f00773326b52936",
+        "sinks": "3a81bfe9d62c8296",
         "sampling": "d518d57908fbf3b3",
         "pooling": "3f054633baf4a962",
     },
@@ -53,6 +57,8 @@ GOLDEN = {
         "rotate": "efedf36ae73e6c36",
         "encoder": "1086708bbef6e874",
         "attention": "09bd20899158ea01",
+        "latent": "90a176880bf76854",
+        "sinks": "8e8086fe95630d08",
         "sampling": "d518d57908fbf3b3",
         "pooling": "3f054633baf4a962",
     },
@@ -81,6 +87,7 @@ GOLDEN_QUANTIZED = {
     "INT8_32": "123469aa19df263a",
     "INT8_128": "0db52f0797802ea8",
     "FP8_32": "c74618a341700ef9",
+    "F32_32": "c08b2727f5903ccd",
 }
 
 
@@ -117,6 +124,26 @@ def attention_outputs(backend):
         backend.attention(out, qkv, cache, table, batch, heads)
         yield out
     backend.encoder_attention(out, convert(qkv, backend.dtype), batch, Attention(2, 1, 40, 0.5))
+    yield out
+
+
+def latent_outputs(backend):
+    rows, batch = 600, Device(backend).batch([(0, 0, 600)])
+    heads, qkv = Attention(3, 1, 40, 0.5, rope_dim=10), numbers(31, rows, 200, size=2)
+    (cache,), table = backend.kv_caches(1, 38, 16, heads), ints([range(38)])
+    out = backend.zeros((rows, 120), backend.dtype)
+    backend.store_kv(qkv, cache, table, batch, heads)
+    backend.attention(out, qkv, cache, table, batch, heads)
+    yield out
+
+
+def sinks_outputs(backend):
+    rows, batch = 600, Device(backend).batch([(0, 0, 600)])
+    heads, qkv = Attention(4, 1, 20, 0.5, window=300), numbers(32, rows, 120, size=2)
+    (cache,), table = backend.kv_caches(1, 38, 16, heads), ints([range(38)])
+    out = backend.zeros((rows, 80), backend.dtype)
+    backend.store_kv(qkv, cache, table, batch, heads)
+    backend.attention(out, qkv, cache, table, batch, heads, sinks=floats([-3.1, 0.7, 6.3, 11.9]))
     yield out
 
 
@@ -194,6 +221,8 @@ def hashes(backend):
         pointwise_outputs,
         rotate_outputs,
         attention_outputs,
+        latent_outputs,
+        sinks_outputs,
         encoder_outputs,
         sampling_outputs,
         pooling_outputs,

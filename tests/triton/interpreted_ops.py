@@ -46,7 +46,13 @@ assert {case.__name__ for case in CASES} > SLOW | TRACKED
 def choices():
     for case in CASES:
         name = case.__name__
-        if case in op_cases.experts.CASES + op_cases.recurrent.CASES + op_cases.low_rank.CASES:
+        lacking = (
+            op_cases.experts,
+            op_cases.recurrent,
+            op_cases.low_rank,
+            op_cases.latent_and_sinks,
+        )
+        if any(case in ops.CASES for ops in lacking):
             yield pytest.param(case, None, id=name, marks=pytest.mark.skip("not in Triton yet"))
             continue
         yield pytest.param(case, "bfloat16", id=name, marks=[pytest.mark.slow] * (name in SLOW))

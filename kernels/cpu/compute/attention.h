@@ -2,13 +2,15 @@
 //
 // Order: positions fall into segments of 256, counted from position 0. Each segment gets a softmax
 // of its own, as in softmax_tile.h. Segments are then folded from left to right, so it does not
-// matter which thread computed them, nor with which other queries.
+// matter which thread computed them, nor with which other queries. A sink is folded in last, as a
+// segment with one score and a value of zero. A latent score takes the latent, then the rotary key.
 //
 // Rounding: bfloat16 models round the queries to bfloat16. The result is the weighted sum times
 // 1 / the total weight, rounded to the dtype of `out`.
 #pragma once
 
 #include "kv_cache.h"
+#include "latent_values.h"
 #include "softmax_tile.h"
 
 namespace samebit {
@@ -29,6 +31,14 @@ SAMEBIT_INLINE void fold_segment(float* state, const float* next, Index dim) {
   };
   for (Index d = 0; d < dim; d += kLanes) store(state + d, folded(d));
   store(state + dim, keep_lanes(1 << kLargestScore, largest, folded(dim)));
+}
+
+// What a finished softmax's weighted sums are multiplied by.
+SAMEBIT_INLINE float output_scale(const float* summary, const float* sink) {
+  if (!sink) return 1 / summary[kTotalWeight];
+  const Floats ours = summary[kLargestScore], theirs = *sink * kLog2E;
+  const Floats largest = larger(ours, theirs), share = exp2(ours - largest);
+  return share[0] / fma(summary[kTotalWeight], share, exp2(theirs - largest))[0];
 }
 
 // Walks a task's queries: where each lies in `q` and `out`.
@@ -66,7 +76,7 @@ void write_results(const Attention& op, const AttentionTask& task, const float* 
   QueryCursor query(op.heads, task);
   for (Index i = 0; i < task.count; ++i, query.advance(), states += dim + kLanes) {
     const View out = op.out;  // a copy, which the stores below cannot alias
-    const float scale = 1 / states[dim + kTotalWeight];
+    const float scale = output_scale(states + dim, op.sinks ? op.sinks + query.head() : nullptr);
     each_vector(op.heads.dim, [&](Index d, Index count) {
       store_at<T>(out, query.row(), query.column() + d, load(states + d) * scale, count);
     });
@@ -78,9 +88,9 @@ template <class T>
 class Attender {
  public:
   static Index scratch_bytes(const Heads& heads) {
-    const Index floats = 2 * kMaxTileRows * kSegment + kMaxTaskQueries * heads.padded_dim +
+    const Index floats = 2 * kMaxTileRows * kSegment + kMaxTaskQueries * heads.key_dim +
                          (kMaxTileRows + kMaxTaskQueries) * (heads.padded_dim + kLanes);
-    return floats * sizeof(float) + 2 * kSegment * heads.padded_dim * sizeof(T);
+    return floats * sizeof(float) + kSegment * (heads.key_dim + heads.padded_dim) * sizeof(T);
   }
 
   Attender(const Attention& op, Index item, Workspace& workspace)
@@ -89,20 +99,23 @@ class Attender {
         task_(op.tasks[item]),
         workspace_(workspace),
         dim_(op.heads.padded_dim),
+        key_dim_(op.heads.key_dim),
         size_(dim_ + kLanes),
-        group_size_(kGroup * dim_),
+        group_size_(kGroup * key_dim_),
+        latent_(op.heads.rope_dim),
         packed_(op.cache.data && op.cache.block_size % kGroup == 0) {
     float* memory = reinterpret_cast<float*>(workspace.scratch);
     const auto take = [&](Index floats) { return (memory += floats) - floats; };
     const float scale = op.heads.scale, cap = op.heads.soft_cap;
-    tile_.dim = dim_, tile_.soft_cap = cap, tile_.factor = cap != 0 ? scale / cap : scale * kLog2E;
-    tile_.values_offset = packed_ ? values_offset<T>(op.cache) : kSegment * dim_;
+    tile_.key_dim = key_dim_, tile_.dim = dim_;
+    tile_.soft_cap = cap, tile_.factor = cap != 0 ? scale / cap : scale * kLog2E;
     tile_.scores = take(kMaxTileRows * kSegment);
     tile_.weights = reinterpret_cast<Operand<T>*>(take(kMaxTileRows * kSegment));
-    queries_ = reinterpret_cast<Operand<T>*>(take(kMaxTaskQueries * dim_));
+    queries_ = reinterpret_cast<Operand<T>*>(take(kMaxTaskQueries * key_dim_));
     fresh_ = take(kMaxTileRows * size_);
     states_ = take(kMaxTaskQueries * size_);
-    gathered_ = reinterpret_cast<T*>(memory);
+    gathered_keys_ = reinterpret_cast<T*>(memory);
+    gathered_values_ = gathered_keys_ + kSegment * key_dim_;
   }
 
   void run() {
@@ -111,9 +124,10 @@ class Attender {
     for (Index number = task_.first_segment; number < task_.end_segment; ++number) {
       const Index origin = tile_.origin = number * kSegment;
       const Span span{clip(seen_[0], origin).begin, clip(seen_[task_.count - 1], origin).end};
-      const bool found = packed_ ? find_groups(tile_.groups, task_, number, span, workspace_)
+      const bool found = packed_ ? find_groups(tile_.keys, task_, number, span, workspace_)
                                  : gather_groups(number, span);
       if (!found) return;
+      find_values(span);
       plan_fetches(number, span);
       each_tile(task_.count,
                 [&](Index, Index first, Index rows) { attend_tile(number, first, rows); });
@@ -131,7 +145,13 @@ class Attender {
     const Index window = op_.heads.window;
     QueryCursor query(op_.heads, task_);
     const auto read = [&](Index d) {
-      const Index count = op_.heads.dim - d, at = query.column() + min(d, op_.heads.dim);
+      const Heads& heads = op_.heads;
+      Index count = heads.dim - d, at = query.column() + min(d, heads.dim);
+      if (d >= dim_) {  // the rotary parts follow all the latent ones
+        const Index rope = heads.rope_dim;
+        count = rope - (d - dim_);
+        at = heads.queries * heads.dim + query.head() * rope + min(d - dim_, rope);
+      }
       return causal ? load(row_of<float>(op_.q, query.row()) + at, count)
                     : load(row_of<T>(op_.q, query.row()) + at, count);
     };
@@ -144,8 +164,8 @@ class Attender {
           const float* entries = row_of<float>(op_.position_bias, query.head());
           biases_[first + r] = {entries, width, width / 2 - position};
         }
-        for (Index d = 0; d < dim_; d += kDepth) {
-          store_operand<T>(queries_ + first * dim_ + d * rows + r * kDepth, read(d),
+        for (Index d = 0; d < key_dim_; d += kDepth) {
+          store_operand<T>(queries_ + first * key_dim_ + d * rows + r * kDepth, read(d),
                            read(d + kLanes));
         }
       }
@@ -161,7 +181,7 @@ class Attender {
                         : op_.partials + (task_.partial + nth * task_.count + first) * size_;
     const bool fold = task_.partial < 0 && nth > 0;
     const BiasRow* biases = op_.position_bias.columns ? biases_ + first : nullptr;
-    tile_.run(fold ? fresh_ : states, queries_ + first * dim_, spans, biases, rows);
+    tile_.run(fold ? fresh_ : states, queries_ + first * key_dim_, spans, biases, rows);
     for (Index r = 0; fold && r < rows; ++r) {
       fold_segment(states + r * size_, fresh_ + r * size_, dim_);
     }
@@ -186,10 +206,18 @@ class Attender {
     return true;
   }
 
+  void find_values(Span span) {
+    for (Index i = span.begin / kGroup; i * kGroup < span.end; ++i) {
+      T* const own = gathered_values_ + i * kGroup * dim_;
+      if (latent_) keys_to_values(own, tile_.keys[i], dim_);
+      tile_.values[i] = packed_ && !latent_ ? tile_.keys[i] + values_offset<T>(op_.cache) : own;
+    }
+  }
+
   // Packs plain rows, from an encoder's `qkv` or from a cache with an odd block size.
   bool gather_groups(Index number, Span span) {
     const Heads& heads = op_.heads;
-    for (Index i = 0; i < kSegmentGroups; ++i) tile_.groups[i] = gathered_ + i * group_size_;
+    for (Index i = 0; i < kSegmentGroups; ++i) tile_.keys[i] = gathered_keys_ + i * group_size_;
     if (!op_.cache.data && task_.chunk_length <= kSegment) {
       // A short sequence is packed whole, so that the next task on this head need not pack it.
       if (followed_ && same_keys(op_.tasks[item_ - 1])) return true;
@@ -204,8 +232,8 @@ class Attender {
       if (op_.cache.data) {
         const Index block = row_of<int32_t>(op_.block_table, task_.slot)[position / block_size];
         if (!(k = slab_of<T>(op_.cache, block, task_.kv_head, workspace_))) return false;
-        k += position % block_size * dim_;
-        v = k + values_offset<T>(op_.cache);
+        k += position % block_size * key_dim_;
+        v = latent_ ? nullptr : k + values_offset<T>(op_.cache);
       } else {
         k = row_of<T>(op_.q, task_.chunk_row + position) +
             (heads.queries + task_.kv_head) * heads.dim;
@@ -218,8 +246,9 @@ class Attender {
           v = static_cast<T*>(std::memcpy(value, v, heads.dim * sizeof(T)));
         }
       }
-      T* keys = gathered_ + at / kGroup * group_size_;
-      pack_position(keys, keys + tile_.values_offset, at % kGroup, k, v, dim_);
+      const Index group = at / kGroup * group_size_;
+      pack_key(gathered_keys_ + group, at % kGroup, k, key_dim_);
+      if (v) pack_value(gathered_values_ + group, at % kGroup, v, dim_);
     }
     return true;
   }
@@ -235,8 +264,8 @@ class Attender {
     const AttentionTask* next = !last ? &task_ : item_ + 1 < op_.num_tasks ? &task_ + 1 : nullptr;
     FetchList& upcoming = tile_.upcoming;
     upcoming.clear();
-    if (packed_ && !followed_ && number == task_.first_segment) {
-      fetch_groups(tile_.groups, span, tile_.values_offset);  // it is too late for the keys
+    if (packed_ && !latent_ && !followed_ && number == task_.first_segment) {
+      fetch_groups(tile_.keys, span, values_offset<T>(op_.cache));  // it is too late for the keys
     }
     if (packed_ && next) fetch_segment(*next, last ? next->first_segment : number + 1);
     if (last && next) QueryCursor(op_.heads, *next).fetch(upcoming, op_.q, next->count);
@@ -250,7 +279,7 @@ class Attender {
     Workspace ignored{};  // a window may hide some of these blocks, and then they need not exist
     if (!find_groups(groups, task, number, span, ignored)) return;
     fetch_groups(groups, span, 0);
-    fetch_groups(groups, span, tile_.values_offset);
+    if (!latent_) fetch_groups(groups, span, values_offset<T>(op_.cache));
   }
 
   void fetch_groups(const T* const* groups, Span span, Index offset) {
@@ -263,13 +292,13 @@ class Attender {
   const Index item_;
   const AttentionTask& task_;
   Workspace& workspace_;
-  const Index dim_, size_, group_size_;  // elements in a head, a state and a group
-  const bool packed_;
+  const Index dim_, key_dim_, size_, group_size_;  // elements in a value, key, state and key group
+  const bool latent_, packed_;
   const bool followed_ = workspace_.tag == item_;  // this thread has just done the task before
   SoftmaxTile<T> tile_;
   Operand<T>* queries_;
   float *fresh_, *states_;
-  T* gathered_;
+  T *gathered_keys_, *gathered_values_;
   Span seen_[kMaxTaskQueries];  // in absolute positions
   BiasRow biases_[kMaxTaskQueries];
 };

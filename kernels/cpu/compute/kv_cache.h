@@ -2,6 +2,7 @@
 //
 // A group holds 16 positions, packed as the right operand of tile.h. For keys the depth is the
 // head dimension, and the columns are positions. Values are [dimension / 32][position][32].
+// A latent cache holds keys alone: the latent and then the rotary key, each padded by itself.
 //
 // Rounding: that of rows.h and rotary.h. Keys and values then round once, to the model dtype.
 #pragma once
@@ -15,15 +16,20 @@ namespace {
 
 // `key` and `value` hold `padded_dim` elements, zeros past the head's own.
 template <class T>
-SAMEBIT_INLINE void pack_position(T* keys, T* values, Index lane, const T* key, const T* value,
-                                  Index padded_dim) {
+SAMEBIT_INLINE void pack_key(T* keys, Index lane, const T* key, Index padded_dim) {
   keys += lane * kStep<T>;
-  values += packed_index<T>(lane, 0, kPanel);
   for (Index strip = 0; strip < padded_dim; strip += kPanel) {
 #pragma GCC unroll 32
     for (Index d = 0; d < kPanel; d += kStep<T>) {
       std::memcpy(keys + (strip + d) * kGroup, key + strip + d, kStep<T> * sizeof(T));
     }
+  }
+}
+
+template <class T>
+SAMEBIT_INLINE void pack_value(T* values, Index lane, const T* value, Index padded_dim) {
+  values += packed_index<T>(lane, 0, kPanel);
+  for (Index strip = 0; strip < padded_dim; strip += kPanel) {
     T* to = values + strip * kGroup;
 #pragma GCC unroll 32
     for (Index d = 0; d < kPanel; ++d) to[d * kStep<T>] = value[strip + d];
@@ -49,11 +55,48 @@ SAMEBIT_INLINE T* slab_of(const Cache& cache, Index block, Index head, Workspace
 }
 
 template <class T>
-void store_kv(const StoreKv& op, Index row, Workspace& workspace) {
+SAMEBIT_INLINE void round_and_pad(T* to, const float* from, Index dim, Index padded_dim) {
+  for (Index d = 0; d < padded_dim; d += kLanes) store(to + d, load(from + min(d, dim), dim - d));
+}
+
+// A latent cache takes no `value`.
+template <class T>
+SAMEBIT_INLINE void store_head(const StoreKv& op, Index row, Index head, const T* key,
+                               const T* value, Workspace& workspace) {
+  const auto [slot, position] = op.places[row];
+  const Index block_size = op.cache.block_size, dim = op.heads.key_dim;
+  const Index block = row_of<int32_t>(op.block_table, slot)[position / block_size];
+  T* keys = slab_of<T>(op.cache, block, head, workspace);
+  if (!keys) return;
+  const Index offset = position % block_size, to_values = values_offset<T>(op.cache);
+  if (block_size % kGroup == 0) {
+    const Index lane = offset % kGroup;
+    keys += (offset - lane) * dim;
+    pack_key(keys, lane, key, dim);
+    if (value) pack_value(keys + to_values, lane, value, dim);
+  } else {
+    std::memcpy(keys + offset * dim, key, dim * sizeof(T));
+    if (value) std::memcpy(keys + offset * dim + to_values, value, dim * sizeof(T));
+  }
+}
+
+template <class T>
+void store_latent(const StoreKv& op, Index row, Workspace& workspace) {
   const Heads heads = op.heads;
-  const Place place = op.places[row];
+  const float* latent = row_of<float>(op.qkv, row) + heads.queries * (heads.dim + heads.rope_dim);
+  T key[2 * kMaxHeadDim];
+  round_and_pad(key, latent, heads.dim, heads.padded_dim);
+  round_and_pad(key + heads.padded_dim, latent + heads.dim, heads.rope_dim,
+                heads.key_dim - heads.padded_dim);
+  store_head<T>(op, row, 0, key, nullptr, workspace);
+}
+
+template <class T>
+void store_kv(const StoreKv& op, Index row, Workspace& workspace) {
+  if (op.heads.rope_dim) return store_latent<T>(op, row, workspace);
+  const Heads heads = op.heads;
   float* qkv = row_of<float>(op.qkv, row);
-  const Rotation rotation(op.rotary, place.position);
+  const Rotation rotation(op.rotary, op.places[row].position);
   for (Index head = 0; head < heads.queries + heads.kv; ++head) {
     float* x = qkv + head * heads.dim;
     const Norm& norm = head < heads.queries ? op.q_norm : op.k_norm;
@@ -61,29 +104,14 @@ void store_kv(const StoreKv& op, Index row, Workspace& workspace) {
     rotation.turn(x, x);
   }
 
-  const Index block =
-      row_of<int32_t>(op.block_table, place.slot)[place.position / op.cache.block_size];
-  const Index offset = place.position % op.cache.block_size;
   for (Index head = 0; head < heads.kv; ++head) {
-    T* keys = slab_of<T>(op.cache, block, head, workspace);
-    if (!keys) return;
     float* k = qkv + (heads.queries + head) * heads.dim;
     float* v = k + heads.kv * heads.dim;
     if (op.v_norm.weight) normalize(v, v, heads.dim, op.v_norm);
     T key[kMaxHeadDim], value[kMaxHeadDim];
-    for (Index d = 0; d < heads.padded_dim; d += kLanes) {
-      store(key + d, load(k + d, heads.dim - d));
-      store(value + d, load(v + d, heads.dim - d));
-    }
-    const Index lane = op.cache.block_size % kGroup == 0 ? offset % kGroup : 0;
-    keys += (offset - lane) * heads.padded_dim;
-    T* values = keys + values_offset<T>(op.cache);
-    if (op.cache.block_size % kGroup == 0) {
-      pack_position(keys, values, lane, key, value, heads.padded_dim);
-    } else {
-      std::memcpy(keys, key, heads.padded_dim * sizeof(T));
-      std::memcpy(values, value, heads.padded_dim * sizeof(T));
-    }
+    round_and_pad(key, k, heads.dim, heads.padded_dim);
+    round_and_pad(value, v, heads.dim, heads.padded_dim);
+    store_head(op, row, head, key, value, workspace);
   }
 }
 

@@ -69,12 +69,14 @@ struct Norm {
 
 struct Heads {
   Index queries, kv, dim, padded_dim, window;
+  Index rope_dim;  // 0 unless the attention is latent
+  Index key_dim;   // `padded_dim`, and then `rope_dim`, padded likewise
   float scale, soft_cap;
 };
 
 // One layer's share of the pool: [run][head][keys, values][block in run][slab]. Neighbouring
 // blocks form a run, so that a sequence is read in long streams. Where `block_size` is a multiple
-// of kGroup a slab holds packed groups, and otherwise plain rows.
+// of kGroup a slab holds packed groups, and otherwise plain rows. A latent cache has no values.
 struct Cache {
   char* data;
   Index blocks, block_size, run_shift, run_bytes, slab_bytes;
@@ -197,6 +199,7 @@ struct AttentionTask {
 struct Attention {
   View out, q, block_table;
   View position_bias;  // no columns for none
+  const float* sinks;  // or null
   Cache cache;  // no data for an encoder, whose keys and values follow the queries in `q`
   Heads heads;
   const AttentionTask* tasks;

@@ -81,15 +81,14 @@ SAMEBIT_INLINE Index operand_index(Index depth, Index rows) {
 template <class T>
 struct SoftmaxTile {
   // Fixed for a task.
-  Index dim;
+  Index key_dim, dim;  // padded, of keys and of values
   float factor;  // turns a product into a score in base 2, or into the argument of the cap's tanh
   float soft_cap;
   float* scores;        // [kSegment / 32][rows][32]
   Operand<T>* weights;  // likewise
   // Set for each segment.
-  const T* groups[kSegmentGroups];  // their keys
-  Index origin;                     // its first position
-  Index values_offset;
+  const T *keys[kSegmentGroups], *values[kSegmentGroups];  // of each group
+  Index origin;                                            // its first position
   FetchList upcoming;
 
   // Row r sees `spans[r]` of the segment; later rows never see earlier. Writes a state for each.
@@ -131,10 +130,10 @@ struct SoftmaxTile {
   __attribute__((noinline)) void score(const Operand<T>* queries, Span span) {
     constexpr int kVectors = kTileVectors<Rows>;
 
-    const Operand<T>* const end = queries + dim * Rows;
+    const Operand<T>* const end = queries + key_dim * Rows;
     for (Index at = span.begin & -kPanel; at < span.end; at += kVectors * kGroup) {
       Tile<T, Rows, kVectors> tile(nullptr, 0);
-      const T *first = groups[at / kGroup], *second = groups[at / kGroup + kVectors - 1];
+      const T *first = keys[at / kGroup], *second = keys[at / kGroup + kVectors - 1];
       for (const Operand<T>* x = queries; x < end; x += Rows * kDepth) {
         Lookahead ahead = upcoming.take(kDepth / kStep<T>);
         for (Index k = 0; k < kDepth; k += kStep<T>, first += kHalfPanel, second += kHalfPanel) {
@@ -204,7 +203,7 @@ struct SoftmaxTile {
 
   // Where the step that starts at position `at` has its values for `column`.
   SAMEBIT_INLINE const T* values_at(Index at, Index column) const {
-    const T* strip = groups[uint64_t(at) / kGroup] + values_offset + (column & -kPanel) * kGroup;
+    const T* strip = values[uint64_t(at) / kGroup] + (column & -kPanel) * kGroup;
     return strip + (at & (kGroup - 1)) * kPanel + (column & kLanes) * kStep<T>;
   }
 

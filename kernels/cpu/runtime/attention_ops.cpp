@@ -17,6 +17,7 @@ Heads read_heads(nb::handle settings) {
   heads.queries = nb::cast<Index>(settings.attr("num_heads"));
   heads.kv = nb::cast<Index>(settings.attr("num_kv_heads"));
   heads.dim = nb::cast<Index>(settings.attr("head_dim"));
+  heads.rope_dim = nb::cast<Index>(settings.attr("rope_dim"));
   heads.window = std::min(window.is_none() ? 4 * kMaxSize : nb::cast<Index>(window), 4 * kMaxSize);
   heads.scale = nb::cast<float>(settings.attr("scale"));
   heads.soft_cap = cap.is_none() ? 0 : nb::cast<float>(cap);
@@ -24,19 +25,29 @@ Heads read_heads(nb::handle settings) {
   require(heads.kv > 0 && heads.queries % heads.kv == 0, "num_kv_heads must divide num_heads");
   require_within(heads.dim, 2, kMaxHeadDim, "head_dim");
   require(heads.dim % 2 == 0, "head_dim is ", heads.dim, " but must be even");
+  require_within(heads.rope_dim, 0, kMaxHeadDim, "rope_dim");
+  require(!heads.rope_dim || heads.kv == 1, "latent attention has one key-value head");
   require(heads.window > 0, "window must be positive");
   require(std::isfinite(heads.scale), "scale must be finite");
   require(cap.is_none() || (heads.soft_cap > 0 && std::isfinite(heads.soft_cap)),
           "soft_cap must be positive and finite");
   heads.padded_dim = round_up(heads.dim, kDepth);
+  heads.key_dim = heads.padded_dim + round_up(heads.rope_dim, kDepth);
   return heads;
+}
+
+// Keys and values that a position has. A latent is both at once.
+Index kv_vectors(const Heads& heads) { return heads.rope_dim ? 1 : 2 * heads.kv; }
+
+Index columns_of(const Heads& heads, Index vectors) {
+  return vectors * (heads.dim + heads.rope_dim);
 }
 
 Index kv_block_bytes(const Device& device, Index layers, Index block_size, nb::handle settings) {
   const Heads heads = read_heads(settings);
   require_within(layers, 0, 1 << 16, "num_layers");
   require_within(block_size, 1, 1 << 24, "block_size");
-  return layers * heads.kv * 2 * block_size * heads.padded_dim * bytes_of(device.dtype);
+  return layers * kv_vectors(heads) * block_size * heads.key_dim * bytes_of(device.dtype);
 }
 
 // All layers of a run lie together, so the memory in use grows with the highest block in use.
@@ -48,13 +59,13 @@ std::vector<KvCache> kv_caches(const Device& device, Index layers, Index blocks,
                  "num_blocks");
   const Index run = std::bit_floor(uint64_t(std::max<Index>(1, kSegment / block_size)));
   const Memory memory = allocate(round_up(blocks, run) * block_bytes, true);
-  const Index slab_bytes = block_size * heads.padded_dim * bytes_of(device.dtype);
+  const Index slab_bytes = block_size * heads.key_dim * bytes_of(device.dtype);
   std::vector<KvCache> caches;
   for (Index layer = 0; layer < layers; ++layer) {
-    char* data = memory.get() + (blocks ? layer * heads.kv * 2 * run * slab_bytes : 0);
+    char* data = memory.get() + (blocks ? layer * kv_vectors(heads) * run * slab_bytes : 0);
     const Cache cache{
         data, blocks, block_size, std::countr_zero(uint64_t(run)), run * block_bytes, slab_bytes};
-    caches.push_back({memory, cache, heads.kv, heads.dim, device.dtype});
+    caches.push_back({memory, cache, heads.kv, heads.dim, heads.rope_dim, device.dtype});
   }
   return caches;
 }
@@ -62,7 +73,8 @@ std::vector<KvCache> kv_caches(const Device& device, Index layers, Index blocks,
 const Cache& read_cache(const Device& device, Buffers& buffers, nb::handle handle,
                         const Heads& heads) {
   const KvCache& cache = buffers.object<KvCache>(handle, "the cache");
-  require(cache.dtype == device.dtype && cache.kv_heads == heads.kv && cache.head_dim == heads.dim,
+  require(cache.dtype == device.dtype && cache.kv_heads == heads.kv &&
+              cache.head_dim == heads.dim && cache.rope_dim == heads.rope_dim,
           "the cache was made for other heads or another dtype");
   return cache.cache;
 }
@@ -106,7 +118,9 @@ void store_kv(Device& device, nb::handle qkv, nb::handle cache, nb::handle block
   StoreKv op{};
   op.heads = read_heads(heads);
   op.qkv = buffers.view(qkv, "qkv", Type::float32, Access::write);
-  require_columns(op.qkv, "qkv", (op.heads.queries + 2 * op.heads.kv) * op.heads.dim);
+  require_columns(op.qkv, "qkv", columns_of(op.heads, op.heads.queries + kv_vectors(op.heads)));
+  const bool plain = rotary.is_none() && q_norm.is_none() && k_norm.is_none() && v_norm.is_none();
+  require(plain || !op.heads.rope_dim, "a latent is stored as it is, with no norm or rotation");
   op.cache = read_cache(device, buffers, cache, op.heads);
   op.block_table = buffers.view(block_table, "block_table", Type::int32);
   if (!rotary.is_none()) op.rotary = read_rotary(buffers, rotary, op.heads.dim, interleaved);
@@ -120,7 +134,8 @@ void store_kv(Device& device, nb::handle qkv, nb::handle cache, nb::handle block
     const View& angles = op.rotary.angles;
     if (angles.columns) require_rows(angles.rows, "rotary", batch.position_limit);
     op.places = batch.places.data();
-    schedule.add("store_kv", device.kernels.store_kv, op, batch.rows(), op.qkv.columns / 2);
+    const Index columns = op.heads.rope_dim ? op.heads.key_dim : op.qkv.columns;
+    schedule.add("store_kv", device.kernels.store_kv, op, batch.rows(), columns / 2);
   });
 }
 
@@ -223,12 +238,13 @@ Attention read_attention(const Device& device, Buffers& buffers, nb::handle out,
 }
 
 void attention(Device& device, nb::handle out, nb::handle q, nb::handle cache,
-               nb::handle block_table, nb::handle batch, nb::handle heads) {
+               nb::handle block_table, nb::handle batch, nb::handle heads, nb::handle sinks) {
   Buffers buffers;
   Attention op = read_attention(device, buffers, out, heads);
   op.q = buffers.view(q, "q", Type::float32);
-  require(op.q.columns >= op.out.columns, "q has ", op.q.columns, " columns but needs ",
-          op.out.columns);
+  const Index columns = columns_of(op.heads, op.heads.queries);
+  require(op.q.columns >= columns, "q has ", op.q.columns, " columns but needs ", columns);
+  if (!sinks.is_none()) op.sinks = buffers.list<const float>(sinks, "sinks", op.heads.queries);
   op.cache = read_cache(device, buffers, cache, op.heads);
   op.block_table = buffers.view(block_table, "block_table", Type::int32);
   const AttentionPlan plan(op, buffers.object<Batch>(batch, "the batch"), device);
@@ -239,6 +255,7 @@ void encoder_attention(Device& device, nb::handle out, nb::handle qkv, nb::handl
                        nb::handle heads, nb::handle position_bias) {
   Buffers buffers;
   Attention op = read_attention(device, buffers, out, heads);
+  require(!op.heads.rope_dim, "an encoder's attention cannot be latent");
   op.q = buffers.view(qkv, "qkv", device.dtype);
   require_columns(op.q, "qkv", (op.heads.queries + 2 * op.heads.kv) * op.heads.dim);
   if (!position_bias.is_none()) {
@@ -261,7 +278,8 @@ void bind_attention_ops(nb::class_<Device>& device) {
       .def("store_kv", store_kv, "qkv"_a, "cache"_a, "block_table"_a, "batch"_a, "heads"_a,
            "rotary"_a.none(), "interleaved"_a, "q_norm"_a.none(), "k_norm"_a.none(),
            "v_norm"_a.none())
-      .def("attention", attention)
+      .def("attention", attention, "out"_a, "q"_a, "cache"_a, "block_table"_a, "batch"_a,
+           "heads"_a, "sinks"_a.none())
       .def("encoder_attention", encoder_attention, "out"_a, "qkv"_a, "batch"_a, "heads"_a,
            "position_bias"_a.none());
 }

@@ -39,7 +39,7 @@ struct Matrix {
 struct KvCache {
   Memory memory;
   Cache cache;
-  Index kv_heads, head_dim;
+  Index kv_heads, head_dim, rope_dim;
   Type dtype;
 };
 

@@ -35,7 +35,7 @@ def _tolerance(backend):
 
 
 def _sequences(heads, lengths):
-    width = (heads.num_heads + 2 * heads.num_kv_heads) * heads.head_dim
+    width = heads.query_width + heads.kv_width
     return [normal(slot, length, width) for slot, length in enumerate(lengths)]
 
 
@@ -46,10 +46,13 @@ def _whole(sequences):
 class Paged:
     """Sequences of `qkv` rows, sequence i in slot i of a fresh cache."""
 
-    def __init__(self, device, heads, sequences, block_size=16, *, hostile=False, **transforms):
+    def __init__(
+        self, device, heads, sequences, block_size=16, *, hostile=False, sinks=None, **transforms
+    ):
         """A hostile cache starts full of NaN, has shuffled blocks, and wild ids after them."""
         self.device, self.heads, self.sequences = device, heads, sequences
         self.transforms = transforms
+        self.options = {} if sinks is None else {"sinks": device.put(sinks)}
         needs = [-(-len(rows) // block_size) for rows in sequences]
         blocks = np.arange(sum(needs) + 1, dtype=np.int32)
         self.cache = device.backend.kv_caches(2, len(blocks), block_size, heads)[1]
@@ -67,7 +70,7 @@ class Paged:
     def _store(self, rows, chunks, transforms):
         qkv, batch = self.device.put(rows), self.device.batch(chunks)
         self.device.backend.store_kv(qkv, self.cache, self.table, batch, self.heads, **transforms)
-        return qkv[:, : self.heads.num_heads * self.heads.head_dim], batch
+        return qkv[:, : self.heads.query_width], batch
 
     def store(self, chunks):
         rows = [self.sequences[slot][start : start + count] for slot, start, count in chunks]
@@ -75,9 +78,10 @@ class Paged:
 
     def step(self, chunks, dtype=None):
         queries, batch = self.store(chunks)
-        out = self.device.filled(tuple(queries.shape), dtype or self.device.dtype)
-        self.device.backend.attention(out, queries, self.cache, self.table, batch, self.heads)
-        return self.device.get(out)
+        device, heads, dtype = self.device, self.heads, dtype or self.device.dtype
+        out = device.filled((queries.shape[0], heads.num_heads * heads.head_dim), dtype)
+        device.backend.attention(out, queries, self.cache, self.table, batch, heads, **self.options)
+        return device.get(out)
 
     def in_chunks(self, chunk_sizes):
         """The rows of `step(whole sequences)`, from steps that take the given sizes in turn."""
