@@ -19,7 +19,7 @@ _Parts = tuple[HostArray, HostArray, HostArray | None]
 
 @dataclass(frozen=True)
 class Decoded:
-    codes: HostArray  # [rows, groups, group]: int16, or float32 for FP8
+    codes: HostArray  # [rows, groups, group]: int16, or float32 for FP8 and F32
     scales: HostArray  # float32 [rows, groups]
     offsets: HostArray | None  # likewise
 
@@ -174,6 +174,10 @@ def _fp8(block: HostArray) -> _Parts:
     return np.where(bits & 0x7F == 0x7F, np.float32("nan"), codes), _wide(block["scale"]), None
 
 
+def _f32(block: HostArray) -> _Parts:
+    return block["floats"], np.ones(block.shape, np.float32), None
+
+
 def _format(
     name: str, weights: int, parts: Callable[[HostArray], _Parts], group: int = 32, **fields: str
 ) -> BlockFormat:
@@ -213,5 +217,6 @@ _ALL = (
     _format("INT8_32", 32, _int8, scale="f4", zero="i2", codes="32i1"),
     _format("INT8_128", 128, _int8, scale="f4", zero="i2", codes="128i1"),
     _format("FP8_32", 32, _fp8, scale="f4", codes="32u1"),
+    _format("F32_32", 32, _f32, floats="32f4"),  # for a float32 matrix in a 16-bit model
 )
 FORMATS = {format.name: format for format in _ALL}

@@ -8,6 +8,7 @@ from samebit.kernels.dtypes import FloatType
 from samebit.kernels.interface import Backend
 from samebit.workers.device import Device
 from samebit.workers.kv_cache import KVLayout
+from samebit.workers.loading.quantizing import few_in_float32
 from samebit.workers.loading.tensors import Tensor
 from samebit.workers.models.description import Description
 from samebit.workers.protocol import CheckpointError, Placement, WorkerConfig
@@ -43,9 +44,10 @@ def choose_dtype(
         return config.dtype
     if description.method == "gguf":  # whose config states it
         tensors = ()
-    floats = [tensor for tensor in tensors if not tensor.format]
-    # Vectors count only where they are rounded to the model's dtype.
-    stored = {t.stored_type for t in floats if len(t.shape) > 1 or description.rounds_vectors}
+    rounded = set(tensors)
+    if not description.rounds_vectors:  # vectors then keep their own type, as a few matrices may
+        rounded = {t for t in rounded if len(t.shape) == 2} - few_in_float32(rounded)
+    stored = {tensor.stored_type for tensor in rounded if not tensor.format}
     if len(stored) > 1:
         return "float32"
     return _HALF_TYPES.get(stored.pop() if stored else description.declared_dtype, "float32")

@@ -4,7 +4,7 @@
 2. The dot product of a group's weight codes with their activation codes is an exact integer.
 3. A column's sum starts at +0 and takes the groups from left to right, each in one or two FMAs.
 
-FP8 weights are no integers. They widen to float32, and meet the activations as they are.
+FP8 and F32 weights are no integers. As float32, they meet the activations as they are.
 Every step rounds to float32, where denormals count as zero.
 """
 

@@ -33,7 +33,7 @@ from samebit.kernels.triton.tiles import QUANTIZED, Tile, choose_tile
 
 BLOCK = tl.constexpr(ACTIVATION_BLOCK)
 BLOCKS_PER_PROGRAM = tl.constexpr(32)
-FP8 = "FP8_32"
+FLOAT_BYTES = MappingProxyType({"FP8_32": 1, "F32_32": 4})  # the formats whose codes are floats
 # Codes are stored unsigned, as code + zero. These formats take 4 bits for that, and others 8.
 NIBBLE_ZEROS = MappingProxyType(
     {"Q2_K": 0, "Q3_K": 4, "Q4_0": 8, "Q4_1": 0, "Q4_K": 0, "INT4_32": 0, "INT4_128": 0}
@@ -67,7 +67,7 @@ class QuantizedMatrix:
     @property
     def options(self) -> dict[str, int]:
         bits = 8 * self.codes.shape[2] // self.format.group
-        return {"GROUP": self.format.group, "BITS": bits, "FLOAT": self.format.name == FP8}
+        return {"GROUP": self.format.group, "BITS": bits, "FLOAT": self.format.name in FLOAT_BYTES}
 
 
 @inline
@@ -89,6 +89,16 @@ def _from_fp8(codes: tl.tensor) -> tl.tensor:
     bits = codes.to(tl.uint16)
     half = ((bits & 0x80) << 8 | (bits & 0x7F) << 7).to(tl.float16, bitcast=True)
     return tl.where(bits & 0x7F == 0x7F, float("nan"), half.to(tl.float32) * 256.0)
+
+
+@inline
+def _load_floats(places: tl.tensor, mask: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
+    """`places` point to the first byte of each code."""
+    if BITS == 8:
+        values = _from_fp8(tl.load(places, mask=mask, other=0))
+    else:
+        values = tl.load(places.to(tl.pointer_type(tl.float32)), mask=mask, other=0.0)
+    return values
 
 
 @kernel("x_codes", "x", "in_features", "x_stride")
@@ -180,7 +190,7 @@ def _quantized_matmul(
         inputs = x_codes + rows * in_features + group * GROUP
         if FLOAT:
             for k in tl.range(GROUP, loop_unroll_factor=8):
-                weights = _from_fp8(tl.load(stored + k, mask=inside[:, None], other=0))
+                weights = _load_floats(stored + k * (BITS // 8), inside[:, None], BITS)
                 a = tl.load(inputs + k, mask=live, other=0.0)[None, :]
                 sums = _fma(a, multiply(weights, weight_scales), sums)
         else:
@@ -243,10 +253,11 @@ def _quantized_embed(
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     mask = (index >= 0) & (index < num_ids) & (columns < width)
     groups, bits = (columns // GROUP).to(tl.int64) * num_ids + index, columns % GROUP * BITS
-    stored = tl.load(codes + groups * (GROUP * BITS // 8) + bits // 8, mask=mask, other=0)
+    codes += groups * (GROUP * BITS // 8) + bits // 8
     if FLOAT:
-        values = _from_fp8(stored)
+        values = _load_floats(codes, mask, BITS)
     else:
+        stored = tl.load(codes, mask=mask, other=0)
         own_zero = zero if zeros is None else tl.load(zeros + groups, mask=mask)
         values = ((stored.to(tl.int32) >> bits % 8) % (1 << BITS) - own_zero).to(tl.float32)
     values = multiply(values, tl.load(scales + groups, mask=mask))
@@ -274,7 +285,7 @@ class QuantizedOps(MatmulOps):
         stored = FORMATS[format]
         has_offsets = stored.decode(np.zeros((0, stored.row_bytes(in_features)), np.uint8)).offsets
         shape = (in_features // stored.group, out_features * (2 if gated else 1))
-        code_bytes = stored.group // (2 if format in NIBBLE_ZEROS else 1)
+        code_bytes = stored.group * FLOAT_BYTES.get(format, 1) // (1 + (format in NIBBLE_ZEROS))
         return QuantizedMatrix(
             format=stored,
             codes=self._empty((*shape, code_bytes), torch.uint8).zero_(),
@@ -387,7 +398,9 @@ def _stored_codes(
     matrix: QuantizedMatrix, stored: HostArray, decoded: Decoded
 ) -> tuple[HostArray, Any]:
     """uint8 [rows, groups, bytes], and the zero that was added to each group."""
-    if matrix.format.name == FP8:
+    if matrix.format.name == "F32_32":
+        return stored.reshape(len(stored), -1, matrix.format.bytes), None
+    if matrix.format.name == "FP8_32":
         return np.ascontiguousarray(stored).view(matrix.format.dtype)["codes"], None
     zeros = np.asarray(matrix.zero if matrix.zeros is None else -decoded.codes.min(-1), np.int16)
     codes = (decoded.codes + zeros[..., None]).astype(np.uint8)

@@ -85,6 +85,21 @@ def test_norms_keep_float32_whatever_the_dtype(source, tmp_path):
     assert not np.array_equal(*map(logits_of, files))
 
 
+def test_a_float32_matrix_in_a_quantized_file_is_not_rounded(source, tmp_path):
+    head = load_file(Path(source, "model.safetensors"))["lm_head.weight"]
+    heads = [np.float32(np.float16(head)), np.float32(np.float16(head)) * np.float32(1 + 2**-13)]
+    assert np.array_equal(*np.float16(heads))
+
+    def kind(name):
+        return "F32" if name == "output.weight" else "Q8_0"
+
+    one, other = (
+        logits_of(write_gguf(source, tmp_path / f"{i}.gguf", kind, **{"output.weight": head}))
+        for i, head in enumerate(heads)
+    )
+    assert relative_error(other, one) == pytest.approx(2**-13, rel=0.01)
+
+
 def test_a_file_is_found_by_its_type_or_without_a_suffix(source, tmp_path):
     for name in ("m-Q8_0", "m-Q4_0", "mmproj-m-Q4_0", "m-i1-Q8_0"):
         write_gguf(source, tmp_path / f"{name}.gguf", name[-4:])

@@ -1,4 +1,4 @@
-"""Quantizes float matrices while they load."""
+"""Turns float matrices into blocks as they load: quantized, or float32 in a 16-bit model."""
 
 import math
 import re
@@ -13,6 +13,7 @@ from samebit.workers.graph.values import Weight
 from samebit.workers.loading.tensors import Tensor, label
 from samebit.workers.protocol import CheckpointError
 
+FLOAT32_FORMAT = "F32_32"
 _LOAD_FORMATS = {"q8_0": "Q8_0", "q4_0": "Q4_0"}  # by the value of `quantization`
 # Position and segment tables, routers and heads: they are small, and suffer most.
 _KEPT_IN_FLOATS = re.compile(
@@ -46,10 +47,35 @@ def can_quantize(matrix: Weight, format: str) -> bool:
     return not (matrix.shape[1] % FORMATS[format].weights or _KEPT_IN_FLOATS.search(matrix.name))
 
 
+def few_in_float32(tensors: Iterable[Tensor]) -> set[Tensor]:
+    """The float32 matrices that need not take the model's dtype. None, if most weights are such."""
+    sizes = {tensor: math.prod(tensor.shape) for tensor in tensors if len(tensor.shape) == 2}
+    wide = [tensor for tensor in sizes if tensor.stored_type == "F32"]
+    if 2 * sum(sizes[tensor] for tensor in wide) >= sum(sizes.values()):
+        return set()
+    return {tensor for tensor in wide if tensor.shape[1] % FORMATS[FLOAT32_FORMAT].weights == 0}
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
-class _Quantized(Tensor):
+class _Blocks(Tensor):
+    """Of float32, as they are."""
+
     source: Tensor
 
+    def read(self, start: int, stop: int, dtype: FloatType) -> HostArray:
+        return np.ascontiguousarray(self.source.read(start, stop, "float32")).view(np.uint8)
+
+    def pieces(self, start: int, stop: int) -> Iterator[tuple[int, int]]:
+        return self.source.pieces(start, stop)
+
+    def contents(self, dtype: FloatType) -> Iterator[HostArray]:
+        """The floats, which are much quicker to read than to quantize a second time."""
+        yield label(f"float32 to {self.stored_type}")
+        yield from self.source.contents("float32")
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class _Quantized(_Blocks):
     def read(self, start: int, stop: int, dtype: FloatType) -> HostArray:
         from gguf import GGMLQuantizationType, quantize
 
@@ -65,17 +91,10 @@ class _Quantized(Tensor):
             raise CheckpointError(f"{self.name} holds NaN or infinity, so it cannot be quantized")
         return values
 
-    def pieces(self, start: int, stop: int) -> Iterator[tuple[int, int]]:
-        return self.source.pieces(start, stop)
-
-    def contents(self, dtype: FloatType) -> Iterator[HostArray]:
-        """The floats, which are much quicker to read than to quantize a second time."""
-        yield label(f"float32 to {self.stored_type}")
-        yield from self.source.contents("float32")
-
 
 def quantized(tensor: Tensor, format: str) -> Tensor:
-    return _Quantized(name=tensor.name, shape=tensor.shape, stored_type=format, source=tensor)
+    kind = _Blocks if format == FLOAT32_FORMAT else _Quantized
+    return kind(name=tensor.name, shape=tensor.shape, stored_type=format, source=tensor)
 
 
 def check_values(tensors: Iterable[Tensor]) -> None:

@@ -17,7 +17,12 @@ from samebit.kernels.interface import Backend, Buffer, Matrix, MatrixGroup
 from samebit.workers.graph.sharding import Shard
 from samebit.workers.graph.values import Part, PositionBias, Range, Weight
 from samebit.workers.loading.hashing import hashing_jobs
-from samebit.workers.loading.quantizing import can_quantize, quantized
+from samebit.workers.loading.quantizing import (
+    FLOAT32_FORMAT,
+    can_quantize,
+    few_in_float32,
+    quantized,
+)
 from samebit.workers.loading.tensors import Tensor, transposed
 from samebit.workers.protocol import CheckpointError
 
@@ -65,6 +70,8 @@ class Weights:
         self.num_bytes = 0
         self._stored, self._load_format = stored, load_format
         self._vector_dtype = vector_dtype
+        keeps_types = vector_dtype != backend.dtype
+        self._in_float32 = few_in_float32(stored.values()) if keeps_types else set()
         self._num_threads = min(num_threads, _MAX_READ_THREADS)
         self._matrices: dict[Hashable, Matrix] = {}
         self._arrays: dict[Hashable, Buffer] = {}
@@ -74,8 +81,10 @@ class Weights:
         if tensor and tensor.format and tensor.shape == matrix.shape:
             order = tensor.column_order
             return Layout(tensor.format, None if order is None else order.tobytes())
-        format = self._load_format
-        return Layout(format if format and can_quantize(matrix, format) else None)
+        if self._load_format and can_quantize(matrix, self._load_format):
+            return Layout(self._load_format)
+        fits = tensor in self._in_float32 and matrix.shape[1] % FORMATS[FLOAT32_FORMAT].weights == 0
+        return Layout(FLOAT32_FORMAT if fits else None)
 
     def matrix(self, parts: Sequence[Part], gated: bool = False) -> Matrix:
         """The parts, one below another."""
@@ -122,6 +131,13 @@ class Weights:
 
             self._route(ranges, self._vector_dtype, write)
         return self._arrays[ranges]
+
+    def numbers(self, num_rows: int, count: int) -> Buffer:
+        """0 to `count` - 1 in every row."""
+        if (shape := (num_rows, count)) not in self._arrays:
+            numbers = np.tile(np.arange(count, dtype=np.float32), (num_rows, 1))
+            self.backend.upload(self._array(shape, shape), numbers)
+        return self._arrays[shape]
 
     def ones(self, width: int) -> Buffer:
         if width not in self._arrays:

@@ -274,9 +274,18 @@ struct Int8 : Stored<Weights, 6 + Weights, 4> {
 
 #undef SAMEBIT_EACH_STEP
 
-// E4M3 codes are no integers, so this format gives weights.
+// A format whose codes are no integers. Its `read` gives weights 4 * step to 4 * step + 3.
+template <class F>
+concept FloatFormat = !requires { F::kLargest; };
+
+struct Float32 : Stored<32, 128> {
+  SAMEBIT_INLINE void read(FloatRegister* weights, Index step) const {
+    SAMEBIT_UNROLL for (int i = 0; i < 4; ++i) weights[i] = (FloatRegister)word(4 * step + i);
+  }
+};
+
+// E4M3
 struct Fp8 : Stored<32, 36> {
-  // Weights 4 * step to 4 * step + 3.
   SAMEBIT_INLINE void read(FloatRegister* weights, Index step) const {
     const WordRegister codes = word(1 + step);
     SAMEBIT_UNROLL for (int i = 0; i < 4; ++i) {

@@ -4,7 +4,7 @@
 // the groups of weights from left to right:
 //   sum = fma(integer dot product, activation scale * weight scale, sum)
 //   sum = fma(offset, activation scale * sum of activation codes, sum), if the format has offsets
-// FP8 is one chain of FMAs over float32 weights. The epilogue is that of matmul.h.
+// FP8 and F32 are one chain of FMAs over float32 weights. The epilogue is that of matmul.h.
 //
 // A slice, 32 weights of a few columns, is decoded into registers and stays there while all the
 // rows pass. So one loop serves any number of rows, and the sums wait in the L1 cache.
@@ -31,8 +31,8 @@ struct OperandOf {
   using Block = QuantizedBlock<kPlanes<F::kLargest>, F::kGroups>;
   static constexpr int kRaised = F::kZero - kLowered<F::kLargest>;
 };
-template <>
-struct OperandOf<Fp8> {
+template <FloatFormat F>
+struct OperandOf<F> {
   using Block = FloatBlock;
   static constexpr int kRaised = 0;
 };
@@ -88,7 +88,8 @@ SAMEBIT_INLINE void decode(float* values, const F& block, int j, Index lane) {
   }
 }
 
-SAMEBIT_INLINE void decode(float* values, const Fp8& block, int, Index lane) {
+template <FloatFormat F>
+SAMEBIT_INLINE void decode(float* values, const F& block, int, Index lane) {
   FloatRegister weights[kDepth];
   for (int step = 0; step < 8; ++step) block.read(weights + 4 * step, step);
   for (int i = 0; i < kDepth; ++i) values[i] = weights[i][lane];
@@ -173,7 +174,8 @@ SAMEBIT_INLINE void multiply_slice(float* sums, const Operand<F>* x, Index rows,
   for (; rows > 0; --rows, ++x, sums += kPanel) slice.template multiply<1>(sums, x);
 }
 
-SAMEBIT_INLINE void multiply_slice(float* sums, const FloatBlock* x, Index rows, const Fp8* blocks,
+template <FloatFormat F>
+SAMEBIT_INLINE void multiply_slice(float* sums, const Operand<F>* x, Index rows, const F* blocks,
                                    int) {
   for (int step = 0; step < 8; step += 2) {
     FloatRegister weights[kTile][8];

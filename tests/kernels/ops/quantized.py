@@ -30,6 +30,8 @@ def random_blocks(format, num_rows, in_features, seed=0, codes=None):
         if name in ("scale", "minimum", "offset"):
             # Down to zero, through the denormals of float16.
             blocks[name] = numbers(number + 9, *blocks.shape) / 2.0 ** (6 + words % 5 * (words % 6))
+        elif name == "floats":
+            blocks[name] = (numbers(number, num_rows, in_features) / 3).reshape(blocks[name].shape)
         elif name == "exponent":
             blocks[name] = 118 + words % 8
         elif name == "zero":
