@@ -25,7 +25,8 @@ _HALF_PI_PARTS = (
 _SINE_SERIES = tuple((-1) ** n / math.factorial(2 * n + 1) for n in range(9))
 _COSINE_SERIES = tuple((-1) ** n / math.factorial(2 * n) for n in range(9))
 _DECIMAL_DIGITS = 40
-_Positive = Annotated[float, Meta(gt=0)]
+_Positive = Annotated[float, Meta(gt=0, lt=1e38)]
+_Finite = Annotated[float, Meta(gt=-1e38, lt=1e38)]
 
 
 class PositionTable(Protocol):
@@ -49,10 +50,10 @@ class Rotary(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     original_max_position_embeddings: Annotated[int, Meta(gt=0)] = 1
     partial_rotary_factor: Annotated[float, Meta(gt=0, le=1)] = 1.0
     # llama3
-    low_freq_factor: float = 1.0
-    high_freq_factor: float = 4.0
+    low_freq_factor: _Finite = 1.0
+    high_freq_factor: _Finite = 4.0
     # yarn
-    attention_factor: float | None = None
+    attention_factor: _Finite | None = None
     beta_fast: _Positive = 32.0
     beta_slow: _Positive = 1.0
     truncate: bool = True
