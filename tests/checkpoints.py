@@ -57,6 +57,14 @@ _QWEN3_5 = dict(
     linear_value_head_dim=20,
     rope_parameters=dict(rope_type="default", rope_theta=5e3, partial_rotary_factor=0.5),
 )
+_GROUPED_EXPERTS = dict(
+    n_routed_experts=12,
+    n_group=3,
+    topk_group=2,
+    num_experts_per_tok=3,
+    moe_intermediate_size=24,
+    first_k_dense_replace=1,
+)
 # A row for each family: its config, under its `model_type` unless the row names one.
 DECODERS = {
     "llama": _DECODER,
@@ -113,6 +121,36 @@ DECODERS = {
     "olmo2": dict(_DECODER, attention_bias=True),
     "olmo3": dict(_DECODER, **_ALTERNATING, rope_parameters=dict(_TWO_ROPES, full_attention=_YARN)),
     "smollm3": dict(_DECODER, no_rope_layer_interval=2, use_sliding_window=True, sliding_window=20),
+    "deepseek_v3": dict(
+        _DECODER,
+        **_GROUPED_EXPERTS,
+        num_key_value_heads=6,
+        q_lora_rank=44,
+        kv_lora_rank=38,
+        qk_nope_head_dim=10,
+        qk_rope_head_dim=8,
+        v_head_dim=14,
+        n_shared_experts=2,
+        attention_bias=True,
+        rms_norm_eps=1e-3,
+        rope_parameters=dict(_YARN, mscale=1.2, mscale_all_dim=0.7),
+    ),
+    "glm4_moe": dict(
+        _DECODER,
+        **_GROUPED_EXPERTS,
+        head_dim=16,
+        use_qk_norm=True,
+        attention_bias=True,
+        norm_topk_prob=False,
+    ),
+    "gpt_oss": dict(
+        _DECODER,
+        **_EXPERTS,
+        head_dim=16,
+        sliding_window=20,
+        swiglu_limit=1.5,
+        rope_parameters=dict(_YARN, truncate=False),
+    ),
     "mixtral": dict(_DECODER, **_EXPERTS, sliding_window=24),
     "granitemoe": dict(_GRANITE, num_local_experts=5, num_experts_per_tok=3, attention_bias=True),
     "granitemoeshared": dict(_GRANITE, **_EXPERTS, shared_intermediate_size=40),
@@ -205,8 +243,9 @@ def save_tiny(
             transformers.AutoConfig.for_model(model_type, **settings)
         )
         # Fresh models have zero biases and unit norms, which would hide a loader that drops them.
-        scalars = [pair for pair in model.named_buffers() if pair[0].endswith("layer_scalar")]
-        for name, parameter in [*model.named_parameters(), *scalars]:
+        learned = ("layer_scalar", "e_score_correction_bias")
+        buffers = [pair for pair in model.named_buffers() if pair[0].endswith(learned)]
+        for name, parameter in [*model.named_parameters(), *buffers]:
             is_scale = parameter.ndim == 1 and name.endswith(("weight", "layer_scalar", "scale"))
             parameter.normal_(mean=1.0 if is_scale else 0.0, std=0.15)
             if name.endswith("dt_bias"):

@@ -403,7 +403,7 @@ def _stored_codes(
     if matrix.format.name == "FP8_32":
         return np.ascontiguousarray(stored).view(matrix.format.dtype)["codes"], None
     zeros = np.asarray(matrix.zero if matrix.zeros is None else -decoded.codes.min(-1), np.int16)
-    codes = (decoded.codes + zeros[..., None]).astype(np.uint8)
+    codes: HostArray = (decoded.codes + zeros[..., None]).astype(np.uint8)
     if matrix.format.name in NIBBLE_ZEROS:
         codes = codes[..., ::2] | codes[..., 1::2] << 4
     return codes, zeros

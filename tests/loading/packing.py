@@ -16,7 +16,7 @@ def quantize(source, folder, method, change=lambda tensors: None):
     stored, values = dict(tensors), {}
     with torch.random.fork_rng():
         torch.manual_seed(0)
-        for name in (name for name in tensors if name.endswith("_proj.weight")):
+        for name in (name for name in tensors if name.endswith(("_proj.weight", "_mqa.weight"))):
             parts, values[name] = pack(stored.pop(name).float())
             stored |= {name.replace("weight", part): x.contiguous() for part, x in parts.items()}
     change(stored)

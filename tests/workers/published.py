@@ -56,6 +56,23 @@ def _longrope(short, long):
     return dict(type="longrope", short_factor=short, long_factor=long)
 
 
+def _experts(count, width, dense_layers, groups, kept_groups, scale):
+    """As DeepSeek and GLM spell them."""
+    return dict(
+        first_k_dense_replace=dense_layers,
+        moe_intermediate_size=width,
+        n_group=groups,
+        n_routed_experts=count,
+        n_shared_experts=1,
+        norm_topk_prob=True,
+        num_experts_per_tok=8,
+        num_nextn_predict_layers=1,
+        routed_scaling_factor=scale,
+        tie_word_embeddings=False,
+        topk_group=kept_groups,
+    )
+
+
 def _named(architecture, model_type, **settings):
     return dict(architectures=[architecture], model_type=model_type, **settings)
 
@@ -436,6 +453,78 @@ PUBLISHED = {
         rope_theta=1e6,
         torch_dtype="bfloat16",
         use_pos_enc=True,
+    ),
+    "DeepSeek-V3": _named(
+        "DeepseekV3ForCausalLM",
+        "deepseek_v3",
+        **_LLAMA | _sizes(7168, 18432, 61, 128, 128, 129280, 163840),
+        **_experts(256, 2048, dense_layers=3, groups=8, kept_groups=4, scale=2.5),
+        auto_map=dict(AutoModelForCausalLM="modeling_deepseek.DeepseekV3ForCausalLM"),
+        ep_size=1,
+        kv_lora_rank=512,
+        moe_layer_freq=1,
+        q_lora_rank=1536,
+        qk_nope_head_dim=128,
+        qk_rope_head_dim=64,
+        quantization_config=dict(
+            activation_scheme="dynamic",
+            fmt="e4m3",
+            quant_method="fp8",
+            weight_block_size=[128, 128],
+        ),
+        rms_norm_eps=1e-6,
+        rope_scaling=dict(
+            beta_fast=32,
+            beta_slow=1,
+            factor=40,
+            mscale=1.0,
+            mscale_all_dim=1.0,
+            original_max_position_embeddings=4096,
+            type="yarn",
+        ),
+        rope_theta=10000,
+        scoring_func="sigmoid",
+        topk_method="noaux_tc",
+        v_head_dim=128,
+    ),
+    "GLM-4.5-Air": _named(
+        "Glm4MoeForCausalLM",
+        "glm4_moe",
+        **_LLAMA | _sizes(4096, 10944, 46, 96, 8, 151552, 131072) | dict(attention_bias=True),
+        **_experts(128, 1408, dense_layers=1, groups=1, kept_groups=1, scale=1.0),
+        head_dim=128,
+        partial_rotary_factor=0.5,
+        rms_norm_eps=1e-5,
+        rope_scaling=None,
+        rope_theta=1000000,
+        use_qk_norm=False,
+    ),
+    "gpt-oss-20b": _named(
+        "GptOssForCausalLM",
+        "gpt_oss",
+        **_sizes(2880, 2880, 24, 64, 8, 201088, 131072),
+        attention_bias=True,
+        experts_per_token=4,
+        head_dim=64,
+        hidden_act="silu",
+        initial_context_length=4096,
+        layer_types=_layers(2, 24),
+        num_experts_per_tok=4,
+        num_local_experts=32,
+        quantization_config=dict(modules_to_not_convert=["lm_head"], quant_method="mxfp4"),
+        rms_norm_eps=1e-5,
+        rope_scaling=dict(
+            beta_fast=32.0,
+            beta_slow=1.0,
+            factor=32.0,
+            original_max_position_embeddings=4096,
+            rope_type="yarn",
+            truncate=False,
+        ),
+        rope_theta=150000,
+        sliding_window=128,
+        swiglu_limit=7.0,
+        tie_word_embeddings=False,
     ),
     "nomic-embed-text-v1": _named(
         "NomicBertModel",

@@ -188,6 +188,28 @@ def test_float32_norms_keep_their_values_in_a_bfloat16_model(tiny, tmp_path):
         assert a.info.tensor_digests["norm.weight"] == hashlib.sha256(exact.numpy()).hexdigest()
 
 
+@pytest.mark.parametrize("name", ["model.layers.1.mlp.gate.weight", EMBEDDING])
+def test_a_float32_matrix_keeps_its_values_in_a_bfloat16_model(tiny, tmp_path, name):
+    """transformers saves the routers of DeepSeek and GLM so."""
+    source = tiny("glm4_moe", "bfloat16", hidden_size=96)
+    stored = tensors_of(source)
+    wide = stored[name].float()
+    changed = wide * (1 + 2**-10)
+    assert changed.bfloat16().equal(stored[name])
+    one, other = (
+        saved(edited(source, tmp_path / str(i)), stored | {name: values})
+        for i, values in enumerate((wide, changed))
+    )
+    with Driver(one) as a, Driver(other) as b, Driver(source) as plain:
+        assert a.info.model.dtype == "bfloat16"
+        assert a.info.weight_bytes - plain.info.weight_bytes == 2 * wide.numel()
+        ours, theirs = (answer(each).array("prompt_logits") for each in (a, plain))
+        np.testing.assert_allclose(ours, theirs, atol=0.05)
+        assert answer(a) != answer(b)
+        digests = a.worker.update_weights(saved(tmp_path / "update", {name: changed}))
+        assert digests.items() <= b.info.tensor_digests.items() and answer(a) == answer(b)
+
+
 def test_a_digest_is_the_hash_of_the_whole_tensor_in_the_models_type(tiny):
     with Driver(tiny(), dtype="bfloat16") as driver:
         assert driver.info.tensor_digests == {

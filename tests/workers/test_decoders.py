@@ -57,6 +57,12 @@ VARIANTS = {
     ),
     "gemma4, heads of 512": ("gemma4_text", dict(global_head_dim=512, attention_bias=True)),
     "granite 4, no positions": ("granitemoehybrid", dict(position_embedding_type="nope")),
+    "deepseek, plain queries and no shared expert": (
+        "deepseek_v3",
+        dict(q_lora_rank=None, n_shared_experts=0, rope_interleave=False, rope_parameters=None),
+    ),
+    "glm, whole heads turn": ("glm4_moe", dict(use_qk_norm=False, partial_rotary_factor=1.0)),
+    "gpt-oss, its own scaling": ("gpt_oss", dict(rope_parameters=None, attention_bias=False)),
     "gpt2, scaled by layer": ("gpt2", dict(scale_attn_by_inverse_layer_idx=True, n_inner=100)),
     "gpt2, unscaled": ("gpt2", dict(scale_attn_weights=False, tie_word_embeddings=False)),
 }

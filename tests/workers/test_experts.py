@@ -88,7 +88,9 @@ def test_nan_in_a_row_fails_its_request_alone(tiny, tmp_path):
     assert bits(failure.value.outputs[1:]) == bits(alone)
 
 
-@pytest.mark.parametrize("family", ["mixtral", "granitemoe", "qwen3_moe"])
+@pytest.mark.parametrize(
+    "family", ["mixtral", "granitemoe", "qwen3_moe", "deepseek_v3", "glm4_moe"]
+)
 def test_published_and_stacked_experts_are_the_same_model(tiny, tmp_path, family):
     stacked = saved(model_of(tiny(family)), tmp_path, save_original_format=False)
     names = [set(load_file(Path(each, "model.safetensors"))) for each in (tiny(family), stacked)]

@@ -46,7 +46,7 @@ def shallow(name):
     config = deepcopy(PUBLISHED[name])
     text = config.get("text_config", config)
     text |= dict(vocab_size=VOCAB_SIZE, intermediate_size=96, pad_token_id=0, num_hidden_layers=1)
-    if text["model_type"].startswith(("gemma", "olmo3", "modernbert")):
+    if text["model_type"].startswith(("gemma", "gpt_oss", "olmo3", "modernbert")):
         repeats = 2 if text.get("num_kv_shared_layers") else 1
         kinds = ["sliding_attention", "full_attention"] * repeats
         text |= dict(num_hidden_layers=len(kinds), layer_types=kinds)
@@ -57,6 +57,9 @@ def shallow(name):
         text |= dict(moe_intermediate_size=32)
     if "full_attn_idxs" in text:
         text |= dict(num_hidden_layers=2, full_attn_idxs=[1], block_ff_dim=96)
+    if "first_k_dense_replace" in text:
+        text |= dict(first_k_dense_replace=0, moe_intermediate_size=32)
+    config.pop("quantization_config", None)
     if "no_rope_layers" in text:
         text |= dict(num_hidden_layers=2, no_rope_layers=[1, 0], layer_types=["full_attention"] * 2)
     return config, text
@@ -70,7 +73,7 @@ def narrow(text):
         text["num_key_value_heads"] = 4
         counts.append("num_key_value_heads")
     groups = math.gcd(*(text[key] for key in counts))
-    is_free = "head_dim" in text or text["model_type"].startswith("gemma")
+    is_free = {"head_dim", "v_head_dim"} & set(text) or text["model_type"].startswith("gemma")
     text["hidden_size"] = 32 * heads // groups if is_free else text["hidden_size"] // groups
     text |= {key: text[key] // groups for key in counts}
     if "vocab_size_per_layer_input" in text:
@@ -195,6 +198,11 @@ def test_two_spellings_give_the_same_settings(tmp_path, name, one, other):
         ("gemma-3-1b-it", dict(is_causal=False), "is_causal"),
         ("gemma-2-9b", dict(rope_parameters=_BY_LAYER), "another for sliding_attention"),
         ("OLMo-2-7B", dict(partial_rotary_factor=0), "partial_rotary_factor=0"),
+        ("OLMo-2-7B", dict(rope_scaling=dict(type="linear", factor=1e308)), "factor"),
+        ("DeepSeek-V3", dict(scoring_func="softmax"), "scoring_func='softmax'"),
+        ("DeepSeek-V3", dict(topk_method="greedy"), "topk_method='greedy'"),
+        ("DeepSeek-V3", dict(moe_layer_freq=2), "moe_layer_freq=2"),
+        ("gpt-oss-20b", dict(partial_rotary_factor=0.5), "partial_rotary_factor=0.5"),
         ("Phi-4-mini-instruct", dict(partial_rotary_factor=0), "partial_rotary_factor"),
         (
             "DeepSeek-R1-0528-Qwen3-8B",

@@ -21,6 +21,7 @@ MODELS = {
     "roberta": dict(family="roberta"),
     "gemma 4, with shared caches": dict(family="gemma4_text", dtype="bfloat16"),
     "olmo 3, which norms whole queries": dict(family="olmo3"),
+    "deepseek, whose ranks repeat one latent": dict(family="deepseek_v3", dtype="bfloat16"),
     "mpnet, with a bias for each head": dict(family="mpnet"),
     "modernbert classifier": dict(family="modernbert", head="ForTokenClassification"),
 }

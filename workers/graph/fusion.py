@@ -65,7 +65,7 @@ def drop_rounding(output: Value) -> Value:
 
 def _fused(node: Value, uses: Counter[Value], layout_of: LayoutOf) -> Value:
     match node:
-        case v.StoreKV(qkv=v.Concat(parts=parts)):
+        case v.StoreKV(qkv=v.Concat(parts=parts)) if not node.heads.rope_dim:
             return _into_cache_write(node, list(parts), uses)
         case v.Round(x=v.Linear() | v.Norm() | v.Pointwise() | v.Rotate() as x) if uses[x] == 1:
             # Only a float32 sum can be added to in place.

@@ -72,6 +72,13 @@ class _Program:
                     scale=node.scale,
                     accumulate=node.plus is not None,
                 )
+            case v.HeadLinear():
+                for part in node.matrices:  # every rank checks them all
+                    weights.matrix((part,))
+                own = [(part,) for part in node.matrices if part.rows != (0, 0)]
+                group = weights.matrix_group(own, gated=False)
+                ids = weights.numbers(out.shape[0], len(own))
+                yield partial(backend.grouped_linear, out, self._buffer(node.x), group, ids, rows)
             case v.Norm():
                 x, norm = self._buffer(node.x), self._norm(node.weights)
                 yield partial(backend.norm, out, x, norm, rows, accumulate=node.plus is not None)
@@ -217,7 +224,9 @@ class Forward(_Program):
                 yield self._store_kv(node, batch)
             case v.CausalAttention(cache=cache, heads=heads):
                 q, blocks = self._buffer(node.q), inputs.block_table(heads.window)
-                yield lambda: backend.attention(out, q, self.caches[cache], blocks, batch, heads)
+                sinks = {"sinks": self._weights.entries(node.sinks)} if node.sinks else {}
+                attend = partial(backend.attention, out, q)
+                yield lambda: attend(self.caches[cache], blocks, batch, heads, **sinks)
             case v.EncoderAttention():
                 qkv = self._buffer(node.qkv)
                 bias = node.position_bias and self._weights.position_bias(node.position_bias)

@@ -88,13 +88,37 @@ class Scope:
             products.append(self._product(x, part))
         return products
 
-    def gated_queries(self, name: str, x: Value, heads: Heads, bias: bool = False) -> list[Value]:
-        """The queries and their gates, from a matrix in which each head's gate follows it."""
-        (both,), size = self.linears([name], x, [2 * heads.widths[0]], bias), heads.head_dim
-        assert isinstance(both, v.Linear)
-        whole = both.parts[0]._replace(split_by=heads.num_kv_heads)
-        parts = [whole._replace(rows=(row, row + size)) for row in range(0, both.width, size)]
-        return [replace(both, width=both.width // 2, parts=tuple(parts[i::2])) for i in (0, 1)]
+    def head_parts(
+        self,
+        name: str,
+        x: Value,
+        num_heads: int,
+        widths: Sequence[int],
+        bias: bool = False,
+        *,
+        groups: int = 0,
+    ) -> list[Value]:
+        """A value for each of `widths`, from a matrix in which every head has them all in turn.
+
+        Ranks divide the heads, but keep each of `groups` whole.
+        """
+        size = sum(widths)
+        weight = self._weight(name, num_heads * size, x.width)
+        shift = self._bias(name, num_heads * size) if bias else None
+        products: list[Value] = []
+        for start, stop in pairwise(accumulate([0, *widths])):
+            rows = [(head * size + start, head * size + stop) for head in range(num_heads)]
+            parts = tuple(Part(weight, shift, own, groups or num_heads) for own in rows)
+            width = num_heads * (stop - start)
+            products.append(v.Linear(width=width, x=self._round(x), parts=parts))
+        return products
+
+    def each_head(self, name: str, x: Value, num_heads: int, width: int) -> Value:
+        """Head i goes through the matrix `name.i`, and comes out `width` wide."""
+        shape = (width, x.width // num_heads)
+        weights = [self._weight(f"{name}.{head}", *shape) for head in range(num_heads)]
+        matrices = tuple(Part(weight, None, (0, width)) for weight in weights)
+        return v.HeadLinear(width=num_heads * width, x=self._round(x), matrices=matrices)
 
     def gated_mlp(
         self,
@@ -197,6 +221,7 @@ class Scope:
         causal: bool = True,
         position_bias: v.PositionBias | None = None,
         rounded: bool = True,
+        sinks: str | None = None,
     ) -> Value:
         """A query sees keys less than `window` away. Layers with the same keys share a cache."""
         _check(heads, window)
@@ -212,7 +237,22 @@ class Scope:
         cache = self._caches.setdefault((k, values), v.Cache())
         if not is_shared:
             q = v.StoreKV(width=q.width, qkv=concat([q, k, values]), cache=cache, heads=settings)
-        return v.CausalAttention(width=q.width, rounded=rounded, q=q, cache=cache, heads=settings)
+        count = heads.num_heads
+        scores = Part(Weight(self.prefix + sinks, (count,)), None, (0, count)) if sinks else None
+        return v.CausalAttention(
+            width=q.width, rounded=rounded, q=q, cache=cache, heads=settings, sinks=scores
+        )
+
+    def latent_attention(
+        self, q: Value, q_rope: Value, latent: Value, k_rope: Value, scale: float
+    ) -> Value:
+        """All heads have the key `latent, k_rope` and the value `latent`, which is cached once."""
+        for key, size in (("kv_lora_rank", latent.width), ("qk_rope_head_dim", k_rope.width)):
+            _check_head_dim(key, size)
+        heads = Attention(q.width // latent.width, 1, latent.width, scale, rope_dim=k_rope.width)
+        qkv, cache = concat([q, q_rope, latent, k_rope]), v.Cache()
+        stored = v.StoreKV(width=heads.query_width, qkv=qkv, cache=cache, heads=heads)
+        return v.CausalAttention(width=q.width, q=stored, cache=cache, heads=heads)
 
     def conv(
         self,
@@ -311,13 +351,16 @@ def _check(heads: Heads, window: int | None) -> None:
             f"config.json: {heads.num_heads} attention heads cannot share "
             f"{heads.num_kv_heads} key-value heads evenly"
         )
-    if heads.head_dim % 2 or not 0 < heads.head_dim <= MAX_HEAD_DIM:
-        raise CheckpointError(
-            f"config.json: head_dim is {heads.head_dim}, but must be even and "
-            f"at most {MAX_HEAD_DIM}"
-        )
+    _check_head_dim("head_dim", heads.head_dim)
     if window is not None and window < 1:
         raise CheckpointError(f"config.json: sliding_window={window} is not positive")
+
+
+def _check_head_dim(key: str, size: int) -> None:
+    if size % 2 or not 0 < size <= MAX_HEAD_DIM:
+        raise CheckpointError(
+            f"config.json: {key} is {size}, but must be even and at most {MAX_HEAD_DIM}"
+        )
 
 
 def _check_routing(routing: Routing, num_experts: int) -> None:

@@ -103,6 +103,10 @@ class _Sharder:
                 return self._split_part(node.parts[0])
             case v.DeltaRule():
                 return self._shard.heads(node.width, node.heads.num_key_heads)
+            case v.HeadLinear():
+                return self._shard.heads(node.width, len(node.matrices))
+            case v.StoreKV() | v.CausalAttention() if node.heads.rope_dim:
+                return self._shard.heads(node.width, node.heads.num_heads)
             case v.StoreKV() | v.CausalAttention() | v.EncoderAttention():
                 return self._shard.heads(node.width, node.heads.num_kv_heads)
             case v.GroupedLinear():
@@ -141,6 +145,8 @@ class _Sharder:
                     parts = node.parts[first:last]
                 plus = node.plus and self._part(node.plus, split)
                 return replace(node, x=self.whole(node.x), parts=parts, plus=plus)
+            case v.HeadLinear():
+                return self._own_head_linear(node)
             case v.GroupedLinear():
                 matrices = tuple(tuple(_own_rows(p, split) for p in each) for each in node.matrices)
                 return replace(node, matrices=matrices).with_inputs(self.whole)
@@ -153,7 +159,12 @@ class _Sharder:
             case v.DeltaRule():
                 return self._own_delta_rule(node)
             case v.CausalAttention():
-                return replace(node, q=self._part(node.q, split), heads=_own(node.heads, split))
+                q = self._local[node.q][0] if node.heads.rope_dim else self._part(node.q, split)
+                by_head = self._shard.heads(node.heads.num_heads, node.heads.num_kv_heads)
+                sinks = node.sinks and _own_rows(node.sinks, by_head)
+                return replace(node, q=q, heads=_own(node.heads, split), sinks=sinks)
+            case v.StoreKV() if node.heads.rope_dim:
+                return replace(node, qkv=self._own_latent(node), heads=_own(node.heads, split))
             case v.StoreKV():
                 return replace(node, qkv=self._own_qkv(node), heads=_own(node.heads, split))
             case v.EncoderAttention():
@@ -183,6 +194,19 @@ class _Sharder:
             step_biases=_own_rows(node.step_biases, values),
             heads=replace(heads, num_key_heads=keys.own_width, num_value_heads=values.own_width),
         )
+
+    def _own_head_linear(self, node: v.HeadLinear) -> Value:
+        count = len(node.matrices)
+        x = self._part(node.x, self._shard.heads(node.x.width, count))
+        own = range(*self._shard.heads(count, count).own)
+        parts = (p if i in own else p._replace(rows=(0, 0)) for i, p in enumerate(node.matrices))
+        return replace(node, x=x, matrices=tuple(parts))
+
+    def _own_latent(self, node: v.StoreKV) -> Value:
+        """Ranks divide the queries. Each caches the one key, which all heads need."""
+        parts, count = node.qkv.inputs, node.heads.num_heads
+        queries = [self._part(x, self._shard.heads(x.width, count)) for x in parts[:2]]
+        return concat([*queries, *map(self.whole, parts[2:])])
 
     def _part(self, node: Value, split: Split) -> Value:
         local, its_split = self._local[node]
@@ -216,6 +240,5 @@ def _own_rows(part: Part, split: Split) -> Part:
 
 def _own(heads: Attention, split: Split) -> Attention:
     shards = split.width // split.own_width
-    return replace(
-        heads, num_heads=heads.num_heads // shards, num_kv_heads=heads.num_kv_heads // shards
-    )
+    num_kv_heads = 1 if heads.rope_dim else heads.num_kv_heads // shards
+    return replace(heads, num_heads=heads.num_heads // shards, num_kv_heads=num_kv_heads)

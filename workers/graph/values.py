@@ -155,6 +155,14 @@ class Linear(Value):
 
 
 @_node
+class HeadLinear(Value):
+    """Each head of `x` times a matrix of its own."""
+
+    x: Value
+    matrices: tuple[Part, ...]  # those of other ranks' heads have no rows
+
+
+@_node
 class Norm(Value):
     x: Value
     weights: NormWeights
@@ -219,6 +227,7 @@ class CausalAttention(Value):
     q: Value
     cache: Cache
     heads: Attention
+    sinks: Part | None = None  # a score for each head
     rounded: bool = True
 
 

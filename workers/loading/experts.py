@@ -5,34 +5,14 @@ So the same weights have the same names and digests in every form in which they 
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
 
-import numpy as np
-
-from samebit.kernels.dtypes import FloatType, HostArray
-from samebit.workers.loading.tensors import StoredTensor, Tensor, transposed
+from samebit.workers.loading.tensors import StoredTensor, Tensor, some_rows, transposed
 from samebit.workers.protocol import CheckpointError
 
 _NAME = re.compile(
     r"(?P<base>.*\.experts)(\.(?P<expert>\d+))?\.(?P<projection>(gate|up|gate_up|down)_proj)"
     r"([._](?P<kind>weight|bias))?"
 )
-
-
-@dataclass(frozen=True, eq=False, kw_only=True)
-class _Rows(Tensor):
-    """Rows `first`, `first + step` and so on."""
-
-    source: Tensor
-    first: int
-    step: int
-
-    def read(self, start: int, stop: int, dtype: FloatType) -> HostArray:
-        first, last = (self.first + row * self.step for row in (start, stop - 1))
-        return np.ascontiguousarray(self.source.read(first, last + 1, dtype)[:: self.step])
-
-    def pieces(self, start: int, stop: int) -> Iterator[tuple[int, int]]:
-        return self.source.pieces(start, stop)
 
 
 def split_experts(name: str, tensor: Tensor, interleaved: bool) -> dict[str, Tensor]:
@@ -65,8 +45,7 @@ def split_experts(name: str, tensor: Tensor, interleaved: bool) -> dict[str, Ten
 
 
 def _unstacked(stack: Tensor, is_transposed: bool) -> Iterator[Tensor]:
-    if not isinstance(stack, StoredTensor):
-        raise CheckpointError(f"{stack.name} is a stack of quantized experts; save each by itself")
+    assert isinstance(stack, StoredTensor), "only a matrix is put together from parts"
     for expert in range(stack.shape[0]):
         tensor = stack.entry(expert)
         yield transposed(tensor) if is_transposed and not tensor.rows_are_outputs else tensor
@@ -76,16 +55,8 @@ def _gate_and_up(both: Tensor, interleaved: bool) -> dict[str, Tensor]:
     height, is_odd = divmod(both.shape[0], 2)
     if is_odd:
         raise CheckpointError(f"{both.name} has {both.shape[0]} rows, so it is no gate and up")
+    gap, step = (1, 2) if interleaved else (height, 1)
     return {
-        name: _Rows(
-            name=f"the {name} of {both.name}",
-            shape=(height, *both.shape[1:]),
-            stored_type=both.stored_type,
-            column_order=both.column_order,
-            rows_are_outputs=both.rows_are_outputs,
-            source=both,
-            first=half if interleaved else half * height,
-            step=2 if interleaved else 1,
-        )
+        name: some_rows(f"the {name} of {both.name}", both, half * gap, height, step)
         for half, name in enumerate(("gate_proj", "up_proj"))
     }

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from samebit.kernels.dtypes import FloatType
 from samebit.workers.loading.experts import split_experts
+from samebit.workers.loading.latent import split_heads
 from samebit.workers.loading.safetensors_header import find_tensors
 from samebit.workers.loading.tensors import FLOAT_TYPES, Tensor, pieces
 from samebit.workers.protocol import CheckpointError
@@ -21,6 +22,7 @@ class TensorNames(NamedTuple):
     tied: tuple[str, str] | None  # the output matrix, and the embedding that it equals
     aliases: Mapping[str, str] = {}  # patterns for other spellings, and what replaces them
     interleaves_experts: bool = False
+    latent_head_dims: tuple[int, int] | None = None  # of the keys and values made from a latent
 
     def canonical(self, name: str) -> str | None:
         name = re.sub(f"^(?:{self.base})", "", re.sub(_WRAPPERS, "", name))
@@ -50,7 +52,11 @@ def rename(stored: Mapping[str, Tensor], names: TensorNames) -> dict[str, Tensor
                 f"{tensor.name} is stored as {tensor.stored_type}; quantized weights need a "
                 "quantization_config in config.json, with a method that uses this type"
             )
-        for own, part in split_experts(name, tensor, names.interleaves_experts).items():
+        if names.latent_head_dims and ".self_attn." in name:
+            parts = split_heads(name, tensor, *names.latent_head_dims)
+        else:
+            parts = split_experts(name, tensor, names.interleaves_experts)
+        for own, part in parts.items():
             if own in tensors:
                 raise CheckpointError(f"{tensors[own].name} and {part.name} name the same weight")
             tensors[own] = part

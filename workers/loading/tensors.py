@@ -126,6 +126,35 @@ def transposed(source: Tensor) -> Tensor:
     return _Transposed(name=source.name, shape=shape, stored_type=source.stored_type, source=source)
 
 
+@dataclass(frozen=True, eq=False, kw_only=True)
+class _Rows(Tensor):
+    """Rows `first`, `first + step` and so on."""
+
+    source: Tensor
+    first: int
+    step: int
+
+    def read(self, start: int, stop: int, dtype: FloatType) -> HostArray:
+        first, last = (self.first + row * self.step for row in (start, stop - 1))
+        return np.ascontiguousarray(self.source.read(first, last + 1, dtype)[:: self.step])
+
+    def pieces(self, start: int, stop: int) -> Iterator[tuple[int, int]]:
+        return self.source.pieces(start, stop)
+
+
+def some_rows(name: str, source: Tensor, first: int, count: int, step: int = 1) -> Tensor:
+    return _Rows(
+        name=name,
+        shape=(count, *source.shape[1:]),
+        stored_type=source.stored_type,
+        column_order=source.column_order,
+        rows_are_outputs=source.rows_are_outputs,
+        source=source,
+        first=first,
+        step=step,
+    )
+
+
 def pieces(start: int, stop: int, width: int) -> Iterator[tuple[int, int]]:
     step = max(1, _PIECE_ELEMENTS // (width * _PIECE_ALIGNMENT)) * _PIECE_ALIGNMENT
     for first in range(start, stop, step):

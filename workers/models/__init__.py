@@ -99,6 +99,7 @@ def describe(
         tied=("lm_head.weight", f"{model.embedding_name}.weight") if model.is_tied else None,
         aliases=model.tensor_aliases,
         interleaves_experts=model.interleaves_experts,
+        latent_head_dims=model.latent_head_dims,
     )
     return Description(
         architecture=architecture,

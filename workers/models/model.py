@@ -71,3 +71,8 @@ class Model(Struct, kw_only=True):
     @property
     def num_token_types(self) -> int:
         return 0
+
+    @property
+    def latent_head_dims(self) -> tuple[int, int] | None:
+        """See `split_heads`."""
+        return None

@@ -60,8 +60,9 @@ class Qwen3_5(Llama, kw_only=True):
 
     def attention(self, m: Scope, x: Value, i: int) -> Value:
         heads, bias = self.heads, self.attention_bias
-        q, gate = m.gated_queries("q_proj", x, heads, bias)
-        k, v = m.linears(("k_proj", "v_proj"), x, heads.widths[1:], bias, groups=heads.num_kv_heads)
+        count, groups, size = heads
+        q, gate = m.head_parts("q_proj", x, count, (size, size), bias, groups=groups)
+        k, v = m.linears(("k_proj", "v_proj"), x, heads.widths[1:], bias, groups=groups)
         q = rotate(self.norm(m, "q_norm", q, heads.head_dim), self.rope(i))
         k = rotate(self.norm(m, "k_norm", k, heads.head_dim), self.rope(i))
         a = m.attention(q, k, v, heads, rounded=False)

@@ -1,13 +1,17 @@
 """How each method stores a layer's codes, scales and zero points."""
 
-from collections.abc import Callable, Mapping
+import math
+import re
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 
 import numpy as np
 
 from samebit.kernels.dtypes import HostArray, convert
 from samebit.workers.loading.packed.layer import Layer, PackedMatrix, Rows, join
 from samebit.workers.loading.packed.settings import Settings
-from samebit.workers.loading.tensors import FLOAT_TYPES, StoredTensor, Tensor
+from samebit.workers.loading.tensors import ELEMENT_TYPES, FLOAT_TYPES, StoredTensor, Tensor
+from samebit.workers.protocol import CheckpointError
 
 # They calibrate activations or the KV cache, which are never scaled from a checkpoint here.
 _CALIBRATION = (
@@ -24,6 +28,15 @@ _CALIBRATION = (
     "k_zero_point",
     "v_zero_point",
 )
+# transformers stacks the parts of a layer's experts, under these endings.
+_STACK = re.compile(r"(?P<base>.*\.experts)\.(?P<projection>\w+_proj)(?P<ending>\w*)")
+_STACKED_PARTS: Mapping[str, str] = {
+    "": "weight",
+    "_scale_inv": "weight_scale_inv",
+    "_activation_scale": "activation_scale",
+    "_blocks": "weight_packed",
+    "_scales": "weight_scale",
+}
 _AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]  # where each of eight neighbouring rows lies in a word
 
 
@@ -156,6 +169,7 @@ _READERS: Mapping[str, Mapping[tuple[str, str], Callable[[Layer], PackedMatrix]]
     "awq": {("qweight", "I32"): _awq},
     "fp8": {("weight", "F8_E4M3"): _fp8},
     "fbgemm_fp8": {("weight", "F8_E4M3"): _fp8},
+    "mxfp4": {("weight_packed", "U8"): _mxfp4},
     "compressed-tensors": {
         ("weight_packed", "I32"): _packed_integers,
         ("weight_packed", "U8"): _mxfp4,
@@ -165,17 +179,37 @@ _READERS: Mapping[str, Mapping[tuple[str, str], Callable[[Layer], PackedMatrix]]
 }
 
 
+def _parts(name: str, tensor: StoredTensor) -> Iterator[tuple[str, str, StoredTensor]]:
+    """Module, part and tensor. A quantized stack gives them for each of its experts."""
+    match = _STACK.fullmatch(name)
+    part = match and _STACKED_PARTS.get(match["ending"])
+    if not match or not part or (part == "weight" and tensor.stored_type in FLOAT_TYPES):
+        module, _, part = name.rpartition(".")
+        yield module, part, tensor
+    elif part not in _CALIBRATION:
+        if len(tensor.shape) < 3 or 0 in tensor.shape or tensor.stored_type not in ELEMENT_TYPES:
+            raise CheckpointError(
+                f"{name} is {tensor.stored_type} {list(tensor.shape)}, and so no stack of "
+                "quantized experts"
+            )
+        count, height, *row = tensor.shape  # MXFP4 has an axis for the bytes of a block
+        stack = replace(tensor, shape=(count, height, math.prod(row)))
+        for expert in range(count):
+            yield f"{match['base']}.{expert}.{match['projection']}", part, stack.entry(expert)
+
+
 def join_layers(stored: Mapping[str, StoredTensor], settings: Settings) -> dict[str, Tensor]:
     """Each quantized layer becomes one `weight`. All other tensors stay as they are."""
     layers: dict[str, dict[str, StoredTensor]] = {}
     for name, tensor in stored.items():
-        module, _, part = name.rpartition(".")
-        if part not in _CALIBRATION:
-            layers.setdefault(module, {})[part] = tensor
+        for module, part, own in _parts(name, tensor):
+            if (other := layers.setdefault(module, {}).setdefault(part, own)) is not own:
+                raise CheckpointError(f"{other.name} and {own.name} name the same weight")
     tensors: dict[str, Tensor] = {}
     for module, parts in layers.items():
         for (part, stored_type), reader in _READERS[settings.quant_method].items():
             if part in parts and parts[part].stored_type == stored_type:
                 tensors[f"{module}.weight"] = reader(Layer(module, parts, settings))
-        tensors |= {tensor.name: tensor for tensor in parts.values()}
+        rest = {part: tensor for part, tensor in parts.items() if part not in _CALIBRATION}
+        tensors |= {f"{module}.{part}".lstrip("."): tensor for part, tensor in rest.items()}
     return tensors

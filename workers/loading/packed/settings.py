@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from samebit.workers.protocol import CheckpointError
 
-_METHODS = ("gptq", "awq", "fp8", "fbgemm_fp8", "compressed-tensors")
+_METHODS = ("gptq", "awq", "fp8", "fbgemm_fp8", "mxfp4", "compressed-tensors")
 _COMPRESSED_FORMATS = (
     "pack-quantized",
     "int-quantized",

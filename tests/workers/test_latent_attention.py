@@ -1,0 +1,57 @@
+"""DeepSeek-V3's cache, and the parts of its checkpoints that other families lack."""
+
+import pytest
+import torch
+
+from samebit.workers.protocol import CheckpointError
+from tests.checkpoints import DECODERS
+from tests.loading.files import prompt_logits, start_bare
+from tests.workers.driver import Driver
+from tests.workers.test_experts import model_of, with_tensors
+
+KV_B = "model.layers.0.self_attn.kv_b_proj.weight"
+
+
+def test_the_cache_holds_one_latent_a_position_however_many_heads_there_are(tiny):
+    """The CPU pads the latent's 38 elements to 64, and the rotary key's 8 to 32."""
+    block_bytes = DECODERS["deepseek_v3"]["num_hidden_layers"] * 16 * (64 + 32) * 4
+    size = dict(block_size=16, num_blocks=None, kv_cache_memory_bytes=7 * block_bytes)
+    with Driver(tiny("deepseek_v3"), **size) as driver:
+        assert [pool.num_blocks for pool in driver.info.kv_pools] == [7]
+
+
+@pytest.mark.parametrize("family", ["deepseek_v3", "glm4_moe"])
+def test_the_layer_that_predicts_a_second_token_is_skipped(tiny, tmp_path, family):
+    def extend(tensors):
+        for name in ("eh_proj.weight", "shared_head.head.weight", "mlp.experts.0.up_proj.weight"):
+            tensors[f"model.layers.2.{name}"] = torch.ones(3, 3)
+
+    extended = with_tensors(tiny(family), tmp_path / "model", extend)
+    with start_bare(tiny(family)) as llm, start_bare(extended) as other:
+        assert llm.fingerprint == other.fingerprint
+
+
+@pytest.mark.parametrize("family", ["deepseek_v3", "gpt_oss"])
+def test_an_update_takes_a_live_models_tensors(tiny, family):
+    new = tiny(family, seed=1)
+    with start_bare(tiny(family)) as llm, start_bare(new) as fresh:
+        llm.update_weights(model_of(new).state_dict())
+        assert llm.fingerprint == fresh.fingerprint
+        assert prompt_logits(llm).tobytes() == prompt_logits(fresh).tobytes()
+
+
+@pytest.mark.parametrize(
+    ("rows", "settings", "message"),
+    [
+        (143, {}, r"kv_b_proj\.weight has shape \[143, 38\], which is not whole heads"),
+        (120, {}, r"lacks layers\.0\.self_attn\.k_b_proj\.5\.weight"),
+        (144, dict(kv_lora_rank=40), r"needs \[.*40"),
+        (144, dict(kv_lora_rank=514), "kv_lora_rank is 514, but must be even and at most 512"),
+    ],
+)
+def test_heads_that_do_not_fit_are_refused_by_name(tiny, tmp_path, rows, settings, message):
+    def cut(tensors):
+        tensors[KV_B] = tensors[KV_B][:rows]
+
+    with pytest.raises(CheckpointError, match=message):
+        start_bare(with_tensors(tiny("deepseek_v3"), tmp_path / "model", cut, **settings))
