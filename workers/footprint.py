@@ -53,7 +53,7 @@ def require_room(needed: int, config: WorkerConfig, placement: Placement, backen
 
 def _matrices(setting: object) -> Iterator[Weight]:
     if isinstance(setting, Part):
-        yield setting.weight
+        yield from [setting.weight] * (len(setting.weight.shape) == 2)
     elif type(setting) is tuple:
         for item in setting:
             yield from _matrices(item)

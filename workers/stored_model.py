@@ -27,6 +27,7 @@ class StoredModel:
         if not self._is_dummy:
             modules = module_tensors(checkpoint.path, self.description.module_folders)
             self.tensors = rename({**checkpoint.find_tensors(), **modules}, self.description.names)
+        self._rounds_nothing = config.dtype == "auto"
         self.is_quantized = any(tensor.format for tensor in self.tensors.values())
         self._load_format = quantizing.choose_load_format(
             config.quantization, checkpoint.method, self.is_quantized
@@ -41,6 +42,7 @@ class StoredModel:
             self.tensors,
             load_format=self._load_format,
             vector_dtype=vector_dtype,
+            keeps_float32=self._rounds_nothing and vector_dtype != backend.dtype,
             num_threads=num_threads,
         )
 

@@ -57,8 +57,9 @@ class Parameters:
 
     @property
     def dtype(self) -> FloatType:
-        """One that holds every matrix exactly."""
-        found = {tensor.dtype for tensor in self.tensors.values() if tensor.ndim > 1}
+        """One that holds every matrix exactly, but for the routers that transformers widens."""
+        others = (t for name, t in self.tensors.items() if not name.endswith(".mlp.gate.weight"))
+        found = {tensor.dtype for tensor in others if tensor.ndim > 1}
         return FLOAT_TYPES[found.pop()] if len(found) == 1 else "float32"
 
     def _add(self, module: Any, prefix: str, is_checkpointed: bool) -> None:

@@ -206,6 +206,8 @@ def test_a_float32_matrix_keeps_its_values_in_a_bfloat16_model(tiny, tmp_path, n
         ours, theirs = (answer(each).array("prompt_logits") for each in (a, plain))
         np.testing.assert_allclose(ours, theirs, atol=0.05)
         assert answer(a) != answer(b)
+        with Driver(other, dtype="bfloat16") as rounded:
+            assert rounded.info == plain.info
         digests = a.worker.update_weights(saved(tmp_path / "update", {name: changed}))
         assert digests.items() <= b.info.tensor_digests.items() and answer(a) == answer(b)
 

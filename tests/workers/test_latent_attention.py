@@ -31,10 +31,13 @@ def test_the_layer_that_predicts_a_second_token_is_skipped(tiny, tmp_path, famil
         assert llm.fingerprint == other.fingerprint
 
 
-@pytest.mark.parametrize("family", ["deepseek_v3", "gpt_oss"])
-def test_an_update_takes_a_live_models_tensors(tiny, family):
-    new = tiny(family, seed=1)
-    with start_bare(tiny(family)) as llm, start_bare(new) as fresh:
+@pytest.mark.parametrize(("family", "quantization"), [("deepseek_v3", None), ("gpt_oss", "q8_0")])
+def test_an_update_takes_a_live_models_tensors(tiny, family, quantization):
+    old, new = (tiny(family, hidden_size=96, seed=seed) for seed in (0, 1))
+    with (
+        start_bare(old, quantization=quantization) as llm,
+        start_bare(new, quantization=quantization) as fresh,
+    ):
         llm.update_weights(model_of(new).state_dict())
         assert llm.fingerprint == fresh.fingerprint
         assert prompt_logits(llm).tobytes() == prompt_logits(fresh).tobytes()

@@ -62,6 +62,7 @@ class Weights:
         *,
         load_format: str | None,
         vector_dtype: FloatType,
+        keeps_float32: bool,
         num_threads: int,
     ) -> None:
         """Matrices take the formats of the `stored` tensors, and floats take `load_format`."""
@@ -70,8 +71,7 @@ class Weights:
         self.num_bytes = 0
         self._stored, self._load_format = stored, load_format
         self._vector_dtype = vector_dtype
-        keeps_types = vector_dtype != backend.dtype
-        self._in_float32 = few_in_float32(stored.values()) if keeps_types else set()
+        self._in_float32 = few_in_float32(stored.values()) if keeps_float32 else set()
         self._num_threads = min(num_threads, _MAX_READ_THREADS)
         self._matrices: dict[Hashable, Matrix] = {}
         self._arrays: dict[Hashable, Buffer] = {}
