@@ -52,8 +52,8 @@ def require_room(needed: int, config: WorkerConfig, placement: Placement, backen
 
 
 def _matrices(setting: object) -> Iterator[Weight]:
-    if isinstance(setting, Part):
-        yield from [setting.weight] * (len(setting.weight.shape) == 2)
+    if isinstance(setting, Part) and len(setting.weight.shape) == 2:
+        yield setting.weight
     elif type(setting) is tuple:
         for item in setting:
             yield from _matrices(item)

@@ -60,6 +60,7 @@ SPLITTINGS: Mapping[str, _Splitting] = {
         "gpt-2 phi-2 mpt olmo granite-docling": _Splitting((_GPT2,)),
         "smollm starcoder refact command-r": _Splitting((r"\p{N}", _GPT2)),
         "llama-bpe llama3 llama-v3 falcon3 lfm2": _Splitting((_words(r"\p{N}{1,3}"),), True, True),
+        "glm4": _Splitting((_words(r"\p{N}{1,3}"),), True),
         "dbrx smaug-bpe": _Splitting((_words(r"\p{N}{1,3}"),)),
         "qwen2 deepseek-r1-qwen stablelm2": _Splitting((_words(r"\p{N}"),)),
         "qwen35": _Splitting((_words(r"\p{N}", r"\p{L}\p{M}"),)),
@@ -81,6 +82,8 @@ _END_TOKENS = frozenset(
         "<|eot_id|>",
         "<|eom_id|>",
         "<|end|>",
+        "<|return|>",
+        "<|call|>",
         "<end_of_turn>",
         "<eos>",
         "<turn|>",
@@ -139,7 +142,10 @@ def generation_config(header: Header) -> dict[str, Any]:
     vocabulary = header.section("tokenizer.ggml.", _Vocabulary)
     sampling = header.section("general.sampling.", _Sampling)
     ends = {vocabulary.eos_token_id, vocabulary.eot_token_id, vocabulary.eom_token_id}
-    ends |= {i for i, token in enumerate(vocabulary.tokens) if token in _END_TOKENS}
+    known = {token: i for i, token in enumerate(vocabulary.tokens) if token in _END_TOKENS}
+    ends |= set(known.values())
+    if {"<|return|>", "<|call|>", "<|end|>"} <= known.keys():
+        ends.remove(known["<|end|>"])  # in gpt-oss it ends one message of a reply
     return {
         "eos_token_id": sorted(i for i in ends if i is not None),
         "temperature": sampling.temp,

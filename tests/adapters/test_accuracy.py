@@ -26,7 +26,10 @@ def result(llm, adapter):
 )
 def test_every_family(tiny, tmp_path, name):
     model, head = tiny(name), "" if name in ENCODERS else "ForCausalLM"
-    adapter = save_adapter(model, tmp_path, head=head, fan_in_fan_out=name == "gpt2")
+    config = dict(fan_in_fan_out=name == "gpt2")
+    if name == "deepseek_v3":  # all but kv_b_proj, which is refused
+        config["target_modules"] = ["q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "o_proj"]
+    adapter = save_adapter(model, tmp_path, head=head, **config)
     with start_bare(model, enable_lora=True) as llm:
         adapted, plain = result(llm, adapter), result(llm, None)
     np.testing.assert_allclose(adapted, peft_output(model, adapter, head), atol=1e-3, rtol=0)

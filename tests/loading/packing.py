@@ -27,6 +27,25 @@ def quantize(source, folder, method, change=lambda tensors: None):
     return model, plain, {name: x.numpy() for name, x in values.items()}
 
 
+def mxfp4_stacks(source, folder):
+    """As `quantize`, for gpt-oss's experts: random codes, with transformers' values for them."""
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    tensors = load_file(Path(source, "model.safetensors"))
+    stored, values, generator = dict(tensors), {}, torch.Generator().manual_seed(0)
+    for name in (name for name in tensors if name.endswith("_proj")):
+        count, width, height = stored.pop(name).shape
+        blocks = torch.randint(256, (count, height, width // 32, 16), generator=generator).byte()
+        scales = torch.randint(119, 123, blocks.shape[:3], generator=generator).byte()
+        stored |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
+        values[name] = convert_moe_packed_tensors(blocks, scales)
+    model = edited(source, folder / "quantized", quantization_config=dict(quant_method="mxfp4"))
+    save_file(stored, Path(model, "model.safetensors"))
+    plain = shutil.copytree(source, folder / "plain")
+    save_file(tensors | values, plain / "model.safetensors")
+    return model, plain, values
+
+
 def integer_groups(weight, bits, group):
     """Codes [out, in], float16 scales and zero points [out, groups], and the values."""
     groups = weight.reshape(len(weight), -1, group)

@@ -10,6 +10,7 @@ import pytest
 from safetensors.numpy import load_file
 
 from samebit import SamplingParams, StructuredOutputsParams
+from samebit.workers.loading.gguf.header import read_header
 from samebit.workers.protocol import CheckpointError
 from tests.engines import bits, generate, start
 from tests.loading.files import (
@@ -182,6 +183,17 @@ def test_sampling_defaults_end_tokens_and_named_templates_come_from_the_file(sou
         tools = [{"type": "function", "function": {"name": "f"}}]
         assert llm.chat(CHAT, SEEDED, tools=tools, use_tqdm=False)[0].prompt == "tools"
         assert "<|user|>" in llm.chat(CHAT, SEEDED, use_tqdm=False)[0].prompt
+
+
+@pytest.mark.parametrize(
+    ("last", "ends"), [("<|call|>", (2, 382, 383)), ("<|assistant|>", (2, 381, 382))]
+)
+def test_the_end_of_a_harmony_message_does_not_end_the_reply(source, tmp_path, last, ends):
+    metadata = read_header(Path(write_gguf(source, tmp_path / "a.gguf", "Q8_0"))).metadata
+    keys = {key: metadata[key][:-3] for key in ("tokenizer.ggml.tokens", "tokenizer.ggml.merges")}
+    keys["tokenizer.ggml.tokens"] += ["<|end|>", "<|return|>", last]
+    with start(write_gguf(source, tmp_path / "b.gguf", "Q8_0", keys)) as llm:
+        assert llm.eos_token_ids == ends
 
 
 def test_a_sentencepiece_vocabulary_joins_by_score_and_falls_back_to_bytes(source, tmp_path):

@@ -19,6 +19,7 @@ from scripts.bench.peers import PEERS
 from tests.checkpoints import DECODERS, SMOL, VOCAB_SIZE, edited
 from tests.engines import generate, start
 from tests.loading.files import PROMPT, logits_of, relative_error
+from tests.loading.packing import mxfp4_stacks
 from tests.loading.test_gguf import FROM_LLAMA_CPP, SEEDED
 
 pytestmark = pytest.mark.slow
@@ -40,6 +41,7 @@ for folder in folders:
 """
 _LLAMA3 = dict(rope_type="llama3", rope_theta=5e3, factor=8.0, original_max_position_embeddings=64)
 _SIX_LAYERS = dict(num_hidden_layers=6, layer_types=["sliding_attention"] * 5 + ["full_attention"])
+_DEEPSEEK_YARN = DECODERS["deepseek_v3"]["rope_parameters"] | dict(mscale=0.7)
 # Changes to each family's tiny config. A file has no room for the settings that they take back.
 CASES = {
     "llama": ("llama", dict(attention_bias=True, mlp_bias=True)),
@@ -72,6 +74,9 @@ CASES = {
     "qwen3_5": ("qwen3_5_text", {}),
     "qwen3_5_moe": ("qwen3_5_moe_text", dict(linear_num_value_heads=4)),
     "lfm2": ("lfm2", {}),
+    "deepseek_v3": ("deepseek_v3", dict(rope_parameters=_DEEPSEEK_YARN, attention_bias=False)),
+    "glm4_moe": ("glm4_moe", {}),
+    "gpt_oss": ("gpt_oss", dict(swiglu_limit=7.0)),
     "cohere": ("cohere", {}),
     "olmo2": ("olmo2", {}),
     "olmo3": ("olmo3", {}),
@@ -87,6 +92,27 @@ WIDE_DELTA_NET = dict(
     linear_value_head_dim=64,
 )
 WIDE_CONV = dict(num_hidden_layers=3, conv_bias=False, block_auto_adjust_ff_dim=False)
+WIDE_LATENT = dict(
+    CASES["deepseek_v3"][1],
+    num_key_value_heads=4,
+    q_lora_rank=64,
+    kv_lora_rank=64,
+    qk_nope_head_dim=32,
+    qk_rope_head_dim=32,
+    v_head_dim=32,
+    rms_norm_eps=1e-6,
+    scoring_func="sigmoid",
+)
+# Rows take all experts, so that a rounding error cannot change their choice.
+WIDE_EXPERTS = dict(
+    first_k_dense_replace=0,
+    moe_intermediate_size=64,
+    n_routed_experts=3,
+    n_group=1,
+    topk_group=1,
+    num_nextn_predict_layers=0,
+)
+WIDE_GPT_OSS = dict(head_dim=64, num_local_experts=2, swiglu_limit=7.0)
 FILE_TYPES = [
     "Q8_0",
     "Q6_K",
@@ -123,6 +149,9 @@ def converted(tiny, tmp_path_factory):
         "wide": ("llama", dict(WIDE, tie_word_embeddings=True)),
         "wide_qwen3_5": ("qwen3_5_text", WIDE | WIDE_DELTA_NET),
         "wide_lfm2": ("lfm2", WIDE | WIDE_CONV),
+        "wide_deepseek": ("deepseek_v3", WIDE | WIDE_LATENT | WIDE_EXPERTS),
+        "wide_glm": ("glm4_moe", WIDE | WIDE_EXPERTS | dict(head_dim=64)),
+        "wide_gpt_oss": ("gpt_oss", WIDE | WIDE_GPT_OSS),
     }
     for name, (family, config) in cases.items():
         # transformers now saves another word than published checkpoints have.
@@ -130,6 +159,7 @@ def converted(tiny, tmp_path_factory):
         folders[name] = edited(tiny(family, **config), scratch / name, **published)
         if family.startswith("qwen3_5"):
             add_drafting_layer(folders[name])
+    folders["mxfp4"] = mxfp4_stacks(folders["wide_gpt_oss"], scratch / "mxfp4")[0]
     command = [sys.executable, "-c", CONVERT, gguf_files.source(), *folders.values()]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
@@ -157,9 +187,14 @@ def test_each_file_type_is_as_close_to_the_floats_as_in_llama_cpp(converted, tmp
         FROM_LLAMA_CPP.write_bytes(path.read_bytes())
 
 
-@pytest.mark.parametrize("name", ["wide_qwen3_5", "wide_lfm2"])
-def test_a_quantized_recurrent_file_is_as_close_as_in_llama_cpp(converted, tmp_path, name):
-    path = tmp_path / "model.gguf"
+def test_gpt_oss_in_mxfp4_gives_the_bits_of_its_safetensors(converted):
+    ours = logits_of(f"{converted['mxfp4']}.gguf", dtype="float32")
+    assert ours.tobytes() == logits_of(converted["mxfp4"], dtype="float32").tobytes()
+
+
+@pytest.mark.parametrize("family", ["qwen3_5", "lfm2", "deepseek", "glm", "gpt_oss"])
+def test_a_quantized_family_is_as_close_as_in_llama_cpp(converted, tmp_path, family):
+    path, name = tmp_path / "model.gguf", f"wide_{family}"
     gguf_files.ask("quantize", source=f"{converted[name]}.gguf", target=path, file_type="Q8_0")
     ours, floats = logits_of(path), logits_of(converted[name])
     theirs = gguf_files.logits(path, PROMPT["prompt_token_ids"])

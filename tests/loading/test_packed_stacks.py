@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
-from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from samebit.workers.protocol import CheckpointError
 from tests.loading.files import (
@@ -17,34 +16,17 @@ from tests.loading.files import (
     relative_error,
     start_bare,
 )
-from tests.loading.packing import fp8, gptq, quantize
+from tests.loading.packing import fp8, gptq, mxfp4_stacks, quantize
 from tests.workers.test_experts import with_tensors
 
-MXFP4 = dict(quantization_config=dict(quant_method="mxfp4"))
 DOWN = "model.layers.0.mlp.experts.down_proj"
 
 
 @pytest.fixture(scope="module")
 def gpt_oss(tiny, tmp_path_factory):
-    """Random codes, and a model of their values. Rows take all experts, so none can flip."""
+    """Rows take all experts, so that a rounding error cannot change their choice."""
     source = tiny("gpt_oss", "bfloat16", **SIZES, num_local_experts=3, num_experts_per_tok=3)
-    packed, values, generator = {}, {}, torch.Generator().manual_seed(0)
-    for name, stack in load_file(Path(source, "model.safetensors")).items():
-        if name.endswith("_proj"):
-            shape = (len(stack), stack.shape[2], stack.shape[1] // 32)
-            blocks = torch.randint(256, (*shape, 16), generator=generator).byte()
-            scales = torch.randint(119, 123, shape, generator=generator).byte()
-            packed |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
-            values[name] = convert_moe_packed_tensors(blocks, scales)
-
-    def pack(tensors):
-        tensors |= packed
-        for name in values:
-            del tensors[name]
-
-    folder = tmp_path_factory.mktemp("mxfp4")
-    plain = with_tensors(source, folder / "plain", lambda tensors: tensors.update(values))
-    return with_tensors(source, folder / "packed", pack, **MXFP4), plain, values
+    return mxfp4_stacks(source, tmp_path_factory.mktemp("mxfp4"))
 
 
 def test_mxfp4_experts_equal_those_that_transformers_dequantizes(gpt_oss):

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from samebit.workers.protocol import CheckpointError
+from tests.adapters.making import logits, save_adapter
 from tests.checkpoints import DECODERS
 from tests.loading.files import prompt_logits, start_bare
 from tests.workers.driver import Driver
@@ -58,3 +59,12 @@ def test_heads_that_do_not_fit_are_refused_by_name(tiny, tmp_path, rows, setting
 
     with pytest.raises(CheckpointError, match=message):
         start_bare(with_tensors(tiny("deepseek_v3"), tmp_path / "model", cut, **settings))
+
+
+def test_an_adapter_on_the_absorbed_projection_is_refused_by_name(tiny, tmp_path):
+    adapter = save_adapter(tiny("deepseek_v3"), tmp_path, target_modules=["kv_b_proj"])
+    with (
+        start_bare(tiny("deepseek_v3"), enable_lora=True) as llm,
+        pytest.raises(ValueError, match=r"changes .*kv_b_proj.*merge"),
+    ):
+        logits(llm, adapter)

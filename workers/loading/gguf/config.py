@@ -215,6 +215,61 @@ def _qwen3_5_moe(model: Settings) -> Config:
     }
 
 
+def _grouped_experts(model: Settings, model_type: str) -> Config:
+    """DeepSeek's routing. Not every file says that it scores by sigmoid, but its biases show it."""
+    keys = model.keys
+    has_biases = model.has(f"blk.{model.num_layers - 1}.exp_probs_b.bias")
+    if keys.expert_gating_func not in (0, 2) or (keys.expert_count and not has_biases):
+        raise model.refuse(
+            f"routing other than by sigmoid with exp_probs_b, as in DeepSeek-V2 "
+            f"(expert_gating_func={keys.expert_gating_func}),"
+        )
+    return model.llama_like(model_type) | {
+        "first_k_dense_replace": keys.leading_dense_block_count,
+        "moe_intermediate_size": keys.expert_feed_forward_length,
+        "n_routed_experts": keys.expert_count,
+        "n_shared_experts": keys.expert_shared_count,
+        "num_experts_per_tok": keys.expert_used_count,
+        "n_group": keys.expert_group_count or 1,
+        "topk_group": keys.expert_group_used_count or 1,
+        "norm_topk_prob": keys.expert_weights_norm,
+        "routed_scaling_factor": keys.expert_weights_scale or 1.0,
+    }
+
+
+def _deepseek(model: Settings) -> Config:
+    keys, config = model.keys, _grouped_experts(model, "deepseek_v3")
+    if keys.attention_temperature_scale:
+        raise model.refuse("latent attention with attention.temperature_scale")
+    rope, rope_dim = config["rope_parameters"], keys.rope_dimension_count or 0
+    rope.pop("partial_rotary_factor", None)
+    if "mscale" in rope:  # this converter writes a tenth of it, and llama.cpp takes it for both
+        rope["mscale"] = rope["mscale_all_dim"] = round(10 * rope["mscale_all_dim"], 6)
+    return config | {
+        "q_lora_rank": keys.attention_q_lora_rank or None,
+        "kv_lora_rank": keys.attention_kv_lora_rank,
+        "qk_nope_head_dim": model.head_dim - rope_dim,
+        "qk_rope_head_dim": rope_dim,
+        "v_head_dim": model.value_dim,
+    }
+
+
+def _glm4_moe(model: Settings) -> Config:
+    config = _grouped_experts(model, "glm4_moe")
+    config["rope_parameters"].setdefault("partial_rotary_factor", 1.0)
+    return config | {
+        "attention_bias": model.has("blk.0.attn_q.bias"),
+        "use_qk_norm": model.has("blk.0.attn_q_norm.weight"),
+    }
+
+
+def _gpt_oss(model: Settings) -> Config:
+    config = model.llama_like("gpt_oss") | model.experts() | model.windows(2)
+    if config["rope_parameters"]["rope_type"] == "yarn":
+        config["rope_parameters"].setdefault("truncate", False)  # older files lack it
+    return config
+
+
 # By `general.architecture`.
 _CONFIGS: Mapping[str, Callable[[Settings], Config]] = {
     "llama": _llama,
@@ -235,6 +290,9 @@ _CONFIGS: Mapping[str, Callable[[Settings], Config]] = {
     "olmo2": _olmo,
     "smollm3": _smollm3,
     "command-r": _cohere,
+    "deepseek2": _deepseek,
+    "glm4moe": _glm4_moe,
+    "gpt-oss": _gpt_oss,
 }
 
 

@@ -28,10 +28,22 @@ class _Keys(Struct, kw_only=True):
     expert_used_count: _Count = 0
     expert_feed_forward_length: _Count = 0
     expert_shared_feed_forward_length: _Count = 0
+    expert_shared_count: _Count = 0
+    expert_group_count: _Count = 0
+    expert_group_used_count: _Count = 0
+    expert_gating_func: _Count = 0  # 1 is softmax, and 2 sigmoid
+    expert_weights_norm: bool = False
+    expert_weights_scale: float = 0.0
+    leading_dense_block_count: _Count = 0
     attention_head_count: _Size | list[_Size]
     attention_head_count_kv: _Size | list[_Count] | None = None
     attention_key_length: _Size | None = None
     attention_key_length_swa: _Size | None = None
+    attention_key_length_mla: _Size | None = None
+    attention_value_length: _Size | None = None
+    attention_value_length_mla: _Size | None = None
+    attention_q_lora_rank: _Count = 0
+    attention_kv_lora_rank: _Count = 0
     attention_layer_norm_epsilon: float | None = None
     attention_layer_norm_rms_epsilon: float | None = None
     attention_sliding_window: _Count = 0
@@ -95,16 +107,22 @@ class Settings:
         if self.num_layers < 1:
             raise self.refuse(f"nextn_predict_layers={keys.nextn_predict_layers}")
         self.num_heads = self.uniform("attention.head_count", keys.attention_head_count)
-        self.head_dim = keys.attention_key_length or keys.embedding_length // self.num_heads
+        key_length = keys.attention_key_length_mla or keys.attention_key_length
+        self.head_dim = key_length or keys.embedding_length // self.num_heads
+        self.value_dim = keys.attention_value_length_mla or keys.attention_value_length or 1
         # Memory is set aside by these, before any shape is compared.
         longest = max(max(tensor.shape) for tensor in header.tensors.values())
         widest_mlp = max(self.by_layer("feed_forward_length", keys.feed_forward_length))
+        shared = keys.expert_shared_count * keys.expert_feed_forward_length
         sizes = {
             "embedding_length": keys.embedding_length,
             "feed_forward_length": widest_mlp or keys.expert_feed_forward_length,
             "attention.head_count times key_length": self.num_heads * self.head_dim,
             "expert_feed_forward_length": keys.expert_feed_forward_length or 1,
             "expert_shared_feed_forward_length": keys.expert_shared_feed_forward_length or 1,
+            "expert_shared_count times expert_feed_forward_length": shared or 1,
+            "attention.head_count times value_length": self.num_heads * self.value_dim,
+            "attention.q_lora_rank": keys.attention_q_lora_rank or 1,
             "ssm.group_count times state_size": keys.ssm_group_count * keys.ssm_state_size or 1,
             "ssm.inner_size": keys.ssm_inner_size or 1,
         }

@@ -50,6 +50,22 @@ _QWEN3_5: Mapping[str, str] = {
     "blk.#.ffn_up_shexp": "layers.#.mlp.shared_expert.up_proj",
     "blk.#.ffn_down_shexp": "layers.#.mlp.shared_expert.down_proj",
 }
+_DEEPSEEK: Mapping[str, str] = {
+    **_LLAMA,
+    "blk.#.post_attention_norm": "layers.#.post_attention_layernorm",
+    "blk.#.attn_q_a": "layers.#.self_attn.q_a_proj",
+    "blk.#.attn_q_a_norm": "layers.#.self_attn.q_a_layernorm",
+    "blk.#.attn_q_b": "layers.#.self_attn.q_b_proj",
+    "blk.#.attn_kv_a_mqa": "layers.#.self_attn.kv_a_proj_with_mqa",
+    "blk.#.attn_kv_a_norm": "layers.#.self_attn.kv_a_layernorm",
+    "blk.#.attn_kv_b": "layers.#.self_attn.kv_b_proj",  # in older files
+    "blk.#.attn_k_b": "layers.#.self_attn.k_b_proj",
+    "blk.#.attn_v_b": "layers.#.self_attn.v_b_proj",
+    "blk.#.exp_probs_b.bias": "layers.#.mlp.gate.e_score_correction_bias",
+    "blk.#.ffn_gate_shexp": "layers.#.mlp.shared_experts.gate_proj",
+    "blk.#.ffn_up_shexp": "layers.#.mlp.shared_experts.up_proj",
+    "blk.#.ffn_down_shexp": "layers.#.mlp.shared_experts.down_proj",
+}
 # By `general.architecture`, where they are not Llama's.
 _NAMES: Mapping[str, Mapping[str, str]] = {
     "gemma2": _GEMMA,
@@ -86,6 +102,14 @@ _NAMES: Mapping[str, Mapping[str, str]] = {
         "blk.#.attn_qkv": "layers.#.self_attn.qkv_proj",
         "blk.#.ffn_up": "layers.#.mlp.gate_up_proj",
     },
+    "deepseek2": _DEEPSEEK,
+    "glm4moe": _DEEPSEEK,
+    "gpt-oss": {
+        **_LLAMA,
+        "blk.#.attn_sinks.weight": "layers.#.self_attn.sinks",
+        "blk.#.post_attention_norm": "layers.#.post_attention_layernorm",
+        "blk.#.ffn_gate_inp": "layers.#.mlp.router",
+    },
     "qwen35": _QWEN3_5,
     "qwen35moe": _QWEN3_5,
     "lfm2": {
@@ -119,6 +143,7 @@ _NAMES: Mapping[str, Mapping[str, str]] = {
 _INTERLEAVED_ROTARY = ("llama", "mistral3", "granite", "granitemoe", "smollm3")
 _NORMS_PLUS_ONE = ("gemma2", "gemma3", "qwen35", "qwen35moe")
 _SQUEEZED = ("shortconv.conv.weight", "ffn_gate_inp_shexp.weight")
+_STACKED = re.compile(r"(_exps|attn_[kv]_b)\.")  # a matrix for each expert or head
 _BLOCK = re.compile(r"blk\.(\d{1,9})\.(.*)")
 _NAME = re.compile(r"(?:blk\.(\d+)\.)?(.*)\.(weight|bias)")
 
@@ -157,7 +182,7 @@ def rename_tensors(header: Header, config: Config) -> dict[str, Tensor]:
         block = _BLOCK.fullmatch(name)
         if name in ROTARY_TENSORS or (block and int(block[1]) in drafting):
             continue
-        if tensor.format and len(tensor.shape) != 2 + ("_exps." in name):
+        if tensor.format and len(tensor.shape) != 2 + bool(_STACKED.search(name)):
             raise CheckpointError(f"{name} is stored as {tensor.format}, but is not a matrix")
         if block and delta_net and (parts := delta_net.restore(block[2], tensor)):
             tensors |= {f"layers.{block[1]}.linear_attn.{own}": t for own, t in parts.items()}
