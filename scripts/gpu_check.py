@@ -27,6 +27,8 @@ for package in ("scripts", "tests"):
     sys.modules[package].__path__ = [str(ROOT / package)]
 
 STAGES = ("kernels", "families", "engine", "speed")
+PARTS = ("dense", "experts", "adapters", "recurrent")
+DTYPES = ("bfloat16", "float16", "float32")
 TARGETS = (80, 89, 90, 100, 120)
 # What Samebit needs that an image with torch and transformers seldom has.
 SMALL_PACKAGES = ("gguf", "llguidance", "msgspec", "pyzmq")
@@ -38,9 +40,8 @@ def parse_arguments():
     mode = parser.add_mutually_exclusive_group()
     mode.add_argument(
         "--compile-only",
-        nargs="?",
-        const="all",
-        choices=("all", "sample"),
+        nargs="*",
+        choices=("sample", *PARTS),
         help="without a GPU: compile the kernels for five architectures, and read the machine code",
     )
     mode.add_argument(
@@ -62,6 +63,7 @@ def parse_arguments():
     parser.add_argument(
         "--targets", nargs="+", type=int, choices=TARGETS, default=TARGETS, help="to compile for"
     )
+    parser.add_argument("--dtypes", nargs="+", choices=DTYPES, default=DTYPES, help="to compile in")
     parser.add_argument("--jobs", type=int, default=8, help="processes; each takes 1 GiB of a GPU")
     return parser.parse_args()
 
@@ -96,15 +98,14 @@ def processes(wanted):
     return ProcessPoolExecutor(count, mp_context=multiprocessing.get_context("spawn"))
 
 
-def compile_only(sample, targets, num_jobs):
+def compile_only(parts, targets, dtypes, num_jobs):
     from scripts.gpu.compiling import compile_kernels
 
-    dtypes = ("bfloat16",) if sample else ("bfloat16", "float16", "float32")
     jobs = [(target, dtype) for dtype in dtypes for target in targets]
     faults = []
     with processes(num_jobs) as pool:
         for table, more in pool.map(
-            partial(compile_kernels, sample=sample), *zip(*jobs, strict=True)
+            partial(compile_kernels, parts=parts), *zip(*jobs, strict=True)
         ):
             print(table, end="\n\n", flush=True)
             faults += more
@@ -112,12 +113,16 @@ def compile_only(sample, targets, num_jobs):
 
 
 def mock():
-    from scripts.gpu.mock_driver import rehearse
+    from scripts.gpu.mock_driver import rehearse, rehearse_family
+    from tests.checkpoints import DECODERS
 
+    jobs = [partial(rehearse, num_ranks=count) for count in (1, 2)]
+    jobs += [partial(rehearse_family, family=family) for family in DECODERS]
+    jobs += [partial(rehearse_family, family="llama", max_loras=2)]
     faults = []
-    for num_ranks in (1, 2):
+    for job in jobs:
         with tempfile.TemporaryDirectory() as folder:
-            counts, more = rehearse(folder, num_ranks)
+            counts, more = job(folder)
         print(counts)
         faults += more
     return faults
@@ -174,8 +179,8 @@ def main():
     # Triton reads this once, when it is imported.
     os.environ["TRITON_INTERPRET"] = str(int(args.interpret))
     os.environ["HF_HUB_OFFLINE"] = os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
-    if args.compile_only:
-        faults = compile_only(args.compile_only == "sample", args.targets, args.jobs)
+    if args.compile_only is not None:
+        faults = compile_only(args.compile_only or PARTS, args.targets, args.dtypes, args.jobs)
     elif args.mock:
         faults = mock()
     else:

@@ -10,16 +10,19 @@ from samebit.kernels.dtypes import FloatType, HostArray, convert
 from samebit.kernels.interface import Attention, Communicator
 from samebit.kernels.triton.attention import SEGMENT, AttentionOps
 from samebit.kernels.triton.device import Device, Interpreter
+from samebit.kernels.triton.experts import ExpertOps
 from samebit.kernels.triton.gpu import Gpu
 from samebit.kernels.triton.kv_cache import CacheOps
 from samebit.kernels.triton.logit_edits import LogitEditOps
 from samebit.kernels.triton.logprobs import LogprobOps
+from samebit.kernels.triton.low_rank import LowRankOps
 from samebit.kernels.triton.norms import NormOps
 from samebit.kernels.triton.ops import Tensor, ceil_div
 from samebit.kernels.triton.pooling import PoolingOps
-from samebit.kernels.triton.quantized import QuantizedOps
+from samebit.kernels.triton.recurrent import RecurrentOps
 from samebit.kernels.triton.rowwise import RowOps
 from samebit.kernels.triton.sampling import SamplingOps
+from samebit.kernels.triton.tiles import grouped_tiles
 
 # Part of the backend's name, and so of the fingerprint. Raise it with any change to a GPU's bits.
 REVISION = 2
@@ -28,9 +31,11 @@ REVISION = 2
 class TritonBackend(
     RowOps,
     NormOps,
-    QuantizedOps,
+    LowRankOps,
+    ExpertOps,
     CacheOps,
     AttentionOps,
+    RecurrentOps,
     LogitEditOps,
     SamplingOps,
     LogprobOps,
@@ -65,9 +70,11 @@ class TritonBackend(
         """Compile, load and, if it is recorded, capture `program` for steps of every size.
 
         Its batches are left empty, and nothing else changes. Attention is then checked on each of
-        the program's own head shapes, as `self_check` checks the matmul.
+        the program's own head shapes, as `self_check` checks the matmul. So is a grouped matmul.
         """
         self._launch_every_bucket(program)
+        if self._has_grouped_floats:
+            self._require_equal("matmul", self._products(grouped=True))
         # The window is no part of a binary. This one is short, and crosses into a new segment.
         shapes = {(replace(heads, window=96), size) for heads, size in self._attention_shapes}
         for heads, block_size in shapes:
@@ -82,15 +89,19 @@ class TritonBackend(
                     "results would depend on the batch; run scripts/gpu_check.py for details"
                 )
 
-    def _products(self) -> dict[str, HostArray]:
+    def _products(self, grouped: bool = False) -> dict[str, HostArray]:
         depth = 2 * max(tile.depth for tile in self.tiles) + 16
         matrix = self.matrix(32, depth)
         self.write_matrix(matrix, 0, _noise((32, depth), self.dtype, seed=0))
         x, results = self._random((48, depth), self.dtype, seed=1), {}
-        for tile in self.tiles:
+        for tile in self.tiles[-1:] if grouped else self.tiles:
             out = self.zeros((48, 32), "float32")
             self.linear(out, x, matrix, tile=tile)
             results[f"in a tile of {tile.rows} by {tile.columns}"] = self.download(out)()
+        for tile in grouped_tiles(self.tiles) if grouped else ():
+            out, ids = self.zeros((48, 32), "float32"), self.zeros((48, 1), "float32")
+            self.grouped_linear(out, x, self.matrix_group([matrix]), ids, tile=tile)
+            results[f"in a grouped tile of {tile.rows} by {tile.columns}"] = self.download(out)()
         return results
 
     def _attentions(self, heads: Attention, block_size: int) -> dict[str, HostArray]:

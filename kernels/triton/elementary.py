@@ -58,6 +58,17 @@ def times_sigmoid(top: tl.tensor, x: tl.tensor) -> tl.tensor:
 
 
 @inline
+def softplus(x: tl.tensor) -> tl.tensor:
+    """max(x, 0) + 2 atanh(e / (2 + e)) with e = exp(-|x|), which is accurate for a tiny e."""
+    e = exp(0.0 - tl.abs(x))
+    s = tl.div_rn(e, 2.0 + e)
+    square = s * s
+    series = tl.fma(tl.fma(tl.fma(square, 2 / 15, 2 / 13), square, 2 / 11), square, 2 / 9)
+    series = tl.fma(tl.fma(tl.fma(series, square, 2 / 7), square, 2 / 5), square, 2 / 3)
+    return tl.fma(s, tl.fma(series, square, 2.0), tl.maximum(x, 0.0))
+
+
+@inline
 def gelu(x: tl.tensor) -> tl.tensor:
     """x * Phi(x) = max(x, 0) - |x| * Phi(-|x|). The fit is to log2 Phi(-|x|)."""
     size = tl.minimum(tl.abs(x), 16.0, propagate_nan=KEEP_NAN)

@@ -43,7 +43,7 @@ class DenseMatrix:
 
 
 @inline
-def _load_tile(
+def load_tile(
     x: tl.tensor,
     stride: tl.tensor,
     first_row: tl.tensor,
@@ -70,7 +70,7 @@ def _halves(x: tl.tensor) -> tuple[tl.tensor, ...]:
 
 
 @inline
-def finish(
+def _finish_strip(
     sums: tl.tensor,
     rows: tl.tensor,
     live: tl.tensor,
@@ -107,6 +107,56 @@ def finish(
         tl.store(copy + rows * ((width + 15) // 16 * 16) + columns, results, mask=live & inside)
 
 
+@inline
+def finish(
+    sums: tl.tensor,
+    rows: tl.tensor,
+    live: tl.tensor,
+    column_tile: tl.tensor,
+    out: tl.tensor,
+    out_stride: tl.tensor,
+    copy: tl.tensor,
+    bias: tl.tensor,
+    width: tl.tensor,
+    scale: tl.tensor,
+    ACTIVATION: tl.constexpr,
+    GATED: tl.constexpr,
+    ACCUMULATE: tl.constexpr,
+) -> None:
+    """In strips, so that the residual and the activation's temporaries fit beside the sums."""
+    strips = (sums,)
+    if sums.shape[1] >= 128:
+        strips = _halves(sums)
+    if sums.shape[1] >= 256:
+        strips = _halves(strips[0]) + _halves(strips[1])  # type: ignore[misc]
+    for i in tl.static_range(len(strips)):
+        _finish_strip(
+            strips[i],
+            rows,
+            live,
+            len(strips) * column_tile + i,
+            out,
+            out_stride,
+            copy,
+            bias,
+            width,
+            scale,
+            ACTIVATION,
+            GATED,
+            ACCUMULATE,
+        )
+
+
+@inline
+def own_tile(num_row_tiles: tl.tensor, num_column_tiles: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """This program's row tile and column tile, in a grid of one dimension."""
+    band_size = ROW_TILES_PER_BAND * num_column_tiles
+    band_start = tl.program_id(0) // band_size * ROW_TILES_PER_BAND
+    band_height = tl.minimum(num_row_tiles - band_start, ROW_TILES_PER_BAND)
+    place = tl.program_id(0) % band_size
+    return band_start + place % band_height, place // band_height
+
+
 @kernel(
     *("out", "copy", "x", "weights", "bias"),
     *("width", "in_features", "out_stride", "x_stride", "weights_stride"),
@@ -134,11 +184,10 @@ def _matmul(
     ACCUMULATE: tl.constexpr,
 ) -> None:
     num_sums = width * (2 if GATED else 1)
-    band_size = ROW_TILES_PER_BAND * ((num_sums + COLUMNS - 1) // COLUMNS)
-    band_start = tl.program_id(0) // band_size * ROW_TILES_PER_BAND
-    band_height = tl.minimum((limit + ROWS - 1) // ROWS - band_start, ROW_TILES_PER_BAND)
-    first_row = (band_start + tl.program_id(0) % band_size % band_height) * ROWS
-    column_tile = tl.program_id(0) % band_size // band_height
+    row_tile, column_tile = own_tile(
+        (limit + ROWS - 1) // ROWS, (num_sums + COLUMNS - 1) // COLUMNS
+    )
+    first_row = row_tile * ROWS
     num_rows = live_rows(count, limit)
     if first_row >= num_rows:
         return
@@ -146,36 +195,29 @@ def _matmul(
     first_sum = column_tile * COLUMNS
     sums = tl.full((COLUMNS if SWAP else ROWS, ROWS if SWAP else COLUMNS), 0.0, ACCUMULATOR)
     for k in range(0, in_features, DEPTH):
-        a = _load_tile(x, x_stride, first_row, num_rows, k, in_features, ROWS, DEPTH)
-        b = _load_tile(
+        a = load_tile(x, x_stride, first_row, num_rows, k, in_features, ROWS, DEPTH)
+        b = load_tile(
             weights, weights_stride, first_sum, num_sums, k, weights_stride, COLUMNS, DEPTH
         )
         sums = dot(b, tl.trans(a), sums) if SWAP else dot(a, tl.trans(b), sums)
     sums = (tl.trans(sums) if SWAP else sums).to(tl.float32)
 
     rows = (first_row + tl.arange(0, ROWS))[:, None].to(tl.int64)
-    # In strips, so that the residual and the activation's temporaries fit beside the sums.
-    strips = (sums,)
-    if COLUMNS >= 128:
-        strips = _halves(sums)
-    if COLUMNS >= 256:
-        strips = _halves(strips[0]) + _halves(strips[1])  # type: ignore[misc]
-    for i in tl.static_range(len(strips)):
-        finish(
-            strips[i],
-            rows,
-            rows < num_rows,
-            len(strips) * column_tile + i,
-            out,
-            out_stride,
-            copy,
-            bias,
-            width,
-            scale,
-            ACTIVATION,
-            GATED,
-            ACCUMULATE,
-        )
+    finish(
+        sums,
+        rows,
+        rows < num_rows,
+        column_tile,
+        out,
+        out_stride,
+        copy,
+        bias,
+        width,
+        scale,
+        ACTIVATION,
+        GATED,
+        ACCUMULATE,
+    )
 
 
 @kernel("out", "weights", "width", "out_stride", "weights_stride")
@@ -271,10 +313,10 @@ class MatmulOps(GatherOps):
         weights, num_sums = matrix.weights, len(matrix.weights)
         if limit == 0 or num_sums == 0:
             return
-        aligned = _is_aligned(out) and _is_aligned(x)
+        aligned = is_aligned(out) and is_aligned(x)
         tile = tile or choose_tile(self.tiles, limit, num_sums, self.device.num_processors, aligned)
         strides: tuple[int | None, ...] = (x.stride(0), weights.stride(0))
-        if self.device.capability // 10 in (9, 10) and self.dtype != "float32" and _is_aligned(x):
+        if self.device.capability // 10 in (9, 10) and self.dtype != "float32" and is_aligned(x):
             # All of `x`, as the copy engine is slow to fill in rows that are out of bounds.
             x = TensorDescriptor.from_tensor(x, [tile.rows, tile.depth])
             weights = TensorDescriptor.from_tensor(weights, [tile.columns, tile.depth])
@@ -306,5 +348,5 @@ class MatmulOps(GatherOps):
             )
 
 
-def _is_aligned(x: Tensor) -> bool:
+def is_aligned(x: Tensor) -> bool:
     return not (x.shape[1] % 16 or x.stride(0) % 16 or x.data_ptr() % 16)

@@ -44,6 +44,7 @@ class Ops:
         self._scratch_holds: Hashable = None  # what the last launch left there for the next op
         self._batches: WeakSet[TritonBatch] = WeakSet()
         self._attention_shapes: set[tuple[Attention, int]] = set()  # heads and block size
+        self._has_grouped_floats = False
         self._all_rows = torch.full((1,), 2**31 - 1, dtype=torch.int32, device=device.place)
 
     def zeros(self, shape: tuple[int, ...], dtype: DType) -> Tensor:

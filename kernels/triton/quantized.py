@@ -101,6 +101,36 @@ def _load_floats(places: tl.tensor, mask: tl.tensor, BITS: tl.constexpr) -> tl.t
     return values
 
 
+@inline
+def quantize_row(
+    activations: tl.tuple,
+    x: tl.tensor,
+    column_order: tl.tensor,
+    row: tl.tensor,
+    height: tl.tensor,
+    in_features: tl.tensor,
+    GROUP: tl.constexpr,
+    FLOAT: tl.constexpr,
+) -> None:
+    """Each group gets its scale, and that times the sum of its codes. With FLOAT, only a copy."""
+    x_codes, x_scales, x_totals = activations
+    blocks = (tl.program_id(1) * BLOCKS_PER_PROGRAM + tl.arange(0, BLOCKS_PER_PROGRAM))[:, None]
+    columns = blocks * BLOCK + tl.arange(0, BLOCK)[None, :]
+    inside = blocks * BLOCK < in_features
+    sources = columns if column_order is None else tl.load(column_order + columns, mask=inside)
+    values = flush(widen(tl.load(x + sources, mask=inside, other=0.0)))
+    if not FLOAT:
+        largest = tl.max(tl.where(values == values, tl.abs(values), INFINITY), 1, keep_dims=True)
+        scales = tl.where(largest < INFINITY, flush(tl.div_rn(largest, 127.0)), float("nan"))
+        rounded = multiply(values, tl.div_rn(127.0, largest)) + 1.5 * 2**23
+        values = tl.where(scales > 0.0, rounded - 1.5 * 2**23, 0.0)
+        sums = tl.sum(tl.reshape(values, (BLOCKS_PER_PROGRAM, BLOCK // GROUP, GROUP)), 2)
+        places = (blocks * (BLOCK // GROUP) + tl.arange(0, BLOCK // GROUP)[None, :]) * height + row
+        tl.store(x_scales + places, scales, mask=inside)
+        tl.store(x_totals + places, multiply(scales, sums), mask=inside)
+    tl.store(x_codes + row * in_features + columns, values, mask=inside)
+
+
 @kernel("x_codes", "x", "in_features", "x_stride")
 def _quantize_rows(
     x_codes: tl.tensor,
@@ -117,26 +147,59 @@ def _quantize_rows(
     GROUP: tl.constexpr,
     FLOAT: tl.constexpr,
 ) -> None:
-    """Each group gets its scale, and that times the sum of its codes. With FLOAT, only a copy."""
     row = tl.program_id(0)
     if first_row + row >= live_rows(count, limit):
         return
-    blocks = (tl.program_id(1) * BLOCKS_PER_PROGRAM + tl.arange(0, BLOCKS_PER_PROGRAM))[:, None]
-    columns = blocks * BLOCK + tl.arange(0, BLOCK)[None, :]
-    inside = blocks * BLOCK < in_features
-    sources = columns if column_order is None else tl.load(column_order + columns, mask=inside)
     x += (first_row + row).to(tl.int64) * x_stride
-    values = flush(widen(tl.load(x + sources, mask=inside, other=0.0)))
-    if not FLOAT:
-        largest = tl.max(tl.where(values == values, tl.abs(values), INFINITY), 1, keep_dims=True)
-        scales = tl.where(largest < INFINITY, flush(tl.div_rn(largest, 127.0)), float("nan"))
-        rounded = multiply(values, tl.div_rn(127.0, largest)) + 1.5 * 2**23
-        values = tl.where(scales > 0.0, rounded - 1.5 * 2**23, 0.0)
-        sums = tl.sum(tl.reshape(values, (BLOCKS_PER_PROGRAM, BLOCK // GROUP, GROUP)), 2)
-        places = (blocks * (BLOCK // GROUP) + tl.arange(0, BLOCK // GROUP)[None, :]) * height + row
-        tl.store(x_scales + places, scales, mask=inside)
-        tl.store(x_totals + places, multiply(scales, sums), mask=inside)
-    tl.store(x_codes + row * in_features + columns, values, mask=inside)
+    quantize_row(
+        (x_codes, x_scales, x_totals), x, column_order, row, height, in_features, GROUP, FLOAT
+    )
+
+
+@inline
+def quantized_sums(
+    activations: tl.tuple,
+    live: tl.tensor,
+    matrix: tl.tuple,
+    offsets: tl.tensor,
+    zeros: tl.tensor,
+    STAGES: tl.constexpr,
+    GROUP: tl.constexpr,
+    BITS: tl.constexpr,
+    FLOAT: tl.constexpr,
+) -> tl.tensor:
+    """[rows, columns]"""
+    x_codes, x_scales, x_totals, rows, height, in_features = activations
+    codes, scales, zero, columns, num_sums = matrix
+    inside = columns < num_sums
+    BYTES: tl.constexpr = GROUP * BITS // 8
+    sums = tl.full((columns.shape[0], rows.shape[0]), 0.0, tl.float32)
+    for group in tl.range(in_features // GROUP, num_stages=STAGES):
+        places = group * num_sums + columns
+        weight_scales = tl.load(scales + places, mask=inside, other=0.0)[:, None]
+        stored = codes + places.to(tl.int64)[:, None] * BYTES
+        inputs = x_codes + rows * in_features + group * GROUP
+        if FLOAT:
+            for k in tl.range(GROUP, loop_unroll_factor=8):
+                weights = _load_floats(stored + k * (BITS // 8), inside[:, None], BITS)
+                a = tl.load(inputs + k, mask=live, other=0.0)[None, :]
+                sums = _fma(a, multiply(weights, weight_scales), sums)
+        else:
+            b = tl.load(stored + tl.arange(0, BYTES)[None, :], mask=inside[:, None], other=0)
+            if BITS == 4:
+                b = tl.interleave(b & 15, b >> 4)
+            own_zero = zero if zeros is None else tl.load(zeros + places, mask=inside)[:, None]
+            # These bits are the float16 1024 + b, which is cheaper to make than b.
+            b = (b.to(tl.uint16) | 0x6400).to(tl.float16, bitcast=True)
+            b -= (own_zero + 1024).to(tl.float16)
+            a = tl.load(inputs[None, :] + tl.arange(0, GROUP)[:, None], live[None, :], other=0.0)
+            dots = dot(b, a, tl.zeros_like(sums))
+            row_scales = tl.load(x_scales + group * height + rows, mask=live, other=0.0)[None, :]
+            sums = _fma(dots, _fma(row_scales, weight_scales, 0.0), sums)
+            if offsets is not None:
+                totals = tl.load(x_totals + group * height + rows, mask=live, other=0.0)[None, :]
+                sums = _fma(tl.load(offsets + places, mask=inside)[:, None], totals, sums)
+    return tl.trans(sums)
 
 
 @kernel(
@@ -180,36 +243,20 @@ def _quantized_matmul(
         return
     rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    live, inside = first_row + rows < num_rows, columns < num_sums
-    BYTES: tl.constexpr = GROUP * BITS // 8
-    sums = tl.full((COLUMNS, ROWS), 0.0, tl.float32)
-    for group in tl.range(in_features // GROUP, num_stages=STAGES):
-        places = group * num_sums + columns
-        weight_scales = tl.load(scales + places, mask=inside, other=0.0)[:, None]
-        stored = codes + places.to(tl.int64)[:, None] * BYTES
-        inputs = x_codes + rows * in_features + group * GROUP
-        if FLOAT:
-            for k in tl.range(GROUP, loop_unroll_factor=8):
-                weights = _load_floats(stored + k * (BITS // 8), inside[:, None], BITS)
-                a = tl.load(inputs + k, mask=live, other=0.0)[None, :]
-                sums = _fma(a, multiply(weights, weight_scales), sums)
-        else:
-            b = tl.load(stored + tl.arange(0, BYTES)[None, :], mask=inside[:, None], other=0)
-            if BITS == 4:
-                b = tl.interleave(b & 15, b >> 4)
-            own_zero = zero if zeros is None else tl.load(zeros + places, mask=inside)[:, None]
-            # These bits are the float16 1024 + b, which is cheaper to make than b.
-            b = (b.to(tl.uint16) | 0x6400).to(tl.float16, bitcast=True)
-            b -= (own_zero + 1024).to(tl.float16)
-            a = tl.load(inputs[None, :] + tl.arange(0, GROUP)[:, None], live[None, :], other=0.0)
-            dots = dot(b, a, tl.zeros_like(sums))
-            row_scales = tl.load(x_scales + group * height + rows, mask=live, other=0.0)[None, :]
-            sums = _fma(dots, _fma(row_scales, weight_scales, 0.0), sums)
-            if offsets is not None:
-                totals = tl.load(x_totals + group * height + rows, mask=live, other=0.0)[None, :]
-                sums = _fma(tl.load(offsets + places, mask=inside)[:, None], totals, sums)
+    live = first_row + rows < num_rows
+    sums = quantized_sums(
+        (x_codes, x_scales, x_totals, rows, height, in_features),
+        live,
+        (codes, scales, zero, columns, num_sums),
+        offsets,
+        zeros,
+        STAGES,
+        GROUP,
+        BITS,
+        FLOAT,
+    )
     finish(
-        tl.trans(sums),
+        sums,
         (first_row + rows).to(tl.int64)[:, None],
         live[:, None],
         tl.program_id(1),
@@ -361,27 +408,21 @@ class QuantizedOps(MatmulOps):
             QUANTIZED, extent.limit, num_sums, self.device.num_processors, True
         )
         options, half = matrix.options, self.device.scratch_bytes // 2
-        # A row's activations take at most 4 bytes each, in the second half of the scratch memory.
         height = min(ceil_div(extent.limit, tile.rows), half // (4 * depth * tile.rows)) * tile.rows
-        x_codes = self._borrow((height, depth), torch.float16, half)
-        x_scales, x_totals = self._borrow(
-            (2, len(matrix.codes), height), torch.float32, half + x_codes.nbytes
-        )
-        if options["FLOAT"]:
-            x_codes = self._borrow((height, depth), torch.float32, half)
+        activations = self._borrow_activations(matrix, height)
         with self._packed_copy(out, extent.limit, half) as copy:
             for first_row in range(0, extent.limit, height):
                 slab, count = (*extent, first_row, height), min(height, extent.limit - first_row)
                 self._launch(
                     _quantize_rows,
                     (count, ceil_div(depth, BLOCK.value * BLOCKS_PER_PROGRAM.value)),
-                    *(x_codes, x_scales, x_totals, x, matrix.column_order, *slab),
+                    *(*activations, x, matrix.column_order, *slab),
                     *(depth, x.stride(0), options["GROUP"], options["FLOAT"]),
                 )
                 self._launch(
                     _quantized_matmul,
                     (ceil_div(count, tile.rows), ceil_div(num_sums, tile.columns)),
-                    *(out, copy, x_codes, x_scales, x_totals, *matrix.arguments, bias, *slab),
+                    *(out, copy, *activations, *matrix.arguments, bias, *slab),
                     *(num_sums // (2 if matrix.gated else 1), depth, float(scale), out.stride(0)),
                     ROWS=tile.rows,
                     COLUMNS=tile.columns,
@@ -392,6 +433,15 @@ class QuantizedOps(MatmulOps):
                     ACCUMULATE=accumulate,
                     num_warps=tile.num_warps,
                 )
+
+    def _borrow_activations(self, matrix: QuantizedMatrix, height: int) -> tuple[Tensor, ...]:
+        """Codes, scales and totals: at most 4 bytes an input, in the scratch's second half."""
+        shape, half = (height, matrix.in_features), self.device.scratch_bytes // 2
+        codes = self._borrow(shape, torch.float16, half)
+        factors = self._borrow((2, len(matrix.codes), height), torch.float32, half + codes.nbytes)
+        if matrix.options["FLOAT"]:
+            codes = self._borrow(shape, torch.float32, half)
+        return codes, *factors
 
 
 def _stored_codes(

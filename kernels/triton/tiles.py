@@ -69,6 +69,11 @@ def matmul_tiles(capability: int, dtype: FloatType) -> tuple[Tile, ...]:
     return {9: HOPPER, 10: BLACKWELL, 11: BLACKWELL}.get(capability // 10, AMPERE)
 
 
+def grouped_tiles(tiles: tuple[Tile, ...]) -> tuple[Tile, ...]:
+    """Gathered rows load through pointers, for which the widest tiles leave no registers."""
+    return tuple(tile for tile in tiles if tile.columns <= 128)
+
+
 def choose_tile(
     tiles: tuple[Tile, ...], rows: int, columns: int, num_processors: int, aligned: bool
 ) -> Tile:

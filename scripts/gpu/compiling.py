@@ -18,12 +18,22 @@ from triton.compiler import make_backend
 
 from samebit.kernels.triton.backend import TritonBackend
 from samebit.kernels.triton.gpu import Gpu
-from scripts.gpu.variants import launch_all, launch_sample
+from scripts.gpu import layer_variants, variants
 
 # The most shared memory that one program may ask for, on each architecture that is checked.
 SHARED_BYTES = {80: 163 << 10, 89: 99 << 10, 90: 227 << 10, 100: 227 << 10, 120: 99 << 10}
 # These sum floats in an order that follows their layout, which so must not follow the batch.
 ONE_BINARY = ("_attend", "_sum_parts", "_score")
+PARTS = {
+    "sample": variants.launch_sample,
+    "dense": variants.launch_dense,
+    "experts": layer_variants.launch_experts,
+    "adapters": layer_variants.launch_adapters,
+    "recurrent": layer_variants.launch_recurrent,
+}
+# Those of the first kind must round alike. Those of the second sum integers, exactly.
+FLOAT_MATMULS = ("_matmul", "_grouped_matmul")
+QUANTIZED_MATMULS = ("_quantized_matmul", "_grouped_quantized")
 
 
 @dataclass(frozen=True)
@@ -76,7 +86,7 @@ def _read(compiled, label, options):
     usage = _dump(compiled.asm["cubin"], "--dump-resource-usage")
     registers, stack = re.search(r"REG:(\d+) STACK:(\d+)", usage).groups()
     ptx = compiled.asm["ptx"]
-    if compiled.name == "_matmul":
+    if compiled.name in FLOAT_MATMULS + QUANTIZED_MATMULS:
         label += f", {options['ROWS']}x{options['COLUMNS']}"
     return Binary(
         kernel=compiled.name,
@@ -115,13 +125,13 @@ def _dump(cubin, option):
     return done.stdout
 
 
-def compile_kernels(capability, dtype, sample=False):
+def compile_kernels(capability, dtype, parts):
     """Return a table of the binaries, and what is wrong with them."""
     device = Compiler(capability)
     backend = TritonBackend(dtype, gpu_index=None, device=device)
-    for label, launch in (launch_sample if sample else launch_all)(backend):
-        device.label = label
-        launch()
+    for part in parts:
+        for device.label, launch in PARTS[part](backend):
+            launch()
     title = f"sm_{capability}, {dtype}"
     lines = [
         f"{title}, Triton {triton.__version__}: {len(device.binaries)} variants",
@@ -149,10 +159,10 @@ def find_faults(device, dtype):
             yield f"{name} uses atomics"
         if binary.unasked_fmas:
             yield f"{name} has {binary.unasked_fmas} fused multiply-adds that it did not ask for"
-        if dtype == "float32" and binary.mma and binary.kernel != "_quantized_matmul":
+        if dtype == "float32" and binary.mma and binary.kernel not in QUANTIZED_MATMULS:
             yield f"{name} rounds float32 for tensor cores"
     # Only on Hopper is it known that different instructions round alike.
-    matmuls = {binary.mma for binary in binaries if binary.kernel == "_matmul"}
+    matmuls = {binary.mma for binary in binaries if binary.kernel in FLOAT_MATMULS}
     if len(matmuls) > 1 and device.capability != 90:
         yield f"the matmuls do not share one MMA instruction: {matmuls}"
     for (label, kernel), hashes in device.by_label.items():

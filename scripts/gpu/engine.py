@@ -1,5 +1,6 @@
 """The whole engine on a small random Llama: near transformers, and equal to itself."""
 
+import json
 import os
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property, partial
@@ -11,7 +12,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from samebit import LLM, SamplingParams
+from samebit import LLM, LoRARequest, SamplingParams
 from samebit.frontend.exactness.records import to_record
 from samebit.workers.communicators import ThreadCommunicator, ThreadGroup
 from scripts.gpu.kernels import error_of
@@ -67,12 +68,15 @@ class EngineChecks:
     def logprobs_are_near_those_of_transformers(self):
         oracle = transformers.AutoModelForCausalLM.from_pretrained(self.model, dtype=torch.float32)
         for output in self.together[:4]:
-            ours = output.outputs[0]
-            ids = torch.tensor([[*output.prompt_token_ids, *ours.token_ids[:-1]]])
-            with torch.no_grad():
-                theirs = oracle(ids).logits[0, -self.num_tokens :]
-            error = (ours.logits.log_softmax(1) - theirs.log_softmax(1)).abs().mean() / theirs.std()
-            assert error < TOLERANCES[self.dtype], f"the mean error is {error:.1e} of the spread"
+            self._assert_near(output, oracle)
+
+    def _assert_near(self, output, oracle):
+        ours = output.outputs[0]
+        ids = torch.tensor([[*output.prompt_token_ids, *ours.token_ids[:-1]]])
+        with torch.no_grad():
+            theirs = oracle(ids).logits[0, -self.num_tokens :]
+        error = (ours.logits.log_softmax(1) - theirs.log_softmax(1)).abs().mean() / theirs.std()
+        assert error < TOLERANCES[self.dtype], f"the mean error is {error:.1e} of the spread"
 
     def a_request_gets_the_same_bits_alone(self):
         with self.start() as llm:
@@ -105,6 +109,17 @@ class EngineChecks:
         ours, theirs = (side[0].outputs[0].logits[0] for side in (whole, self.together))
         assert 0 < (ours - theirs).abs().mean() / theirs.std() < 0.1
 
+    def adapters_are_near_a_merged_model_and_change_no_other_request(self):
+        merged = transformers.AutoModelForCausalLM.from_pretrained(self.model, dtype=torch.float32)
+        adapter = _save_and_merge_adapter(Path(self.model, "adapter"), merged)
+        adapters = [adapter, *[None] * (len(self.prompts) - 1)]
+        with self.start(enable_lora=True) as llm:
+            run = partial(llm.generate, use_tqdm=False)
+            first, *others = run(self.prompts, self.params, lora_request=adapters)
+            _assert_same(run(self.prompts[:1], self.params[0], lora_request=adapter), [first])
+        _assert_same(others, self.together[1:])
+        self._assert_near(first, merged)
+
     def column_shards_on_one_device_change_no_bit(self):
         def run(communicator=None):
             requests = [request(prompt[:100], EVERYTHING) for prompt in self.prompts[:3]]
@@ -135,6 +150,7 @@ def run_all(folder, interpret):
         checks.chunks_and_block_size_change_no_bit,
         checks.prefill_gives_the_bits_of_decode,
         checks.graphs_change_no_bit,
+        checks.adapters_are_near_a_merged_model_and_change_no_other_request,
         checks.column_shards_on_one_device_change_no_bit,
     ]
     if not interpret:  # no block of 32 divides the interpreter's model
@@ -154,6 +170,23 @@ def _save_model(folder, family, dtype, shape):
     weights = {k: v * (scale if v.ndim > 1 else 1) for k, v in load_file(path).items()}
     save_file(weights, path, metadata={"format": "pt"})
     return str(folder)
+
+
+def _save_and_merge_adapter(folder, model, rank=4):
+    """Written without PEFT, which a GPU machine may lack."""
+    factors, generator = {}, torch.Generator().manual_seed(0)
+    for name, module in model.named_modules():
+        if name.endswith(("v_proj", "gate_proj", "down_proj")):
+            height, width = module.weight.shape
+            a = torch.randn(rank, width, generator=generator) / width**0.5
+            b = torch.randn(height, rank, generator=generator) / 4
+            module.weight.data += b @ a
+            prefix = f"base_model.model.{name}.lora"
+            factors |= {f"{prefix}_A.weight": a, f"{prefix}_B.weight": b}
+    folder.mkdir(exist_ok=True)
+    save_file(factors, folder / "adapter_model.safetensors")
+    (folder / "adapter_config.json").write_text(json.dumps(dict(r=rank, lora_alpha=rank)))
+    return LoRARequest("random", 1, str(folder))
 
 
 def _assert_same(outputs, expected):

@@ -17,10 +17,16 @@ from samebit.kernels.triton import backend
 from samebit.workers import worker
 from scripts.gpu.compiling import Compiler
 from scripts.gpu.speed import LLAMA_3_8B
+from tests.checkpoints import save_tiny
 from tests.workers.driver import Driver, request
 
 # Layers are alike, and the vocabulary only makes loading slow.
 SHAPE = LLAMA_3_8B | dict(num_hidden_layers=2, vocab_size=1024)
+# Only a forward pass launches these.
+FORWARD_KERNELS = {
+    *("_attend", "_norm", "_store_kv", "_store_latent", "_embed", "_causal_conv", "_delta_rule"),
+    *("_route", "_sort_choices", "_grouped_matmul", "_grouped_quantized", "_combine"),
+}
 
 
 class MockGpu(Compiler):
@@ -80,9 +86,19 @@ class _TorchWatch(TorchDispatchMode):
 def rehearse(folder, num_ranks=1, shape=SHAPE, max_rows=1024):
     """Return a line of counts for the first of that many ranks, and the faults."""
     transformers.LlamaConfig(architectures=["LlamaForCausalLM"], **shape).save_pretrained(folder)
+    return _rehearse(folder, f"{shape['num_hidden_layers']} layers", num_ranks, max_rows)
+
+
+def rehearse_family(folder, family, **config):
+    """Likewise for a tiny checkpoint, on two ranks."""
+    save_tiny(folder, family)
+    return _rehearse(folder, ", ".join([family, *config]), 2, 16, **config)
+
+
+def _rehearse(folder, title, num_ranks, max_rows, **config):
     gpu = MockGpu()
     group = SimpleNamespace(rank=0, size=num_ranks, capturable=True, all_gather=lambda *_: None)
-    config = dict(load_format="dummy", dtype="bfloat16", max_num_batched_tokens=max_rows)
+    config |= dict(load_format="dummy", dtype="bfloat16", max_num_batched_tokens=max_rows)
     with (
         mock.patch.object(worker, "resolve_device", lambda _: "cuda"),
         mock.patch.object(backend, "Gpu", lambda _: gpu),
@@ -94,13 +110,13 @@ def rehearse(folder, num_ranks=1, shape=SHAPE, max_rows=1024):
             gpu.faults.append("the warm-up left a decode step to be captured later")
         driver.run([request([5] * (max_rows * 2 // 3))], num_tokens=2)
     late = Counter(name for name, _ in gpu.loaded - at_start)
-    if missed := sorted(late.keys() & {"_attend", "_norm", "_store_kv", "_embed"}):
+    if missed := sorted(late.keys() & FORWARD_KERNELS):
         gpu.faults.append(f"the warm-up left {', '.join(missed)} to be loaded later")
     counts = (
-        f"{num_ranks} rank(s), {shape['num_hidden_layers']} layers: "
+        f"{num_ranks} rank(s), {title}: "
         f"{min(graph.total() for graph in gpu.graphs)} to "
         f"{max(graph.total() for graph in gpu.graphs)} launches a step; "
         f"{len(at_start)} binaries and {num_graphs} graphs at start-up, "
         f"{late.total()} binaries later"
     )
-    return counts, sorted(set(gpu.faults))
+    return counts, [f"{title}: {fault}" for fault in sorted(set(gpu.faults))]

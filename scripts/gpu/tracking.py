@@ -12,6 +12,7 @@ import torch
 from triton.runtime.interpreter import interpreter_builder as builder
 
 from samebit.kernels.triton.device import Interpreter
+from samebit.kernels.triton.grouped import GroupedOps
 from samebit.kernels.triton.ops import Ops
 
 FRESH = 0xA5  # fills new memory. Four such bytes in a row are taken for a read of it.
@@ -20,7 +21,7 @@ FRESH = 0xA5  # fills new memory. Four such bytes in a row are taken for a read 
 @contextmanager
 def tracking():
     """Meanwhile, a launch in the interpreter raises AssertionError for any such access."""
-    launch, empty = Interpreter.launch, Ops._empty
+    launch, empty, distances = Interpreter.launch, Ops._empty, GroupedOps._distances
 
     def fresh(self, shape, dtype):
         x = empty(self, shape, dtype)
@@ -28,11 +29,17 @@ def tracking():
             x.view(-1).view(torch.uint8).fill_(FRESH)
         return x
 
+    def noted_distances(self, tensors):
+        table = distances(self, tensors)
+        table.reaches = [x for own in tensors for x in own]
+        return table
+
     def tracked_launch(self, kernel, grid, args, options):
         launch(self, _Tracked(kernel), grid, args, options)
 
     with (
         mock.patch.object(Ops, "_empty", fresh),
+        mock.patch.object(GroupedOps, "_distances", noted_distances),
         mock.patch.object(Interpreter, "launch", tracked_launch),
     ):
         yield
@@ -49,6 +56,7 @@ class _Tracked:
 
     def _run(self, grid, args, options):
         tensors = [getattr(x, "base", x) for x in args]  # a descriptor has its tensor as `base`
+        tensors += [x for table in args for x in getattr(table, "reaches", ())]
         views = [x for x in tensors if isinstance(x, torch.Tensor)]
         load, store = builder.create_masked_load, builder.create_masked_store
         reads, writes, faults = [], [], set()

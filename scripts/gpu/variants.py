@@ -56,7 +56,7 @@ def launch_sample(backend):
     yield "rms norm of 4096", partial(_norm, backend, "rms", 4096, backend.dtype)
 
 
-def launch_all(backend):
+def launch_dense(backend):
     yield from _linears(backend)
     for label, heads in {"32/8 heads of 128": LLAMA_HEADS, **OTHER_HEADS}.items():
         yield label, partial(_attention, backend, heads)
@@ -94,7 +94,7 @@ def _linear(backend, epilogue, rows, width, depth=4096, tile=None, first=0):
     backend.linear(out, x, matrix, bias=bias, **options)
 
 
-def _steps(backend):
+def steps(backend):
     """Decode and prefill, at sizes that Triton would tell apart if it were allowed to."""
     batch = backend.batch(256, 2048)
     for chunks, count in ((1, 1), (16, 1), (255, 1), (2, 1024)):
@@ -115,7 +115,7 @@ def _attention(backend, all_heads, normed=False):
         qkv = backend.zeros((2048, width + 2 * heads.num_kv_heads * head_dim), "float32")
         out = backend.zeros((2048, all_heads.num_heads * head_dim), backend.dtype)[:, -width:]
         (cache,) = backend.kv_caches(1, 64, 16, heads)
-        for batch in _steps(backend):
+        for batch in steps(backend):
             backend.store_kv(qkv, cache, table, batch, heads, **options)
             backend.attention(out, qkv[:, :width], cache, table, batch, heads)
 
@@ -125,7 +125,7 @@ def _encoder_attention(backend, head_dim, window=None):
     for num_heads in (12, 1):
         qkv = backend.zeros((2048, 3 * num_heads * head_dim), backend.dtype)
         out = backend.zeros((2048, num_heads * head_dim), backend.dtype)
-        for batch in _steps(backend):
+        for batch in steps(backend):
             heads = Attention(num_heads, num_heads, head_dim, 1, window)
             backend.encoder_attention(out, qkv, batch, heads, position_bias=bias)
 
@@ -134,7 +134,7 @@ def _norm(backend, kind, width, dtype):
     weight = backend.zeros((width,), "float32")
     norm = Norm(kind, weight, weight if kind == "layer" else None, 1e-5)
     x, out = backend.zeros((2048, width + 1), "float32"), backend.zeros((2048, width), dtype)
-    for batch in _steps(backend):
+    for batch in steps(backend):
         backend.norm(out, x[:, :-1], norm, batch.rows)
         backend.norm(out[:16], x[:, 1:], norm)
 
@@ -152,11 +152,11 @@ def _unfused(backend):
     for activation in get_args(Activation):
         backend.pointwise(out, x, bias=x[0], activation=activation, times=x, plus=x)
     for interleaved in (False, True):
-        backend.rotate(out, x, x[:, :48], next(_steps(backend)), 64, interleaved=interleaved)
+        backend.rotate(out, x, x[:, :48], next(steps(backend)), 64, interleaved=interleaved)
 
 
 def _copies(backend):
-    batch = next(_steps(backend))
+    batch = next(steps(backend))
     ids, x = backend.zeros((16,), "int32"), backend.zeros((16, 4096), "float32")
     rounded = backend.zeros((16, 4096), backend.dtype)
     backend.lookup(ids, backend.zeros((4, 8193), "int32"), batch)

@@ -13,8 +13,9 @@ from samebit.kernels.triton import gpu
 from samebit.kernels.triton.attention import SEGMENT
 from samebit.kernels.triton.backend import TritonBackend
 from samebit.kernels.triton.batch import LONG_CONTEXT
+from samebit.kernels.triton.choices import BLOCK
 from samebit.kernels.triton.ranking import PART
-from samebit.kernels.triton.tiles import QUANTIZED
+from samebit.kernels.triton.tiles import QUANTIZED, grouped_tiles
 from tests.kernels.ops.harness import (
     LAST_PLACE,
     Device,
@@ -101,6 +102,56 @@ def quantized_tiles_and_slabs_give_the_bits_of_the_reference(backend, size):
         expected = run(Device(ReferenceBackend(backend.dtype)), format)
         for tile in QUANTIZED:
             assert_same_bits(run(cramped, format, tile=tile), expected, f"{format}, {tile}")
+
+
+def grouped_tiles_and_slabs_give_the_bits_of_linear(backend, size):
+    """Matrix 2 has several tiles of rows, and a cramped backend takes several slabs."""
+    device, ids = Device(backend), np.stack([np.full(40, 2), np.arange(40) % 2], axis=1)
+    x, choices = device.put(normal(0, 40, 64), device.dtype), device.put(floats(ids))
+    dense = [device.matrix(normal(i, 160, 64) / 8, gated=True) for i in range(3)]
+    blocks = [random_blocks("Q4_1", 160, 64, seed=i) for i in range(3)]
+    packed = [quantized_matrix(backend, "Q4_1", stored, True) for stored in blocks]
+    for matrices, tiles, room in (
+        (dense, grouped_tiles(backend.tiles), 512),
+        (packed, QUANTIZED, 8192),
+    ):
+        alone = device.filled((3, 40, 80), "float32")
+        for own, matrix in zip(alone, matrices, strict=True):
+            backend.linear(own, x, matrix, activation="silu")
+        expected = device.get(alone)[ids, np.arange(40)[:, None]].reshape(40, 160)
+        group, cramped = backend.matrix_group(matrices), with_scratch(backend, room)
+        for runner, tile in [(cramped, None), *((backend, tile) for tile in tiles)]:
+            out = device.filled((40, 160), "float32")
+            runner.grouped_linear(out, x, group, choices, activation="silu", tile=tile)
+            assert_same_bits(device.get(out), expected, tile or "slabs")
+
+
+def one_graph_serves_any_choice_of_experts(backend, size):
+    """Matrix i multiplies by i + 1. The most rows have more choices than are sorted at once."""
+    device, most = Device(backend), BLOCK.value // 2 + 9
+    group = backend.matrix_group([device.matrix(floats([[i + 1]])) for i in range(3)])
+    values = floats(np.arange(most)[:, None] % 50)
+    x, batch = device.put(values, device.dtype), backend.batch(1, most)
+    ids, out = (device.filled((most, 2), "float32") for _ in range(2))
+    program = backend.record(lambda: backend.grouped_linear(out, x, group, ids, batch.rows))
+    for count, chosen in ((most - 1, np.ones(2 * most)), (most, np.arange(2 * most) % 7 % 3)):
+        backend.upload(ids, chosen := floats(chosen).reshape(most, 2))
+        set_chunks(batch, [(0, 0, count)])
+        program()
+        expected = np.where(np.arange(most)[:, None] < count, values * (chosen + 1), -77)
+        assert_same_bits(device.get(out), expected, f"{count} rows")
+
+
+def a_convolution_may_reach_past_a_tile_and_write_one_state_from_every_row(backend, size):
+    def run(device, num_taps):
+        x, taps = device.put(normal(0, 40, 3)), device.put(normal(1, num_taps, 3) / 4)
+        out, states = device.filled((40, 3), "float32"), device.put(normal(2, 1, 3 * num_taps - 3))
+        routes, batch = device.put(ints([[0, 0]] * 40)), device.batch([(0, 9, 40)])
+        device.backend.causal_conv(out, x, taps, states, routes, batch)
+        return device.get(out), device.get(states)
+
+    for num_taps in (4, 18):
+        assert_like_reference(backend, run, num_taps, what=f"{num_taps} taps")
 
 
 def a_program_finds_its_chunk_among_hundreds(backend, size):
@@ -286,6 +337,9 @@ CASES = [
     row_tiles_in_several_bands_cover_every_row,
     splitting_attention_changes_no_bit_whatever_the_scratch_holds,
     quantized_tiles_and_slabs_give_the_bits_of_the_reference,
+    grouped_tiles_and_slabs_give_the_bits_of_linear,
+    one_graph_serves_any_choice_of_experts,
+    a_convolution_may_reach_past_a_tile_and_write_one_state_from_every_row,
     a_program_finds_its_chunk_among_hundreds,
     a_pool_may_hold_more_elements_than_an_int32_counts,
     cuts_within_and_beyond_the_shortlist_are_exact,

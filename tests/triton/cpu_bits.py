@@ -8,7 +8,15 @@ import typing
 
 import numpy as np
 
-from samebit.kernels.interface import Activation, Draws, Norm, Penalties, PoolMode, Segments
+from samebit.kernels.interface import (
+    DeltaHeads,
+    Draws,
+    Norm,
+    Penalties,
+    PoolMode,
+    Routing,
+    Segments,
+)
 from tests.kernels.ops.harness import Device, floats, ints
 
 
@@ -21,12 +29,16 @@ def _numbers(seed, *shape, size=1):
     return ((_words(seed, *shape) >> 40) * (size / 2**23) - size).astype(np.float32)
 
 
-def activations(device):
+def activations(device, kinds=("identity", "silu", "gelu", "gelu_tanh", "relu", "tanh")):
     x, times, plus = (device.put(_numbers(seed, 8, 250, size=8)) for seed in range(3))
-    for activation in typing.get_args(Activation):
+    for activation in kinds:
         out = device.filled(x.shape, "float32")
         device.backend.pointwise(out, x, bias=x[0], activation=activation, times=times, plus=plus)
         yield out
+
+
+def sigmoid(device):
+    return activations(device, ["sigmoid"])
 
 
 def norms(device):
@@ -78,8 +90,38 @@ def tokens(device, count=12, vocab=2100):
     yield from (chosen, logits)
 
 
+def experts(device):
+    logits = device.put(_numbers(13, 4, 54, size=4))
+    bias, scales = device.put(_numbers(14, 54, size=0.25)), device.put(_numbers(15, 54))
+    for routing in (Routing(5), Routing(5, "sigmoid", False, 2.5, groups=6, top_groups=2)):
+        ids, weights = (device.filled((4, 5), "float32") for _ in range(2))
+        device.backend.route(ids, weights, logits, routing, bias=bias, scales=scales)
+        yield from (ids, weights)
+    parts, out = device.put(_numbers(16, 4, 200, size=8)), device.filled((4, 100), "float32")
+    device.backend.clamped_gate(out, parts[:, :100], parts[:, 100:], alpha=1.702, limit=7.0)
+    yield out
+    device.backend.combine(out[:, :40], parts, weights, scale=0.22, accumulate=True)
+    yield out
+
+
+def recurrences(device):
+    heads = DeltaHeads(1, 2, 19, 20)
+    x, gates = device.put(_numbers(17, 5, 78, size=4)), device.put(_numbers(18, 5, 4, size=8))
+    batch, routes = device.batch([(0, 0, 5)]), device.put(np.full((5, 2), -1, np.int32))
+    states, taps = device.filled((1, heads.state_size), "float32"), device.put(_numbers(19, 4, 78))
+    mixed, out = device.filled((5, 78), "float32"), device.filled((5, 40), "float32")
+    options = dict(bias=x[0], activation="silu")
+    device.backend.causal_conv(mixed, x, taps, states[:, :234], routes, batch, **options)
+    by_head = (device.put(_numbers(seed, 2)) for seed in (20, 21))
+    device.backend.delta_rule(out, mixed, gates, *by_head, states, routes, batch, heads)
+    yield from (mixed, out)
+
+
 HASHES = {
+    experts: "d60b649217d536b1",
+    recurrences: "eb1b4d317deb0f3c",
     activations: "7d32f3cd44e6efd6",
+    sigmoid: "8c4e31a47c0c9a84",
     norms: "640eb6fc5249c81d",
     rotations: "5155792055cfb492",
     pooling: "fa7784799ed85e76",

@@ -8,6 +8,7 @@ import torch
 import transformers
 
 from samebit.kernels.triton.backend import TritonBackend
+from scripts.gpu import families
 from scripts.gpu.engine import EngineChecks
 from tests.engines import start
 from tests.workers.driver import Driver, request
@@ -43,6 +44,17 @@ def test_prefill_gives_the_bits_of_decode(llama):
 )
 def test_other_families_and_types_are_near_transformers(tmp_path, family, dtype):
     EngineChecks(tmp_path, True, dtype, family).logprobs_are_near_those_of_transformers()
+
+
+@pytest.mark.slow
+def test_adapters_are_near_a_merged_model_and_change_no_other_request(llama):
+    llama.adapters_are_near_a_merged_model_and_change_no_other_request()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["gpt_oss", "deepseek_v3", "qwen3_5_moe_text"])
+def test_experts_latents_and_recurrences_are_near_transformers_and_the_same_alone(tmp_path, family):
+    families.check(tmp_path, family, interpret=True)
 
 
 def test_a_worker_lets_go_of_its_pool_before_the_device_hands_memory_back(llama, monkeypatch):

@@ -27,6 +27,9 @@ SLOW = {
     "a_quantized_matrix_may_be_gated_written_in_pieces_and_used_on_views",
     "quantized_tiles_and_slabs_give_the_bits_of_the_reference",
     "the_widest_heads_match_the_reference",
+    "a_grouped_matmul_gives_the_bits_of_linear_in_any_batch",
+    "a_grouped_matmul_takes_every_format",
+    "grouped_tiles_and_slabs_give_the_bits_of_linear",
     "the_largest_codes_overflow_no_sum",
     "draws_follow_the_distribution_along_every_key",
     "long_contexts_are_right_and_equal_in_prefill_and_decode",
@@ -46,15 +49,6 @@ assert {case.__name__ for case in CASES} > SLOW | TRACKED
 def choices():
     for case in CASES:
         name = case.__name__
-        lacking = (
-            op_cases.experts,
-            op_cases.recurrent,
-            op_cases.low_rank,
-            op_cases.latent_and_sinks,
-        )
-        if any(case in ops.CASES for ops in lacking):
-            yield pytest.param(case, None, id=name, marks=pytest.mark.skip("not in Triton yet"))
-            continue
         yield pytest.param(case, "bfloat16", id=name, marks=[pytest.mark.slow] * (name in SLOW))
         if name not in SLOW and not case.__module__.endswith(("sampling", "pooling")):
             for dtype in ("float16", "float32"):
@@ -121,6 +115,20 @@ def test_start_up_refuses_a_device_where_one_variant_is_off_by_a_last_bit(flawed
     program = partial(backend.attention, out, q, cache, table, batch, heads)
     with pytest.raises(RuntimeError, match=f"{op} gives a row other bits"):
         backend.self_check() if op == "matmul" else backend.warm_up(program)
+
+
+def test_start_up_refuses_a_device_whose_grouped_matmul_is_off_by_a_last_bit():
+    class Flawed(Interpreter):
+        def launch(self, function, grid, args, options):
+            super().launch(function, grid, args, options)
+            if function.__name__ == "_grouped_matmul":
+                args[0].view(torch.int32)[-1, -1] ^= 1
+
+    backend = TritonBackend("float32", gpu_index=None, device=Flawed())
+    out, x, ids = backend.zeros((3, 1, 1), "float32")
+    group, rows = backend.matrix_group([backend.matrix(1, 1)]), backend.batch(1, 1)
+    with pytest.raises(RuntimeError, match="other bits in a grouped tile"):
+        backend.warm_up(partial(backend.grouped_linear, out, x, group, ids, rows.rows))
 
 
 def test_a_gpu_is_refused_while_kernels_are_interpreted():

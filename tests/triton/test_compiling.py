@@ -20,7 +20,7 @@ SCRIPT = Path(__file__).parents[2] / "scripts" / "gpu_check.py"
 
 
 @pytest.mark.parametrize(
-    "which", ["sample --targets 89 90", pytest.param("all", marks=pytest.mark.slow)]
+    "which", ["sample --targets 89 90 --dtypes bfloat16", pytest.param("", marks=pytest.mark.slow)]
 )
 def test_kernels_compile_with_no_spills_and_no_fma_that_they_did_not_ask_for(which):
     command = [sys.executable, SCRIPT, "--compile-only", *which.split()]

@@ -8,7 +8,8 @@ pytest.importorskip("triton", reason="Triton runs on Linux only")
 from samebit.kernels.triton.backend import TritonBackend
 from samebit.kernels.triton.norms import NormOps
 from samebit.workers import device
-from scripts.gpu.mock_driver import SHAPE, rehearse
+from scripts.gpu.mock_driver import SHAPE, rehearse, rehearse_family
+from tests.checkpoints import DECODERS
 
 SMALL = SHAPE | dict(hidden_size=512, intermediate_size=256, num_hidden_layers=1)
 
@@ -49,3 +50,14 @@ def test_the_mock_driver_notices_a_missing_warm_up_and_work_inside_a_capture(tmp
 @pytest.mark.parametrize("num_ranks", [1, 2])
 def test_the_same_holds_at_the_shape_of_llama_3_8b(tmp_path, num_ranks):
     assert rehearse(tmp_path, num_ranks)[1] == []
+
+
+@pytest.mark.parametrize(
+    "family",
+    [
+        pytest.param(name, marks=[pytest.mark.slow] * (name not in ("qwen3_5_moe_text", "deepseek_v3")))
+        for name in DECODERS
+    ],
+)
+def test_the_same_holds_for_every_family_with_adapters(tmp_path, family):
+    assert rehearse_family(tmp_path, family, max_loras=2)[1] == []

@@ -1,0 +1,265 @@
+"""The causal convolution and the gated delta rule: the CPU's arithmetic, step for step.
+
+A program owns some columns of one chunk and walks its rows in order. So no other program touches
+its part of a state, and the chunk may write the state that it read.
+"""
+
+import triton.language as tl
+
+from samebit.kernels.interface import Activation, DeltaHeads
+from samebit.kernels.triton.elementary import activate, exp, softplus, times_sigmoid
+from samebit.kernels.triton.language import inline, kernel, live_rows, multiply
+from samebit.kernels.triton.norms import sum_in_lanes
+from samebit.kernels.triton.ops import AnyBatch, Ops, Tensor, ceil_div, power_of_two
+
+COLUMNS = tl.constexpr(64)
+HEADS = tl.constexpr(32)  # (row, value head) pairs in a program
+EPSILON = tl.constexpr(1e-6)
+
+
+@inline
+def _own_chunk(
+    first_rows: tl.tensor, positions: tl.tensor, routes: tl.tensor, routes_stride: tl.tensor
+) -> tuple[tl.tensor, ...]:
+    """Its first row, the row after its last, and the state that it goes on from, or -1."""
+    first, end = tl.load(first_rows + tl.program_id(0)), tl.load(first_rows + tl.program_id(0) + 1)
+    state = tl.load(routes + first * routes_stride, mask=tl.load(positions + first) > 0, other=-1)
+    return first, end, state.to(tl.int64)
+
+
+@kernel("out", "x", "taps", "bias", "states", "width", "out_stride", "x_stride", "states_stride")
+def _causal_conv(
+    out: tl.tensor,
+    x: tl.tensor,
+    taps: tl.tensor,
+    bias: tl.tensor,
+    states: tl.tensor,
+    routes: tl.tensor,
+    header: tl.tensor,
+    first_rows: tl.tensor,
+    positions: tl.tensor,
+    width: tl.tensor,
+    out_stride: tl.tensor,
+    x_stride: tl.tensor,
+    taps_stride: tl.tensor,
+    states_stride: tl.tensor,
+    routes_stride: tl.tensor,
+    REACH: tl.constexpr,
+    ROWS: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+) -> None:
+    """A state is the last REACH inputs, the oldest first. Only the first ROWS rows reach it."""
+    if tl.program_id(0) >= tl.load(header + 1):
+        return
+    first, end, state = _own_chunk(first_rows, positions, routes, routes_stride)
+    columns = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
+    inside, history = columns < width, states + state * states_stride + columns
+    for start in range(first, end, ROWS):
+        rows = (start + tl.arange(0, ROWS))[:, None]
+        mask = (rows < end) & inside
+        sums = tl.full((ROWS, COLUMNS), 0.0, tl.float32)
+        if bias is not None:
+            sums = tl.broadcast_to(tl.load(bias + columns, mask=inside), sums.shape)
+        inputs = ()
+        for tap in tl.static_range(REACH + 1):
+            sources = rows - REACH + tap
+            is_new = sources >= first
+            new = tl.load(x + sources.to(tl.int64) * x_stride + columns, mask=mask & is_new)
+            is_old = mask & (tl.where(is_new, -1, state) >= 0)
+            old = tl.load(history + (sources - first + REACH) * width, mask=is_old, other=0.0)
+            inputs += (tl.where(is_new, new, old),)  # type: ignore[assignment]
+            weights = tl.load(taps + tap * taps_stride + columns, mask=inside)
+            sums = tl.fma(weights, inputs[tap], sums)  # type: ignore[misc]
+        tl.store(out + rows.to(tl.int64) * out_stride + columns, activate(sums, ACTIVATION), mask)
+
+        kept = tl.load(routes + rows * routes_stride + 1, mask=rows < end, other=-1)
+        # Of the rows that name one state, the last has its way.
+        is_last = tl.max(tl.where(kept == tl.trans(kept), tl.trans(rows), 0), 1)[:, None] == rows
+        places, mask = states + kept.to(tl.int64) * states_stride + columns, mask & (kept >= 0)
+        tl.debug_barrier()  # every warp has read the history, and made its earlier stores
+        for age in tl.static_range(REACH):
+            tl.store(places + age * width, inputs[age + 1], mask & is_last)  # type: ignore[misc]
+
+
+@kernel()
+def _delta_factors(
+    factors: tl.tensor,
+    qkv: tl.tensor,
+    gates: tl.tensor,
+    log_rates: tl.tensor,
+    step_biases: tl.tensor,
+    count: tl.tensor,
+    limit: tl.tensor,
+    num_key_heads: tl.tensor,
+    qkv_stride: tl.tensor,
+    gates_stride: tl.tensor,
+    GROUP: tl.constexpr,
+    KEY_DIM: tl.constexpr,
+) -> None:
+    """All that does not depend on the state: [rows, value heads, 4], as `_delta_rule` names it."""
+    numbers, num_heads = (
+        (tl.program_id(0) * HEADS + tl.arange(0, HEADS))[:, None],
+        num_key_heads * GROUP,
+    )
+    rows, heads = (numbers // num_heads).to(tl.int64), numbers % num_heads
+    live = rows < live_rows(count, limit)
+    queries = qkv + rows * qkv_stride + heads // GROUP * KEY_DIM
+    q_squares = sum_in_lanes(queries, live, 0.0, KEY_DIM, "squares")
+    k_squares = sum_in_lanes(queries + num_key_heads * KEY_DIM, live, 0.0, KEY_DIM, "squares")
+    q_scale = tl.div_rn(1.0, tl.sqrt_rn((q_squares + EPSILON) * KEY_DIM))
+    k_scale = tl.div_rn(1.0, tl.sqrt_rn(k_squares + EPSILON))
+    gates += rows * gates_stride + heads
+    steps = softplus(tl.load(gates, mask=live) + tl.load(step_biases + heads))
+    decay = exp(0.0 - multiply(exp(tl.load(log_rates + heads)), steps))
+    strength = times_sigmoid(1.0, tl.load(gates + num_heads, mask=live))
+    values = (decay, decay * k_scale, strength * k_scale, q_scale)
+    for i in tl.static_range(4):
+        tl.store(factors + 4 * numbers + i, values[i], mask=live)
+
+
+@inline
+def _load_state(
+    places: tl.tensor, mask: tl.tensor, key: tl.tensor, KEY_DIM: tl.constexpr, WIDTH: tl.constexpr
+) -> tuple[tl.tuple, tl.tensor]:
+    """The state, and what it recalls for `key`."""
+    state, recalled = (), tl.full((COLUMNS,), 0.0, tl.float32)
+    for i in tl.static_range(KEY_DIM):
+        entry = tl.load(places + i * WIDTH, mask=mask, other=0.0)
+        recalled = tl.fma(tl.load(key + i), entry, recalled)
+        state += (entry,)  # type: ignore[assignment]
+    return state, recalled
+
+
+@inline
+def _advance(
+    state: tl.tuple,
+    decay: tl.tensor,
+    change: tl.tensor,
+    query: tl.tensor,
+    key: tl.tensor,
+    next_key: tl.tensor,
+) -> tuple[tl.tuple, tl.tensor, tl.tensor]:
+    """The next state, and its products with the query and with the next key."""
+    advanced, sums, recalled = (), tl.zeros_like(change), tl.zeros_like(change)
+    for i in tl.static_range(len(state)):
+        entry = tl.fma(tl.load(key + i), change, state[i] * decay)
+        sums = tl.fma(tl.load(query + i), entry, sums)
+        recalled = tl.fma(tl.load(next_key + i), entry, recalled)
+        advanced += (entry,)  # type: ignore[assignment]
+    return advanced, sums, recalled
+
+
+@kernel()
+def _delta_rule(
+    out: tl.tensor,
+    qkv: tl.tensor,
+    factors: tl.tensor,
+    states: tl.tensor,
+    routes: tl.tensor,
+    header: tl.tensor,
+    first_rows: tl.tensor,
+    positions: tl.tensor,
+    out_stride: tl.tensor,
+    qkv_stride: tl.tensor,
+    states_stride: tl.tensor,
+    routes_stride: tl.tensor,
+    GROUP: tl.constexpr,
+    KEY_DIM: tl.constexpr,
+    VALUE_DIM: tl.constexpr,
+) -> None:
+    """A state is [key heads, KEY_DIM, the values that share the key].
+
+    A thread keeps one column in its registers, as a tuple of tensors, so that the chains of FMAs
+    down a column never cross threads.
+    """
+    if tl.program_id(0) >= tl.load(header + 1):
+        return
+    first, end, source = _own_chunk(first_rows, positions, routes, routes_stride)
+    WIDTH: tl.constexpr = GROUP * VALUE_DIM
+    key_head, num_key_heads = tl.program_id(2), tl.num_programs(2)
+    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    inside, to_keys = columns < WIDTH, num_key_heads * KEY_DIM
+    states += key_head * (KEY_DIM * WIDTH) + columns
+    columns += key_head * WIDTH
+    first_key = qkv + first.to(tl.int64) * qkv_stride + to_keys + key_head * KEY_DIM
+    places, is_old = states + source * states_stride, tl.where(inside, source, -1) >= 0
+    state, recalled = _load_state(places, is_old, first_key, KEY_DIM, WIDTH)
+    for row in range(first.to(tl.int64), end.to(tl.int64)):
+        own = factors + 4 * (row * (num_key_heads * GROUP) + columns // VALUE_DIM)
+        decay, recall_scale = tl.load(own, mask=inside), tl.load(own + 1, mask=inside)
+        change_scale, out_scale = tl.load(own + 2, mask=inside), tl.load(own + 3, mask=inside)
+        value = tl.load(qkv + row * qkv_stride + 2 * to_keys + columns, mask=inside)
+        change = (value - multiply(recalled, recall_scale)) * change_scale
+        query = qkv + row * qkv_stride + key_head * KEY_DIM
+        next_key = query + to_keys + tl.where(row + 1 < end, qkv_stride, 0)
+        state, sums, recalled = _advance(state, decay, change, query, query + to_keys, next_key)
+        tl.store(out + row * out_stride + columns, sums * out_scale, mask=inside)
+        kept = tl.load(routes + row * routes_stride + 1)
+        if kept >= 0:
+            targets = states + kept.to(tl.int64) * states_stride
+            for i in tl.static_range(KEY_DIM):
+                tl.store(targets + i * WIDTH, state[i], mask=inside)
+
+
+class RecurrentOps(Ops):
+    def causal_conv(
+        self,
+        out: Tensor,
+        x: Tensor,
+        taps: Tensor,
+        states: Tensor,
+        routes: Tensor,
+        batch: AnyBatch,
+        *,
+        bias: Tensor | None = None,
+        activation: Activation = "identity",
+    ) -> None:
+        header, _ = self._extent(batch.rows, out)
+        reach, width = len(taps) - 1, out.shape[1]
+        self._launch(
+            _causal_conv,
+            (batch.chunk_limit, ceil_div(width, COLUMNS.value)),
+            *(out, x, taps, bias, states, routes, header, batch.first_rows, batch.positions, width),
+            *(buffer.stride(0) for buffer in (out, x, taps, states, routes)),
+            REACH=reach,
+            ROWS=max(16, power_of_two(reach)),
+            ACTIVATION=activation,
+        )
+
+    def delta_rule(
+        self,
+        out: Tensor,
+        qkv: Tensor,
+        gates: Tensor,
+        log_rates: Tensor,
+        step_biases: Tensor,
+        states: Tensor,
+        routes: Tensor,
+        batch: AnyBatch,
+        heads: DeltaHeads,
+    ) -> None:
+        extent = self._extent(batch.rows, out)
+        if heads.num_key_heads == 0:
+            return
+        group = heads.num_value_heads // heads.num_key_heads
+        factors = self._borrow((extent.limit, heads.num_value_heads, 4), out.dtype)
+        self._launch(
+            _delta_factors,
+            (ceil_div(extent.limit * heads.num_value_heads, HEADS.value),),
+            *(factors, qkv, gates, log_rates, step_biases, *extent, heads.num_key_heads),
+            *(qkv.stride(0), gates.stride(0)),
+            GROUP=group,
+            KEY_DIM=heads.key_dim,
+        )
+        parts = ceil_div(group * heads.value_dim, COLUMNS.value)
+        self._launch(
+            _delta_rule,
+            (batch.chunk_limit, parts, heads.num_key_heads),
+            *(out, qkv, factors, states, routes, batch.header, batch.first_rows, batch.positions),
+            *(buffer.stride(0) for buffer in (out, qkv, states, routes)),
+            GROUP=group,
+            KEY_DIM=heads.key_dim,
+            VALUE_DIM=heads.value_dim,
+            num_warps=COLUMNS.value // 32,
+            maxnreg=255,
+        )

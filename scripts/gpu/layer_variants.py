@@ -1,0 +1,100 @@
+"""As `variants.py`, for the layers that a dense transformer lacks, at published models' shapes."""
+
+from functools import partial
+
+import numpy as np
+
+from samebit.kernels.interface import DeltaHeads, Routing
+from samebit.kernels.triton.tiles import grouped_tiles
+from scripts.gpu.variants import steps
+
+# The number of experts, and the way to route among them.
+ROUTINGS = {
+    "Mixtral": (8, Routing(2)),
+    "Qwen3.5": (512, Routing(10)),
+    "DeepSeek-V3": (256, Routing(8, "sigmoid", scale=2.5, groups=8, top_groups=4)),
+}
+QWEN3_MOE = dict(experts=128, top_k=8, hidden=2048, width=768)
+GPT_OSS = dict(experts=32, top_k=4, hidden=2880, width=2880)
+
+
+def launch_experts(backend):
+    for name, (experts, routing) in ROUTINGS.items():
+        yield f"routing of {name}", partial(_route, backend, experts, routing)
+    tiles = grouped_tiles(backend.tiles)
+    for tile in tiles:
+        yield "experts", partial(_experts, backend, 64, tile=tile, **QWEN3_MOE)
+    yield "experts, bias", partial(_experts, backend, 2048, clamped=True, **GPT_OSS)
+    yield "experts, odd shard", partial(_experts, backend, 2048, **QWEN3_MOE | dict(width=171))
+    for rows in (1, 2048):
+        for format in ("Q4_K", "Q6_K", "INT4_128", "FP8_32"):
+            yield f"{format} experts", partial(_experts, backend, rows, format=format, **QWEN3_MOE)
+        options = dict(format="MXFP4", clamped=True)
+        yield "MXFP4 experts, bias", partial(_experts, backend, rows, **options, **GPT_OSS)
+
+
+def launch_adapters(backend):
+    for rank in (16, 128):
+        yield f"adapters of rank {rank}", partial(_adapters, backend, rank)
+
+
+def launch_recurrent(backend):
+    if backend.dtype == "float32":  # they never see the model's type
+        yield "convolution of LFM2", partial(_conv, backend, 2048, 3, "identity")
+        yield "convolution of Qwen3.5", partial(_conv, backend, 8192, 4, "silu")
+        yield "16/32 delta heads of 128", partial(_delta, backend, DeltaHeads(16, 32, 128, 128))
+
+
+def _route(backend, experts, routing):
+    logits, out = backend.zeros((2048, experts), "float32"), backend.zeros((2048, 32), "float32")
+    ids, weights = out[:, : routing.top_k], out[:, routing.top_k : 2 * routing.top_k]
+    vector = logits[0] if routing.scoring == "sigmoid" else None
+    backend.route(ids, weights, logits, routing, bias=vector, scales=vector)
+
+
+def _experts(backend, rows, experts, top_k, hidden, width, format=None, clamped=False, tile=None):
+    def product(out, x, *shape, gated=False):
+        order = np.arange(shape[1]) if format == "INT4_128" else None
+        group = backend.matrix_group([backend.matrix(*shape, gated, format, order)] * experts)
+        bias = backend.zeros((experts * shape[0],), "float32") if clamped else None
+        activation = "silu" if gated else "identity"
+        backend.grouped_linear(out, x, group, ids, bias=bias, activation=activation, tile=tile)
+
+    x, inner = (backend.zeros((rows, size), backend.dtype) for size in (hidden, top_k * width))
+    ids, wide, parts, out = (
+        backend.zeros((rows, size), "float32")
+        for size in (top_k, top_k * width, top_k * hidden, hidden)
+    )
+    if clamped:
+        product(wide, x, width, hidden)
+        backend.clamped_gate(inner, wide, wide, alpha=1.702, limit=7.0)
+    else:
+        product(inner, x, width, hidden, gated=True)
+    product(parts, inner, hidden, width)
+    backend.combine(out, parts, ids, accumulate=True)
+
+
+def _adapters(backend, rank):
+    low_rank, slots = backend.low_rank(8, rank, 4096, 4096), backend.zeros((2048,), "int32")
+    out, x = backend.zeros((2048, 4096), "float32"), backend.zeros((2048, 4096), backend.dtype)
+    for batch in steps(backend):
+        backend.add_low_rank(out, x, low_rank, slots, batch.rows)
+
+
+def _conv(backend, width, num_taps, activation):
+    x, routes = backend.zeros((2048, width), "float32"), backend.zeros((2048, 2), "int32")
+    states = backend.zeros((8, (num_taps - 1) * width), "float32")
+    options = dict(activation=activation, bias=x[0] if activation == "identity" else None)
+    for batch in steps(backend):
+        backend.causal_conv(x, x, x[:num_taps], states, routes, batch, **options)
+
+
+def _delta(backend, heads):
+    qkv, routes = (
+        backend.zeros((2048, sum(heads.widths)), "float32"),
+        backend.zeros((2048, 2), "int32"),
+    )
+    out, gates = qkv[:, : heads.widths[2]], qkv[:, : 2 * heads.num_value_heads]
+    states = backend.zeros((8, heads.state_size), "float32")
+    for batch in steps(backend):
+        backend.delta_rule(out, qkv, gates, qkv[0], qkv[0], states, routes, batch, heads)
