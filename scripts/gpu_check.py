@@ -27,7 +27,7 @@ for package in ("scripts", "tests"):
     sys.modules[package].__path__ = [str(ROOT / package)]
 
 STAGES = ("kernels", "families", "engine", "speed")
-PARTS = ("dense", "experts", "adapters", "recurrent")
+PARTS = ("dense", "experts", "attention", "adapters", "recurrent")
 DTYPES = ("bfloat16", "float16", "float32")
 TARGETS = (80, 89, 90, 100, 120)
 # What Samebit needs that an image with torch and transformers seldom has.

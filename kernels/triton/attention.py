@@ -4,10 +4,11 @@ Order: positions are cut into segments of 512 and those into tiles, both anchore
 A segment is a running softmax over its tiles, from nothing. Segments are then folded left to right,
 whether one program made them all or each had its own. A tile or a segment that a row cannot see
 leaves its state exactly as it was. Queries and weights are rounded to the model's dtype for the two
-products, and the output at the store; all else is float32.
+products, and the output at the store; all else is float32. A latent score takes the latent, then
+the rotary key. A sink is folded in last.
 
 A program's rows are (token, query head) pairs of one chunk and one KV head, so that a group's heads
-share every load of keys and values.
+share every load of keys and values. In latent attention all heads are one group.
 """
 
 import math
@@ -17,23 +18,16 @@ import torch
 import triton.language as tl
 
 from samebit.kernels.interface import Attention
-from samebit.kernels.triton.kv_cache import cache_offsets
 from samebit.kernels.triton.language import (
-    INFINITY,
-    dot,
     inline,
     kernel,
     live_rows,
-    multiply,
     narrow,
-    widen,
 )
 from samebit.kernels.triton.ops import AnyBatch, Ops, Tensor, ceil_div, power_of_two
+from samebit.kernels.triton.softmax import NO_SCORE, SEGMENT, attend_segment, fold, output
 from samebit.kernels.triton.tiles import attention_tiles
 
-SEGMENT = tl.constexpr(512)
-NO_SCORE = tl.constexpr(-3.0e38)  # finite, so that the difference of two is 0 and not NaN
-LOG2_E = tl.constexpr(math.log2(math.e))
 NO_WINDOW = 1 << 30
 # A step with fewer programs than this spreads its segments over twice as many or more.
 ENOUGH_PROGRAMS = 320
@@ -46,16 +40,16 @@ def _find_chunk(
     header: tl.tensor,
     first_rows: tl.tensor,
     tile: tl.tensor,
-    GROUP: tl.constexpr,
+    group: tl.tensor,
     ROWS: tl.constexpr,
 ) -> tl.tensor:
-    """Chunk i owns the tiles from `first_rows[i] * GROUP // ROWS + i`, which is always enough."""
+    """Chunk i owns the tiles from `first_rows[i] * group // ROWS + i`, which is always enough."""
     num_chunks = tl.load(header + 1)
     chunk = tl.full((), -1, tl.int32)
     for start in range(0, num_chunks, 256):
         chunks = start + tl.arange(0, 256)
         first_tiles = (
-            tl.load(first_rows + chunks, mask=chunks < num_chunks) * GROUP // ROWS + chunks
+            tl.load(first_rows + chunks, mask=chunks < num_chunks) * group // ROWS + chunks
         )
         chunk += tl.sum(((chunks < num_chunks) & (first_tiles <= tile)).to(tl.int32))
     return chunk
@@ -74,89 +68,9 @@ def _shared_segments(header: tl.tensor, num_pieces: tl.tensor) -> tl.tensor:
 
 @inline
 def _pair_offsets(
-    pairs: tl.tensor, token_stride: tl.tensor, head_stride: tl.tensor, GROUP: tl.constexpr
+    pairs: tl.tensor, token_stride: tl.tensor, head_stride: tl.tensor, group: tl.tensor
 ) -> tl.tensor:
-    return ((pairs // GROUP).to(tl.int64) * token_stride + pairs % GROUP * head_stride)[:, None]
-
-
-@inline
-def _fold(left: tl.tuple, right: tl.tuple) -> tuple[tl.tensor, ...]:
-    """Each side is a best score [rows], a total weight [rows], and values [rows, dims]."""
-    best = tl.maximum(left[0], right[0])
-    left_scale, right_scale = tl.exp2(left[0] - best), tl.exp2(right[0] - best)
-    weight = tl.fma(left[1], left_scale, right[1] * right_scale)
-    return best, weight, tl.fma(left[2], left_scale[:, None], right[2] * right_scale[:, None])
-
-
-@inline
-def _output(values: tl.tensor, weight: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    # Adding 0 turns -0 into +0: a zero's sign is all that an unseen tile can change.
-    return narrow(tl.fma(values, (1.0 / weight)[:, None], 0.0), DTYPE)
-
-
-@inline
-def _tanh(x: tl.tensor) -> tl.tensor:
-    """For soft caps, which take too many to afford the true division of `elementary.tanh`."""
-    # Near 0 the quotient cancels, and the series takes over.
-    square = x * x
-    series = tl.fma(x * square, tl.fma(square, tl.fma(square, -17 / 315, 2 / 15), -1 / 3), x)
-    return tl.where(square < 1 / 32, series, tl.fma(1.0 / (tl.exp(2.0 * x) + 1.0), -2.0, 1.0))
-
-
-@inline
-def _attend_segment(
-    segment: tl.tensor,
-    queries: tl.tensor,
-    context: tl.tuple,
-    scale: tl.tensor,
-    soft_cap: tl.tensor,
-    block_table: tl.tensor,
-    biases: tl.tensor,
-    BLOCK_SIZE: tl.constexpr,
-    HEAD_DIM: tl.constexpr,
-    TILE: tl.constexpr,
-    GUARD: tl.constexpr,
-) -> tuple[tl.tensor, ...]:
-    """Each row's best score in base 2, total weight, and weighted sum of values."""
-    keys, stride, to_values, value_dims, begin, end, own, last_seen, span, reach = context
-    ROWS: tl.constexpr = queries.shape[0]
-    key_dims = tl.arange(0, queries.shape[1])[None, :]
-    best = tl.full((ROWS,), NO_SCORE, tl.float32)
-    weight = tl.full((ROWS,), 0.0, tl.float32)
-    mixed = tl.full((ROWS, value_dims.shape[1]), 0.0, tl.float32)
-    segment_begin = tl.maximum(segment * SEGMENT, begin // TILE * TILE)
-    for tile_start in range(segment_begin, tl.minimum((segment + 1) * SEGMENT, end), TILE):
-        positions = tile_start + tl.arange(0, TILE)
-        seen = (positions >= begin) & (positions < end)
-        if block_table is None:
-            at = positions.to(tl.int64) * stride
-        else:
-            at = cache_offsets(block_table, positions, seen, stride, BLOCK_SIZE, HEAD_DIM)
-        tokens, seen = keys + at[:, None], seen[:, None]
-        k = tl.load(tokens + key_dims, mask=seen & (key_dims < HEAD_DIM), other=0.0)
-        v = tl.load(tokens + value_dims + to_values, mask=seen & (value_dims < HEAD_DIM), other=0.0)
-        scores = dot(queries, tl.trans(k), tl.full((ROWS, TILE), 0.0, tl.float32))
-        if GUARD:
-            # As `store_kv` does: a value that is not finite spoils only the rows that see it.
-            finite = tl.min((tl.abs(widen(v)) < INFINITY).to(tl.int32), 1) == 1
-            v = tl.where(finite[:, None], v, tl.zeros_like(v))
-            scores = tl.where(finite[None, :], scores, float("nan"))
-        factor = scale
-        if biases is not None:
-            distances = tl.minimum(tl.maximum(positions[None, :] - own[:, None], -reach), reach)
-            scores, factor = tl.fma(scores, scale, tl.load(biases[:, None] + distances)), 1.0
-        if soft_cap is None:
-            scores = multiply(scores, factor * LOG2_E)
-        else:
-            scores = multiply(_tanh(scores * (factor / soft_cap)), soft_cap * LOG2_E)
-        # As an unsigned number, a later position's age is beyond any span.
-        ages = (last_seen - tile_start)[:, None] - tl.arange(0, TILE)[None, :]
-        scores = tl.where(ages.to(tl.uint32) < span.to(tl.uint32), scores, -INFINITY)
-        new_best = tl.maximum(best, tl.max(scores, 1))
-        decay, weights = tl.exp2(best - new_best), tl.exp2(scores - new_best[:, None])
-        best, weight = new_best, tl.fma(weight, decay, tl.sum(weights, 1))
-        mixed = dot(narrow(weights, v.dtype), v, mixed * decay[:, None])
-    return best, weight, mixed
+    return ((pairs // group).to(tl.int64) * token_stride + pairs % group * head_stride)[:, None]
 
 
 def _attend(
@@ -165,6 +79,7 @@ def _attend(
     keys: tl.tensor,
     block_table: tl.tensor,
     position_bias: tl.tensor,
+    sinks: tl.tensor,
     pieces: tl.tensor,
     count: tl.tensor,
     limit: tl.tensor,
@@ -172,6 +87,7 @@ def _attend(
     slots: tl.tensor,
     row_positions: tl.tensor,
     num_pieces: tl.tensor,
+    num_heads: tl.tensor,
     num_kv_heads: tl.tensor,
     window: tl.tensor,
     reach: tl.tensor,
@@ -184,6 +100,8 @@ def _attend(
     GUARD: tl.constexpr,
     GROUP: tl.constexpr,
     HEAD_DIM: tl.constexpr,
+    ROPE_DIM: tl.constexpr,
+    ROPE_DIMS: tl.constexpr,
     KEY_DIMS: tl.constexpr,
     VALUE_DIMS: tl.constexpr,
     ROWS: tl.constexpr,
@@ -194,34 +112,41 @@ def _attend(
     `count` starts the batch's header. `table_stride` is that of whichever table is given.
     """
     DTYPE: tl.constexpr = keys.dtype.element_ty
+    # Ranks divide a latent's group, and no binary may follow their number.
+    group = num_heads if ROPE_DIM else GROUP
     if live_rows(count, limit) == 0:
         return
     # A chunk's last tiles see the most, so they start first.
     tile = tl.num_programs(0) - 1 - tl.program_id(0)
-    chunk = _find_chunk(count, first_rows, tile, GROUP, ROWS)
+    chunk = _find_chunk(count, first_rows, tile, group, ROWS)
     first_row = tl.load(first_rows + chunk)
     num_tokens = tl.load(first_rows + chunk + 1) - first_row
-    first_pair = (tile - first_row * GROUP // ROWS - chunk) * ROWS
-    if first_pair >= num_tokens * GROUP:
+    first_pair = (tile - first_row * group // ROWS - chunk) * ROWS
+    if first_pair >= num_tokens * group:
         return
 
     kv_head = tl.program_id(1) % num_kv_heads
     pairs = first_pair + tl.arange(0, ROWS)
-    q += first_row.to(tl.int64) * q_stride + kv_head * (GROUP * HEAD_DIM)
+    q += first_row.to(tl.int64) * q_stride + kv_head * (group * HEAD_DIM)
     key_dims = tl.arange(0, KEY_DIMS)[None, :]
     value_dims = (tl.program_id(1) // num_kv_heads * VALUE_DIMS + tl.arange(0, VALUE_DIMS))[None, :]
     if VALUE_DIMS == KEY_DIMS:
         value_dims = key_dims
-    q_places = q + _pair_offsets(pairs, q_stride, HEAD_DIM, GROUP) + key_dims
-    mask = (pairs < num_tokens * GROUP)[:, None] & (key_dims < HEAD_DIM)
-    queries = narrow(tl.load(q_places, mask=mask, other=0.0), DTYPE)
+    q_places = q + _pair_offsets(pairs, q_stride, HEAD_DIM, group) + key_dims
+    real = (pairs < num_tokens * group)[:, None]
+    queries = narrow(tl.load(q_places, mask=real & (key_dims < HEAD_DIM), other=0.0), DTYPE)
+    rope_queries = None
+    if ROPE_DIM:
+        rope_dims = tl.arange(0, ROPE_DIMS)[None, :]
+        ropes = q + group * HEAD_DIM + _pair_offsets(pairs, q_stride, ROPE_DIM, group) + rope_dims
+        rope_queries = narrow(tl.load(ropes, mask=real & (rope_dims < ROPE_DIM), other=0.0), DTYPE)
 
     # Some row of this program sees each position from `begin` to `end`, and none sees any other.
     # A row at position `own` sees the `span` positions up to `last_seen`.
     start = 0 if block_table is None else tl.load(row_positions + first_row)
-    own = start + pairs // GROUP
-    begin = tl.maximum(start + first_pair // GROUP - window + 1, 0)
-    end = start + tl.minimum((first_pair + ROWS - 1) // GROUP + 1, num_tokens)
+    own = start + pairs // group
+    begin = tl.maximum(start + first_pair // group - window + 1, 0)
+    end = start + tl.minimum((first_pair + ROWS - 1) // group + 1, num_tokens)
     if block_table is None:
         keys += first_row.to(tl.int64) * q_stride + kv_head * HEAD_DIM
         stride, to_values = q_stride, num_kv_heads * HEAD_DIM
@@ -231,10 +156,12 @@ def _attend(
     else:
         keys += kv_head * (2 * BLOCK_SIZE * HEAD_DIM)
         stride, to_values = num_kv_heads * (2 * BLOCK_SIZE * HEAD_DIM), BLOCK_SIZE * HEAD_DIM
+        if ROPE_DIM:
+            stride, to_values = BLOCK_SIZE * (HEAD_DIM + ROPE_DIM), 0
         last_seen, span = own, window
         block_table += tl.load(slots + first_row).to(tl.int64) * table_stride
     if position_bias is not None:
-        position_bias += (kv_head * GROUP + pairs % GROUP) * table_stride + reach
+        position_bias += (kv_head * group + pairs % group) * table_stride + reach
     context = (keys, stride, to_values, value_dims, begin, end, own, last_seen, span, reach)
 
     shared = _shared_segments(count, num_pieces)
@@ -247,9 +174,10 @@ def _attend(
         total_weight = tl.full((ROWS,), 0.0, tl.float32)
         total = tl.full((ROWS, VALUE_DIMS), 0.0, tl.float32)
         for segment in range(first_segment, last_segment + 1):
-            state = _attend_segment(
+            state = attend_segment(
                 segment,
                 queries,
+                rope_queries,
                 context,
                 scale,
                 soft_cap,
@@ -257,25 +185,27 @@ def _attend(
                 position_bias,
                 BLOCK_SIZE,
                 HEAD_DIM,
+                ROPE_DIM,
                 TILE,
                 GUARD,
             )
-            total_max, total_weight, total = _fold((total_max, total_weight, total), state)
+            total_max, total_weight, total = fold((total_max, total_weight, total), state)
 
         # Adding 0 in a way that depends on `piece` keeps the addresses below from being computed
         # ahead of the loops, where they would take registers that the sums need.
         own_pairs = first_pair + tl.minimum(piece, 0) + tl.arange(0, ROWS)
-        live = (own_pairs < num_tokens * GROUP)[:, None]
+        live = (own_pairs < num_tokens * group)[:, None]
         if num_pieces == 0:
-            places = out + (first_row.to(tl.int64) * out_stride + kv_head * (GROUP * HEAD_DIM))
-            places += _pair_offsets(own_pairs, out_stride, HEAD_DIM, GROUP) + value_dims
-            result = _output(total, total_weight, out.dtype.element_ty)
+            places = out + (first_row.to(tl.int64) * out_stride + kv_head * (group * HEAD_DIM))
+            places += _pair_offsets(own_pairs, out_stride, HEAD_DIM, group) + value_dims
+            own_sinks = None if sinks is None else sinks + kv_head * group + own_pairs % group
+            result = output((total_max, total_weight, total), own_sinks, out.dtype.element_ty)
             tl.store(places, result, mask=live & (value_dims < HEAD_DIM))
         else:
             head_size = num_pieces * (HEAD_DIM + 4)
-            states = pieces + (first_row * num_kv_heads + kv_head) * GROUP * head_size
+            states = pieces + (first_row * num_kv_heads + kv_head) * group * head_size
             states += piece * (HEAD_DIM + 4)
-            states += _pair_offsets(own_pairs, num_kv_heads * GROUP * head_size, head_size, GROUP)
+            states += _pair_offsets(own_pairs, num_kv_heads * group * head_size, head_size, group)
             tl.store(states + value_dims, total, mask=live & (value_dims < HEAD_DIM))
             if tl.program_id(1) < num_kv_heads:
                 tl.store(states + HEAD_DIM, total_max[:, None], mask=live)
@@ -292,6 +222,7 @@ _attend_unaligned = kernel()(_attend)
 def _fold_pieces(
     out: tl.tensor,
     pieces: tl.tensor,
+    sinks: tl.tensor,
     count: tl.tensor,
     limit: tl.tensor,
     row_positions: tl.tensor,
@@ -325,9 +256,11 @@ def _fold_pieces(
             tl.load(states + HEAD_DIM + 1, mask=live, other=0.0),
             tl.load(states[:, None] + dims, mask=mask, other=0.0),
         )
-        total_max, total_weight, total = _fold((total_max, total_weight, total), state)
+        total_max, total_weight, total = fold((total_max, total_weight, total), state)
     places = out + row.to(tl.int64) * out_stride + heads[:, None] * HEAD_DIM + dims
-    tl.store(places, _output(total, total_weight, out.dtype.element_ty), mask=mask)
+    own_sinks = None if sinks is None else sinks + heads % num_heads
+    result = output((total_max, total_weight, total), own_sinks, out.dtype.element_ty)
+    tl.store(places, result, mask=mask)
 
 
 class AttentionOps(Ops):
@@ -340,16 +273,18 @@ class AttentionOps(Ops):
         batch: AnyBatch,
         heads: Attention,
         *,
+        sinks: Tensor | None = None,
         num_pieces: int | None = None,
+        unrounded: Tensor | None = None,
     ) -> None:
         """`num_pieces` overrides the choice by the step's size, for checks that it changes no bit.
 
-        With one piece or more, `out` may be float32.
+        With one piece or more, the result may go to float32 `unrounded` in place of `out`.
         """
         extent = self._extent(batch.rows, out)
         if extent.limit == 0 or heads.num_heads == 0:
             return
-        self._attention_shapes.add((heads, cache.shape[3]))
+        self._attention_shapes.add((heads, cache.shape[3], out.dtype, sinks is not None))
         programs = math.prod(self._attention_grid(batch, heads))
         if num_pieces is None:
             max_segments = ceil_div(block_table.shape[1] * cache.shape[3], SEGMENT.value)
@@ -358,15 +293,15 @@ class AttentionOps(Ops):
             lopsided = batch.rows.has_long_context and extent.limit <= MAX_LOPSIDED_ROWS
             num_pieces = most if most > 1 and (lopsided or programs < ENOUGH_PROGRAMS) else 0
         if num_pieces == 0:
-            self._attend(out, q, cache, batch, heads, block_table)
+            self._attend(out, q, cache, batch, heads, block_table, sinks=sinks)
             return
         spread = min(num_pieces, max(ceil_div(2 * ENOUGH_PROGRAMS, programs), 4))
-        unused = out.view(cache.dtype)  # another type would make another binary
-        self._attend(unused, q, cache, batch, heads, block_table, None, num_pieces, spread)
+        self._attend(out, q, cache, batch, heads, block_table, None, sinks, num_pieces, spread)
+        out = out if unrounded is None else unrounded
         self._launch(
             _fold_pieces,
             (extent.limit, ceil_div(heads.num_heads, 4)),
-            *(out, self._scratch.view(torch.float32), *extent, batch.positions, num_pieces),
+            *(out, self._scratch.view(torch.float32), sinks, *extent, batch.positions, num_pieces),
             *(heads.num_heads, _window(heads), out.stride(0)),
             HEAD_DIM=heads.head_dim,
             PADDED_DIM=power_of_two(heads.head_dim),
@@ -405,24 +340,29 @@ class AttentionOps(Ops):
         heads: Attention,
         block_table: Any,
         position_bias: Any = None,
+        sinks: Any = None,
         num_pieces: int = 0,
         spread: int = 1,
     ) -> None:
         paged = block_table is not None
         table = block_table if paged else position_bias
         self._launch(
-            _attend_aligned if heads.head_dim % 16 == 0 else _attend_unaligned,
+            _attend_aligned
+            if heads.head_dim % 16 == heads.rope_dim % 16 == 0
+            else _attend_unaligned,
             (*self._attention_grid(batch, heads), spread),
-            *(out, q, keys, block_table, position_bias, self._scratch.view(torch.float32)),
+            *(out, q, keys, block_table, position_bias, sinks, self._scratch.view(torch.float32)),
             *(*self._extent(batch.rows, out), batch.first_rows, batch.slots, batch.positions),
-            *(num_pieces, heads.num_kv_heads, _window(heads)),
+            *(num_pieces, heads.num_heads, heads.num_kv_heads, _window(heads)),
             0 if position_bias is None else position_bias.shape[1] // 2,
             *(float(heads.scale), heads.soft_cap and float(heads.soft_cap)),
             *(out.stride(0), q.stride(0), 0 if table is None else table.stride(0)),
             BLOCK_SIZE=keys.shape[3] if paged else 0,
             GUARD=not paged and heads.window is not None,
-            GROUP=heads.num_heads // heads.num_kv_heads,
+            GROUP=None if heads.rope_dim else heads.num_heads // heads.num_kv_heads,
             HEAD_DIM=heads.head_dim,
+            ROPE_DIM=heads.rope_dim,
+            ROPE_DIMS=max(power_of_two(heads.rope_dim), 16),
             **self._attention_tiles(heads),
         )
 

@@ -7,8 +7,8 @@ from dataclasses import replace
 import numpy as np
 
 from samebit.kernels.dtypes import FloatType, HostArray, convert
-from samebit.kernels.interface import Attention, Communicator
-from samebit.kernels.triton.attention import SEGMENT, AttentionOps
+from samebit.kernels.interface import Communicator
+from samebit.kernels.triton.attention import AttentionOps
 from samebit.kernels.triton.device import Device, Interpreter
 from samebit.kernels.triton.experts import ExpertOps
 from samebit.kernels.triton.gpu import Gpu
@@ -17,11 +17,12 @@ from samebit.kernels.triton.logit_edits import LogitEditOps
 from samebit.kernels.triton.logprobs import LogprobOps
 from samebit.kernels.triton.low_rank import LowRankOps
 from samebit.kernels.triton.norms import NormOps
-from samebit.kernels.triton.ops import Tensor, ceil_div
+from samebit.kernels.triton.ops import AttentionShape, Tensor, ceil_div
 from samebit.kernels.triton.pooling import PoolingOps
 from samebit.kernels.triton.recurrent import RecurrentOps
 from samebit.kernels.triton.rowwise import RowOps
 from samebit.kernels.triton.sampling import SamplingOps
+from samebit.kernels.triton.softmax import SEGMENT
 from samebit.kernels.triton.tiles import grouped_tiles
 
 # Part of the backend's name, and so of the fingerprint. Raise it with any change to a GPU's bits.
@@ -76,9 +77,8 @@ class TritonBackend(
         if self._has_grouped_floats:
             self._require_equal("matmul", self._products(grouped=True))
         # The window is no part of a binary. This one is short, and crosses into a new segment.
-        shapes = {(replace(heads, window=96), size) for heads, size in self._attention_shapes}
-        for heads, block_size in shapes:
-            self._require_equal("attention", self._attentions(heads, block_size))
+        for shape in {(replace(s[0], window=96), *s[1:]) for s in self._attention_shapes}:
+            self._require_equal("attention", self._attentions(shape))
 
     def _require_equal(self, op: str, results: dict[str, HostArray]) -> None:
         (first_name, first), *others = results.items()
@@ -104,15 +104,18 @@ class TritonBackend(
             results[f"in a grouped tile of {tile.rows} by {tile.columns}"] = self.download(out)()
         return results
 
-    def _attentions(self, heads: Attention, block_size: int) -> dict[str, HostArray]:
+    def _attentions(self, shape: AttentionShape) -> dict[str, HostArray]:
         """In float32, as rounding to 16 bits would nearly always hide a wrong last bit."""
+        heads, block_size, out_dtype, has_sinks = shape
         # Prefill walks a tile at each end that some of these rows cannot see.
         count, start = 4, SEGMENT.value + 61
         (cache,) = self.kv_caches(1, ceil_div(start + count, block_size), block_size, heads)
         self.upload(cache, _noise(tuple(cache.shape), self.dtype, seed=2))
         table = self._table(np.arange(len(cache))[None])
-        shape = (count, heads.num_heads * heads.head_dim)
-        q, batch = self._random(shape, "float32", seed=3), self.batch(count, count)
+        q = self._random((count, heads.query_width), "float32", seed=3)
+        sinks = self._random((heads.num_heads,), "float32", seed=4) if has_sinks else None
+        out = self._empty((count, heads.num_heads * heads.head_dim), out_dtype)
+        batch = self.batch(count, count)
         ways = {
             "in prefill": ([(0, start, count)], 1),
             "in decode": ([(0, start + row, 1) for row in range(count)], 2),
@@ -120,9 +123,10 @@ class TritonBackend(
         results = {}
         for name, (chunks, num_pieces) in ways.items():
             batch.set(*np.array(chunks, np.int32).T)
-            out = self.zeros(shape, "float32")
-            self.attention(out, q, cache, table, batch, heads, num_pieces=num_pieces)
-            results[name] = self.download(out)()
+            wide = self.zeros(out.shape, "float32")
+            args = (out, q, cache, table, batch, heads)
+            self.attention(*args, sinks=sinks, num_pieces=num_pieces, unrounded=wide)
+            results[name] = self.download(wide)()
         return results
 
     def _random(self, shape: tuple[int, ...], dtype: FloatType, seed: int) -> Tensor:

@@ -17,6 +17,7 @@ from samebit.kernels.triton.norms import measure, rescale
 from samebit.kernels.triton.ops import AnyBatch, Ops, Tensor, ceil_div
 
 HEADS = tl.constexpr(16)  # (row, head) pairs in a program
+LATENTS = tl.constexpr(4)  # rows in a program
 
 
 @inline
@@ -186,15 +187,50 @@ def _store_kv(
         _store_heads(keys + HEAD_SIZE // 2, live, dims, v_low, v_high)
 
 
+@kernel("x", "cache", "x_stride")
+def _store_latent(
+    x: tl.tensor,
+    cache: tl.tensor,
+    block_table: tl.tensor,
+    slots: tl.tensor,
+    row_positions: tl.tensor,
+    count: tl.tensor,
+    limit: tl.tensor,
+    x_stride: tl.tensor,
+    table_stride: tl.tensor,
+    BLOCK_SIZE: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
+    """The cache is [blocks, 1, 1, block_size, WIDTH]: the latent, then the rotary key."""
+    rows = (tl.program_id(0).to(tl.int64) * LATENTS + tl.arange(0, LATENTS))[:, None]
+    dims, live = (
+        tl.arange(0, triton.next_power_of_2(WIDTH))[None, :],
+        rows < live_rows(count, limit),
+    )
+    mask = live & (dims < WIDTH)
+    values = tl.load(x + rows * x_stride + dims, mask=mask, other=0.0)
+    values = widen(narrow(values, cache.dtype.element_ty))
+    # As in `_store_kv`. The latent is the value too, so its fault moves to the rotary key.
+    finite = (tl.abs(values) < INFINITY) | (dims >= HEAD_DIM)
+    finite = tl.min(finite.to(tl.int32), 1, keep_dims=True) == 1
+    values = tl.where(finite, values, tl.where(dims < HEAD_DIM, 0.0, float("nan")))
+    table_rows = block_table + tl.load(slots + rows, mask=live).to(tl.int64) * table_stride
+    positions = tl.load(row_positions + rows, mask=live, other=0)
+    cache += cache_offsets(table_rows, positions, live, BLOCK_SIZE * WIDTH, BLOCK_SIZE, WIDTH)
+    tl.store(cache + dims, narrow(values, cache.dtype.element_ty), mask=mask)
+
+
 class CacheOps(Ops):
     def kv_block_bytes(self, num_layers: int, block_size: int, heads: Attention) -> int:
-        elements = 2 * num_layers * heads.num_kv_heads * block_size * heads.head_dim
-        return elements * NUMPY_TYPES[self.dtype].itemsize
+        return num_layers * block_size * heads.kv_width * NUMPY_TYPES[self.dtype].itemsize
 
     def kv_caches(
         self, num_layers: int, num_blocks: int, block_size: int, heads: Attention
     ) -> Sequence[Tensor]:
         shape = (num_blocks, heads.num_kv_heads, 2, block_size, heads.head_dim)
+        if heads.rope_dim:
+            shape = (num_blocks, 1, 1, block_size, heads.kv_width)
         return [self.zeros(shape, self.dtype) for _ in range(num_layers)]
 
     def rotate(
@@ -230,6 +266,17 @@ class CacheOps(Ops):
         v_norm: Norm | None = None,
     ) -> None:
         extent = self._extent(batch.rows, qkv)
+        if heads.rope_dim:
+            self._launch(
+                _store_latent,
+                (ceil_div(extent.limit, LATENTS.value),),
+                *(qkv[:, heads.query_width :], cache, block_table, batch.slots, batch.positions),
+                *(*extent, qkv.stride(0), block_table.stride(0)),
+                BLOCK_SIZE=cache.shape[3],
+                HEAD_DIM=heads.head_dim,
+                WIDTH=heads.kv_width,
+            )
+            return
         changes_queries = rotary is not None or q_norm is not None
         for_queries = ceil_div(extent.limit * heads.num_heads, HEADS.value) * changes_queries
         for_keys = ceil_div(extent.limit * heads.num_kv_heads, HEADS.value)

@@ -17,14 +17,20 @@ LANES = tl.constexpr(16)
 
 @inline
 def sum_in_lanes(
-    starts: tl.tensor, live: tl.tensor, shift: tl.tensor, width: tl.tensor, TERMS: tl.constexpr
+    starts: tl.tensor,
+    live: tl.tensor,
+    shift: tl.tensor,
+    width: tl.tensor,
+    TERMS: tl.constexpr,
 ) -> tl.tensor:
     """Sum the "values", "squares" or "exponentials" of x - shift. Rows are [height, 1] here."""
     HEIGHT: tl.constexpr = starts.shape[0]
     lanes = tl.arange(0, LANES)[None, :]
     sums = tl.full((HEIGHT, LANES), 0.0, tl.float32)
-    # Unrolled, so that the loads run ahead of the chain of additions.
-    for first in tl.range(0, width, LANES, loop_unroll_factor=32):
+    # Unrolled, so that the loads run ahead of the chain of additions. That many exponentials would
+    # take minutes to compile.
+    UNROLL: tl.constexpr = 1 if TERMS == "exponentials" else 32
+    for first in tl.range(0, width, LANES, loop_unroll_factor=UNROLL):
         inside = first + lanes < width
         x = tl.load(starts + first + lanes, mask=inside & live, other=0.0) - shift
         x = tl.where(inside, exp(x) if TERMS == "exponentials" else x, 0.0)

@@ -20,6 +20,8 @@ from samebit.kernels.triton.language import Kernel
 Tensor = Any
 AnyRows = Any
 AnyBatch = Any
+# What sets an attention's binary: heads, block size, the output's type, and whether it has sinks.
+AttentionShape = tuple[Attention, int, torch.dtype, bool]
 
 TORCH_TYPES = MappingProxyType({name: getattr(torch, name) for name in NUMPY_TYPES})
 
@@ -43,7 +45,7 @@ class Ops:
         self._scratch = self._empty((device.scratch_bytes,), torch.uint8)
         self._scratch_holds: Hashable = None  # what the last launch left there for the next op
         self._batches: WeakSet[TritonBatch] = WeakSet()
-        self._attention_shapes: set[tuple[Attention, int]] = set()  # heads and block size
+        self._attention_shapes: set[AttentionShape] = set()
         self._has_grouped_floats = False
         self._all_rows = torch.full((1,), 2**31 - 1, dtype=torch.int32, device=device.place)
 

@@ -28,6 +28,7 @@ PARTS = {
     "sample": variants.launch_sample,
     "dense": variants.launch_dense,
     "experts": layer_variants.launch_experts,
+    "attention": layer_variants.launch_attention,
     "adapters": layer_variants.launch_adapters,
     "recurrent": layer_variants.launch_recurrent,
 }

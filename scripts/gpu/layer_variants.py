@@ -1,12 +1,13 @@
 """As `variants.py`, for the layers that a dense transformer lacks, at published models' shapes."""
 
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
-from samebit.kernels.interface import DeltaHeads, Routing
+from samebit.kernels.interface import Attention, DeltaHeads, Routing
 from samebit.kernels.triton.tiles import grouped_tiles
-from scripts.gpu.variants import steps
+from scripts.gpu.variants import attention, steps
 
 # The number of experts, and the way to route among them.
 ROUTINGS = {
@@ -36,6 +37,14 @@ def launch_experts(backend):
 def launch_adapters(backend):
     for rank in (16, 128):
         yield f"adapters of rank {rank}", partial(_adapters, backend, rank)
+
+
+def launch_attention(backend):
+    latent, windowed = Attention(128, 1, 512, 0.1, rope_dim=64), Attention(64, 8, 64, 0.125, 128)
+    yield "128 latent heads of 576", partial(_latent_attention, backend, latent)
+    yield "64/8 heads of 64, sinks", partial(attention, backend, windowed, has_sinks=True)
+    gated = Attention(16, 4, 256, 0.0625)
+    yield "16/4 heads of 256, into float32", partial(attention, backend, gated, dtype="float32")
 
 
 def launch_recurrent(backend):
@@ -79,6 +88,16 @@ def _adapters(backend, rank):
     out, x = backend.zeros((2048, 4096), "float32"), backend.zeros((2048, 4096), backend.dtype)
     for batch in steps(backend):
         backend.add_low_rank(out, x, low_rank, slots, batch.rows)
+
+
+def _latent_attention(backend, all_heads):
+    table, (cache,) = backend.zeros((256, 512), "int32"), backend.kv_caches(1, 64, 16, all_heads)
+    for heads in (all_heads, replace(all_heads, num_heads=16), replace(all_heads, num_heads=1)):
+        qkv = backend.zeros((2048, heads.query_width + heads.kv_width), "float32")
+        out = backend.zeros((2048, heads.num_heads * heads.head_dim), backend.dtype)
+        for batch in steps(backend):
+            backend.store_kv(qkv, cache, table, batch, heads)
+            backend.attention(out, qkv[:, : heads.query_width], cache, table, batch, heads)
 
 
 def _conv(backend, width, num_taps, activation):

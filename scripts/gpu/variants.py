@@ -52,15 +52,15 @@ def launch_sample(backend):
     for rows in (1, 2048):
         yield "linear, gated silu", partial(_linear, backend, "gated silu", rows, 14336)
         yield "linear, residual", partial(_linear, backend, "residual", rows, 4096)
-    yield "32/8 heads of 128", partial(_attention, backend, LLAMA_HEADS)
+    yield "32/8 heads of 128", partial(attention, backend, LLAMA_HEADS)
     yield "rms norm of 4096", partial(_norm, backend, "rms", 4096, backend.dtype)
 
 
 def launch_dense(backend):
     yield from _linears(backend)
     for label, heads in {"32/8 heads of 128": LLAMA_HEADS, **OTHER_HEADS}.items():
-        yield label, partial(_attention, backend, heads)
-    yield "normed heads of 128", partial(_attention, backend, Attention(16, 8, 128, 1.0), True)
+        yield label, partial(attention, backend, heads)
+    yield "normed heads of 128", partial(attention, backend, Attention(16, 8, 128, 1.0), True)
     for head_dim in (32, 64):
         yield f"encoder heads of {head_dim}", partial(_encoder_attention, backend, head_dim)
     yield "encoder, window and bias", partial(_encoder_attention, backend, 64, 65)
@@ -103,7 +103,7 @@ def steps(backend):
         yield batch
 
 
-def _attention(backend, all_heads, normed=False):
+def attention(backend, all_heads, normed=False, has_sinks=False, dtype=None):
     group, head_dim = all_heads.num_heads // all_heads.num_kv_heads, all_heads.head_dim
     table = backend.zeros((256, 512), "int32")
     norm = Norm("rms", backend.zeros((head_dim,), "float32"), None, 1e-6) if normed else None
@@ -113,11 +113,14 @@ def _attention(backend, all_heads, normed=False):
     for heads in (all_heads, replace(all_heads, num_heads=group, num_kv_heads=1)):
         width = heads.num_heads * head_dim
         qkv = backend.zeros((2048, width + 2 * heads.num_kv_heads * head_dim), "float32")
-        out = backend.zeros((2048, all_heads.num_heads * head_dim), backend.dtype)[:, -width:]
+        out = backend.zeros((2048, all_heads.num_heads * head_dim), dtype or backend.dtype)[
+            :, -width:
+        ]
+        sinks = backend.zeros((heads.num_heads,), "float32") if has_sinks else None
         (cache,) = backend.kv_caches(1, 64, 16, heads)
         for batch in steps(backend):
             backend.store_kv(qkv, cache, table, batch, heads, **options)
-            backend.attention(out, qkv[:, :width], cache, table, batch, heads)
+            backend.attention(out, qkv[:, :width], cache, table, batch, heads, sinks=sinks)
 
 
 def _encoder_attention(backend, head_dim, window=None):

@@ -10,11 +10,11 @@ import torch
 from samebit.kernels.interface import Attention, Draws
 from samebit.kernels.reference.backend import ReferenceBackend
 from samebit.kernels.triton import gpu
-from samebit.kernels.triton.attention import SEGMENT
 from samebit.kernels.triton.backend import TritonBackend
 from samebit.kernels.triton.batch import LONG_CONTEXT
 from samebit.kernels.triton.choices import BLOCK
 from samebit.kernels.triton.ranking import PART
+from samebit.kernels.triton.softmax import SEGMENT
 from samebit.kernels.triton.tiles import QUANTIZED, grouped_tiles
 from tests.kernels.ops.harness import (
     LAST_PLACE,

@@ -55,7 +55,9 @@ def test_the_same_holds_at_the_shape_of_llama_3_8b(tmp_path, num_ranks):
 @pytest.mark.parametrize(
     "family",
     [
-        pytest.param(name, marks=[pytest.mark.slow] * (name not in ("qwen3_5_moe_text", "deepseek_v3")))
+        pytest.param(
+            name, marks=[pytest.mark.slow] * (name not in ("qwen3_5_moe_text", "deepseek_v3"))
+        )
         for name in DECODERS
     ],
 )
