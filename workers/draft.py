@@ -72,7 +72,8 @@ class DraftRunner:
         inputs, backend = self._inputs, self._backend
         inputs.reach(int(positions.max()))
         for chunk in list(self._backlog(slots, positions)):
-            self._set_chunks(*np.array(chunk, np.int32)[:, None], nth=nth)
+            slot, start, count = np.array(chunk, np.int32)[:, None]
+            self._set_chunks(slot, start, count, nth)
             inputs.wanted.set(*np.zeros((3, 0), np.int32))
             self._forward()
         starts = self._num_computed[slots]

@@ -49,7 +49,7 @@ class RecurrentOps:
             """[value heads, key_dim, 1]"""
             x = x.reshape(heads.num_key_heads, heads.key_dim, 1)
             x = x / np.sqrt(np.square(x).sum(axis=1, keepdims=True) + _EPSILON)
-            return x.repeat(heads.num_value_heads // heads.num_key_heads, axis=0)
+            return np.repeat(x, heads.num_value_heads // heads.num_key_heads, axis=0)
 
         def advance(state: HostArray, row: int) -> HostArray:
             q, k, v = np.split(widen(qkv[row]), np.cumsum(heads.widths[:2]))
