@@ -54,7 +54,7 @@ class DeltaTile {
 
   void run() {
     const float* initial = states_.initial();
-    // The next item's tile follows this one, and arrives while this one is worked on.
+    // The next item's tile follows this one. Half of it arrives in `begin`, and half in `keep`.
     upcoming_ = initial ? initial + dim_ * columns_ : tile_;
     DeltaRow recalled = begin(initial);
     for (Index row = 0; row < chunk_.count; ++row) {
@@ -62,7 +62,6 @@ class DeltaTile {
       fetch(row + kRowsAhead);
       advance(row, recalled);
       if (float* kept = states_.after(row)) keep(kept);
-      upcoming_ = tile_;
     }
   }
 
@@ -78,9 +77,11 @@ class DeltaTile {
   DeltaRow begin(const float* initial) {
     const float* k = input(0, k_column_);
     float* const tile = tile_;
+    const float* const upcoming = upcoming_;
     const Index dim = dim_, columns = columns_;
     DeltaRow recalled{{0.0f, 0.0f}};
     for (Index i = 0; i < dim; ++i) {
+      prefetch(upcoming, i * kLanes * sizeof(float));
       SAMEBIT_EACH_VECTOR {
         const Index count = initial ? columns - v * kLanes : 0;
         const Floats s = count > 0 ? load(initial + i * columns + v * kLanes, count) : 0.0f;
@@ -92,9 +93,10 @@ class DeltaTile {
   }
 
   void keep(float* kept) const {
-    const float* const tile = tile_;
+    const float *const tile = tile_, *const upcoming = upcoming_;
     const Index dim = dim_, columns = columns_;
     for (Index i = 0; i < dim; ++i) {
+      prefetch(upcoming, (dim + i) * kLanes * sizeof(float));
       SAMEBIT_EACH_VECTOR {
         if (const Index count = columns - v * kLanes; count > 0) {
           store(kept + i * columns + v * kLanes, load(tile + i * kDeltaColumns + v * kLanes), count);
@@ -115,7 +117,8 @@ class DeltaTile {
     store(strengths_, times_sigmoid(1.0f, load(logits)));
   }
 
-  void fetch(Index row) const {
+  // Unless it is inlined, GCC drops a call that does nothing but prefetch.
+  SAMEBIT_INLINE void fetch(Index row) const {
     if (row >= chunk_.count) return;
     for (Index i = 0; i < dim_; i += kLanes) {
       prefetch(input(row, q_column_ + i)), prefetch(input(row, k_column_ + i));
@@ -150,13 +153,12 @@ class DeltaTile {
       sums.part[v] = recalled.part[v] = 0.0f;
     }
     float* tile = tile_;
-    const float* upcoming = upcoming_;
     for (Index i = 0, dim = dim_; i < dim; ++i, tile += kDeltaColumns) {
+      const Floats key = k[i], query = q[i], next_key = next_k[i];
       SAMEBIT_EACH_VECTOR {
-        prefetch(upcoming, (i * kDeltaColumns + v * kLanes) * sizeof(float));
-        const Floats s = fma(k[i], change.part[v], load(tile + v * kLanes) * decay);
-        sums.part[v] = fma(q[i], s, sums.part[v]);
-        recalled.part[v] = fma(next_k[i], s, recalled.part[v]);
+        const Floats s = fma(key, change.part[v], load(tile + v * kLanes) * decay);
+        sums.part[v] = fma(query, s, sums.part[v]);
+        recalled.part[v] = fma(next_key, s, recalled.part[v]);
         store(tile + v * kLanes, s);
       }
     }
