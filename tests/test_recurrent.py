@@ -1,5 +1,7 @@
 """Recurrent layers through the engine. Where states go is in `engine_core/test_states.py`."""
 
+import subprocess
+import sys
 from copy import deepcopy
 from typing import NamedTuple
 
@@ -225,3 +227,10 @@ def test_settings_that_cannot_be_followed_are_refused_by_name(
 ):
     with pytest.raises(CheckpointError, match=message):
         start(edited(tiny(family), tmp_path / "model", **changes), skip_tokenizer_init=True)
+
+
+@pytest.mark.slow
+def test_samebit_check_strains_it_in_every_way(model):
+    command = [sys.executable, "-m", "samebit", "check", model.folder]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0 and "not tested" not in done.stdout, done.stdout + done.stderr
