@@ -177,6 +177,10 @@ class AsyncLLM(BaseLLM):
         await asyncio.to_thread(self._processor.adapters.add, lora_request)
         return True
 
+    async def pin_adapter(self, lora_request: LoRARequest) -> LoRARequest:
+        """A request that keeps the weights that its folder holds now, and needs no id."""
+        return await asyncio.to_thread(self._processor.adapters.pin, lora_request)
+
     async def remove_lora(self, lora_id: int) -> bool:
         return self._processor.adapters.remove(lora_id)
 

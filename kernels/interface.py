@@ -229,7 +229,7 @@ class Backend(Protocol):
         format: str | None = None,
         column_order: HostArray | None = None,
     ) -> Matrix:
-        """Weights in the model dtype, or in one of `block_formats.FORMATS`.
+        """Weights in the model dtype, zeros at first, or in one of `block_formats.FORMATS`.
 
         If gated: `out_features` gate rows, then as many more. A quantized matrix may have an int32
         `column_order`: its column j then meets `x[:, column_order[j]]`, as GPTQ's act-order needs.

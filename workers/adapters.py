@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from samebit.kernels.dtypes import NUMPY_TYPES, HostArray
-from samebit.kernels.interface import Backend, Buffer, LowRank
-from samebit.workers.graph.values import Part
+from samebit.kernels.dtypes import NUMPY_TYPES, HostArray, convert
+from samebit.kernels.interface import Backend, Buffer, LowRank, Matrix
+from samebit.workers.graph.values import Part, Weight
 from samebit.workers.protocol import NO_ADAPTER, Adapter, LowRankUpdate, Step
 from samebit.workers.step_inputs import StepLimits
 
@@ -15,17 +15,25 @@ class Adapters:
     """Every rank holds all of each A, and the rows of B for its own columns: no sum is split."""
 
     def __init__(self, backend: Backend, limits: StepLimits, num_slots: int, max_rank: int) -> None:
-        self._backend, self._num_slots, self._max_rank = backend, num_slots, max_rank
-        self._low_ranks: dict[Part, LowRank] = {}
+        self._backend, self.num_slots, self.max_rank = backend, num_slots, max_rank
+        self._projections: dict[tuple[Part, ...], LowRank] = {}
+        self._embeddings: dict[Weight, EmbeddingSlots] = {}
         self._by_sequence = np.full(limits.max_sequences, NO_ADAPTER, np.int32)
         self._rows = _RowSlots(backend, limits.max_rows)
         self._wanted_rows = _RowSlots(backend, limits.max_wanted_rows)
 
-    def low_rank(self, part: Part) -> LowRank:
-        if part not in self._low_ranks:
-            shape = part.height, part.weight.shape[1]
-            self._low_ranks[part] = self._backend.low_rank(self._num_slots, self._max_rank, *shape)
-        return self._low_ranks[part]
+    def projection(self, parts: tuple[Part, ...]) -> LowRank:
+        """For parts of one weight, side by side."""
+        if parts not in self._projections:
+            shape = sum(part.height for part in parts), parts[0].weight.shape[1]
+            self._projections[parts] = self._backend.low_rank(self.num_slots, self.max_rank, *shape)
+        return self._projections[parts]
+
+    def embedding(self, table: Weight) -> "EmbeddingSlots":
+        if table not in self._embeddings:
+            slots = EmbeddingSlots(self._backend, table, self.num_slots, self.max_rank)
+            self._embeddings[table] = slots
+        return self._embeddings[table]
 
     def slots(self, wanted_rows_only: bool) -> Buffer:
         return (self._wanted_rows if wanted_rows_only else self._rows).buffer
@@ -42,13 +50,40 @@ class Adapters:
         self._wanted_rows.set(self._by_sequence.take(wanted_sequences))
 
     def _write(self, slot: int, adapter: Adapter) -> None:
-        dtype = NUMPY_TYPES[self._backend.dtype]
-        for part, low_rank in self._low_ranks.items():
-            update = adapter.updates.get(part.weight.name, _UNTOUCHED)
-            height, width = part.weight.shape
-            a = np.frombuffer(update.a, dtype).reshape(update.rank, width)
-            b = np.frombuffer(update.b, dtype).reshape(height, update.rank)
-            self._backend.write_low_rank(low_rank, slot, a, b[slice(*part.rows)], update.scale)
+        for parts, low_rank in self._projections.items():
+            weight = parts[0].weight
+            update = adapter.projections.get(weight.name, _UNTOUCHED)
+            a, b = _factors(self._backend, update, *weight.shape)
+            own_b = np.concatenate([b[slice(*part.rows)] for part in parts])
+            self._backend.write_low_rank(low_rank, slot, a, own_b, update.scale)
+        for table, slots in self._embeddings.items():
+            slots.write(slot, adapter.embeddings.get(table.name, _UNTOUCHED))
+
+
+class EmbeddingSlots:
+    """For a token, Ax is one column of A.
+
+    Each row looks its token up in every slot's table, side by side. The A of `low_rank` then picks
+    the columns of the row's own slot, which is exact, as the others are finite.
+    """
+
+    def __init__(self, backend: Backend, table: Weight, num_slots: int, max_rank: int) -> None:
+        self._backend, self._max_rank = backend, max_rank
+        self._num_ids, self._width = table.shape
+        self.tables: list[Matrix] = [
+            backend.matrix(self._num_ids, max_rank) for _ in range(num_slots)
+        ]
+        self.low_rank = backend.low_rank(num_slots, max_rank, self._width, num_slots * max_rank)
+
+    def write(self, slot: int, update: LowRankUpdate) -> None:
+        backend, max_rank = self._backend, self._max_rank
+        a, b = _factors(backend, update, self._width, self._num_ids)
+        if update.rank:
+            by_token = np.zeros((self._num_ids, max_rank), a.dtype)
+            by_token[:, : update.rank] = a.T
+            backend.write_matrix(self.tables[slot], 0, by_token)
+        pick = np.eye(update.rank, len(self.tables) * max_rank, slot * max_rank, np.float32)
+        backend.write_low_rank(self.low_rank, slot, convert(pick, backend.dtype), b, update.scale)
 
 
 class _RowSlots:
@@ -61,3 +96,10 @@ class _RowSlots:
         if not self._uploaded.startswith(slots.tobytes()):
             self._uploaded = slots.tobytes()
             self._backend.upload(self.buffer[: len(slots)], slots)
+
+
+def _factors(
+    backend: Backend, update: LowRankUpdate, outputs: int, inputs: int
+) -> tuple[HostArray, HostArray]:
+    a, b = (np.frombuffer(each, NUMPY_TYPES[backend.dtype]) for each in (update.a, update.b))
+    return a.reshape(update.rank, inputs), b.reshape(outputs, update.rank)

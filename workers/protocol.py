@@ -66,7 +66,9 @@ class PromptRules(Struct, frozen=True, kw_only=True):
 class AdapterTargets(Struct, frozen=True, kw_only=True):
     """What an adapter has to fit."""
 
-    shapes: dict[str, tuple[int, int]]  # [outputs, inputs] of each matrix that it may change
+    projections: dict[str, tuple[int, int]]  # [outputs, inputs] of each that it may change
+    embeddings: dict[str, tuple[int, int]]  # [width, tokens]
+    checkpoint: str  # the model's path
     names: tuple[Any, ...]  # the model's TensorNames
     max_rank: int
 
@@ -82,11 +84,13 @@ class LowRankUpdate(Struct, frozen=True, array_like=True):
 
 class Adapter(Struct, frozen=True, weakref=True):
     digest: str
-    updates: dict[str, LowRankUpdate]  # by the matrix's name
+    projections: dict[str, LowRankUpdate]  # by the weight's name
+    embeddings: dict[str, LowRankUpdate] = {}  # there, x has a 1 for the token and else zeros
 
     @property
     def num_bytes(self) -> int:
-        return sum(len(update.a) + len(update.b) for update in self.updates.values())
+        updates = [*self.projections.values(), *self.embeddings.values()]
+        return sum(len(update.a) + len(update.b) for update in updates)
 
 
 class ModelInfo(Struct, frozen=True, kw_only=True):

@@ -7,11 +7,11 @@ from samebit.workers import footprint, sizing
 from samebit.workers.adapters import Adapters
 from samebit.workers.device import Device, open_backend, resolve_device, warm_up
 from samebit.workers.draft import DraftModel, DraftRunner
-from samebit.workers.graph.adapters import adaptable_weights
+from samebit.workers.graph.adapters import adaptable_weights, token_tables
 from samebit.workers.graph.program import Forward
 from samebit.workers.graph.scope import Scope
 from samebit.workers.graph.sharding import Shard
-from samebit.workers.graph.values import Value, nodes_of
+from samebit.workers.graph.values import Input, Value, nodes_of
 from samebit.workers.kv_cache import KVLayout, pool_windows
 from samebit.workers.loading import quantizing
 from samebit.workers.models.digest import settings_digest
@@ -126,7 +126,8 @@ class Worker:
         readers: list[RowReader] = [pooler]
         sampler = None
         if "generate" in head.tasks:
-            logits = Logits(weights, model.logits, states, sizing.choose_logit_rows(limits, device))
+            logit_rows = sizing.choose_logit_rows(limits, device)
+            logits = Logits(weights, model.logits, states, logit_rows, forward.adapters)
             sampler = Sampler(backend, inputs, states, logits)
             readers.append(PromptRowReader(backend, states, logits))
         digests = self._load()
@@ -204,8 +205,14 @@ class Worker:
         )
 
     def _adapter_targets(self, graph: Value) -> AdapterTargets:
+        projections = adaptable_weights(graph)
+        if self._description.head.purpose == "generate":  # a reranker's head takes no adapter
+            logits = self._description.model.logits(Input(width=graph.width))
+            projections |= adaptable_weights(logits)
         return AdapterTargets(
-            shapes={w.name: (w.shape[0], w.shape[1]) for w in adaptable_weights(graph)},
+            projections={w.name: (w.shape[0], w.shape[1]) for w in projections},
+            embeddings={w.name: (w.shape[1], w.shape[0]) for w in token_tables(graph)},
+            checkpoint=self._config.model,
             names=self._description.names,
             max_rank=self._config.max_lora_rank,
         )

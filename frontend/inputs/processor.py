@@ -182,7 +182,11 @@ class Processor:
         given = outputs if isinstance(outputs, Iterable) else [outputs]
         claims = [verify.Claim(output, fingerprint) for output in given]
         inputs = [Input("verify", 0, f"{self._id_prefix}verify", c, None) for c in claims]
-        return Call(inputs, combine=partial(verify.judge_each, claims))
+        call: Call[verify.Verification] = Call(inputs, combine=partial(verify.judge_each, claims))
+        if self.model.adapter_targets is None:
+            return call
+        # A result that has not been saved still knows its adapter.
+        return call.adapted([getattr(claim.output, "lora_request", None) for claim in claims])
 
     def prepare(self, call: Call[Any]) -> list[RequestState]:
         """Raises for the first request that is refused, so that none or all can start."""

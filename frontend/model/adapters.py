@@ -6,6 +6,7 @@ later change on disk can reach a request, on any replica or after any restart.
 
 import threading
 from collections import OrderedDict
+from dataclasses import dataclass, field
 from hashlib import sha256
 from pathlib import Path
 from typing import NamedTuple, cast
@@ -17,7 +18,8 @@ from samebit.frontend.api.errors import RequestError
 from samebit.frontend.api.lora import LoRARequest
 from samebit.frontend.model import hub
 from samebit.kernels.dtypes import FloatType
-from samebit.workers.loading.peft import CONFIG_FILE, WEIGHTS_FILE, read_adapter
+from samebit.workers.loading.peft import WEIGHT_FILES, read_adapter
+from samebit.workers.loading.peft_config import CONFIG_FILE
 from samebit.workers.protocol import Adapter, CheckpointError, ModelInfo
 
 # The last `max_loras` adapters stay in memory, and earlier ones while all fit into this.
@@ -29,6 +31,13 @@ _Version = tuple[tuple[int, ...], ...]
 class _Read(NamedTuple):
     adapter: Adapter
     version: _Version
+
+
+@dataclass(frozen=True)
+class PinnedLoRA(LoRARequest):
+    """Holds the weights as they were read, for as long as anyone holds it."""
+
+    adapter: Adapter = field(kw_only=True, compare=False, repr=False)
 
 
 def fingerprint_with(fingerprint: str, adapter: Adapter | None) -> str:
@@ -52,6 +61,8 @@ class AdapterLibrary:
     def get(self, request: object) -> Adapter:
         """What `add` has read for this request, or else what its folder holds now."""
         request = self.check(request)
+        if isinstance(request, PinnedLoRA):
+            return request.adapter
         added = self._added.get(request.lora_int_id)
         if added and request.load_inplace:
             return self.add(request)
@@ -62,6 +73,10 @@ class AdapterLibrary:
         adapter = self._load(request)
         self._added[request.lora_int_id] = request, adapter
         return adapter
+
+    def pin(self, request: LoRARequest) -> PinnedLoRA:
+        adapter = self._load(self.check(request))
+        return PinnedLoRA(request.name, request.adapter_id, request.path, adapter=adapter)
 
     def remove(self, lora_id: int) -> bool:
         return self._added.pop(lora_id, None) is not None
@@ -118,5 +133,5 @@ class AdapterLibrary:
 
 def _version_of(folder: Path) -> _Version:
     """A copy can keep a file's time of modification, but not the time of its inode's change."""
-    paths = [path for path in (folder / CONFIG_FILE, folder / WEIGHTS_FILE) if path.exists()]
+    paths = [path for name in (CONFIG_FILE, *WEIGHT_FILES) if (path := folder / name).exists()]
     return tuple((s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in map(Path.stat, paths))

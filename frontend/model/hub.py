@@ -13,7 +13,8 @@ from typing import Any, NamedTuple, cast
 from samebit.frontend.model.gguf_files import choose_file, is_gguf
 from samebit.frontend.model.settings import read_settings
 from samebit.workers.loading.gguf.header import part_paths
-from samebit.workers.loading.peft import CONFIG_FILE, WEIGHTS_FILE
+from samebit.workers.loading.peft import WEIGHT_FILES
+from samebit.workers.loading.peft_config import CONFIG_FILE
 from samebit.workers.protocol import CheckpointError
 
 logger = logging.getLogger("samebit")
@@ -177,7 +178,9 @@ class _Repository:
         self._fetch(folder.name, [*map(escape, set(shards)), "[0-9]_*/model.safetensors"])
 
     def fetch_adapter(self) -> Folder:
-        path = self._fetch(None, [CONFIG_FILE, WEIGHTS_FILE])
+        path = self._fetch(None, [CONFIG_FILE, WEIGHT_FILES[0]])
+        if not (path / WEIGHT_FILES[0]).exists():
+            self._fetch(path.name, [*WEIGHT_FILES])
         return Folder(path, path.name)
 
     def fetch_gguf(self, revision: str | None, wanted: str) -> Folder:

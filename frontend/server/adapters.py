@@ -25,21 +25,17 @@ class ServedAdapters:
         if not name or name in taken:
             message = f"an adapter needs a name of its own, and {name!r} means the base model"
             raise ApiError(message, param="lora_name")
-        request = LoRARequest(name, next(self._ids), path)
+        wanted = LoRARequest(name, next(self._ids), path, load_inplace=True)
         with renaming(lora_request="lora_path"):
-            await engine.add_lora(request)
+            request = await engine.pin_adapter(wanted)
         if name in self.by_name and not replace:  # only now, as another load may have come between
-            await engine.remove_lora(request.lora_int_id)
             message = f"the adapter {name!r} is already loaded; set load_inplace to replace it"
             raise ApiError(message, param="lora_name")
-        earlier, self.by_name[name] = self.by_name.get(name), request
+        self.by_name[name] = request
         logger.info("loaded the adapter %r from %r", name, path)
-        if earlier:
-            await engine.remove_lora(earlier.lora_int_id)
 
-    async def unload(self, engine: AsyncLLM, name: str) -> None:
-        if (request := self.by_name.pop(name, None)) is None:
+    def unload(self, name: str) -> None:
+        if self.by_name.pop(name, None) is None:
             message = f"no adapter named {name!r} is loaded"
             raise ApiError(message, param="lora_name", status=404, code="model_not_found")
         logger.info("unloaded the adapter %r", name)
-        await engine.remove_lora(request.lora_int_id)

@@ -69,7 +69,7 @@ async def _load_adapter(
 async def _unload_adapter(
     service: Service, request: requests.UnloadAdapterRequest, meta: ReplyMeta
 ) -> replies.AdapterChange:
-    await service.adapters.unload(service.engine, request.lora_name)
+    service.adapters.unload(request.lora_name)
     return replies.AdapterChange(f"Success: the adapter {request.lora_name!r} is unloaded")
 
 

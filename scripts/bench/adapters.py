@@ -41,7 +41,8 @@ def engines(max_loras=NUM_ADAPTERS, **args):
         LLM(SMOL, **args) as base,
         LLM(SMOL, enable_lora=True, max_loras=max_loras, **args) as llm,
     ):
-        shapes = llm.model_info.adapter_targets.shapes
+        projections = llm.model_info.adapter_targets.projections
+        shapes = {name: shape for name, shape in projections.items() if name.startswith("layers.")}
         adapters = [write_adapter(Path(scratch, str(i)), shapes, i) for i in range(NUM_ADAPTERS)]
         yield base, llm, adapters
 

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.adapters.making import save_adapter
+from tests.adapters.making import EVERYTHING, save_adapter
 from tests.engines import start
 from tests.loading.files import SIZES
 
@@ -13,7 +13,11 @@ def model(tiny):
 @pytest.fixture(scope="session")
 def adapters(model, tmp_path_factory):
     """Of different ranks. The last changes only some projections, so it has to empty the others."""
-    configs = [dict(r=16), dict(r=3), dict(r=8, target_modules=["k_proj", "up_proj"])]
+    configs = [
+        dict(r=16),
+        dict(r=3, target_modules=EVERYTHING),
+        dict(r=8, target_modules=["k_proj", "up_proj", "embed_tokens"]),
+    ]
     return [
         save_adapter(model, tmp_path_factory.mktemp("adapter"), seed, **config)
         for seed, config in enumerate(configs)

@@ -1,5 +1,7 @@
 """Random adapters that PEFT itself saves, and PEFT's results with them."""
 
+import re
+
 import torch
 import transformers
 from peft import LoraConfig, PeftModel, get_peft_model
@@ -9,6 +11,15 @@ from tests.engines import generate
 
 TOKENS = list(range(3, 300, 7))
 PROMPT = {"prompt_token_ids": TOKENS}
+EVERYTHING = "each projection, the token embeddings and the output matrix"
+
+
+def _all_targets(model):
+    """By their whole names, which PEFT does not take for those of experts."""
+    kinds = torch.nn.Linear, transformers.Conv1D
+    tables = model.get_input_embeddings(), getattr(model.base_model, "embed_tokens_per_layer", None)
+    modules = model.named_modules()
+    return "|".join(re.escape(n) for n, m in modules if isinstance(m, kinds) or m in tables)
 
 
 def load_base(model, head):
@@ -18,7 +29,10 @@ def load_base(model, head):
 
 def save_adapter(model, folder, seed=0, head="ForCausalLM", **config):
     config = {"r": 4, "lora_alpha": 6, "target_modules": "all-linear"} | config
-    adapted = get_peft_model(load_base(model, head), LoraConfig(**config))
+    base = load_base(model, head)
+    if config["target_modules"] == EVERYTHING:
+        config["target_modules"] = _all_targets(base)
+    adapted = get_peft_model(base, LoraConfig(**config))
     generator = torch.Generator().manual_seed(seed)
     for name, parameter in adapted.named_parameters():
         if "lora_" in name:  # a fresh B is zero

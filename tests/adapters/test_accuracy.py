@@ -4,13 +4,14 @@ import numpy as np
 import pytest
 
 from samebit import PoolingParams
-from tests.adapters.making import PROMPT, logits, peft_output, save_adapter
+from tests.adapters.making import EVERYTHING, PROMPT, logits, peft_output, save_adapter
 from tests.checkpoints import DECODERS, ENCODERS, SMOL
 from tests.engines import start
 from tests.loading.files import relative_error, start_bare, write_gguf
 
-# Fused and transposed matrices, scaled residuals with biases, shared caches, and an encoder.
-IN_CI = ("llama", "gpt2", "phi3", "granite", "gemma4_text", "bert")
+# Fused and transposed matrices, scaled residuals with biases, shared caches, recurrences with
+# experts, and an encoder.
+IN_CI = ("llama", "gpt2", "phi3", "granite", "gemma4_text", "qwen3_5_moe_text", "bert")
 
 
 def result(llm, adapter):
@@ -26,7 +27,7 @@ def result(llm, adapter):
 )
 def test_every_family(tiny, tmp_path, name):
     model, head = tiny(name), "" if name in ENCODERS else "ForCausalLM"
-    config = dict(fan_in_fan_out=name == "gpt2")
+    config = dict(target_modules=EVERYTHING, fan_in_fan_out=name == "gpt2")
     if name == "deepseek_v3":  # all but kv_b_proj, which is refused
         config["target_modules"] = ["q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "o_proj"]
     adapter = save_adapter(model, tmp_path, head=head, **config)
@@ -66,8 +67,10 @@ def exact(model):
         ),
         dict(target_modules=["v_proj", "mlp.down_proj"], layers_to_transform=1),
         dict(target_modules=r".*\.(o|gate)_proj", exclude_modules=["layers.0.mlp.gate_proj"]),
+        dict(target_modules=["q_proj", "lm_head"], rank_pattern={"lm_head": 7}),
+        dict(bias="all", init_lora_weights="mica"),
     ],
-    ids=["rslora", "patterns", "one layer", "a pattern of targets"],
+    ids=["rslora", "patterns", "one layer", "a pattern of targets", "head", "no bias to train"],
 )
 def test_peft_settings_are_followed(model, exact, tmp_path, config):
     adapter = save_adapter(model, tmp_path, **config)
@@ -79,7 +82,7 @@ def test_peft_settings_are_followed(model, exact, tmp_path, config):
 def test_a_gguf_base_whose_query_and_key_rows_are_permuted(model, adapters, exact, tmp_path):
     path = write_gguf(model, tmp_path / "model.gguf")
     with start_bare(path, dtype="float32", enable_lora=True) as llm:
-        np.testing.assert_array_equal(logits(llm, adapters[0]), logits(exact, adapters[0]))
+        np.testing.assert_array_equal(logits(llm, adapters[1]), logits(exact, adapters[1]))
 
 
 def test_a_quantized_base_whose_projections_differ_in_format(model, adapters, exact, tmp_path):
@@ -89,16 +92,21 @@ def test_a_quantized_base_whose_projections_differ_in_format(model, adapters, ex
     runs = []
     for size in (1, 2):
         with start_bare(path, enable_lora=True, tensor_parallel_size=size) as llm:
-            runs.append(result(llm, adapters[0]))
+            runs.append(result(llm, adapters[1]))
             assert result(llm, None).tobytes() == base.tobytes()
     assert runs[0].tobytes() == runs[1].tobytes()
-    expected = result(exact, adapters[0])
+    expected = result(exact, adapters[1])
     assert relative_error(runs[0], expected) < 0.1 < 0.4 < relative_error(base, expected)
+
+
+def test_a_base_that_is_quantized_while_it_loads(model, adapters, exact):
+    with start_bare(model, quantization="q8_0", enable_lora=True) as llm:
+        assert relative_error(result(llm, adapters[1]), result(exact, adapters[1])) < 0.1
 
 
 @pytest.mark.slow
 def test_a_real_model(tmp_path):
-    adapter = save_adapter(SMOL, tmp_path, r=16, lora_alpha=4)
+    adapter = save_adapter(SMOL, tmp_path, r=16, lora_alpha=4, target_modules=EVERYTHING)
     with start(SMOL, dtype="float32", enable_lora=True) as llm:
         ours, theirs = logits(llm, adapter), peft_output(SMOL, adapter)
         assert (ours - logits(llm, None)).abs().max() > 1

@@ -2,7 +2,9 @@
 
 import json
 import os
+import re
 import shutil
+from argparse import Namespace
 from dataclasses import replace
 from pathlib import Path
 
@@ -39,10 +41,8 @@ def with_tensors(adapter, folder, change):
             (setting, value, f"{setting}={value!r}")
             for setting, value in [
                 ("peft_type", "IA3"),
-                ("use_dora", True),
                 ("use_qalora", True),
                 ("lora_bias", True),
-                ("bias", "lora_only"),
                 ("modules_to_save", ["score"]),
                 ("alora_invocation_tokens", [5]),
                 ("trainable_token_indices", [0]),
@@ -68,11 +68,46 @@ def test_a_setting_that_is_not_followed_is_refused_by_name(
     assert words in refusal(llm, folder)
 
 
-@pytest.mark.parametrize("module", ["embed_tokens", "lm_head"])
-@pytest.mark.filterwarnings("ignore:Setting `save_embedding_layers`")
-def test_an_adapter_of_the_embedding_or_the_head_is_refused(llm, model, tmp_path, module):
-    save_adapter(model, tmp_path, target_modules=["q_proj", module])
-    assert module in refusal(llm, tmp_path)
+@pytest.mark.parametrize(
+    ("family", "config", "words"),
+    [
+        ("qwen2", dict(bias="lora_only"), "(bias='lora_only')"),
+        ("llama", dict(use_dora=True), "use_dora=True"),
+        ("mixtral", dict(), "target_parameters="),
+        (
+            "cohere",
+            dict(target_modules=["embed_tokens"], ensure_weight_tying=True),
+            "ensure_weight",
+        ),
+    ],
+)
+def test_what_peft_really_saves_for_a_feature_that_we_lack(tiny, tmp_path, family, config, words):
+    save_adapter(tiny(family), tmp_path, **config)
+    with start(tiny(family), enable_lora=True) as llm:
+        assert words in refusal(llm, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        (lambda rows: rows.bfloat16(), None),
+        (lambda rows: rows.half().float(), None),
+        (lambda rows: torch.cat([rows[:-1], rows[-1:] * 1.02]), "differs from the model's own"),
+        (lambda rows: torch.cat([rows, rows[:1]]), "cannot add tokens"),
+    ],
+)
+def test_a_saved_copy_of_the_embedding_must_be_the_models(
+    llm, model, adapters, tmp_path, change, words
+):
+    rows = load_file(Path(model, "model.safetensors"))["model.embed_tokens.weight"]
+    copy = {"base_model.model.model.embed_tokens.base_layer.weight": change(rows)}
+    folder = with_tensors(adapters[2], tmp_path / "copy", lambda tensors: tensors | copy)
+    if words:
+        assert words in refusal(llm, folder)
+    else:
+        assert llm.fingerprint_with(LoRARequest("a", 1, folder)) == llm.fingerprint_with(
+            adapters[2]
+        )
 
 
 @pytest.mark.parametrize(
@@ -96,8 +131,26 @@ def test_missing_and_broken_files_are_named(llm, adapters, tmp_path):
     folder = shutil.copytree(adapters[0].path, tmp_path / "copy")
     os.truncate(folder / WEIGHTS, (folder / WEIGHTS).stat().st_size - 1)
     assert "is cut off" in refusal(llm, folder)
+    assert f"but {folder} has one" in refusal(llm, tmp_path)
     (folder / WEIGHTS).rename(folder / "adapter_model.bin")
-    assert "call save_pretrained" in refusal(llm, folder)
+    assert "is damaged" in refusal(llm, folder)
+    (folder / "adapter_model.bin").unlink()
+    assert f"has no {WEIGHTS}" in refusal(llm, folder)
+
+
+def test_an_older_file_of_tensors_loads_and_one_with_other_objects_does_not(
+    llm, adapters, tmp_path
+):
+    folder = shutil.copytree(adapters[1].path, tmp_path / "copy")
+    tensors = {
+        re.sub(r"lora_\w*[AB]", r"\g<0>.default", name): tensor.bfloat16()
+        for name, tensor in load_file(folder / WEIGHTS).items()
+    }
+    (folder / WEIGHTS).unlink()
+    torch.save(tensors, folder / "adapter_model.bin")
+    assert llm.fingerprint_with(LoRARequest("a", 1, folder)) == llm.fingerprint_with(adapters[1])
+    torch.save(tensors | {"arguments": Namespace()}, folder / "adapter_model.bin")
+    assert "more than named tensors (UnpicklingError)" in refusal(llm, folder)
 
 
 def test_a_bad_choice_refuses_the_whole_call(llm, model, adapters):

@@ -62,6 +62,13 @@ def test_no_setting_changes_a_bit(model, chosen, alone, monkeypatch, args, count
         assert getattr(llm.stats(), count)
 
 
+def test_each_slice_of_logits_has_its_own_rows_adapters(llm, adapters):
+    prompt, chosen = list(range(5, 155)), [None, adapters[1]] * 2
+    params = sampled(2, prompt_logprobs=0)
+    alone = [one(llm, prompt, params, lora_request=adapter) for adapter in chosen[:2]]
+    assert bits(generate(llm, [prompt] * 4, params, lora_request=chosen)) == bits(alone) * 2
+
+
 def test_a_prefix_is_shared_under_equal_weights_and_never_across_adapters(llm, adapters, tmp_path):
     twin = LoRARequest("twin", 9, shutil.copytree(adapters[0].path, tmp_path / "twin"))
     prompt, order = [9] * 40, [None, *adapters, None, twin]
@@ -130,7 +137,9 @@ def test_adapters_outlive_a_weight_update(model, adapters, tiny):
 
 
 def test_saved_results_verify_under_their_own_adapter_alone(llm, chosen, tmp_path):
-    save_outputs(generate(llm, PROMPTS[:4], PARAMS, lora_request=chosen[:4]), tmp_path / "r.jsonl")
+    fresh = generate(llm, PROMPTS[:4], PARAMS, lora_request=chosen[:4])
+    assert all(llm.verify(fresh))
+    save_outputs(fresh, tmp_path / "r.jsonl")
     outputs = load_outputs(tmp_path / "r.jsonl")
     assert all(llm.verify(outputs, lora_request=chosen[:4]))
     verdicts = llm.verify(outputs, lora_request=chosen[1])

@@ -2,16 +2,19 @@
 
 import json
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 
 from samebit import save_outputs
 from samebit.frontend.cli import main
 from tests.engines import generate
+from tests.frontend.fragile import Cores
 from tests.frontend.support import greedy, one
-from tests.server.servers import Server, refusal
+from tests.server.servers import Server, refusal, wait_until
 
-FLAGS = ["--dtype=bfloat16", "--served-model-name=base", "--max-loras=2"]
+FLAGS = ["--dtype=bfloat16", "--served-model-name=base", "--max-loras=2", "--data-parallel-size=2"]
 COMPLETION = dict(prompt="the rain", max_tokens=8, temperature=0, ignore_eos=True, logprobs=0)
 CHAT = [{"role": "user", "content": "hi"}]
 
@@ -30,6 +33,19 @@ def expected(llm, adapter):
 def answered(reply):
     fingerprint = reply["system_fingerprint"].partition("-")[0]
     return fingerprint, reply["choices"][0]["logprobs"]["token_logprobs"]
+
+
+def answers_at_once(server, names):
+    """By name. All replies under one name must agree."""
+
+    def ask(name):
+        return answered(server.post("/v1/completions", model=name, **COMPLETION))
+
+    with ThreadPoolExecutor(len(names)) as pool:
+        replies = list(pool.map(ask, names))
+    by_name = dict(zip(names, replies, strict=True))
+    assert replies == [by_name[name] for name in names]
+    return by_name
 
 
 @pytest.fixture(scope="module")
@@ -63,6 +79,18 @@ def test_each_name_is_answered_by_its_own_weights_on_every_route(server, llm, ad
         assert labels == {(name, card["system_fingerprint"])}
 
 
+def test_two_replicas_answer_as_one_engine_and_either_can_be_lost(server, llm, adapters):
+    right = {"base": expected(llm, None), "a": expected(llm, adapters[0])}
+    assert answers_at_once(server, [*right] * 6) == right
+    cores = psutil.Process(server.process.pid).children()
+    assert len(cores) == 2
+    for core in cores:
+        core.kill()
+        assert answers_at_once(server, [*right] * 3) == right
+    wait_until(lambda: server.metric("engine_restarts_total") >= 2)
+    assert server.http.get("/health").status_code == 200
+
+
 def test_loading_replacing_and_unloading(server, llm, adapters, tmp_path):
     def load(status=200, **body):
         response = server.http.post("/v1/load_lora_adapter", json={"lora_name": "new"} | body)
@@ -70,7 +98,8 @@ def test_loading_replacing_and_unloading(server, llm, adapters, tmp_path):
         return response.text
 
     def answer():
-        return answered(server.post("/v1/completions", model="new", **COMPLETION))
+        (only,) = answers_at_once(server, ["new"] * 6).values()
+        return only
 
     folder = shutil.copytree(adapters[2].path, tmp_path / "new")
     load(lora_path=str(folder))
@@ -78,7 +107,8 @@ def test_loading_replacing_and_unloading(server, llm, adapters, tmp_path):
     assert "already loaded" in load(400, lora_path=adapters[0].path)
     assert "is not a folder" in load(400, lora_path=str(folder), load_inplace=True)
     assert "means the base model" in load(400, lora_name="base", lora_path=adapters[0].path)
-    server.core().kill()
+    for core in psutil.Process(server.process.pid).children():
+        core.kill()
     assert answer() == expected(llm, adapters[2])
     load(lora_path=adapters[0].path, load_inplace=True)
     assert answer() == expected(llm, adapters[0])
@@ -131,6 +161,29 @@ def test_a_batch_runs_resumes_and_verifies_only_with_its_own_adapters(
     assert "4 of 4 verified" in samebit("verify", model, *files, *own)[1]
     status, said = samebit("verify", model, *files, *swapped)
     assert status == 1 and "1 of 4 verified, 3 from another model" in said
+
+
+def test_a_batch_on_two_replicas_gives_the_bodies_of_one(
+    samebit, model, adapters, tmp_path, monkeypatch
+):
+    with (source := tmp_path / "in.jsonl").open("w") as file:
+        for i in range(16):
+            body = dict(model=(model, "a")[i % 2], prompt=f"{i} rain", max_tokens=8, logprobs=0)
+            line = dict(custom_id=str(i), method="POST", url="/v1/completions", body=body)
+            print(json.dumps(line), file=file)
+
+    def run(size):
+        results = tmp_path / f"{size}.jsonl"
+        flags = "-i", source, "-o", results, f"--data-parallel-size={size}", *modules(a=adapters[1])
+        assert "answers: 16, errors: 0" in samebit("run-batch", "--model", model, *flags)[1]
+        assert "16 of 16 verified" in samebit("verify", model, *flags)[1]
+        lines = map(json.loads, results.read_text().splitlines())
+        return {line["custom_id"]: line["response"]["body"]["choices"] for line in lines}
+
+    cores = Cores(monkeypatch)
+    on_two = run(2)
+    assert all(core.added for core in cores.all[:2])
+    assert on_two == run(1)
 
 
 def test_saved_results_find_their_adapter_by_its_fingerprint(

@@ -1,4 +1,5 @@
-"""The pass that makes room for adapters, between each projection and the steps fused into it.
+"""The passes that add adapters after token embeddings, and between each projection and the steps
+fused into it.
 
 Those steps have the same bits as ops of their own, so a row without an adapter keeps its result.
 """
@@ -6,8 +7,10 @@ Those steps have the same bits as ops of their own, so a row without an adapter 
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import fields, replace
+from typing import TypeGuard
 
 from samebit.workers.graph import values as v
+from samebit.workers.graph.scope import TOKENS
 from samebit.workers.graph.values import Value
 
 
@@ -20,6 +23,28 @@ def adaptable_weights(output: Value) -> set[v.Weight]:
         else:
             others |= {w.name for f in fields(node) for w in _weights_in(getattr(node, f.name))}
     return {weight for weight in projected if weight.name not in others}
+
+
+def token_tables(output: Value) -> set[v.Weight]:
+    return {node.table.weight for node in v.nodes_of(output) if _embeds_tokens(node)}
+
+
+def adapt_embeddings(output: Value, factors_width: int) -> Value:
+    """Before sharding, so that every rank adds to whole rows."""
+
+    def adapted(node: Value, _: Counter[Value]) -> Value:
+        if not _embeds_tokens(node):
+            return node
+        table = node.table.weight
+        factors = v.EmbedFactors(width=factors_width, table=table, ids=node.ids)
+        rounded = v.Round(width=factors_width, x=factors)
+        return v.AddLowRankEmbedding(width=node.width, base=node, factors=rounded, table=table)
+
+    return v.rewrite(output, adapted)
+
+
+def _embeds_tokens(node: Value) -> TypeGuard[v.Embed]:
+    return isinstance(node, v.Embed) and node.ids == TOKENS
 
 
 def add_low_ranks(output: Value) -> Value:

@@ -29,7 +29,7 @@ def updated_input(node: Value) -> Value | None:
             return node.plus
         case v.StoreKV():
             return node.qkv
-        case v.AddLowRank():
+        case v.AddLowRank() | v.AddLowRankEmbedding():
             return node.base
         case v.UnitLength():
             return node.x

@@ -4,18 +4,23 @@ from dataclasses import replace
 
 from samebit.kernels.dtypes import FloatType
 from samebit.workers.graph import values as v
-from samebit.workers.graph.adapters import add_low_ranks
+from samebit.workers.graph.adapters import adapt_embeddings, add_low_ranks
 from samebit.workers.graph.fusion import LayoutOf, drop_rounding, fuse, stack_convs, stack_linears
 from samebit.workers.graph.sharding import Shard, shard_graph
 from samebit.workers.graph.values import Value
 
 
 def lower(
-    output: Value, dtype: FloatType, shard: Shard, layout_of: LayoutOf, adapted: bool = False
+    output: Value, dtype: FloatType, shard: Shard, layout_of: LayoutOf, adapter_ranks: int = 0
 ) -> list[Value]:
-    """In the order in which they run. The last is the output."""
+    """In the order in which they run. The last is the output.
+
+    `adapter_ranks` is the sum of the ranks that the adapter slots have room for.
+    """
+    if adapter_ranks:
+        output = adapt_embeddings(output, adapter_ranks)
     output = stack_linears(stack_convs(shard_graph(fuse(output, layout_of), shard)), layout_of)
-    if adapted:
+    if adapter_ranks:
         output = add_low_ranks(output)
     if dtype == "float32":
         output = drop_rounding(output)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
+from itertools import groupby
 
 from samebit.kernels.interface import Batch, Buffer, KVCache, Norm, Rows
 from samebit.workers.adapters import Adapters
@@ -19,11 +20,12 @@ class _Program:
     """Building one declares its weights, which may be filled in later."""
 
     def __init__(
-        self, output: Value, weights: Weights, max_rows: int, adapted: bool = False
+        self, output: Value, weights: Weights, max_rows: int, adapters: Adapters | None
     ) -> None:
         self._backend = backend = weights.backend
-        self._weights = weights
-        self.nodes = lower(output, backend.dtype, weights.shard, weights.layout_of, adapted)
+        self._weights, self.adapters = weights, adapters
+        ranks = adapters.num_slots * adapters.max_rank if adapters else 0
+        self.nodes = lower(output, backend.dtype, weights.shard, weights.layout_of, ranks)
         self._places = assign_places(self.nodes)
         self._storages = {
             storage: backend.zeros(
@@ -38,6 +40,10 @@ class _Program:
 
     def _rows(self, node: Value) -> Rows | None:
         return None
+
+    def _adapter_slots(self, node: Value) -> Buffer:
+        """Each row's."""
+        raise NotImplementedError
 
     def _buffer(self, node: Value, offset: int = 0, width: int | None = None) -> Buffer:
         storage, start = self._places[node]
@@ -79,6 +85,8 @@ class _Program:
                 group = weights.matrix_group(own, gated=False)
                 ids = weights.numbers(out.shape[0], len(own))
                 yield partial(backend.grouped_linear, out, self._buffer(node.x), group, ids, rows)
+            case v.AddLowRank():
+                yield from self._add_low_ranks(node)
             case v.Norm():
                 x, norm = self._buffer(node.x), self._norm(node.weights)
                 yield partial(backend.norm, out, x, norm, rows, accumulate=node.plus is not None)
@@ -130,6 +138,16 @@ class _Program:
             case _:
                 assert isinstance(node, v.Input | v.Columns | v.Concat), f"{node} needs a step"
 
+    def _add_low_ranks(self, node: v.AddLowRank) -> Iterator[Call]:
+        assert self.adapters is not None
+        x, slots, start = self._buffer(node.x), self._adapter_slots(node), 0
+        for _, group in groupby(node.parts, lambda part: part.weight):  # they share Ax
+            parts = tuple(group)
+            width, low_rank = sum(part.height for part in parts), self.adapters.projection(parts)
+            out = self._buffer(node, start, width)
+            yield partial(self._backend.add_low_rank, out, x, low_rank, slots, self._rows(node))
+            start += width
+
     def _norm(self, norm: v.NormWeights) -> Norm:
         weights = self._weights
         scale = (
@@ -147,18 +165,26 @@ class RowFunction(_Program):
     """A function of final states, row by row: the logits, or a pooling head."""
 
     def __init__(
-        self, function: Callable[[Value], Value], width: int, weights: Weights, max_rows: int
+        self,
+        function: Callable[[Value], Value],
+        width: int,
+        weights: Weights,
+        max_rows: int,
+        adapters: Adapters | None = None,
     ) -> None:
         self._given: dict[Storage, Buffer] = {}
-        self._num_rows = max_rows
-        super().__init__(function(v.Input(width=width)), weights, max_rows)
+        self._first_row, self._num_rows = 0, max_rows
+        super().__init__(function(v.Input(width=width)), weights, max_rows, adapters)
         self._input = self._places[self.nodes[0]].storage
         self._bind()
         del self._storages[self._input]
 
-    def __call__(self, x: Buffer) -> Buffer:
-        """The result is the first rows of `output`, or `x` itself if there is nothing to do."""
-        self._given, self._num_rows = {self._input: x}, x.shape[0]
+    def __call__(self, x: Buffer, first_row: int = 0) -> Buffer:
+        """The result is the first rows of `output`, or `x` itself if there is nothing to do.
+
+        With adapters, `x` is the step's wanted rows from `first_row` on.
+        """
+        self._given, self._first_row, self._num_rows = {self._input: x}, first_row, x.shape[0]
         for call in self._bind():
             call()
         return self._buffer(self.nodes[-1])
@@ -168,6 +194,10 @@ class RowFunction(_Program):
             return self._given[storage]
         return self._storages[storage][: self._num_rows]
 
+    def _adapter_slots(self, node: Value) -> Buffer:
+        assert self.adapters is not None
+        return self.adapters.slots(wanted_rows_only=True)[self._first_row :]
+
 
 class Forward(_Program):
     """From a step's tokens to the final states of its wanted rows, which are `output`."""
@@ -175,8 +205,8 @@ class Forward(_Program):
     def __init__(
         self, output: Value, weights: Weights, inputs: StepInputs, adapters: Adapters | None = None
     ) -> None:
-        super().__init__(output, weights, inputs.limits.max_wanted_rows, adapters is not None)
-        self.inputs, self.adapters = inputs, adapters
+        super().__init__(output, weights, inputs.limits.max_wanted_rows, adapters)
+        self.inputs = inputs
         self.caches: Mapping[v.Cache, KVCache] = {}  # set once all else has taken its memory
         self._ids = self._backend.zeros((inputs.limits.max_wanted_rows,), "int32")
         self._calls = self._bind()
@@ -192,10 +222,14 @@ class Forward(_Program):
     def _rows(self, node: Value) -> Rows:
         return self._batch(node).rows
 
+    def _adapter_slots(self, node: Value) -> Buffer:
+        assert self.adapters is not None
+        return self.adapters.slots(node.wanted_rows_only)
+
     def _ops(self, node: Value) -> Iterator[Call]:
         backend, inputs = self._backend, self.inputs
         out, batch = self._buffer(node), self._batch(node)
-        if isinstance(node, v.Embed | v.TakePart):
+        if isinstance(node, v.Embed | v.TakePart | v.EmbedFactors):
             ids = batch.positions
             if (table := inputs.id_table(node.ids)) is not None:
                 ids = self._ids
@@ -218,8 +252,14 @@ class Forward(_Program):
                 x, angles = self._buffer(node.x), inputs.position_table(rope.table)
                 rotate = partial(backend.rotate, out, x, angles, batch, rope.head_dim)
                 yield partial(rotate, interleaved=rope.interleaved)
-            case v.AddLowRank():
-                yield from self._add_low_ranks(node, batch)
+            case v.EmbedFactors() if adapters := self.adapters:
+                for slot, factor in enumerate(adapters.embedding(node.table).tables):
+                    own = self._buffer(node, slot * adapters.max_rank, adapters.max_rank)
+                    yield partial(backend.embed, own, factor, ids, batch.rows)
+            case v.AddLowRankEmbedding() if adapters := self.adapters:
+                x, low_rank = self._buffer(node.factors), adapters.embedding(node.table).low_rank
+                slots = self._adapter_slots(node)
+                yield partial(backend.add_low_rank, out, x, low_rank, slots, batch.rows)
             case v.StoreKV():
                 yield self._store_kv(node, batch)
             case v.CausalAttention(cache=cache, heads=heads):
@@ -248,14 +288,6 @@ class Forward(_Program):
         inputs = (self._buffer(node.qkv), self._buffer(node.gates))
         by_head = (weights.entries(node.log_rates), weights.entries(node.step_biases))
         return partial(backend.delta_rule, out, *inputs, *by_head, heads=node.heads)
-
-    def _add_low_ranks(self, node: v.AddLowRank, batch: Batch) -> Iterator[Call]:
-        assert self.adapters is not None
-        x, slots, start = self._buffer(node.x), self.adapters.slots(node.wanted_rows_only), 0
-        for part in node.parts:
-            out, low_rank = self._buffer(node, start, part.height), self.adapters.low_rank(part)
-            yield partial(self._backend.add_low_rank, out, x, low_rank, slots, batch.rows)
-            start += part.height
 
     def _store_kv(self, node: v.StoreKV, batch: Batch) -> Call:
         qkv, rope = self._buffer(node, width=node.qkv.width), node.rope

@@ -335,6 +335,23 @@ class AddLowRank(Value):
 
 
 @_node
+class EmbedFactors(Value):
+    """For each adapter slot, side by side: the token's column of the A that adapts `table`."""
+
+    table: Weight
+    ids: Ids
+
+
+@_node
+class AddLowRankEmbedding(Value):
+    """`base`, which are rows of `table`, with the update of each row's adapter added."""
+
+    base: Value
+    factors: Value
+    table: Weight
+
+
+@_node
 class TakePart(Value):
     """Of the embeddings that all ranks looked up, the one from the rank that holds the token."""
 

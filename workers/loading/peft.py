@@ -1,190 +1,204 @@
-"""Reads a LoRA adapter that PEFT has saved. Each of its settings is followed or refused."""
+"""Reads a LoRA adapter that PEFT has saved. Each of its tensors is used, checked or refused."""
 
-import math
 import re
 from collections import defaultdict
 from collections.abc import Mapping
+from dataclasses import dataclass
 from hashlib import sha256
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
 
-import msgspec
 import numpy as np
-from msgspec import Meta, Struct
 
-from samebit.kernels.dtypes import FloatType, convert
-from samebit.workers.loading.files import read_json
-from samebit.workers.loading.names import TensorNames
+from samebit.kernels.dtypes import FloatType, HostArray, convert
+from samebit.workers.loading.checkpoint import open_checkpoint
+from samebit.workers.loading.names import TensorNames, rename
+from samebit.workers.loading.peft_config import CONFIG_FILE, MERGE, LoraConfig, read_config
 from samebit.workers.loading.safetensors_header import tensors_in
 from samebit.workers.loading.tensors import FLOAT_TYPES, Tensor
 from samebit.workers.protocol import Adapter, AdapterTargets, CheckpointError, LowRankUpdate
 
-T = TypeVar("T")
-CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
+# The first that exists counts. Older releases of PEFT wrote the second.
+WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 
-_Rank = Annotated[int, Meta(ge=1)]
-_Alpha = Annotated[float, Meta(ge=-1e30, le=1e30)]
-_FACTOR = re.compile(r"(.*)\.lora_([AB])\.weight")
-_MERGE = "merge the adapter into its model with PEFT's merge_and_unload, and load that"
-# Settings that only describe an adapter, or say how it was trained.
-_WITHOUT_EFFECT = frozenset(
-    (
-        *("auto_mapping", "base_model_name_or_path", "peft_version", "revision", "task_type"),
-        *("inference_mode", "lora_dropout", "runtime_config", "ensure_weight_tying"),
-        *("fan_in_fan_out", "megatron_core", "qalora_group_size", "layers_pattern"),
-        *("astra_config", "corda_config", "eva_config", "loftq_config", "lora_ga_config"),
-    )
-)
-# The others, such as PiSSA, OLoRA and LoftQ, also change the base model's weights.
-_PLAIN_INITIALIZATIONS = (True, False, "gaussian", "eva", "orthogonal", "nora")
+# A trainer's own state dict still has the adapter's name, such as "default", after A or B.
+_PROJECTION = re.compile(r"(.*)\.lora_([AB])(?:\.\w+)?\.weight")
+_EMBEDDING = re.compile(r"(.*)\.lora_embedding_([AB])(?:\.\w+)?")
+_OUTPUT_MATRIX = "lm_head.weight"
 
-
-class _Config(Struct):
-    r: _Rank = 8
-    lora_alpha: _Alpha = 8.0
-    use_rslora: bool | None = None
-    rank_pattern: dict[str, _Rank] | None = None
-    alpha_pattern: dict[str, _Alpha] | None = None
-    target_modules: str | list[str] | None = None
-    exclude_modules: str | list[str] | None = None
-    layers_to_transform: int | list[int] | None = None
-    bias: str = "none"
-    init_lora_weights: bool | str = True
-
-    def rank(self, module: str) -> int:
-        return _by_pattern(self.rank_pattern, module, self.r)
-
-    def scale(self, module: str) -> float:
-        alpha, rank = _by_pattern(self.alpha_pattern, module, self.lora_alpha), self.rank(module)
-        return float(np.float32(alpha / (math.sqrt(rank) if self.use_rslora else rank)))
-
-    def targets(self, module: str) -> bool:
-        chosen, layers = self.target_modules, self.layers_to_transform
-        if self.exclude_modules and _is_among(module, self.exclude_modules):
-            return False
-        if not chosen or chosen == "all-linear" or (isinstance(chosen, list) and module in chosen):
-            return True
-        layers = [layers] if isinstance(layers, int) else layers
-        is_in_layers = not layers or any(f".{layer}." in module for layer in layers)
-        return is_in_layers and _is_among(module, chosen)
+_Factors = dict[str, Tensor]  # "A" and "B"
 
 
 def read_adapter(folder: Path, model: AdapterTargets, dtype: FloatType) -> Adapter:
     """Its digest covers the numbers that are used, and no name or path."""
-    config = _read_config(folder)
-    if not (folder / WEIGHTS_FILE).exists():
-        remedy = "; load the adapter with PEFT and call save_pretrained"
-        has_pickle = (folder / "adapter_model.bin").exists()
-        raise CheckpointError(f"{folder} has no {WEIGHTS_FILE}{remedy * has_pickle}")
-    updates = {}
-    for name, (module, factors) in sorted(_find_factors(folder / WEIGHTS_FILE, model).items()):
-        try:
-            updates[name] = _read_update(module, factors, model.shapes[name], config, model, dtype)
-        except re.error as error:
-            raise CheckpointError(f"{CONFIG_FILE} has a broken pattern: {error}") from None
-    if not updates:
-        raise CheckpointError(f"{folder / WEIGHTS_FILE} changes none of the model's weights")
-    digest = sha256()
-    for name, update in updates.items():
-        for part in (f"{name} {update.rank} {update.scale.hex()}\n".encode(), update.a, update.b):
-            digest.update(part)
-    return Adapter(digest.hexdigest(), updates)
-
-
-def _read_config(folder: Path) -> _Config:
-    settings = read_json(folder / CONFIG_FILE, dict[str, Any])
-    if str(kind := settings.get("peft_type") or "LORA").upper() != "LORA":
-        raise CheckpointError(f"{CONFIG_FILE} has peft_type={kind!r}, and only LORA is supported")
+    reader = _Reader(read_config(folder), model, dtype)
     try:
-        config = msgspec.convert(settings, _Config)
-    except msgspec.ValidationError as error:
-        raise CheckpointError(f"{folder / CONFIG_FILE} is not valid: {error}") from None
-    known = {"peft_type", *_WITHOUT_EFFECT, *_Config.__struct_fields__}
-    refused = [key for key, value in settings.items() if value and key not in known]
-    refused += ["bias"] * (config.bias != "none")
-    refused += ["init_lora_weights"] * (config.init_lora_weights not in _PLAIN_INITIALIZATIONS)
-    if refused:
-        listed = ", ".join(f"{key}={settings[key]!r:.60}" for key in refused)
-        raise CheckpointError(f"{CONFIG_FILE} sets {listed}, which is not supported; {_MERGE}")
-    return config
+        projections, embeddings = reader.read(_find_tensors(folder))
+    except re.error as error:
+        raise CheckpointError(f"{CONFIG_FILE} has a broken pattern: {error}") from None
+    if not projections and not embeddings:
+        raise CheckpointError(f"{folder} changes none of the model's weights")
+    digest = sha256()
+    for kind, updates in (("projection", projections), ("embedding", embeddings)):
+        for name, update in sorted(updates.items()):
+            heading = f"{kind} {name} {update.rank} {update.scale.hex()}\n"
+            for part in (heading.encode(), update.a, update.b):
+                digest.update(part)
+    return Adapter(digest.hexdigest(), projections, embeddings)
 
 
-def _find_factors(path: Path, model: AdapterTargets) -> dict[str, tuple[str, dict[str, Tensor]]]:
-    """By the name of the model's weight: PEFT's name for its module, and the tensors A and B."""
-    names = TensorNames(*model.names)
-    by_module: dict[str, dict[str, Tensor]] = defaultdict(dict)
-    for tensor in tensors_in(path):
-        key = tensor.name.removeprefix("base_model.model.")
-        if match := _FACTOR.fullmatch(key):
-            by_module[match[1]][match[2]] = tensor
-        elif names.canonical(key.replace(".base_layer.", ".")) is not None:
+class _Reader:
+    def __init__(self, config: LoraConfig, model: AdapterTargets, dtype: FloatType) -> None:
+        self._config, self._model, self._dtype = config, model, dtype
+        self._names = names = TensorNames(*model.names)
+        self._output, self._tied_table = names.tied or (_OUTPUT_MATRIX, None)
+
+    def read(self, tensors: list[Tensor]) -> tuple[dict[str, LowRankUpdate], ...]:
+        """The updates to projections and to embeddings, by the names of the model's weights."""
+        projections: dict[str, _Factors] = defaultdict(dict)
+        embeddings: dict[str, _Factors] = defaultdict(dict)
+        for tensor in tensors:
+            key = tensor.name.removeprefix("base_model.model.")
+            if match := _PROJECTION.fullmatch(key) or _EMBEDDING.fullmatch(key):
+                factors = (projections if match.re is _PROJECTION else embeddings)[match[1]]
+                if (other := factors.setdefault(match[2], tensor)) is not tensor:
+                    raise CheckpointError(f"it holds both {other.name} and {tensor.name}")
+            elif (name := self._names.canonical(key.replace(".base_layer.", "."))) is not None:
+                self._check_whole_weight(name, tensor)
+        # An output matrix that is tied has an update of its own, under the table's name.
+        shapes = dict(self._model.projections)
+        if self._tied_table in shapes:
+            shapes[self._output] = shapes.pop(self._tied_table)
+        updates = self._read_all(projections, shapes, "a projection")
+        lookups = self._read_all(embeddings, self._model.embeddings, "a table of token embeddings")
+        changes_output = self._output in updates
+        if self._tied_table and self._config.ensure_weight_tying and (lookups or changes_output):
             raise CheckpointError(
-                f"it holds {tensor.name}, but only the lora_A and lora_B of projections are "
-                f"supported, and no embedding or whole weight; {_MERGE}"
+                f"{CONFIG_FILE} sets ensure_weight_tying=True, which is not supported for an "
+                f"adapter of the embedding or the output matrix; {MERGE}"
             )
-    found: dict[str, tuple[str, dict[str, Tensor]]] = {}
-    for module, factors in by_module.items():
-        if (name := names.canonical(f"{module}.weight")) is None:
-            continue  # such as a vision tower, which no result depends on
-        if name in found:
-            raise CheckpointError(f"{found[name][0]} and {module} name the same weight")
-        if name not in model.shapes:
+        if self._tied_table and changes_output:
+            updates[self._tied_table] = updates.pop(self._output)
+        return updates, lookups
+
+    def _read_all(
+        self, by_module: Mapping[str, _Factors], shapes: Mapping[str, tuple[int, int]], kind: str
+    ) -> dict[str, LowRankUpdate]:
+        updates, modules = {}, dict[str, str]()
+        for module, factors in by_module.items():
+            if (name := self._names.canonical(f"{module}.weight")) is None:
+                continue  # such as a vision tower, which no result depends on
+            if modules.setdefault(name, module) != module:
+                raise CheckpointError(f"{modules[name]} and {module} name the same weight")
+            if name not in shapes:
+                raise CheckpointError(
+                    f"it changes {module}, which is not {kind} that can be adapted here; check "
+                    f"that it was trained on this model, and for an expert or a classifier, {MERGE}"
+                )
+            updates[name] = self._read_update(module, factors, *shapes[name])
+        return updates
+
+    def _read_update(
+        self, module: str, factors: _Factors, outputs: int, inputs: int
+    ) -> LowRankUpdate:
+        config, max_rank = self._config, self._model.max_rank
+        if not config.targets(module):
             raise CheckpointError(
-                f"it changes {module}, which is not a projection in this model's layers; check "
-                f"that it was trained on this model, and for a head or an expert, {_MERGE}"
+                f"it has weights for {module}, which {CONFIG_FILE} leaves out by its "
+                "target_modules, exclude_modules or layers_to_transform; save the adapter again"
             )
-        found[name] = module, factors
-    return found
+        if (rank := config.rank(module)) > max_rank:
+            raise CheckpointError(
+                f"{module} has rank {rank:,}, but max_lora_rank is {max_rank:,}; raise it"
+            )
+        if lacking := {"A", "B"} - factors.keys():
+            raise CheckpointError(f"it lacks {module}.lora_{lacking.pop()}")
+        a = self._read_factor(factors["A"], (rank, inputs))
+        b = self._read_factor(factors["B"], (outputs, rank))
+        return LowRankUpdate(rank=rank, scale=config.scale(module), a=a, b=b)
+
+    def _read_factor(self, tensor: Tensor, shape: tuple[int, int]) -> bytes:
+        if tensor.shape != shape:
+            raise CheckpointError(
+                f"{tensor.name} has shape {list(tensor.shape)}, but the model and {CONFIG_FILE} "
+                f"need {list(shape)}; check that it was trained on this model"
+            )
+        _require_floats(tensor)
+        values = tensor.read(0, shape[0], self._dtype)
+        if not np.isfinite(convert(values, "float32")).all():
+            raise CheckpointError(f"{tensor.name} holds NaN, or is too large for {self._dtype}")
+        return values.tobytes()
+
+    def _check_whole_weight(self, name: str, saved: Tensor) -> None:
+        """PEFT saves copies of the embeddings beside their adapters. They must be the model's."""
+        if name != self._output and name not in self._model.embeddings:
+            bias = self._config.bias
+            cause = f" (bias={bias!r})" if bias != "none" and name.endswith(".bias") else ""
+            raise CheckpointError(
+                f"it holds {saved.name}{cause}, but only LoRA's A and B are supported; {MERGE}"
+            )
+        _require_floats(saved)
+        stored = rename(open_checkpoint(Path(self._model.checkpoint)).find_tensors(), self._names)
+        tied = self._names.tied or ()
+        spellings = (name, *tied) if name in tied else (name,)
+        own = next((stored[each] for each in spellings if each in stored), None)
+        if own is None or own.shape != saved.shape:
+            raise CheckpointError(
+                f"{saved.name} has shape {list(saved.shape)}, which the model's has not; an "
+                f"adapter cannot add tokens, so {MERGE}"
+            )
+        if own.format is None and not _equal_but_for_rounding(saved, own):
+            raise CheckpointError(
+                f"{saved.name} differs from the model's own, and an adapter cannot replace a whole "
+                f"weight; {MERGE}"
+            )
 
 
-def _read_update(
-    module: str,
-    factors: Mapping[str, Tensor],
-    shape: tuple[int, int],
-    config: _Config,
-    model: AdapterTargets,
-    dtype: FloatType,
-) -> LowRankUpdate:
-    if not config.targets(module):
-        raise CheckpointError(
-            f"it has weights for {module}, which {CONFIG_FILE} leaves out by its target_modules, "
-            "exclude_modules or layers_to_transform; save the adapter again"
-        )
-    if (rank := config.rank(module)) > model.max_rank:
-        raise CheckpointError(
-            f"{module} has rank {rank:,}, but max_lora_rank is {model.max_rank:,}; raise it"
-        )
-    if lacking := {"A", "B"} - factors.keys():
-        raise CheckpointError(f"it lacks {module}.lora_{lacking.pop()}.weight")
-    a = _read_factor(factors["A"], (rank, shape[1]), dtype)
-    b = _read_factor(factors["B"], (shape[0], rank), dtype)
-    return LowRankUpdate(rank=rank, scale=config.scale(module), a=a, b=b)
+def _equal_but_for_rounding(a: Tensor, b: Tensor) -> bool:
+    """A trainer may have loaded the model in either 16-bit type."""
+    return all(
+        np.allclose(a.read(*rows, "float32"), b.read(*rows, "float32"), rtol=2**-7, atol=2**-24)
+        for rows in a.pieces(0, a.shape[0])
+    )
 
 
-def _read_factor(tensor: Tensor, shape: tuple[int, int], dtype: FloatType) -> bytes:
-    if tensor.shape != shape:
-        raise CheckpointError(
-            f"{tensor.name} has shape {list(tensor.shape)}, but the model and {CONFIG_FILE} need "
-            f"{list(shape)}; check that it was trained on this model"
-        )
+def _require_floats(tensor: Tensor) -> None:
     if tensor.stored_type not in FLOAT_TYPES:
         raise CheckpointError(f"{tensor.name} is stored as {tensor.stored_type}, not as floats")
-    values = tensor.read(0, shape[0], dtype)
-    if not np.isfinite(convert(values, "float32")).all():
-        raise CheckpointError(f"{tensor.name} holds NaN, or a number too large for {dtype}")
-    return values.tobytes()
 
 
-def _by_pattern(patterns: Mapping[str, T] | None, module: str, default: T) -> T:
-    """The first pattern that matches the end of the module's name, from a dot."""
-    for pattern, value in (patterns or {}).items():
-        if re.fullmatch(rf"(.*\.)?({pattern})", module):
-            return value
-    return default
+def _find_tensors(folder: Path) -> list[Tensor]:
+    current, legacy = (folder / name for name in WEIGHT_FILES)
+    if current.exists():
+        return [*tensors_in(current)]
+    if legacy.exists():
+        return _torch_tensors(legacy)
+    raise CheckpointError(f"{folder} has no {current.name}")
 
 
-def _is_among(module: str, modules: str | list[str]) -> bool:
-    """A string is a pattern for the whole name. A list holds names, or their ends."""
-    if isinstance(modules, str):
-        return re.fullmatch(modules, module) is not None
-    return any(f".{module}".endswith(f".{end}") for end in modules)
+@dataclass(frozen=True, eq=False, kw_only=True)
+class _InMemory(Tensor):
+    values: HostArray
+
+    def read(self, start: int, stop: int, dtype: FloatType) -> HostArray:
+        return convert(np.ascontiguousarray(self.values[start:stop]), dtype)
+
+
+def _torch_tensors(path: Path) -> list[Tensor]:
+    """`weights_only` builds tensors and plain containers, and runs no code from the file."""
+    import torch
+
+    try:
+        loaded = torch.load(path, map_location="cpu", weights_only=True)
+        return [
+            _InMemory(
+                name=str(name),
+                shape=tuple(tensor.shape),
+                stored_type="F32" if tensor.is_floating_point() else str(tensor.dtype),
+                values=tensor.detach().float().numpy(),
+            )
+            for name, tensor in loaded.items()
+        ]
+    except Exception as error:  # a damaged file can raise almost anything
+        raise CheckpointError(
+            f"{path} is damaged, or holds more than named tensors ({type(error).__name__})"
+        ) from None

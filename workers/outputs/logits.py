@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from samebit.kernels.interface import Buffer
+from samebit.workers.adapters import Adapters
 from samebit.workers.graph.program import RowFunction
 from samebit.workers.graph.values import Value
 from samebit.workers.loading.weights import Weights
@@ -25,20 +26,25 @@ class Query(NamedTuple):
 
 class Logits:
     def __init__(
-        self, weights: Weights, function: Callable[[Value], Value], states: Buffer, slice_rows: int
+        self,
+        weights: Weights,
+        function: Callable[[Value], Value],
+        states: Buffer,
+        slice_rows: int,
+        adapters: Adapters | None = None,
     ) -> None:
         self._backend = weights.backend
         self._states = states
         self.slice_rows = slice_rows
         # The second half is spare: it keeps the raw values of rows that are about to be changed.
-        self._compute = RowFunction(function, states.shape[1], weights, 2 * slice_rows)
+        self._compute = RowFunction(function, states.shape[1], weights, 2 * slice_rows, adapters)
         self.values = self._compute.output
 
     def slices(self, start: int, stop: int) -> Iterator[tuple[int, int]]:
         """Yield ranges of the final states. Meanwhile their logits are the first `values`."""
         for first in range(start, stop, self.slice_rows):
             last = min(first + self.slice_rows, stop)
-            self._compute(self._states[first:last])
+            self._compute(self._states[first:last], first)
             yield first, last
 
     def keep_raw(self, rows: Sequence[int], first_spare_row: int) -> None:
