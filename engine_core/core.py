@@ -7,6 +7,7 @@ from hashlib import sha256
 
 import msgspec
 
+from samebit.engine_core.bad_words import BadWords
 from samebit.engine_core.blocks import hash_root
 from samebit.engine_core.constraint_runner import MAX_DRAFTS, ConstraintRunner
 from samebit.engine_core.protocol import (
@@ -176,6 +177,10 @@ class EngineCore:
         sequences = [
             Sequence(request, c, root_hash, self._info.block_size, adapter) for c in request.choices
         ]
+        if request.bad_words:
+            bad_words = BadWords(request.bad_words, self._info.model.vocab_size)
+            for sequence in sequences:
+                sequence.bad_words = bad_words
         if request.grammar is not None:
             self._constraints.add(request.grammar, sequences)
             return

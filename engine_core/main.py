@@ -49,7 +49,8 @@ def run_core(config: CoreConfig, link: ZmqLink, lifeline: Lifeline | None = None
 def _start_executor(
     config: CoreConfig, link: ZmqLink, lifeline: Lifeline | None, stack: ExitStack
 ) -> Executor:
-    place = ReplicaPlace(config.replica_index, config.num_replicas)
+    (host, num_hosts), size = config.host_place, config.num_replicas
+    place = ReplicaPlace(host * size + config.replica_index, num_hosts * size)
     if config.worker.tensor_parallel_size == 1 and config.executor != "ray":
         from samebit.executor.single import SingleExecutor
 

@@ -34,6 +34,7 @@ class CoreConfig(Struct, frozen=True, kw_only=True):
     stall_timeout: float = 30.0  # seconds of silence after which a process counts as lost
     num_replicas: int = 1  # cores that divide the machine, or the cluster
     replica_index: int = 0
+    host_place: tuple[int, int] = (0, 1)  # (number, total) among the programs of one launcher
 
 
 class Grammar(Struct, frozen=True):
@@ -65,6 +66,7 @@ class CoreRequest(Struct, kw_only=True, omit_defaults=True):
     cache_salt: str | None = None
     grammar: Grammar | None = None  # a SetVocabulary must have come first
     adapter: str | None = None  # its digest; a SetAdapters must have brought it
+    bad_words: list[list[int]] = []  # runs of token ids that no output may hold
     urgent: bool = True  # False lets the core gather its updates for a moment
 
     @property
@@ -72,7 +74,8 @@ class CoreRequest(Struct, kw_only=True, omit_defaults=True):
         """The token ids in its prompt and its parameters, which a worker gets for each choice."""
         sampling = self.sampling
         lists = sampling.logit_bias, sampling.allowed_token_ids or (), sampling.stop_token_ids
-        return sum(map(len, (self.prompt_token_ids, self.outputs.logprob_token_ids, *lists)))
+        own = self.prompt_token_ids, self.outputs.logprob_token_ids, *self.bad_words
+        return sum(map(len, (*own, *lists)))
 
 
 class Add(Struct, tag=True):

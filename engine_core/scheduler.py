@@ -267,8 +267,8 @@ class Scheduler:
         settings, cost = self.config.speculation, self.config.draft_cost
         if settings is None or sequence.num_tokens_left <= 1:
             return None
-        # A grammar's masks follow from the drafts, so the core has to know those beforehand.
-        if cost is None or sequence.request.grammar is not None:
+        # Masks follow from the drafts, so the core has to know those beforehand.
+        if cost is None or sequence.has_masks:
             return NgramDrafter(settings, sequence.token_ids)
         return ModelDrafter(settings, cost)
 
@@ -304,6 +304,7 @@ class Scheduler:
             chunk.drafts, chunk.mask = sequence.constraint.masks(limit)
         elif sequence.drafter is not None:
             chunk.drafts = self.propose(sequence, limit)
+        chunk.mask = sequence.without_bad_words(chunk.mask, chunk.drafts)
         if num_drafts := len(chunk.drafts):
             self.kv_cache.reserve(allocation, num_drafts, plan.block_writes)
             allocation.num_scheduled += num_drafts

@@ -4,6 +4,7 @@ from functools import cached_property
 
 from msgspec.structs import replace
 
+from samebit.engine_core.bad_words import BadWords
 from samebit.engine_core.blocks import hash_block
 from samebit.engine_core.constraint import Constraint
 from samebit.engine_core.drafts import Drafter
@@ -27,6 +28,7 @@ class Sequence:
         self.adapter = adapter
         self.num_prompt_tokens = len(request.prompt_token_ids)
         self.constraint: Constraint | None = None
+        self.bad_words: BadWords | None = None
         self.awaits_mask = False  # while its constraint is with another thread
         self.drafter: Drafter | None = None
         self.allocation: Allocation | None = None
@@ -53,13 +55,23 @@ class Sequence:
     def num_tokens_left(self) -> int:
         return self.request.max_tokens - self.num_output_tokens
 
+    @property
+    def has_masks(self) -> bool:
+        return self.request.grammar is not None or self.bad_words is not None
+
+    def without_bad_words(self, masks: bytes | None, drafts: list[int]) -> bytes | None:
+        if self.bad_words is None:
+            return masks
+        start = max(self.num_prompt_tokens, len(self.token_ids) - self.bad_words.reach)
+        return self.bad_words.narrow(masks, self.token_ids[start:], drafts)
+
     def num_unscheduled(self, allocation: Allocation) -> int:
         """How many positions could be computed now."""
         if self.awaits_mask:
             return 0
         if allocation.num_in_flight:
             # Masks and drafts follow from a token's value, so they have to wait for it.
-            must_wait = self.constraint is not None or self.drafter is not None
+            must_wait = self.has_masks or self.drafter is not None
             if must_wait or allocation.num_in_flight >= self.num_tokens_left:
                 return 0
         return len(self.token_ids) + allocation.num_in_flight - allocation.num_scheduled

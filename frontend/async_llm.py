@@ -5,6 +5,7 @@ import os
 from collections.abc import AsyncGenerator, Iterable, Sequence
 from typing import Any, Self, TypeVar
 
+from samebit.frontend.api import vllm_options
 from samebit.frontend.api.errors import RequestFailedError
 from samebit.frontend.api.lora import LoRARequest, LoRARequests
 from samebit.frontend.api.outputs import (
@@ -16,6 +17,7 @@ from samebit.frontend.api.outputs import (
 from samebit.frontend.api.params import PoolingParams, SamplingParams
 from samebit.frontend.api.prompts import Prompt
 from samebit.frontend.base_llm import BaseLLM
+from samebit.frontend.core_client.pausing import PauseMode, WakeTag
 from samebit.frontend.core_client.weight_staging import Weights
 from samebit.frontend.exactness.verify import Verification
 from samebit.frontend.inputs.call import Call, Kind, is_short
@@ -37,12 +39,12 @@ class AsyncLLM(BaseLLM):
 
     # Callers often number their own requests, and aborting one must not end an unnamed one.
     _ID_PREFIX = "samebit-"
-    _STREAMS = True
 
     def __init__(self, model: str | os.PathLike[str], **args: Any) -> None:
         super().__init__(model, **args)
         self._preparing: dict[Call[Any], str | None] = {}  # with the request's id
 
+    @vllm_options.accepting(vllm_options.CALL)
     async def generate(
         self,
         prompt: Prompt,
@@ -59,6 +61,7 @@ class AsyncLLM(BaseLLM):
             async for _, output in stream:
                 yield output
 
+    @vllm_options.accepting(vllm_options.CALL)
     async def encode(
         self,
         prompt: Prompt,
@@ -99,6 +102,7 @@ class AsyncLLM(BaseLLM):
         call = self._processor.call(
             None, list(prompts), params, tokenization_kwargs, request_ids, default_seeds
         )
+        call.streams = True
         return await self._prepare(call.adapted(lora_request))
 
     def check_room(self, count: int = 1) -> None:
@@ -152,10 +156,11 @@ class AsyncLLM(BaseLLM):
         *,
         lora_request: LoRARequests = None,
         tokenization_kwargs: Options = None,
+        chat_template: str | None = None,
         wait: bool = True,
     ) -> list[PoolingRequestOutput]:
         call = self._processor.score_call(
-            queries, documents, pooling_params, tokenization_kwargs, lora_request
+            queries, documents, pooling_params, tokenization_kwargs, lora_request, chat_template
         )
         return await self._run(call, wait)
 
@@ -190,9 +195,50 @@ class AsyncLLM(BaseLLM):
     async def update_weights(self, weights: Weights) -> None:
         await asyncio.wrap_future(await asyncio.to_thread(self._start_weight_update, weights))
 
-    async def reset_prefix_cache(self) -> bool:
+    async def reset_prefix_cache(
+        self, reset_running_requests: bool = False, reset_connector: bool = False
+    ) -> bool:
         await asyncio.wrap_future(self._living().reset_prefix_cache())
         return True
+
+    async def pause_generation(
+        self,
+        *,
+        mode: PauseMode = "abort",
+        clear_cache: bool = True,
+        wait_for_inflight_requests: bool = False,  # vLLM's older way to say mode="wait"
+    ) -> None:
+        """Abort the open requests, wait for them, or keep them. Only `keep` takes new ones."""
+        mode = "wait" if wait_for_inflight_requests else mode
+        await asyncio.wrap_future(self._start_pause(mode, clear_cache))
+
+    async def resume_generation(self) -> None:
+        if not await self.wake_up(["scheduling"]):
+            raise self._client.pausing.refusal()
+
+    async def sleep(
+        self, level: int = 1, mode: PauseMode = "abort", reset_connector: bool = True
+    ) -> None:
+        await asyncio.wrap_future(self._start_sleep(level, mode))
+
+    async def wake_up(self, tags: Iterable[WakeTag] | None = None) -> bool:
+        return await asyncio.wrap_future(self._start_waking(tags))
+
+    async def is_paused(self) -> bool:
+        return self._client.pausing.pause is not None
+
+    is_sleeping = is_paused  # as in vLLM, where a pause is sleep at level 0
+
+    async def get_supported_tasks(self) -> tuple[str, ...]:
+        return self.model_info.tasks
+
+    @property
+    def errored(self) -> bool:
+        return self._client.death is not None
+
+    @property
+    def is_running(self) -> bool:
+        return not self.errored
 
     async def stats(self) -> EngineStats:
         return await asyncio.wrap_future(self._living().stats())
@@ -219,6 +265,7 @@ class AsyncLLM(BaseLLM):
         self.check_room()
         ids = None if request_id is None else [request_id]
         call = self._processor.call(kind, [prompt], params, options, ids).adapted(lora_request)
+        call.streams = True
         # An abort can come while a long prompt is still being tokenized.
         self._preparing[call] = request_id
         try:
@@ -252,3 +299,6 @@ class AsyncLLM(BaseLLM):
         return (
             call.finish(results) if call.is_quick else await asyncio.to_thread(call.finish, results)
         )
+
+
+AsyncLLMEngine = AsyncLLM

@@ -5,17 +5,22 @@ import logging
 import os
 import threading
 import weakref
+from collections.abc import Iterable
 from concurrent.futures import Future
 from contextlib import ExitStack
 from dataclasses import fields
-from typing import Any, Self
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any, Self, get_args
 
 from samebit.engine_core.protocol import Ready
+from samebit.frontend.api import validation, vllm_options
 from samebit.frontend.api.engine_args import EngineArgs, multiprocessing_is_on
 from samebit.frontend.api.errors import EngineDeadError, QueueFullError, RequestError
 from samebit.frontend.api.lora import LoRARequest
 from samebit.frontend.api.params import SamplingParams
 from samebit.frontend.core_client.client import CoreClient
+from samebit.frontend.core_client.open_requests import Pause
+from samebit.frontend.core_client.pausing import PauseMode, WakeTag
 from samebit.frontend.core_client.startup import Startup
 from samebit.frontend.core_client.weight_staging import Weights
 from samebit.frontend.inputs.processor import Processor
@@ -23,6 +28,7 @@ from samebit.frontend.model import hub
 from samebit.frontend.model.adapters import fingerprint_with
 from samebit.frontend.model.draft import check_vocabulary, find_draft
 from samebit.frontend.model.files import ModelFiles
+from samebit.frontend.model.model_config import ModelConfig
 from samebit.frontend.results.request_state import RequestState
 from samebit.frontend.results.stream import OutputCollector, Stream
 from samebit.workers.protocol import CheckpointError
@@ -32,7 +38,6 @@ logger = logging.getLogger("samebit")
 
 class BaseLLM:
     _ID_PREFIX = ""
-    _STREAMS = False
     _original: "BaseLLM | None" = None  # set in the result of `with_former_tokenizer`
 
     def __init__(self, model: str | os.PathLike[str], **args: Any) -> None:
@@ -42,9 +47,9 @@ class BaseLLM:
         folder = hub.find_folder(
             self.args.model,
             revision=self.args.revision,
-            cache=self.args.download_dir,
             weights=self.args.load_format != "dummy",
             code=self.args.trust_remote_code,
+            **self.args.hub_access,
         )
         draft = find_draft(self.args)
         config = self.args.core_config(
@@ -54,7 +59,9 @@ class BaseLLM:
             draft_folder=str(draft.path) if draft else None,
         )
         with ExitStack() as on_failure:
-            startup = Startup(config, multiprocess, on_failure)
+            startup = Startup(
+                config, multiprocess, on_failure, may_sleep=self.args.enable_sleep_mode
+            )
             self._weights = startup.weights
             ready = self._load(folder, draft, startup)
             grammars = self._processor.grammars
@@ -75,6 +82,7 @@ class BaseLLM:
         weakref.finalize(self, self._client.close, wait=False)
 
     @classmethod
+    @vllm_options.accepting(vllm_options.CALL)
     def from_engine_args(cls, engine_args: EngineArgs) -> Self:
         return cls(**{field.name: getattr(engine_args, field.name) for field in fields(EngineArgs)})
 
@@ -94,6 +102,10 @@ class BaseLLM:
     def tokenizer(self) -> Any:
         """The model's tokenizer of transformers, or None with `skip_tokenizer_init`."""
         return None if self.codec is None else self.codec.lend()
+
+    @property
+    def vllm_config(self) -> SimpleNamespace:
+        return SimpleNamespace(model_config=self.model_config)
 
     def get_tokenizer(self) -> Any:
         return self.tokenizer
@@ -121,6 +133,11 @@ class BaseLLM:
     def __exit__(self, *exception: object) -> None:
         self.shutdown()
 
+    if not TYPE_CHECKING:  # so that a type checker still reports a misspelt name
+
+        def __getattr__(self, name):
+            raise vllm_options.no_attribute(self, name)
+
     def _load(self, folder: hub.Folder, draft: hub.Folder | None, startup: Startup) -> Ready:
         """Read the frontend's files while the core reads the weights."""
         logger.info("reading the weights and the tokenizer from %s", folder.path)
@@ -133,7 +150,8 @@ class BaseLLM:
             raise
         ready = startup.wait()
         self.model_info, self.sampling_defaults = ready.model, files.sampling_defaults
-        self._use(Processor(self.args, ready, files, self._ID_PREFIX, streams=self._STREAMS))
+        self.model_config = ModelConfig(self.args, ready.model, folder.path)
+        self._use(Processor(self.args, ready, files, self._ID_PREFIX))
         for task in (self.args.runner, self.args.task):
             # Every model can pool in some way, and `score` has a way for each.
             if task not in (None, "auto", "pooling", "score"):
@@ -158,6 +176,8 @@ class BaseLLM:
         if self._original is not None:  # which counts the open sequences
             return self._original._submit(states, wait=wait)
         client = self._living()
+        if (pause := client.pausing.pause) and not pause.queues_requests:
+            raise client.pausing.refusal()
         count = sum(state.num_choices for state in states)
         with self._submit_lock:
             if any(state.is_submitted for state in states):
@@ -185,6 +205,28 @@ class BaseLLM:
     def _cancel(self, collector: OutputCollector) -> None:
         if not self._client.is_in_fork:
             self._client.cancel(collector)
+
+    def _start_pause(self, mode: PauseMode, clear_cache: bool) -> Future[None]:
+        validation.one_of("mode", mode, get_args(PauseMode))
+        pause = Pause(mode == "keep", validation.flag("clear_cache", clear_cache))
+        return self._living().pause(pause, mode, sleeps=False)
+
+    def _start_sleep(self, level: int, mode: PauseMode) -> Future[None]:
+        validation.one_of("mode", mode, get_args(PauseMode))
+        sleeps = validation.integer("level", level, 0, 2) > 0
+        if sleeps and not self._weights.keeps_updates:
+            raise RequestError(
+                "with ENGINE_MULTIPROCESSING=0, sleep needs enable_sleep_mode=True, which keeps "
+                "weight updates on disk to wake up from",
+                "level",
+            )
+        pause = Pause(queues_requests=mode == "keep" or not sleeps, clears_cache=sleeps)
+        return self._living().pause(pause, mode, sleeps=sleeps)
+
+    def _start_waking(self, tags: Iterable[WakeTag] | None) -> Future[bool]:
+        known = get_args(WakeTag)
+        given = known if tags is None else validation.items("tags", tags, "a list or None")
+        return self._living().wake([validation.one_of("tags", tag, known) for tag in given])
 
     def _start_weight_update(self, weights: Weights) -> Future[None]:
         """Copies the weights first, which takes a while."""

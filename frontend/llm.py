@@ -1,10 +1,14 @@
 """The blocking interface to the engine."""
 
+import logging
+import os
+import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any, TypeVar
 
-from samebit.frontend.api import validation
+from samebit.frontend.api import metrics, validation, vllm_options
+from samebit.frontend.api.errors import RequestFailedError
 from samebit.frontend.api.lora import LoRARequest, LoRARequests
 from samebit.frontend.api.outputs import (
     EngineStats,
@@ -15,16 +19,22 @@ from samebit.frontend.api.outputs import (
 from samebit.frontend.api.params import PoolingParams, SamplingParams
 from samebit.frontend.api.prompts import ChatPrompt, Prompt
 from samebit.frontend.base_llm import BaseLLM
-from samebit.frontend.core_client.weight_staging import Weights
+from samebit.frontend.core_client.pausing import PauseMode, WakeTag
+from samebit.frontend.core_client.weight_staging import Tensors, UpdateInParts, Weights
 from samebit.frontend.exactness.verify import Verification
 from samebit.frontend.inputs.call import Call, listed
 from samebit.frontend.inputs.processor import Options
+from samebit.frontend.llm_engine import AddedRequests, LLMEngine
 from samebit.workers.protocol import PoolingTask
+
+logger = logging.getLogger("samebit")
 
 T = TypeVar("T")
 Prompts = Prompt | Iterable[Prompt]
 Conversation = Sequence[Mapping[str, Any]]
 UseTqdm = bool | Callable[..., Any]  # or a stand-in for tqdm
+
+_with_vllm_options = vllm_options.accepting(vllm_options.CALL)
 
 
 class LLM(BaseLLM):
@@ -33,6 +43,17 @@ class LLM(BaseLLM):
     A list is checked whole before any work starts. Ctrl-C stops a call's work and nothing else.
     """
 
+    def __init__(self, model: str | os.PathLike[str], **args: Any) -> None:
+        super().__init__(model, **args)
+        self._added = AddedRequests()
+        self._staged: UpdateInParts | None = None
+        self._staging = threading.Lock()
+
+    @property
+    def llm_engine(self) -> LLMEngine:
+        return LLMEngine(self)
+
+    @_with_vllm_options
     def generate(
         self,
         prompts: Prompts,
@@ -46,6 +67,7 @@ class LLM(BaseLLM):
         call = self._processor.call("generate", listed(prompts), params, tokenization_kwargs)
         return self._run(call.adapted(lora_request), use_tqdm)
 
+    @_with_vllm_options
     def chat(
         self,
         messages: Conversation | Sequence[Conversation],
@@ -82,6 +104,7 @@ class LLM(BaseLLM):
             tokenization_kwargs=tokenization_kwargs,
         )
 
+    @_with_vllm_options
     def encode(
         self,
         prompts: Prompts,
@@ -98,6 +121,7 @@ class LLM(BaseLLM):
         )
         return self._run(call.adapted(lora_request), use_tqdm)
 
+    @_with_vllm_options
     def embed(
         self,
         prompts: Prompts,
@@ -111,6 +135,7 @@ class LLM(BaseLLM):
         call = self._processor.pooling_call(prompts, pooling_params, "embed", tokenization_kwargs)
         return self._run(call.adapted(lora_request), use_tqdm)
 
+    @_with_vllm_options
     def classify(
         self,
         prompts: Prompts,
@@ -126,6 +151,7 @@ class LLM(BaseLLM):
         )
         return self._run(call.adapted(lora_request), use_tqdm)
 
+    @_with_vllm_options
     def score(
         self,
         queries: Prompts,
@@ -135,10 +161,11 @@ class LLM(BaseLLM):
         *,
         lora_request: LoRARequests = None,
         tokenization_kwargs: Options = None,
+        chat_template: str | None = None,
     ) -> list[PoolingRequestOutput]:
         """Score one query against each document, or pair them in order. Read `.outputs.score`."""
         call = self._processor.score_call(
-            queries, documents, pooling_params, tokenization_kwargs, lora_request
+            queries, documents, pooling_params, tokenization_kwargs, lora_request, chat_template
         )
         return self._run(call, use_tqdm)
 
@@ -160,6 +187,7 @@ class LLM(BaseLLM):
         lora_request: LoRARequests = None,
     ) -> list[Verification]:
         """Check that this model gave exactly these results."""
+        self._apply_staged_weights()
         call = self._processor.verify_call(outputs, self.fingerprint)
         return self._run(call.adapted(lora_request), use_tqdm)
 
@@ -176,23 +204,90 @@ class LLM(BaseLLM):
 
     def update_weights(self, weights: Weights) -> None:
         """Replace some or all weights, from named tensors or a folder, once open requests end."""
+        self._apply_staged_weights(is_whole=True)
         future = self._start_weight_update(weights)
         try:
             future.result()
         finally:
             future.cancel()  # after Ctrl-C, if it has not begun
 
-    def reset_prefix_cache(self) -> bool:
+    def stage_weights(self, tensors: Tensors) -> set[str]:
+        """Add to an update that comes in parts, and return the names. An error drops all parts.
+
+        They are applied as one by `reset_prefix_cache`, `sleep` or this thread's next request.
+        """
+        self._living()
+        with self._staging:
+            staged, self._staged = self._staged, None
+            staged = UpdateInParts(self._weights.made_scratch()) if staged is None else staged
+            try:
+                names = staged.add(tensors)
+            except BaseException as error:
+                self._weights.discard(staged.folder)
+                error.add_note("the tensors that were staged before are dropped too")
+                raise
+            self._staged = staged
+        return names
+
+    def reset_prefix_cache(
+        self, reset_running_requests: bool = False, reset_connector: bool = False
+    ) -> bool:
+        """It always succeeds: what running requests have computed is what they would again."""
+        self._apply_staged_weights(is_whole=True)
         self._living().reset_prefix_cache().result()
         return True
+
+    @_with_vllm_options
+    def sleep(self, level: int = 1, mode: PauseMode = "abort") -> None:
+        """Level 0 pauses. Levels 1 and 2 also free the weights, the caches and the processes."""
+        self._apply_staged_weights(is_whole=True)
+        self._start_sleep(level, mode).result()
+
+    def wake_up(self, tags: Iterable[WakeTag] | None = None) -> bool:
+        """Returns whether it is wholly awake. It has the weights that it had last."""
+        return self._start_waking(tags).result()
+
+    def is_sleeping(self) -> bool:
+        return self._client.pausing.pause is not None
+
+    def get_supported_tasks(self) -> tuple[str, ...]:
+        return self.model_info.tasks
+
+    def get_metrics(self) -> list[metrics.Metric]:
+        return metrics.engine_metrics(self.stats(), "vllm", self.args.model)
 
     def stats(self) -> EngineStats:
         return self._living().stats().result()
 
+    def _apply_staged_weights(self, *, is_whole: bool = False) -> None:
+        """Only their sender knows when they are whole. Others get the last version until then."""
+        client = self._living()
+        if self._staged is None or "weights" in client.pausing.asleep:
+            return
+        with self._staging:
+            if (staged := self._staged) is None:
+                return
+            sender = staged.sender
+            if not is_whole and sender is not threading.current_thread() and sender.is_alive():
+                logger.warning(
+                    "thread %r has staged weights, which this request will not see; "
+                    "reset_prefix_cache() applies them",
+                    sender.name,
+                )
+                return
+            self._staged = None
+            if not len(staged):
+                self._weights.discard(staged.folder)
+                return
+            update = client.update_weights(staged.folder)
+        update.result()  # it goes on after Ctrl-C, or the sender would be left with older weights
+
     def _run(self, call: Call[T], use_tqdm: UseTqdm) -> list[T]:
-        self._living()
+        if self._living().pausing.pause is not None:  # this thread may be the one to wake it
+            raise self._client.pausing.refusal()
+        self._apply_staged_weights()
         states = self._processor.prepare(call)
-        results: list[Any] = [None] * len(states)
+        results: list[Any] = [RequestFailedError("it was aborted")] * len(states)
         with ExitStack() as stack:
             stream = stack.enter_context(self._submit(states, wait=True))
             bar = (

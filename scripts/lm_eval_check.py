@@ -1,10 +1,11 @@
-"""Checks `samebit serve` and `LLM.loglikelihood` against lm-evaluation-harness.
+"""Checks `samebit as-vllm`, `samebit serve` and `loglikelihood` against lm-evaluation-harness.
 
     python scripts/lm_eval_check.py [MODEL]
 
-The harness scores small local tasks three times: with its own transformers backend, and through
-`local-completions` at concurrency 1 and 16. It is installed into .peers/ on first use, and this
-file runs there too, with `--harness`. Exits with 1 if any comparison fails.
+The harness scores small local tasks with its own transformers backend, with its `vllm` backend at
+three batch sizes, and through `local-completions` at concurrency 1 and 16. It is installed into
+.peers/ on first use, and this file runs there too, with `--harness`. Exits with 1 if any comparison
+fails.
 """
 
 import argparse
@@ -18,7 +19,8 @@ import tempfile
 from contextlib import contextmanager
 from pathlib import Path
 
-PEER = Path(__file__).resolve().parent.parent / ".peers" / "lm-eval"
+SAMEBIT = Path(sysconfig.get_path("scripts"), "samebit")
+BATCH_SIZES = (1, 7, "auto")
 OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 TOLERANCE = 1e-3  # of a summed logprob, in float32
 
@@ -96,6 +98,7 @@ def run_harness(model, url, folder):
     """Runs in the harness's environment, and leaves its findings in `folder`."""
     import lm_eval
     from lm_eval.api.instance import Instance
+    from lm_eval.api.registry import get_model
     from lm_eval.models.huggingface import HFLM
     from lm_eval.models.openai_completions import LocalCompletionsAPI
     from lm_eval.tasks import TaskManager
@@ -118,6 +121,12 @@ def run_harness(model, url, folder):
     findings["seams"] = local.loglikelihood(
         [Instance("loglikelihood", {}, pair, index) for index, pair in enumerate(SEAMS)]
     )
+    for size in BATCH_SIZES:
+        # What `--model vllm --model_args ... --batch_size ...` builds.
+        standing_in = get_model("vllm").create_from_arg_string(
+            f"pretrained={model},dtype=float32", {"batch_size": size}
+        )
+        findings[f"batch {size}"] = evaluate(standing_in)
     for count in (1, 16):
         # With no tokenizer named, the harness uses the server's.
         served = LocalCompletionsAPI(
@@ -127,23 +136,9 @@ def run_harness(model, url, folder):
     (folder / "findings.json").write_text(json.dumps(findings))
 
 
-def install_harness():
-    python = PEER / "bin" / "python"
-    if not (PEER / "installed").exists():
-        print(f"Installing lm-evaluation-harness into {PEER}", file=sys.stderr)
-        subprocess.run([sys.executable, "-m", "venv", PEER], check=True)
-        pip = [python, "-m", "pip", "--quiet", "install"]
-        # torch goes first, or the harness brings the newest one, with gigabytes of CUDA.
-        subprocess.run([*pip, "torch==2.13.0"], check=True)
-        subprocess.run([*pip, "lm-eval[api,hf]==0.4.13"], check=True)
-        (PEER / "installed").touch()
-    return python
-
-
 @contextmanager
 def serving(model):
-    samebit = Path(sysconfig.get_path("scripts"), "samebit")
-    command = [samebit, "serve", model, "--port=0", "--dtype=float32", "--disable-log-stats"]
+    command = [SAMEBIT, "serve", model, "--port=0", "--dtype=float32", "--disable-log-stats"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
         try:
             for line in server.stderr:
@@ -158,9 +153,7 @@ def serving(model):
 
 def compare(findings, seams):
     """Rows of (what was compared, the figure, whether it passes)."""
-    local, alone, loaded = (
-        findings[k] for k in ("transformers", "concurrency 1", "concurrency 16")
-    )
+    local = findings["transformers"]
 
     def within(name, ours, theirs):
         gap = max(abs(a - b) for a, b in zip(ours, theirs, strict=True))
@@ -173,18 +166,27 @@ def compare(findings, seams):
     def column(pairs, index):
         return [pair[index] for pair in pairs]
 
-    yield within("choice logprobs", column(alone["choose"], 0), column(local["choose"], 0))
-    yield equal("choice is_greedy", column(alone["choose"], 1), column(local["choose"], 1))
-    yield within("whole-text logprobs", alone["read"], local["read"])
-    yield equal("generated texts", alone["write"], local["write"])
-    for name, theirs in local["scores"].items():
-        ours = alone["scores"][name]
-        yield f"{name}: served, local", f"{ours:.6f}, {theirs:.6f}", abs(ours - theirs) < 1e-4
-    everything = [
-        [*run["choose"], *run["read"], *run["write"], *run["scores"].values()]
-        for run in (alone, loaded)
-    ]
-    yield equal("concurrency 1 and 16, to the bit", *everything)
+    def against_transformers(ours):
+        yield within("choice logprobs", column(ours["choose"], 0), column(local["choose"], 0))
+        yield equal("choice is_greedy", column(ours["choose"], 1), column(local["choose"], 1))
+        yield within("whole-text logprobs", ours["read"], local["read"])
+        yield equal("generated texts", ours["write"], local["write"])
+        for name, theirs in local["scores"].items():
+            score = ours["scores"][name]
+            yield f"{name}: ours, theirs", f"{score:.6f}, {theirs:.6f}", abs(score - theirs) < 1e-4
+
+    def everything(name):
+        run = findings[name]
+        return [*run["choose"], *run["read"], *run["write"], *run["scores"].values()]
+
+    for backend, (first, *others) in {
+        "vllm": [f"batch {size}" for size in BATCH_SIZES],
+        "served": ["concurrency 1", "concurrency 16"],
+    }.items():
+        for name, *row in against_transformers(findings[first]):
+            yield f"{backend}, {name}", *row
+        for other in others:
+            yield equal(f"{backend}, {first} and {other}", everything(first), everything(other))
     yield within("loglikelihood at seams", [s.logprob for s in seams], column(findings["seams"], 0))
     yield equal("is_greedy at seams", [s.is_greedy for s in seams], column(findings["seams"], 1))
 
@@ -197,12 +199,15 @@ def main():
     if args.harness:
         return run_harness(args.model, args.harness[0], Path(args.harness[1]))
 
+    from peer_env import peer_python
+
     from samebit import LLM
     from samebit.frontend.model.hub import find_folder
 
-    python, model = install_harness(), str(find_folder(args.model, weights=True)[0])
+    python = peer_python("lm-eval", "lm-eval[api,hf]==0.4.13")
+    model = str(find_folder(args.model, weights=True)[0])
     with tempfile.TemporaryDirectory() as folder, serving(model) as url:
-        command = [python, "-P", __file__, model, "--harness", url, folder]
+        command = [SAMEBIT, "as-vllm", python, "-P", __file__, model, "--harness", url, folder]
         run = subprocess.run(command, env=os.environ | OFFLINE, capture_output=True, text=True)
         if run.returncode:
             sys.exit(f"the harness failed:\n{run.stderr[-4000:]}")
@@ -210,7 +215,7 @@ def main():
     with LLM(model, dtype="float32") as llm:
         rows = list(compare(findings, llm.loglikelihood(SEAMS, use_tqdm=False)))
     for name, figure, passes in rows:
-        print(f"{name:48}{figure:>22}  {'ok' if passes else 'FAILED'}")
+        print(f"{name:56}{figure:>22}  {'ok' if passes else 'FAILED'}")
     return 0 if all(passes for _, _, passes in rows) else 1
 
 

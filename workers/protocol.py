@@ -15,6 +15,11 @@ class CheckpointError(ValueError):
     """The model's files, an update to its weights, or an argument for loading it cannot be used."""
 
 
+class PoolingOverride(Struct, frozen=True):
+    mode: Literal["first", "last", "mean"] | None = None  # None: the checkpoint's
+    normalizes: bool = False  # True: also the embeddings that the checkpoint leaves as they are
+
+
 class WorkerConfig(Struct, frozen=True, kw_only=True):
     """None leaves a choice to the worker, which knows the model and the device."""
 
@@ -23,6 +28,7 @@ class WorkerConfig(Struct, frozen=True, kw_only=True):
     revision: str | None = None
     weight_updates: tuple[str, ...] = ()  # folders of safetensors laid over the model, in order
     hf_overrides: dict[str, Any] = field(default_factory=dict)  # laid over config.json
+    pooling: PoolingOverride = PoolingOverride()
     load_format: Literal["auto", "dummy"] = "auto"
     quantization: str | None = None
     draft_model: str | None = None  # like `model`

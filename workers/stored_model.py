@@ -1,5 +1,6 @@
 """A checkpoint on its way to a device: what its files describe, and the tensors that they hold."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from samebit.kernels.dtypes import FloatType
@@ -21,7 +22,8 @@ class StoredModel:
 
     def __init__(self, config: WorkerConfig) -> None:
         checkpoint = open_checkpoint(Path(config.model))
-        self.description = describe(checkpoint, config.max_model_len, config.hf_overrides)
+        described = describe(checkpoint, config.max_model_len, config.hf_overrides)
+        self.description = replace(described, head=described.head.overridden(config.pooling))
         self._is_dummy = config.load_format == "dummy"
         self.tensors: dict[str, Tensor] = {}
         if not self._is_dummy:

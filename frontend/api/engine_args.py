@@ -3,18 +3,25 @@
 # ruff: noqa: RUF009 (`_argument` returns a dataclass field)
 
 import argparse
+import functools
 import json
+import logging
 import os
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field, fields
-from typing import Any, Self, get_args
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, Self, TypeVar, cast, get_args
 
 from samebit.engine_core.protocol import CoreConfig, Speculation
 from samebit.executor.interface import ExecutorKind
-from samebit.frontend.api import validation
+from samebit.frontend.api import flags, validation, vllm_options
 from samebit.frontend.api.limits import Limits
+from samebit.frontend.api.pooler_config import PoolerConfig
 from samebit.workers.protocol import LogprobsMode, WorkerConfig
+
+logger = logging.getLogger("samebit")
+
+T = TypeVar("T")
 
 _DTYPES = ("auto", "bfloat16", "float16", "float32", "half", "float")
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
@@ -29,7 +36,14 @@ CPU_ISAS = {
     "avx512_vnni": ("avx512", "avx2", "portable"),
     "avx512_bf16": ("avx512", "avx2", "portable"),
 }
-_SHORT_FLAGS = {"tensor_parallel_size": ("-tp",), "data_parallel_size": ("-dp",)}
+_LIMIT_NAMES = tuple(limit.name for limit in fields(Limits))
+# They tune vLLM's way of drafting, and no draft can change a result.
+_DRAFT_TUNING = (
+    "disable_by_batch_size",
+    "draft_tensor_parallel_size",
+    "enforce_eager",
+    "max_model_len",
+)
 _SIZES = (
     "max_model_len",
     "max_num_seqs",
@@ -41,11 +55,28 @@ _SIZES = (
 )
 
 
-def _argument(default: Any, purpose: str, **flag: Any) -> Any:
+def _argument(default: Any, purpose: str, secret: bool = False, **flag: Any) -> Any:
     """`flag` holds what argparse needs besides the default and the help."""
-    return field(default=default, metadata={"help": purpose, **flag})
+    return field(default=default, repr=not secret, metadata={"help": purpose, **flag})
 
 
+def _with_more_keywords(cls: type[T]) -> type[T]:
+    """Also take each limit by its own name, as flags give them, and vLLM's other options."""
+    construct = vllm_options.accepting(vllm_options.ENGINE_KEYWORDS)(cls.__init__)
+
+    @functools.wraps(construct)
+    def init(self: Any, *args: Any, override_pooler_config: Any = None, **keywords: Any) -> None:
+        limits = {name: keywords.pop(name) for name in _LIMIT_NAMES if name in keywords}
+        if override_pooler_config is not None:
+            keywords["pooler_config"] = override_pooler_config
+        construct(self, *args, **keywords)
+        self.limits = replace(self.limits, **limits)
+
+    cast(Any, cls).__init__ = init
+    return cls
+
+
+@_with_more_keywords
 @dataclass
 class EngineArgs:
     """None leaves a choice to the engine, which knows the model and the machine."""
@@ -68,7 +99,7 @@ class EngineArgs:
     seed: int | None = _argument(None, "derive the seeds of unseeded requests from this", type=int)
     tensor_parallel_size: int = _argument(1, "ranks that share the model", type=int)
     distributed_executor_backend: str | None = _argument(
-        None, "where ranks run", choices=("mp", "ray")
+        None, "where ranks run", choices=("mp", "ray", "uni", "external_launcher")
     )
     num_threads: int | None = _argument(None, "CPU threads for each rank", type=int)
     max_model_len: int | None = _argument(None, "tokens in a prompt and its output", type=int)
@@ -108,8 +139,24 @@ class EngineArgs:
     enable_lora: bool = _argument(False, "let requests name LoRA adapters")
     max_loras: int = _argument(1, "different adapters in one step", type=int)
     max_lora_rank: int = _argument(16, "the highest rank that an adapter may have", type=int)
+    tokenizer_revision: str | None = _argument(None, "the tokenizer's, if not the model's")
+    hf_token: bool | str | None = _argument(
+        None, "for the hub (default: its saved one)", secret=True, nargs="?", const=True
+    )
+    override_generation_config: dict[str, Any] | None = _argument(
+        None, "JSON that is laid over the sampling defaults", type=json.loads
+    )
+    pooler_config: PoolerConfig | None = _argument(
+        None, 'JSON, such as {"pooling_type": "MEAN"}', type=json.loads
+    )
+    enable_sleep_mode: bool = _argument(False, "allow sleep under ENGINE_MULTIPROCESSING=0 too")
 
     def __post_init__(self) -> None:
+        for argument in fields(self):
+            if getattr(self, argument.name) is None and argument.metadata:
+                setattr(self, argument.name, argument.default)
+        if self.max_model_len in (-1, "auto"):
+            self.max_model_len = None
         for name in ("model", "tokenizer", "download_dir", "generation_config"):
             if isinstance(path := getattr(self, name), os.PathLike):
                 setattr(self, name, os.fspath(path))
@@ -123,11 +170,26 @@ class EngineArgs:
                 validation.flag(argument.name, value)
             elif "choices" in argument.metadata and value is not argument.default:
                 validation.one_of(argument.name, value, argument.metadata["choices"])
-        if self.quantization is not None:
-            validation.text("quantization", self.quantization)
+        for name in ("quantization", "tokenizer_revision"):
+            if getattr(self, name) is not None:
+                validation.text(name, getattr(self, name))
+        if not isinstance(self.hf_token, bool | str | None):
+            raise ValueError("hf_token must be a string, True or False")
+        if isinstance(self.pooler_config, Mapping):
+            self.pooler_config = PoolerConfig(**self.pooler_config)
+        if not isinstance(self.pooler_config, PoolerConfig | None):
+            raise validation.refuse("pooler_config", "a PoolerConfig or a dict", self.pooler_config)
         self._check_numbers()
         _parse_speculation(self.speculative_config)
-        self.hf_overrides = _plain_overrides(self.hf_overrides)
+        for name in ("hf_overrides", "override_generation_config"):
+            setattr(self, name, _plain_overrides(name, getattr(self, name)))
+        if self._is_launched and self.tensor_parallel_size > 1 and self.seed is None:
+            self.seed = 0  # the processes of a group must draw alike
+
+    @property
+    def _is_launched(self) -> bool:
+        """Whether the program runs once for each rank, as under torchrun."""
+        return self.distributed_executor_backend == "external_launcher"
 
     def _check_numbers(self) -> None:
         for name in _SIZES:
@@ -149,11 +211,20 @@ class EngineArgs:
     def draft_model(self) -> str | None:
         return _draft_model_of(self.speculative_config or {})
 
+    @property
+    def hub_access(self) -> dict[str, Any]:
+        return {"cache": self.download_dir, "token": self.hf_token}
+
     @staticmethod
     def add_cli_args(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
-        """Add a flag for every argument but `model`, which each command takes in its own way."""
-        for title, holder in (("engine", EngineArgs), ("limits", Limits)):
-            group = parser.add_argument_group(title)
+        """Add a flag for every argument, but for those that the program has, or adds later."""
+        flags.let_later_flags_win(parser)
+        engine, limits = parser.add_argument_group("engine"), parser.add_argument_group("limits")
+        if not any(action.dest == "model" for action in parser._actions):
+            purpose = "a hub name, a folder or a GGUF file"
+            default = parser.get_default("model") or argparse.SUPPRESS
+            flags.add_flag(parser, engine, "model", default=default, help=purpose)
+        for group, holder in ((engine, EngineArgs), (limits, Limits)):
             for argument in fields(holder):
                 if not argument.metadata:
                     continue
@@ -163,17 +234,22 @@ class EngineArgs:
                 elif argument.default is not None:
                     flag["help"] += " (default: %(default)s)"
                 if holder is Limits or flag.get("type") is int:
-                    flag |= {"type": int, "metavar": "N"}
-                short = _SHORT_FLAGS.get(argument.name, ())
-                group.add_argument("--" + argument.name.replace("_", "-"), *short, **flag)
+                    flag |= {
+                        "type": flags.count if argument.name in _SIZES else int,
+                        "metavar": "N",
+                    }
+                flags.add_flag(parser, group, argument.name, **flag)
+        older = dict(type=json.loads, default=argparse.SUPPRESS, help=argparse.SUPPRESS)
+        flags.add_flag(parser, engine, "override_pooler_config", **older)
+        flags.add_hidden_flags(parser, vllm_options.ENGINE)
         return parser
 
     @classmethod
     def from_cli_args(cls, args: argparse.Namespace) -> Self:
-        def given(holder: Any) -> dict[str, Any]:
-            return {f.name: getattr(args, f.name) for f in fields(holder) if hasattr(args, f.name)}
-
-        return cls(**given(cls), limits=Limits(**given(Limits)))
+        if getattr(args, "model", None) is None:
+            raise ValueError("name the model, with --model")
+        names = {*_NAMES, *_LIMIT_NAMES, *vllm_options.ENGINE, "override_pooler_config"}
+        return cls(**flags.given(args, names))
 
     def core_config(
         self,
@@ -190,15 +266,22 @@ class EngineArgs:
             "device": self.device,
         }
         checked |= {} if self.block_size is None else {"block_size": self.block_size}
+        if self._is_launched and self.tensor_parallel_size > 1:
+            logger.warning(
+                "under external_launcher each process holds the whole model, and gives the bits "
+                "that tensor_parallel_size=%d would",
+                self.tensor_parallel_size,
+            )
         worker = WorkerConfig(
             model=folder,
             hub_name=self.model.partition(":")[0] if commit else None,
             revision=commit,
             hf_overrides=self.hf_overrides or {},
+            pooling=(self.pooler_config or PoolerConfig()).for_workers(),
             quantization=self.quantization,
             draft_model=draft_folder,
             draft_quantization=(self.speculative_config or {}).get("quantization"),
-            tensor_parallel_size=self.tensor_parallel_size,
+            tensor_parallel_size=1 if self._is_launched else self.tensor_parallel_size,
             max_model_len=self.max_model_len,
             max_num_seqs=self.max_num_seqs,
             max_num_batched_tokens=self.max_num_batched_tokens,
@@ -220,10 +303,13 @@ class EngineArgs:
             speculation=_parse_speculation(self.speculative_config),
             stall_timeout=self.stall_timeout,
             num_replicas=self.data_parallel_size,
+            host_place=_launcher_place() if self._is_launched else (0, 1),
         )
 
 
-@dataclass
+_NAMES = tuple(argument.name for argument in fields(EngineArgs))
+
+
 class AsyncEngineArgs(EngineArgs):
     """The same arguments, under the name that vLLM gives them for `AsyncLLM`."""
 
@@ -232,19 +318,25 @@ def multiprocessing_is_on() -> bool:
     return _read_environment("ENGINE_MULTIPROCESSING", ("0", "1")) != "0"
 
 
+def _launcher_place() -> tuple[int, int]:
+    """This process's number on its machine, and how many the launcher has started there."""
+    number = int(os.environ.get("LOCAL_RANK", 0))
+    return max(number, 0), max(number + 1, int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+
+
 def _read_environment(name: str, options: tuple[str, ...]) -> str | None:
     value = os.environ.get(name)
     return validation.one_of(name, value, options) if value else None
 
 
-def _plain_overrides(overrides: object) -> dict[str, Any] | None:
+def _plain_overrides(name: str, overrides: object) -> dict[str, Any] | None:
     """A copy as config.json would hold it."""
     if overrides is None:
         return None
     with suppress(TypeError, ValueError, RecursionError):
         if isinstance(overrides, Mapping):
             return dict(json.loads(json.dumps(dict(overrides))))
-    raise validation.refuse("hf_overrides", "a dict that JSON can hold", overrides)
+    raise validation.refuse(name, "a dict that JSON can hold", overrides)
 
 
 def _draft_model_of(config: Mapping[str, Any]) -> str | None:
@@ -255,13 +347,13 @@ def _draft_model_of(config: Mapping[str, Any]) -> str | None:
 
 
 def _parse_speculation(config: object) -> Speculation | None:
-    if config is None:
+    if config is None or config == {}:
         return None
     if not isinstance(config, Mapping):
         raise validation.refuse("speculative_config", "a dict", config)
     sizes = ("num_speculative_tokens", "prompt_lookup_min", "prompt_lookup_max")
     of_model = ("model", "quantization", "revision")
-    for key in config:
+    for key in (key for key in config if key not in _DRAFT_TUNING):
         validation.one_of("a key of speculative_config", key, ("method", *sizes, *of_model))
     has_model = _draft_model_of(config) is not None
     if config.get("method") is not None or not has_model:

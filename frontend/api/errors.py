@@ -15,6 +15,10 @@ class RequestError(ValueError):
         self.index = index
 
 
+class UnsupportedOptionError(RequestError, TypeError):
+    """A keyword, flag or field is misspelt, or asks for something that Samebit lacks."""
+
+
 class RequestFailedError(RuntimeError):
     """One request failed after it had started. The engine and the other requests go on.
 
@@ -29,6 +33,10 @@ class RequestFailedError(RuntimeError):
 
 class QueueFullError(RuntimeError):
     """Too many requests are waiting. The same request may succeed later."""
+
+
+class EnginePausedError(RuntimeError):
+    """The engine is paused or asleep. The same call may succeed once it has been woken."""
 
 
 class EngineDeadError(RuntimeError):

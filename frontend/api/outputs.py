@@ -166,6 +166,11 @@ class PoolingRequestOutput:
     metrics: RequestMetrics | None = field(default=None, compare=False)
 
 
+# vLLM has a pair of classes for each task.
+EmbeddingOutput = ClassificationOutput = ScoringOutput = PoolingOutput
+EmbeddingRequestOutput = ClassificationRequestOutput = ScoringRequestOutput = PoolingRequestOutput
+
+
 @dataclass(kw_only=True)
 class LoglikelihoodOutput:
     """How likely a continuation is after its context."""

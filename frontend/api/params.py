@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from enum import Enum
 from typing import Any, Self, get_args
 
-from samebit.frontend.api import validation
+from samebit.frontend.api import validation, vllm_options
 from samebit.frontend.api.errors import RequestError
 from samebit.workers.protocol import LogprobsMode, PoolingTask
 
@@ -22,6 +22,7 @@ class RequestOutputKind(Enum):
     FINAL_ONLY = 2  # one output, when every choice has finished
 
 
+@vllm_options.accepting(vllm_options.STRUCTURED_OUTPUTS)
 @dataclass
 class StructuredOutputsParams:
     """Exactly one constraint on the output's text."""
@@ -58,6 +59,7 @@ class StructuredOutputsParams:
                 raise validation.refuse(name, f"1 to {_LONGEST_MARKER} characters long", marker)
 
 
+@vllm_options.accepting(vllm_options.SAMPLING)
 @dataclass(kw_only=True)
 class SamplingParams:
     """How to choose tokens, when to stop, and what to return."""
@@ -75,6 +77,7 @@ class SamplingParams:
     repetition_penalty: float = 1.0
     logit_bias: dict[int, float] | None = None
     allowed_token_ids: list[int] | None = None
+    bad_words: list[str] | None = None  # a list, once constructed
     structured_outputs: StructuredOutputsParams | None = None
     stop: str | list[str] | None = None  # a list, once constructed
     stop_token_ids: list[int] | None = None  # likewise
@@ -82,6 +85,7 @@ class SamplingParams:
     include_stop_str_in_output: bool = False
     detokenize: bool = True
     skip_special_tokens: bool = True
+    spaces_between_special_tokens: bool = True
     output_kind: RequestOutputKind = RequestOutputKind.CUMULATIVE
     logprobs: int | None = None  # how many of the best tokens to add; -1: all
     prompt_logprobs: int | None = None
@@ -96,13 +100,18 @@ class SamplingParams:
         self._check_stopping()
         self._check_outputs()
 
+    @classmethod
+    def from_optional(cls, **given: Any) -> Self:
+        """None stands for the default, except in `max_tokens`."""
+        return cls(**{k: v for k, v in given.items() if v is not None or k == "max_tokens"})
+
     @property
     def returns_tensors(self) -> bool:
         return self.return_logits or self.return_prompt_logits or self.return_hidden_states
 
     def clone(self) -> Self:
         """A copy that shares nothing with this one, checked again."""
-        return replace(self)
+        return replace(self, **_set_afterwards(self, vllm_options.SAMPLING))
 
     def _check_sampling(self) -> None:
         self.n = validation.integer("n", self.n, 1)
@@ -128,6 +137,11 @@ class SamplingParams:
             )
             if not self.allowed_token_ids:
                 raise validation.refuse("allowed_token_ids", "None or hold at least one id", [])
+        words = [] if self.bad_words is None else self.bad_words
+        words = validation.items("bad_words", words, "a list of strings")
+        self.bad_words = [validation.text("bad_words", word) for word in words]
+        if "" in self.bad_words:
+            raise RequestError("bad_words must not hold an empty string", "bad_words")
         if self.structured_outputs is not None:
             self.structured_outputs = _copied_constraint(self.structured_outputs)
 
@@ -168,6 +182,11 @@ class SamplingParams:
 _FLAGS = tuple(name for name, kind in SamplingParams.__annotations__.items() if kind is bool)
 
 
+def _set_afterwards(params: object, table: vllm_options.Table) -> dict[str, Any]:
+    """Frameworks assign vLLM's options to parameters that they have built."""
+    return {name: value for name, value in vars(params).items() if name in table}
+
+
 def _checked_bias(bias: object) -> dict[int, float]:
     if not isinstance(bias, Mapping):
         raise validation.refuse("logit_bias", "a dict from token ids to numbers", bias)
@@ -189,6 +208,7 @@ def _copied_constraint(constraint: object) -> StructuredOutputsParams:
         raise RequestError(message, "structured_outputs") from None
 
 
+@vllm_options.accepting(vllm_options.POOLING)
 @dataclass(kw_only=True)
 class PoolingParams:
     """What to make of a prompt's hidden states."""
@@ -215,4 +235,4 @@ class PoolingParams:
 
     def clone(self) -> Self:
         """A copy, checked again."""
-        return replace(self)
+        return replace(self, **_set_afterwards(self, vllm_options.POOLING))

@@ -38,6 +38,8 @@ class PairPrompt:
 
     query: str
     document: str
+    chat_template: str | None = None  # writes them, as the roles `query` and `document`
 
 
 Prompt = str | list[int] | TextPrompt | TokensPrompt | ChatPrompt | PairPrompt
+PromptType = Prompt  # vLLM's name

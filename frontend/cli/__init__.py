@@ -20,6 +20,7 @@ COMMANDS = MappingProxyType(
         "verify": "check that a model produced saved results",
         "check": "test whether a model here, or a server, gives the same bits under load",
         "bench": "measure speed on this machine",
+        "as-vllm": "run a command in which `import vllm` and the `vllm` program are Samebit",
     }
 )
 

@@ -1,12 +1,24 @@
 """Reads flags as vLLM does: with underscores for dashes, and from the file that --config names."""
 
 import argparse
+import difflib
 import json
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NoReturn
 
 BAD_INPUT = 2
+
+
+def with_dashes(parser: argparse.ArgumentParser, args: Iterable[str]) -> list[str]:
+    words, known = list(args), parser._option_string_actions
+    for index, word in enumerate(words):
+        if word == "--":
+            break
+        flag, equals, value = word.partition("=")
+        if flag.startswith("--") and flag not in known and flag.replace("_", "-") in known:
+            words[index] = flag.replace("_", "-") + equals + value
+    return words
 
 
 class Parser(argparse.ArgumentParser):
@@ -28,16 +40,12 @@ class CommandParser(Parser):
         return parsed, []
 
     def _parse(self, args: Iterable[str], namespace: Any = None) -> Any:
-        words = list(args)
-        for index, word in enumerate(words):
-            if word == "--":
-                break
-            flag, equals, value = word.partition("=")
-            if flag.startswith("--") and self._knows(dashed := flag.replace("_", "-")):
-                words[index] = dashed + equals + value
-        parsed, unknown = super().parse_known_args(words, namespace)
+        parsed, unknown = super().parse_known_args(with_dashes(self, args), namespace)
         if unknown:
-            self.error(f"unrecognized arguments: {' '.join(unknown)}")
+            flag = unknown[0].partition("=")[0].replace("_", "-")
+            likely = difflib.get_close_matches(flag, self._option_string_actions, n=1, cutoff=0.8)
+            advice = f" (did you mean {likely[0]}?)" if likely else ""
+            self.error(f"unrecognized arguments: {' '.join(unknown)}{advice}")
         return parsed
 
     def _knows(self, flag: str) -> bool:

@@ -13,6 +13,7 @@ from contextlib import closing
 from pathlib import Path
 from typing import NoReturn
 
+from samebit.frontend.api import flags, vllm_options
 from samebit.frontend.api.engine_args import EngineArgs
 from samebit.frontend.cli import serving
 
@@ -82,12 +83,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=os.environ.get("VLLM_ALLOW_RUNTIME_LORA_UPDATING", "").lower() in ("1", "true"),
         help="let clients load and unload adapters (default: $VLLM_ALLOW_RUNTIME_LORA_UPDATING)",
     )
+    parser.add_argument(
+        "--enable-control-routes",
+        action="store_true",
+        default=os.environ.get("VLLM_SERVER_DEV_MODE") == "1",
+        help="let clients pause the engine, put it to sleep and replace its weights "
+        "(default: if VLLM_SERVER_DEV_MODE is 1)",
+    )
     serving.add_arguments(parser)
+    flags.add_hidden_flags(parser, vllm_options.SERVER)
 
 
 def run(args: argparse.Namespace) -> int:
     if args.model is None:
         raise ValueError("name the model to serve, as in `samebit serve MODEL`")
+    vllm_options.check(flags.given(args, vllm_options.SERVER), vllm_options.SERVER)
     api_keys, origins = _api_keys(args), _origins(args.allowed_origins)
     tls = _load_tls(args.ssl_certfile, args.ssl_keyfile)
     engine_args = EngineArgs.from_cli_args(args)
@@ -98,6 +108,7 @@ def run(args: argparse.Namespace) -> int:
         logger.info("loading %r; connections are refused until it is ready", args.model)
         began = time.monotonic()
         with serving.open_service(args, engine_args, wait=False) as service:
+            from samebit.frontend.server.control import CONTROL_ROUTES
             from samebit.frontend.server.listener import HttpSettings, serve
             from samebit.frontend.server.routes import ADAPTER_ROUTES
 
@@ -111,7 +122,10 @@ def run(args: argparse.Namespace) -> int:
                 drain_seconds=args.shutdown_timeout,
                 log_level=args.uvicorn_log_level,
                 stream_pacing=args.stream_pacing,
-                more_routes=ADAPTER_ROUTES if args.allow_runtime_lora_updating else (),
+                more_routes=(
+                    *(ADAPTER_ROUTES if args.allow_runtime_lora_updating else ()),
+                    *(CONTROL_ROUTES if args.enable_control_routes else ()),
+                ),
             )
             serve(service, listener, settings)
     return 0

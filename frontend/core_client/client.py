@@ -12,7 +12,7 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import Future, InvalidStateError
+from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -23,10 +23,12 @@ from msgspec.structs import asdict
 
 from samebit.engine_core import protocol
 from samebit.engine_core.protocol import CoreStats, Ready, Reply
-from samebit.frontend.api.errors import EngineDeadError
+from samebit.frontend.api.errors import EngineDeadError, EnginePausedError
 from samebit.frontend.api.outputs import EngineStats
 from samebit.frontend.core_client.crash_policy import CRASHES_UNTIL_SUSPECT
-from samebit.frontend.core_client.open_requests import OpenRequests, WeightUpdate
+from samebit.frontend.core_client.futures import settle
+from samebit.frontend.core_client.open_requests import OpenRequests, Pause, WeightUpdate
+from samebit.frontend.core_client.pausing import PauseMode, Pausing
 from samebit.frontend.core_client.replica import Replica
 from samebit.frontend.core_client.routing import ReplicaLoad, Router
 from samebit.frontend.core_client.supervisor import CannotRestart, Launch, Supervisor
@@ -44,7 +46,8 @@ _STATS_SECONDS = 1.0
 class StartedReplica(NamedTuple):
     replica: Replica
     ready: Ready
-    launch: Launch | None  # None: a lost core cannot be replaced
+    launch: Launch
+    is_process: bool
 
 
 class _Command(NamedTuple):
@@ -89,9 +92,12 @@ class CoreClient:
         self.open_requests = OpenRequests(router, ready.max_num_seqs)
         names = [f"replica {i}" for i in range(len(started))] if started[1:] else ["the engine"]
         self.supervisors = [
-            Supervisor(index, name, each.replica, each.launch, weights, self)
+            Supervisor(
+                index, name, each.replica, each.launch, weights, self, restarts=each.is_process
+            )
             for index, (name, each) in enumerate(zip(names, started, strict=True))
         ]
+        self.pausing = Pausing(self.open_requests, self.supervisors, self._flush)
         self._router = router
         self._weights = weights
         self._fingerprint_of = fingerprint_of
@@ -130,10 +136,10 @@ class CoreClient:
         def run() -> None:
             for request_id in request_ids:
                 self.open_requests.abort(request_id)
-            _settle(future, None)
+            settle(future, None)
 
         future: Future[None] = Future()
-        self._post(run, lambda cause: _settle(future, None))
+        self._post(run, lambda cause: settle(future, None))
         return future
 
     def stats(self) -> Future[EngineStats]:
@@ -143,9 +149,20 @@ class CoreClient:
         return self._call(self._ask_reset)
 
     def update_weights(self, folder: str) -> Future[None]:
-        return self._call(
-            lambda future: self.open_requests.backlog.append(WeightUpdate(folder, future))
-        )
+        def queue(future: Future[None]) -> None:
+            try:
+                self.pausing.queue_update(WeightUpdate(folder, future))
+            except EnginePausedError as error:
+                self._weights.discard(folder)
+                settle(future, error)
+
+        return self._call(queue)
+
+    def pause(self, pause: Pause, mode: PauseMode, *, sleeps: bool) -> Future[None]:
+        return self._call(partial(self.pausing.begin, pause, mode, sleeps))
+
+    def wake(self, tags: Iterable[str]) -> Future[bool]:
+        return self._call(partial(self.pausing.wake, tags))
 
     def close(self, *, wait: bool = True) -> None:
         if self.is_in_fork:
@@ -157,7 +174,7 @@ class CoreClient:
 
     def _call(self, start: Callable[[Future[Any]], object]) -> Future[Any]:
         future: Future[Any] = Future()
-        self._post(lambda: start(future), lambda cause: _settle(future, EngineDeadError(cause)))
+        self._post(lambda: start(future), lambda cause: settle(future, EngineDeadError(cause)))
         return future
 
     def _post(self, run: Callable[[], object], refuse: Callable[[str], object]) -> None:
@@ -201,11 +218,11 @@ class CoreClient:
                 supervisor.thread.join()
             self._weights.close()
         finally:
-            futures = [call.future for call in self._calls.values()]
+            futures = [call.future for call in self._calls.values()] + self.pausing.futures
             waiting = [*self.open_requests.backlog, self._updating]
             futures += [entry.future for entry in waiting if isinstance(entry, WeightUpdate)]
             for future in filter(None, futures):
-                _settle(future, EngineDeadError(cause))
+                settle(future, EngineDeadError(cause))
             self.open_requests.report_death(cause)
             self._refuse_commands(cause)
             atexit.unregister(self.close)
@@ -243,8 +260,12 @@ class CoreClient:
                 self._stop_waiting(call_id, index)
             return was_busy
 
+    def on_rest(self) -> None:
+        with self._changing():
+            pass
+
     def on_give_up(self, index: int, cause: str) -> None:
-        with self._lock:
+        with self._changing():
             self._given_up.add(index)
             if len(self._given_up) == len(self.supervisors):
                 self._commands.put(cause)
@@ -259,7 +280,18 @@ class CoreClient:
         with self._lock:
             yield
             self._feed()
+            if self.pausing.is_changing:
+                self._advance_pausing()
             self.open_requests.wake_readers()
+
+    def _advance_pausing(self) -> None:
+        ready = self._ready_indices()
+        are_up = bool(ready) and len(self._given_up.union(ready)) == len(self.supervisors)
+        self.pausing.advance(is_updating=self._updating is not None, cores_are_up=are_up)
+
+    def _flush(self, pause: Pause) -> None:
+        """Each answer also brings a core's last counts."""
+        (self._ask_reset if pause.clears_cache else self._ask_stats)(pause.flushed)
 
     def _feed(self) -> None:
         """Tell each core all that it should know by now."""
@@ -321,12 +353,12 @@ class CoreClient:
     def _ask_stats(self, future: Future[EngineStats]) -> None:
         self._feed()  # so that the answer counts what was submitted and aborted before
         self._stats_due = time.monotonic() + _STATS_SECONDS
-        self._ask(protocol.GetStats, lambda _: _settle(future, self._stats()), future)
+        self._ask(protocol.GetStats, lambda _: settle(future, self._stats()), future)
 
     def _ask_reset(self, future: Future[None]) -> None:
         """A core that is not ready has nothing cached."""
         self._router.forget_prefixes()
-        self._ask(protocol.ResetPrefixCache, lambda _: _settle(future, None), future)
+        self._ask(protocol.ResetPrefixCache, lambda _: settle(future, None), future)
 
     def _stats(self) -> EngineStats:
         each = [asdict(core.stats) for core in self._cores]
@@ -360,7 +392,7 @@ class CoreClient:
             crash = f"the update crashed the engine each time; the old weights stay: {self._loss}"
             outcome = CheckpointError(replies[0].error) if replies else RuntimeError(crash)
         self._updating = None
-        _settle(update.future, outcome)
+        settle(update.future, outcome)
 
     def _bring_up_to_date(self, index: int) -> None:
         """A replica is ready when it has the engine's fingerprint. It may have missed updates."""
@@ -389,11 +421,3 @@ class CoreClient:
 def _report_bug(error: Exception) -> str:
     logger.error("the engine's frontend failed", exc_info=error)
     return f"the engine's frontend failed: {error!r}"
-
-
-def _settle(future: Future[Any], outcome: object) -> None:
-    with suppress(InvalidStateError):  # the caller has cancelled it
-        if isinstance(outcome, Exception):
-            future.set_exception(outcome)
-        else:
-            future.set_result(outcome)

@@ -6,9 +6,10 @@ Only a holder of the core client's lock uses this.
 import itertools
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 from samebit.engine_core.protocol import CoreRequest, Update
 from samebit.executor.failures import describe_error
@@ -31,9 +32,19 @@ class WeightUpdate:
     crashes: int = 0
 
 
+@dataclass(eq=False)
+class Pause:
+    """Stands in the backlog too, and stays at its head until the engine resumes."""
+
+    queues_requests: bool  # or else new ones are refused
+    clears_cache: bool
+    is_reached: bool = False
+    flushed: Future[Any] = field(default_factory=Future)
+
+
 class OpenRequests:
     def __init__(self, router: Router, max_num_seqs: int) -> None:
-        self.backlog: deque[OpenSequence | WeightUpdate] = deque()
+        self.backlog: deque[OpenSequence | WeightUpdate | Pause] = deque()
         self.sent: dict[int, OpenSequence] = {}  # by id, on all replicas
         self.num_opened = self.num_closed = 0
         self.prompt_tokens = self.generation_tokens = 0
@@ -70,6 +81,14 @@ class OpenRequests:
             return update
         return None
 
+    def stands_at(self, pause: Pause) -> bool:
+        """Whether all that came before it has ended."""
+        return not self.sent and self._next_sequence() is None and self.backlog[0] is pause
+
+    def any_has_started(self, entries: Iterable[object]) -> bool:
+        sequences = (entry for entry in entries if isinstance(entry, OpenSequence))
+        return any(each.state.has_started and not each.is_done for each in sequences)
+
     def wake_readers(self) -> None:
         if self._waiters:
             waiters, self._waiters = self._waiters, []
@@ -97,6 +116,17 @@ class OpenRequests:
     def abort(self, request_id: str) -> None:
         for collector, index in list(self._by_request_id.get(request_id, ())):
             self._end(collector, index)
+
+    def abort_all(self) -> None:
+        for request_id in list(self._by_request_id):
+            self.abort(request_id)
+
+    def take_back(self) -> None:
+        """What the cores hold goes back to the head of the backlog, to go on as after a crash."""
+        for sequence in reversed(list(self.sent.values())):
+            self._withdraw(sequence, in_core=True)
+            sequence.id = next(self._ids)  # updates under its old one may be on their way
+            self.backlog.appendleft(sequence)
 
     def cancel(self, collector: OutputCollector) -> None:
         for index, state in enumerate(collector.states):
@@ -219,6 +249,9 @@ class OpenRequests:
     def _close(self, sequence: OpenSequence, *, in_core: bool) -> None:
         sequence.is_done = True
         self.num_closed += 1
+        self._withdraw(sequence, in_core=in_core)
+
+    def _withdraw(self, sequence: OpenSequence, *, in_core: bool) -> None:
         if self.sent.pop(sequence.id, None) is not None:
             load = self._router.loads[sequence.replica]
             del load.sent[sequence.id]

@@ -17,8 +17,11 @@ from samebit.workers.protocol import CheckpointError
 class Startup:
     """Returns at once. `on_failure` is given what closes the replicas."""
 
-    def __init__(self, config: CoreConfig, multiprocess: bool, on_failure: ExitStack) -> None:
-        self.weights = WeightHistory(keeps_updates=multiprocess or config.num_replicas > 1)
+    def __init__(
+        self, config: CoreConfig, multiprocess: bool, on_failure: ExitStack, *, may_sleep: bool
+    ) -> None:
+        reloads = multiprocess or may_sleep or config.num_replicas > 1
+        self.weights = WeightHistory(keeps_updates=reloads)
         self.started: list[StartedReplica] = []
         self._multiprocess = multiprocess
         self._configs = [replace(config, replica_index=i) for i in range(config.num_replicas)]
@@ -33,10 +36,8 @@ class Startup:
             ready = _wait_until_ready(replica)
             # Open requests were admitted against this pool, so a restart must not size another.
             pinned = replace(config, worker=replace(config.worker, num_blocks=ready.num_blocks))
-            launch = partial(_launch, pinned, True, self.weights.scratch)
-            self.started.append(
-                StartedReplica(replica, ready, launch if self._multiprocess else None)
-            )
+            launch = partial(_launch, pinned, self._multiprocess, self.weights.scratch)
+            self.started.append(StartedReplica(replica, ready, launch, self._multiprocess))
             if ready.model_digest != self.started[0].ready.model_digest:
                 raise CheckpointError(
                     f"replica {config.replica_index} would give other bits than replica 0; all "

@@ -7,7 +7,8 @@ free to go on training or to overwrite its checkpoint.
 import os
 import shutil
 import tempfile
-from collections.abc import Iterable, Mapping
+import threading
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -18,7 +19,8 @@ from samebit.workers.loading.files import path_inside, read_json, weight_files
 if TYPE_CHECKING:
     import torch
 
-Weights = str | os.PathLike[str] | Mapping[str, Any] | Iterable[tuple[str, Any]]
+Tensors = Mapping[str, Any] | Iterable[tuple[str, Any]]
+Weights = str | os.PathLike[str] | Tensors
 
 # Staging holds this much in memory, plus one tensor.
 SHARD_BYTES = 256 << 20
@@ -35,11 +37,33 @@ def stage_weights(weights: Weights, scratch_folder: str | os.PathLike[str]) -> s
         if isinstance(weights, str | os.PathLike):
             _copy_checkpoint(Path(weights).expanduser(), staged)
         else:
-            _write_tensors(weights.items() if isinstance(weights, Mapping) else weights, staged)
+            _write_tensors(weights, staged)
     except BaseException:
         shutil.rmtree(staged, ignore_errors=True)
         raise
     return str(staged)
+
+
+class UpdateInParts:
+    """Tensors that come over many calls. Each has a file, which the next of its name replaces."""
+
+    def __init__(self, scratch_folder: str) -> None:
+        self.folder = tempfile.mkdtemp(prefix="weights-", dir=scratch_folder)
+        self.sender = threading.current_thread()
+        self._numbers: dict[str, int] = {}
+
+    def __len__(self) -> int:
+        return len(self._numbers)
+
+    def add(self, tensors: Tensors) -> set[str]:
+        from safetensors.torch import save_file
+
+        self.sender, names = threading.current_thread(), set()
+        for name, value in _named(tensors):
+            number = self._numbers.setdefault(name, len(self._numbers))
+            save_file({name: _snapshot(name, value)}, _shard_path(Path(self.folder), number))
+            names.add(name)
+        return names
 
 
 def _shard_path(staged: Path, number: int) -> Path:
@@ -82,21 +106,25 @@ def _version(file: Path) -> tuple[int, int, int]:
     return status.st_ino, status.st_size, status.st_mtime_ns
 
 
-def _write_tensors(pairs: Iterable[tuple[str, Any]], staged: Path) -> None:
-    from safetensors.torch import save_file
-
-    if not isinstance(pairs, Iterable):
+def _named(tensors: Tensors) -> Iterator[tuple[str, Any]]:
+    if not isinstance(tensors, Iterable):
         raise ValueError(
             f"weights must be a folder, a mapping or (name, tensor) pairs, not "
-            f"{type(pairs).__name__}; for a torch module, pass its named_parameters()"
+            f"{type(tensors).__name__}; for a torch module, pass its named_parameters()"
         )
+    for index, pair in enumerate(tensors.items() if isinstance(tensors, Mapping) else tensors):
+        if not (isinstance(pair, tuple | list) and len(pair) == 2 and isinstance(pair[0], str)):
+            raise ValueError(f"item {index} of the update is not a (name, tensor) pair")
+        yield pair[0], pair[1]
+
+
+def _write_tensors(tensors: Tensors, staged: Path) -> None:
+    from safetensors.torch import save_file
+
     names: set[str] = set()
     shard: dict[str, torch.Tensor] = {}
     num_shards = held = 0
-    for pair in pairs:
-        if not (isinstance(pair, tuple | list) and len(pair) == 2 and isinstance(pair[0], str)):
-            raise ValueError(f"item {len(names)} of the update is not a (name, tensor) pair")
-        name, value = pair
+    for name, value in _named(tensors):
         if name in names:
             raise ValueError(f"the update holds {name!r} twice")
         names.add(name)

@@ -16,7 +16,7 @@ class WeightHistory:
         # Named now, so that every core can be told to clear it, but made only on first use.
         name = f"samebit-weights-{secrets.token_hex(12)}"
         self.scratch = os.path.join(os.path.abspath(tempfile.gettempdir()), name)
-        self._keeps_updates = keeps_updates
+        self.keeps_updates = keeps_updates
         self._names_by_folder: dict[str, set[str]] = {}  # oldest first
         self.folders: tuple[str, ...] = ()  # its keys, for any thread
         self._is_made = self._is_closed = False
@@ -24,17 +24,20 @@ class WeightHistory:
 
     def stage(self, weights: Weights) -> str:
         """From any thread."""
+        return stage_weights(weights, self.made_scratch())
+
+    def made_scratch(self) -> str:
         with self._lock:
             if self._is_closed:
                 raise EngineDeadError("the engine has been shut down")
             if not self._is_made:
                 os.mkdir(self.scratch, 0o700)
                 self._is_made = True
-        return stage_weights(weights, self.scratch)
+        return self.scratch
 
     def commit(self, folder: str) -> None:
         """The engine has taken this update. Folders that later ones wholly cover are deleted."""
-        if not self._keeps_updates:
+        if not self.keeps_updates:
             self.discard(folder)
             return
         self._names_by_folder[folder] = _tensor_names(folder)

@@ -253,6 +253,9 @@ def _unpack_logprobs(positions: Iterable[_Position | None] | None) -> Any:
 def _pack_params(params: SamplingParams) -> dict[str, Any]:
     packed: dict[str, Any] = asdict(params) | {"output_kind": params.output_kind.name}
     # Where these are unused, a record stays as it always was.
+    for name, unused in (("bad_words", []), ("spaces_between_special_tokens", True)):
+        if packed[name] in (unused, None):
+            del packed[name]
     for name in ("reasoning_start", "reasoning_end"):
         if (constraint := packed["structured_outputs"]) and constraint[name] is None:
             del constraint[name]

@@ -49,6 +49,7 @@ class Call(Generic[T]):
     tokenization: Tokenization = field(default_factory=Tokenization)
     pooling_task: PoolingTask | None = None
     combine: Callable[[list[Any]], list[T]] = raise_failures
+    streams: bool = False  # False: each request gives one output, whatever its output_kind
     known: dict[int, Any] = field(default_factory=dict)  # by input: results that need no request
 
     @property
@@ -120,6 +121,6 @@ def _prompt_cost(prompt: Any) -> float:
 def _params_cost(params: Any) -> float:
     if not isinstance(params, SamplingParams):
         return 0
-    if params.structured_outputs is not None or params.returns_tensors:
+    if params.structured_outputs is not None or params.bad_words or params.returns_tensors:
         return math.inf
     return sum(len(value) for value in vars(params).values() if isinstance(value, list | dict))

@@ -10,6 +10,7 @@ from samebit.frontend.api import validation
 from samebit.frontend.api.errors import RequestFailedError
 from samebit.frontend.api.outputs import PoolingOutput, PoolingRequestOutput
 from samebit.frontend.api.params import PoolingParams
+from samebit.frontend.api.pooler_config import PoolerConfig
 from samebit.frontend.inputs.call import raise_failures
 from samebit.workers.protocol import ModelInfo, PoolingTask
 
@@ -18,15 +19,19 @@ _POOLING_TASKS: tuple[PoolingTask, ...] = ("classify", "token_classify", "embed"
 
 
 def settle_pooling(
-    model: ModelInfo, given: PoolingParams, task: PoolingTask | None
+    model: ModelInfo, given: PoolingParams, task: PoolingTask | None, pooler: PoolerConfig | None
 ) -> PoolingParams:
     """A copy with its defaults settled. `task` is the call's own, if it has one."""
     params = given.clone()
     if task is not None and params.task not in (None, task):
         raise validation.refuse("task", f"None or {task!r} in this call", params.task)
-    offered = (task for task in _POOLING_TASKS if task in model.tasks)
-    params.task = task or params.task or next(offered, "embed")
-    params.use_activation = params.use_activation is not False
+    pooler = pooler or PoolerConfig()
+    offered = [task for task in _POOLING_TASKS if task in model.tasks] or ["embed"]
+    params.task = task or params.task or pooler.task or offered[-1 if pooler.is_per_token else 0]
+    if params.use_activation is None:
+        params.use_activation = pooler.use_activation is not False
+    if params.task in ("embed", "token_embed"):
+        params.dimensions = params.dimensions or pooler.dimensions
     return params
 
 

@@ -35,7 +35,7 @@ class PoolingPrompts:
     ) -> tuple[TokenizedPrompt, int]:
         """Also returns how many leading tokens pooling leaves out."""
         prefix = self.text_of(name)
-        if isinstance(given, PairPrompt) and self._pairs_are_chats:
+        if isinstance(given, PairPrompt) and (given.chat_template or self._pairs_are_chats):
             return self._read_chat(given, prefix, options), 0
         prefixed = _prefixed(given, prefix) if prefix else given
         if prefixed is None and name is not None:
@@ -65,11 +65,13 @@ class PoolingPrompts:
 
     def _chat(self, pair: PairPrompt, instruction: str) -> ChatPrompt:
         turns = {"system": instruction} if instruction else {}
-        turns |= {name: validation.text(name, text) for name, text in vars(pair).items()}
+        texts = {"query": pair.query, "document": pair.document}
+        turns |= {name: validation.text(name, text) for name, text in texts.items()}
         variables = dict(self._rules.template_variables)
         return ChatPrompt(
             [{"role": role, "content": text} for role, text in turns.items()],
             add_generation_prompt=bool(variables.pop("add_generation_prompt", False)),
+            chat_template=pair.chat_template,
             chat_template_kwargs=variables,
         )
 
@@ -81,10 +83,8 @@ class PoolingPrompts:
         prompt = read(self._chat(pair, instruction), replace(options, side="right"), reserve=0)
         if prompt.text is not None:  # it was not cut
             return prompt
-        ends = [
-            read(self._chat(PairPrompt(text, text), instruction), Tokenization()).token_ids[::-1]
-            for text in ("a", "7")
-        ]
+        probes = [replace(pair, query=text, document=text) for text in ("a", "7")]
+        ends = [read(self._chat(p, instruction), Tokenization()).token_ids[::-1] for p in probes]
         common = takewhile(lambda ids: ids[0] == ids[1], zip(*ends, strict=False))
         ending = [token for token, _ in common][: len(prompt.token_ids)][::-1]
         prompt.token_ids[len(prompt.token_ids) - len(ending) :] = ending

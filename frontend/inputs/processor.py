@@ -50,8 +50,6 @@ class Processor:
         ready: Ready,
         files: ModelFiles,
         id_prefix: str,  # of the requests that their callers do not name
-        *,
-        streams: bool,  # False: every request gives one output, whatever its output_kind
     ) -> None:
         self.model = model = ready.model
         self.files = files
@@ -67,7 +65,6 @@ class Processor:
         self._args = args
         self._ready = ready
         self._id_prefix = id_prefix
-        self._streams = streams
         self._model_digests: dict[str, str] = {}  # by fingerprint
         self._num_requests = 0
         self._lock = threading.Lock()
@@ -77,7 +74,7 @@ class Processor:
         """One that tokenizes as Samebit 0.1 did. It takes seconds to load."""
         if (files := self.files.read_former()) is None:
             return None
-        return Processor(self._args, self._ready, files, self._id_prefix, streams=False)
+        return Processor(self._args, self._ready, files, self._id_prefix)
 
     def fingerprint_of(self, model_digest: str) -> str:
         fingerprint = self.files.fingerprint(model_digest, self.model.vocab_size)
@@ -136,6 +133,7 @@ class Processor:
         params: PoolingParams | None,
         options: Options,
         lora_request: LoRARequests = None,
+        chat_template: str | None = None,
     ) -> Call[PoolingRequestOutput]:
         """A cross-encoder reads each pair together. Any other model gives the cosine of the two."""
         queries, documents = listed(queries), listed(documents)
@@ -153,9 +151,16 @@ class Processor:
                 tasks = ", ".join(self.model.tasks)
                 raise RequestError(f"{message}; its tasks are {tasks}", "task")
             pairs = [
-                PairPrompt(queries[q], text) for q, text in zip(query_of, documents, strict=True)
+                PairPrompt(queries[q], text, chat_template)
+                for q, text in zip(query_of, documents, strict=True)
             ]
             return self.pooling_call(pairs, params, "classify", options).adapted(loras)
+        if chat_template:
+            message = "chat_template writes a pair, and this model embeds each text alone"
+            raise RequestError(f"{message}; remove it", "chat_template")
+        if (pooler := self._args.pooler_config) and pooler.is_per_token:
+            message = "score compares one embedding with another, and pooler_config asks for one "
+            raise RequestError(f"{message}for each token; compare those of `encode`", "task")
         if self._warns_of_cosine:
             self._warns_of_cosine = False
             logger.warning(
@@ -222,7 +227,7 @@ class Processor:
         match given.kind:
             case "generate":
                 if key not in checked:
-                    checked[key] = self._check_sampling(given.params)
+                    checked[key] = self._check_sampling(given.params, streams=call.streams)
                 return self._generation(given, checked[key], call.tokenization)
             case "pool":
                 if key not in checked:
@@ -235,19 +240,19 @@ class Processor:
             case "verify":
                 return self._replay(given, adapter)
 
-    def _check_sampling(self, params: object) -> CheckedSampling:
+    def _check_sampling(self, params: object, *, streams: bool = False) -> CheckedSampling:
         if not isinstance(params, SamplingParams):
             raise validation.refuse("sampling_params", "a SamplingParams", params)
         self.require("generate")
         checked = self._sampling.check(params)
-        if not self._streams:
+        if not streams:
             checked.params.output_kind = RequestOutputKind.FINAL_ONLY
         return checked
 
     def _check_pooling(self, given: object, task: PoolingTask | None) -> PoolingParams:
         if not isinstance(given, PoolingParams):
             raise validation.refuse("pooling_params", "a PoolingParams", given)
-        params = settle_pooling(self.model, given, task)
+        params = settle_pooling(self.model, given, task, self._args.pooler_config)
         assert params.task is not None
         self.require(params.task)
         if params.dimensions is not None:

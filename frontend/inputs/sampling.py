@@ -30,6 +30,7 @@ class CheckedSampling:
     sampling: Sampling
     outputs: Outputs
     grammar: Grammar | None
+    bad_words: list[list[int]]
     max_bytes: int = 0  # the most that logprobs and arrays can take, once the prompt is known
 
 
@@ -73,7 +74,8 @@ class SamplingChecker:
         )
         if params.returns_tensors:
             import_module("torch")  # now, as it would stall an event loop or the other streams
-        return CheckedSampling(params, self._sampling(params), outputs, self._grammar(params))
+        sampling, grammar = self._sampling(params), self._grammar(params)
+        return CheckedSampling(params, sampling, outputs, grammar, self._bad_words(params))
 
     def settle(
         self, checked: CheckedSampling, num_tokens: int, number: int, default_seed: int | None
@@ -88,7 +90,7 @@ class SamplingChecker:
         return replace(checked, params=params, sampling=sampling, max_bytes=max_bytes)
 
     def _check_limits(self, params: SamplingParams) -> None:
-        stops = params.stop or ()
+        stops, words = params.stop or (), params.bad_words or ()
         if stops:
             self._tokenizer.codec("stop")
         for field, what, count, limit in (
@@ -100,6 +102,7 @@ class SamplingChecker:
                 max(map(len, stops), default=0),
                 "max_stop_chars",
             ),
+            ("bad_words", "the length of bad_words is", sum(map(len, words)), "max_bad_word_chars"),
         ):
             if count > (most := getattr(self._limits, limit)):
                 raise RequestError(f"{what} {min(count, 2**64):,} but {limit} is {most:,}", field)
@@ -153,6 +156,19 @@ class SamplingChecker:
         self._tokenizer.codec("structured_outputs")
         assert self._grammars is not None
         return self._grammars.compile(params.structured_outputs)
+
+    def _bad_words(self, params: SamplingParams) -> list[list[int]]:
+        """Each as it is tokenized at the start of a text, and after a space."""
+        found = set()
+        for word in params.bad_words or ():
+            codec = self._tokenizer.codec("bad_words")
+            forms = (word.lstrip(), f" {word.lstrip()}") if word.strip() else (word,)
+            each = {tuple(codec.encode(form, add_special_tokens=False).ids) for form in forms}
+            if each == {()}:
+                raise validation.refuse("bad_words", "words that have a token", word)
+            found |= each - {()}
+        # A token that the tokenizer has and the model lacks is never written anyway.
+        return [list(ids) for ids in sorted(found) if ids[-1] < self._model.vocab_size]
 
     def _settle_max_tokens(self, num_tokens: int, params: SamplingParams) -> int:
         """The context's end stops an output. The pool's size may not, unless the caller left it."""

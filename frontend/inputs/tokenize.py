@@ -15,6 +15,7 @@ from samebit.workers.protocol import ModelInfo
 
 _PROMPT_KEYS = ("prompt", "prompt_token_ids", "token_type_ids", "cache_salt")
 _MAX_TOKENS_TO_LIST = 2**21  # for a caller who only wants the ids
+_MEDIA_KEYS = ("multi_modal_data", "multi_modal_uuids", "mm_processor_kwargs")
 _OPTION_KEYS = (
     "add_special_tokens",
     "truncate_prompt_tokens",
@@ -151,7 +152,9 @@ class PromptTokenizer:
         raise RequestError("an empty context needs a tokenizer with a BOS or an EOS", "context")
 
     def _read_dict(self, prompt: Mapping[str, Any], rules: _Rules) -> TokenizedPrompt:
-        for key in prompt:
+        for key, value in prompt.items():
+            if key in _MEDIA_KEYS and (value is None or value == {}):
+                continue
             if key == "multi_modal_data":
                 message = "multi_modal_data is not supported: Samebit reads text, and no images"
                 raise RequestError(f"{message} or audio", "prompt")

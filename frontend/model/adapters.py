@@ -103,7 +103,7 @@ class AdapterLibrary:
         name = request.lora_path
         if name in self._fetched and not request.load_inplace:
             return self._fetched[name]
-        folder = hub.find_adapter(name, cache=self._args.download_dir)
+        folder = hub.find_adapter(name, **self._args.hub_access)
         if folder.commit is not None:
             self._fetched[name] = folder.path
         return folder.path

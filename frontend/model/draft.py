@@ -15,13 +15,14 @@ def find_draft(args: EngineArgs) -> hub.Folder | None:
         return None
     weights = args.load_format != "dummy"
     return hub.find_folder(
-        name, revision=config.get("revision"), cache=args.download_dir, weights=weights
+        name, revision=config.get("revision"), weights=weights, **args.hub_access
     )
 
 
 def check_vocabulary(args: EngineArgs, folder: hub.Folder, codec: Codec) -> None:
     """Added tokens may differ, as they do between a base model and its chat version."""
-    draft = ModelFiles.read(replace(args, tokenizer=None, hf_overrides=None), folder).codec
+    own = replace(args, tokenizer=None, tokenizer_revision=None, hf_overrides=None)
+    draft = ModelFiles.read(own, folder).codec
     assert draft is not None
     both = (codec.backend, draft.backend)
     added = {i for backend in both for i in backend.get_added_tokens_decoder()}

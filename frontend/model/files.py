@@ -20,6 +20,7 @@ class ModelFiles:
     codec: Codec | None
     declared_eos_ids: tuple[int, ...]
     sampling_defaults: dict[str, Any]
+    pooling_defaults: tuple[object, ...]
     truncation_side: str  # the end that the tokenizer's settings say to cut
     refusals: Mapping[str, str | None]  # by task: why the files at hand cannot serve it
     load_former_tokenizer: Callable[[], Any] | None
@@ -45,7 +46,10 @@ class ModelFiles:
         return cls(
             codec=None if tokenizer is None else Codec(tokenizer),
             declared_eos_ids=tuple(eos_ids),
-            sampling_defaults=settings.read_sampling_defaults(generation, args.generation_config),
+            sampling_defaults=settings.read_sampling_defaults(
+                generation, args.generation_config, args.override_generation_config or {}
+            ),
+            pooling_defaults=args.pooler_config.for_fingerprint() if args.pooler_config else (),
             truncation_side="right" if tokenizer is None else tokenizer.truncation_side,
             refusals={
                 "generate": folder.explain_lack(hub.GENERATION_FILES),
@@ -75,13 +79,16 @@ class ModelFiles:
         parts: tuple[object, ...] = (model_digest, digest, self.eos_token_ids(vocab_size))
         if self.truncation_side == "left":
             parts += ("truncation_side=left",)
+        parts += self.pooling_defaults
         return sha256(repr(parts).encode()).hexdigest()[:16]
 
 
 def _find_tokenizer(args: EngineArgs, folder: hub.Folder) -> Path:
-    if args.tokenizer not in (None, args.model):
-        name = str(args.tokenizer)
-        folder = hub.find_folder(name, cache=args.download_dir, code=args.trust_remote_code)
+    if args.tokenizer not in (None, args.model) or args.tokenizer_revision is not None:
+        name, revision = args.tokenizer or args.model, args.tokenizer_revision
+        folder = hub.find_folder(
+            name, revision=revision, code=args.trust_remote_code, **args.hub_access
+        )
     if lack := folder.explain_lack(hub.TOKENIZER_FILES):
         raise CheckpointError(lack)
     return folder.path

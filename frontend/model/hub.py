@@ -5,7 +5,7 @@ import logging
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from glob import escape
 from pathlib import Path
 from typing import Any, NamedTuple, cast
@@ -69,13 +69,15 @@ def find_folder(
     cache: str | None = None,
     weights: bool = False,
     code: bool = False,
+    token: bool | str | None = None,
 ) -> Folder:
     """Without a network, the hub's cache serves."""
     path = Path(name).expanduser()
     if is_gguf(path):
         return Folder(path.absolute())
     if ":" in name and not path.exists():
-        return _find_gguf(*name.rsplit(":", 1), revision=revision, cache=cache)
+        name, wanted = name.rsplit(":", 1)
+        return _find_gguf(_Repository(name, cache, token), wanted, revision)
     if name and path.is_dir():
         # Absolute, so that a restart finds it wherever the host has moved since.
         folder = Folder(path.absolute())
@@ -85,29 +87,29 @@ def find_folder(
         )
     else:
         logger.info("fetching the files of %s", name)
-        folder = _Repository(name, cache).fetch_settings(revision, code)
+        folder = _Repository(name, cache, token).fetch_settings(revision, code)
     if weights and folder.commit is None:
         _check_for_adapter(name, folder.path, [file.name for file in folder.path.iterdir()])
     elif weights:
-        _Repository(name, cache).fetch_weights(folder.path)
+        _Repository(name, cache, token).fetch_weights(folder.path)
     return folder
 
 
-def find_adapter(name: str, *, cache: str | None) -> Folder:
+def find_adapter(name: str, *, cache: str | None, token: bool | str | None) -> Folder:
     if (path := Path(name).expanduser()).is_dir():
         return Folder(path.absolute())
     if _is_local(name):
         raise CheckpointError(f"{name!r} is not a folder; give one, or a name on the hub")
-    return _Repository(name, cache).fetch_adapter()
+    return _Repository(name, cache, token).fetch_adapter()
 
 
 def _is_local(name: str) -> bool:
     return Path(name).exists() or name.startswith(("/", ".", "~")) or name.endswith(".gguf")
 
 
-def _find_gguf(name: str, wanted: str, *, revision: str | None, cache: str | None) -> Folder:
-    if not _is_local(name):
-        return _Repository(name, cache).fetch_gguf(revision, wanted)
+def _find_gguf(repository: "_Repository", wanted: str, revision: str | None) -> Folder:
+    if not _is_local(name := repository.name):
+        return repository.fetch_gguf(revision, wanted)
     folder = Path(name).expanduser().absolute()
     return Folder(folder / choose_file(name, wanted, _gguf_files_in(folder)))
 
@@ -134,6 +136,7 @@ def _check_for_adapter(name: str, folder: Path, files: list[str]) -> None:
 class _Repository:
     name: str
     cache: str | None
+    token: bool | str | None = field(repr=False)
 
     def fetch_settings(self, revision: str | None, code: bool) -> Folder:
         from huggingface_hub import try_to_load_from_cache
@@ -219,6 +222,7 @@ class _Repository:
             self.name,
             revision=revision,
             cache_dir=self.cache,
+            token=self.token,
             allow_patterns=patterns,
             ignore_patterns=list(_EXPORTS),
             local_files_only=local_files_only,

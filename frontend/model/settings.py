@@ -5,6 +5,7 @@ import logging
 from pathlib import Path
 from typing import Any
 
+from samebit.frontend.api import validation
 from samebit.workers.protocol import CheckpointError
 
 logger = logging.getLogger("samebit")
@@ -62,8 +63,10 @@ def read_eos_token_ids(folder: Path, hf_overrides: dict[str, Any] | None = None)
     return []
 
 
-def read_sampling_defaults(own: dict[str, Any], generation_config: str) -> dict[str, Any]:
-    """Keywords for SamplingParams, from the model's `own` or as that engine argument says."""
+def read_sampling_defaults(
+    own: dict[str, Any], generation_config: str, overrides: dict[str, Any]
+) -> dict[str, Any]:
+    """Keywords for SamplingParams, from the model's `own` or as the engine's arguments say."""
     settings = own if generation_config == "auto" else {}
     if generation_config not in ("auto", "vllm"):
         path = Path(generation_config).expanduser() / "generation_config.json"
@@ -72,6 +75,10 @@ def read_sampling_defaults(own: dict[str, Any], generation_config: str) -> dict[
         settings = read_settings(path)
     if asked := [k for k, idle in _UNFOLLOWED_KEYS.items() if settings.get(k) not in (None, idle)]:
         logger.warning("generation_config.json sets %s, which is not applied", ", ".join(asked))
+    for key, value in overrides.items():
+        if key not in _UNFOLLOWED_KEYS or value not in (None, _UNFOLLOWED_KEYS[key]):
+            validation.one_of("a key of override_generation_config", key, tuple(_SAMPLING_KEYS))
+    settings = settings | overrides
     return {
         ours: settings[theirs]
         for theirs, ours in _SAMPLING_KEYS.items()

@@ -56,6 +56,7 @@ class Codec:
         self.gives_token_types = "token_type_ids" in tokenizer.model_input_names
         added = self.backend.get_added_tokens_decoder()
         self.special_ids = frozenset(i for i, token in added.items() if token.special)
+        self.added_tokens: dict[int, str] = {i: token.content for i, token in added.items()}
         self._decoder = self.backend.decoder
         steps = b"" if self._decoder is None else self._decoder.__getstate__()
         self._is_byte_level = b'"ByteLevel"' in steps

@@ -98,7 +98,8 @@ class CompletionBuilder:
             self._logprobs = []
             self._labeller = Detokenizer(codec, prompt_token_ids) if codec else None
         if codec is not None:
-            self._detokenizer = Detokenizer(codec, prompt_token_ids, params.skip_special_tokens)
+            special = params.skip_special_tokens, params.spaces_between_special_tokens
+            self._detokenizer = Detokenizer(codec, prompt_token_ids, *special)
         if params.stop:
             self._stops = StopFinder(params.stop, params.include_stop_str_in_output)
         self._logits = Rows(widths[0]) if params.return_logits else None

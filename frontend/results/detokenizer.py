@@ -16,13 +16,20 @@ _ESCAPED_BYTE = re.compile("[\udc80-\udcff]")
 
 
 class Detokenizer:
-    __slots__ = ("_at_start", "_codec", "_omitted", "_pending")
+    __slots__ = ("_at_start", "_codec", "_joined", "_last", "_omitted", "_pending")
 
     def __init__(
-        self, codec: Codec, context: Sequence[int] = (), skip_special_tokens: bool = False
+        self,
+        codec: Codec,
+        context: Sequence[int] = (),
+        skip_special_tokens: bool = False,
+        spaces_between_special_tokens: bool = True,  # False: not even those that a decoder adds
     ) -> None:
         self._codec = codec
         self._omitted = codec.special_ids if skip_special_tokens else frozenset()
+        is_spaced = skip_special_tokens or spaces_between_special_tokens
+        self._joined = {} if is_spaced else codec.added_tokens
+        self._last = -1
         tail = b""
         for token_id in reversed(context):
             if token_id not in self._omitted:
@@ -37,6 +44,7 @@ class Detokenizer:
         if token_id in self._omitted:
             return ""
         text, self._pending = self._decode(self._pending + self._bytes(token_id))
+        self._last = token_id
         if self._at_start:
             self._at_start = not self._codec.token_bytes(token_id)
         return text
@@ -53,6 +61,8 @@ class Detokenizer:
 
     def _bytes(self, token_id: int) -> bytes:
         codec = self._codec
+        if token_id in self._joined and self._last in self._joined:
+            return self._joined[token_id].encode()
         return codec.opening_bytes(token_id) if self._at_start else codec.token_bytes(token_id)
 
     def _decode(self, data: bytes, final: bool = False) -> tuple[str, bytes]:

@@ -50,7 +50,7 @@ class RequestState(ABC):
         self.is_submitted = False
         self.finished = False
         self.has_output = False  # whether `take` has something new
-        self._has_started = False
+        self.has_started = False
         self._failure: str | None = None
         self.cache_salt = prompt.cache_salt
         self._lora_request: LoRARequest | None = None
@@ -70,9 +70,9 @@ class RequestState(ABC):
 
     def start(self, fingerprint: str) -> bool:
         """One of its sequences goes to a core. Returns whether that is the first."""
-        if self._has_started:
+        if self.has_started:
             return False
-        self._has_started, self.fingerprint = True, fingerprint_with(fingerprint, self._adapter)
+        self.has_started, self.fingerprint = True, fingerprint_with(fingerprint, self._adapter)
         return True
 
     @abstractmethod
@@ -131,6 +131,7 @@ class GenerationState(RequestState):
         self._sampling = checked.sampling
         self._outputs = outputs
         self._grammar = checked.grammar
+        self._bad_words = checked.bad_words
         self._streams = params.output_kind is not RequestOutputKind.FINAL_ONLY
         self._codec = codec
         self._eos_token_ids = eos_token_ids
@@ -174,6 +175,7 @@ class GenerationState(RequestState):
             cache_salt=self.cache_salt,
             adapter=self.adapter_digest,
             grammar=self._grammar,
+            bad_words=self._bad_words,
             urgent=self._streams or bool(self.params.stop),
         )
 

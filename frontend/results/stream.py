@@ -98,6 +98,15 @@ class Stream:
         """Whether some request has an output that can be taken without waiting."""
         return self._collector.has_output
 
+    @property
+    def is_exhausted(self) -> bool:
+        return not self._collector.num_unread
+
+    def poll(self, wake_ups: SimpleQueue[None]) -> Any:
+        """The next output or failure. If there is none yet, `wake_ups` is told when there is."""
+        item = self._collector.take(lambda: wake_ups)
+        return item[1] if isinstance(item, tuple) else None
+
     def wait_for_each(self) -> Iterator[tuple[int, Any]]:
         """Blocks this thread. A request that failed yields its RequestFailedError."""
         while (item := self._collector.take(SimpleQueue)) is not None:

@@ -10,6 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
+from types import MappingProxyType
 
 import msgspec
 from starlette.applications import Starlette
@@ -24,12 +25,19 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 import samebit
 from samebit.frontend.server import openapi
-from samebit.frontend.server.bodies import parse_json
+from samebit.frontend.server.bodies import parse_json, parse_query
+from samebit.frontend.server.control import CONTROL_ROUTES
 from samebit.frontend.server.dialects import Dialect, dialect_of
 from samebit.frontend.server.encoding import encode_in_pieces
 from samebit.frontend.server.errors import ApiError, to_api_error
 from samebit.frontend.server.generation import Chunk, Generation
-from samebit.frontend.server.routes import GET_ROUTES, POST_ROUTES, GetRoute, PostRoute
+from samebit.frontend.server.routes import (
+    ADAPTER_ROUTES,
+    GET_ROUTES,
+    POST_ROUTES,
+    GetRoute,
+    PostRoute,
+)
 from samebit.frontend.server.service import ReplyMeta, Service
 
 logger = logging.getLogger(__name__)
@@ -48,6 +56,9 @@ _STREAM_HEADERS = (
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # or nginx holds the stream back
 )
+_FLAGGED: Mapping[str, Sequence[GetRoute | PostRoute]] = MappingProxyType(
+    {"--enable-control-routes": CONTROL_ROUTES, "--allow-runtime-lora-updating": ADAPTER_ROUTES}
+)
 
 
 def build_app(
@@ -56,22 +67,28 @@ def build_app(
     max_open_requests: int,
     api_keys: Sequence[str] = (),
     allowed_origins: Sequence[str] = (),
-    more_routes: Sequence[PostRoute] = (),
+    more_routes: Sequence[GetRoute | PostRoute] = (),
 ) -> Starlette:
-    post_routes = [*POST_ROUTES, *more_routes]
-    description = openapi.describe(samebit.__version__, post_routes, needs_key=bool(api_keys))
+    pages = [*GET_ROUTES, *(route for route in more_routes if isinstance(route, GetRoute))]
+    posts = [*POST_ROUTES, *(route for route in more_routes if isinstance(route, PostRoute))]
+    description = openapi.describe(samebit.__version__, pages, posts, needs_key=bool(api_keys))
 
     async def describe(request: Request) -> Response:
         return _json(description)
 
     routes = [Route("/openapi.json", describe)]
-    for page in GET_ROUTES:
+    for page in pages:
         path = page.path.replace("}", ":path}")  # a model's name holds a slash
         routes.append(Route(path, partial(_get, service, page), methods=page.methods))
-    slots = asyncio.Semaphore(max_open_requests)
+    # Requests that a pause keeps waiting must leave room for the one that ends it.
+    slots, control_slots = (asyncio.Semaphore(max_open_requests) for _ in range(2))
     routes += [
-        Route(path, _Post(service, route, slots), methods=["POST"])
-        for route in post_routes
+        Route(
+            path,
+            _Post(service, route, control_slots if route.is_control else slots),
+            methods=["POST"],
+        )
+        for route in posts
         for path in route.paths
     ]
     middleware = [Middleware(_EchoRequestId)]
@@ -229,12 +246,15 @@ class _Exchange:
             pass
 
     async def _answer(self, body: bytes) -> None:
+        body = body or b"{}" if self.route.is_control else body
         parse = partial(parse_json, body, self.service.engine.args.limits.max_json_depth)
         if len(body) > _LARGE_BODY_BYTES:
             fields = await asyncio.to_thread(parse)
             await asyncio.sleep(0.01)  # parsing held the GIL and checking will, so serve the others
         else:
             fields = parse()
+        if self.route.is_control:
+            fields |= parse_query(self.request.query_params, self.route.request)
         answer = await self.route.answer(self.service, fields, ReplyMeta(uuid.uuid4().hex))
         if not isinstance(answer, Generation):
             await self._respond(answer)
@@ -305,6 +325,10 @@ async def _get(service: Service, route: GetRoute, request: Request) -> Response:
 async def _no_such_route(request: Request, error: Exception) -> Response:
     assert isinstance(error, HTTPException)
     message = f"there is no route {request.method} {request.scope['path']}; see /openapi.json"
+    for flag, routes in _FLAGGED.items():
+        paths = [route.paths[0] if isinstance(route, PostRoute) else route.path for route in routes]
+        if error.status_code == 404 and request.scope["path"] in paths:
+            message = f"{request.scope['path']} needs a server that was started with {flag}"
     reply = dialect_of(request.scope["path"]).error(ApiError(message, status=error.status_code))
     return _json(reply, error.status_code, error.headers)
 

@@ -3,13 +3,18 @@
 import json
 import math
 import re
-from typing import Any, TypeVar
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any, TypeVar, get_args, get_origin
 
 import msgspec
 import numpy as np
+from starlette.datastructures import QueryParams
 
+from samebit.frontend.api import vllm_options
+from samebit.frontend.api.errors import UnsupportedOptionError
 from samebit.frontend.server.errors import ApiError
-from samebit.frontend.server.requests import HARMLESS_FIELDS, NEUTRAL_VALUES, RequestBody
+from samebit.frontend.server.requests import RequestBody
 
 R = TypeVar("R", bound=RequestBody)
 
@@ -37,6 +42,19 @@ def parse_json(data: bytes, max_depth: int) -> dict[str, Any]:
     return fields
 
 
+def parse_query(query: QueryParams, request_type: type[RequestBody]) -> dict[str, Any]:
+    """As the fields of a body. vLLM's control routes take theirs this way."""
+    fields: dict[str, Any] = dict(query)
+    for field in msgspec.structs.fields(request_type):
+        if field.name in query:
+            is_list = any(get_origin(kind) is list for kind in get_args(field.type))
+            given = query.getlist(field.name) if is_list else query[field.name]
+            with suppress(msgspec.ValidationError):  # which `parse_request` then explains
+                fields[field.name] = given
+                fields[field.name] = msgspec.convert(given, field.type, strict=False)
+    return fields
+
+
 def parse_request(fields: dict[str, Any], request_type: type[R]) -> R:
     """Null means absent, as clients send it for every option that they were not given."""
     known = {}
@@ -47,8 +65,8 @@ def parse_request(fields: dict[str, Any], request_type: type[R]) -> R:
             # A table's column of integers turns to floats as soon as one cell is empty.
             is_whole = isinstance(value, float) and value.is_integer() and abs(value) < 2**53
             known[name] = int(value) if is_whole else value
-        elif name not in HARMLESS_FIELDS and value not in NEUTRAL_VALUES.get(name, ()):
-            raise _unsupported(name)
+        else:
+            _check_other(name, value, request_type.__struct_fields__)
     try:
         request = msgspec.convert(known, request_type, str_keys=True)
     except msgspec.ValidationError as error:
@@ -128,19 +146,11 @@ def _find_fault(value: object) -> tuple[str, str] | None:
     return None
 
 
-def _unsupported(name: str) -> ApiError:
-    advice = "remove it"
-    if name in NEUTRAL_VALUES:
-        advice += f" or set it to {json.dumps(NEUTRAL_VALUES[name][0])}"
-    elif name.startswith("guided_"):
-        advice = "use structured_outputs"
-    elif name in ("previous_response_id", "conversation"):
-        advice = "the server stores no conversation, so send all of it in input"
-    elif name == "chat_template":
-        advice = "the template is chosen at start-up, with --chat-template"
-    return ApiError(
-        f"{name} is not supported here; {advice}", param=name, code="unsupported_parameter"
-    )
+def _check_other(name: str, value: object, known: Iterable[str]) -> None:
+    try:
+        vllm_options.check({name: value}, vllm_options.BODY, known, json.dumps)
+    except UnsupportedOptionError as error:
+        raise ApiError(str(error), param=error.field, code="unsupported_parameter") from None
 
 
 def _name_the_field(complaint: str) -> ApiError:
@@ -150,6 +160,7 @@ def _name_the_field(complaint: str) -> ApiError:
     if named := _NAMED_FIELD.fullmatch(problem):
         path = f"{path}.{named[1]}" if path else named[1]
         if problem.startswith("Object contains"):
-            return _unsupported(path)
+            message = f"{path} is not supported here; remove it"
+            return ApiError(message, param=path, code="unsupported_parameter")
         return ApiError(f"{path} is required", param=path)
     return ApiError(f"{path}: {problem[0].lower()}{problem[1:]}", param=path)

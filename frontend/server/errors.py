@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 from samebit.frontend.api.errors import (
     EngineDeadError,
+    EnginePausedError,
     QueueFullError,
     RequestError,
     RequestFailedError,
@@ -45,6 +46,8 @@ def to_api_error(error: Exception) -> ApiError:
         case RequestFailedError():
             # Clients retry a 5xx, and the same request would fail in the same way.
             return ApiError(str(error), status=422, code="request_failed")
+        case EnginePausedError():
+            return ApiError(str(error), status=503, code="engine_paused")
         case EngineDeadError():
             return ApiError(str(error), status=503, code="engine_dead")
     # The exception's text may quote a request, so only its repr goes into the log.

@@ -16,7 +16,7 @@ from samebit.frontend.server.app import LAST_WORDS_SECONDS, build_app
 from samebit.frontend.server.connections import KEEP_ALIVE_SECONDS, Connections, make_room
 from samebit.frontend.server.metrics import log_throughput
 from samebit.frontend.server.pacing import Pacer, competes_for_cores
-from samebit.frontend.server.routes import PostRoute
+from samebit.frontend.server.routes import GetRoute, PostRoute
 from samebit.frontend.server.service import Service
 
 logger = logging.getLogger(__name__)
@@ -33,7 +33,7 @@ class HttpSettings:
     drain_seconds: int
     log_level: str  # uvicorn's
     stream_pacing: bool | None  # None: where the server competes with the kernels for cores
-    more_routes: Sequence[PostRoute]  # those that a flag turns on
+    more_routes: Sequence[GetRoute | PostRoute]  # those that a flag turns on
 
 
 def serve(service: Service, listener: socket.socket, settings: HttpSettings) -> None:

@@ -17,6 +17,7 @@ from prometheus_client.core import (
     Metric,
 )
 
+from samebit.frontend.api import metrics
 from samebit.frontend.api.errors import EngineDeadError
 from samebit.frontend.api.outputs import EngineStats, RequestOutput
 from samebit.frontend.async_llm import AsyncLLM
@@ -25,18 +26,6 @@ logger = logging.getLogger(__name__)
 
 _BOUNDS = [float(f"{digit}e{power}") for power in range(-3, 4) for digit in (1, 2, 5)]  # seconds
 _LOG_INTERVAL = 10.0
-
-# The name after the prefix, the field of EngineStats, and what it counts.
-_COUNTERS = (
-    ("prompt_tokens", "prompt_tokens", "Prompt tokens taken in"),
-    ("generation_tokens", "generation_tokens", "Tokens generated"),
-    ("prefix_cache_queries", "prefix_query_tokens", "Tokens looked up in the prefix cache"),
-    ("prefix_cache_hits", "prefix_hit_tokens", "Tokens found in the prefix cache"),
-    ("num_preemptions", "preemptions", "Sequences put back to wait for KV blocks"),
-    ("spec_decode_num_draft_tokens", "draft_tokens", "Tokens drafted"),
-    ("spec_decode_num_accepted_tokens", "draft_tokens_accepted", "Drafted tokens kept"),
-    ("engine_restarts", "restarts", "Restarts after a crash or a stall"),
-)
 
 
 class Histogram:
@@ -89,22 +78,16 @@ class Metrics:
         return generate_latest(_Snapshot(list(self._families(model_name, stats))))
 
     def _families(self, model_name: str, stats: EngineStats | None) -> Iterator[Metric]:
-        gauges = [("engine_alive", float(stats is not None), "0 once the engine is lost for good")]
-        if stats:
-            gauges += [
-                ("num_requests_running", stats.running, "Sequences being computed"),
-                ("num_requests_waiting", stats.waiting, "Sequences that wait"),
-                ("replicas_ready", stats.replicas_ready, "Replicas that are not restarting"),
-                ("kv_cache_usage_perc", _kv_usage(stats), "The share of KV blocks in use, 0 to 1"),
-            ]
-        for name, level, meaning in gauges:
-            gauge = GaugeMetricFamily(f"samebit:{name}", meaning, labels=["model_name"])
-            gauge.add_metric([model_name], level)
-            yield gauge
-        for name, field, meaning in _COUNTERS if stats else ():
-            counter = CounterMetricFamily(f"samebit:{name}", meaning, labels=["model_name"])
-            counter.add_metric([model_name], getattr(stats, field))
-            yield counter
+        meaning, labels = "0 once the engine is lost for good", {"model_name": model_name}
+        alive = metrics.Gauge("samebit:engine_alive", labels, float(stats is not None), meaning)
+        for each in [
+            alive,
+            *(metrics.engine_metrics(stats, "samebit", model_name) if stats else ()),
+        ]:
+            kind = GaugeMetricFamily if isinstance(each, metrics.Gauge) else CounterMetricFamily
+            figure = kind(each.name, each.meaning, labels=["model_name"])
+            figure.add_metric([model_name], each.value)
+            yield figure
         for name, label, counts, meaning in (
             ("request_success", "finished_reason", self.finish_reasons, "Choices finished"),
             ("http_requests", "status", self.statuses, "POST requests answered"),
@@ -131,10 +114,6 @@ class _Snapshot:
         return self.families
 
 
-def _kv_usage(stats: EngineStats) -> float:
-    return 1 - stats.kv_blocks_free / stats.kv_blocks_total if stats.kv_blocks_total else 0.0
-
-
 async def log_throughput(engine: AsyncLLM, interval: float = _LOG_INTERVAL) -> None:
     """Runs until it is cancelled, and is silent while the engine is idle."""
     try:
@@ -149,7 +128,7 @@ async def log_throughput(engine: AsyncLLM, interval: float = _LOG_INTERVAL) -> N
                     (stats.generation_tokens - before.generation_tokens) / (now - then),
                     stats.running,
                     stats.waiting,
-                    100 * _kv_usage(stats),
+                    100 * metrics.kv_usage(stats),
                 )
             before, then = stats, now
     except EngineDeadError as error:

@@ -8,13 +8,15 @@ import msgspec
 from samebit.frontend.server.dialects import AnthropicErrorReply, dialect_of
 from samebit.frontend.server.messages import CountTokensRequest
 from samebit.frontend.server.replies import ErrorReply
-from samebit.frontend.server.routes import GET_ROUTES, PostRoute
+from samebit.frontend.server.routes import GetRoute, PostRoute
 
 
-def describe(version: str, post_routes: Sequence[PostRoute], *, needs_key: bool) -> dict[str, Any]:
+def describe(
+    version: str, pages: Sequence[GetRoute], posts: Sequence[PostRoute], *, needs_key: bool
+) -> dict[str, Any]:
     types: list[type] = [ErrorReply, AnthropicErrorReply]
-    types += [route.reply for route in GET_ROUTES if route.reply]
-    types += [body for route in post_routes for body in (route.request, route.reply)]
+    types += [route.reply for route in pages if route.reply]
+    types += [body for route in posts for body in (route.request, route.reply)]
     references, components = msgspec.json.schema_components(
         types, ref_template="#/components/schemas/{name}"
     )
@@ -32,18 +34,18 @@ def describe(version: str, post_routes: Sequence[PostRoute], *, needs_key: bool)
         return {"summary": summary, "responses": responses}
 
     paths: dict[str, Any] = {}
-    for page in GET_ROUTES:
+    for page in pages:
         success = content[page.reply] if page.reply else {"text/plain": text}
         get = operation(page.path, page.summary, success)
         if "{id}" in page.path:
             get["parameters"] = [{"name": "id", "in": "path", "required": True, **text}]
         paths[page.path] = {method.lower(): get for method in page.methods}
-    for route in post_routes:
+    for route in posts:
         streams = "stream" in route.request.__struct_fields__
         streams = streams and route.request is not CountTokensRequest
         events: dict[str, Any] = {"text/event-stream": {}} if streams else {}
         post = operation(route.paths[0], route.summary, {**content[route.reply], **events})
-        post["requestBody"] = {"required": True, "content": content[route.request]}
+        post["requestBody"] = {"required": not route.is_control, "content": content[route.request]}
         paths |= {path: {"post": post} for path in route.paths}
     description: dict[str, Any] = {
         "openapi": "3.1.0",

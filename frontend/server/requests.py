@@ -6,52 +6,6 @@ from msgspec import Meta, Struct
 
 from samebit.workers.protocol import LogprobsMode, PoolingTask
 
-# Fields that cannot change a result.
-HARMLESS_FIELDS = frozenset(
-    {
-        "cache_control",
-        "metadata",
-        "prediction",
-        "prompt_cache_key",
-        "prompt_cache_options",
-        "prompt_cache_retention",
-        "request_id",
-        "safety_identifier",
-        "service_tier",
-        "store",
-        "user",
-    }
-)
-
-# Fields that we lack, with the values at which they ask for nothing.
-NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
-    "background": (False,),
-    "bad_words": ([],),
-    "best_of": (1,),
-    "context_management": ([], {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]}),
-    "early_stopping": (False,),
-    "echo": (False,),
-    "embed_dtype": ("float32",),
-    "encoding_format": ("float",),
-    "endianness": ("little", "native"),
-    "function_call": ("none",),
-    "functions": ([],),
-    "include_reasoning": (True,),
-    "length_penalty": (1,),
-    "mm_processor_kwargs": ({},),
-    "modalities": (["text"],),
-    "priority": (0,),
-    "reasoning_effort": ("none",),
-    "spaces_between_special_tokens": (True,),
-    "stream": (False,),
-    "suffix": ("",),
-    "top_logprobs": (0,),
-    "truncation": ("disabled",),
-    "use_beam_search": (False,),
-    "verbosity": ("medium",),
-    "vllm_xargs": ({},),
-}
-
 # One text, one list of token ids, or a list of either.
 Prompts = str | list[str | int | list[int]]
 Texts = str | Annotated[list[str], Meta(min_length=1)]
@@ -106,11 +60,13 @@ class SamplingFields(RequestBody, kw_only=True):
     repetition_penalty: float | None = None
     logit_bias: dict[int, float] | None = None
     allowed_token_ids: list[int] | None = None
+    bad_words: list[str] | None = None
     stop: str | list[str] | None = None
     stop_token_ids: list[int] | None = None
     ignore_eos: bool | None = None
     include_stop_str_in_output: bool | None = None
     skip_special_tokens: bool | None = None
+    spaces_between_special_tokens: bool | None = None
     prompt_logprobs: int | None = None
     logprob_token_ids: list[int] | None = None
     logprobs_mode: LogprobsMode | None = None

@@ -25,6 +25,7 @@ class PostRoute(NamedTuple):
     request: type[requests.RequestBody]
     reply: type[Struct]
     handler: Callable[[Service, Any, ReplyMeta], Awaitable[Answer]]
+    is_control: bool = False  # it takes fields from the query too, and works under any load
 
     async def answer(self, service: Service, fields: dict[str, Any], meta: ReplyMeta) -> Answer:
         request = parse_request(fields, self.request)

@@ -168,7 +168,7 @@ class Turn(Chat):
 
     @property
     def _was_cut(self) -> bool:
-        return self._last is not None and self._last.finish_reason == "length"
+        return self._last is not None and self._last.finish_reason in ("length", "abort")
 
     def _common_fields(self, kind: str) -> dict[str, Any]:
         """Those of `TurnReply`."""

@@ -1,6 +1,7 @@
 """Measure each feature against the plain way of getting the same result, taking turns.
 
 python -m scripts.bench.features [loglikelihood] [embedding] [http] [verify] [speculation]
+                                 [weight_update]
 """
 
 import asyncio
@@ -20,6 +21,7 @@ import numpy as np
 
 from samebit import LLM, SamplingParams
 from samebit.frontend.cli.workloads import WORKLOADS, Workload
+from samebit.frontend.model.hub import find_folder
 from scripts.bench import machine
 from scripts.bench.questions import QUESTIONS, as_chat
 from scripts.bench.report import Target
@@ -198,5 +200,22 @@ def speculation(rounds):
             yield speedup(f"speculation against none, on {what}", slow, fast, goal)
 
 
+def weight_update(rounds):
+    from safetensors.torch import load_file
+
+    tensors = load_file(find_folder(SMOL, weights=True).path / "model.safetensors")
+
+    def singly(seed):
+        """As TRL sends them."""
+        for pair in tensors.items():
+            llm.llm_engine.model_executor.driver_worker.model_runner.model.load_weights([pair])
+        llm.reset_prefix_cache()
+
+    with LLM(SMOL) as llm:
+        whole, parts = take_turns([lambda seed: llm.update_weights(tensors), singly], rounds)
+    what = f"{len(tensors)} calls of `load_weights` against one `update_weights`"
+    yield speedup(what, whole, parts, 0.8)
+
+
 if __name__ == "__main__":
-    main(__doc__, [loglikelihood, embedding, http, verify, speculation])
+    main(__doc__, [loglikelihood, embedding, http, verify, speculation, weight_update])

@@ -107,6 +107,16 @@ def test_vllms_overrides_make_a_reranker_with_its_own_fingerprint(tiny, tmp_path
             assert bare.fingerprint != llm.fingerprint
 
 
+def test_a_call_may_bring_the_template_that_writes_its_pairs(tiny, tmp_path, llm):
+    model = causal_reranker(tiny("qwen3"), tmp_path / "base", PAIR_TEMPLATE)
+    options = dict(use_tqdm=False, chat_template=PAIR_TEMPLATE)
+    with start(tiny("qwen3"), hf_overrides=VLLM_OVERRIDES) as reranker:
+        results = reranker.score(QUERY, TEXTS, **options)
+    assert_close([result.outputs.score for result in results], model.predict(PAIRS))
+    with pytest.raises(ValueError, match="embeds each text alone"):
+        llm.score(QUERY, TEXTS, **options)
+
+
 def test_a_template_that_knows_no_pairs_is_passed_over(tiny, tmp_path):
     users_only = "{% for m in messages if m.role == 'user' %}{{ m.content }}{% endfor %}"
     model = causal_reranker(tiny("qwen3"), tmp_path / "base", None)

@@ -97,7 +97,7 @@ def test_an_unknown_option_is_named(llm, tiny):
         "normalize": lambda: PoolingParams(normalize=True),
         "quantization": lambda: LLM(tiny(), quantization="awq"),
         "lora_request": lambda: llm.generate("a", lora_request=1),
-        "multi_modal_data": lambda: llm.generate({"prompt": "a", "multi_modal_data": {}}),
+        "multi_modal_data": lambda: llm.generate({"prompt": "a", "multi_modal_data": {"a": 1}}),
         "padding": lambda: llm.generate("a", tokenization_kwargs={"padding": True}),
         "eagle": lambda: LLM(tiny(), speculative_config={"method": "eagle"}),
         "draft_model": lambda: LLM(tiny(), speculative_config={"draft_model": "x"}),

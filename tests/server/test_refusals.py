@@ -51,7 +51,7 @@ EITHER_ROUTE = [
     ("structured_outputs", {"regex": "a", "backend": "other"}),
     ("best_of", 3),
     ("use_beam_search", True),
-    ("bad_words", ["rain"]),
+    ("bad_words", [""]),
     ("priority", 5),
     ("chat_template", "{{ 1 }}"),
     ("temprature", 0),

@@ -4,12 +4,13 @@ from collections.abc import Callable
 from typing import Literal
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from samebit.kernels.interface import Activation, PoolMode, RowActivation
 from samebit.workers.graph.scope import Scope, activate, unit_length
 from samebit.workers.graph.values import Value
 from samebit.workers.models.config import Config, Count, Size, parse
-from samebit.workers.protocol import CheckpointError
+from samebit.workers.protocol import CheckpointError, PoolingOverride
 
 # What a checkpoint was saved to do. A generative model embeds too.
 Purpose = Literal["generate", "embed", "classify", "token_classify"]
@@ -61,6 +62,12 @@ class Head(Struct, frozen=True, kw_only=True):
     @property
     def needs_logits(self) -> bool:
         return self.purpose == "generate" or any(isinstance(s, TokenLogit) for s in self.stages)
+
+    def overridden(self, override: PoolingOverride) -> "Head":
+        modes = (override.mode,) if override.mode else self.pool_modes
+        normalizes = override.normalizes and not self.labels
+        activation = "normalize" if normalizes else self.activation
+        return replace(self, pool_modes=modes, activation=activation)
 
     def run_stages(self, x: Value, logits: Callable[[Value], Value]) -> Value:
         m = Scope()

@@ -1,0 +1,64 @@
+"""Flags as vLLM's users write them."""
+
+import argparse
+import json
+import re
+from decimal import Decimal
+from typing import Any
+
+from samebit.frontend.api.vllm_options import Table
+
+_SHORT = {
+    "compilation_config": "-cc",
+    "data_parallel_size": "-dp",
+    "optimization_level": "-O",
+    "pipeline_parallel_size": "-pp",
+    "tensor_parallel_size": "-tp",
+}
+_UNITS = {"k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}
+
+
+def add_flag(
+    parser: argparse.ArgumentParser, group: "argparse._ArgumentGroup", name: str, **flag: Any
+) -> None:
+    """Unless the program has a flag of that name already."""
+    spellings = ["--" + name.replace("_", "-"), *([_SHORT[name]] if name in _SHORT else [])]
+    taken = parser._option_string_actions
+    if spellings[0] not in taken:
+        group.add_argument(*(each for each in spellings if each not in taken), **flag)
+
+
+def add_hidden_flags(parser: argparse.ArgumentParser, table: Table) -> None:
+    """Only those that are given reach the namespace, for `given` to find."""
+    group = parser.add_argument_group()
+    for name, option in table.items():
+        kind = (
+            dict(action=argparse.BooleanOptionalAction) if option.is_switch else dict(type=_value)
+        )
+        add_flag(parser, group, name, **kind, default=argparse.SUPPRESS, help=argparse.SUPPRESS)
+
+
+def let_later_flags_win(parser: argparse.ArgumentParser) -> None:
+    """A program may go on to add a flag that has the name of one of ours."""
+    for container in (parser, *parser._action_groups):
+        container.conflict_handler = "resolve"
+
+
+def given(args: argparse.Namespace, names: Any) -> dict[str, Any]:
+    return {name: value for name, value in vars(args).items() if name in names}
+
+
+def count(text: str) -> int | None:
+    """4k is 4,000 and 4K is 4,096. `auto` leaves the choice to the engine."""
+    if text == "auto":
+        return None
+    if match := re.fullmatch(r"(\d+(?:\.\d+)?)([kmgKMG])", text):
+        return int(Decimal(match[1]) * _UNITS[match[2]])
+    return int(text)
+
+
+def _value(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError:
+        return text
