@@ -31,6 +31,10 @@ class Constraint:
         """Drafts that the grammar allows, and a mask before each and after the last."""
         return self._drafts[:max_drafts], b"".join(self._masks[: max_drafts + 1])
 
+    def allows(self, token: int, num_drafts: int) -> bool:
+        """Whether `token` may follow the output and that many of the drafts."""
+        return bool(self._masks[num_drafts][token // 8] >> token % 8 & 1)
+
     def advance(self, token: int) -> None:
         self.token_ids.append(token)
         self._matcher.consume(token)
@@ -46,7 +50,7 @@ class Constraint:
             self._forget_drafts()
         with suppress(GrammarError):  # only a token that is really chosen may fail the request
             for token in guess[len(self._drafts) :]:
-                if token in self.eos_token_ids or not self._masks[-1][token // 8] >> token % 8 & 1:
+                if token in self.eos_token_ids or not self.allows(token, len(self._drafts)):
                     return
                 tip, self._tip = self._tip or self._scout_at_output().copy(), None
                 tip.consume(token)

@@ -117,12 +117,15 @@ class Sequence:
         """Take sampled tokens up to the first that ends the request. Returns those it took."""
         for index, token in enumerate(token_ids):
             self.token_ids.append(token)
-            if reason := self._finish_reason(token):
+            if reason := self._finish_reason(token, index):
                 return token_ids[: index + 1], reason
         return token_ids, None
 
-    def _finish_reason(self, token: int) -> FinishReason | None:
-        if token in self.request.sampling.stop_token_ids:
+    def _finish_reason(self, token: int, num_drafts: int) -> FinishReason | None:
+        if self.request.sampling.forced_token_ids:
+            if self.constraint is not None and not self.constraint.allows(token, num_drafts):
+                return "diverged"
+        elif token in self.request.sampling.stop_token_ids:
             return "stop"
         # A finished grammar allows nothing more, whether or not the request ignores EOS.
         if self.constraint is not None and token in self.constraint.eos_token_ids:

@@ -22,28 +22,20 @@ TEMPERATURE = 0.7
 STEPS, QUESTIONS, ANSWERS = 16, 4, 8  # a step has that many questions, and answers to each
 
 
-def padded(rows: list[list[float]] | list[list[int]], side: str) -> torch.Tensor:
-    return pad_sequence([torch.tensor(row) for row in rows], batch_first=True, padding_side=side)
+def padded(rows: list[list[int]], side: str) -> torch.Tensor:
+    """With -1, which is no token."""
+    return pad_sequence([torch.tensor(row) for row in rows], True, -1, padding_side=side)
 
 
 def trainer_logprobs(
     policy: torch.nn.Module, results: list[RequestOutput]
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The answers' logprobs, [answers, tokens], and which of them are not padding."""
-    prompts = [result.prompt_token_ids for result in results for _ in result.outputs]
-    answers = [choice.token_ids for result in results for choice in result.outputs]
-    answer_ids, is_answer = (
-        padded(answers, "right"),
-        padded([[1] * len(a) for a in answers], "right"),
-    )
-    output = policy(
-        input_ids=torch.cat([padded(prompts, "left"), answer_ids], dim=1),
-        attention_mask=torch.cat(
-            [padded([[1] * len(p) for p in prompts], "left"), is_answer], dim=1
-        ),
-        logits_to_keep=answer_ids.shape[1] + 1,
-    )
-    return token_logprobs(output.logits[:, :-1], answer_ids, TEMPERATURE), is_answer.bool()
+    prompts = padded([r.prompt_token_ids for r in results for _ in r.outputs], "left")
+    answers = padded([choice.token_ids for r in results for choice in r.outputs], "right")
+    ids = torch.cat([prompts, answers], dim=1)
+    output = policy(ids.clamp(min=0), attention_mask=ids >= 0, logits_to_keep=answers.shape[1] + 1)
+    return token_logprobs(output.logits[:, :-1], answers.clamp(min=0), TEMPERATURE), answers >= 0
 
 
 def train(policy: torch.nn.Module, llm: LLM) -> None:
@@ -54,9 +46,7 @@ def train(policy: torch.nn.Module, llm: LLM) -> None:
         params = SamplingParams(
             n=ANSWERS, temperature=TEMPERATURE, max_tokens=4, stop="\n", logprobs=0, seed=step
         )
-        results = llm.generate(
-            [f"Q: What is {a} + {b}?\nA:" for a, b in terms], params, use_tqdm=False
-        )
+        results = llm.generate([f"Q: {a} + {b}\nA:" for a, b in terms], params, use_tqdm=False)
         rewards = torch.tensor(
             [
                 [float(choice.text.strip() == str(a + b)) for choice in result.outputs]

@@ -168,9 +168,11 @@ class AsyncLLM(BaseLLM):
         self,
         pairs: Iterable[tuple[str | list[int], str | list[int]]],
         *,
+        sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
         lora_request: LoRARequests = None,
     ) -> list[LoglikelihoodOutput]:
-        return await self._run(self._processor.loglikelihood_call(pairs).adapted(lora_request))
+        call = self._processor.loglikelihood_call(pairs, sampling_params)
+        return await self._run(call.adapted(lora_request))
 
     async def verify(
         self, outputs: RequestOutput | Iterable[RequestOutput], *, lora_request: LoRARequests = None

@@ -174,10 +174,12 @@ class LLM(BaseLLM):
         pairs: Iterable[tuple[str | list[int], str | list[int]]],
         use_tqdm: UseTqdm = True,
         *,
+        sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
         lora_request: LoRARequests = None,
     ) -> list[LoglikelihoodOutput]:
-        """How likely each continuation is after its context."""
-        return self._run(self._processor.loglikelihood_call(pairs).adapted(lora_request), use_tqdm)
+        """How likely each continuation is after its context, to the model or to the sampler."""
+        call = self._processor.loglikelihood_call(pairs, sampling_params)
+        return self._run(call.adapted(lora_request), use_tqdm)
 
     def verify(
         self,

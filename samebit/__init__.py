@@ -95,6 +95,8 @@ if not TYPE_CHECKING:  # so that a type checker still reports a misspelt name
     __all__ = sorted(name for names in _NAMES_BY_MODULE.values() for name in names)
 
     def __getattr__(name):
+        if name == "training":
+            return import_module("samebit.training")
         for module, names in _NAMES_BY_MODULE.items():
             if name in names:
                 return getattr(import_module(f"samebit.frontend.{module}"), name)

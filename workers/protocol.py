@@ -152,6 +152,7 @@ class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True):
     allowed_token_ids: tuple[int, ...] | None = None
     stop_token_ids: tuple[int, ...] = ()  # with the EOS ids, unless the request ignores them
     min_tokens: int = 0  # until there are this many, stop tokens are banned
+    forced_token_ids: tuple[int, ...] = ()  # the whole output, to be scored and not drawn
 
 
 class Outputs(Struct, frozen=True, kw_only=True, omit_defaults=True):

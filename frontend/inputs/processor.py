@@ -33,6 +33,7 @@ from samebit.frontend.results.request_state import (
     LoglikelihoodState,
     PoolingState,
     RequestState,
+    SampledLoglikelihoodState,
 )
 from samebit.workers.protocol import Adapter, Pooling, PoolingTask
 
@@ -176,10 +177,10 @@ class Processor:
         )
         return replace(call, combine=partial(cosine_scores, query_of))
 
-    def loglikelihood_call(self, pairs: Iterable[Any]) -> Call[LoglikelihoodOutput]:
+    def loglikelihood_call(self, pairs: Iterable[Any], params: Any) -> Call[LoglikelihoodOutput]:
         self.require("generate")
         given = validation.items("pairs", pairs, "a list of (context, continuation)")
-        return self.call("loglikelihood", given)
+        return self.call("loglikelihood", given, params)
 
     def verify_call(self, outputs: Any, fingerprint: str) -> Call[verify.Verification]:
         """Claims take no numbers, so verifying moves no later request's seed."""
@@ -236,13 +237,18 @@ class Processor:
             case "loglikelihood":
                 context, continuation = self.tokenizer.read_continuation(given.prompt)
                 self._check_length(len(context) + len(continuation))
-                return LoglikelihoodState(given.request_id, context, continuation)
+                if given.params is None:
+                    return LoglikelihoodState(given.request_id, context, continuation)
+                if key not in checked:
+                    checked[key] = self._sampling.check_for_scoring(_sampling_params(given.params))
+                return SampledLoglikelihoodState(
+                    given.request_id, context, continuation, checked[key]
+                )
             case "verify":
                 return self._replay(given, adapter)
 
     def _check_sampling(self, params: object, *, streams: bool = False) -> CheckedSampling:
-        if not isinstance(params, SamplingParams):
-            raise validation.refuse("sampling_params", "a SamplingParams", params)
+        params = _sampling_params(params)
         self.require("generate")
         checked = self._sampling.check(params)
         if not streams:
@@ -338,3 +344,9 @@ class Processor:
                 "shorten it or raise kv_cache_memory_bytes",
                 "prompt",
             )
+
+
+def _sampling_params(given: object) -> SamplingParams:
+    if not isinstance(given, SamplingParams):
+        raise validation.refuse("sampling_params", "a SamplingParams", given)
+    return given

@@ -17,7 +17,7 @@ from samebit.frontend.inputs.grammar import Grammars
 from samebit.frontend.inputs.tokenize import PromptTokenizer
 from samebit.workers.protocol import Outputs, Sampling
 
-_GREEDY_BELOW = 1e-5
+GREEDY_BELOW = 1e-5
 _SEED_BITS = 53  # a larger one would not survive JavaScript or jq
 _LOGPROB_BYTES = 128  # about what one entry takes as Python objects
 
@@ -76,6 +76,22 @@ class SamplingChecker:
             import_module("torch")  # now, as it would stall an event loop or the other streams
         sampling, grammar = self._sampling(params), self._grammar(params)
         return CheckedSampling(params, sampling, outputs, grammar, self._bad_words(params))
+
+    def check_for_scoring(self, given: SamplingParams) -> CheckedSampling:
+        """Only what shapes the distribution counts. Its one output is each token's logprob."""
+        params = replace(
+            given,
+            n=1,
+            stop=None,
+            logprobs=0,
+            logprobs_mode="processed_logprobs",
+            logprob_token_ids=None,
+            prompt_logprobs=None,
+            return_logits=False,
+            return_prompt_logits=False,
+            return_hidden_states=False,
+        )
+        return self.check(params)
 
     def settle(
         self, checked: CheckedSampling, num_tokens: int, number: int, default_seed: int | None
@@ -140,7 +156,7 @@ class SamplingChecker:
         )
         # Processed scores have to show what top_k=1 did, and its one survivor is the argmax too.
         shows_filters = params.logprobs_mode in ("processed_logprobs", "processed_logits")
-        if params.temperature < _GREEDY_BELOW or (params.top_k == 1 and not shows_filters):
+        if params.temperature < GREEDY_BELOW or (params.top_k == 1 and not shows_filters):
             return sampling
         return msgspec.structs.replace(
             sampling,

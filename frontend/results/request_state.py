@@ -6,6 +6,7 @@ its fields.
 """
 
 import copy
+import math
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Collection
@@ -31,7 +32,7 @@ from samebit.frontend.model.adapters import fingerprint_with
 from samebit.frontend.model.tokenizer import Codec
 from samebit.frontend.results.completion import CompletionBuilder, Rows, as_numpy, label_scores
 from samebit.frontend.results.detokenizer import Detokenizer
-from samebit.workers.protocol import Adapter, Extras, ModelInfo, Outputs, Pooling
+from samebit.workers.protocol import Adapter, Extras, ModelInfo, Outputs, Pooling, TokenScores
 
 
 class RequestState(ABC):
@@ -323,38 +324,72 @@ class LoglikelihoodState(RequestState):
     def __init__(self, request_id: str, context: list[int], continuation: list[int]) -> None:
         super().__init__(request_id, TokenizedPrompt(context + continuation))
         self._num_context = len(context)
-        self._next_row = len(context) - 1
         self._logprobs: list[float] = []
         self._is_greedy = True
         self._is_scored = False
 
     def request(self, core_ids: dict[int, int]) -> CoreRequest:
-        outputs = Outputs(prompt_logprobs=0, prompt_from=self._next_row)
+        outputs = Outputs(
+            prompt_logprobs=0, prompt_from=self._num_context - 1 + len(self._logprobs)
+        )
         return self._prompt_only(core_ids, outputs=outputs)
 
     def apply(self, choice: int, update: Update, now: float) -> bool:
         self._num_cached_tokens = update.num_cached_tokens
-        if update.extras is not None:
-            self._next_row += update.extras.num_prompt_rows
-            for scores in update.extras.prompt_logprobs or ():
-                own = label_scores(scores, None)[scores.ids[0]]
-                self._logprobs.append(own.logprob)
-                self._is_greedy &= own.rank == 1
+        for scores in self._scores(update.extras or Extras(), len(update.token_ids)):
+            own = label_scores(scores, None)[scores.ids[0]]
+            self._logprobs.append(own.logprob)
+            self._is_greedy &= own.rank == 1
         self.finished = self.has_output = self._is_scored = update.finish_reason is not None
         return self.finished
+
+    def _scores(self, extras: Extras, num_tokens: int) -> list[TokenScores]:
+        return extras.prompt_logprobs or []
 
     def _output(self) -> LoglikelihoodOutput | None:
         if not self._is_scored:
             return None
-        total = 0.0
-        for logprob in self._logprobs:  # `sum` compensates from Python 3.12 on, and so differs
+        # Nothing can follow a token that a grammar forbids, or that ends it.
+        num_left = len(self.prompt_token_ids) - self._num_context - len(self._logprobs)
+        logprobs, total = self._logprobs + [-math.inf] * num_left, 0.0
+        for logprob in logprobs:  # `sum` compensates from Python 3.12 on, and so differs
             total += logprob
         return LoglikelihoodOutput(
             logprob=total,
-            token_logprobs=self._logprobs,
-            is_greedy=self._is_greedy,
+            token_logprobs=logprobs,
+            is_greedy=self._is_greedy and not num_left,
             token_ids=self.prompt_token_ids[self._num_context :],
             context_token_ids=self.prompt_token_ids[: self._num_context],
             num_cached_tokens=self._num_cached_tokens,
             fingerprint=self.fingerprint,
         )
+
+
+class SampledLoglikelihoodState(LoglikelihoodState):
+    """A generation that is made to choose the continuation, which it also gets as drafts.
+
+    So it meets the very sampler and grammar that generating does, at the speed of a prefill.
+    """
+
+    def __init__(
+        self, request_id: str, context: list[int], continuation: list[int], checked: CheckedSampling
+    ) -> None:
+        super().__init__(request_id, context, continuation)
+        self._checked = checked
+
+    def request(self, core_ids: dict[int, int]) -> CoreRequest:
+        checked, continuation = self._checked, self.prompt_token_ids[self._num_context :]
+        return CoreRequest(
+            choices=[Choice(core_ids[0], 0, continuation[: len(self._logprobs)], continuation)],
+            prompt_token_ids=self.prompt_token_ids[: self._num_context],
+            max_tokens=len(continuation),
+            sampling=replace(checked.sampling, forced_token_ids=tuple(continuation)),
+            outputs=checked.outputs,
+            adapter=self.adapter_digest,
+            grammar=checked.grammar,
+            bad_words=checked.bad_words,
+            urgent=False,
+        )
+
+    def _scores(self, extras: Extras, num_tokens: int) -> list[TokenScores]:
+        return (extras.logprobs or [])[:num_tokens]

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.autograd.function import Function, once_differentiable
 
 from samebit.frontend.api.params import SamplingParams
-from samebit.frontend.inputs.sampling import _GREEDY_BELOW
+from samebit.frontend.inputs.sampling import GREEDY_BELOW
 from samebit.frontend.training.kernels import Kernels
 from samebit.frontend.training.ops import Gradients
 from samebit.kernels.interface import Draws
@@ -31,7 +31,7 @@ def token_logprobs(logits: Tensor, token_ids: Tensor, temperature: float = 1.0) 
     check_token_ids("token_ids", token_ids, logits.shape[-1])
     rows = logits.float().reshape(-1, logits.shape[-1])
     ids = token_ids.to(logits.device, torch.int64).reshape(-1, 1)
-    values: Tensor = _Logprobs.apply(rows, ids, 1.0 if temperature < _GREEDY_BELOW else temperature)
+    values: Tensor = _Logprobs.apply(rows, ids, 1.0 if temperature < GREEDY_BELOW else temperature)
     return values.view(token_ids.shape)
 
 

@@ -5,7 +5,7 @@ import torch
 
 from samebit import SamplingParams
 from samebit.training import exact
-from tests.checkpoints import DECODERS
+from tests.checkpoints import DECODERS, SMOL
 from tests.engines import generate, start
 from tests.training.support import (
     SEQUENCES,
@@ -22,7 +22,7 @@ from tests.training.support import (
 FOLLOWED = [
     *("llama", "qwen2", "qwen3", "mistral", "ministral3", "gpt2", "phi3", "cohere", "smollm3"),
     *("gemma2", "gemma3_text", "gemma4_text", "granite", "granitemoehybrid", "olmo2", "olmo3"),
-    *("mixtral", "granitemoe", "granitemoeshared", "qwen3_moe", "glm4_moe"),
+    *("mixtral", "granitemoe", "granitemoeshared", "qwen3_moe", "glm4_moe", "gemma4_moe"),
 ]
 every_followed = pytest.mark.parametrize("name", FOLLOWED)
 
@@ -48,6 +48,13 @@ def test_a_padded_batch_and_generate_have_the_engines_logits(tiny, name):
 @every_followed
 def test_float32_gradients_are_those_of_transformers(tiny, name):
     model = load(tiny(name), attn_implementation="eager")
+    theirs = gradients(model)
+    assert_near(gradients(exact(model)), theirs)
+
+
+@pytest.mark.slow
+def test_a_real_models_float32_gradients_are_those_of_transformers():
+    model = load(SMOL)
     theirs = gradients(model)
     assert_near(gradients(exact(model)), theirs)
 

@@ -4,8 +4,17 @@ import peft
 import pytest
 import torch
 
-from samebit.training import exact
-from tests.training.support import assert_near, bits_of_folder, gradients, load, trainer_bits
+from samebit import LoRARequest, SamplingParams
+from samebit.training import exact, token_logprobs
+from tests.engines import start
+from tests.training.support import (
+    assert_near,
+    bits_of_folder,
+    engine_bits,
+    gradients,
+    load,
+    trainer_bits,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 
@@ -18,6 +27,21 @@ def adapted(model, **options):
 
 # Separate matrices, joined ones, and joined ones that are stored transposed.
 every_layout = pytest.mark.parametrize("name", ["qwen2", "phi3", "gpt2"])
+
+
+@every_layout
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_an_adapter_has_the_bits_that_the_engine_gives_it(tiny, tmp_path, name, dtype):
+    folder = tiny(name, dtype)
+    model = adapted(load(folder, dtype), use_rslora=True, rank_pattern={"mlp.*": 16}).eval()
+    model.save_pretrained(tmp_path)
+    adapter, params = LoRARequest("trained", 1, tmp_path), SamplingParams(temperature=0.7)
+    with start(folder, enable_lora=True) as llm:
+        expected = engine_bits(llm, lora_request=adapter)
+        assert trainer_bits(exact(model)) == expected != engine_bits(llm)
+        [score] = llm.loglikelihood([([5], [6, 7])], sampling_params=params, lora_request=adapter)
+    logits = model(torch.tensor([[5, 6]])).logits[0]
+    assert token_logprobs(logits, torch.tensor([6, 7]), 0.7).tolist() == score.token_logprobs
 
 
 @every_layout

@@ -56,6 +56,7 @@ class _Request:
             self.always_changed
             or self.allowed is not None
             or sampling.min_tokens
+            or sampling.forced_token_ids
             or self.scored
             or outputs.logits
             or outputs.hidden_states
@@ -79,6 +80,11 @@ class _Row:
     @property
     def bans_stops(self) -> bool:
         return self.position < self.request.first_stop_position and len(self.request.stop_ids) > 0
+
+    @property
+    def forced_token_id(self) -> int:
+        request = self.request
+        return request.sampling.forced_token_ids[self.position - request.num_prompt_tokens]
 
     @property
     def is_changed(self) -> bool:
@@ -126,6 +132,9 @@ class Sampler:
             queries = self._prepare(rows, first, last) if rows else []
             draws = self.draws(slots[first:last], positions[first:last])
             backend.sample(self._chosen[first:last, 0], self._logits.values[: last - first], draws)
+            if forced := [row for row in rows if row.request.sampling.forced_token_ids]:
+                places = [(row.index, 0, row.forced_token_id) for row in forced]
+                backend.scatter(self._chosen, *np.array(places, np.int32).T.copy())
             if queries:
                 scored = [row for row in rows if row.request.scored]
                 scores.append((scored, self._logits.score(queries, self._chosen)))
