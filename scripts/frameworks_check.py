@@ -8,9 +8,11 @@ with 1 if any check fails.
 
 import argparse
 import os
+import re
 import subprocess
 import sys
 import tempfile
+from pathlib import Path
 
 PACKAGES = {"trl": "trl==1.16.0", "langchain": "langchain-community==0.4.2"}
 # TRL would report each trainer to the hub, and LangChain may be set up to send traces to LangSmith.
@@ -26,7 +28,7 @@ TOLERANCE = 1e-3  # between the trainer's logprobs and the sampler's, in float32
 PROMPTS = ["The capital of France is", "My favourite animal is"]
 
 
-def train(model, folder, *, sleeps):
+def train(model, folder, *, sleeps, trainer_class=None):
     """Returns the trainer, each step's completions, and each step's largest gap in logprobs."""
     from datasets import Dataset
     from transformers import PrinterCallback
@@ -60,7 +62,7 @@ def train(model, folder, *, sleeps):
         disable_tqdm=True,
     )
     dataset = Dataset.from_dict({"prompt": PROMPTS * STEPS})
-    trainer = GRPOTrainer(model, brevity, config, dataset)
+    trainer = (trainer_class or GRPOTrainer)(model, brevity, config, dataset)
     trainer.remove_callback(PrinterCallback)
     trainer.train()
     name = "sampling/sampling_logp_difference/max"
@@ -89,6 +91,21 @@ def trl(model):
                 passes = llm.fingerprint == fingerprint(f"{folder}/end") != fingerprint(start)
                 yield f"{mode}: the engine has the trained weights", llm.fingerprint, passes
     yield "both runs wrote the same texts", f"{STEPS} steps", runs[0] == runs[1]
+    yield from exact_trl(model)
+
+
+def exact_trl(model):
+    """The manual's subclass, with an engine in the checkpoint's own dtype."""
+    manual, names = Path(__file__).parent.parent / "docs" / "training.md", {}
+    exec(re.search(r"^```py\n(.*?)^```", manual.read_text(), re.DOTALL | re.MULTILINE)[1], names)
+    with tempfile.TemporaryDirectory() as folder:
+        trainer, _, gaps = train(
+            model, folder, sleeps=False, trainer_class=names["ExactGRPOTrainer"]
+        )
+    with trainer.vllm_generation.llm as llm:
+        what = f"samebit.training in {llm.model_info.dtype}: gaps in logprobs"
+    learns = any(row.get("grad_norm") for row in trainer.state.log_history)
+    yield what, gaps, learns and gaps == [0] * STEPS
 
 
 def save_in_float32(model, folder):
