@@ -6,6 +6,7 @@ neither, and nor does a step on an overloaded machine.
 """
 
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
 
@@ -66,7 +67,7 @@ class StepWatchdog:
     def _watch(self) -> None:
         """Idleness is counted in checks, so time spent suspended is not held against a step."""
         timeout, interval = self._stall_timeout, beat_interval(self._stall_timeout)
-        call, idle_seconds, cpu_seconds = 0, 0.0, 0.0
+        call, began, idle_seconds, cpu_seconds = 0, 0.0, 0.0, 0.0
         last: list[Activity] = []
         while not self._closed.wait(interval):
             if not self._is_in_call:
@@ -74,11 +75,13 @@ class StepWatchdog:
             now = [read_activity(self._thread_id), *self.rank_activity()]
             if call != self._num_calls:
                 call, last, idle_seconds, cpu_seconds = self._num_calls, now, 0.0, 0.0
+                began = time.monotonic()
                 continue
             used, last = _most_cpu_seconds(last, now), now
             works = used > interval / 10 or any(thread.is_active for thread in now)
             idle_seconds = 0.0 if works else idle_seconds + interval
-            cpu_seconds += used
+            # Ray's readings are renewed only during a long wait, so the first may be hours old.
+            cpu_seconds = min(cpu_seconds + used, time.monotonic() - began)
             if idle_seconds > timeout:
                 self._on_stall(f"a step stalled: it did no work for {timeout:g} seconds")
             if cpu_seconds > self._allowed_cpu_seconds():
