@@ -18,12 +18,7 @@ import torch
 import triton.language as tl
 
 from samebit.kernels.interface import Attention
-from samebit.kernels.triton.language import (
-    inline,
-    kernel,
-    live_rows,
-    narrow,
-)
+from samebit.kernels.triton.language import inline, kernel, live_rows, narrow
 from samebit.kernels.triton.ops import AnyBatch, Ops, Tensor, ceil_div, power_of_two
 from samebit.kernels.triton.softmax import NO_SCORE, SEGMENT, attend_segment, fold, output
 from samebit.kernels.triton.tiles import attention_tiles

@@ -204,10 +204,8 @@ def _store_latent(
 ) -> None:
     """The cache is [blocks, 1, 1, block_size, WIDTH]: the latent, then the rotary key."""
     rows = (tl.program_id(0).to(tl.int64) * LATENTS + tl.arange(0, LATENTS))[:, None]
-    dims, live = (
-        tl.arange(0, triton.next_power_of_2(WIDTH))[None, :],
-        rows < live_rows(count, limit),
-    )
+    dims = tl.arange(0, triton.next_power_of_2(WIDTH))[None, :]
+    live = rows < live_rows(count, limit)
     mask = live & (dims < WIDTH)
     values = tl.load(x + rows * x_stride + dims, mask=mask, other=0.0)
     values = widen(narrow(values, cache.dtype.element_ty))

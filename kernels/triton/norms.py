@@ -17,11 +17,7 @@ LANES = tl.constexpr(16)
 
 @inline
 def sum_in_lanes(
-    starts: tl.tensor,
-    live: tl.tensor,
-    shift: tl.tensor,
-    width: tl.tensor,
-    TERMS: tl.constexpr,
+    starts: tl.tensor, live: tl.tensor, shift: tl.tensor, width: tl.tensor, TERMS: tl.constexpr
 ) -> tl.tensor:
     """Sum the "values", "squares" or "exponentials" of x - shift. Rows are [height, 1] here."""
     HEIGHT: tl.constexpr = starts.shape[0]

@@ -97,10 +97,8 @@ def _delta_factors(
     KEY_DIM: tl.constexpr,
 ) -> None:
     """All that does not depend on the state: [rows, value heads, 4], as `_delta_rule` names it."""
-    numbers, num_heads = (
-        (tl.program_id(0) * HEADS + tl.arange(0, HEADS))[:, None],
-        num_key_heads * GROUP,
-    )
+    numbers = (tl.program_id(0) * HEADS + tl.arange(0, HEADS))[:, None]
+    num_heads = num_key_heads * GROUP
     rows, heads = (numbers // num_heads).to(tl.int64), numbers % num_heads
     live = rows < live_rows(count, limit)
     queries = qkv + rows * qkv_stride + heads // GROUP * KEY_DIM

@@ -13,6 +13,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from samebit import LLM, LoRARequest, SamplingParams
+from samebit.engine_core import core
 from samebit.frontend.exactness.records import to_record
 from samebit.workers.communicators import ThreadCommunicator, ThreadGroup
 from scripts.gpu.kernels import error_of
@@ -120,6 +121,15 @@ class EngineChecks:
         _assert_same(others, self.together[1:])
         self._assert_near(first, merged)
 
+    def a_draft_model_changes_no_bit(self):
+        # It is the model itself, which would never be worth its time.
+        with (
+            mock.patch.object(core, "_draft_cost", lambda infos: 0.0),
+            self.start(speculative_config={"model": self.model}) as llm,
+        ):
+            _assert_same(llm.generate(self.prompts, self.params, use_tqdm=False), self.together)
+            assert llm.stats().draft_tokens_accepted, "no draft was accepted"
+
     def column_shards_on_one_device_change_no_bit(self):
         def run(communicator=None):
             requests = [request(prompt[:100], EVERYTHING) for prompt in self.prompts[:3]]
@@ -141,6 +151,9 @@ class EngineChecks:
         size = 2 if self.interpret else min(torch.cuda.device_count(), 4)
         _assert_same(self.generate(multiprocess=True, tensor_parallel_size=size), self.together)
 
+    def replicas_change_no_bit(self):
+        _assert_same(self.generate(multiprocess=True, data_parallel_size=2), self.together)
+
 
 def run_all(folder, interpret):
     checks = EngineChecks(folder, interpret)
@@ -151,15 +164,18 @@ def run_all(folder, interpret):
         checks.prefill_gives_the_bits_of_decode,
         checks.graphs_change_no_bit,
         checks.adapters_are_near_a_merged_model_and_change_no_other_request,
+        checks.a_draft_model_changes_no_bit,
         checks.column_shards_on_one_device_change_no_bit,
     ]
     if not interpret:  # no block of 32 divides the interpreter's model
         todo.append(checks.a_quantized_model_is_near_the_float_one_and_the_same_in_chunks)
     several = interpret or torch.cuda.device_count() > 1
-    for check in todo + [checks.ranks_in_processes_change_no_bit] * several:
+    if several:
+        todo += [checks.ranks_in_processes_change_no_bit, checks.replicas_change_no_bit]
+    for check in todo:
         yield check.__name__.replace("_", " "), error_of(check)
     if not several:
-        print("  skip  ranks in processes: there is one GPU")
+        print("  skip  ranks in processes, and replicas: there is one GPU")
 
 
 def _save_model(folder, family, dtype, shape):
@@ -176,13 +192,16 @@ def _save_and_merge_adapter(folder, model, rank=4):
     """Written without PEFT, which a GPU machine may lack."""
     factors, generator = {}, torch.Generator().manual_seed(0)
     for name, module in model.named_modules():
-        if name.endswith(("v_proj", "gate_proj", "down_proj")):
-            height, width = module.weight.shape
+        if name.endswith(("embed_tokens", "v_proj", "gate_proj", "down_proj", "lm_head")):
+            is_table = name.endswith("embed_tokens")
+            weight = module.weight.data.T if is_table else module.weight.data
+            height, width = weight.shape
             a = torch.randn(rank, width, generator=generator) / width**0.5
             b = torch.randn(height, rank, generator=generator) / 4
-            module.weight.data += b @ a
-            prefix = f"base_model.model.{name}.lora"
-            factors |= {f"{prefix}_A.weight": a, f"{prefix}_B.weight": b}
+            weight += b @ a
+            ending = "lora_embedding_{}" if is_table else "lora_{}.weight"
+            for letter, factor in (("A", a), ("B", b)):
+                factors[f"base_model.model.{name}.{ending.format(letter)}"] = factor
     folder.mkdir(exist_ok=True)
     save_file(factors, folder / "adapter_model.safetensors")
     (folder / "adapter_config.json").write_text(json.dumps(dict(r=rank, lora_alpha=rank)))

@@ -5,6 +5,7 @@ from functools import partial
 
 import numpy as np
 
+from samebit.kernels.block_formats import FORMATS
 from samebit.kernels.interface import Attention, DeltaHeads, Routing
 from samebit.kernels.triton.tiles import grouped_tiles
 from scripts.gpu.variants import attention, steps
@@ -28,7 +29,7 @@ def launch_experts(backend):
     yield "experts, bias", partial(_experts, backend, 2048, clamped=True, **GPT_OSS)
     yield "experts, odd shard", partial(_experts, backend, 2048, **QWEN3_MOE | dict(width=171))
     for rows in (1, 2048):
-        for format in ("Q4_K", "Q6_K", "INT4_128", "FP8_32"):
+        for format in FORMATS:
             yield f"{format} experts", partial(_experts, backend, rows, format=format, **QWEN3_MOE)
         options = dict(format="MXFP4", clamped=True)
         yield "MXFP4 experts, bias", partial(_experts, backend, rows, **options, **GPT_OSS)
@@ -37,6 +38,8 @@ def launch_experts(backend):
 def launch_adapters(backend):
     for rank in (16, 128):
         yield f"adapters of rank {rank}", partial(_adapters, backend, rank)
+    yield "adapted embeddings", partial(_adapters, backend, 16, depth=8 * 16)
+    yield "adapted odd vocabulary", partial(_adapters, backend, 16, width=50257)
 
 
 def launch_attention(backend):
@@ -83,9 +86,9 @@ def _experts(backend, rows, experts, top_k, hidden, width, format=None, clamped=
     backend.combine(out, parts, ids, accumulate=True)
 
 
-def _adapters(backend, rank):
-    low_rank, slots = backend.low_rank(8, rank, 4096, 4096), backend.zeros((2048,), "int32")
-    out, x = backend.zeros((2048, 4096), "float32"), backend.zeros((2048, 4096), backend.dtype)
+def _adapters(backend, rank, width=4096, depth=4096):
+    low_rank, slots = backend.low_rank(8, rank, width, depth), backend.zeros((2048,), "int32")
+    out, x = backend.zeros((2048, width), "float32"), backend.zeros((2048, depth), backend.dtype)
     for batch in steps(backend):
         backend.add_low_rank(out, x, low_rank, slots, batch.rows)
 
@@ -109,10 +112,8 @@ def _conv(backend, width, num_taps, activation):
 
 
 def _delta(backend, heads):
-    qkv, routes = (
-        backend.zeros((2048, sum(heads.widths)), "float32"),
-        backend.zeros((2048, 2), "int32"),
-    )
+    qkv = backend.zeros((2048, sum(heads.widths)), "float32")
+    routes = backend.zeros((2048, 2), "int32")
     out, gates = qkv[:, : heads.widths[2]], qkv[:, : 2 * heads.num_value_heads]
     states = backend.zeros((8, heads.state_size), "float32")
     for batch in steps(backend):

@@ -22,17 +22,13 @@ from tests.workers.driver import Driver, request
 
 # Layers are alike, and the vocabulary only makes loading slow.
 SHAPE = LLAMA_3_8B | dict(num_hidden_layers=2, vocab_size=1024)
-# Only a forward pass launches these.
-FORWARD_KERNELS = {
-    *("_attend", "_norm", "_store_kv", "_store_latent", "_embed", "_causal_conv", "_delta_rule"),
-    *("_route", "_sort_choices", "_grouped_matmul", "_grouped_quantized", "_combine"),
-}
 
 
 class MockGpu(Compiler):
     def __init__(self):
         super().__init__(90)
-        self.loaded, self.graphs, self.faults = set(), [], []
+        self.loaded, self.captured = set(), set()  # binaries, as (kernel, key)
+        self.graphs, self.faults = [], []
         self._capturing = None
 
     def launch(self, kernel, grid, args, options):
@@ -47,6 +43,8 @@ class MockGpu(Compiler):
         if (fn.name, key) not in self.loaded:
             self.loaded.add((fn.name, key))
             self._outside_capture(f"loads {fn.name}")
+        if self._capturing is not None:
+            self.captured.add((fn.name, key))
         return True  # compile nothing
 
     def upload(self, out, values):
@@ -109,14 +107,15 @@ def _rehearse(folder, title, num_ranks, max_rows, **config):
         if len(gpu.graphs) > num_graphs:
             gpu.faults.append("the warm-up left a decode step to be captured later")
         driver.run([request([5] * (max_rows * 2 // 3))], num_tokens=2)
-    late = Counter(name for name, _ in gpu.loaded - at_start)
-    if missed := sorted(late.keys() & FORWARD_KERNELS):
+    late = gpu.loaded - at_start
+    # Only the forward pass is captured. The logits and the sampler load theirs on first use.
+    if missed := sorted({name for name, _ in late & gpu.captured}):
         gpu.faults.append(f"the warm-up left {', '.join(missed)} to be loaded later")
     counts = (
         f"{num_ranks} rank(s), {title}: "
         f"{min(graph.total() for graph in gpu.graphs)} to "
         f"{max(graph.total() for graph in gpu.graphs)} launches a step; "
         f"{len(at_start)} binaries and {num_graphs} graphs at start-up, "
-        f"{late.total()} binaries later"
+        f"{len(late)} binaries later"
     )
     return counts, [f"{title}: {fault}" for fault in sorted(set(gpu.faults))]

@@ -11,6 +11,7 @@ from typing import get_args
 
 import numpy as np
 
+from samebit.kernels.block_formats import FORMATS
 from samebit.kernels.interface import (
     Activation,
     Attention,
@@ -66,7 +67,7 @@ def launch_dense(backend):
     yield "encoder, window and bias", partial(_encoder_attention, backend, 64, 65)
     for kind, width in (("rms", 576), ("rms", 4096), ("rms", 16384), ("layer", 768)):
         yield f"{kind} norm of {width}", partial(_norm, backend, kind, width, backend.dtype)
-    for format in ("Q4_0", "Q4_K", "Q6_K", "Q2_K", "INT4_128", "FP8_32"):
+    for format in FORMATS:
         yield format, partial(_quantized, backend, format)
     yield "pointwise, rotate", partial(_unfused, backend)
     yield "copies", partial(_copies, backend)
@@ -113,9 +114,8 @@ def attention(backend, all_heads, normed=False, has_sinks=False, dtype=None):
     for heads in (all_heads, replace(all_heads, num_heads=group, num_kv_heads=1)):
         width = heads.num_heads * head_dim
         qkv = backend.zeros((2048, width + 2 * heads.num_kv_heads * head_dim), "float32")
-        out = backend.zeros((2048, all_heads.num_heads * head_dim), dtype or backend.dtype)[
-            :, -width:
-        ]
+        whole = backend.zeros((2048, all_heads.num_heads * head_dim), dtype or backend.dtype)
+        out = whole[:, -width:]
         sinks = backend.zeros((heads.num_heads,), "float32") if has_sinks else None
         (cache,) = backend.kv_caches(1, 64, 16, heads)
         for batch in steps(backend):

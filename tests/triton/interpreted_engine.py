@@ -52,6 +52,11 @@ def test_adapters_are_near_a_merged_model_and_change_no_other_request(llama):
 
 
 @pytest.mark.slow
+def test_a_draft_model_changes_no_bit(llama):
+    llama.a_draft_model_changes_no_bit()
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["gpt_oss", "deepseek_v3", "qwen3_5_moe_text"])
 def test_experts_latents_and_recurrences_are_near_transformers_and_the_same_alone(tmp_path, family):
     families.check(tmp_path, family, interpret=True)

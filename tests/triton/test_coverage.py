@@ -1,0 +1,43 @@
+"""No op is missing from the backend, and no kernel from the launches that are compiled."""
+
+import inspect
+import pkgutil
+from importlib import import_module
+
+import pytest
+
+pytest.importorskip("triton", reason="Triton runs on Linux only")
+
+from triton import JITFunction
+
+from samebit.kernels import triton as package
+from samebit.kernels.interface import Backend
+from samebit.kernels.triton.backend import TritonBackend
+from scripts.gpu.compiling import PARTS, Compiler
+
+
+def test_every_op_of_the_interface_takes_its_arguments():
+    def arguments(function):
+        return [(p.name, p.kind, p.default) for p in inspect.signature(function).parameters.values()]
+
+    for name, op in vars(Backend).items():
+        if not name.startswith("_"):
+            wanted = arguments(op)
+            assert arguments(getattr(TritonBackend, name))[: len(wanted)] == wanted, name
+
+
+def test_the_gpu_check_compiles_every_kernel():
+    unseen = {
+        id(value): f"{module.name}.{name}"
+        for module in pkgutil.iter_modules(package.__path__, f"{package.__name__}.")
+        for name, value in vars(import_module(module.name)).items()
+        if isinstance(value, JITFunction) and value.do_not_specialize  # which no inline one has
+    }
+    assert unseen
+    device = Compiler(90)
+    device.launch = lambda kernel, *_: unseen.pop(id(kernel), None)
+    backend = TritonBackend("float32", gpu_index=None, device=device)
+    for part in PARTS.values():
+        for _, launch in part(backend):
+            launch()
+    assert not unseen
