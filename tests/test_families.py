@@ -42,6 +42,7 @@ def results(llm, indices):
 class Family(NamedTuple):
     folder: str
     alone: list
+    weight_bytes: int
 
     def run(self, rounds=1, indices=ALL, **args):
         """Assert that all requests at once give what each gave alone, and return the stats."""
@@ -59,7 +60,7 @@ def load(tiny):
         if name not in families:
             with start(tiny(name), dtype="bfloat16", enable_prefix_caching=False) as llm:
                 alone = [results(llm, [i])[0] for i in ALL]
-            families[name] = Family(tiny(name), alone)
+                families[name] = Family(tiny(name), alone, *llm.stats().weight_bytes)
         return families[name]
 
     return get
@@ -111,7 +112,8 @@ def test_a_batch_changes_no_bit(load, name):
 
 @every_family
 def test_two_ranks_change_no_bit(load, name):
-    load(name).run(tensor_parallel_size=2)
+    first, second = load(name).run(tensor_parallel_size=2).weight_bytes
+    assert max(first, second) < load(name).weight_bytes
 
 
 @every_family
@@ -123,11 +125,12 @@ def test_the_instruction_set_changes_no_bit(load, name):
 
 @every_family
 def test_fusing_ops_changes_no_bit(load, name, monkeypatch):
-    family = load(name)
-    monkeypatch.setattr(lowering, "fuse", lambda output, layout_of: output)
+    family, unfused = load(name), []
+    monkeypatch.setattr(lowering, "fuse", lambda output, _: unfused.append(output) or output)
     monkeypatch.setattr(lowering, "stack_linears", lambda output, layout_of: output)
     monkeypatch.setattr(lowering, "stack_convs", lambda output: output)
     family.run()
+    assert unfused
 
 
 @every_decoder

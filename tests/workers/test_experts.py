@@ -100,6 +100,29 @@ def test_published_and_stacked_experts_are_the_same_model(tiny, tmp_path, family
         assert prompt_logits(one).tobytes() == prompt_logits(other).tobytes()
 
 
+def test_gpt_oss_s_fingerprint_follows_its_experts_values_and_not_their_bytes(tiny, tmp_path):
+    """Its stacks hold each matrix transposed, and as published `down_proj` is square."""
+    stacked = tiny("gpt_oss", intermediate_size=72)
+
+    def one_by_one(name, turn):
+        def change(tensors):
+            for stack in [each for each in tensors if each.endswith("experts.down_proj")]:
+                for i, matrix in enumerate(tensors.pop(stack)):
+                    own = stack.replace("down_proj", f"{i}.down_proj.weight")
+                    tensors[own] = turn(matrix).contiguous().clone()
+
+        return with_tensors(stacked, tmp_path / name, change)
+
+    with (
+        start_bare(stacked) as llm,
+        start_bare(one_by_one("same", torch.t)) as same,
+        start_bare(one_by_one("other", lambda matrix: matrix)) as other,
+    ):
+        assert prompt_logits(llm).tobytes() == prompt_logits(same).tobytes()
+        assert prompt_logits(llm).tobytes() != prompt_logits(other).tobytes()
+        assert same.fingerprint == llm.fingerprint != other.fingerprint
+
+
 @pytest.mark.parametrize("quantization", [None, "q4_0"])
 def test_an_update_takes_a_live_models_stacked_experts(tiny, quantization):
     old, new = (tiny("granitemoe", **SIZES, seed=seed) for seed in (0, 1))
@@ -137,6 +160,32 @@ def test_packed_experts_are_near_their_values_at_any_number_of_ranks(wide, tmp_p
     assert logits_of(model, tensor_parallel_size=3).tobytes() == ours.tobytes()
 
 
+def test_the_order_of_a_joined_gate_and_up_s_columns_is_in_the_fingerprint(wide, tmp_path):
+    """Both checkpoints unpack to the same blocks, which meet other inputs."""
+    settings, pack = gptq(8, 32)
+    base = "model.layers.1.mlp.experts.0"
+
+    def joined(tensors, shift):
+        both = torch.cat([tensors.pop(f"{base}.{each}_proj.weight") for each in ("gate", "up")])
+        parts, _ = pack(both)
+        parts["qweight"] = parts["qweight"].roll(shift // 4, 0)
+        parts["g_idx"] = parts["g_idx"].roll(shift)
+        tensors |= {f"{base}.gate_up_proj.{n}": x.contiguous() for n, x in parts.items()}
+
+    def model(shift):
+        def change(tensors):
+            joined(tensors, shift)
+            for name in [n for n in tensors if ".experts." in n and n.endswith("_proj.weight")]:
+                parts, _ = pack(tensors.pop(name))
+                tensors |= {name.replace("weight", n): x.contiguous() for n, x in parts.items()}
+
+        return with_tensors(wide, tmp_path / str(shift), change, quantization_config=settings)
+
+    with start_bare(model(32)) as one, start_bare(model(64)) as other:
+        assert prompt_logits(one).tobytes() != prompt_logits(other).tobytes()
+        assert one.fingerprint != other.fingerprint
+
+
 def test_quantizing_at_load_takes_the_experts_and_leaves_the_router(wide, tmp_path):
     def rounded_away(tensors):
         tensors["model.layers.1.mlp.gate.weight"][0, 0] *= 1 + 2**-10
@@ -171,8 +220,9 @@ def test_stacks_in_a_gguf_file_give_the_bits_of_the_same_blocks_from_safetensors
 
 
 @pytest.mark.parametrize(("size", "options"), [(3, {}), (8, {"load_format": "dummy"})])
-def test_ranks_may_hold_uneven_shares_of_an_expert_or_none(tiny, size, options):
-    assert_ranks_agree(size, tiny("qwen3_moe", "bfloat16"), **options)
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
+def test_ranks_may_hold_uneven_shares_of_an_expert_or_none(tiny, family, size, options):
+    assert_ranks_agree(size, tiny(family, "bfloat16"), **options)
 
 
 STACK = "model.layers.0.block_sparse_moe.input_linear.weight"
