@@ -270,7 +270,7 @@ class LLM(BaseLLM):
             if (staged := self._staged) is None:
                 return
             sender = staged.sender
-            if not is_whole and sender is not threading.current_thread() and sender.is_alive():
+            if not is_whole and sender is not threading.current_thread():
                 logger.warning(
                     "thread %r has staged weights, which this request will not see; "
                     "reset_prefix_cache() applies them",

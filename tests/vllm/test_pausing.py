@@ -109,6 +109,19 @@ def test_tensors_sent_singly_are_one_update_that_no_other_thread_sees_half_of(
     assert sent.count("UpdateWeights") == 1
 
 
+def test_a_sender_that_ends_between_tensors_leaves_no_half_of_an_update(
+    tiny, tensors, old, new, caplog
+):
+    with start(tiny()) as llm:
+        for part in (tensors[:9], tensors[9:]):
+            sender = threading.Thread(target=load_weights, args=(llm, part))
+            sender.start()
+            sender.join()
+            assert state(llm) == old and "has staged weights" in caplog.text
+        llm.reset_prefix_cache()
+        assert state(llm) == new
+
+
 def test_a_bad_tensor_drops_the_whole_update_with_an_error(tiny, tensors, old):
     with start(tiny()) as llm:
         with pytest.raises(ValueError, match="must be a tensor"):
