@@ -218,11 +218,13 @@ class LLM(BaseLLM):
 
         They are applied as one by `reset_prefix_cache`, `sleep` or this thread's next request.
         """
-        self._living()
+        pausing = self._living().pausing
         with self._staging:
             staged, self._staged = self._staged, None
             staged = UpdateInParts(self._weights.made_scratch()) if staged is None else staged
             try:
+                if "weights" in pausing.asleep:
+                    raise pausing.refusal()
                 names = staged.add(tensors)
             except BaseException as error:
                 self._weights.discard(staged.folder)
@@ -264,7 +266,7 @@ class LLM(BaseLLM):
     def _apply_staged_weights(self, *, is_whole: bool = False) -> None:
         """Only their sender knows when they are whole. Others get the last version until then."""
         client = self._living()
-        if self._staged is None or "weights" in client.pausing.asleep:
+        if self._staged is None:
             return
         with self._staging:
             if (staged := self._staged) is None:

@@ -122,6 +122,21 @@ def test_a_sender_that_ends_between_tensors_leaves_no_half_of_an_update(
         assert state(llm) == new
 
 
+def test_sleeping_weights_take_no_tensors(tiny, tensors, new):
+    with start(tiny(), enable_sleep_mode=True) as llm:
+        llm.sleep(mode="keep")
+        for send in (llm.stage_weights, llm.update_weights):
+            with pytest.raises(EnginePausedError, match="asleep; call wake_up"):
+                send(tensors)
+        llm.wake_up(tags=["weights"])
+        load_weights(llm, tensors)
+        llm.llm_engine.add_request("kept", "the rain", PARAMS)
+        llm.wake_up()
+        while not (output := llm.llm_engine.step()[-1]).finished:
+            pass
+        assert bits([output]) == new
+
+
 def test_a_bad_tensor_drops_the_whole_update_with_an_error(tiny, tensors, old):
     with start(tiny()) as llm:
         with pytest.raises(ValueError, match="must be a tensor"):
