@@ -102,6 +102,8 @@ def judge(claim: Claim, replayed: RequestOutput | Exception) -> Verification:
         return Verification(False, reason=f"this engine cannot run the request: {replayed}")
     if claim.fingerprint != replayed.fingerprint:  # the weights were updated since `plan`
         return _of_another_model(claim.output, replayed.fingerprint)
+    if any(choice.finish_reason == "abort" for choice in replayed.outputs):
+        return Verification(False, reason="the check itself was aborted; verify it again")
     verdict = _compare(claim.output, replayed)
     if verdict.ok and claim.is_former:
         verdict.reason = "; ".join(filter(None, [FORMER_TOKENIZATION, verdict.reason]))

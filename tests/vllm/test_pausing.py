@@ -202,6 +202,20 @@ def test_a_kept_request_never_meets_other_weights(async_llm, tensors):
     assert asyncio.run(run()).fingerprint == async_llm.fingerprint
 
 
+def test_a_check_that_a_pause_aborts_blames_no_token(async_llm, llm):
+    async def run(claim):
+        await async_llm.pause_generation(mode="keep")
+        check = asyncio.create_task(async_llm.verify(claim))
+        while not (await async_llm.stats()).waiting:
+            await asyncio.sleep(0.01)
+        await async_llm.pause_generation(mode="abort")
+        await async_llm.resume_generation()
+        return await check
+
+    [verdict] = asyncio.run(run(one(llm, "a", PARAMS)))
+    assert not verdict and verdict.first_mismatch is None and "aborted" in verdict.reason
+
+
 def test_shutdown_ends_a_sleeping_engine_and_its_kept_requests(tiny):
     async def run(engine):
         task = await under_way(engine)
