@@ -6,7 +6,7 @@ from collections.abc import AsyncGenerator, Iterable, Sequence
 from typing import Any, Self, TypeVar
 
 from samebit.frontend.api import vllm_options
-from samebit.frontend.api.errors import RequestFailedError
+from samebit.frontend.api.errors import RequestAbortedError
 from samebit.frontend.api.lora import LoRARequest, LoRARequests
 from samebit.frontend.api.outputs import (
     EngineStats,
@@ -294,7 +294,7 @@ class AsyncLLM(BaseLLM):
         if not wait:
             self.check_room()
         states = await self._prepare(call)
-        results: list[Any] = [RequestFailedError("it was aborted")] * len(states)
+        results: list[Any] = [RequestAbortedError("it was aborted")] * len(states)
         with self._submit(states, wait=wait) as stream:
             while (item := await stream.next_or_failure()) is not None:
                 results[item[0]] = item[1]

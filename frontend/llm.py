@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from typing import Any, TypeVar
 
 from samebit.frontend.api import metrics, validation, vllm_options
-from samebit.frontend.api.errors import RequestFailedError
+from samebit.frontend.api.errors import RequestAbortedError
 from samebit.frontend.api.lora import LoRARequest, LoRARequests
 from samebit.frontend.api.outputs import (
     EngineStats,
@@ -291,7 +291,7 @@ class LLM(BaseLLM):
             raise self._client.pausing.refusal()
         self._apply_staged_weights()
         states = self._processor.prepare(call)
-        results: list[Any] = [RequestFailedError("it was aborted")] * len(states)
+        results: list[Any] = [RequestAbortedError("it was aborted")] * len(states)
         with ExitStack() as stack:
             stream = stack.enter_context(self._submit(states, wait=True))
             bar = (

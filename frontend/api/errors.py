@@ -31,6 +31,10 @@ class RequestFailedError(RuntimeError):
         self.outputs: list[Any] = []
 
 
+class RequestAbortedError(RequestFailedError):
+    """It was aborted, as by a pause, and has no partial result to give."""
+
+
 class QueueFullError(RuntimeError):
     """Too many requests are waiting. The same request may succeed later."""
 

@@ -38,7 +38,8 @@ def raise_failures(results: list[Any]) -> list[Any]:
     if not failed:
         return results
     others = f" (and {len(failed) - 1} more)" if len(failed) > 1 else ""
-    error = RequestFailedError(f"request at index {failed[0]}{others} failed: {results[failed[0]]}")
+    first = results[failed[0]]
+    error = type(first)(f"request at index {failed[0]}{others} failed: {first}")
     error.outputs = [None if isinstance(r, RequestFailedError) else r for r in results]
     raise error
 

@@ -9,6 +9,7 @@ from samebit.frontend.api.errors import (
     EngineDeadError,
     EnginePausedError,
     QueueFullError,
+    RequestAbortedError,
     RequestError,
     RequestFailedError,
 )
@@ -43,11 +44,11 @@ def to_api_error(error: Exception) -> ApiError:
             return ApiError(str(error), param=error.field)
         case QueueFullError():
             return ApiError(str(error), status=429, code="queue_full")
+        case EnginePausedError() | RequestAbortedError():
+            return ApiError(str(error), status=503, code="engine_paused")
         case RequestFailedError():
             # Clients retry a 5xx, and the same request would fail in the same way.
             return ApiError(str(error), status=422, code="request_failed")
-        case EnginePausedError():
-            return ApiError(str(error), status=503, code="engine_paused")
         case EngineDeadError():
             return ApiError(str(error), status=503, code="engine_dead")
     # The exception's text may quote a request, so only its repr goes into the log.

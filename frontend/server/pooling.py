@@ -6,6 +6,7 @@ from typing import Any
 
 from msgspec import UNSET
 
+from samebit.frontend.api.errors import RequestAbortedError
 from samebit.frontend.api.outputs import PoolingRequestOutput
 from samebit.frontend.api.params import PoolingParams
 from samebit.frontend.server import encoding, replies, requests
@@ -101,6 +102,8 @@ async def _pool(
         service.check_size(states, growth)
     with service.engine.submit(states, wait=service.wait) as stream:
         outputs = {index: output async for index, output in stream}
+    if len(outputs) < len(states):
+        raise RequestAbortedError("a pause aborted the request; send it again")
     service.metrics.request.observe(time.monotonic() - arrival, len(states))
     return [outputs[index] for index in range(len(states))]
 

@@ -1,8 +1,10 @@
 """The routes that stop the engine or change its weights."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 from tests.engines import generate, start
 from tests.frontend.support import sampled
-from tests.server.servers import Server, refusal
+from tests.server.servers import Server, refusal, wait_until
 
 BODY = dict(prompt="the rain", seed=1, max_tokens=8, temperature=1, ignore_eos=True)
 
@@ -42,3 +44,25 @@ def test_a_server_pauses_takes_new_weights_sleeps_and_wakes_with_them(tiny, tmp_
         assert http.post("/wake_up?tags=weights").json()["status"] == "sleeping"
         assert http.post("/wake_up").json()["status"] == "awake"
         assert text(server) == new
+
+
+def test_a_pause_that_aborts_requests_answers_each_by_its_kind(tiny):
+    chat = dict(messages=[{"role": "user", "content": "a"}], max_tokens=8)
+    bodies = {
+        "/v1/embeddings": dict(input="a"),
+        "/score": dict(queries="a", documents="b"),  # two sequences
+        "/v1/completions": dict(BODY, echo=True, logprobs=1),
+        "/v1/chat/completions": dict(chat, logprobs=True),
+        "/v1/messages": chat,
+        "/v1/responses": dict(input="a", max_output_tokens=8),
+    }
+    with ThreadPoolExecutor(len(bodies)) as pool, Server(tiny(), "--enable-control-routes") as s:
+        s.post("/pause", mode="keep")
+        sent = [pool.submit(s.http.post, path, json=body) for path, body in bodies.items()]
+        wait_until(lambda: s.metric("num_requests_waiting") == len(bodies) + 1)
+        s.post("/pause", mode="abort")
+        embedding, score, completion, chat, message, response = (each.result() for each in sent)
+    assert {refusal(each, 503)["code"] for each in (embedding, score)} == {"engine_paused"}
+    assert {each.json()["choices"][0]["finish_reason"] for each in (completion, chat)} == {"abort"}
+    assert message.json()["stop_reason"] == "max_tokens"
+    assert response.json()["status"] == "incomplete"
