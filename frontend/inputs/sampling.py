@@ -80,7 +80,7 @@ class SamplingChecker:
     def check_for_scoring(self, given: SamplingParams) -> CheckedSampling:
         """Only what shapes the distribution counts. Its one output is each token's logprob."""
         params = replace(
-            given,
+            given.clone(),  # which refuses what was assigned to it afterwards
             n=1,
             stop=None,
             logprobs=0,

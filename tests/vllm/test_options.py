@@ -162,6 +162,8 @@ def test_parameters_may_be_changed_after_they_are_built(llm):
         setattr(changed, name, value)
         with pytest.raises(RequestError, match=name):
             one(llm, "a", changed)
+        with pytest.raises(RequestError, match=name):
+            llm.loglikelihood([("a", "b")], sampling_params=changed)
 
 
 @pytest.mark.parametrize(
