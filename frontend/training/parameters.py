@@ -157,8 +157,8 @@ def _read_adapter(layer: Any, name: str, is_output: bool) -> LowRank | None:
     kind = f"{type(layer).__module__}.{type(layer).__name__}"
     if kind != "peft.tuners.lora.layer.Linear" or is_output:
         raise ValueError(
-            f"{name} is a {kind}, but the engine follows only LoRA on the projections inside a "
-            "layer; leave it out of target_modules"
+            f"{name} is a {kind}, but samebit.training follows only LoRA on the projections "
+            "inside a layer; leave it out of target_modules"
         )
     active = [each for each in layer.active_adapters if each in layer.lora_A]
     if layer.merged and layer.disable_adapters:
