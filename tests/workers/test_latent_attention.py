@@ -32,6 +32,27 @@ def test_the_layer_that_predicts_a_second_token_is_skipped(tiny, tmp_path, famil
         assert llm.fingerprint == other.fingerprint
 
 
+def test_the_fingerprint_tells_a_square_key_matrix_from_its_transpose(tiny, tmp_path):
+    joined = tiny("deepseek_v3", kv_lora_rank=16, qk_nope_head_dim=16, v_head_dim=8)
+
+    def apart(name, turn):
+        def change(tensors):
+            keys, values = tensors.pop(KV_B).view(-1, 24, 16).split([16, 8], dim=1)
+            tensors[KV_B.replace("kv_b", "k_b")] = turn(keys).contiguous()
+            tensors[KV_B.replace("kv_b", "v_b")] = values.contiguous()
+
+        return with_tensors(joined, tmp_path / name, change)
+
+    with (
+        start_bare(joined) as llm,
+        start_bare(apart("same", lambda keys: keys.mT)) as same,
+        start_bare(apart("other", lambda keys: keys)) as other,
+    ):
+        assert prompt_logits(llm).tobytes() == prompt_logits(same).tobytes()
+        assert prompt_logits(llm).tobytes() != prompt_logits(other).tobytes()
+        assert same.fingerprint == llm.fingerprint != other.fingerprint
+
+
 @pytest.mark.parametrize(("family", "quantization"), [("deepseek_v3", None), ("gpt_oss", "q8_0")])
 def test_an_update_takes_a_live_models_tensors(tiny, family, quantization):
     old, new = (tiny(family, hidden_size=96, seed=seed) for seed in (0, 1))

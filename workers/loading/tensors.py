@@ -58,9 +58,12 @@ class Tensor(ABC):
         return pieces(start, stop, math.prod(self.shape[1:]))
 
     def contents(self, dtype: FloatType) -> Iterator[HostArray]:
-        """The bytes that stand for this tensor in the fingerprint."""
+        """The bytes that stand for this tensor in the fingerprint: all that the model is given."""
         if self.rows_are_outputs:  # so never for float safetensors, whose digests are frozen
             yield label(f"rows of {self.format or dtype}")
+        if self.column_order is not None:
+            yield label("in this order of columns")
+            yield np.ascontiguousarray(self.column_order, "<i4")
         for start, stop in self.pieces(0, self.shape[0]):
             yield self.read(start, stop, dtype)
 
@@ -117,13 +120,21 @@ class _Transposed(Tensor):
         if start < stop:
             yield start, stop
 
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class _TransposedHashedAsStored(_Transposed):
     def contents(self, dtype: FloatType) -> Iterator[HostArray]:
         return self.source.contents(dtype)
 
 
-def transposed(source: Tensor) -> Tensor:
+def transposed(source: Tensor, *, hashed_as_stored: bool = False) -> Tensor:
+    """Only a weight that can be stored in no other way may be `hashed_as_stored`.
+
+    Otherwise a square matrix and its transpose could share a digest.
+    """
+    kind = _TransposedHashedAsStored if hashed_as_stored else _Transposed
     shape = source.shape[::-1]
-    return _Transposed(name=source.name, shape=shape, stored_type=source.stored_type, source=source)
+    return kind(name=source.name, shape=shape, stored_type=source.stored_type, source=source)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

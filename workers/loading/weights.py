@@ -245,7 +245,7 @@ def _fitted(tensor: Tensor, parameter: Parameter) -> Tensor:
     if tensor.format not in (None, parameter.format):
         raise CheckpointError(f"{tensor.name} is stored as {tensor.format}, but must be floats")
     if parameter.weight.transposed and not tensor.rows_are_outputs:
-        tensor = transposed(tensor)
+        tensor = transposed(tensor, hashed_as_stored=True)  # GPT-2's digests are frozen
     return quantized(tensor, parameter.format) if parameter.format and not tensor.format else tensor
 
 
