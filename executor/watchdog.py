@@ -2,7 +2,8 @@
 
 A step has stalled when none of its threads has worked for `stall_timeout` seconds, or when one of
 them spins: it has used far more CPU time than the step's arithmetic could take. A long prefill does
-neither, and nor does a step on an overloaded machine.
+neither, and nor does a step on an overloaded machine. A thread sleeps while a GPU or its compiler
+works, so there it may be idle for as long as it may spin.
 """
 
 import threading
@@ -82,12 +83,13 @@ class StepWatchdog:
             idle_seconds = 0.0 if works else idle_seconds + interval
             # Ray's readings are renewed only during a long wait, so the first may be hours old.
             cpu_seconds = min(cpu_seconds + used, time.monotonic() - began)
-            if idle_seconds > timeout:
-                self._on_stall(f"a step stalled: it did no work for {timeout:g} seconds")
-            if cpu_seconds > self._allowed_cpu_seconds():
+            allowed = self._allowed_seconds()
+            if idle_seconds > (limit := timeout if self.infos[0].cpu_isa else allowed):
+                self._on_stall(f"a step stalled: it did no work for {limit:g} seconds")
+            if cpu_seconds > allowed:
                 self._on_stall(f"a step stalled: it spun for {cpu_seconds:.0f} seconds of CPU time")
 
-    def _allowed_cpu_seconds(self) -> float:
+    def _allowed_seconds(self) -> float:
         info = self.infos[0]
         rate, spare = _CPU if info.cpu_isa else _GPU
         # Attending to `hidden_size` positions costs a row no more than all of the weights do.

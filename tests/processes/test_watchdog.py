@@ -1,9 +1,13 @@
-"""The watchdog over ranks whose activity is reported late, as Ray's is."""
+"""The watchdog over stand-ins for Ray's ranks and for a GPU. `test_replica.py` has the rest."""
 
+import threading
 import time
 from contextlib import closing
 from types import SimpleNamespace
 
+import pytest
+
+from samebit.executor import watchdog as watchdog_module
 from samebit.executor.activity import Activity
 from samebit.executor.watchdog import StepWatchdog
 
@@ -25,3 +29,25 @@ def test_the_cpu_time_of_earlier_steps_is_not_held_against_a_long_one():
     with closing(StepWatchdog(ranks, 0.2, stalls.append)) as watchdog:
         watchdog.submit(SimpleNamespace(starts=[0], counts=[1]))
     assert stalls == []
+
+
+@pytest.mark.parametrize(("num_rows", "is_stall"), [(8192, False), (1, True)])
+def test_a_wait_for_a_gpu_is_a_stall_only_once_it_outlasts_the_step_s_arithmetic(
+    monkeypatch, num_rows, is_stall
+):
+    def wait_for_gpu():
+        stalled.wait(30 if is_stall else 1.5)
+
+    monkeypatch.setattr(watchdog_module, "_GPU", (1e12, 0.0))  # no time to spare for compiling
+    monkeypatch.setattr(watchdog_module, "read_activity", lambda _: Activity(1.0, is_active=False))
+    stalled, model = threading.Event(), SimpleNamespace(hidden_size=4096)
+    gpu = SimpleNamespace(
+        infos=[SimpleNamespace(cpu_isa=None, weight_bytes=16e9, model=model)],
+        submit=lambda step: None,
+        collect=wait_for_gpu,
+        rank_activity=list,
+    )
+    with closing(StepWatchdog(gpu, 0.2, lambda cause: stalled.set())) as watchdog:
+        watchdog.submit(SimpleNamespace(starts=[0], counts=[num_rows]))
+        watchdog.collect()
+    assert stalled.is_set() == is_stall
