@@ -25,7 +25,7 @@ from samebit.frontend.server.errors import to_api_error
 from samebit.frontend.server.generation import Generation
 from samebit.frontend.server.service import ReplyMeta, Service
 
-# The work in flight: 1,024 sequences keep the largest step full, and bound the memory.
+# The work in flight for each replica: 1,024 sequences keep its steps full, and bound the memory.
 _MAX_OPEN_BYTES = 64 << 20
 _SEQUENCE_BYTES = 64 << 10
 
@@ -36,7 +36,7 @@ async def run_batch(
     await resume(service, source, output, progress)
     sizes: dict[asyncio.Task[None], int] = {}  # of the lines in flight
     finished: asyncio.Queue[asyncio.Task[None]] = asyncio.Queue()
-    open_bytes = 0
+    open_bytes, max_open_bytes = 0, _MAX_OPEN_BYTES * service.engine.args.data_parallel_size
 
     async def run_line(entry: Entry) -> None:
         result = await _run_entry(service, entry)
@@ -57,7 +57,7 @@ async def run_batch(
     with ProgressBar(total=len(source), initial=done, unit="line", mininterval=pause) as bar:
         try:
             for entry in source.missing():
-                while open_bytes >= _MAX_OPEN_BYTES:
+                while open_bytes >= max_open_bytes:
                     open_bytes -= await reap()
                 task = asyncio.create_task(run_line(entry))
                 task.add_done_callback(finished.put_nowait)

@@ -15,6 +15,7 @@ import pytest
 
 from samebit import AsyncLLM
 from samebit.frontend.api.limits import Limits
+from samebit.frontend.batch import runner
 from samebit.frontend.batch.input_file import InputFile
 from samebit.frontend.batch.output_file import OutputFile, read_results
 from samebit.frontend.batch.resume import take_stock
@@ -22,6 +23,7 @@ from samebit.frontend.batch.runner import run_batch
 from samebit.frontend.exactness.records import from_record
 from samebit.frontend.server.service import ReplyMeta, Service
 from tests.checkpoints import EOS
+from tests.engines import start
 from tests.server.batches import Batch
 from tests.server.servers import SAMEBIT, wait_until
 
@@ -265,6 +267,25 @@ def test_memory_does_not_grow_with_the_file(batch):
 
     assert peak(1200) * 1.3 > peak(4800)
     assert len(batch.results()) == 4800
+
+
+def test_replicas_give_the_same_answers_and_each_has_its_own_lines_in_flight(
+    batch, tiny, monkeypatch
+):
+    async def counting(service, entry):
+        counts.append(counts[-1] + 1)
+        result = await run_entry(service, entry)
+        counts.append(counts[-1] - 1)
+        return result
+
+    lines = [line(str(i), prompt="a", max_tokens=8, logprobs=0) for i in range(12)]
+    expected, counts, run_entry = answers(batch.run(lines)), [0], runner._run_entry
+    batch.output.unlink()
+    monkeypatch.setattr(runner, "_run_entry", counting)
+    monkeypatch.setattr(runner, "_MAX_OPEN_BYTES", 3 * runner._SEQUENCE_BYTES)
+    with start(tiny(), face=AsyncLLM, seed=1, data_parallel_size=2) as batch.engine:
+        assert answers(batch.run()) == expected
+    assert max(counts) == 6
 
 
 def edit_body(change):

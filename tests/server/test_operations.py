@@ -284,6 +284,25 @@ def test_a_stream_survives_a_killed_core_and_health_reports_a_lost_one(long_mode
         assert server.metric("engine_alive") == 0
 
 
+def test_a_server_of_two_replicas_counts_both_and_streams_on_when_one_is_killed(long_model):
+    with Server(long_model, "-dp", "2") as server:
+        assert server.metric("replicas_ready") == 2
+        calm = server.post(PATH, **dict(SCORED, max_tokens=200, n=2))
+        assert server.metric("generation_tokens_total") == 400
+        cores = psutil.Process(server.process.pid).children()
+        cores[0].suspend()  # so that its choice is still open when it is killed
+        body = dict(SCORED, max_tokens=200, n=2, stream=True)
+        with server.http.stream("POST", PATH, json=body) as response:
+            events = read_events(response)
+            chunks = [next(events)]
+            cores[0].kill()
+            chunks += events
+        for choice in calm["choices"]:
+            own = [each for each in chunks if each["choices"][0]["index"] == choice["index"]]
+            assert list(scored_tokens(own)) == list(scored_tokens([{"choices": [choice]}]))
+        assert (len(cores), server.metric("engine_restarts_total")) == (2, 1)
+
+
 def test_sigterm_lets_open_requests_finish_and_leaves_nothing(long_model):
     with Server(long_model) as server:
         core, port = server.core(), httpx.URL(server.url).port
