@@ -75,7 +75,7 @@ def open_backend(
             raise CheckpointError(str(error)) from None
     from samebit.kernels.triton.backend import TritonBackend
 
-    return TritonBackend(  # type: ignore[return-value]  # it lacks the ops for experts
+    return TritonBackend(
         dtype,
         gpu_index=placement.gpu_index if device == "cuda" else None,
         use_graphs=not config.enforce_eager,
