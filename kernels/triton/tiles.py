@@ -98,12 +98,13 @@ def attention_tiles(capability: int, dtype: FloatType, head_dim: int) -> dict[st
     if dtype == "float32":
         rows, tile, value_dims, stages = 16, 16, min(dims, 128), 3
     elif dims <= 64:
-        rows, tile, value_dims, stages = 64, 64, dims, 5
+        # Elsewhere a tile of 64 may spill, or with a position bias outgrow the shared memory.
+        rows, tile, value_dims, stages = 64, 64 if capability == 90 else 32, dims, 5
     elif dims == 128:
         # Only on Hopper does a tile of 32 leave enough registers.
         rows, tile, value_dims, stages = 64, 32 if capability == 90 else 16, dims, 7
     elif dims == 256:
-        rows, tile, value_dims, stages = 64, 32, 64, 3
+        rows, tile, value_dims, stages = 64, 16 if capability // 10 in (10, 11) else 32, 64, 3
     else:
         rows, tile, value_dims, stages = 16, 32, 128, 3
     shape = {"ROWS": rows, "TILE": tile, "KEY_DIMS": dims, "VALUE_DIMS": value_dims}

@@ -63,8 +63,8 @@ def launch_dense(backend):
         yield label, partial(attention, backend, heads)
     yield "normed heads of 128", partial(attention, backend, Attention(16, 8, 128, 1.0), True)
     for head_dim in (32, 64):
-        yield f"encoder heads of {head_dim}", partial(_encoder_attention, backend, head_dim)
-    yield "encoder, window and bias", partial(_encoder_attention, backend, 64, 65)
+        yield f"encoder heads of {head_dim}", partial(encoder_attention, backend, head_dim)
+    yield "encoder, window and bias", partial(encoder_attention, backend, 64, 65)
     for kind, width in (("rms", 576), ("rms", 4096), ("rms", 16384), ("layer", 768)):
         yield f"{kind} norm of {width}", partial(_norm, backend, kind, width, backend.dtype)
     for format in FORMATS:
@@ -123,7 +123,7 @@ def attention(backend, all_heads, normed=False, has_sinks=False, dtype=None):
             backend.attention(out, qkv[:, :width], cache, table, batch, heads, sinks=sinks)
 
 
-def _encoder_attention(backend, head_dim, window=None):
+def encoder_attention(backend, head_dim, window=None):
     bias = window and backend.zeros((12, 257), "float32")
     for num_heads in (12, 1):
         qkv = backend.zeros((2048, 3 * num_heads * head_dim), backend.dtype)

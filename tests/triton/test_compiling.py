@@ -3,6 +3,7 @@
 import subprocess
 import sys
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -12,22 +13,58 @@ pytest.importorskip("triton", reason="Triton runs on Linux only")
 
 from triton.backends.compiler import GPUTarget
 
+from samebit.kernels.interface import Attention
 from samebit.kernels.triton.backend import TritonBackend
 from samebit.kernels.triton.tiles import AMPERE, BLACKWELL, HOPPER, choose_tile
-from scripts.gpu.compiling import Binary, count_unasked_fmas, find_faults
+from scripts.gpu import variants
+from scripts.gpu.compiling import SHARED_BYTES, Binary, Compiler, count_unasked_fmas, find_faults
+from scripts.peer_env import peer_python
 
 SCRIPT = Path(__file__).parents[2] / "scripts" / "gpu_check.py"
 
 
-@pytest.mark.parametrize(
-    "which", ["sample --targets 89 90 --dtypes bfloat16", pytest.param("", marks=pytest.mark.slow)]
-)
-def test_kernels_compile_with_no_spills_and_no_fma_that_they_did_not_ask_for(which):
-    command = [sys.executable, SCRIPT, "--compile-only", *which.split()]
+def compile_only(options, python=sys.executable):
+    command = [python, SCRIPT, "--compile-only", *options.split()]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-6000:] + done.stderr[-3000:]
+    return done.stdout
+
+
+def test_kernels_compile_with_no_spills_and_no_fma_that_they_did_not_ask_for():
+    table = compile_only("sample --targets 89 90 --dtypes bfloat16")
     for expected in ("sm_89", "m16n8k16", "sm_90", "m64n256k16", "_attend"):
-        assert expected in done.stdout
+        assert expected in table
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(3600)  # about 600 binaries
+@pytest.mark.parametrize("target", SHARED_BYTES)
+def test_so_does_every_variant(target):
+    assert f"sm_{target}, float32" in compile_only(f"--targets {target}")
+
+
+@pytest.mark.slow
+def test_so_does_a_llama_step_with_the_oldest_triton():
+    """Its assembler for Blackwell fuses multiplies and adds even when it is told not to."""
+    python = peer_python("triton-3.6", "triton==3.6.*")
+    assert "sm_120, bfloat16, Triton 3.6" in compile_only("sample --dtypes bfloat16", python)
+
+
+@pytest.mark.parametrize(
+    ("target", "launch"),
+    [
+        (89, partial(variants.encoder_attention, head_dim=64, window=65)),
+        (100, partial(variants.attention, all_heads=Attention(16, 4, 256, 1.0), dtype="float32")),
+        (120, partial(variants.attention, all_heads=Attention(9, 3, 64, 1.0))),
+    ],
+    ids=["a position bias on sm_89", "heads of 256 on sm_100", "heads of 64 on sm_120"],
+)
+def test_attention_fits_the_registers_and_shared_memory_where_hopper_s_tile_would_not(
+    target, launch
+):
+    device = Compiler(target)
+    launch(TritonBackend("bfloat16", gpu_index=None, device=device))
+    assert device.binaries and list(find_faults(device, "bfloat16")) == []
 
 
 PTX = """

@@ -18,7 +18,8 @@ from scripts.gpu.compiling import PARTS, Compiler
 
 def test_every_op_of_the_interface_takes_its_arguments():
     def arguments(function):
-        return [(p.name, p.kind, p.default) for p in inspect.signature(function).parameters.values()]
+        parameters = inspect.signature(function).parameters.values()
+        return [(each.name, each.kind, each.default) for each in parameters]
 
     for name, op in vars(Backend).items():
         if not name.startswith("_"):
