@@ -66,6 +66,9 @@ class MockGpu(Compiler):
         if self._capturing is not None:
             self.faults.append(f"a capture {deed}")
 
+    def spare_bytes(self, utilization):
+        return int(utilization * 80 * 2**30)
+
     def close(self):
         """Nothing is held."""
 

@@ -169,6 +169,7 @@ def test_a_batch_on_two_replicas_gives_the_bodies_of_one(
     with (source := tmp_path / "in.jsonl").open("w") as file:
         for i in range(16):
             body = dict(model=(model, "a")[i % 2], prompt=f"{i} rain", max_tokens=8, logprobs=0)
+            body["seed"] = i
             line = dict(custom_id=str(i), method="POST", url="/v1/completions", body=body)
             print(json.dumps(line), file=file)
 

@@ -26,7 +26,8 @@ def run_script(script, *arguments, **environment):
 
 
 def test_every_public_name_resolves():
-    assert all(getattr(samebit, name).__name__ == name for name in samebit.__all__)
+    for name in samebit.__all__:  # some are vLLM's names for a class that has another
+        assert getattr(samebit, name).__module__.startswith(("samebit.", "types", "typing")), name
     assert not hasattr(samebit, "Nothing")
 
 

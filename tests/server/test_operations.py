@@ -53,7 +53,9 @@ def test_the_key_guards_every_route_but_health(guarded):
     with httpx.Client(base_url=guarded.url, trust_env=False) as stranger:
         for method, path in [*routes, ("get", "/openapi.json"), ("get", "/health/")]:
             for header in (b"", b"Bearer", b"Bearer firs", b"Basic first", b"Bearer \xe9"):
-                refusal(stranger.request(method, path, headers={"Authorization": header}), 401)
+                response = stranger.request(method, path, headers={"Authorization": header})
+                assert response.status_code == 401
+                assert response.json()["error"]["type"] == "authentication_error"
         assert stranger.get("/health").status_code == 200
         assert stranger.get("/version", headers={"Authorization": "bearer first"}).json() == {
             "version": samebit.__version__

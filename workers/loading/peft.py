@@ -68,14 +68,14 @@ class _Reader:
         shapes = dict(self._model.projections)
         if self._tied_table in shapes:
             shapes[self._output] = shapes.pop(self._tied_table)
-        updates = self._read_all(projections, shapes, "a projection")
-        lookups = self._read_all(embeddings, self._model.embeddings, "a table of token embeddings")
-        changes_output = self._output in updates
-        if self._tied_table and self._config.ensure_weight_tying and (lookups or changes_output):
+        changes_output = self._output in {self._names.canonical(f"{m}.weight") for m in projections}
+        if self._tied_table and self._config.ensure_weight_tying and (embeddings or changes_output):
             raise CheckpointError(
                 f"{CONFIG_FILE} sets ensure_weight_tying=True, which is not supported for an "
                 f"adapter of the embedding or the output matrix; {MERGE}"
             )
+        updates = self._read_all(projections, shapes, "a projection")
+        lookups = self._read_all(embeddings, self._model.embeddings, "a table of token embeddings")
         if self._tied_table and changes_output:
             updates[self._tied_table] = updates.pop(self._output)
         return updates, lookups
