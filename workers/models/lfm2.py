@@ -19,6 +19,7 @@ class Lfm2(Llama, kw_only=True):
     num_key_value_heads: Size | None = 8
     max_position_embeddings: Size = 128_000
     tie_word_embeddings: bool = True
+    pad_token_id: int | None = 0
     norm_eps: float = 1e-5
     conv_bias: bool = False
     conv_L_cache: Size = 3
