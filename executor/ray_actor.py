@@ -69,9 +69,10 @@ class RankActor:
             return folder
         if hub_name is None:
             return None
-        from huggingface_hub import snapshot_download
+        from huggingface_hub import hf_hub_download
 
-        return snapshot_download(hub_name, revision=revision, allow_patterns=files)
+        paths = [hf_hub_download(hub_name, name, revision=revision) for name in files]
+        return paths[0].removesuffix(os.sep + files[0])
 
     def place_folder(self, folder: str, files: dict[str, tuple[int, int]]) -> str:
         """`folder` if this node shares it; otherwise a new one, to be filled with a copy."""

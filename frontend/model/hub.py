@@ -23,6 +23,7 @@ VOCABULARIES = ("tokenizer.json", "vocab.json", "vocab.txt", "*.model")
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "merges.txt")
 GENERATION_FILES = ("generation_config.json", "chat_template.jinja")
 PIPELINE_FILES = ("modules.json", "sentence_bert_config.json", "config_sentence_transformers.json")
+_DECIDING_FILES = TOKENIZER_FILES + GENERATION_FILES + PIPELINE_FILES
 _INDEX = "model.safetensors.index.json"
 _SETTINGS = (
     "config.json",
@@ -40,7 +41,7 @@ _SETTINGS = (
 # A cache that lacks these may still serve: tokenizer.json holds the same as older vocabularies.
 _SPARE = (*VOCABULARIES[1:], "merges.txt", "adapter_config.json")
 # A pattern's star also matches slashes, and these folders hold exports for other runtimes.
-_EXPORTS = ("onnx/*", "openvino/*", "coreml/*", "original/*")
+_EXPORTS = ["onnx/*", "openvino/*", "coreml/*", "original/*"]
 _RETRY_PAUSES = (0.5, 1.0, 2.0)  # seconds
 
 
@@ -78,6 +79,7 @@ def find_folder(
     if ":" in name and not path.exists():
         name, wanted = name.rsplit(":", 1)
         return _find_gguf(_Repository(name, cache, token), wanted, revision)
+    repository = _Repository(name, cache, token)
     if name and path.is_dir():
         # Absolute, so that a restart finds it wherever the host has moved since.
         folder = Folder(path.absolute())
@@ -87,11 +89,11 @@ def find_folder(
         )
     else:
         logger.info("fetching the files of %s", name)
-        folder = _Repository(name, cache, token).fetch_settings(revision, code)
+        folder = repository.fetch_settings(revision, code)
     if weights and folder.commit is None:
         _check_for_adapter(name, folder.path, [file.name for file in folder.path.iterdir()])
     elif weights:
-        _Repository(name, cache, token).fetch_weights(folder.path)
+        repository.fetch_weights(folder.path)
     return folder
 
 
@@ -137,6 +139,7 @@ class _Repository:
     name: str
     cache: str | None
     token: bool | str | None = field(repr=False)
+    _files_by_commit: dict[str, list[str]] = field(default_factory=dict)  # if there is no tree
 
     def fetch_settings(self, revision: str | None, code: bool) -> Folder:
         from huggingface_hub import try_to_load_from_cache
@@ -150,7 +153,7 @@ class _Repository:
             # Another library filled this cache a file at a time, and marked those that were absent.
             return try_to_load_from_cache(self.name, name, self.cache, path.name) is None
 
-        unfetched = set(filter(is_unfetched, TOKENIZER_FILES + GENERATION_FILES + PIPELINE_FILES))
+        unfetched = set(filter(is_unfetched, _DECIDING_FILES))
         if (path / "tokenizer.json").exists() or not (path / "vocab.json").exists():
             unfetched.discard("merges.txt")
         if not (path / "modules.json").exists():  # without it, the others are not read
@@ -196,13 +199,16 @@ class _Repository:
     def _fetch(self, revision: str | None, needed: list[str], spare: Sequence[str] = ()) -> Path:
         """A passing fault of the hub is waited out, unless the cache is known to be whole."""
         from huggingface_hub import is_offline_mode
+        from huggingface_hub.errors import LocalEntryNotFoundError
 
         pauses = [] if is_offline_mode() else list(_RETRY_PAUSES)
         while True:
             try:
-                path = self._download(revision, [*needed, *spare])
-                if not pauses or self._list_files(path.name) is not None:
-                    return path
+                with suppress(LocalEntryNotFoundError):
+                    path = self._download(revision, [*needed, *spare])
+                    if is_offline_mode() or self._read_tree(path.name) is not None:
+                        return path
+                return self._download_each(revision, [*needed, *spare])
             except Exception as error:
                 if not pauses or not _may_pass(error):
                     with suppress(OSError, ValueError):
@@ -224,14 +230,41 @@ class _Repository:
             cache_dir=self.cache,
             token=self.token,
             allow_patterns=patterns,
-            ignore_patterns=list(_EXPORTS),
+            ignore_patterns=_EXPORTS,
             local_files_only=local_files_only,
             tqdm_class=cast(Any, DownloadBar),  # any tqdm works, though its own is declared
         )
         return Path(folder)
 
+    def _download_each(self, revision: str | None, patterns: list[str]) -> Path:
+        """As transformers does, for a mirror that serves a repository's files but not its tree."""
+        from huggingface_hub import HfApi, constants
+        from huggingface_hub.file_download import repo_folder_name
+        from huggingface_hub.utils import filter_repo_objects
+
+        from samebit.frontend.progress import DownloadBar
+
+        hub, name = HfApi(token=self.token), self.name
+        cache = Path(self.cache or constants.HF_HUB_CACHE).expanduser().resolve()
+        commit = hub.resolve_revision(name, revision=revision, cache_dir=cache).resolved
+        if commit not in self._files_by_commit:
+            siblings = hub.model_info(name, revision=revision).siblings or []
+            self._files_by_commit[commit] = [file.rfilename for file in siblings]
+        files, bar = self._files_by_commit[commit], cast(Any, DownloadBar)
+        for file in filter_repo_objects(files, allow_patterns=patterns, ignore_patterns=_EXPORTS):
+            hub.hf_hub_download(name, file, revision=commit, cache_dir=cache, tqdm_class=bar)
+        root = cache / repo_folder_name(repo_id=name, repo_type="model")
+        with suppress(OSError):  # the cache's marks for absent files, which a load offline needs
+            (marks := root / ".no_exist" / commit).mkdir(parents=True, exist_ok=True)
+            for file in set(_DECIDING_FILES) - set(files):
+                (marks / file).touch()
+        return root / "snapshots" / commit
+
     def _list_files(self, commit: str) -> list[str] | None:
         """All that the repository holds. None if the hub has never told this cache."""
+        return self._read_tree(commit) or self._files_by_commit.get(commit)
+
+    def _read_tree(self, commit: str) -> list[str] | None:
         from huggingface_hub import get_cached_repo_tree
         from huggingface_hub.errors import CachedRepoTreeNotFoundError
 

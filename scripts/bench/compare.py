@@ -16,9 +16,9 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 import psutil
-from huggingface_hub import snapshot_download
 
 from samebit.frontend.cli.workloads import WORKLOADS, Workload
+from samebit.frontend.model.hub import find_folder
 from scripts.bench import machine, peers, report
 from scripts.bench.engines import Engine
 from scripts.bench.questions import QUESTIONS, as_chat
@@ -33,10 +33,7 @@ class Comparison:
         self.args = args
         self.path = args.out / "results.json"
         self.results = json.loads(self.path.read_text()) if args.update else {}
-        self.folder = Path(args.model)
-        if not self.folder.is_dir():
-            patterns = ["*.json", "*.safetensors", "*.txt", "*.jinja"]
-            self.folder = Path(snapshot_download(args.model, allow_patterns=patterns))
+        self.folder = find_folder(args.model, weights=True).path
         self.names = ["samebit", *args.peers, *(["vllm"] if args.vllm_python else [])]
         # Without bfloat16 instructions, float32 is the peers' fastest unquantised arithmetic.
         self.peer_dtype = "bfloat16" if machine.has_bfloat16() else "float32"

@@ -27,15 +27,18 @@ class Hub(BaseHTTPRequestHandler):
         self.server.failures -= 1
         if self.server.failures >= 0:
             return self.reply(503, b"")
+        files = {str(f.relative_to(folder)): f for f in folder.rglob("*") if f.is_file()}
+        if "/tree/" in path and not self.server.has_tree:
+            return self.reply(404, b"")
         if "/tree/" in path:
-            files = [file for file in folder.rglob("*") if file.is_file()]
             entries = [
-                dict(type="file", path=str(f.relative_to(folder)), size=f.stat().st_size, oid="0")
-                for f in files
+                dict(type="file", path=name, size=file.stat().st_size, oid="0")
+                for name, file in files.items()
             ]
             return self.reply(200, json.dumps(entries).encode())
         if path.startswith("/api/"):
-            return self.reply(200, json.dumps({"id": NAME, "sha": COMMIT}).encode())
+            info = dict(id=NAME, sha=COMMIT, siblings=[{"rfilename": name} for name in files])
+            return self.reply(200, json.dumps(info).encode())
         file = folder / path.split("/", 5)[5]
         return self.reply(200, file.read_bytes()) if file.exists() else self.reply(404, b"")
 
@@ -60,6 +63,7 @@ class Hub(BaseHTTPRequestHandler):
 def hub(tiny, tmp_path, monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.folder, server.failures = shutil.copytree(tiny(), tmp_path / "repository"), 0
+        server.has_tree = True
         url = f"http://127.0.0.1:{server.server_port}"
         template = url + "/{repo_id}/resolve/{revision}/{filename}"
         monkeypatch.setenv("no_proxy", "127.0.0.1")
@@ -91,6 +95,19 @@ def test_a_503_costs_a_cold_start_only_a_pause_and_a_warm_one_nothing(hub, llm):
     with start(NAME) as warm:
         assert warm.embed("a", use_tqdm=False)[0].outputs == llm.embed("a")[0].outputs
     assert hub.failures == 98
+
+
+@pytest.mark.parametrize("cached", [(), ("config.json",)])
+def test_a_mirror_that_serves_no_tree_fills_the_cache_for_use_offline(
+    hub, llm, monkeypatch, cached
+):
+    hub.has_tree = False
+    fetch_one_by_one(*cached)
+    for offline in (False, True):
+        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", offline)
+        with start(NAME) as engine:
+            assert engine.fingerprint == llm.fingerprint
+            assert engine.embed("a", use_tqdm=False)[0].outputs == llm.embed("a")[0].outputs
 
 
 def test_a_hub_that_stays_down_is_named(hub):
@@ -133,7 +150,9 @@ def test_weights_under_any_name_load_from_the_hub_as_from_a_folder(hub, llm):
         assert engine.fingerprint == llm.fingerprint
 
 
-def test_a_gguf_file_is_chosen_by_its_type_and_only_its_parts_are_fetched(hub, tmp_path):
+@pytest.mark.parametrize("has_tree", [True, False])
+def test_a_gguf_file_is_chosen_by_its_type_and_only_its_parts_are_fetched(hub, tmp_path, has_tree):
+    hub.has_tree = has_tree
     (hub.folder / "F16").mkdir()
     first = write_gguf(hub.folder, hub.folder / "F16/m-F16.gguf", "F16", tensors_per_part=12)
     write_gguf(hub.folder, hub.folder / "m-BF16.gguf", "BF16")
