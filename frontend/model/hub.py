@@ -240,7 +240,6 @@ class _Repository:
         """As transformers does, for a mirror that serves a repository's files but not its tree."""
         from huggingface_hub import HfApi, constants
         from huggingface_hub.file_download import repo_folder_name
-        from huggingface_hub.utils import filter_repo_objects
 
         from samebit.frontend.progress import DownloadBar
 
@@ -251,7 +250,7 @@ class _Repository:
             siblings = hub.model_info(name, revision=revision).siblings or []
             self._files_by_commit[commit] = [file.rfilename for file in siblings]
         files, bar = self._files_by_commit[commit], cast(Any, DownloadBar)
-        for file in filter_repo_objects(files, allow_patterns=patterns, ignore_patterns=_EXPORTS):
+        for file in _matching(files, patterns) - _matching(files, _EXPORTS):
             hub.hf_hub_download(name, file, revision=commit, cache_dir=cache, tqdm_class=bar)
         root = cache / repo_folder_name(repo_id=name, repo_type="model")
         with suppress(OSError):  # the cache's marks for absent files, which a load offline needs
@@ -273,6 +272,10 @@ class _Repository:
         except CachedRepoTreeNotFoundError:
             return None
         return [file.path for file in tree]
+
+
+def _matching(files: list[str], patterns: list[str]) -> set[str]:
+    return {file for pattern in patterns for file in fnmatch.filter(files, pattern)}
 
 
 def _may_pass(error: BaseException) -> bool:

@@ -97,7 +97,7 @@ def _find_class(wanted: str) -> Any:
     import transformers
 
     wanted = wanted.removesuffix("Fast").replace("-", "").replace("_", "").lower()
-    for name in transformers.__all__:  # `dir` would take over a second
+    for name in vars(transformers)["__all__"]:  # `dir` would take over a second
         if name.endswith("Tokenizer") and name.lower() == wanted:
             found = getattr(transformers, name)
             return found if issubclass(found, transformers.TokenizersBackend) else None

@@ -53,7 +53,7 @@ class Attend(Function):
 
         def by_head(rows: Tensor) -> Tensor:  # [sequences, heads, positions, head_dim]
             padded = spread(rows.to(grad.dtype), places, shape)
-            return padded.unflatten(2, (-1, heads.head_dim)).transpose(1, 2)
+            return torch.unflatten(padded, 2, (-1, heads.head_dim)).transpose(1, 2)
 
         with torch.enable_grad():
             inputs = [x.detach().requires_grad_() for x in ctx.saved_tensors]

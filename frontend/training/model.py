@@ -62,7 +62,7 @@ def exact(
 
     # `generate` and trainers read the signature, to know what they may pass.
     @functools.wraps(original)
-    @torch.compiler.disable
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def forward(self: PreTrainedModel, *args: Any, **kwargs: Any) -> Any:
         return _forward(self, graph, name, **dict(zip(positional, args, strict=False)), **kwargs)
 

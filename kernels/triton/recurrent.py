@@ -69,7 +69,7 @@ def _causal_conv(
             old = tl.load(history + (sources - first + REACH) * width, mask=is_old, other=0.0)
             inputs += (tl.where(is_new, new, old),)  # type: ignore[assignment]
             weights = tl.load(taps + tap * taps_stride + columns, mask=inside)
-            sums = tl.fma(weights, inputs[tap], sums)  # type: ignore[misc]
+            sums = tl.fma(weights, inputs[tap], sums)
         tl.store(out + rows.to(tl.int64) * out_stride + columns, activate(sums, ACTIVATION), mask)
 
         kept = tl.load(routes + rows * routes_stride + 1, mask=rows < end, other=-1)
@@ -78,7 +78,7 @@ def _causal_conv(
         places, mask = states + kept.to(tl.int64) * states_stride + columns, mask & (kept >= 0)
         tl.debug_barrier()  # every warp has read the history, and made its earlier stores
         for age in tl.static_range(REACH):
-            tl.store(places + age * width, inputs[age + 1], mask & is_last)  # type: ignore[misc]
+            tl.store(places + age * width, inputs[age + 1], mask & is_last)
 
 
 @kernel()

@@ -50,7 +50,8 @@ class _Reader:
     def __init__(self, config: LoraConfig, model: AdapterTargets, dtype: FloatType) -> None:
         self._config, self._model, self._dtype = config, model, dtype
         self._names = names = TensorNames(*model.names)
-        self._output, self._tied_table = names.tied or (_OUTPUT_MATRIX, None)
+        self._output = names.tied[0] if names.tied else _OUTPUT_MATRIX
+        self._tied_table = names.tied[1] if names.tied else None
 
     def read(self, tensors: list[Tensor]) -> tuple[dict[str, LowRankUpdate], ...]:
         """The updates to projections and to embeddings, by the names of the model's weights."""
