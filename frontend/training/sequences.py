@@ -95,7 +95,7 @@ class Sequences:
 def spread(rows: Tensor, places: Tensor, shape: tuple[int, int]) -> Tensor:
     if len(rows) < shape[0] * shape[1]:
         rows = rows.new_zeros(shape[0] * shape[1], rows.shape[1]).index_copy_(0, places, rows)
-    return torch.unflatten(rows, 0, shape)
+    return rows.reshape(*shape, rows.shape[1])
 
 
 def _read_mask(mask: Tensor | None, shape: tuple[int, int]) -> HostArray:
