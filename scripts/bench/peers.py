@@ -69,7 +69,10 @@ def _install_llama_cpp(pip):
     # A wheel, even one from pip's cache, may have been built for another CPU.
     source = ["--no-binary", "llama-cpp-python", "--no-cache-dir"]
     flags = "-DGGML_NATIVE=ON -DLLAVA_BUILD=OFF"
-    _run(*pip, "install", *source, "llama-cpp-python", "gguf", CMAKE_ARGS=flags)
+    # GCC 12 takes the stores that configure AMX's tiles for dead, and llama.cpp then crashes.
+    has_amx = "amx_tile" in Path("/proc/cpuinfo").read_text()
+    keep_stores = {"CXXFLAGS": "-fno-tree-dse -fno-dse"} if has_amx else {}
+    _run(*pip, "install", *source, "llama-cpp-python", "gguf", CMAKE_ARGS=flags, **keep_stores)
 
 
 def _install_openvino(pip):
