@@ -90,15 +90,17 @@ void pack_rows(Operand<T>* to, const View& x, Index first_row, Index rows, Index
 // sums[row][kPanel] (+)= left . panel, over one slice of the depth.
 template <class T, int Rows>
 __attribute__((noinline)) void multiply(float* sums, bool resume, const Operand<T>* left,
-                                        const T* panel, Index depth, const Lookahead& upcoming) {
+                                        const T* panel, Index depth, const Lookahead& upcoming,
+                                        bool stream) {
   constexpr int kVectors = kTileVectors<Rows>;
+  const bool interleaved = Rows <= kOnePassRows && stream && should_interleave_pages(Rows);
   Lookahead ahead{upcoming.base, upcoming.offset, ceil_div(upcoming.pace * kVectors, 2)};
   for (Index column = 0; column < kPanel; column += kVectors * kLanes) {
     Tile<T, Rows, kVectors> tile(resume ? sums + column : nullptr, kPanel);
     const T* w = panel + column * kStep<T>;
     for (const Operand<T>* x = left; x < left + depth * Rows; x += Rows * kDepth) {
       for (Index k = 0; k < kDepth; k += kStep<T>, w += kPanel * kStep<T>) {
-        ahead.step();
+        ahead.step(interleaved);
         tile.step(x + k, w, w + kLanes * kStep<T>);
       }
     }
@@ -169,7 +171,8 @@ void linear(const Linear& op, Index item, Workspace& workspace) {
       const Lookahead ahead{w, stream ? kStreamAhead : bytes + bytes * tile / tiles, pace};
       float* tile_sums = sums + first * kPanel;
       with_rows(height, [&]<int Rows>(Constant<Rows>) {
-        multiply<T, Rows>(tile_sums, k > 0, left + first * depth + k * Rows, w, length, ahead);
+        const Operand<T>* x = left + first * depth + k * Rows;
+        multiply<T, Rows>(tile_sums, k > 0, x, w, length, ahead, stream);
       });
       if (last) finish<T>(op, tile_sums, panel, first_row + first, height);
     });

@@ -10,7 +10,7 @@ void probe_memory(const Probe& op, Index item, Workspace& workspace) {
   const char* data = op.data + item * op.size;
   Words seen = 0u;
   for (Index at = 0; at < op.size; at += sizeof seen) {
-    prefetch(data, at + 4096);
+    should_interleave_pages(1) ? prefetch_interleaved(data, at + 4096) : prefetch(data, at + 4096);
     seen = seen | load_bits<uint32_t>(data + at);
   }
   store_bits(workspace.scratch, seen);

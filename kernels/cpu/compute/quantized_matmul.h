@@ -195,6 +195,17 @@ SAMEBIT_INLINE void multiply_slice(float* sums, const Operand<F>* x, Index rows,
   }
 }
 
+template <int Bytes>
+SAMEBIT_INLINE void fetch(const char* base, Index offset, bool interleaved) {
+  if (interleaved) {
+#pragma GCC unroll 20
+    for (int at = 0; at < Bytes; at += 64) prefetch_interleaved(base, offset + at);
+  } else {
+#pragma GCC unroll 20
+    for (int at = 0; at < Bytes; at += 64) prefetch(base, offset + at);
+  }
+}
+
 // sums[row][kPanel] += x . panel. `Rows` is `rows` where that is known here, and otherwise 0.
 template <class F, int Rows>
 __attribute__((noinline)) void multiply(float* __restrict sums, const Operand<F>* x, Index rows,
@@ -206,6 +217,7 @@ __attribute__((noinline)) void multiply(float* __restrict sums, const Operand<F>
   // One row is mostly decoding, which gains from constant shifts. More rows gain from a short loop.
   constexpr int kUnrolled = !kTuned || kSlices == 1 ? 1 : Rows == 1 ? kSlices : 2 * F::kGroups;
   if (Rows) rows = Rows;
+  const bool interleaved = should_interleave_pages(rows);
   for (Index k = 0; k < depth; k += F::kWeights, stored += F::kBytes * kPanel) {
     for (Index pass = 0; pass < kPasses; ++pass) {
       const Index lane = pass * kTile * kRegisterLanes;
@@ -216,10 +228,7 @@ __attribute__((noinline)) void multiply(float* __restrict sums, const Operand<F>
       for (int round = 0; round < kSlices / kUnrolled; ++round) {
         SAMEBIT_UNROLL for (int i = 0; i < kUnrolled; ++i) {
           const int j = round * kUnrolled + i;
-#pragma GCC unroll 20
-          for (int at = 0; at < kShare; at += 64) {
-            prefetch(stored, kStreamAhead + (pass * kSlices + j) * kShare + at);
-          }
+          fetch<kShare>(stored, kStreamAhead + (pass * kSlices + j) * kShare, interleaved);
           // Or the compiler gathers a block's prefetches into one burst, and the CPU drops them.
           asm volatile("" ::: "memory");
           multiply_slice(sums + lane, x + j * rows, rows, blocks, j);

@@ -127,10 +127,12 @@ struct Lookahead {
   const void* base;
   Index offset, pace;
 
-  
-  SAMEBIT_INLINE void step() {
-    prefetch(base, offset);
-    prefetch(base, offset + (pace >> 1));
+  SAMEBIT_INLINE void step(bool interleaved = false) {
+    if (interleaved) {
+      prefetch_interleaved(base, offset), prefetch_interleaved(base, offset + (pace >> 1));
+    } else {
+      prefetch(base, offset), prefetch(base, offset + (pace >> 1));
+    }
     offset += pace;
   }
 };

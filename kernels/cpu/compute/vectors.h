@@ -317,5 +317,24 @@ SAMEBIT_INLINE void prefetch(const void* base, Index bytes = 0) {
   __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
 }
 
+// An Intel core reads memory a third faster from four pages at once than from one, because its own
+// prefetcher then works on each. A matmul gains from that if it has so few rows that it waits.
+SAMEBIT_INLINE bool should_interleave_pages([[maybe_unused]] Index rows) {
+#ifdef __x86_64__
+  return rows <= 8 && __builtin_cpu_is("intel");
+#else
+  return false;
+#endif
+}
+
+// Called for each line of a stream, this too asks for each line once, but in another order: of the
+// next four pages, a line of each in turn.
+SAMEBIT_INLINE void prefetch_interleaved(const void* base, Index bytes) {
+  constexpr std::uintptr_t kLine = 64, kPage = 4096, kPages = 4, kWindow = kPages * kPage;
+  const auto at = reinterpret_cast<std::uintptr_t>(base) + bytes + kWindow;
+  const auto address = at / kWindow * kWindow + at / kLine % kPages * kPage + at % kWindow / kPages;
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
+}
+
 }  // namespace
 }  // namespace samebit
