@@ -45,7 +45,9 @@ std::vector<InstructionSet> supported() {
     sets.push_back({"avx512_bf16", avx512_bf16_kernels, widest, avx512_recurrent_kernels});
   }
   if (avx512_vnni) {
-    sets.push_back({"avx512_vnni", avx512_kernels, widest, avx512_recurrent_kernels});
+    // Intel's bfloat16 instruction multiplies at half the rate of its FMA.
+    sets.insert(__builtin_cpu_is("intel") ? sets.begin() : sets.end(),
+                {"avx512_vnni", avx512_kernels, widest, avx512_recurrent_kernels});
   }
   if (avx512) {
     sets.push_back({"avx512", avx512_kernels, avx512_quantized_kernels, avx512_recurrent_kernels});
