@@ -103,7 +103,8 @@ def embedding_speedup(model, count, rounds, goal):
 
     with LLM(model, dtype="float32", num_threads=machine.count_cores()) as llm:
         fast, *slow = take_turns([ours, partial(theirs, 32), partial(theirs, 128)], rounds)
-    np.testing.assert_allclose(vectors["ours"], vectors["theirs"], atol=1e-4)
+    norms = np.linalg.norm(vectors["theirs"], axis=1, keepdims=True)  # 1, if the model normalises
+    np.testing.assert_allclose(vectors["ours"] / norms, vectors["theirs"] / norms, atol=1e-4)
     what = f"{count:,} embeddings by {Path(model).name} against sentence-transformers"
     return speedup(what, min(slow), fast, goal)
 
