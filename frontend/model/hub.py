@@ -191,9 +191,10 @@ class _Repository:
 
     def fetch_gguf(self, revision: str | None, wanted: str) -> Folder:
         folder = self._fetch(revision, [])
-        files = self._list_files(folder.name) or _gguf_files_in(folder)
-        first = Path(choose_file(self.name, wanted, files))
-        self._fetch(folder.name, [escape(str(part)) for part in part_paths(first)])
+        files = self._list_files(folder.name)
+        first = Path(choose_file(self.name, wanted, files or _gguf_files_in(folder)))
+        if files:  # or else the hub is out of reach
+            self._fetch(folder.name, [escape(str(part)) for part in part_paths(first)])
         return Folder(folder / first, folder.name)
 
     def _fetch(self, revision: str | None, needed: list[str], spare: Sequence[str] = ()) -> Path:
