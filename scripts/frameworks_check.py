@@ -73,7 +73,8 @@ def trl(model):
     from samebit import LLM
 
     def fingerprint(folder):
-        with LLM(folder, dtype="float32", max_model_len=64) as llm:
+        # TRL saves a tokenizer that truncates on the left, which has another fingerprint.
+        with LLM(folder, tokenizer=start, dtype="float32", max_model_len=64) as llm:
             return llm.fingerprint
 
     runs = []

@@ -88,7 +88,7 @@ def next_logprobs(logits, ids):
     return logits.log_softmax(-1)[torch.arange(len(ids) - 1), ids[1:]].numpy()
 
 
-def assert_agrees(folder, prompt, oracle_folder=None, **config):
+def assert_agrees(folder, prompt, oracle_folder=None, states_rtol=0, **config):
     with Driver(folder, **config) as driver:
         (answer,) = driver.run([request(prompt, EVERYTHING)], num_tokens=4, chunk=40)
     ids = prompt + answer.tokens
@@ -103,10 +103,13 @@ def assert_agrees(folder, prompt, oracle_folder=None, **config):
         ([score.values[1:] for score in scores], logits[:-1].log_softmax(-1).topk(2).values),
         (answer.array("prompt_logits"), logits[:n]),
         (answer.array("logits"), logits[n - 1 : -1]),
-        (answer.array("prompt_hidden_states"), states[:n]),
-        (answer.array("hidden_states"), states[n - 1 : -1]),
     ]:
         np.testing.assert_allclose(ours, theirs, atol=1e-3, rtol=0)
+    for name, theirs in [
+        ("prompt_hidden_states", states[:n]),
+        ("hidden_states", states[n - 1 : -1]),
+    ]:
+        np.testing.assert_allclose(answer.array(name), theirs, atol=1e-3, rtol=states_rtol)
     print(f"largest logprob error: {np.abs(logprobs - next_logprobs(logits, ids)).max():.1e}")
 
 

@@ -255,7 +255,8 @@ def real(form="safetensors"):
 
 @pytest.mark.slow
 def test_the_real_granite_agrees_with_transformers():
-    assert_agrees(real(), AutoTokenizer.from_pretrained(real()).encode(TEXT), dtype="float32")
+    ids = AutoTokenizer.from_pretrained(real()).encode(TEXT)
+    assert_agrees(real(), ids, states_rtol=1e-5, dtype="float32")  # its states pass 80
 
 
 @pytest.mark.slow
