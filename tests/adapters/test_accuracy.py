@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from samebit import PoolingParams
+from samebit import PoolingParams, RequestError
 from tests.adapters.making import EVERYTHING, PROMPT, logits, peft_output, save_adapter
 from tests.checkpoints import DECODERS, ENCODERS, SMOL
 from tests.engines import start
@@ -12,6 +12,7 @@ from tests.loading.files import relative_error, start_bare, write_gguf
 # Fused and transposed matrices, scaled residuals with biases, shared caches, recurrences with
 # experts, and an encoder.
 IN_CI = ("llama", "gpt2", "phi3", "granite", "gemma4_text", "qwen3_5_moe_text", "bert")
+ADAPTABLE = [name for name in DECODERS | ENCODERS if name != "nomic_bert"]
 
 
 def result(llm, adapter):
@@ -23,13 +24,15 @@ def result(llm, adapter):
 
 @pytest.mark.parametrize(
     "name",
-    [pytest.param(n, marks=[pytest.mark.slow] * (n not in IN_CI)) for n in DECODERS | ENCODERS],
+    [pytest.param(n, marks=[pytest.mark.slow] * (n not in IN_CI)) for n in ADAPTABLE],
 )
 def test_every_family(tiny, tmp_path, name):
     model, head = tiny(name), "" if name in ENCODERS else "ForCausalLM"
     config = dict(target_modules=EVERYTHING, fan_in_fan_out=name == "gpt2")
     if name == "deepseek_v3":  # all but kv_b_proj, which is refused
         config["target_modules"] = ["q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "o_proj"]
+    if name in ("glm4_moe", "qwen3_moe"):  # PEFT takes the other names for the experts'
+        config["target_modules"] = ["q_proj", "k_proj", "v_proj", "o_proj"]
     adapter = save_adapter(model, tmp_path, head=head, **config)
     with start_bare(model, enable_lora=True) as llm:
         adapted, plain = result(llm, adapter), result(llm, None)
@@ -49,6 +52,15 @@ def test_every_family(tiny, tmp_path, name):
                 fingerprint,
             )
     assert runs[0] == runs[1]
+
+
+def test_an_adapter_under_transformers_names_for_nomic_bert_is_refused(tiny, tmp_path):
+    adapter = save_adapter(tiny("nomic_bert"), tmp_path, head="", target_modules=EVERYTHING)
+    with (
+        start_bare(tiny("nomic_bert"), enable_lora=True) as llm,
+        pytest.raises(RequestError, match=r"layers\.0\.\S+, which is not a projection"),
+    ):
+        result(llm, adapter)
 
 
 @pytest.fixture(scope="module")

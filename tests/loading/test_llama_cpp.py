@@ -70,7 +70,7 @@ CASES = {
     "granitemoe": ("granitemoe", {}),
     "granitemoeshared": ("granitemoeshared", {}),
     "gemma4_moe": ("gemma4_moe", {}),
-    "qwen3_moe": ("qwen3_moe", dict(norm_topk_prob=True)),
+    "qwen3_moe": ("qwen3_moe", dict(norm_topk_prob=True, decoder_sparse_step=1)),
     "qwen3_5": ("qwen3_5_text", {}),
     "qwen3_5_moe": ("qwen3_5_moe_text", dict(linear_num_value_heads=4)),
     "lfm2": ("lfm2", {}),
@@ -225,7 +225,8 @@ def vocabulary(name):
 def test_llama_cpp_s_test_texts_get_their_expected_ids(name):
     path = vocabulary(name)
     tokenizer = gguf_tokenizer.load_tokenizer(read_header(path))
-    texts = Path(f"{path}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    end = "\n__ggml_vocab_test__\n"  # which one file leaves out after its last text
+    texts = Path(f"{path}.inp").read_bytes().decode().removesuffix(end).split(end)
     lines = Path(f"{path}.out").read_text().splitlines()
     assert len(texts) > 40
     for text, line in zip(texts, lines, strict=True):
