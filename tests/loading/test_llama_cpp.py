@@ -33,6 +33,8 @@ from conversion.base import TextModel
 prepare = TextModel.prepare_metadata
 def without_vocabulary(self, vocab_only):
     self.set_vocab = self._set_vocab_none
+    if not any(key.endswith(".vocab_size") for key in self.gguf_writer.kv_data[0]):
+        self.gguf_writer.add_vocab_size(self.hparams["vocab_size"])
     prepare(self, vocab_only)
 TextModel.prepare_metadata = without_vocabulary
 for folder in folders:
@@ -73,7 +75,7 @@ CASES = {
     "qwen3_moe": ("qwen3_moe", dict(norm_topk_prob=True, decoder_sparse_step=1)),
     "qwen3_5": ("qwen3_5_text", {}),
     "qwen3_5_moe": ("qwen3_5_moe_text", dict(linear_num_value_heads=4)),
-    "lfm2": ("lfm2", {}),
+    "lfm2": ("lfm2", dict(conv_bias=False)),
     "deepseek_v3": ("deepseek_v3", dict(rope_parameters=_DEEPSEEK_YARN, attention_bias=False)),
     "glm4_moe": ("glm4_moe", {}),
     "gpt_oss": ("gpt_oss", dict(swiglu_limit=7.0)),

@@ -142,7 +142,8 @@ _NAMES: Mapping[str, Mapping[str, str]] = {
 }
 _INTERLEAVED_ROTARY = ("llama", "mistral3", "granite", "granitemoe", "smollm3")
 _NORMS_PLUS_ONE = ("gemma2", "gemma3", "qwen35", "qwen35moe")
-_SQUEEZED = ("shortconv.conv.weight", "ffn_gate_inp_shexp.weight")
+# With this many dimensions, a tensor has lost one of size 1. Files have the gate either way.
+_SQUEEZED = {"shortconv.conv.weight": 2, "ffn_gate_inp_shexp.weight": 1}
 _STACKED = re.compile(r"(_exps|attn_[kv]_b)\.")  # a matrix for each expert or head
 _BLOCK = re.compile(r"blk\.(\d{1,9})\.(.*)")
 _NAME = re.compile(r"(?:blk\.(\d+)\.)?(.*)\.(weight|bias)")
@@ -197,6 +198,6 @@ def rename_tensors(header: Header, config: Config) -> dict[str, Tensor]:
                 tensor = _Interleaved(**vars(tensor), head_dim=config["head_dim"])
             elif architecture in _NORMS_PLUS_ONE and module.endswith("norm"):
                 tensor = _NormPlusOne(**vars(tensor))
-        is_squeezed = block and block[2] in _SQUEEZED
+        is_squeezed = block and _SQUEEZED.get(block[2]) == len(tensor.shape)
         tensors[name] = unsqueezed(tensor) if is_squeezed else tensor
     return tensors
