@@ -26,8 +26,14 @@ def run_script(script, *arguments, **environment):
 
 
 def test_every_public_name_resolves():
-    for name in samebit.__all__:  # some are vLLM's names for a class that has another
-        assert getattr(samebit, name).__module__.startswith(("samebit.", "types", "typing")), name
+    aliases = {"AsyncLLMEngine": "AsyncLLM"} | {
+        task + kind: "Pooling" + kind
+        for task in ("Classification", "Embedding", "Scoring")
+        for kind in ("Output", "RequestOutput")
+    }
+    for name in set(samebit.__all__) - {"PromptType"}:
+        assert getattr(samebit, name).__name__ == aliases.get(name, name)
+    assert samebit.TextPrompt in samebit.PromptType.__args__
     assert not hasattr(samebit, "Nothing")
 
 

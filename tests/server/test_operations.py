@@ -54,7 +54,10 @@ def test_the_key_guards_every_route_but_health(guarded):
         for method, path in [*routes, ("get", "/openapi.json"), ("get", "/health/")]:
             for header in (b"", b"Bearer", b"Bearer firs", b"Basic first", b"Bearer \xe9"):
                 response = stranger.request(method, path, headers={"Authorization": header})
-                assert response.status_code == 401
+                if path.startswith("/v1/messages"):  # whose errors have Anthropic's shape
+                    assert (response.status_code, response.json()["type"]) == (401, "error")
+                else:
+                    refusal(response, 401)
                 assert response.json()["error"]["type"] == "authentication_error"
         assert stranger.get("/health").status_code == 200
         assert stranger.get("/version", headers={"Authorization": "bearer first"}).json() == {
