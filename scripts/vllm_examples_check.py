@@ -127,7 +127,7 @@ def unpack_examples(folder):
 
 def make_hub_cache(cache, models):
     """With links to the models, and a random adapter for the example that downloads one."""
-    from tests.adapters.making import save_adapter
+    from tests.workers.adapters.making import save_adapter
 
     adapter = cache / f"models--{ADAPTER.replace('/', '--')}"
     (adapter / "refs").mkdir(parents=True)

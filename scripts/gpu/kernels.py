@@ -9,7 +9,7 @@ import torch
 from samebit.kernels.triton.backend import TritonBackend
 from scripts.gpu.tracking import tracking
 from tests.kernels import op_cases
-from tests.triton import cases
+from tests.kernels.triton import cases
 
 CASES = [*cases.CASES, *op_cases.CASES]
 

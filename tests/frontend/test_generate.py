@@ -21,8 +21,8 @@ from samebit.engine_core.grammar import GrammarError
 from samebit.frontend.core_client.client import CoreClient
 from tests.checkpoints import BOS, EOS, edited
 from tests.engines import bits, generate, start
+from tests.executor.watching import wait_until
 from tests.frontend.support import chosen, greedy, is_idle, one, sampled
-from tests.processes.watching import wait_until
 
 LETTERS = list(range(259, 384))  # tokens of two letters, so that text is plain
 

@@ -12,9 +12,9 @@ import huggingface_hub
 import pytest
 
 from samebit import LoRARequest, RequestError, SamplingParams
-from tests.adapters.making import save_adapter
 from tests.engines import generate, start
-from tests.loading.files import write_gguf
+from tests.workers.adapters.making import save_adapter
+from tests.workers.loading.files import write_gguf
 
 NAME, COMMIT = "owner/model", "c" * 40
 

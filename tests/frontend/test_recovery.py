@@ -25,9 +25,9 @@ from samebit.frontend.core_client import crash_policy, routing, supervisor
 from samebit.frontend.core_client.replica import Replica
 from tests.checkpoints import EOS, VOCAB_SIZE
 from tests.engines import bits, generate, start
+from tests.executor.watching import wait_until
 from tests.frontend.fragile import Cores
 from tests.frontend.support import is_idle, one, sampled
-from tests.processes.watching import wait_until
 
 POISON = 333
 NORM, HEAD = "model.norm.weight", "lm_head.weight"

@@ -14,8 +14,8 @@ import pytest
 
 from samebit.kernels.cpu.backend import CpuBackend
 from samebit.kernels.interface import Attention, Norm
+from tests.executor import watching
 from tests.kernels.ops.harness import Device, assert_same_bits, ints, normal, set_chunks
-from tests.processes import watching
 
 WIDTH = 256
 

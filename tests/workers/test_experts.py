@@ -18,7 +18,7 @@ from scripts.bench.peers import PEERS
 from scripts.bench.quantized import mean_kl
 from tests.checkpoints import GRANITE_MOE, edited
 from tests.engines import bits, generate
-from tests.loading.files import (
+from tests.workers.loading.files import (
     PROMPT,
     SIZES,
     logits_of,
@@ -27,7 +27,7 @@ from tests.loading.files import (
     start_bare,
     write_gguf,
 )
-from tests.loading.packing import awq, compressed, fp8, gptq, quantize
+from tests.workers.loading.packing import awq, compressed, fp8, gptq, quantize
 from tests.workers.test_decoders import TEXT, assert_agrees
 from tests.workers.test_sharding import assert_ranks_agree
 

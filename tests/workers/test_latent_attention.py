@@ -4,10 +4,10 @@ import pytest
 import torch
 
 from samebit.workers.protocol import CheckpointError
-from tests.adapters.making import logits, save_adapter
 from tests.checkpoints import DECODERS
-from tests.loading.files import prompt_logits, start_bare
+from tests.workers.adapters.making import logits, save_adapter
 from tests.workers.driver import Driver
+from tests.workers.loading.files import prompt_logits, start_bare
 from tests.workers.test_experts import model_of, with_tensors
 
 KV_B = "model.layers.0.self_attn.kv_b_proj.weight"

@@ -12,8 +12,8 @@ from samebit.kernels.cpu.backend import CpuBackend
 from samebit.workers import device, footprint, sizing
 from samebit.workers.protocol import Outputs
 from samebit.workers.resources import available_memory, usable_cores
-from tests.loading.files import SIZES, start_bare
 from tests.workers.driver import Driver, request, token_ids
+from tests.workers.loading.files import SIZES, start_bare
 from tests.workers.published import PUBLISHED
 
 GIB = 2**30

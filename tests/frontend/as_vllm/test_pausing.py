@@ -1,0 +1,227 @@
+"""Pausing, sleeping, and weights that come one tensor at a time."""
+
+import asyncio
+import threading
+from pathlib import Path
+
+import pytest
+from safetensors.torch import load_file
+
+from samebit import AsyncLLM, EnginePausedError, RequestError
+from tests.engines import bits, generate, start
+from tests.executor import watching
+from tests.frontend.fragile import Cores
+from tests.frontend.support import collect, one, sampled
+
+PARAMS, LONG = sampled(6, logprobs=1), sampled(900, logprobs=1)
+
+
+def state(llm):
+    return bits(generate(llm, "the rain", PARAMS))
+
+
+def load_weights(llm, pairs):
+    """As TRL sends them."""
+    for pair in pairs:
+        llm.llm_engine.model_executor.driver_worker.model_runner.model.load_weights([pair])
+
+
+@pytest.fixture(scope="module")
+def tensors(tiny):
+    return list(load_file(Path(tiny(seed=1), "model.safetensors")).items())
+
+
+@pytest.fixture(scope="module")
+def old(llm):
+    return state(llm)
+
+
+@pytest.fixture(scope="module")
+def new(tiny):
+    with start(tiny(seed=1)) as fresh:
+        return state(fresh)
+
+
+@pytest.fixture
+def cores(monkeypatch):
+    return Cores(monkeypatch)
+
+
+async def under_way(engine):
+    """A long request's task, once it has a token."""
+    stream = engine.generate("a", LONG)
+    await anext(stream)
+    return asyncio.create_task(collect(stream))
+
+
+def test_a_trainers_round_ends_the_processes_and_wakes_with_the_new_weights(tiny, tensors, new):
+    others = set(watching.cores())
+    with start(tiny(), multiprocess=True, distributed_executor_backend="external_launcher") as llm:
+        (core,) = set(watching.cores()) - others
+        load_weights(llm, tensors)
+        llm.sleep(level=2)
+        assert watching.has_ended(core) and set(watching.cores()) == others
+        with pytest.raises(EnginePausedError, match="asleep; call wake_up"):
+            state(llm)
+        assert not llm.wake_up(tags=["weights"]) and llm.is_sleeping()
+        with pytest.raises(EnginePausedError, match="kv_cache"):
+            state(llm)
+        assert llm.wake_up(tags=["kv_cache"])
+        assert state(llm) == new
+        assert llm.stats().restarts == 0
+
+
+@pytest.mark.parametrize("replicas", [1, 2])
+def test_no_crash_brings_back_older_weights(tiny, cores, tensors, old, new, replicas):
+    with start(tiny(), multiprocess=True, data_parallel_size=replicas) as llm:
+        llm.sleep(level=2)
+        llm.wake_up(tags=["weights"])
+        load_weights(llm, tensors[:5])
+        cores.kill()
+        load_weights(llm, tensors[5:])
+        llm.reset_prefix_cache()
+        cores.kill()
+        llm.wake_up(tags=["kv_cache"])
+        assert state(llm) == new != old
+        llm.sleep(level=2)
+        llm.wake_up()
+        cores.kill()
+        assert state(llm) == new
+        assert llm.stats().restarts
+
+
+def test_tensors_sent_singly_are_one_update_that_no_other_thread_sees_half_of(
+    tiny, cores, tensors, old, new, caplog
+):
+    sent, seen = [], []
+    cores.lose_on_send = lambda message: sent.append(type(message).__name__)
+    with start(tiny()) as llm:
+        load_weights(llm, tensors[:9])
+        other = threading.Thread(target=lambda: seen.append(state(llm)))
+        other.start()
+        other.join()
+        assert seen == [old] and "has staged weights" in caplog.text
+        buffers = [(name, tensor.clone()) for name, tensor in tensors[9:]]
+        load_weights(llm, buffers)
+        for _, buffer in buffers:  # a trainer goes on with them
+            buffer.zero_()
+        assert state(llm) == new
+    assert sent.count("UpdateWeights") == 1
+
+
+def test_a_sender_that_ends_between_tensors_leaves_no_half_of_an_update(
+    tiny, tensors, old, new, caplog
+):
+    with start(tiny()) as llm:
+        for part in (tensors[:9], tensors[9:]):
+            sender = threading.Thread(target=load_weights, args=(llm, part))
+            sender.start()
+            sender.join()
+            assert state(llm) == old and "has staged weights" in caplog.text
+        llm.reset_prefix_cache()
+        assert state(llm) == new
+
+
+def test_sleeping_weights_take_no_tensors(tiny, tensors, new):
+    with start(tiny(), enable_sleep_mode=True) as llm:
+        llm.sleep(mode="keep")
+        for send in (llm.stage_weights, llm.update_weights):
+            with pytest.raises(EnginePausedError, match="asleep; call wake_up"):
+                send(tensors)
+        llm.wake_up(tags=["weights"])
+        load_weights(llm, tensors)
+        llm.llm_engine.add_request("kept", "the rain", PARAMS)
+        llm.wake_up()
+        while not (output := llm.llm_engine.step()[-1]).finished:
+            pass
+        assert bits([output]) == new
+
+
+def test_a_bad_tensor_drops_the_whole_update_with_an_error(tiny, tensors, old):
+    with start(tiny()) as llm:
+        with pytest.raises(ValueError, match="must be a tensor"):
+            load_weights(llm, [*tensors[:3], ("model.norm.weight", None)])
+        assert state(llm) == old
+        load_weights(llm, [*tensors[:3], ("no.such.weight", tensors[0][1])])
+        with pytest.raises(ValueError, match=r"no\.such\.weight"):
+            llm.reset_prefix_cache()
+        assert state(llm) == old
+
+
+def test_an_engine_that_keeps_no_updates_refuses_to_sleep(llm):
+    with pytest.raises(RequestError, match="enable_sleep_mode"):
+        llm.sleep()
+    with pytest.raises(RequestError, match="tags"):
+        llm.wake_up(["wieghts"])
+
+
+@pytest.mark.parametrize("sleeps", [False, True])
+def test_kept_requests_stand_still_and_then_go_on_with_the_same_bits(async_llm, llm, sleeps):
+    async def run():
+        task = await under_way(async_llm)
+        await (async_llm.sleep(mode="keep") if sleeps else async_llm.pause_generation(mode="keep"))
+        later = asyncio.create_task(collect(async_llm.generate("the rain", PARAMS)))
+        before = await async_llm.stats()
+        await asyncio.sleep(0.05)
+        after = await async_llm.stats()
+        assert (after.generation_tokens, after.running) == (before.generation_tokens, 0)
+        assert await async_llm.is_paused() and not task.done() and not later.done()
+        await (async_llm.wake_up() if sleeps else async_llm.resume_generation())
+        return (await task)[-1], (await later)[-1]
+
+    assert bits(asyncio.run(run())) == bits([one(llm, "a", LONG), one(llm, "the rain", PARAMS)])
+
+
+@pytest.mark.parametrize(("mode", "reason"), [("abort", "abort"), ("wait", "length")])
+def test_a_pause_ends_the_open_requests_and_takes_an_update(tiny, tensors, new, mode, reason):
+    async def run(engine):
+        task = await under_way(engine)
+        await engine.pause_generation(mode=mode)
+        assert (await engine.stats()).running == 0
+        assert (await task)[-1].outputs[0].finish_reason == reason
+        with pytest.raises(EnginePausedError, match="resume_generation"):
+            await collect(engine.generate("a", PARAMS))
+        await engine.update_weights(tensors)
+        await engine.resume_generation()
+        return await collect(engine.generate("the rain", PARAMS))
+
+    with start(tiny(), face=AsyncLLM) as engine:
+        assert bits(asyncio.run(run(engine))[-1:]) == new
+
+
+def test_a_kept_request_never_meets_other_weights(async_llm, tensors):
+    async def run():
+        task = await under_way(async_llm)
+        await async_llm.pause_generation(mode="keep")
+        with pytest.raises(EnginePausedError, match="mix two versions"):
+            await async_llm.update_weights(tensors)
+        await async_llm.pause_generation(mode="abort")
+        await async_llm.resume_generation()
+        return (await task)[-1]
+
+    assert asyncio.run(run()).fingerprint == async_llm.fingerprint
+
+
+def test_a_check_that_a_pause_aborts_blames_no_token(async_llm, llm):
+    async def run(claim):
+        await async_llm.pause_generation(mode="keep")
+        check = asyncio.create_task(async_llm.verify(claim))
+        while not (await async_llm.stats()).waiting:
+            await asyncio.sleep(0.01)
+        await async_llm.pause_generation(mode="abort")
+        await async_llm.resume_generation()
+        return await check
+
+    [verdict] = asyncio.run(run(one(llm, "a", PARAMS)))
+    assert not verdict and verdict.first_mismatch is None and "aborted" in verdict.reason
+
+
+def test_shutdown_ends_a_sleeping_engine_and_its_kept_requests(tiny):
+    async def run(engine):
+        task = await under_way(engine)
+        await engine.sleep(mode="keep")
+        engine.shutdown()
+        with pytest.raises(RuntimeError, match="shut down"):
+            await task
+
+    asyncio.run(run(start(tiny(), face=AsyncLLM, enable_sleep_mode=True)))

@@ -1,0 +1,48 @@
+"""Runs and audits batch files in this process."""
+
+import asyncio
+from contextlib import closing
+
+from samebit.frontend.api.limits import Limits
+from samebit.frontend.batch.audit import audit
+from samebit.frontend.batch.input_file import InputFile
+from samebit.frontend.batch.output_file import OutputFile
+from samebit.frontend.batch.resume import take_stock
+from samebit.frontend.batch.runner import run_batch
+from samebit.frontend.server.service import Service
+from tests.frontend.server.servers import strict_json
+
+
+class Batch:
+    """Two files and an engine, run as the command runs them."""
+
+    def __init__(self, engine, folder):
+        self.engine = engine
+        self.input, self.output = folder / "in.jsonl", folder / "out.jsonl"
+
+    def write(self, lines):
+        self.input.write_text("".join(f"{text}\n" for text in lines))
+
+    def run(self, lines=None, name="tiny", **settings):
+        if lines is not None:
+            self.write(lines)
+        service = Service(engine=self.engine, model_names=(name,), wait=True, **settings)
+        with closing(InputFile(self.input, Limits())) as source, OutputFile(self.output) as output:
+            asyncio.run(run_batch(service, source, output, take_stock(source, output)))
+        return self.results()
+
+    def results(self):
+        return [strict_json(text) for text in self.output.read_bytes().splitlines()]
+
+    def problems(self, **settings):
+        service = Service(engine=self.engine, model_names=("any",), wait=True, **settings)
+
+        async def find():
+            found = {}
+            async for claim in audit(service, self.input, self.output):
+                verdicts = await self.engine.verify(claim.outputs)
+                reasons = [claim.problem, *(v.reason for v in verdicts if not v.ok)]
+                found[claim.custom_id] = "; ".join(filter(None, reasons))
+            return found
+
+        return asyncio.run(find())

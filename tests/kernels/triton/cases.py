@@ -1,0 +1,352 @@
+"""Op cases for choices that only the Triton backend makes. A GPU runs them too, without pytest."""
+
+import copy
+from dataclasses import replace
+from unittest import mock
+
+import numpy as np
+import torch
+
+from samebit.kernels.interface import Attention, Draws
+from samebit.kernels.reference.backend import ReferenceBackend
+from samebit.kernels.triton import gpu
+from samebit.kernels.triton.backend import TritonBackend
+from samebit.kernels.triton.batch import LONG_CONTEXT
+from samebit.kernels.triton.choices import BLOCK
+from samebit.kernels.triton.ranking import PART
+from samebit.kernels.triton.softmax import SEGMENT
+from samebit.kernels.triton.tiles import QUANTIZED, grouped_tiles
+from tests.kernels.ops.harness import (
+    LAST_PLACE,
+    Device,
+    assert_close,
+    assert_like_reference,
+    assert_same_bits,
+    floats,
+    ints,
+    normal,
+    set_chunks,
+)
+from tests.kernels.ops.quantized import quantized_matrix, random_blocks
+from tests.kernels.triton.cpu_bits import shared_ops_give_the_bits_of_the_cpu
+
+
+def with_scratch(backend, scratch_bytes, communicator=None):
+    device = copy.copy(backend.device)
+    device.scratch_bytes = scratch_bytes
+    return TritonBackend(backend.dtype, gpu_index=None, communicator=communicator, device=device)
+
+
+def every_matmul_tile_gives_the_same_bits(backend, size):
+    """Through pointers, with K ending inside a tile, and on aligned buffers as a model has them."""
+
+    def run(device, gated, width, depth, **tile):
+        x, out = device.put(normal(0, 40, depth), device.dtype), device.put(normal(1, 40, width))
+        matrix = device.matrix(normal(2, width * (1 + gated), depth) / depth**0.5, gated)
+        options = dict(activation="silu", bias=device.put(normal(3, 2 * width))) if gated else {}
+        device.backend.linear(out, x, matrix, scale=0.3, accumulate=True, **options, **tile)
+        return device.get(out)
+
+    for arguments in ((False, 40, 300), (True, 80, 272)):
+        expected = assert_like_reference(backend, run, *arguments, what=arguments)
+        for tile in backend.tiles:
+            assert_same_bits(run(Device(backend), *arguments, tile=tile), expected, tile)
+
+
+def row_tiles_in_several_bands_cover_every_row(backend, size):
+    def run(device, **tile):
+        out, x = device.filled((rows, 130), "float32"), device.put(normal(0, rows, 8), device.dtype)
+        device.backend.linear(out, x, device.matrix(normal(1, 130, 8)), **tile)
+        return device.get(out)
+
+    tile = backend.tiles[-1]
+    rows = 10 * tile.rows + 1
+    expected = run(Device(ReferenceBackend(backend.dtype)))
+    assert_close(run(Device(backend), tile=tile), expected, "bands")
+
+
+def splitting_attention_changes_no_bit_whatever_the_scratch_holds(backend, size):
+    length = 3 * SEGMENT.value + 2
+    # A chunk across the last boundary, one row just past another, and one row in segment 0.
+    chunks = [(0, length - 4, 4), (0, SEGMENT.value, 1), (0, 7, 1)]
+    contents = normal(0, -(-length // 16), 1, 2, 16, 16)
+
+    def run(backend, heads, **pieces):
+        device = Device(backend)
+        is_reference = isinstance(backend, ReferenceBackend)
+        cache = device.put(contents.transpose(0, 3, 2, 1, 4) if is_reference else contents, dtype)
+        table, out = device.put(ints([range(len(contents))])), device.filled((6, 32), dtype)
+        q = device.put(normal(1, 6, 32))
+        backend.attention(out, q, cache, table, device.batch(chunks), heads, **pieces)
+        return device.get(out)
+
+    dtype, plain = backend.dtype, Attention(2, 1, 16, scale=0.5)
+    two_pieces = 2 * 4 * 6 * 2 * (16 + 4)
+    for heads in (plain, replace(plain, window=SEGMENT.value + 3)):
+        whole = run(backend, heads, num_pieces=0)
+        assert_close(whole, run(ReferenceBackend(dtype), heads), "whole", LAST_PLACE[dtype])
+        assert_same_bits(run(backend, heads), whole, "split")
+        assert_same_bits(run(with_scratch(backend, two_pieces), heads), whole, "cramped")
+
+
+def quantized_tiles_and_slabs_give_the_bits_of_the_reference(backend, size):
+    def run(device, format, **tile):
+        stored = random_blocks(format, 32, 256)
+        matrix, x = quantized_matrix(device.backend, format, stored), normal(0, 70, 256)
+        out = device.filled((70, 32), "float32")
+        device.backend.linear(out, device.put(x, device.dtype), matrix, **tile)
+        return device.get(out)
+
+    cramped = Device(with_scratch(backend, 2 * 64 * 4 * 256))  # holds 64 rows
+    for format in ("Q2_K", "INT4_128"):
+        expected = run(Device(ReferenceBackend(backend.dtype)), format)
+        for tile in QUANTIZED:
+            assert_same_bits(run(cramped, format, tile=tile), expected, f"{format}, {tile}")
+
+
+def grouped_tiles_and_slabs_give_the_bits_of_linear(backend, size):
+    """Matrix 2 has several tiles of rows, and a cramped backend takes several slabs."""
+    device, ids = Device(backend), np.stack([np.full(40, 2), np.arange(40) % 2], axis=1)
+    x, choices = device.put(normal(0, 40, 64), device.dtype), device.put(floats(ids))
+    dense = [device.matrix(normal(i, 160, 64) / 8, gated=True) for i in range(3)]
+    blocks = [random_blocks("Q4_1", 160, 64, seed=i) for i in range(3)]
+    packed = [quantized_matrix(backend, "Q4_1", stored, True) for stored in blocks]
+    for matrices, tiles, room in (
+        (dense, grouped_tiles(backend.tiles), 512),
+        (packed, QUANTIZED, 8192),
+    ):
+        alone = device.filled((3, 40, 80), "float32")
+        for own, matrix in zip(alone, matrices, strict=True):
+            backend.linear(own, x, matrix, activation="silu")
+        expected = device.get(alone)[ids, np.arange(40)[:, None]].reshape(40, 160)
+        group, cramped = backend.matrix_group(matrices), with_scratch(backend, room)
+        for runner, tile in [(cramped, None), *((backend, tile) for tile in tiles)]:
+            out = device.filled((40, 160), "float32")
+            runner.grouped_linear(out, x, group, choices, activation="silu", tile=tile)
+            assert_same_bits(device.get(out), expected, tile or "slabs")
+
+
+def one_graph_serves_any_choice_of_experts(backend, size):
+    """Matrix i multiplies by i + 1. The most rows have more choices than are sorted at once."""
+    device, most = Device(backend), BLOCK.value // 2 + 9
+    group = backend.matrix_group([device.matrix(floats([[i + 1]])) for i in range(3)])
+    values = floats(np.arange(most)[:, None] % 50)
+    x, batch = device.put(values, device.dtype), backend.batch(1, most)
+    ids, out = (device.filled((most, 2), "float32") for _ in range(2))
+    program = backend.record(lambda: backend.grouped_linear(out, x, group, ids, batch.rows))
+    for count, chosen in ((most - 1, np.ones(2 * most)), (most, np.arange(2 * most) % 7 % 3)):
+        backend.upload(ids, chosen := floats(chosen).reshape(most, 2))
+        set_chunks(batch, [(0, 0, count)])
+        program()
+        expected = np.where(np.arange(most)[:, None] < count, values * (chosen + 1), -77)
+        assert_same_bits(device.get(out), expected, f"{count} rows")
+
+
+def a_convolution_may_reach_past_a_tile_and_write_one_state_from_every_row(backend, size):
+    def run(device, num_taps):
+        x, taps = device.put(normal(0, 40, 3)), device.put(normal(1, num_taps, 3) / 4)
+        out, states = device.filled((40, 3), "float32"), device.put(normal(2, 1, 3 * num_taps - 3))
+        routes, batch = device.put(ints([[0, 0]] * 40)), device.batch([(0, 9, 40)])
+        device.backend.causal_conv(out, x, taps, states, routes, batch)
+        return device.get(out), device.get(states)
+
+    for num_taps in (4, 18):
+        assert_like_reference(backend, run, num_taps, what=f"{num_taps} taps")
+
+
+def a_program_finds_its_chunk_among_hundreds(backend, size):
+    """A sequence of one token attends to nothing else, so it gets its own value back."""
+    device, count = Device(backend), 260
+    qkv, out = (
+        device.put(normal(0, count, 48), device.dtype),
+        device.filled((count, 16), device.dtype),
+    )
+    batch = device.batch([(slot, 0, 1) for slot in range(count)])
+    backend.encoder_attention(out, qkv, batch, Attention(1, 1, 16, scale=1.0))
+    assert_same_bits(device.get(out), device.get(qkv[:, 32:]), "values")
+
+
+def a_pool_may_hold_more_elements_than_an_int32_counts(backend, size):
+    device, heads = Device(backend), Attention(2, 1, 16, scale=0.5)
+    (small,) = backend.kv_caches(1, 1, 16, heads)
+    last = 2**31 // small.numel() + 1
+    # Not zeroed, so that on the host it costs only the pages that are touched.
+    large = torch.empty((last + 1, *small.shape[1:]), dtype=small.dtype, device=small.device)
+    batch, results = device.batch([(0, 0, 5)]), []
+    for cache, block in ((small, 0), (large, last)):
+        qkv, out = device.put(normal(0, 5, 64)), device.filled((5, 32), device.dtype)
+        table = device.put(ints([[block]]))
+        backend.store_kv(qkv, cache, table, batch, heads)
+        backend.attention(out, qkv[:, :32], cache, table, batch, heads)
+        results.append((device.get(out), device.get(cache[block, 0, :, :5])))
+    for high, low in zip(*results, strict=True):
+        assert_same_bits(high, low, "the last block")
+
+
+def cuts_within_and_beyond_the_shortlist_are_exact(backend, size):
+    """The list holds an eighth of this vocabulary, which spans three programs."""
+    vocab = 2 * PART.value + 77
+    # Spread of the logits, top-k, top-p, min-p.
+    rows = [(4, 40, 1, 0), (4, 0, 0.9, 0), (4, 3000, 0.5, 0), (0.1, 5, 0.7, 0), (1, 0, 0.8, 0.01)]
+    spreads, top_ks, top_ps, min_ps = zip(*rows, strict=True)
+    # Rounding makes ties, which the cut must fall between.
+    values = np.round(normal(0, len(rows), vocab) * 64) / 64 * floats(spreads)[:, None]
+
+    def run(device):
+        logits, out = device.put(values), device.filled((len(rows),), "int32")
+        numbers, ones = ints(range(len(rows))), floats([1] * len(rows))
+        filters = (ints(top_ks), floats(top_ps), floats(min_ps))
+        draws = Draws(
+            numbers, ones, *filters, numbers.astype(np.uint64), numbers, numbers, ones > 0
+        )
+        device.backend.sample(out, logits, draws)
+        kept = device.get(logits)
+        assert np.isfinite(kept[numbers, device.get(out)]).all()
+        return kept
+
+    kept = np.isfinite(assert_like_reference(backend, run, what="filters", exact=True)).sum(1)
+    assert kept.min() < vocab / 8 < kept.max()
+
+
+def best_tokens_and_ranks_cross_the_parts_of_a_row(backend, size):
+    vocab = 4 * PART.value + 5
+    values = np.round(normal(0, 2, vocab) * 4) / 4
+    values[1, : PART.value] = -np.inf
+
+    def run(device):
+        ids = device.put(ints([[vocab - 1, 3, *[0] * 12]] * 2))
+        scores, ranks = device.filled((2, 14), "float32"), device.filled((2, 14), "int32")
+        options = dict(num_given=2, num_top=ints([12, 12]), normalize=np.array([True, True]))
+        device.backend.logprobs(ids, scores, ranks, device.put(values), ints([0, 1]), **options)
+        return device.get(ids), device.get(scores), device.get(ranks)
+
+    ids, _, _ = assert_like_reference(backend, run, what="logprobs")
+    assert len(set(ids[0, 2:] // PART.value)) > 2
+
+
+def a_graph_serves_its_whole_bucket_and_each_call_counts_once(backend, size):
+    device = Device(backend)
+    first, second = backend.batch(8, 600), backend.batch(8, 600)
+    table, ids = device.matrix(np.ones((1, 4), np.float32)), device.put(ints([0] * 600))
+    sums, expected = device.put(np.zeros((600, 8), np.float32)), np.zeros((600, 8), np.float32)
+    python_runs = []
+
+    def body():
+        python_runs.append(None)
+        backend.embed(sums[:, :4], table, ids, first.rows, accumulate=True)
+        backend.embed(sums[:, 4:], table, ids, second.rows, accumulate=True)
+
+    program = backend.record(body)
+    # Rows of each batch, and how often Python runs: to run and capture, or not at all.
+    steps = [(5, 1, 2), (8, 1, 0), (7, 0, 2), (6, 1, 0), (5, 0, 0), (513, 1, 2), (600, 1, 0)]
+    long_steps = [(LONG_CONTEXT, 5, 1, 2), (2 * LONG_CONTEXT, 6, 1, 0)]
+    for start, one, other, runs in [(0, *step) for step in steps] + long_steps:
+        set_chunks(first, [(0, start, one)])
+        set_chunks(second, [(0, 0, other)] * bool(other))
+        python_runs.clear()
+        program()
+        expected[:one, :4] += 1
+        expected[:other, 4:] += 1
+        assert len(python_runs) == runs, f"{one} and {other} rows: {len(python_runs)} runs"
+        assert_same_bits(device.get(sums), expected, f"{one} and {other} rows")
+
+
+def a_warm_up_changes_nothing_and_leaves_a_graph_for_every_bucket(backend, size):
+    device, heads, python_runs = Device(backend), Attention(2, 1, 16, scale=0.5), []
+    batch, (cache,) = backend.batch(2, 6), backend.kv_caches(1, 1, 16, heads)
+    x, matrix = device.put(normal(0, 6, 16), device.dtype), device.matrix(normal(1, 64, 16))
+    qkv, table = device.put(normal(2, 6, 64)), device.put(ints([[0]]))
+    out = device.filled((6, 32), device.dtype)
+
+    def body():
+        python_runs.append(None)
+        backend.linear(qkv, x, matrix, batch.rows)
+        backend.store_kv(qkv, cache, table, batch, heads)
+        backend.attention(out, qkv[:, :32], cache, table, batch, heads)
+
+    program, before = backend.record(body), [device.get(buffer) for buffer in (qkv, cache, out)]
+    set_chunks(batch, [(0, 0, 3)])
+    backend.warm_up(program)
+    for buffer, expected in zip((qkv, cache, out), before, strict=True):
+        assert_same_bits(device.get(buffer), expected, "after a warm-up")
+    python_runs.clear()
+    for count in range(1, 7):
+        set_chunks(batch, [(0, 0, count)])
+        program()
+    assert not python_runs, f"{len(python_runs)} runs of Python after a warm-up"
+    replayed = device.get(out)
+    body()
+    assert_same_bits(replayed, device.get(out), "a graph from the warm-up")
+
+
+def downloads_keep_their_values_when_more_are_in_flight_than_may_be_pinned(backend, size):
+    x, waits = backend.zeros((1000,), "int32"), []
+    with mock.patch.object(gpu, "STAGING_BYTES", 2 * x.nbytes):
+        for value in range(6):
+            backend.upload(x, ints([value] * 1000))
+            waits.append(backend.download(x))
+    assert sum(getattr(wait, "pinned_bytes", 0) for wait in waits) <= 2 * x.nbytes
+    assert [set(wait().tolist()) for wait in waits] == [{value} for value in range(6)]
+
+
+class Echo:
+    """Every other rank sends what this one sent."""
+
+    rank, size, capturable, calls = 1, 4, False, 0
+
+    def all_gather(self, out, part):
+        self.calls += 1
+        out[:] = part
+
+
+def a_matmul_packs_its_shard_for_the_gather_that_follows(backend, size):
+    device, launched = Device(with_scratch(backend, 1 << 20, Echo())), []
+    sharded, launch = device.backend, device.backend.device.launch
+    sharded.device.launch = lambda *call: (launched.append(call[0]), launch(*call))
+    x, matrix = device.put(normal(0, 5, 16), device.dtype), device.matrix(normal(1, 20, 16))
+    columns = [(start, start + 20) for start in range(0, 80, 20)]
+    for spoil, num_launches in ((False, 2), (True, 3)):
+        out = device.put(normal(2, 5, 80))
+        launched.clear()
+        sharded.linear(out[:, 20:40], x, matrix, accumulate=True)
+        if spoil:
+            sharded.upload(out[:, 20:40], normal(3, 5, 20))
+        sharded.all_gather(out, columns)
+        gathered = device.get(out)
+        assert_same_bits(gathered, np.tile(gathered[:, 20:40], 4), f"gathered, spoilt {spoil}")
+        assert len(launched) == num_launches
+
+
+def a_gather_larger_than_the_scratch_goes_in_slabs(backend, size):
+    group = Echo()
+    device = Device(with_scratch(backend, 5 * 3 * 32 * 4, group))
+    values = normal(0, 9, 40)
+    x, batch = device.put(values), device.batch([(0, 0, 7)], max_rows=9)
+    columns = [(0, 5), (5, 25), (25, 25), (25, 40)]
+    program = device.backend.record(lambda: device.backend.all_gather(x, columns, batch.rows))
+    program()
+    program()
+    values[:7, :5], values[:7, 25:] = values[:7, 5:10], values[:7, 5:20]
+    assert_same_bits(device.get(x), values, "gathered")
+    assert group.calls == 6, "three slabs a call, and no graph around this communicator"
+
+
+CASES = [
+    shared_ops_give_the_bits_of_the_cpu,
+    every_matmul_tile_gives_the_same_bits,
+    row_tiles_in_several_bands_cover_every_row,
+    splitting_attention_changes_no_bit_whatever_the_scratch_holds,
+    quantized_tiles_and_slabs_give_the_bits_of_the_reference,
+    grouped_tiles_and_slabs_give_the_bits_of_linear,
+    one_graph_serves_any_choice_of_experts,
+    a_convolution_may_reach_past_a_tile_and_write_one_state_from_every_row,
+    a_program_finds_its_chunk_among_hundreds,
+    a_pool_may_hold_more_elements_than_an_int32_counts,
+    cuts_within_and_beyond_the_shortlist_are_exact,
+    best_tokens_and_ranks_cross_the_parts_of_a_row,
+    a_graph_serves_its_whole_bucket_and_each_call_counts_once,
+    a_warm_up_changes_nothing_and_leaves_a_graph_for_every_bucket,
+    downloads_keep_their_values_when_more_are_in_flight_than_may_be_pinned,
+    a_matmul_packs_its_shard_for_the_gather_that_follows,
+    a_gather_larger_than_the_scratch_goes_in_slabs,
+]

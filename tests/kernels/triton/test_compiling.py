@@ -1,0 +1,133 @@
+"""The kernels compile to sound machine code, and the tile tables do what they promise."""
+
+import subprocess
+import sys
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+pytest.importorskip("triton", reason="Triton runs on Linux only")
+
+from triton.backends.compiler import GPUTarget
+
+from samebit.kernels.interface import Attention
+from samebit.kernels.triton.backend import TritonBackend
+from samebit.kernels.triton.tiles import AMPERE, BLACKWELL, HOPPER, choose_tile
+from scripts.gpu import variants
+from scripts.gpu.compiling import SHARED_BYTES, Binary, Compiler, count_unasked_fmas, find_faults
+from scripts.peer_env import peer_python
+
+SCRIPT = Path(__file__).parents[3] / "scripts" / "gpu_check.py"
+
+
+def compile_only(options, python=sys.executable):
+    command = [python, SCRIPT, "--compile-only", *options.split()]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout[-6000:] + done.stderr[-3000:]
+    return done.stdout
+
+
+def test_kernels_compile_with_no_spills_and_no_fma_that_they_did_not_ask_for():
+    table = compile_only("sample --targets 89 90 --dtypes bfloat16")
+    for expected in ("sm_89", "m16n8k16", "sm_90", "m64n256k16", "_attend"):
+        assert expected in table
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(3600)  # about 600 binaries
+@pytest.mark.parametrize("target", SHARED_BYTES)
+def test_so_does_every_variant(target):
+    assert f"sm_{target}, float32" in compile_only(f"--targets {target}")
+
+
+@pytest.mark.slow
+def test_so_does_a_llama_step_with_the_oldest_triton():
+    """Its assembler for Blackwell fuses multiplies and adds even when it is told not to."""
+    python = peer_python("triton-3.6", "triton==3.6.*")
+    assert "sm_120, bfloat16, Triton 3.6" in compile_only("sample --dtypes bfloat16", python)
+
+
+@pytest.mark.parametrize(
+    ("target", "launch"),
+    [
+        (89, partial(variants.encoder_attention, head_dim=64, window=65)),
+        (100, partial(variants.attention, all_heads=Attention(16, 4, 256, 1.0), dtype="float32")),
+        (120, partial(variants.attention, all_heads=Attention(9, 3, 64, 1.0))),
+    ],
+    ids=["a position bias on sm_89", "heads of 256 on sm_100", "heads of 64 on sm_120"],
+)
+def test_attention_fits_the_registers_and_shared_memory_where_hopper_s_tile_would_not(
+    target, launch
+):
+    device = Compiler(target)
+    launch(TritonBackend("bfloat16", gpu_index=None, device=device))
+    assert device.binaries and list(find_faults(device, "bfloat16")) == []
+
+
+PTX = """
+.version 8.0
+.target sm_90a
+.address_size 64
+.visible .entry planted(.param .u64 pointer) {
+    .reg .b64 %p;
+    .reg .f32 %a, %b, %c;
+    ld.param.u64 %p, [pointer];
+    ld.global.v2.f32 {%a, %b}, [%p];
+    fma.rn.f32 %c, %a, %b, %b;
+    div.rn.f32 %c, %c, %a;
+    mul.f32 %a, %a, %c;
+    add.f32 %a, %a, %b;
+    st.global.f32 [%p], %a;
+    ret;
+}
+"""
+
+
+@pytest.mark.parametrize("fusing", [False, True])
+def test_an_fma_of_the_assemblers_own_is_told_from_those_that_were_asked_for(fusing):
+    metadata = SimpleNamespace(target=GPUTarget("cuda", 90, 32), enable_fp_fusion=fusing)
+    assert count_unasked_fmas(SimpleNamespace(asm={"ptx": PTX}, metadata=metadata)) == fusing
+
+
+GOOD = Binary("_matmul", "linear", 128, 0, 1024, frozenset({"mma.m16n8k16"}), False, 0)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (dict(spilled_bytes=8), "spills 8 bytes"),
+        (dict(shared_bytes=200_000), "shared memory"),
+        (dict(has_atomics=True), "atomics"),
+        (dict(mma=frozenset({"wgmma.m64n64k16"})), "one MMA instruction"),
+        (dict(unasked_fmas=3), "3 fused multiply-adds"),
+        (dict(kernel="_attend"), "2 binaries"),
+    ],
+)
+def test_each_kind_of_fault_in_a_binary_is_reported(change, message):
+    other = replace(GOOD, **change)
+    launches = {("linear", other.kernel): {0, 1}}
+    device = SimpleNamespace(capability=80, binaries={0: GOOD, 1: other}, by_label=launches)
+    (fault,) = find_faults(device, "bfloat16")
+    assert message in fault
+
+
+@pytest.mark.parametrize(("tiles", "processors"), [(AMPERE, 108), (HOPPER, 132), (BLACKWELL, 148)])
+def test_every_matmul_of_llama_3_8b_fills_half_the_gpu_or_nearly(tiles, processors):
+    for rows in (1, 2, 16, 32, 64, 128, 256, 512, 768, 8192):
+        for columns in (4096, 6144, 28672, 128256):
+            tile = choose_tile(tiles, rows, columns, processors, aligned=True)
+            programs = -(-rows // tile.rows) * -(-columns // tile.columns)
+            assert programs >= 0.48 * processors, (rows, columns)
+
+
+def test_the_interpreter_says_how_to_turn_it_on():
+    with pytest.raises(RuntimeError, match="TRITON_INTERPRET=1"):
+        TritonBackend("bfloat16", gpu_index=None)
+
+
+def test_a_gpu_that_is_not_there_is_named():
+    with pytest.raises(RuntimeError, match="there is no GPU 99"):
+        TritonBackend("bfloat16", gpu_index=99)

@@ -1,0 +1,325 @@
+"""Files from llama.cpp's own converter and quantizer, and its tokenizer as the oracle of ids."""
+
+import random
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+
+from samebit import SamplingParams
+from samebit.frontend.model import gguf_tokenizer
+from samebit.frontend.model.hub import find_folder
+from samebit.workers.loading.gguf.header import read_header
+from scripts.bench import gguf_files
+from scripts.bench.peers import PEERS
+from tests.checkpoints import DECODERS, SMOL, VOCAB_SIZE, edited
+from tests.engines import generate, start
+from tests.workers.loading.files import PROMPT, logits_of, relative_error
+from tests.workers.loading.packing import mxfp4_stacks
+from tests.workers.loading.test_gguf import FROM_LLAMA_CPP, SEEDED
+
+pytestmark = pytest.mark.slow
+
+# The converter knows tokenizers by a hash, and would refuse that of the tiny checkpoints.
+CONVERT = """
+import runpy, sys
+source, *folders = sys.argv[1:]
+sys.path.insert(0, source)
+from conversion.base import TextModel
+prepare = TextModel.prepare_metadata
+def without_vocabulary(self, vocab_only):
+    self.set_vocab = self._set_vocab_none
+    if not any(key.endswith(".vocab_size") for key in self.gguf_writer.kv_data[0]):
+        self.gguf_writer.add_vocab_size(self.hparams["vocab_size"])
+    prepare(self, vocab_only)
+TextModel.prepare_metadata = without_vocabulary
+for folder in folders:
+    sys.argv = ["", folder, "--outtype", "f32", "--outfile", folder + ".gguf"]
+    runpy.run_path(source + "/convert_hf_to_gguf.py", run_name="__main__")
+"""
+_LLAMA3 = dict(rope_type="llama3", rope_theta=5e3, factor=8.0, original_max_position_embeddings=64)
+_SIX_LAYERS = dict(num_hidden_layers=6, layer_types=["sliding_attention"] * 5 + ["full_attention"])
+_DEEPSEEK_YARN = DECODERS["deepseek_v3"]["rope_parameters"] | dict(mscale=0.7)
+# Changes to each family's tiny config. A file has no room for the settings that they take back.
+CASES = {
+    "llama": ("llama", dict(attention_bias=True, mlp_bias=True)),
+    "llama3": (
+        "llama",
+        dict(rope_parameters=dict(_LLAMA3, low_freq_factor=1.0, high_freq_factor=4.0)),
+    ),
+    "mistral": ("mistral", dict(sliding_window=None, head_dim=16)),
+    "ministral3": (
+        "ministral3",
+        dict(
+            sliding_window=None,
+            rope_parameters=DECODERS["ministral3"]["rope_parameters"] | dict(mscale=1.0),
+        ),
+    ),
+    "qwen2": ("qwen2", dict(tie_word_embeddings=True)),
+    "qwen3": ("qwen3", {}),
+    "gpt2": ("gpt2", dict(n_ctx=1024)),
+    "gemma2": ("gemma2", dict(query_pre_attn_scalar=16)),
+    "gemma3": ("gemma3_text", dict(_SIX_LAYERS, query_pre_attn_scalar=16)),
+    "gemma4": ("gemma4_text", {}),
+    "phi3": ("phi3", {}),
+    "granite": ("granite", {}),
+    "granite4": ("granitemoehybrid", dict(hidden_size=96, num_experts_per_tok=0)),
+    "mixtral": ("mixtral", dict(sliding_window=None)),
+    "granitemoe": ("granitemoe", {}),
+    "granitemoeshared": ("granitemoeshared", {}),
+    "gemma4_moe": ("gemma4_moe", {}),
+    "qwen3_moe": ("qwen3_moe", dict(norm_topk_prob=True, decoder_sparse_step=1)),
+    "qwen3_5": ("qwen3_5_text", {}),
+    "qwen3_5_moe": ("qwen3_5_moe_text", dict(linear_num_value_heads=4)),
+    "lfm2": ("lfm2", dict(conv_bias=False)),
+    "deepseek_v3": ("deepseek_v3", dict(rope_parameters=_DEEPSEEK_YARN, attention_bias=False)),
+    "glm4_moe": ("glm4_moe", {}),
+    "gpt_oss": ("gpt_oss", dict(swiglu_limit=7.0)),
+    "cohere": ("cohere", {}),
+    "olmo2": ("olmo2", {}),
+    "olmo3": ("olmo3", {}),
+    "smollm3": ("smollm3", dict(use_sliding_window=False, sliding_window=None)),
+}
+WIDE = dict(hidden_size=256, intermediate_size=256, num_attention_heads=4, num_hidden_layers=1)
+WIDE_DELTA_NET = dict(
+    num_hidden_layers=3,
+    head_dim=64,
+    attention_bias=False,
+    linear_num_value_heads=4,
+    linear_key_head_dim=64,
+    linear_value_head_dim=64,
+)
+WIDE_CONV = dict(num_hidden_layers=3, conv_bias=False, block_auto_adjust_ff_dim=False)
+WIDE_LATENT = dict(
+    CASES["deepseek_v3"][1],
+    num_key_value_heads=4,
+    q_lora_rank=64,
+    kv_lora_rank=64,
+    qk_nope_head_dim=32,
+    qk_rope_head_dim=32,
+    v_head_dim=32,
+    rms_norm_eps=1e-6,
+    scoring_func="sigmoid",
+)
+# Rows take all experts, so that a rounding error cannot change their choice.
+WIDE_EXPERTS = dict(
+    first_k_dense_replace=0,
+    moe_intermediate_size=64,
+    n_routed_experts=3,
+    n_group=1,
+    topk_group=1,
+    num_nextn_predict_layers=0,
+)
+WIDE_GPT_OSS = dict(head_dim=64, num_local_experts=2, swiglu_limit=7.0)
+FILE_TYPES = [
+    "Q8_0",
+    "Q6_K",
+    "Q5_K_M",
+    "Q5_0",
+    "Q5_1",
+    "Q4_K_M",
+    "Q4_0",
+    "Q4_1",
+    "Q3_K_M",
+    "Q2_K",
+    "IQ4_NL",
+    "IQ4_XS",
+    "BF16",
+]
+
+
+def add_drafting_layer(folder):
+    """Published checkpoints have one, which transformers ignores and the converter requires."""
+    path = Path(folder, "model.safetensors")
+    tensors, layer = load_file(path), "model.layers.1."
+    width = len(norm := tensors["model.norm.weight"])
+    own = {f"layers.0.{n.removeprefix(layer)}": t for n, t in tensors.items() if layer in n}
+    own |= {f"{n}.weight": norm for n in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden")}
+    own["fc.weight"] = np.ones((width, 2 * width), np.float32)
+    save_file(tensors | {f"mtp.{name}": values for name, values in own.items()}, path)
+
+
+@pytest.fixture(scope="module")
+def converted(tiny, tmp_path_factory):
+    """By case: a checkpoint's folder. Its file has the same name, and ".gguf"."""
+    scratch, folders = tmp_path_factory.mktemp("converted"), {}
+    cases = CASES | {
+        "wide": ("llama", dict(WIDE, tie_word_embeddings=True)),
+        "wide_qwen3_5": ("qwen3_5_text", WIDE | WIDE_DELTA_NET),
+        "wide_lfm2": ("lfm2", WIDE | WIDE_CONV),
+        "wide_deepseek": ("deepseek_v3", WIDE | WIDE_LATENT | WIDE_EXPERTS),
+        "wide_glm": ("glm4_moe", WIDE | WIDE_EXPERTS | dict(head_dim=64)),
+        "wide_gpt_oss": ("gpt_oss", WIDE | WIDE_GPT_OSS),
+    }
+    for name, (family, config) in cases.items():
+        # transformers now saves another word than published checkpoints have.
+        published = dict(layer_types=["attention"] * 2) if name == "granite4" else {}
+        folders[name] = edited(tiny(family, **config), scratch / name, **published)
+        if family.startswith("qwen3_5"):
+            add_drafting_layer(folders[name])
+    folders["mxfp4"] = mxfp4_stacks(folders["wide_gpt_oss"], scratch / "mxfp4")[0]
+    command = [sys.executable, "-c", CONVERT, gguf_files.source(), *folders.values()]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]
+    return folders
+
+
+@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("length", [None, 1024])  # which picks LongRoPE's factors
+def test_a_converted_family_gives_the_logits_of_its_folder(converted, name, length):
+    ours = logits_of(f"{converted[name]}.gguf", max_model_len=length)
+    np.testing.assert_allclose(ours, logits_of(converted[name], max_model_len=length), atol=1e-4)
+
+
+@pytest.mark.parametrize("file_type", FILE_TYPES)
+def test_each_file_type_is_as_close_to_the_floats_as_in_llama_cpp(converted, tmp_path, file_type):
+    path = tmp_path / "model.gguf"
+    source = f"{converted['wide']}.gguf"
+    gguf_files.ask("quantize", source=source, target=path, file_type=file_type)
+    ours, floats = logits_of(path), logits_of(converted["wide"])
+    theirs = gguf_files.logits(path, PROMPT["prompt_token_ids"])
+    assert ours.shape[1] == VOCAB_SIZE
+    assert relative_error(ours, theirs) < 0.1
+    assert relative_error(ours, floats) < 1.05 * relative_error(theirs, floats) + 0.01
+    if file_type == "Q4_K_M" and not FROM_LLAMA_CPP.exists():
+        FROM_LLAMA_CPP.write_bytes(path.read_bytes())
+
+
+def test_gpt_oss_in_mxfp4_gives_the_bits_of_its_safetensors(converted):
+    ours = logits_of(f"{converted['mxfp4']}.gguf", dtype="float32")
+    assert ours.tobytes() == logits_of(converted["mxfp4"], dtype="float32").tobytes()
+
+
+@pytest.mark.parametrize("family", ["qwen3_5", "lfm2", "deepseek", "glm", "gpt_oss"])
+def test_a_quantized_family_is_as_close_as_in_llama_cpp(converted, tmp_path, family):
+    path, name = tmp_path / "model.gguf", f"wide_{family}"
+    gguf_files.ask("quantize", source=f"{converted[name]}.gguf", target=path, file_type="Q8_0")
+    ours, floats = logits_of(path), logits_of(converted[name])
+    theirs = gguf_files.logits(path, PROMPT["prompt_token_ids"])
+    assert relative_error(ours, floats) < 1.05 * relative_error(theirs, floats) + 0.01 < 0.3
+    assert logits_of(path, tensor_parallel_size=2).tobytes() == ours.tobytes()
+
+
+def vocabulary(name):
+    return gguf_files.source() / "models" / f"ggml-vocab-{name}.gguf"
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "llama-spm",
+        "llama-bpe",
+        "gpt-2",
+        "qwen2",
+        "qwen35",
+        "phi-3",
+        "gemma-4",
+        "command-r",
+        "deepseek-coder",
+        "mpt",
+        "starcoder",
+    ],
+)
+def test_llama_cpp_s_test_texts_get_their_expected_ids(name):
+    path = vocabulary(name)
+    tokenizer = gguf_tokenizer.load_tokenizer(read_header(path))
+    end = "\n__ggml_vocab_test__\n"  # which one file leaves out after its last text
+    texts = Path(f"{path}.inp").read_bytes().decode().removesuffix(end).split(end)
+    lines = Path(f"{path}.out").read_text().splitlines()
+    assert len(texts) > 40
+    for text, line in zip(texts, lines, strict=True):
+        ids = tokenizer.encode(text, add_special_tokens=False)
+        assert (ids, tokenizer.decode(ids)) == (list(map(int, line.split())), text)
+
+
+def awkward_texts(special_tokens):
+    pieces = [
+        *[
+            "the",
+            "The",
+            "HTTPServer",
+            "don't",
+            "I'LL",
+            "'s",
+            "1",
+            "1234567",
+            "3.14",
+            "½",
+            "٣",
+            "_",
+            "/",
+            "?!",
+            "...",
+            "<|",
+            "$+^",
+            "`",
+            "x",
+        ],
+        *[
+            "naïve",
+            "café",
+            "ÉCOLE",
+            "ПриветМир",
+            "東京で",
+            "한국",
+            "नमस्ते",
+            "🙂",
+            "👩\u200d🚀",
+            "ﬁ",
+            "▁",
+            "“",
+        ],
+        *(" ", " ", " ", "  ", " " * 19, "\n", "\n\n", "\r\n", "\t", "\u00a0", "\u3000"),
+        *special_tokens,
+    ]
+    generator = random.Random(0)
+    return ["".join(generator.choices(pieces, k=generator.randint(1, 12))) for _ in range(400)]
+
+
+def assert_like_llama_cpp(path, pre_tokenizers=(None,)):
+    header = read_header(path)
+    tokens, kinds = (header.metadata[f"tokenizer.ggml.{key}"] for key in ("tokens", "token_type"))
+    texts = awkward_texts([t for t, kind in zip(tokens, kinds, strict=True) if kind in (3, 4)][:4])
+    if "phi-3" in path.name:  # whose special tokens take any space, and in llama.cpp only ASCII's
+        texts = [text for text in texts if not re.search(r">\s*[\u00a0\u3000]", text)]
+    answers = gguf_files.ask("tokenize", path=path, texts=texts, pre_tokenizers=pre_tokenizers)
+    for name, expected in zip(pre_tokenizers, answers, strict=True):
+        header.metadata.update({"tokenizer.ggml.pre": name} if name else {})
+        ours = gguf_tokenizer.load_tokenizer(header)(texts).input_ids
+        assert [t for t, a, b in zip(texts, ours, expected, strict=True) if a != b] == [], name
+
+
+@pytest.mark.parametrize("name", ["llama-spm", "phi-3", "gemma-4", "qwen2", "qwen35"])
+def test_awkward_text_gets_llama_cpp_s_ids(name):
+    assert_like_llama_cpp(vocabulary(name))
+
+
+def test_every_pre_tokenizer_splits_as_in_llama_cpp():
+    assert_like_llama_cpp(vocabulary("mpt"), list(gguf_tokenizer.SPLITTINGS))
+
+
+@pytest.fixture(scope="module")
+def real_file():
+    stem = PEERS / "models" / Path(SMOL).name
+    return gguf_files.file_of(find_folder(SMOL, weights=True).path, stem, "Q4_K_M")
+
+
+def test_a_real_file_answers_and_its_results_verify(real_file):
+    assert_like_llama_cpp(real_file)
+    chat = [{"role": "user", "content": "What is the capital of France?"}]
+    with start(real_file) as llm:
+        (answer,) = llm.chat(chat, SamplingParams(temperature=0), use_tqdm=False)
+        outputs = generate(llm, ["Once upon a time", "def main():"], SEEDED)
+    with start(real_file, tensor_parallel_size=2, max_num_batched_tokens=4) as other:
+        assert all(other.verify(outputs))
+    assert "Paris" in answer.outputs[0].text and answer.outputs[0].finish_reason == "stop"
+
+
+def test_a_real_file_passes_samebit_check(real_file):
+    command = [sys.executable, "-m", "samebit", "check", str(real_file)]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr

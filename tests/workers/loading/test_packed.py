@@ -1,0 +1,131 @@
+"""Quantized safetensors. test_packers.py holds the packing here against GPTQ's and AWQ's own."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from samebit.workers.protocol import CheckpointError
+from tests.checkpoints import edited
+from tests.workers.loading.files import (
+    SIZES,
+    loaded_weights,
+    logits_of,
+    prompt_logits,
+    relative_error,
+    start_bare,
+)
+from tests.workers.loading.packing import awq, compressed, fp8, gptq, quantize
+
+INT4 = dict(type="int", num_bits=4, strategy="group", group_size=128)
+FP8 = dict(type="float", num_bits=8)
+METHODS = {
+    "gptq": gptq(4, 128),
+    "gptq-v2-groups-of-32": gptq(4, 32, "gptq_v2"),
+    "gptq-8-bit": gptq(8, 128),
+    "gptq-act-order": gptq(4, 64, act_order=True),
+    "awq": awq(64),
+    "fp8-blocks": fp8((48, 128)),
+    "fp8-one-scale": fp8(None),
+    "compressed-int4": compressed("pack-quantized", **INT4),
+    "compressed-int4-zero-points": compressed("pack-quantized", **INT4, symmetric=False),
+    "compressed-packed-int8": compressed("pack-quantized", num_bits=8, strategy="channel"),
+    "compressed-int8": compressed("int-quantized", num_bits=8, strategy="channel", symmetric=False),
+    "compressed-fp8": compressed("float-quantized", **FP8, strategy="channel"),
+    "compressed-fp8-blocks": compressed(
+        "float-quantized", **FP8, strategy="block", block_structure=[32, 64]
+    ),
+    "compressed-mxfp4": compressed(
+        "mxfp4-pack-quantized", type="float", num_bits=4, strategy="group", group_size=32
+    ),
+}
+
+
+@pytest.fixture(scope="module")
+def source(tiny):
+    return tiny("llama", "bfloat16", **SIZES)
+
+
+@pytest.mark.parametrize("name", METHODS)
+def test_weights_equal_the_dequantized_ones_and_the_model_runs(source, tmp_path, name):
+    model, plain, expected = quantize(source, tmp_path, METHODS[name])
+    np.testing.assert_equal(loaded_weights(model), expected)
+    # What is left is the rounding of activations to 8 bits.
+    assert relative_error(logits_of(model, dtype="float32"), logits_of(plain)) < 0.06
+
+
+@pytest.mark.parametrize("name", ["gptq-act-order", "awq", "fp8-blocks"])
+def test_ranks_give_the_same_bits_and_fingerprint(source, tmp_path, name):
+    model, _, _ = quantize(source, tmp_path, METHODS[name])
+    method = METHODS[name][0]["quant_method"]
+    with (
+        start_bare(model) as one,
+        start_bare(model, tensor_parallel_size=3, quantization=method) as three,
+    ):
+        assert one.model_info.dtype == "bfloat16"
+        assert one.fingerprint == three.fingerprint
+        assert prompt_logits(one).tobytes() == prompt_logits(three).tobytes()
+
+
+@pytest.mark.parametrize("part", ["qweight", "qzeros", "scales", "g_idx"])
+def test_every_part_of_a_layer_is_in_the_fingerprint(source, tmp_path, part):
+    def change(tensors):
+        name = f"model.layers.1.mlp.down_proj.{part}"
+        tensors[name] = tensors[name].roll(1)
+
+    model, _, _ = quantize(source, tmp_path / "a", METHODS["gptq-act-order"])
+    changed, _, _ = quantize(source, tmp_path / "b", METHODS["gptq-act-order"], change)
+    with start_bare(model) as first, start_bare(changed) as second:
+        assert first.fingerprint != second.fingerprint
+
+
+UP = "model.layers.0.mlp.up_proj"
+
+
+@pytest.mark.parametrize(
+    ("name", "part", "change", "message"),
+    [
+        ("gptq", "scales", None, f"lacks {UP}.scales"),
+        ("gptq", "scales", lambda x: x[:, :8], r"scales have shape \[1, 8\]"),
+        ("gptq", "qzeros", lambda x: x[:, :24], "3 bits a weight"),
+        ("gptq", "bias", torch.ones_like, f"no place for {UP}.bias"),
+        ("gptq-act-order", "g_idx", torch.zeros_like, "g_idx does not put 64 columns"),
+        ("awq", "qzeros", torch.Tensor.float, "qzeros is F32 .*, where I32"),
+        ("fp8-blocks", "weight_scale_inv", lambda x: x.repeat(1, 3), "do not tile"),
+        ("fp8-blocks", "weight", lambda x: x.to(torch.float8_e5m2), "stored as F8_E5M2"),
+        ("compressed-int4", "weight_shape", lambda x: x + 1, r"weight_shape is \[257, 129\]"),
+    ],
+)
+def test_a_broken_layer_is_refused_by_name(source, tmp_path, name, part, change, message):
+    def edit(tensors):
+        old = tensors.pop(f"{UP}.{part}")
+        tensors |= {f"{UP}.{part}": change(old).contiguous()} if change else {}
+
+    with pytest.raises(CheckpointError, match=message):
+        start_bare(quantize(source, tmp_path, METHODS[name], edit)[0])
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        (dict(quant_method="bitsandbytes"), "quant_method='bitsandbytes' .* these are: gptq"),
+        (dict(quant_method="gptq", bits=3), "bits"),
+        (dict(quant_method="gptq", checkpoint_format="marlin"), "format='marlin'"),
+        (dict(quant_method="awq", version="GEMV"), "version='gemv'"),
+        (METHODS["compressed-int4"][0] | dict(format="nvfp4-pack-quantized"), "nvfp4"),
+        (METHODS["compressed-int4"][0] | dict(transform_config={"u": 1}), "transform_config"),
+        (METHODS["compressed-int4"][0] | dict(sparsity_config={"format": "x"}), "sparsity_config"),
+    ],
+)
+def test_a_scheme_that_would_be_misread_is_refused(source, tmp_path, settings, message):
+    with pytest.raises(CheckpointError, match=message):
+        start_bare(edited(source, tmp_path / "model", quantization_config=settings))
+
+
+def test_quantized_tensors_without_their_settings_are_refused(source, tmp_path):
+    model, _, _ = quantize(source, tmp_path, METHODS["gptq"])
+    shutil.copy(Path(source, "config.json"), model)
+    with pytest.raises(CheckpointError, match=r"stored as I32.*quantization_config"):
+        start_bare(model)
