@@ -97,6 +97,21 @@ def _cut(path, size):
     path.write_bytes(path.read_bytes()[:size])
 
 
+def _restart_download(path):
+    whole = path.read_bytes()
+    path.write_bytes(whole[: len(whole) // 2] + whole)
+
+
+def _share_bytes(path):
+    """Two norms of one size get the same offsets."""
+    whole = path.read_bytes()
+    length = int.from_bytes(whole[:8], "little")
+    header = json.loads(whole[8 : 8 + length])
+    header[NORM] = header["model.layers.0.input_layernorm.weight"]
+    text = json.dumps(header).encode()
+    path.write_bytes(len(text).to_bytes(8, "little") + text + whole[8 + length :])
+
+
 def _replace_tensor(path, name, tensor):
     saved(path.parent, load_file(path) | {name: tensor})
 
@@ -107,6 +122,9 @@ def _replace_tensor(path, name, tensor):
         (lambda path: _cut(path, -1), "model.safetensors is cut off"),
         (lambda path: _cut(path, 100), "model.safetensors is cut off"),
         (lambda path: _cut(path, 0), "model.safetensors is cut off"),
+        (_restart_download, "model.safetensors is damaged: it has .* its last tensor ends at"),
+        (lambda path: path.write_bytes(path.read_bytes() + b"\n"), "model.safetensors is damaged"),
+        (_share_bytes, "broken header: .* does not start where the tensor before it ends"),
         (lambda path: path.write_text("version https://git-lfs"), "not a safetensors file"),
         (lambda path: path.write_bytes(b"\x02" + bytes(7) + b"[]"), "broken header"),
         (lambda path: path.rename(path.with_name("pytorch_model.bin")), "pytorch_model.bin"),
@@ -137,6 +155,9 @@ def test_a_missing_shard_is_named(tiny, tmp_path):
     shard = sorted(Path(folder).glob("model-*"))[1]
     shard.unlink()
     with pytest.raises(CheckpointError, match=f"missing: {shard.name}"):
+        Driver(folder)
+    Path(folder, "model.safetensors.index.json").unlink()
+    with pytest.raises(CheckpointError, match=r"has only \d of the \d shards model-"):
         Driver(folder)
 
 

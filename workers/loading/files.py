@@ -1,6 +1,8 @@
 """Which files of a model's folder hold its weights, and reading the JSON files beside them."""
 
 import json
+import re
+from collections import Counter
 from pathlib import Path
 from typing import TypeVar
 
@@ -10,6 +12,7 @@ from msgspec import Struct
 from samebit.workers.protocol import CheckpointError
 
 T = TypeVar("T")
+_SHARD_NAME = re.compile(r"(.*)-\d{5,6}-of-(\d{5,6})\.safetensors")
 
 
 class _Index(Struct):
@@ -42,6 +45,7 @@ def weight_files(folder: Path) -> list[Path]:
             raise CheckpointError(f"{index} lists shards that are missing: {', '.join(missing)}")
         return [folder / name for name in names]
     if files := sorted(folder.glob("*.safetensors")):
+        _require_all_shards(folder, files)
         return files
     for pattern in ("pytorch_model*.bin", "*.pt", "*.pth"):
         for other in folder.glob(pattern):
@@ -50,3 +54,14 @@ def weight_files(folder: Path) -> list[Path]:
                 "load the model with transformers and call save_pretrained"
             )
     raise CheckpointError(f"{folder} has no safetensors file")
+
+
+def _require_all_shards(folder: Path, files: list[Path]) -> None:
+    """The index is saved last. Until then, only the shards' names say how many there will be."""
+    counts = Counter(match.groups() for f in files if (match := _SHARD_NAME.fullmatch(f.name)))
+    for (stem, total), count in counts.items():
+        if count < int(total):
+            raise CheckpointError(
+                f"{folder} has only {count} of the {int(total)} shards {stem}-*-of-{total}"
+                ".safetensors; finish saving or copying it"
+            )

@@ -1,4 +1,4 @@
-"""Finds the tensors in a folder of safetensors files."""
+"""The one reader of safetensors files: for models, adapters and weight updates."""
 
 import os
 from pathlib import Path
@@ -32,6 +32,7 @@ def find_tensors(folder: Path) -> dict[str, StoredTensor]:
 
 
 def tensors_in(path: Path) -> list[StoredTensor]:
+    """Reads the header. As the format demands, the tensors must fill the rest of the file."""
     try:
         with path.open("rb") as file:
             status = os.fstat(file.fileno())
@@ -47,9 +48,13 @@ def tensors_in(path: Path) -> list[StoredTensor]:
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise CheckpointError(f"{path} has a broken header: {error}") from None
 
-    tensors = []
-    for name, entry in entries.items():
-        begin, end = (8 + length + offset for offset in entry.data_offsets)
+    tensors, end = [], 8 + length
+    for name, entry in sorted(entries.items(), key=lambda item: item[1].data_offsets):
+        if 8 + length + entry.data_offsets[0] != end:
+            raise CheckpointError(
+                f"{path} has a broken header: {name} does not start where the tensor before it ends"
+            )
+        begin, end = end, 8 + length + entry.data_offsets[1]
         if end > file_size:
             raise CheckpointError(
                 f"{path} is cut off: it has {file_size:,} bytes, but {name} ends at {end:,}; "
@@ -63,7 +68,13 @@ def tensors_in(path: Path) -> list[StoredTensor]:
             file_status=status,
             offset=begin,
         )
-        if tensor.format or (entry.dtype in ELEMENT_TYPES and end - begin != tensor.num_bytes):
+        size = tensor.num_bytes if entry.dtype in ELEMENT_TYPES else max(end - begin, 0)
+        if tensor.format or end - begin != size:
             raise CheckpointError(f"{path} has a broken header: {name}'s size and shape disagree")
         tensors.append(tensor)
+    if end != file_size:  # as a restarted download leaves it, with wrong bytes in the tensors too
+        raise CheckpointError(
+            f"{path} is damaged: it has {file_size:,} bytes, but its last tensor ends at {end:,}; "
+            "download or copy it again"
+        )
     return tensors

@@ -131,6 +131,9 @@ def test_missing_and_broken_files_are_named(llm, adapters, tmp_path):
     folder = shutil.copytree(adapters[0].path, tmp_path / "copy")
     os.truncate(folder / WEIGHTS, (folder / WEIGHTS).stat().st_size - 1)
     assert "is cut off" in refusal(llm, folder)
+    whole = Path(adapters[0].path, WEIGHTS).read_bytes()
+    (folder / WEIGHTS).write_bytes(whole[: len(whole) // 2] + whole)  # a restarted download
+    assert f"{WEIGHTS} is damaged" in refusal(llm, folder)
     assert f"but {folder} has one" in refusal(llm, tmp_path)
     (folder / WEIGHTS).rename(folder / "adapter_model.bin")
     assert "is damaged" in refusal(llm, folder)
