@@ -19,7 +19,7 @@ import triton.language as tl
 
 from samebit.kernels.interface import Attention
 from samebit.kernels.triton.language import inline, kernel, live_rows, narrow
-from samebit.kernels.triton.ops import AnyBatch, Ops, Tensor, ceil_div, power_of_two
+from samebit.kernels.triton.launcher import AnyBatch, Launcher, Tensor, ceil_div, power_of_two
 from samebit.kernels.triton.softmax import NO_SCORE, SEGMENT, attend_segment, fold, output
 from samebit.kernels.triton.tiles import attention_tiles
 
@@ -258,108 +258,111 @@ def _fold_pieces(
     tl.store(places, result, mask=mask)
 
 
-class AttentionOps(Ops):
-    def attention(
-        self,
-        out: Tensor,
-        q: Tensor,
-        cache: Tensor,
-        block_table: Tensor,
-        batch: AnyBatch,
-        heads: Attention,
-        *,
-        sinks: Tensor | None = None,
-        num_pieces: int | None = None,
-        unrounded: Tensor | None = None,
-    ) -> None:
-        """`num_pieces` overrides the choice by the step's size, for checks that it changes no bit.
+def attention(
+    launcher: Launcher,
+    out: Tensor,
+    q: Tensor,
+    cache: Tensor,
+    block_table: Tensor,
+    batch: AnyBatch,
+    heads: Attention,
+    *,
+    sinks: Tensor | None = None,
+    num_pieces: int | None = None,
+    unrounded: Tensor | None = None,
+) -> None:
+    """`num_pieces` overrides the choice by the step's size, for checks that it changes no bit.
 
-        With one piece or more, the result may go to float32 `unrounded` in place of `out`.
-        """
-        extent = self._extent(batch.rows, out)
-        if extent.limit == 0 or heads.num_heads == 0:
-            return
-        self._attention_shapes.add((heads, cache.shape[3], out.dtype, sinks is not None))
-        programs = math.prod(self._attention_grid(batch, heads))
-        if num_pieces is None:
-            max_segments = ceil_div(block_table.shape[1] * cache.shape[3], SEGMENT.value)
-            piece_bytes = 4 * extent.limit * heads.num_heads * (heads.head_dim + 4)
-            most = min(max_segments, self.device.scratch_bytes // piece_bytes)
-            lopsided = batch.rows.has_long_context and extent.limit <= MAX_LOPSIDED_ROWS
-            num_pieces = most if most > 1 and (lopsided or programs < ENOUGH_PROGRAMS) else 0
-        if num_pieces == 0:
-            self._attend(out, q, cache, batch, heads, block_table, sinks=sinks)
-            return
-        spread = min(num_pieces, max(ceil_div(2 * ENOUGH_PROGRAMS, programs), 4))
-        self._attend(out, q, cache, batch, heads, block_table, None, sinks, num_pieces, spread)
-        out = out if unrounded is None else unrounded
-        self._launch(
-            _fold_pieces,
-            (extent.limit, ceil_div(heads.num_heads, 4)),
-            *(out, self._scratch.view(torch.float32), sinks, *extent, batch.positions, num_pieces),
-            *(heads.num_heads, _window(heads), out.stride(0)),
-            HEAD_DIM=heads.head_dim,
-            PADDED_DIM=power_of_two(heads.head_dim),
-            HEADS=4,
-        )
+    With one piece or more, the result may go to float32 `unrounded` in place of `out`.
+    """
+    extent = launcher.extent(batch.rows, out)
+    if extent.limit == 0 or heads.num_heads == 0:
+        return
+    launcher.attention_shapes.add((heads, cache.shape[3], out.dtype, sinks is not None))
+    programs = math.prod(_grid(launcher, batch, heads))
+    if num_pieces is None:
+        max_segments = ceil_div(block_table.shape[1] * cache.shape[3], SEGMENT.value)
+        piece_bytes = 4 * extent.limit * heads.num_heads * (heads.head_dim + 4)
+        most = min(max_segments, launcher.device.scratch_bytes // piece_bytes)
+        lopsided = batch.rows.has_long_context and extent.limit <= MAX_LOPSIDED_ROWS
+        num_pieces = most if most > 1 and (lopsided or programs < ENOUGH_PROGRAMS) else 0
+    if num_pieces == 0:
+        _launch_attend(launcher, out, q, cache, batch, heads, block_table, sinks=sinks)
+        return
+    spread = min(num_pieces, max(ceil_div(2 * ENOUGH_PROGRAMS, programs), 4))
+    _launch_attend(
+        launcher, out, q, cache, batch, heads, block_table, None, sinks, num_pieces, spread
+    )
+    out = out if unrounded is None else unrounded
+    launcher.launch(
+        _fold_pieces,
+        (extent.limit, ceil_div(heads.num_heads, 4)),
+        *(out, launcher.scratch.view(torch.float32), sinks, *extent, batch.positions, num_pieces),
+        *(heads.num_heads, _window(heads), out.stride(0)),
+        HEAD_DIM=heads.head_dim,
+        PADDED_DIM=power_of_two(heads.head_dim),
+        HEADS=4,
+    )
 
-    def encoder_attention(
-        self,
-        out: Tensor,
-        qkv: Tensor,
-        batch: AnyBatch,
-        heads: Attention,
-        *,
-        position_bias: Tensor | None = None,
-    ) -> None:
-        if self._extent(batch.rows, out).limit == 0 or heads.num_heads == 0:
-            return
-        keys = qkv[:, heads.num_heads * heads.head_dim :]
-        self._attend(out, qkv, keys, batch, heads, None, position_bias)
 
-    def _attention_tiles(self, heads: Attention) -> dict[str, int]:
-        return attention_tiles(self.device.capability, self.dtype, heads.head_dim)
+def encoder_attention(
+    launcher: Launcher,
+    out: Tensor,
+    qkv: Tensor,
+    batch: AnyBatch,
+    heads: Attention,
+    *,
+    position_bias: Tensor | None = None,
+) -> None:
+    if launcher.extent(batch.rows, out).limit == 0 or heads.num_heads == 0:
+        return
+    keys = qkv[:, heads.num_heads * heads.head_dim :]
+    _launch_attend(launcher, out, qkv, keys, batch, heads, None, position_bias)
 
-    def _attention_grid(self, batch: AnyBatch, heads: Attention) -> tuple[int, int]:
-        tiles = self._attention_tiles(heads)
-        pairs = batch.rows.bucket * (heads.num_heads // heads.num_kv_heads)
-        value_parts = ceil_div(heads.head_dim, tiles["VALUE_DIMS"])
-        return pairs // tiles["ROWS"] + batch.chunk_limit, heads.num_kv_heads * value_parts
 
-    def _attend(
-        self,
-        out: Tensor,
-        q: Tensor,
-        keys: Tensor,
-        batch: AnyBatch,
-        heads: Attention,
-        block_table: Any,
-        position_bias: Any = None,
-        sinks: Any = None,
-        num_pieces: int = 0,
-        spread: int = 1,
-    ) -> None:
-        paged = block_table is not None
-        table = block_table if paged else position_bias
-        self._launch(
-            _attend_aligned
-            if heads.head_dim % 16 == heads.rope_dim % 16 == 0
-            else _attend_unaligned,
-            (*self._attention_grid(batch, heads), spread),
-            *(out, q, keys, block_table, position_bias, sinks, self._scratch.view(torch.float32)),
-            *(*self._extent(batch.rows, out), batch.first_rows, batch.slots, batch.positions),
-            *(num_pieces, heads.num_heads, heads.num_kv_heads, _window(heads)),
-            0 if position_bias is None else position_bias.shape[1] // 2,
-            *(float(heads.scale), heads.soft_cap and float(heads.soft_cap)),
-            *(out.stride(0), q.stride(0), 0 if table is None else table.stride(0)),
-            BLOCK_SIZE=keys.shape[3] if paged else 0,
-            GUARD=not paged and heads.window is not None,
-            GROUP=None if heads.rope_dim else heads.num_heads // heads.num_kv_heads,
-            HEAD_DIM=heads.head_dim,
-            ROPE_DIM=heads.rope_dim,
-            ROPE_DIMS=max(power_of_two(heads.rope_dim), 16),
-            **self._attention_tiles(heads),
-        )
+def _tiles(launcher: Launcher, heads: Attention) -> dict[str, int]:
+    return attention_tiles(launcher.device.capability, launcher.dtype, heads.head_dim)
+
+
+def _grid(launcher: Launcher, batch: AnyBatch, heads: Attention) -> tuple[int, int]:
+    tiles = _tiles(launcher, heads)
+    pairs = batch.rows.bucket * (heads.num_heads // heads.num_kv_heads)
+    value_parts = ceil_div(heads.head_dim, tiles["VALUE_DIMS"])
+    return pairs // tiles["ROWS"] + batch.chunk_limit, heads.num_kv_heads * value_parts
+
+
+def _launch_attend(
+    launcher: Launcher,
+    out: Tensor,
+    q: Tensor,
+    keys: Tensor,
+    batch: AnyBatch,
+    heads: Attention,
+    block_table: Any,
+    position_bias: Any = None,
+    sinks: Any = None,
+    num_pieces: int = 0,
+    spread: int = 1,
+) -> None:
+    paged = block_table is not None
+    table = block_table if paged else position_bias
+    launcher.launch(
+        _attend_aligned if heads.head_dim % 16 == heads.rope_dim % 16 == 0 else _attend_unaligned,
+        (*_grid(launcher, batch, heads), spread),
+        *(out, q, keys, block_table, position_bias, sinks, launcher.scratch.view(torch.float32)),
+        *(*launcher.extent(batch.rows, out), batch.first_rows, batch.slots, batch.positions),
+        *(num_pieces, heads.num_heads, heads.num_kv_heads, _window(heads)),
+        0 if position_bias is None else position_bias.shape[1] // 2,
+        *(float(heads.scale), heads.soft_cap and float(heads.soft_cap)),
+        *(out.stride(0), q.stride(0), 0 if table is None else table.stride(0)),
+        BLOCK_SIZE=keys.shape[3] if paged else 0,
+        GUARD=not paged and heads.window is not None,
+        GROUP=None if heads.rope_dim else heads.num_heads // heads.num_kv_heads,
+        HEAD_DIM=heads.head_dim,
+        ROPE_DIM=heads.rope_dim,
+        ROPE_DIMS=max(power_of_two(heads.rope_dim), 16),
+        **_tiles(launcher, heads),
+    )
 
 
 def _window(heads: Attention) -> int:

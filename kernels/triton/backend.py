@@ -1,4 +1,4 @@
-"""The Triton backend: the groups of ops on one device, and the check that it makes at start-up."""
+"""The Triton backend: its table of ops, and the check that it makes at start-up."""
 
 import gc
 from collections.abc import Callable
@@ -8,42 +8,73 @@ import numpy as np
 
 from samebit.kernels.dtypes import FloatType, HostArray, convert
 from samebit.kernels.interface import Communicator
-from samebit.kernels.triton.attention import AttentionOps
+from samebit.kernels.triton import attention as attention_ops
+from samebit.kernels.triton import (
+    experts,
+    gather,
+    grouped,
+    kv_cache,
+    logit_edits,
+    matmul,
+    matrices,
+    norms,
+    pooling,
+    recurrent,
+    rowwise,
+    sampling,
+)
+from samebit.kernels.triton import logprobs as logprobs_ops
+from samebit.kernels.triton import low_rank as low_rank_ops
 from samebit.kernels.triton.device import Device, Interpreter
-from samebit.kernels.triton.experts import ExpertOps
 from samebit.kernels.triton.gpu import Gpu
-from samebit.kernels.triton.kv_cache import CacheOps
-from samebit.kernels.triton.logit_edits import LogitEditOps
-from samebit.kernels.triton.logprobs import LogprobOps
-from samebit.kernels.triton.low_rank import LowRankOps
-from samebit.kernels.triton.norms import NormOps
-from samebit.kernels.triton.ops import AttentionShape, Tensor, ceil_div
-from samebit.kernels.triton.pooling import PoolingOps
-from samebit.kernels.triton.recurrent import RecurrentOps
-from samebit.kernels.triton.rowwise import RowOps
-from samebit.kernels.triton.sampling import SamplingOps
+from samebit.kernels.triton.launcher import AttentionShape, Launcher, Tensor, ceil_div
 from samebit.kernels.triton.softmax import SEGMENT
-from samebit.kernels.triton.tiles import grouped_tiles
+from samebit.kernels.triton.tiles import Tile, grouped_tiles
 
 # Part of the backend's name, and so of the fingerprint. Raise it with any change to a GPU's bits.
 REVISION = 2
 
 
-class TritonBackend(
-    RowOps,
-    NormOps,
-    LowRankOps,
-    ExpertOps,
-    CacheOps,
-    AttentionOps,
-    RecurrentOps,
-    LogitEditOps,
-    SamplingOps,
-    LogprobOps,
-    PoolingOps,
-):
+class TritonBackend(Launcher):
+    """Each op is a function of its own module, whose first argument is the launcher."""
+
     cpu_isa: str | None = None
     pipeline_depth = 2
+
+    matrix = matrices.matrix
+    write_matrix = matrices.write_matrix
+    embed = matrices.embed
+    linear = matrices.linear
+    matrix_group = grouped.matrix_group
+    grouped_linear = grouped.grouped_linear
+    low_rank = low_rank_ops.low_rank
+    write_low_rank = low_rank_ops.write_low_rank
+    add_low_rank = low_rank_ops.add_low_rank
+    lookup = rowwise.lookup
+    take_part = rowwise.take_part
+    copy_rows = rowwise.copy_rows
+    pointwise = rowwise.pointwise
+    norm = norms.norm
+    kv_block_bytes = kv_cache.kv_block_bytes
+    kv_caches = kv_cache.kv_caches
+    rotate = kv_cache.rotate
+    store_kv = kv_cache.store_kv
+    attention = attention_ops.attention
+    encoder_attention = attention_ops.encoder_attention
+    all_gather = gather.all_gather
+    route = experts.route
+    clamped_gate = experts.clamped_gate
+    combine = experts.combine
+    causal_conv = recurrent.causal_conv
+    delta_rule = recurrent.delta_rule
+    scatter = logit_edits.scatter
+    penalize = logit_edits.penalize
+    add_bias = logit_edits.add_bias
+    mask = logit_edits.mask
+    sample = sampling.sample
+    logprobs = logprobs_ops.logprobs
+    pool = pooling.pool
+    activate_rows = pooling.activate_rows
 
     def __init__(
         self,
@@ -59,6 +90,10 @@ class TritonBackend(
         super().__init__(dtype, device, use_graphs, communicator)
         self.name = f"{device.name} revision {REVISION}"
 
+    @property
+    def tiles(self) -> tuple[Tile, ...]:
+        return matmul.dense_tiles(self)
+
     def close(self) -> None:
         gc.collect()  # a program's closures form a cycle, which holds its weights and pool
         self.device.close()
@@ -73,11 +108,11 @@ class TritonBackend(
         Its batches are left empty, and nothing else changes. Attention is then checked on each of
         the program's own head shapes, as `self_check` checks the matmul. So is a grouped matmul.
         """
-        self._launch_every_bucket(program)
-        if self._has_grouped_floats:
+        self.launch_every_bucket(program)
+        if self.has_grouped_floats:
             self._require_equal("matmul", self._products(grouped=True))
         # The window is no part of a binary. This one is short, and crosses into a new segment.
-        for shape in {(replace(s[0], window=96), *s[1:]) for s in self._attention_shapes}:
+        for shape in {(replace(s[0], window=96), *s[1:]) for s in self.attention_shapes}:
             self._require_equal("attention", self._attentions(shape))
 
     def _require_equal(self, op: str, results: dict[str, HostArray]) -> None:
@@ -111,10 +146,10 @@ class TritonBackend(
         count, start = 4, SEGMENT.value + 61
         (cache,) = self.kv_caches(1, ceil_div(start + count, block_size), block_size, heads)
         self.upload(cache, _noise(tuple(cache.shape), self.dtype, seed=2))
-        table = self._table(np.arange(len(cache))[None])
+        table = self.table(np.arange(len(cache))[None])
         q = self._random((count, heads.query_width), "float32", seed=3)
         sinks = self._random((heads.num_heads,), "float32", seed=4) if has_sinks else None
-        out = self._empty((count, heads.num_heads * heads.head_dim), out_dtype)
+        out = self.empty((count, heads.num_heads * heads.head_dim), out_dtype)
         batch = self.batch(count, count)
         ways = {
             "in prefill": ([(0, start, count)], 1),

@@ -12,7 +12,7 @@ import triton.language as tl
 
 from samebit.kernels.triton.batch import Extent
 from samebit.kernels.triton.language import inline, kernel, live_rows
-from samebit.kernels.triton.ops import Ops, Tensor
+from samebit.kernels.triton.launcher import Launcher, Tensor
 
 BLOCK = tl.constexpr(1024)
 
@@ -89,26 +89,25 @@ def find_choices(
     return tl.sum(tl.where(own, matrices, 0)), tl.sum(start), tl.sum(end)
 
 
-class ChoiceOps(Ops):
-    def _sorted(
-        self,
-        ids: Tensor,
-        extent: Extent,
-        num_matrices: int,
-        row_bytes: int = 0,
-        enabled: Tensor | None = None,
-    ) -> Iterator[Choices]:
-        """Slab by slab, so that the scratch memory's second half has `row_bytes` for each row.
+def sort_choices(
+    launcher: Launcher,
+    ids: Tensor,
+    extent: Extent,
+    num_matrices: int,
+    row_bytes: int = 0,
+    enabled: Tensor | None = None,
+) -> Iterator[Choices]:
+    """Slab by slab, so that the scratch memory's second half has `row_bytes` for each row.
 
-        `enabled` is int32, and 0 for a matrix whose choices are to be dropped.
-        """
-        top_k, half = ids.shape[1], self.device.scratch_bytes // 2
-        ranges = self._borrow((num_matrices, 2), torch.int32)
-        most = min((half - ranges.nbytes) // (4 * top_k), half // max(row_bytes, 1))
-        for first_row in range(0, extent.limit, most):
-            height = min(most, extent.limit - first_row)
-            order = self._borrow((height * top_k,), torch.int32, ranges.nbytes)
-            sizes = (extent.count_on_device, first_row + height, first_row, top_k, ids.stride(0))
-            args = (order, ranges, ids[first_row:], enabled, *sizes)
-            self._launch(_sort_choices, (num_matrices,), *args)
-            yield Choices(order, ranges, top_k, first_row, height)
+    `enabled` is int32, and 0 for a matrix whose choices are to be dropped.
+    """
+    top_k, half = ids.shape[1], launcher.device.scratch_bytes // 2
+    ranges = launcher.borrow((num_matrices, 2), torch.int32)
+    most = min((half - ranges.nbytes) // (4 * top_k), half // max(row_bytes, 1))
+    for first_row in range(0, extent.limit, most):
+        height = min(most, extent.limit - first_row)
+        order = launcher.borrow((height * top_k,), torch.int32, ranges.nbytes)
+        sizes = (extent.count_on_device, first_row + height, first_row, top_k, ids.stride(0))
+        args = (order, ranges, ids[first_row:], enabled, *sizes)
+        launcher.launch(_sort_choices, (num_matrices,), *args)
+        yield Choices(order, ranges, top_k, first_row, height)

@@ -9,8 +9,8 @@ import triton.language as tl
 from samebit.kernels.interface import Routing
 from samebit.kernels.triton.elementary import KEEP_NAN, exp, times_sigmoid
 from samebit.kernels.triton.language import INFINITY, inline, kernel, live_rows, multiply, narrow
+from samebit.kernels.triton.launcher import AnyRows, Launcher, Tensor, ceil_div, power_of_two
 from samebit.kernels.triton.norms import sum_in_lanes
-from samebit.kernels.triton.ops import AnyRows, Ops, Tensor, ceil_div, power_of_two
 from samebit.kernels.triton.ranking import NO_KEY, id_of, logit_of, to_keys
 
 ROWS = tl.constexpr(4)
@@ -144,68 +144,69 @@ def _combine(
     tl.store(places, sums, mask=mask)
 
 
-class ExpertOps(Ops):
-    def route(
-        self,
-        ids: Tensor,
-        weights: Tensor,
-        logits: Tensor,
-        routing: Routing,
-        rows: AnyRows = None,
-        *,
-        bias: Tensor | None = None,
-        scales: Tensor | None = None,
-    ) -> None:
-        extent, members = self._extent(rows, ids), logits.shape[1] // routing.groups
-        self._launch(
-            _route,
-            (ceil_div(extent.limit, ROWS.value),),
-            *(ids, weights, logits, bias, scales, *extent, routing.top_k, float(routing.scale)),
-            *(ids.stride(0), weights.stride(0), logits.stride(0)),
-            GROUPS=routing.groups,
-            TOP_GROUPS=routing.top_groups,
-            MEMBERS=members,
-            PADDED_GROUPS=power_of_two(routing.groups),
-            PADDED_MEMBERS=power_of_two(members),
-            PADDED_K=power_of_two(routing.top_k),
-            SOFTMAX=routing.scoring == "softmax",
-            NORMALIZE=routing.normalize,
-        )
+def route(
+    launcher: Launcher,
+    ids: Tensor,
+    weights: Tensor,
+    logits: Tensor,
+    routing: Routing,
+    rows: AnyRows = None,
+    *,
+    bias: Tensor | None = None,
+    scales: Tensor | None = None,
+) -> None:
+    extent, members = launcher.extent(rows, ids), logits.shape[1] // routing.groups
+    launcher.launch(
+        _route,
+        (ceil_div(extent.limit, ROWS.value),),
+        *(ids, weights, logits, bias, scales, *extent, routing.top_k, float(routing.scale)),
+        *(ids.stride(0), weights.stride(0), logits.stride(0)),
+        GROUPS=routing.groups,
+        TOP_GROUPS=routing.top_groups,
+        MEMBERS=members,
+        PADDED_GROUPS=power_of_two(routing.groups),
+        PADDED_MEMBERS=power_of_two(members),
+        PADDED_K=power_of_two(routing.top_k),
+        SOFTMAX=routing.scoring == "softmax",
+        NORMALIZE=routing.normalize,
+    )
 
-    def clamped_gate(
-        self,
-        out: Tensor,
-        gate: Tensor,
-        up: Tensor,
-        rows: AnyRows = None,
-        *,
-        alpha: float,
-        limit: float,
-    ) -> None:
-        extent, width = self._extent(rows, out), out.shape[1]
-        self._launch(
-            _clamped_gate,
-            (ceil_div(extent.limit, ROWS.value), ceil_div(width, COLUMNS.value)),
-            *(out, gate, up, *extent, width, float(alpha), float(limit)),
-            *(out.stride(0), gate.stride(0), up.stride(0)),
-        )
 
-    def combine(
-        self,
-        out: Tensor,
-        parts: Tensor,
-        weights: Tensor,
-        rows: AnyRows = None,
-        *,
-        scale: float = 1.0,
-        accumulate: bool = False,
-    ) -> None:
-        extent, width = self._extent(rows, out), out.shape[1]
-        self._launch(
-            _combine,
-            (ceil_div(extent.limit, ROWS.value), ceil_div(width, COLUMNS.value)),
-            *(out, parts, weights, *extent, width, float(scale)),
-            *(out.stride(0), parts.stride(0), weights.stride(0)),
-            TOP_K=weights.shape[1],
-            ACCUMULATE=accumulate,
-        )
+def clamped_gate(
+    launcher: Launcher,
+    out: Tensor,
+    gate: Tensor,
+    up: Tensor,
+    rows: AnyRows = None,
+    *,
+    alpha: float,
+    limit: float,
+) -> None:
+    extent, width = launcher.extent(rows, out), out.shape[1]
+    launcher.launch(
+        _clamped_gate,
+        (ceil_div(extent.limit, ROWS.value), ceil_div(width, COLUMNS.value)),
+        *(out, gate, up, *extent, width, float(alpha), float(limit)),
+        *(out.stride(0), gate.stride(0), up.stride(0)),
+    )
+
+
+def combine(
+    launcher: Launcher,
+    out: Tensor,
+    parts: Tensor,
+    weights: Tensor,
+    rows: AnyRows = None,
+    *,
+    scale: float = 1.0,
+    accumulate: bool = False,
+) -> None:
+    extent, width = launcher.extent(rows, out), out.shape[1]
+    launcher.launch(
+        _combine,
+        (ceil_div(extent.limit, ROWS.value), ceil_div(width, COLUMNS.value)),
+        *(out, parts, weights, *extent, width, float(scale)),
+        *(out.stride(0), parts.stride(0), weights.stride(0)),
+        TOP_K=weights.shape[1],
+        ACCUMULATE=accumulate,
+    )

@@ -7,11 +7,8 @@ import numpy as np
 import torch
 import triton.language as tl
 
-from samebit.kernels.dtypes import FloatType
-from samebit.kernels.interface import Communicator
-from samebit.kernels.triton.device import Device
 from samebit.kernels.triton.language import kernel, live_rows
-from samebit.kernels.triton.ops import AnyRows, Ops, Tensor, ceil_div
+from samebit.kernels.triton.launcher import AnyRows, Launcher, Tensor, ceil_div
 
 ROWS = tl.constexpr(8)
 COLUMNS = tl.constexpr(256)
@@ -48,67 +45,61 @@ def _exchange_columns(
         tl.store(spread, tl.load(packed, mask=mask), mask=mask)
 
 
-class GatherOps(Ops):
-    def __init__(
-        self, dtype: FloatType, device: Device, use_graphs: bool, communicator: Communicator | None
-    ) -> None:
-        super().__init__(dtype, device, use_graphs)
-        self._communicator = communicator if communicator and communicator.size > 1 else None
-        self._ranges: dict[tuple[tuple[int, int], ...], Tensor] = {}
+@contextmanager
+def packed_copy(launcher: Launcher, out: Tensor, height: int, room: int) -> Iterator[Tensor | None]:
+    """If `out` is a shard, where its kernel stores it again to spare the next gather a launch.
 
-    @contextmanager
-    def _packed_copy(self, out: Tensor, height: int, room: int) -> Iterator[Tensor | None]:
-        """If `out` is a shard, where its kernel stores it again to spare the next gather a launch.
+    The copy takes at most the first `room` bytes of the scratch memory.
+    """
+    width = _padded(out.shape[1])
+    is_shard = launcher.communicator is not None and out.shape[1] < out.stride(0)
+    if not is_shard or height * width * out.element_size() > room:
+        yield None
+        return
+    yield launcher.borrow((height, width), out.dtype)
+    launcher.scratch_holds = _identity(out, height, width)
 
-        The copy takes at most the first `room` bytes of the scratch memory.
-        """
-        width = _padded(out.shape[1])
-        is_shard = self._communicator is not None and out.shape[1] < out.stride(0)
-        if not is_shard or height * width * out.element_size() > room:
-            yield None
-            return
-        yield self._borrow((height, width), out.dtype)
-        self._scratch_holds = _identity(out, height, width)
 
-    def all_gather(
-        self, x: Tensor, columns: Sequence[tuple[int, int]], rows: AnyRows = None
-    ) -> None:
-        group = self._communicator
-        if group is None:
-            return
-        extent = self._extent(rows, x)
-        if not group.capturable:
-            self._forbid_capture()
-        ranges = self._device_ranges(tuple(columns), group.rank)
-        width = _padded(max(end - start for start, end in columns))
-        if width == 0:
-            return
-        unit = 1 if any(edge % 16 for span in columns for edge in span) else 16
-        row_bytes = width * x.element_size()
-        max_height = self.device.scratch_bytes // ((group.size + 1) * row_bytes)
-        for first_row in range(0, extent.limit, max_height):
-            height = min(max_height, extent.limit - first_row)
-            mine = self._borrow((height * row_bytes,), torch.uint8)
-            parts = self._borrow((group.size, len(mine)), torch.uint8, offset=len(mine))
-            grid = (ceil_div(height, ROWS.value), ceil_div(width, COLUMNS.value))
-            sizes = (*extent, first_row, height, width, x.stride(0))
-            pack = (x, mine.view(x.dtype), ranges, *sizes)
-            if self._scratch_holds != _identity(x[:, slice(*columns[group.rank])], height, width):
-                self._launch(_exchange_columns, (*grid, 1), *pack, UNIT=unit, PACK=True)
-            group.all_gather(parts, mine)
-            unpack = (x, parts.view(x.dtype), ranges[1:], *sizes)
-            self._launch(_exchange_columns, (*grid, group.size), *unpack, UNIT=unit, PACK=False)
+def all_gather(
+    launcher: Launcher, x: Tensor, columns: Sequence[tuple[int, int]], rows: AnyRows = None
+) -> None:
+    group = launcher.communicator
+    if group is None:
+        return
+    extent = launcher.extent(rows, x)
+    if not group.capturable:
+        launcher.forbid_capture()
+    ranges = _device_ranges(launcher, tuple(columns), group.rank)
+    width = _padded(max(end - start for start, end in columns))
+    if width == 0:
+        return
+    unit = 1 if any(edge % 16 for span in columns for edge in span) else 16
+    row_bytes = width * x.element_size()
+    max_height = launcher.device.scratch_bytes // ((group.size + 1) * row_bytes)
+    for first_row in range(0, extent.limit, max_height):
+        height = min(max_height, extent.limit - first_row)
+        mine = launcher.borrow((height * row_bytes,), torch.uint8)
+        parts = launcher.borrow((group.size, len(mine)), torch.uint8, offset=len(mine))
+        grid = (ceil_div(height, ROWS.value), ceil_div(width, COLUMNS.value))
+        sizes = (*extent, first_row, height, width, x.stride(0))
+        pack = (x, mine.view(x.dtype), ranges, *sizes)
+        if launcher.scratch_holds != _identity(x[:, slice(*columns[group.rank])], height, width):
+            launcher.launch(_exchange_columns, (*grid, 1), *pack, UNIT=unit, PACK=True)
+        group.all_gather(parts, mine)
+        unpack = (x, parts.view(x.dtype), ranges[1:], *sizes)
+        launcher.launch(_exchange_columns, (*grid, group.size), *unpack, UNIT=unit, PACK=False)
 
-    def _device_ranges(self, columns: tuple[tuple[int, int], ...], rank: int) -> Tensor:
-        """This rank's own range, then what to take from each rank: nothing that it has already."""
-        if columns not in self._ranges:
-            ranges = [columns[rank]]
-            for span in columns:
-                ranges.append((0, 0) if span in ranges else span)
-            table = self._ranges[columns] = self._empty((len(ranges), 2), torch.int32)
-            # A body runs eagerly before it is captured, so this copy is never part of a graph.
-            self.device.upload(table, np.array(ranges, np.int32))
-        return self._ranges[columns]
+
+def _device_ranges(launcher: Launcher, columns: tuple[tuple[int, int], ...], rank: int) -> Tensor:
+    """This rank's own range, then what to take from each rank: nothing that it has already."""
+    if columns not in launcher.gather_ranges:
+        ranges = [columns[rank]]
+        for span in columns:
+            ranges.append((0, 0) if span in ranges else span)
+        table = launcher.gather_ranges[columns] = launcher.empty((len(ranges), 2), torch.int32)
+        # A body runs eagerly before it is captured, so this copy is never part of a graph.
+        launcher.device.upload(table, np.array(ranges, np.int32))
+    return launcher.gather_ranges[columns]
 
 
 def _padded(width: int) -> int:

@@ -14,14 +14,21 @@ import triton.language as tl
 
 from samebit.kernels.interface import Activation
 from samebit.kernels.triton.batch import Extent
-from samebit.kernels.triton.choices import ChoiceOps, Choices, find_choices
+from samebit.kernels.triton.choices import Choices, find_choices, sort_choices
 from samebit.kernels.triton.language import ACCUMULATOR, dot, inline, kernel, live_rows
-from samebit.kernels.triton.matmul import DenseMatrix, finish, is_aligned, load_tile, own_tile
-from samebit.kernels.triton.ops import AnyRows, Tensor, ceil_div, power_of_two
+from samebit.kernels.triton.launcher import AnyRows, Launcher, Tensor, ceil_div, power_of_two
+from samebit.kernels.triton.matmul import (
+    DenseMatrix,
+    dense_tiles,
+    finish,
+    is_aligned,
+    load_tile,
+    own_tile,
+)
 from samebit.kernels.triton.quantized import (
     BLOCK,
     BLOCKS_PER_PROGRAM,
-    QuantizedOps,
+    borrow_activations,
     quantize_row,
     quantized_sums,
 )
@@ -219,131 +226,135 @@ def _grouped_quantized(
     )
 
 
-class GroupedOps(QuantizedOps, ChoiceOps):
-    def matrix_group(self, matrices: Sequence[Any]) -> Group:
-        if isinstance(matrices[0], DenseMatrix):
-            return Group(tuple(matrices), self._distances([(m.weights,) for m in matrices]), None)
-        orders = None
-        if any(m.column_order is not None for m in matrices):
-            plain = self._table(np.arange(matrices[0].in_features))
-            own = [plain if m.column_order is None else m.column_order for m in matrices]
-            orders = torch.stack(own)[:, :, 0]
-        tensors = [(m.codes, m.scales, m.offsets, m.zeros) for m in matrices]
-        return Group(tuple(matrices), self._distances(tensors), orders)
+def matrix_group(launcher: Launcher, matrices: Sequence[Any]) -> Group:
+    if isinstance(matrices[0], DenseMatrix):
+        return Group(tuple(matrices), _distances(launcher, [(m.weights,) for m in matrices]), None)
+    orders = None
+    if any(m.column_order is not None for m in matrices):
+        plain = launcher.table(np.arange(matrices[0].in_features))
+        own = [plain if m.column_order is None else m.column_order for m in matrices]
+        orders = torch.stack(own)[:, :, 0]
+    tensors = [(m.codes, m.scales, m.offsets, m.zeros) for m in matrices]
+    return Group(tuple(matrices), _distances(launcher, tensors), orders)
 
-    def _distances(self, tensors: Sequence[Sequence[Tensor]]) -> Tensor:
-        """torch aligns each allocation to 64 bytes or more, so these are whole numbers."""
-        places = np.array(
-            [
-                [0 if x is None else x.data_ptr() // (UNIT.value * x.element_size()) for x in own]
-                for own in tensors
-            ],
-            np.int64,
+
+def _distances(launcher: Launcher, tensors: Sequence[Sequence[Tensor]]) -> Tensor:
+    """torch aligns each allocation to 64 bytes or more, so these are whole numbers."""
+    places = np.array(
+        [
+            [0 if x is None else x.data_ptr() // (UNIT.value * x.element_size()) for x in own]
+            for own in tensors
+        ],
+        np.int64,
+    )
+    table = launcher.empty(places.shape, torch.int64)
+    launcher.device.upload(table, places - places[0])
+    return table
+
+
+def grouped_linear(
+    launcher: Launcher,
+    out: Tensor,
+    x: Tensor,
+    group: Group,
+    ids: Tensor,
+    rows: AnyRows = None,
+    *,
+    bias: Tensor | None = None,
+    activation: Activation = "identity",
+    tile: Tile | None = None,
+) -> None:
+    """`tile` overrides the table's choice, for the checks that it changes no bit."""
+    extent = launcher.extent(rows, out)
+    if out.shape[1] == 0:
+        return
+    if not isinstance(group.matrices[0], DenseMatrix):
+        _quantized_products(launcher, out, x, group, ids, extent, bias, activation, tile)
+        return
+    for choices in sort_choices(launcher, ids, extent, len(group.matrices)):
+        slab = slice(choices.first_row, None)
+        dense_products(launcher, out[slab], x[slab], group, choices, bias, activation, tile)
+
+
+def dense_products(
+    launcher: Launcher,
+    out: Tensor,
+    x: Tensor,
+    group: Group,
+    choices: Choices,
+    bias: Tensor | None = None,
+    activation: Activation = "identity",
+    tile: Tile | None = None,
+    scales: Tensor | None = None,
+) -> None:
+    launcher.has_grouped_floats = True
+    first = group.matrices[0]
+    part_stride = 0 if x.shape[1] == first.in_features else first.in_features
+    aligned = is_aligned(out[:, : out.shape[1] // choices.top_k]) and is_aligned(
+        x[:, : first.in_features]
+    )
+    tiles = grouped_tiles(dense_tiles(launcher))
+    tile = tile or _tile_for(launcher, tiles, choices, len(first.weights), aligned)
+    grid, args, options = _common(out, group, choices, bias, activation, tile)
+    launcher.launch(
+        _grouped_matmul,
+        grid,
+        *(out, x, first.weights, scales, x.stride(0), part_stride, first.weights.stride(0)),
+        *args,
+        **options,
+        DEPTH=tile.depth,
+        SWAP=tile.swap,
+        num_stages=tile.num_stages,
+    )
+
+
+def _quantized_products(
+    launcher: Launcher,
+    out: Tensor,
+    x: Tensor,
+    group: Group,
+    ids: Tensor,
+    extent: Extent,
+    bias: Tensor | None,
+    activation: Activation,
+    tile: Tile | None,
+) -> None:
+    first, top_k, num_matrices = group.matrices[0], ids.shape[1], len(group.matrices)
+    depth, is_shared = first.in_features, x.shape[1] == first.in_features
+    # A shared row is quantized once, unless each matrix takes its columns in another order.
+    num_parts = 1 if is_shared and group.column_orders is None else top_k
+    for choices in sort_choices(launcher, ids, extent, num_matrices, 4 * depth * num_parts):
+        slab, height = slice(choices.first_row, None), choices.height * num_parts
+        activations = borrow_activations(launcher, first, height)
+        launcher.launch(
+            _quantize_parts,
+            (height, ceil_div(depth, BLOCK.value * BLOCKS_PER_PROGRAM.value)),
+            *(*activations, x[slab], group.column_orders, ids[slab], *extent),
+            *(choices.first_row, num_parts, num_matrices, height, depth),
+            *(x.stride(0), 0 if is_shared else depth, ids.stride(0)),
+            *(first.options["GROUP"], first.options["FLOAT"]),
         )
-        table = self._empty(places.shape, torch.int64)
-        self.device.upload(table, places - places[0])
-        return table
-
-    def grouped_linear(
-        self,
-        out: Tensor,
-        x: Tensor,
-        group: Group,
-        ids: Tensor,
-        rows: AnyRows = None,
-        *,
-        bias: Tensor | None = None,
-        activation: Activation = "identity",
-        tile: Tile | None = None,
-    ) -> None:
-        """`tile` overrides the table's choice, for the checks that it changes no bit."""
-        extent = self._extent(rows, out)
-        if out.shape[1] == 0:
-            return
-        if not isinstance(group.matrices[0], DenseMatrix):
-            self._quantized_products(out, x, group, ids, extent, bias, activation, tile)
-            return
-        for choices in self._sorted(ids, extent, len(group.matrices)):
-            slab = slice(choices.first_row, None)
-            self._dense_products(out[slab], x[slab], group, choices, bias, activation, tile)
-
-    def _dense_products(
-        self,
-        out: Tensor,
-        x: Tensor,
-        group: Group,
-        choices: Choices,
-        bias: Tensor | None = None,
-        activation: Activation = "identity",
-        tile: Tile | None = None,
-        scales: Tensor | None = None,
-    ) -> None:
-        self._has_grouped_floats = True
-        first = group.matrices[0]
-        part_stride = 0 if x.shape[1] == first.in_features else first.in_features
-        aligned = is_aligned(out[:, : out.shape[1] // choices.top_k]) and is_aligned(
-            x[:, : first.in_features]
-        )
-        tiles = grouped_tiles(self.tiles)
-        tile = tile or self._tile_for(tiles, choices, len(first.weights), aligned)
-        grid, args, options = _common(out, group, choices, bias, activation, tile)
-        self._launch(
-            _grouped_matmul,
+        own = tile or _tile_for(launcher, QUANTIZED, choices, first.codes.shape[1], True)
+        grid, args, options = _common(out, group, choices, bias, activation, own)
+        launcher.launch(
+            _grouped_quantized,
             grid,
-            *(out, x, first.weights, scales, x.stride(0), part_stride, first.weights.stride(0)),
-            *args,
+            *(out[slab], *activations, *first.arguments, top_k // num_parts, height, *args),
             **options,
-            DEPTH=tile.depth,
-            SWAP=tile.swap,
-            num_stages=tile.num_stages,
+            **first.options,
+            STAGES=own.num_stages,
         )
 
-    def _quantized_products(
-        self,
-        out: Tensor,
-        x: Tensor,
-        group: Group,
-        ids: Tensor,
-        extent: Extent,
-        bias: Tensor | None,
-        activation: Activation,
-        tile: Tile | None,
-    ) -> None:
-        first, top_k, num_matrices = group.matrices[0], ids.shape[1], len(group.matrices)
-        depth, is_shared = first.in_features, x.shape[1] == first.in_features
-        # A shared row is quantized once, unless each matrix takes its columns in another order.
-        num_parts = 1 if is_shared and group.column_orders is None else top_k
-        for choices in self._sorted(ids, extent, num_matrices, 4 * depth * num_parts):
-            slab, height = slice(choices.first_row, None), choices.height * num_parts
-            activations = self._borrow_activations(first, height)
-            self._launch(
-                _quantize_parts,
-                (height, ceil_div(depth, BLOCK.value * BLOCKS_PER_PROGRAM.value)),
-                *(*activations, x[slab], group.column_orders, ids[slab], *extent),
-                *(choices.first_row, num_parts, num_matrices, height, depth),
-                *(x.stride(0), 0 if is_shared else depth, ids.stride(0)),
-                *(first.options["GROUP"], first.options["FLOAT"]),
-            )
-            own = tile or self._tile_for(QUANTIZED, choices, first.codes.shape[1], True)
-            grid, args, options = _common(out, group, choices, bias, activation, own)
-            self._launch(
-                _grouped_quantized,
-                grid,
-                *(out[slab], *activations, *first.arguments, top_k // num_parts, height, *args),
-                **options,
-                **first.options,
-                STAGES=own.num_stages,
-            )
 
-    def _tile_for(
-        self, tiles: tuple[Tile, ...], choices: Choices, num_sums: int, aligned: bool
-    ) -> Tile:
-        """The best if the choices were spread evenly."""
-        chosen = min(len(choices.ranges), len(choices.order))
-        rows = ceil_div(len(choices.order), chosen)
-        return choose_tile(
-            tiles, rows, num_sums, ceil_div(self.device.num_processors, chosen), aligned
-        )
+def _tile_for(
+    launcher: Launcher, tiles: tuple[Tile, ...], choices: Choices, num_sums: int, aligned: bool
+) -> Tile:
+    """The best if the choices were spread evenly."""
+    chosen = min(len(choices.ranges), len(choices.order))
+    rows = ceil_div(len(choices.order), chosen)
+    return choose_tile(
+        tiles, rows, num_sums, ceil_div(launcher.device.num_processors, chosen), aligned
+    )
 
 
 def _common(

@@ -13,8 +13,8 @@ import triton.language as tl
 from samebit.kernels.dtypes import NUMPY_TYPES
 from samebit.kernels.interface import Attention, Norm
 from samebit.kernels.triton.language import INFINITY, inline, kernel, live_rows, narrow, widen
+from samebit.kernels.triton.launcher import AnyBatch, Launcher, Tensor, ceil_div
 from samebit.kernels.triton.norms import measure, rescale
-from samebit.kernels.triton.ops import AnyBatch, Ops, Tensor, ceil_div
 
 HEADS = tl.constexpr(16)  # (row, head) pairs in a program
 LATENTS = tl.constexpr(4)  # rows in a program
@@ -219,75 +219,77 @@ def _store_latent(
     tl.store(cache + dims, narrow(values, cache.dtype.element_ty), mask=mask)
 
 
-class CacheOps(Ops):
-    def kv_block_bytes(self, num_layers: int, block_size: int, heads: Attention) -> int:
-        return num_layers * block_size * heads.kv_width * NUMPY_TYPES[self.dtype].itemsize
+def kv_block_bytes(launcher: Launcher, num_layers: int, block_size: int, heads: Attention) -> int:
+    return num_layers * block_size * heads.kv_width * NUMPY_TYPES[launcher.dtype].itemsize
 
-    def kv_caches(
-        self, num_layers: int, num_blocks: int, block_size: int, heads: Attention
-    ) -> Sequence[Tensor]:
-        shape = (num_blocks, heads.num_kv_heads, 2, block_size, heads.head_dim)
-        if heads.rope_dim:
-            shape = (num_blocks, 1, 1, block_size, heads.kv_width)
-        return [self.zeros(shape, self.dtype) for _ in range(num_layers)]
 
-    def rotate(
-        self,
-        out: Tensor,
-        x: Tensor,
-        rotary: Tensor,
-        batch: AnyBatch,
-        head_dim: int,
-        *,
-        interleaved: bool = False,
-    ) -> None:
-        extent, num_heads = self._extent(batch.rows, out), x.shape[1] // head_dim
-        self._launch(
-            _rotate,
-            (ceil_div(extent.limit * num_heads, HEADS.value),),
-            *(out, x, rotary, batch.positions, *extent, num_heads, out.stride(0), x.stride(0)),
-            **_head_options(head_dim, rotary, interleaved),
-        )
+def kv_caches(
+    launcher: Launcher, num_layers: int, num_blocks: int, block_size: int, heads: Attention
+) -> Sequence[Tensor]:
+    shape = (num_blocks, heads.num_kv_heads, 2, block_size, heads.head_dim)
+    if heads.rope_dim:
+        shape = (num_blocks, 1, 1, block_size, heads.kv_width)
+    return [launcher.zeros(shape, launcher.dtype) for _ in range(num_layers)]
 
-    def store_kv(
-        self,
-        qkv: Tensor,
-        cache: Tensor,
-        block_table: Tensor,
-        batch: AnyBatch,
-        heads: Attention,
-        *,
-        rotary: Tensor | None = None,
-        interleaved: bool = False,
-        q_norm: Norm | None = None,
-        k_norm: Norm | None = None,
-        v_norm: Norm | None = None,
-    ) -> None:
-        extent = self._extent(batch.rows, qkv)
-        if heads.rope_dim:
-            self._launch(
-                _store_latent,
-                (ceil_div(extent.limit, LATENTS.value),),
-                *(qkv[:, heads.query_width :], cache, block_table, batch.slots, batch.positions),
-                *(*extent, qkv.stride(0), block_table.stride(0)),
-                BLOCK_SIZE=cache.shape[3],
-                HEAD_DIM=heads.head_dim,
-                WIDTH=heads.kv_width,
-            )
-            return
-        changes_queries = rotary is not None or q_norm is not None
-        for_queries = ceil_div(extent.limit * heads.num_heads, HEADS.value) * changes_queries
-        for_keys = ceil_div(extent.limit * heads.num_kv_heads, HEADS.value)
-        self._launch(
-            _store_kv,
-            (for_queries + for_keys,),
-            *(qkv, cache, block_table, batch.slots, batch.positions, rotary, *extent),
-            *(for_queries, heads.num_heads, heads.num_kv_heads),
-            *(qkv.stride(0), block_table.stride(0)),
-            *(*_unpack(q_norm), *_unpack(k_norm), *_unpack(v_norm)),
+
+def rotate(
+    launcher: Launcher,
+    out: Tensor,
+    x: Tensor,
+    rotary: Tensor,
+    batch: AnyBatch,
+    head_dim: int,
+    *,
+    interleaved: bool = False,
+) -> None:
+    extent, num_heads = launcher.extent(batch.rows, out), x.shape[1] // head_dim
+    launcher.launch(
+        _rotate,
+        (ceil_div(extent.limit * num_heads, HEADS.value),),
+        *(out, x, rotary, batch.positions, *extent, num_heads, out.stride(0), x.stride(0)),
+        **_head_options(head_dim, rotary, interleaved),
+    )
+
+
+def store_kv(
+    launcher: Launcher,
+    qkv: Tensor,
+    cache: Tensor,
+    block_table: Tensor,
+    batch: AnyBatch,
+    heads: Attention,
+    *,
+    rotary: Tensor | None = None,
+    interleaved: bool = False,
+    q_norm: Norm | None = None,
+    k_norm: Norm | None = None,
+    v_norm: Norm | None = None,
+) -> None:
+    extent = launcher.extent(batch.rows, qkv)
+    if heads.rope_dim:
+        launcher.launch(
+            _store_latent,
+            (ceil_div(extent.limit, LATENTS.value),),
+            *(qkv[:, heads.query_width :], cache, block_table, batch.slots, batch.positions),
+            *(*extent, qkv.stride(0), block_table.stride(0)),
             BLOCK_SIZE=cache.shape[3],
-            **_head_options(heads.head_dim, rotary, interleaved),
+            HEAD_DIM=heads.head_dim,
+            WIDTH=heads.kv_width,
         )
+        return
+    changes_queries = rotary is not None or q_norm is not None
+    for_queries = ceil_div(extent.limit * heads.num_heads, HEADS.value) * changes_queries
+    for_keys = ceil_div(extent.limit * heads.num_kv_heads, HEADS.value)
+    launcher.launch(
+        _store_kv,
+        (for_queries + for_keys,),
+        *(qkv, cache, block_table, batch.slots, batch.positions, rotary, *extent),
+        *(for_queries, heads.num_heads, heads.num_kv_heads),
+        *(qkv.stride(0), block_table.stride(0)),
+        *(*_unpack(q_norm), *_unpack(k_norm), *_unpack(v_norm)),
+        BLOCK_SIZE=cache.shape[3],
+        **_head_options(heads.head_dim, rotary, interleaved),
+    )
 
 
 def _head_options(head_dim: int, rotary: Tensor | None, interleaved: bool) -> dict[str, int]:

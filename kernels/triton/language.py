@@ -105,5 +105,5 @@ def live_rows(count: tl.tensor, limit: tl.tensor) -> tl.tensor:
 
 @inline
 def load_float(field: tl.tensor) -> tl.tensor:
-    """A float32 column of an int32 table: see `Ops._table`."""
+    """A float32 column of an int32 table: see `Launcher.table`."""
     return tl.load(field).to(tl.float32, bitcast=True)

@@ -7,7 +7,7 @@ import triton.language as tl
 from samebit.kernels.dtypes import HostArray
 from samebit.kernels.interface import Penalties
 from samebit.kernels.triton.language import INFINITY, kernel, load_float, multiply
-from samebit.kernels.triton.ops import Ops, Tensor, ceil_div
+from samebit.kernels.triton.launcher import Launcher, Tensor, ceil_div
 
 BLOCK = tl.constexpr(1024)
 OWN_TOKENS = tl.constexpr(32)
@@ -89,34 +89,49 @@ def _mask(
     tl.store(row + ids, -INFINITY, mask=((words >> (ids % 32)) & 1) == 0)
 
 
-class LogitEditOps(Ops):
-    def scatter(
-        self, table: Tensor, slots: HostArray, columns: HostArray, values: Tensor | HostArray
-    ) -> None:
-        if isinstance(values, torch.Tensor):
-            entries = self._table(slots, columns, np.zeros_like(slots))
-            self._scatter(table, entries, values, add=False)
-        else:
-            self._scatter(table, self._table(slots, columns, values[: len(slots)]), None, add=False)
-
-    def add_bias(self, logits: Tensor, rows: HostArray, ids: HostArray, biases: HostArray) -> None:
-        self._scatter(logits, self._table(rows, ids, biases.astype(np.float32)), None, add=True)
-
-    def _scatter(self, table: Tensor, entries: Tensor, values: Tensor | None, add: bool) -> None:
-        strides = (table.stride(0), 0 if values is None else values.stride(0))
-        grid = (ceil_div(len(entries), BLOCK.value),)
-        self._launch(_scatter, grid, table, entries, values, len(entries), *strides, ADD=add)
-
-    def penalize(self, logits: Tensor, tokens: Tensor, penalties: Penalties) -> None:
-        entries = self._table(
-            *(penalties.rows, penalties.slots, penalties.prompt_lengths, penalties.lengths),
-            *(penalties.repetition, penalties.frequency, penalties.presence),
+def scatter(
+    launcher: Launcher,
+    table: Tensor,
+    slots: HostArray,
+    columns: HostArray,
+    values: Tensor | HostArray,
+) -> None:
+    if isinstance(values, torch.Tensor):
+        entries = launcher.table(slots, columns, np.zeros_like(slots))
+        _launch_scatter(launcher, table, entries, values, add=False)
+    else:
+        _launch_scatter(
+            launcher, table, launcher.table(slots, columns, values[: len(slots)]), None, add=False
         )
-        grid = (ceil_div(int(penalties.lengths.max(initial=0)), OWN_TOKENS.value), len(entries))
-        sizes = (logits.shape[1], logits.stride(0), tokens.stride(0))
-        self._launch(_penalize, grid, logits, tokens, entries, *sizes, num_warps=8)
 
-    def mask(self, logits: Tensor, rows: HostArray, allowed: HostArray) -> None:
-        entries, vocab = self._table(rows, allowed), logits.shape[1]
-        grid = (len(rows), ceil_div(vocab, BLOCK.value))
-        self._launch(_mask, grid, logits, entries, vocab, logits.stride(0), entries.stride(0))
+
+def add_bias(
+    launcher: Launcher, logits: Tensor, rows: HostArray, ids: HostArray, biases: HostArray
+) -> None:
+    _launch_scatter(
+        launcher, logits, launcher.table(rows, ids, biases.astype(np.float32)), None, add=True
+    )
+
+
+def _launch_scatter(
+    launcher: Launcher, table: Tensor, entries: Tensor, values: Tensor | None, add: bool
+) -> None:
+    strides = (table.stride(0), 0 if values is None else values.stride(0))
+    grid = (ceil_div(len(entries), BLOCK.value),)
+    launcher.launch(_scatter, grid, table, entries, values, len(entries), *strides, ADD=add)
+
+
+def penalize(launcher: Launcher, logits: Tensor, tokens: Tensor, penalties: Penalties) -> None:
+    entries = launcher.table(
+        *(penalties.rows, penalties.slots, penalties.prompt_lengths, penalties.lengths),
+        *(penalties.repetition, penalties.frequency, penalties.presence),
+    )
+    grid = (ceil_div(int(penalties.lengths.max(initial=0)), OWN_TOKENS.value), len(entries))
+    sizes = (logits.shape[1], logits.stride(0), tokens.stride(0))
+    launcher.launch(_penalize, grid, logits, tokens, entries, *sizes, num_warps=8)
+
+
+def mask(launcher: Launcher, logits: Tensor, rows: HostArray, allowed: HostArray) -> None:
+    entries, vocab = launcher.table(rows, allowed), logits.shape[1]
+    grid = (len(rows), ceil_div(vocab, BLOCK.value))
+    launcher.launch(_mask, grid, logits, entries, vocab, logits.stride(0), entries.stride(0))

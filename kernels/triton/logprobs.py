@@ -10,7 +10,7 @@ import triton.language as tl
 from samebit.kernels.dtypes import HostArray
 from samebit.kernels.triton.elementary import exp, log
 from samebit.kernels.triton.language import INFINITY, kernel, multiply
-from samebit.kernels.triton.ops import Ops, Tensor, ceil_div
+from samebit.kernels.triton.launcher import Launcher, Tensor, ceil_div
 from samebit.kernels.triton.ranking import (
     NO_KEY,
     PART,
@@ -103,27 +103,26 @@ def _score(
             bests = tl.where(parts == part, tl.max(tl.where(keys < best, keys, NO_KEY)), bests)
 
 
-class LogprobOps(Ops):
-    def logprobs(
-        self,
-        ids: Tensor,
-        values: Tensor,
-        ranks: Tensor,
-        logits: Tensor,
-        rows: HostArray,
-        *,
-        num_given: int,
-        num_top: HostArray,
-        normalize: HostArray,
-    ) -> None:
-        vocab = logits.shape[1]
-        by_part = (len(rows), ceil_div(vocab, PART.value))
-        maxima, sums = self._empty(by_part, torch.int64), self._empty(by_part, torch.float32)
-        entries = self._table(rows, num_top, normalize)
-        common = (maxima, sums, entries, logits, vocab, logits.stride(0))
-        self._launch(_sum_parts, by_part, *common, num_warps=4)
-        outputs = (ids, values, ranks, ids.stride(0), values.stride(0), ranks.stride(0))
-        grid = (len(rows) * (num_given + 1),)
-        # Without a stated limit, ptxas spills a register to fit one more program on an SM.
-        options = {"num_warps": 16, "maxnreg": 64}
-        self._launch(_score, grid, *outputs, num_given, *common, by_part[1], **options)
+def logprobs(
+    launcher: Launcher,
+    ids: Tensor,
+    values: Tensor,
+    ranks: Tensor,
+    logits: Tensor,
+    rows: HostArray,
+    *,
+    num_given: int,
+    num_top: HostArray,
+    normalize: HostArray,
+) -> None:
+    vocab = logits.shape[1]
+    by_part = (len(rows), ceil_div(vocab, PART.value))
+    maxima, sums = launcher.empty(by_part, torch.int64), launcher.empty(by_part, torch.float32)
+    entries = launcher.table(rows, num_top, normalize)
+    common = (maxima, sums, entries, logits, vocab, logits.stride(0))
+    launcher.launch(_sum_parts, by_part, *common, num_warps=4)
+    outputs = (ids, values, ranks, ids.stride(0), values.stride(0), ranks.stride(0))
+    grid = (len(rows) * (num_given + 1),)
+    # Without a stated limit, ptxas spills a register to fit one more program on an SM.
+    options = {"num_warps": 16, "maxnreg": 64}
+    launcher.launch(_score, grid, *outputs, num_given, *common, by_part[1], **options)

@@ -8,8 +8,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from samebit.kernels.dtypes import HostArray
-from samebit.kernels.triton.grouped import Group, GroupedOps
-from samebit.kernels.triton.ops import TORCH_TYPES, AnyRows, Tensor, ceil_div
+from samebit.kernels.triton.choices import sort_choices
+from samebit.kernels.triton.grouped import Group, dense_products, matrix_group
+from samebit.kernels.triton.launcher import TORCH_TYPES, AnyRows, Launcher, Tensor, ceil_div
+from samebit.kernels.triton.matmul import matrix, write_matrix
 
 
 @dataclass(frozen=True)
@@ -24,36 +26,44 @@ class LowRank:
         return len(self.a.matrices[0].weights)
 
 
-class LowRankOps(GroupedOps):
-    def low_rank(
-        self, num_slots: int, max_rank: int, out_features: int, in_features: int
-    ) -> LowRank:
-        rank = 16 * ceil_div(max_rank, 16)
-        a, b = (
-            self.matrix_group([self.matrix(*shape) for _ in range(num_slots)])
-            for shape in ((rank, in_features), (out_features, rank))
-        )
-        return LowRank(a, b, self.zeros((num_slots,), "float32"), self.zeros((num_slots,), "int32"))
+def low_rank(
+    launcher: Launcher, num_slots: int, max_rank: int, out_features: int, in_features: int
+) -> LowRank:
+    rank = 16 * ceil_div(max_rank, 16)
+    a, b = (
+        matrix_group(launcher, [matrix(launcher, *shape) for _ in range(num_slots)])
+        for shape in ((rank, in_features), (out_features, rank))
+    )
+    return LowRank(
+        a, b, launcher.zeros((num_slots,), "float32"), launcher.zeros((num_slots,), "int32")
+    )
 
-    def write_low_rank(
-        self, low_rank: LowRank, slot: int, a: HostArray, b: HostArray, scale: float
-    ) -> None:
-        if len(a):
-            spare = (0, low_rank.rank - len(a))
-            self.write_matrix(low_rank.a.matrices[slot], 0, np.pad(a, [spare, (0, 0)]))
-            self.write_matrix(low_rank.b.matrices[slot], 0, np.pad(b, [(0, 0), spare]))
-            self.upload(low_rank.scales[slot : slot + 1], np.array([scale], np.float32))
-        self.upload(low_rank.filled[slot : slot + 1], np.array([len(a) > 0], np.int32))
 
-    def add_low_rank(
-        self, out: Tensor, x: Tensor, low_rank: LowRank, slots: Tensor, rows: AnyRows = None
-    ) -> None:
-        extent, rank, dtype = self._extent(rows, out), low_rank.rank, TORCH_TYPES[self.dtype]
-        if out.shape[1] == 0:
-            return
-        ids, filled = slots[:, None], low_rank.filled
-        for choices in self._sorted(ids, extent, len(filled), rank * dtype.itemsize, filled):
-            slab = slice(choices.first_row, None)
-            inner = self._borrow((choices.height, rank), dtype, self.device.scratch_bytes // 2)
-            self._dense_products(inner, x[slab], low_rank.a, choices)
-            self._dense_products(out[slab], inner, low_rank.b, choices, scales=low_rank.scales)
+def write_low_rank(
+    launcher: Launcher, low_rank: LowRank, slot: int, a: HostArray, b: HostArray, scale: float
+) -> None:
+    if len(a):
+        spare = (0, low_rank.rank - len(a))
+        write_matrix(launcher, low_rank.a.matrices[slot], 0, np.pad(a, [spare, (0, 0)]))
+        write_matrix(launcher, low_rank.b.matrices[slot], 0, np.pad(b, [(0, 0), spare]))
+        launcher.upload(low_rank.scales[slot : slot + 1], np.array([scale], np.float32))
+    launcher.upload(low_rank.filled[slot : slot + 1], np.array([len(a) > 0], np.int32))
+
+
+def add_low_rank(
+    launcher: Launcher,
+    out: Tensor,
+    x: Tensor,
+    low_rank: LowRank,
+    slots: Tensor,
+    rows: AnyRows = None,
+) -> None:
+    extent, rank, dtype = launcher.extent(rows, out), low_rank.rank, TORCH_TYPES[launcher.dtype]
+    if out.shape[1] == 0:
+        return
+    ids, filled = slots[:, None], low_rank.filled
+    for choices in sort_choices(launcher, ids, extent, len(filled), rank * dtype.itemsize, filled):
+        slab = slice(choices.first_row, None)
+        inner = launcher.borrow((choices.height, rank), dtype, launcher.device.scratch_bytes // 2)
+        dense_products(launcher, inner, x[slab], low_rank.a, choices)
+        dense_products(launcher, out[slab], inner, low_rank.b, choices, scales=low_rank.scales)

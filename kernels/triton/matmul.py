@@ -15,7 +15,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from samebit.kernels.dtypes import HostArray
 from samebit.kernels.interface import Activation
 from samebit.kernels.triton.elementary import activate
-from samebit.kernels.triton.gather import GatherOps
+from samebit.kernels.triton.gather import packed_copy
 from samebit.kernels.triton.language import (
     ACCUMULATOR,
     dot,
@@ -26,7 +26,7 @@ from samebit.kernels.triton.language import (
     narrow,
     widen,
 )
-from samebit.kernels.triton.ops import AnyRows, Tensor, ceil_div
+from samebit.kernels.triton.launcher import AnyRows, Launcher, Tensor, ceil_div
 from samebit.kernels.triton.tiles import Tile, choose_tile, matmul_tiles
 
 ROW_TILES_PER_BAND = tl.constexpr(8)  # programs sweep such a band, which keeps its rows in L2
@@ -53,7 +53,7 @@ def load_tile(
     ROWS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> tl.tensor:
-    """Without a `stride`, `x` is a descriptor for the copy engine, which knows its own bounds."""
+    """Without a `stride`, `x` is a TMA descriptor, which knows its own bounds."""
     if stride is None:
         tile = x.load([first_row, first_column])
     else:
@@ -248,104 +248,117 @@ def _embed(
     tl.store(places, values, mask=mask)
 
 
-class MatmulOps(GatherOps):
-    @property
-    def tiles(self) -> tuple[Tile, ...]:
-        return matmul_tiles(self.device.capability, self.dtype)
+def dense_tiles(launcher: Launcher) -> tuple[Tile, ...]:
+    return matmul_tiles(launcher.device.capability, launcher.dtype)
 
-    def matrix(self, out_features: int, in_features: int, gated: bool = False) -> DenseMatrix:
-        shape = (out_features * (2 if gated else 1), 16 * ceil_div(in_features, 16))
-        return DenseMatrix(self.zeros(shape, self.dtype), in_features, gated)
 
-    def write_matrix(self, matrix: DenseMatrix, first_row: int, values: HostArray) -> None:
-        for rows, slab in self._slabs(len(matrix.weights), matrix.gated, first_row, values):
-            staged = self.zeros(slab.shape, self.dtype)
-            self.upload(staged, slab)
-            matrix.weights[rows, : matrix.in_features] = staged
+def matrix(
+    launcher: Launcher, out_features: int, in_features: int, gated: bool = False
+) -> DenseMatrix:
+    shape = (out_features * (2 if gated else 1), 16 * ceil_div(in_features, 16))
+    return DenseMatrix(launcher.zeros(shape, launcher.dtype), in_features, gated)
 
-    def _slabs(
-        self, num_rows: int, gated: bool, first_row: int, values: HostArray
-    ) -> Iterator[tuple[Tensor, HostArray]]:
-        """`values` in pieces of bounded size, each with the rows of the matrix that it goes to."""
-        if not 0 <= first_row <= num_rows - len(values):
-            raise ValueError(
-                f"{len(values)} rows from row {first_row} do not fit a matrix of {num_rows}"
-            )
-        step = max(1, UPLOAD_BYTES // max(values[:1].nbytes, 1))
-        for start in range(0, len(values), step):
-            slab = values[start : start + step]
-            rows = torch.arange(len(slab), device=self.device.place) + (first_row + start)
-            yield rows % (num_rows // 2) * 2 + rows // (num_rows // 2) if gated else rows, slab
 
-    def embed(
-        self,
-        out: Tensor,
-        table: DenseMatrix,
-        ids: Tensor,
-        rows: AnyRows = None,
-        *,
-        first_id: int = 0,
-        accumulate: bool = False,
-    ) -> None:
-        extent, weights = self._extent(rows, out), table.weights
-        if len(weights) == 0:
-            return
-        grid = (ceil_div(extent.limit, 8), ceil_div(table.in_features, 256))
-        sizes = (first_id, len(weights), table.in_features, out.stride(0), weights.stride(0))
-        options = {"ROWS": 8, "COLUMNS": 256, "ACCUMULATE": accumulate}
-        self._launch(_embed, grid, out, weights, ids, *extent, *sizes, **options)
+def write_matrix(
+    launcher: Launcher, matrix: DenseMatrix, first_row: int, values: HostArray
+) -> None:
+    for rows, slab in slabs(launcher, len(matrix.weights), matrix.gated, first_row, values):
+        staged = launcher.zeros(slab.shape, launcher.dtype)
+        launcher.upload(staged, slab)
+        matrix.weights[rows, : matrix.in_features] = staged
 
-    def linear(
-        self,
-        out: Tensor,
-        x: Tensor,
-        matrix: DenseMatrix,
-        rows: AnyRows = None,
-        *,
-        bias: Tensor | None = None,
-        activation: Activation = "identity",
-        scale: float = 1.0,
-        accumulate: bool = False,
-        tile: Tile | None = None,
-    ) -> None:
-        """`tile` overrides the table's choice, for the checks that it changes no bit."""
-        count, limit = self._extent(rows, out)
-        weights, num_sums = matrix.weights, len(matrix.weights)
-        if limit == 0 or num_sums == 0:
-            return
-        aligned = is_aligned(out) and is_aligned(x)
-        tile = tile or choose_tile(self.tiles, limit, num_sums, self.device.num_processors, aligned)
-        strides: tuple[int | None, ...] = (x.stride(0), weights.stride(0))
-        if self.device.capability // 10 in (9, 10) and self.dtype != "float32" and is_aligned(x):
-            # All of `x`, as the copy engine is slow to fill in rows that are out of bounds.
-            x = TensorDescriptor.from_tensor(x, [tile.rows, tile.depth])
-            weights = TensorDescriptor.from_tensor(weights, [tile.columns, tile.depth])
-            strides = (None, None)
-        with self._packed_copy(out, limit, self.device.scratch_bytes) as copy:
-            self._launch(
-                _matmul,
-                (ceil_div(limit, tile.rows) * ceil_div(num_sums, tile.columns),),
-                *(
-                    out,
-                    copy,
-                    x,
-                    weights,
-                    bias,
-                    count,
-                    limit,
-                    num_sums // (2 if matrix.gated else 1),
-                ),
-                *(matrix.in_features, float(scale), out.stride(0), *strides),
-                ROWS=tile.rows,
-                COLUMNS=tile.columns,
-                DEPTH=tile.depth,
-                SWAP=tile.swap,
-                ACTIVATION=activation,
-                GATED=matrix.gated,
-                ACCUMULATE=accumulate,
-                num_warps=tile.num_warps,
-                num_stages=tile.num_stages,
-            )
+
+def slabs(
+    launcher: Launcher, num_rows: int, gated: bool, first_row: int, values: HostArray
+) -> Iterator[tuple[Tensor, HostArray]]:
+    """`values` in pieces of bounded size, each with the rows of the matrix that it goes to."""
+    if not 0 <= first_row <= num_rows - len(values):
+        raise ValueError(
+            f"{len(values)} rows from row {first_row} do not fit a matrix of {num_rows}"
+        )
+    step = max(1, UPLOAD_BYTES // max(values[:1].nbytes, 1))
+    for start in range(0, len(values), step):
+        slab = values[start : start + step]
+        rows = torch.arange(len(slab), device=launcher.device.place) + (first_row + start)
+        yield rows % (num_rows // 2) * 2 + rows // (num_rows // 2) if gated else rows, slab
+
+
+def embed(
+    launcher: Launcher,
+    out: Tensor,
+    table: DenseMatrix,
+    ids: Tensor,
+    rows: AnyRows = None,
+    *,
+    first_id: int = 0,
+    accumulate: bool = False,
+) -> None:
+    extent, weights = launcher.extent(rows, out), table.weights
+    if len(weights) == 0:
+        return
+    grid = (ceil_div(extent.limit, 8), ceil_div(table.in_features, 256))
+    sizes = (first_id, len(weights), table.in_features, out.stride(0), weights.stride(0))
+    options = {"ROWS": 8, "COLUMNS": 256, "ACCUMULATE": accumulate}
+    launcher.launch(_embed, grid, out, weights, ids, *extent, *sizes, **options)
+
+
+def linear(
+    launcher: Launcher,
+    out: Tensor,
+    x: Tensor,
+    matrix: DenseMatrix,
+    rows: AnyRows = None,
+    *,
+    bias: Tensor | None = None,
+    activation: Activation = "identity",
+    scale: float = 1.0,
+    accumulate: bool = False,
+    tile: Tile | None = None,
+) -> None:
+    """`tile` overrides the table's choice, for the checks that it changes no bit."""
+    count, limit = launcher.extent(rows, out)
+    weights, num_sums = matrix.weights, len(matrix.weights)
+    if limit == 0 or num_sums == 0:
+        return
+    aligned = is_aligned(out) and is_aligned(x)
+    tile = tile or choose_tile(
+        dense_tiles(launcher), limit, num_sums, launcher.device.num_processors, aligned
+    )
+    strides: tuple[int | None, ...] = (x.stride(0), weights.stride(0))
+    if (
+        launcher.device.capability // 10 in (9, 10)
+        and launcher.dtype != "float32"
+        and is_aligned(x)
+    ):
+        # All of `x`, as TMA is slow to fill in rows that are out of bounds.
+        x = TensorDescriptor.from_tensor(x, [tile.rows, tile.depth])
+        weights = TensorDescriptor.from_tensor(weights, [tile.columns, tile.depth])
+        strides = (None, None)
+    with packed_copy(launcher, out, limit, launcher.device.scratch_bytes) as copy:
+        launcher.launch(
+            _matmul,
+            (ceil_div(limit, tile.rows) * ceil_div(num_sums, tile.columns),),
+            *(
+                out,
+                copy,
+                x,
+                weights,
+                bias,
+                count,
+                limit,
+                num_sums // (2 if matrix.gated else 1),
+            ),
+            *(matrix.in_features, float(scale), out.stride(0), *strides),
+            ROWS=tile.rows,
+            COLUMNS=tile.columns,
+            DEPTH=tile.depth,
+            SWAP=tile.swap,
+            ACTIVATION=activation,
+            GATED=matrix.gated,
+            ACCUMULATE=accumulate,
+            num_warps=tile.num_warps,
+            num_stages=tile.num_stages,
+        )
 
 
 def is_aligned(x: Tensor) -> bool:

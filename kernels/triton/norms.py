@@ -10,7 +10,7 @@ import triton.language as tl
 from samebit.kernels.interface import Norm
 from samebit.kernels.triton.elementary import exp
 from samebit.kernels.triton.language import inline, kernel, live_rows, multiply, narrow
-from samebit.kernels.triton.ops import AnyRows, Ops, Tensor, ceil_div, power_of_two
+from samebit.kernels.triton.launcher import AnyRows, Launcher, Tensor, ceil_div, power_of_two
 
 LANES = tl.constexpr(16)
 
@@ -98,22 +98,27 @@ def _norm(
     tl.store(places, narrow(values, out.dtype.element_ty), mask=mask)
 
 
-class NormOps(Ops):
-    def norm(
-        self, out: Tensor, x: Tensor, norm: Norm, rows: AnyRows = None, *, accumulate: bool = False
-    ) -> None:
-        extent, width = self._extent(rows, out), norm.weight.shape[0]
-        num_groups, padded_width = x.shape[1] // width, power_of_two(width)
-        height = min(max(1024 // padded_width, 1), 32)
-        self._launch(
-            _norm,
-            (ceil_div(extent.limit * num_groups, height),),
-            *(out, x, norm.weight, norm.bias, *extent, num_groups, float(norm.eps)),
-            *(out.stride(0), x.stride(0)),
-            WIDTH=width,
-            PADDED_WIDTH=padded_width,
-            HEIGHT=height,
-            CENTER=norm.kind == "layer",
-            ACCUMULATE=accumulate,
-            num_warps=min(max(padded_width // 1024, 4), 16),
-        )
+def norm(
+    launcher: Launcher,
+    out: Tensor,
+    x: Tensor,
+    norm: Norm,
+    rows: AnyRows = None,
+    *,
+    accumulate: bool = False,
+) -> None:
+    extent, width = launcher.extent(rows, out), norm.weight.shape[0]
+    num_groups, padded_width = x.shape[1] // width, power_of_two(width)
+    height = min(max(1024 // padded_width, 1), 32)
+    launcher.launch(
+        _norm,
+        (ceil_div(extent.limit * num_groups, height),),
+        *(out, x, norm.weight, norm.bias, *extent, num_groups, float(norm.eps)),
+        *(out.stride(0), x.stride(0)),
+        WIDTH=width,
+        PADDED_WIDTH=padded_width,
+        HEIGHT=height,
+        CENTER=norm.kind == "layer",
+        ACCUMULATE=accumulate,
+        num_warps=min(max(padded_width // 1024, 4), 16),
+    )

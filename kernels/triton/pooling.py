@@ -8,8 +8,8 @@ import triton.language as tl
 from samebit.kernels.interface import PoolMode, RowActivation, Segments
 from samebit.kernels.triton.elementary import exp, times_sigmoid
 from samebit.kernels.triton.language import INFINITY, kernel
+from samebit.kernels.triton.launcher import Launcher, Tensor, ceil_div
 from samebit.kernels.triton.norms import sum_in_lanes
-from samebit.kernels.triton.ops import Ops, Tensor, ceil_div
 
 COLUMNS = tl.constexpr(256)
 
@@ -83,19 +83,19 @@ def _activate_rows(
         tl.store(row + start + columns, values, mask=start + columns < width)
 
 
-class PoolingOps(Ops):
-    def pool(self, out: Tensor, x: Tensor, mode: PoolMode, segments: Segments) -> None:
-        table = self._table(
-            segments.targets,
-            segments.first_rows,
-            segments.counts,
-            segments.starts,
-            segments.lengths,
-        )
-        width = out.shape[1]
-        grid = (len(table), ceil_div(width, COLUMNS.value))
-        self._launch(_pool, grid, out, x, table, width, out.stride(0), x.stride(0), MODE=mode)
+def pool(launcher: Launcher, out: Tensor, x: Tensor, mode: PoolMode, segments: Segments) -> None:
+    table = launcher.table(
+        segments.targets,
+        segments.first_rows,
+        segments.counts,
+        segments.starts,
+        segments.lengths,
+    )
+    width = out.shape[1]
+    grid = (len(table), ceil_div(width, COLUMNS.value))
+    launcher.launch(_pool, grid, out, x, table, width, out.stride(0), x.stride(0), MODE=mode)
 
-    def activate_rows(self, x: Tensor, activation: RowActivation) -> None:
-        sizes = (x.shape[1], x.stride(0))
-        self._launch(_activate_rows, (len(x),), x, *sizes, ACTIVATION=activation, num_warps=4)
+
+def activate_rows(launcher: Launcher, x: Tensor, activation: RowActivation) -> None:
+    sizes = (x.shape[1], x.stride(0))
+    launcher.launch(_activate_rows, (len(x),), x, *sizes, ACTIVATION=activation, num_warps=4)

@@ -16,6 +16,7 @@ from samebit.kernels.block_formats import FORMATS, BlockFormat, Decoded
 from samebit.kernels.dtypes import HostArray
 from samebit.kernels.interface import Activation
 from samebit.kernels.reference.quantized import ACTIVATION_BLOCK
+from samebit.kernels.triton.gather import packed_copy
 from samebit.kernels.triton.language import (
     INFINITY,
     INTERPRETED,
@@ -27,8 +28,8 @@ from samebit.kernels.triton.language import (
     multiply,
     widen,
 )
-from samebit.kernels.triton.matmul import DenseMatrix, MatmulOps, finish
-from samebit.kernels.triton.ops import AnyRows, Tensor, ceil_div
+from samebit.kernels.triton.launcher import AnyRows, Launcher, Tensor, ceil_div
+from samebit.kernels.triton.matmul import finish, slabs
 from samebit.kernels.triton.tiles import QUANTIZED, Tile, choose_tile
 
 BLOCK = tl.constexpr(ACTIVATION_BLOCK)
@@ -316,132 +317,125 @@ def _quantized_embed(
     tl.store(places, values, mask=mask)
 
 
-class QuantizedOps(MatmulOps):
-    """Adds quantized matrices to the ops that take a matrix."""
+def matrix(
+    launcher: Launcher,
+    out_features: int,
+    in_features: int,
+    gated: bool,
+    format: str,
+    column_order: HostArray | None,
+) -> QuantizedMatrix:
+    stored = FORMATS[format]
+    has_offsets = stored.decode(np.zeros((0, stored.row_bytes(in_features)), np.uint8)).offsets
+    shape = (in_features // stored.group, out_features * (2 if gated else 1))
+    code_bytes = stored.group * FLOAT_BYTES.get(format, 1) // (1 + (format in NIBBLE_ZEROS))
+    return QuantizedMatrix(
+        format=stored,
+        codes=launcher.empty((*shape, code_bytes), torch.uint8).zero_(),
+        scales=launcher.zeros(shape, "float32"),
+        offsets=None if has_offsets is None else launcher.zeros(shape, "float32"),
+        zeros=launcher.empty(shape, torch.int16).zero_() if "INT" in format else None,
+        column_order=None if column_order is None else launcher.table(column_order),
+        gated=gated,
+    )
 
-    def matrix(
-        self,
-        out_features: int,
-        in_features: int,
-        gated: bool = False,
-        format: str | None = None,
-        column_order: HostArray | None = None,
-    ) -> Any:
-        if format is None:
-            return super().matrix(out_features, in_features, gated)
-        stored = FORMATS[format]
-        has_offsets = stored.decode(np.zeros((0, stored.row_bytes(in_features)), np.uint8)).offsets
-        shape = (in_features // stored.group, out_features * (2 if gated else 1))
-        code_bytes = stored.group * FLOAT_BYTES.get(format, 1) // (1 + (format in NIBBLE_ZEROS))
-        return QuantizedMatrix(
-            format=stored,
-            codes=self._empty((*shape, code_bytes), torch.uint8).zero_(),
-            scales=self.zeros(shape, "float32"),
-            offsets=None if has_offsets is None else self.zeros(shape, "float32"),
-            zeros=self._empty(shape, torch.int16).zero_() if "INT" in format else None,
-            column_order=None if column_order is None else self._table(column_order),
-            gated=gated,
-        )
 
-    def write_matrix(self, matrix: Any, first_row: int, values: HostArray) -> None:
-        if isinstance(matrix, DenseMatrix):
-            super().write_matrix(matrix, first_row, values)
-            return
-        for rows, slab in self._slabs(matrix.codes.shape[1], matrix.gated, first_row, values):
-            decoded = matrix.format.decode(slab)
-            codes, zeros = _stored_codes(matrix, slab, decoded)
-            for target, part in (
-                (matrix.codes, codes),
-                (matrix.scales, decoded.scales),
-                (matrix.offsets, decoded.offsets),
-                (matrix.zeros, zeros),
-            ):
-                if target is not None:
-                    staged = self._empty(part.shape, target.dtype)
-                    self.device.upload(staged, part)
-                    target[:, rows] = staged.transpose(0, 1)
+def write_matrix(
+    launcher: Launcher, matrix: QuantizedMatrix, first_row: int, values: HostArray
+) -> None:
+    for rows, slab in slabs(launcher, matrix.codes.shape[1], matrix.gated, first_row, values):
+        decoded = matrix.format.decode(slab)
+        codes, zeros = _stored_codes(matrix, slab, decoded)
+        for target, part in (
+            (matrix.codes, codes),
+            (matrix.scales, decoded.scales),
+            (matrix.offsets, decoded.offsets),
+            (matrix.zeros, zeros),
+        ):
+            if target is not None and part is not None:
+                staged = launcher.empty(part.shape, target.dtype)
+                launcher.device.upload(staged, part)
+                target[:, rows] = staged.transpose(0, 1)
 
-    def embed(
-        self,
-        out: Tensor,
-        table: Any,
-        ids: Tensor,
-        rows: AnyRows = None,
-        *,
-        first_id: int = 0,
-        accumulate: bool = False,
-    ) -> None:
-        if isinstance(table, DenseMatrix):
-            super().embed(out, table, ids, rows, first_id=first_id, accumulate=accumulate)
-            return
-        extent, width = self._extent(rows, out), table.in_features
-        self._launch(
-            _quantized_embed,
-            (extent.limit if table.codes.shape[1] else 0, ceil_div(width, 1024)),
-            *(out, *table.arguments, ids, *extent, first_id, width, out.stride(0)),
-            COLUMNS=1024,
-            **table.options,
-            ACCUMULATE=accumulate,
-        )
 
-    def linear(
-        self,
-        out: Tensor,
-        x: Tensor,
-        matrix: Any,
-        rows: AnyRows = None,
-        *,
-        bias: Tensor | None = None,
-        activation: Activation = "identity",
-        scale: float = 1.0,
-        accumulate: bool = False,
-        tile: Tile | None = None,
-    ) -> None:
-        if isinstance(matrix, DenseMatrix):
-            epilogue: Any = {"activation": activation, "scale": scale, "accumulate": accumulate}
-            super().linear(out, x, matrix, rows, bias=bias, tile=tile, **epilogue)
-            return
-        extent, num_sums, depth = self._extent(rows, out), matrix.codes.shape[1], matrix.in_features
-        if extent.limit == 0 or num_sums == 0:
-            return
-        tile = tile or choose_tile(
-            QUANTIZED, extent.limit, num_sums, self.device.num_processors, True
-        )
-        options, half = matrix.options, self.device.scratch_bytes // 2
-        height = min(ceil_div(extent.limit, tile.rows), half // (4 * depth * tile.rows)) * tile.rows
-        activations = self._borrow_activations(matrix, height)
-        with self._packed_copy(out, extent.limit, half) as copy:
-            for first_row in range(0, extent.limit, height):
-                slab, count = (*extent, first_row, height), min(height, extent.limit - first_row)
-                self._launch(
-                    _quantize_rows,
-                    (count, ceil_div(depth, BLOCK.value * BLOCKS_PER_PROGRAM.value)),
-                    *(*activations, x, matrix.column_order, *slab),
-                    *(depth, x.stride(0), options["GROUP"], options["FLOAT"]),
-                )
-                self._launch(
-                    _quantized_matmul,
-                    (ceil_div(count, tile.rows), ceil_div(num_sums, tile.columns)),
-                    *(out, copy, *activations, *matrix.arguments, bias, *slab),
-                    *(num_sums // (2 if matrix.gated else 1), depth, float(scale), out.stride(0)),
-                    ROWS=tile.rows,
-                    COLUMNS=tile.columns,
-                    STAGES=tile.num_stages,
-                    **options,
-                    ACTIVATION=activation,
-                    GATED=matrix.gated,
-                    ACCUMULATE=accumulate,
-                    num_warps=tile.num_warps,
-                )
+def embed(
+    launcher: Launcher,
+    out: Tensor,
+    table: QuantizedMatrix,
+    ids: Tensor,
+    rows: AnyRows = None,
+    *,
+    first_id: int = 0,
+    accumulate: bool = False,
+) -> None:
+    extent, width = launcher.extent(rows, out), table.in_features
+    launcher.launch(
+        _quantized_embed,
+        (extent.limit if table.codes.shape[1] else 0, ceil_div(width, 1024)),
+        *(out, *table.arguments, ids, *extent, first_id, width, out.stride(0)),
+        COLUMNS=1024,
+        **table.options,
+        ACCUMULATE=accumulate,
+    )
 
-    def _borrow_activations(self, matrix: QuantizedMatrix, height: int) -> tuple[Tensor, ...]:
-        """Codes, scales and totals: at most 4 bytes an input, in the scratch's second half."""
-        shape, half = (height, matrix.in_features), self.device.scratch_bytes // 2
-        codes = self._borrow(shape, torch.float16, half)
-        factors = self._borrow((2, len(matrix.codes), height), torch.float32, half + codes.nbytes)
-        if matrix.options["FLOAT"]:
-            codes = self._borrow(shape, torch.float32, half)
-        return codes, *factors
+
+def linear(
+    launcher: Launcher,
+    out: Tensor,
+    x: Tensor,
+    matrix: QuantizedMatrix,
+    rows: AnyRows = None,
+    *,
+    bias: Tensor | None = None,
+    activation: Activation = "identity",
+    scale: float = 1.0,
+    accumulate: bool = False,
+    tile: Tile | None = None,
+) -> None:
+    extent, num_sums, depth = launcher.extent(rows, out), matrix.codes.shape[1], matrix.in_features
+    if extent.limit == 0 or num_sums == 0:
+        return
+    tile = tile or choose_tile(
+        QUANTIZED, extent.limit, num_sums, launcher.device.num_processors, True
+    )
+    options, half = matrix.options, launcher.device.scratch_bytes // 2
+    height = min(ceil_div(extent.limit, tile.rows), half // (4 * depth * tile.rows)) * tile.rows
+    activations = borrow_activations(launcher, matrix, height)
+    with packed_copy(launcher, out, extent.limit, half) as copy:
+        for first_row in range(0, extent.limit, height):
+            slab, count = (*extent, first_row, height), min(height, extent.limit - first_row)
+            launcher.launch(
+                _quantize_rows,
+                (count, ceil_div(depth, BLOCK.value * BLOCKS_PER_PROGRAM.value)),
+                *(*activations, x, matrix.column_order, *slab),
+                *(depth, x.stride(0), options["GROUP"], options["FLOAT"]),
+            )
+            launcher.launch(
+                _quantized_matmul,
+                (ceil_div(count, tile.rows), ceil_div(num_sums, tile.columns)),
+                *(out, copy, *activations, *matrix.arguments, bias, *slab),
+                *(num_sums // (2 if matrix.gated else 1), depth, float(scale), out.stride(0)),
+                ROWS=tile.rows,
+                COLUMNS=tile.columns,
+                STAGES=tile.num_stages,
+                **options,
+                ACTIVATION=activation,
+                GATED=matrix.gated,
+                ACCUMULATE=accumulate,
+                num_warps=tile.num_warps,
+            )
+
+
+def borrow_activations(
+    launcher: Launcher, matrix: QuantizedMatrix, height: int
+) -> tuple[Tensor, ...]:
+    """Codes, scales and totals: at most 4 bytes an input, in the scratch's second half."""
+    shape, half = (height, matrix.in_features), launcher.device.scratch_bytes // 2
+    codes = launcher.borrow(shape, torch.float16, half)
+    factors = launcher.borrow((2, len(matrix.codes), height), torch.float32, half + codes.nbytes)
+    if matrix.options["FLOAT"]:
+        codes = launcher.borrow(shape, torch.float32, half)
+    return codes, *factors
 
 
 def _stored_codes(

@@ -9,8 +9,8 @@ import triton.language as tl
 from samebit.kernels.interface import Activation, DeltaHeads
 from samebit.kernels.triton.elementary import activate, exp, softplus, times_sigmoid
 from samebit.kernels.triton.language import inline, kernel, live_rows, multiply
+from samebit.kernels.triton.launcher import AnyBatch, Launcher, Tensor, ceil_div, power_of_two
 from samebit.kernels.triton.norms import sum_in_lanes
-from samebit.kernels.triton.ops import AnyBatch, Ops, Tensor, ceil_div, power_of_two
 
 COLUMNS = tl.constexpr(64)
 HEADS = tl.constexpr(32)  # (row, value head) pairs in a program
@@ -199,65 +199,65 @@ def _delta_rule(
                 tl.store(targets + i * WIDTH, state[i], mask=inside)
 
 
-class RecurrentOps(Ops):
-    def causal_conv(
-        self,
-        out: Tensor,
-        x: Tensor,
-        taps: Tensor,
-        states: Tensor,
-        routes: Tensor,
-        batch: AnyBatch,
-        *,
-        bias: Tensor | None = None,
-        activation: Activation = "identity",
-    ) -> None:
-        header, _ = self._extent(batch.rows, out)
-        reach, width = len(taps) - 1, out.shape[1]
-        self._launch(
-            _causal_conv,
-            (batch.chunk_limit, ceil_div(width, COLUMNS.value)),
-            *(out, x, taps, bias, states, routes, header, batch.first_rows, batch.positions, width),
-            *(buffer.stride(0) for buffer in (out, x, taps, states, routes)),
-            REACH=reach,
-            ROWS=max(16, power_of_two(reach)),
-            ACTIVATION=activation,
-        )
+def causal_conv(
+    launcher: Launcher,
+    out: Tensor,
+    x: Tensor,
+    taps: Tensor,
+    states: Tensor,
+    routes: Tensor,
+    batch: AnyBatch,
+    *,
+    bias: Tensor | None = None,
+    activation: Activation = "identity",
+) -> None:
+    header, _ = launcher.extent(batch.rows, out)
+    reach, width = len(taps) - 1, out.shape[1]
+    launcher.launch(
+        _causal_conv,
+        (batch.chunk_limit, ceil_div(width, COLUMNS.value)),
+        *(out, x, taps, bias, states, routes, header, batch.first_rows, batch.positions, width),
+        *(buffer.stride(0) for buffer in (out, x, taps, states, routes)),
+        REACH=reach,
+        ROWS=max(16, power_of_two(reach)),
+        ACTIVATION=activation,
+    )
 
-    def delta_rule(
-        self,
-        out: Tensor,
-        qkv: Tensor,
-        gates: Tensor,
-        log_rates: Tensor,
-        step_biases: Tensor,
-        states: Tensor,
-        routes: Tensor,
-        batch: AnyBatch,
-        heads: DeltaHeads,
-    ) -> None:
-        extent = self._extent(batch.rows, out)
-        if heads.num_key_heads == 0:
-            return
-        group = heads.num_value_heads // heads.num_key_heads
-        factors = self._borrow((extent.limit, heads.num_value_heads, 4), out.dtype)
-        self._launch(
-            _delta_factors,
-            (ceil_div(extent.limit * heads.num_value_heads, HEADS.value),),
-            *(factors, qkv, gates, log_rates, step_biases, *extent, heads.num_key_heads),
-            *(qkv.stride(0), gates.stride(0)),
-            GROUP=group,
-            KEY_DIM=heads.key_dim,
-        )
-        parts = ceil_div(group * heads.value_dim, COLUMNS.value)
-        self._launch(
-            _delta_rule,
-            (batch.chunk_limit, parts, heads.num_key_heads),
-            *(out, qkv, factors, states, routes, batch.header, batch.first_rows, batch.positions),
-            *(buffer.stride(0) for buffer in (out, qkv, states, routes)),
-            GROUP=group,
-            KEY_DIM=heads.key_dim,
-            VALUE_DIM=heads.value_dim,
-            num_warps=COLUMNS.value // 32,
-            maxnreg=255,
-        )
+
+def delta_rule(
+    launcher: Launcher,
+    out: Tensor,
+    qkv: Tensor,
+    gates: Tensor,
+    log_rates: Tensor,
+    step_biases: Tensor,
+    states: Tensor,
+    routes: Tensor,
+    batch: AnyBatch,
+    heads: DeltaHeads,
+) -> None:
+    extent = launcher.extent(batch.rows, out)
+    if heads.num_key_heads == 0:
+        return
+    group = heads.num_value_heads // heads.num_key_heads
+    factors = launcher.borrow((extent.limit, heads.num_value_heads, 4), out.dtype)
+    launcher.launch(
+        _delta_factors,
+        (ceil_div(extent.limit * heads.num_value_heads, HEADS.value),),
+        *(factors, qkv, gates, log_rates, step_biases, *extent, heads.num_key_heads),
+        *(qkv.stride(0), gates.stride(0)),
+        GROUP=group,
+        KEY_DIM=heads.key_dim,
+    )
+    parts = ceil_div(group * heads.value_dim, COLUMNS.value)
+    launcher.launch(
+        _delta_rule,
+        (batch.chunk_limit, parts, heads.num_key_heads),
+        *(out, qkv, factors, states, routes, batch.header, batch.first_rows, batch.positions),
+        *(buffer.stride(0) for buffer in (out, qkv, states, routes)),
+        GROUP=group,
+        KEY_DIM=heads.key_dim,
+        VALUE_DIM=heads.value_dim,
+        num_warps=COLUMNS.value // 32,
+        maxnreg=255,
+    )

@@ -6,7 +6,7 @@ import triton.language as tl
 from samebit.kernels.interface import Activation
 from samebit.kernels.triton.elementary import activate
 from samebit.kernels.triton.language import kernel, live_rows, multiply, narrow
-from samebit.kernels.triton.ops import AnyBatch, AnyRows, Ops, Tensor, ceil_div
+from samebit.kernels.triton.launcher import AnyBatch, AnyRows, Launcher, Tensor, ceil_div
 
 ROWS = tl.constexpr(8)
 COLUMNS = tl.constexpr(256)
@@ -96,54 +96,68 @@ def _pointwise(
     tl.store(out + rows * out_stride + columns, narrow(values, out.dtype.element_ty), mask=mask)
 
 
-class RowOps(Ops):
-    def lookup(self, out: Tensor, table: Tensor, batch: AnyBatch) -> None:
-        extent = self._extent(batch.rows, out)
-        grid = (ceil_div(extent.limit, COLUMNS.value),)
-        args = (out, table, batch.slots, batch.positions, *extent, table.stride(0))
-        self._launch(_lookup, grid, *args)
+def lookup(launcher: Launcher, out: Tensor, table: Tensor, batch: AnyBatch) -> None:
+    extent = launcher.extent(batch.rows, out)
+    grid = (ceil_div(extent.limit, COLUMNS.value),)
+    args = (out, table, batch.slots, batch.positions, *extent, table.stride(0))
+    launcher.launch(_lookup, grid, *args)
 
-    def take_part(
-        self, out: Tensor, parts: Tensor, ids: Tensor, ids_per_part: int, rows: AnyRows = None
-    ) -> None:
-        self._copy(out, parts, rows, None, ids, ids_per_part)
 
-    def copy_rows(
-        self, out: Tensor, x: Tensor, rows: AnyRows = None, *, index: Tensor | None = None
-    ) -> None:
-        self._copy(out, x, rows, index, None, 1)
+def take_part(
+    launcher: Launcher,
+    out: Tensor,
+    parts: Tensor,
+    ids: Tensor,
+    ids_per_part: int,
+    rows: AnyRows = None,
+) -> None:
+    _copy(launcher, out, parts, rows, None, ids, ids_per_part)
 
-    def _copy(
-        self, out: Tensor, x: Tensor, rows: AnyRows, index: Tensor, ids: Tensor, ids_per_part: int
-    ) -> None:
-        extent = self._extent(rows, out)
-        width = out.shape[1] if out.ndim > 1 else 1
-        grid = (ceil_div(extent.limit, ROWS.value), ceil_div(width, COLUMNS.value))
-        sizes = (ids_per_part, width, out.stride(0), x.stride(0))
-        self._launch(_copy_rows, grid, out, x, index, ids, *extent, *sizes)
 
-    def pointwise(
-        self,
-        out: Tensor,
-        x: Tensor,
-        rows: AnyRows = None,
-        *,
-        bias: Tensor | None = None,
-        activation: Activation = "identity",
-        times: Tensor | float | None = None,
-        plus: Tensor | None = None,
-    ) -> None:
-        extent, width = self._extent(rows, out), out.shape[1]
-        if isinstance(times, torch.Tensor):
-            factors = "elements" if times.shape[-1] > 1 else "rows"
-            times_stride = times.stride(0) if times.ndim > 1 else 0
-        else:
-            times, factors, times_stride = 1.0 if times is None else float(times), "number", 0
-        self._launch(
-            _pointwise,
-            (ceil_div(extent.limit, ROWS.value), ceil_div(width, COLUMNS.value)),
-            *(out, x, times, plus, bias, *extent, width, out.stride(0), x.stride(0)),
-            *(times_stride, 0 if plus is None else plus.stride(0)),
-            ACTIVATION=activation,
-            FACTORS=factors,
-        )
+def copy_rows(
+    launcher: Launcher, out: Tensor, x: Tensor, rows: AnyRows = None, *, index: Tensor | None = None
+) -> None:
+    _copy(launcher, out, x, rows, index, None, 1)
+
+
+def _copy(
+    launcher: Launcher,
+    out: Tensor,
+    x: Tensor,
+    rows: AnyRows,
+    index: Tensor,
+    ids: Tensor,
+    ids_per_part: int,
+) -> None:
+    extent = launcher.extent(rows, out)
+    width = out.shape[1] if out.ndim > 1 else 1
+    grid = (ceil_div(extent.limit, ROWS.value), ceil_div(width, COLUMNS.value))
+    sizes = (ids_per_part, width, out.stride(0), x.stride(0))
+    launcher.launch(_copy_rows, grid, out, x, index, ids, *extent, *sizes)
+
+
+def pointwise(
+    launcher: Launcher,
+    out: Tensor,
+    x: Tensor,
+    rows: AnyRows = None,
+    *,
+    bias: Tensor | None = None,
+    activation: Activation = "identity",
+    times: Tensor | float | None = None,
+    plus: Tensor | None = None,
+) -> None:
+    extent, width = launcher.extent(rows, out), out.shape[1]
+    if isinstance(times, torch.Tensor):
+        factors = "elements" if times.shape[-1] > 1 else "rows"
+        times_stride = times.stride(0) if times.ndim > 1 else 0
+    else:
+        times, factors, times_stride = 1.0 if times is None else float(times), "number", 0
+    launcher.launch(
+        _pointwise,
+        (ceil_div(extent.limit, ROWS.value), ceil_div(width, COLUMNS.value)),
+        *(out, x, times, plus, bias, *extent, width, out.stride(0), x.stride(0)),
+        *(times_stride, 0 if plus is None else plus.stride(0)),
+        ACTIVATION=activation,
+        FACTORS=factors,
+    )

@@ -16,8 +16,8 @@ import triton.language as tl
 from samebit.kernels.interface import Draws
 from samebit.kernels.triton.elementary import exp, log
 from samebit.kernels.triton.language import INFINITY, flush, inline, kernel, load_float
+from samebit.kernels.triton.launcher import Launcher, Tensor, ceil_div
 from samebit.kernels.triton.noise import gumbel_noise
-from samebit.kernels.triton.ops import Ops, Tensor, ceil_div
 from samebit.kernels.triton.ranking import (
     NO_KEY,
     PART,
@@ -270,30 +270,29 @@ def _choose(
     tl.store(out + tl.program_id(0), token)
 
 
-class SamplingOps(Ops):
-    def sample(self, out: Tensor, logits: Tensor, draws: Draws) -> None:
-        count, vocab = len(draws.rows), logits.shape[1]
-        table = self._table(
-            *(draws.rows, draws.temperatures, draws.top_ks, draws.top_ps, draws.min_ps),
-            *(draws.seeds, draws.seeds >> np.uint64(32), draws.choices, draws.positions),
-            draws.write_back,
-        )
-        num_parts = ceil_div(vocab, PART.value)
-        by_part = (count, num_parts)
-        maxima, winners = self._empty((2, *by_part), torch.int64)
-        cuts = self._empty((count,), torch.int64)
-        self._launch(_find_maxima, by_part, maxima, table, logits, vocab, logits.stride(0))
-        # Each kernel decides for itself, row by row. These tests only save empty launches.
-        random = draws.temperatures != 0
-        common = (maxima, table, logits, vocab, logits.stride(0), num_parts)
-        if (random & ((draws.top_ks > 0) | (draws.top_ps < 1))).any():
-            capacity = min(MAX_SHORTLIST, ceil_div(vocab, 8))
-            shortlists = self._empty((count, capacity), torch.int64)
-            surveys = self._empty((*by_part, LEVELS.value + 1), torch.int64)
-            self._launch(_survey, by_part, surveys, *common)
-            lists = (shortlists, capacity, surveys)
-            self._launch(_shortlist, by_part, *lists, *common, num_warps=8)
-            self._launch(_find_cut, (count,), cuts, *lists, *common, num_warps=16)
-        if random.any():
-            self._launch(_race, by_part, winners, cuts, *common, num_warps=8)
-        self._launch(_choose, (count,), out, winners, maxima, table, num_parts, num_warps=1)
+def sample(launcher: Launcher, out: Tensor, logits: Tensor, draws: Draws) -> None:
+    count, vocab = len(draws.rows), logits.shape[1]
+    table = launcher.table(
+        *(draws.rows, draws.temperatures, draws.top_ks, draws.top_ps, draws.min_ps),
+        *(draws.seeds, draws.seeds >> np.uint64(32), draws.choices, draws.positions),
+        draws.write_back,
+    )
+    num_parts = ceil_div(vocab, PART.value)
+    by_part = (count, num_parts)
+    maxima, winners = launcher.empty((2, *by_part), torch.int64)
+    cuts = launcher.empty((count,), torch.int64)
+    launcher.launch(_find_maxima, by_part, maxima, table, logits, vocab, logits.stride(0))
+    # Each kernel decides for itself, row by row. These tests only save empty launches.
+    random = draws.temperatures != 0
+    common = (maxima, table, logits, vocab, logits.stride(0), num_parts)
+    if (random & ((draws.top_ks > 0) | (draws.top_ps < 1))).any():
+        capacity = min(MAX_SHORTLIST, ceil_div(vocab, 8))
+        shortlists = launcher.empty((count, capacity), torch.int64)
+        surveys = launcher.empty((*by_part, LEVELS.value + 1), torch.int64)
+        launcher.launch(_survey, by_part, surveys, *common)
+        lists = (shortlists, capacity, surveys)
+        launcher.launch(_shortlist, by_part, *lists, *common, num_warps=8)
+        launcher.launch(_find_cut, (count,), cuts, *lists, *common, num_warps=16)
+    if random.any():
+        launcher.launch(_race, by_part, winners, cuts, *common, num_warps=8)
+    launcher.launch(_choose, (count,), out, winners, maxima, table, num_parts, num_warps=1)

@@ -6,7 +6,7 @@ A matmul's tile changes its speed, never its bits. Attention's tiles follow the 
 from typing import NamedTuple
 
 from samebit.kernels.dtypes import FloatType
-from samebit.kernels.triton.ops import ceil_div, power_of_two
+from samebit.kernels.triton.launcher import ceil_div, power_of_two
 
 
 class Tile(NamedTuple):

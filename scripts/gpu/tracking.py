@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from triton.runtime.interpreter import interpreter_builder as builder
 
+from samebit.kernels.triton import grouped
 from samebit.kernels.triton.device import Interpreter
-from samebit.kernels.triton.grouped import GroupedOps
-from samebit.kernels.triton.ops import Ops
+from samebit.kernels.triton.launcher import Launcher
 
 FRESH = 0xA5  # fills new memory. Four such bytes in a row are taken for a read of it.
 
@@ -21,7 +21,7 @@ FRESH = 0xA5  # fills new memory. Four such bytes in a row are taken for a read 
 @contextmanager
 def tracking():
     """Meanwhile, a launch in the interpreter raises AssertionError for any such access."""
-    launch, empty, distances = Interpreter.launch, Ops._empty, GroupedOps._distances
+    launch, empty, distances = Interpreter.launch, Launcher.empty, grouped._distances
 
     def fresh(self, shape, dtype):
         x = empty(self, shape, dtype)
@@ -38,8 +38,8 @@ def tracking():
         launch(self, _Tracked(kernel), grid, args, options)
 
     with (
-        mock.patch.object(Ops, "_empty", fresh),
-        mock.patch.object(GroupedOps, "_distances", noted_distances),
+        mock.patch.object(Launcher, "empty", fresh),
+        mock.patch.object(grouped, "_distances", noted_distances),
         mock.patch.object(Interpreter, "launch", tracked_launch),
     ):
         yield

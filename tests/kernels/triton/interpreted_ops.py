@@ -81,10 +81,10 @@ def test_tracking_addresses_catches_a_planted_fault(source, steps, message):
     with tracking():
         backend = TritonBackend("float32", gpu_index=None)
         out, zeros = backend.zeros((2, 4), "float32")[:, :2]
-        x = {"zeros": zeros, "out": out, "fresh": backend._borrow((2,), torch.float32)}[source]
-        backend._launch(_shift, (2,), out, zeros, 1, 1)
+        x = {"zeros": zeros, "out": out, "fresh": backend.borrow((2,), torch.float32)}[source]
+        backend.launch(_shift, (2,), out, zeros, 1, 1)
         with pytest.raises(AssertionError, match=message):
-            backend._launch(_shift, (2,), out, x, *steps)
+            backend.launch(_shift, (2,), out, x, *steps)
 
 
 @pytest.mark.slow

@@ -19,7 +19,7 @@ from scripts.gpu.compiling import PARTS, Compiler
 def test_every_op_of_the_interface_takes_its_arguments():
     def arguments(function):
         parameters = inspect.signature(function).parameters.values()
-        return [(each.name, each.kind, each.default) for each in parameters]
+        return [(each.name, each.kind, each.default) for each in parameters][1:]
 
     for name, op in vars(Backend).items():
         if not name.startswith("_"):

@@ -5,8 +5,8 @@ import torch
 
 pytest.importorskip("triton", reason="Triton runs on Linux only")
 
+from samebit.kernels.triton import norms
 from samebit.kernels.triton.backend import TritonBackend
-from samebit.kernels.triton.norms import NormOps
 from samebit.workers import device
 from scripts.gpu.mock_driver import SHAPE, rehearse, rehearse_family
 from tests.checkpoints import DECODERS
@@ -37,7 +37,7 @@ def test_a_warm_up_leaves_nothing_for_a_decode_step_and_captures_only_launch(tmp
 
 def test_the_mock_driver_notices_a_missing_warm_up_and_work_inside_a_capture(tmp_path, monkeypatch):
     def norm(self, out, x, *args, **options):
-        NormOps.norm(self, out, x.clone(), *args, **options)
+        norms.norm(self, out, x.clone(), *args, **options)
 
     monkeypatch.setattr(TritonBackend, "warm_up", lambda self, program: None)
     monkeypatch.setattr(TritonBackend, "norm", norm)

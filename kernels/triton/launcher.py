@@ -1,4 +1,4 @@
-"""What every group of ops builds on: memory, launches and recording."""
+"""The launcher, which every op takes as its first argument: memory, launches and recording."""
 
 import math
 from collections.abc import Callable, Hashable, Sequence
@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from samebit.kernels.dtypes import NUMPY_TYPES, DType, FloatType, HostArray
-from samebit.kernels.interface import Attention
+from samebit.kernels.interface import Attention, Communicator
 from samebit.kernels.triton.batch import Extent, TritonBatch, TritonRows, buckets
 from samebit.kernels.triton.device import Device
 from samebit.kernels.triton.language import Kernel
@@ -35,18 +35,22 @@ class _Trace:
     capturable: bool = True
 
 
-class Ops:
-    def __init__(self, dtype: FloatType, device: Device, use_graphs: bool) -> None:
+class Launcher:
+    def __init__(
+        self, dtype: FloatType, device: Device, use_graphs: bool, communicator: Communicator | None
+    ) -> None:
         self.dtype = dtype
         self.device = device
+        self.communicator = communicator if communicator and communicator.size > 1 else None
+        self.gather_ranges: dict[tuple[tuple[int, int], ...], Tensor] = {}
         self._use_graphs = use_graphs
         self._trace: _Trace | None = None
         # Graphs keep addresses, so recorded ops share this and allocate nothing.
-        self._scratch = self._empty((device.scratch_bytes,), torch.uint8)
-        self._scratch_holds: Hashable = None  # what the last launch left there for the next op
+        self.scratch = self.empty((device.scratch_bytes,), torch.uint8)
+        self.scratch_holds: Hashable = None  # what the last launch left there for the next op
         self._batches: WeakSet[TritonBatch] = WeakSet()
-        self._attention_shapes: set[AttentionShape] = set()
-        self._has_grouped_floats = False
+        self.attention_shapes: set[AttentionShape] = set()
+        self.has_grouped_floats = False
         self._all_rows = torch.full((1,), 2**31 - 1, dtype=torch.int32, device=device.place)
 
     def zeros(self, shape: tuple[int, ...], dtype: DType) -> Tensor:
@@ -58,13 +62,13 @@ class Ops:
             raise ValueError(
                 f"cannot upload {values.dtype} {values.shape} into {dtype} {tuple(out.shape)}"
             )
-        self._forbid_capture()
-        self._scratch_holds = None
+        self.forbid_capture()
+        self.scratch_holds = None
         if values.size:
             self.device.upload(out, values)
 
     def download(self, x: Tensor) -> Callable[[], HostArray]:
-        self._forbid_capture()
+        self.forbid_capture()
         return self.device.download(x)
 
     def spare_device_bytes(self, utilization: float) -> int | None:
@@ -87,7 +91,7 @@ class Ops:
         used_rows: list[TritonRows] = []
 
         def run() -> None:
-            self._scratch_holds = None
+            self.scratch_holds = None
             if replay := graphs.get(tuple(rows.graph_key for rows in used_rows)):
                 replay()
                 return
@@ -95,14 +99,14 @@ class Ops:
             try:
                 body()
             finally:
-                self._trace = self._scratch_holds = None
+                self._trace = self.scratch_holds = None
             if trace.capturable and trace.num_launches:
                 graphs[tuple(rows.graph_key for rows in used_rows)] = self.device.capture(body)
-                self._scratch_holds = None
+                self.scratch_holds = None
 
         return run
 
-    def _launch_every_bucket(self, program: Callable[[], None]) -> None:
+    def launch_every_bucket(self, program: Callable[[], None]) -> None:
         """The host launches for each bucket in turn, while the device knows that no row is real."""
         batches = list(self._batches)
         for bucket in buckets(max((batch.rows.capacity for batch in batches), default=0)):
@@ -112,11 +116,11 @@ class Ops:
         for batch in batches:
             batch.set_empty(launched_as=0)
 
-    def _forbid_capture(self) -> None:
+    def forbid_capture(self) -> None:
         if self._trace is not None:
             self._trace.capturable = False
 
-    def _extent(self, rows: AnyRows, out: Tensor) -> Extent:
+    def extent(self, rows: AnyRows, out: Tensor) -> Extent:
         """Every op that takes rows or a batch starts here, so that a recording learns of them."""
         if rows is None:
             return Extent(self._all_rows, len(out))
@@ -124,30 +128,30 @@ class Ops:
             self._trace.rows.append(rows)
         return Extent(rows.count_on_device, min(rows.bucket, len(out)))
 
-    def _launch(self, kernel: Kernel, grid: Sequence[int], *args: Any, **options: Any) -> None:
+    def launch(self, kernel: Kernel, grid: Sequence[int], *args: Any, **options: Any) -> None:
         if 0 in grid:
             return
-        self._scratch_holds = None
+        self.scratch_holds = None
         if self._trace is not None:
             self._trace.num_launches += 1
         # Which multiplies and adds the compiler would fuse differs from one variant to the next.
         self.device.launch(kernel, grid, args, {**options, "enable_fp_fusion": False})
 
-    def _table(self, *columns: HostArray) -> Tensor:
+    def table(self, *columns: HostArray) -> Tensor:
         """One int32 row for each entry, in one copy. float32 columns travel as their bits."""
         words = [x.view(np.int32) if x.dtype == np.float32 else x.astype(np.int32) for x in columns]
         values = np.column_stack(words)
-        table = self._empty(values.shape, torch.int32)
+        table = self.empty(values.shape, torch.int32)
         self.upload(table, values)
         return table
 
-    def _empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return torch.empty(shape, dtype=dtype, device=self.device.place)
 
-    def _borrow(self, shape: tuple[int, ...], dtype: torch.dtype, offset: int = 0) -> Tensor:
+    def borrow(self, shape: tuple[int, ...], dtype: torch.dtype, offset: int = 0) -> Tensor:
         """Scratch memory, good until the next op."""
         size = math.prod(shape) * dtype.itemsize
-        return self._scratch[offset : offset + size].view(dtype).view(shape)
+        return self.scratch[offset : offset + size].view(dtype).view(shape)
 
 
 def ceil_div(a: int, b: int) -> int:
