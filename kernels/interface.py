@@ -20,6 +20,10 @@ NUMERICS_VERSION = 1
 MAX_HEAD_DIM = 512
 MAX_TAPS = 64  # of a causal convolution
 
+# Whose sums a product of 16-bit floats takes. `reference/tensor_cores.py` defines a GPU's.
+GpuFamily = Literal["hopper", "ampere"]
+Arithmetic = Literal["cpu", GpuFamily]
+
 Activation = Literal["identity", "silu", "gelu", "gelu_tanh", "relu", "tanh", "sigmoid"]
 RowActivation = Literal["softmax", "sigmoid", "normalize"]
 PoolMode = Literal["first", "last", "mean", "max", "mean_sqrt_len", "weighted_mean"]

@@ -27,9 +27,10 @@ from samebit.kernels.reference.arrays import (
 )
 from samebit.kernels.reference.attention import AttentionOps
 from samebit.kernels.reference.experts import ExpertOps
+from samebit.kernels.reference.float32 import flushed
 from samebit.kernels.reference.low_rank import LowRankOps
 from samebit.kernels.reference.outputs import OutputOps
-from samebit.kernels.reference.quantized import flushed, quantized_product
+from samebit.kernels.reference.quantized import quantized_product
 from samebit.kernels.reference.recurrent import RecurrentOps
 
 

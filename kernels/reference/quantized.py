@@ -12,6 +12,7 @@ import numpy as np
 
 from samebit.kernels.block_formats import Decoded
 from samebit.kernels.dtypes import HostArray
+from samebit.kernels.reference.float32 import flushed, fma
 
 ACTIVATION_BLOCK = 32
 
@@ -22,10 +23,6 @@ def quantized_product(x: HostArray, weights: Decoded) -> HostArray:
         if weights.codes.dtype == np.float32:
             return _float_product(flushed(x), flushed(weights.values()))
         return _integer_product(*_quantized(flushed(x)), weights)
-
-
-def flushed(x: HostArray) -> HostArray:
-    return np.where(abs(x) < np.finfo(np.float32).tiny, np.copysign(np.float32(0), x), x)
 
 
 def _quantized(x: HostArray) -> tuple[HostArray, HostArray]:
@@ -44,30 +41,15 @@ def _integer_product(x_codes: HostArray, x_scales: HostArray, weights: Decoded) 
         codes = x_codes[:, group * size : (group + 1) * size]
         scale = x_scales[:, group * size, None]
         dots = codes @ weights.codes[:, group].T  # under 2^24, so float32 holds them exactly
-        sums = _fma(dots, flushed(scale * flushed(weights.scales[:, group])), sums)
+        sums = fma(dots, flushed(scale * flushed(weights.scales[:, group])), sums)
         if weights.offsets is not None:
             total = flushed(scale * codes.sum(axis=1, keepdims=True).astype(np.float32))
-            sums = _fma(weights.offsets[:, group], total, sums)
+            sums = fma(weights.offsets[:, group], total, sums)
     return sums
 
 
 def _float_product(x: HostArray, weights: HostArray) -> HostArray:
     sums = np.zeros((len(x), len(weights)), np.float32)
     for k in range(x.shape[1]):
-        sums = _fma(x[:, k, None], weights[:, k], sums)
+        sums = fma(x[:, k, None], weights[:, k], sums)
     return sums
-
-
-def _fma(a: HostArray, b: HostArray, c: HostArray) -> HostArray:
-    """a * b + c with one rounding, to float32.
-
-    The product is exact in float64. An inexact sum moves to its odd neighbour, and so cannot land
-    on a tie between two float32 values.
-    """
-    product = a.astype(np.float64) * b
-    total = product + c
-    from_c = total - product
-    error = (product - (total - from_c)) + (c - from_c)
-    move = (abs(error) > 0) & (total.view(np.int64) % 2 == 0)
-    odd = np.where(move, np.nextafter(total, np.copysign(np.inf, error)), total)
-    return flushed(odd.astype(np.float32))

@@ -1,0 +1,73 @@
+"""Seeded operands that reach every branch of a tensor core's step, and what mmasim makes of it."""
+
+import functools
+
+import numpy as np
+import torch
+from mmasim.nv_ptx.sim import MMA
+
+from samebit.kernels.dtypes import convert
+
+ROWS, COLUMNS, DEPTH = 7, 37, 88  # none is a whole tile, and the last step of Hopper's is short
+ARCHITECTURES = {"hopper": ("Hopper", "Blackwell"), "ampere": ("Ampere", "Ada Lovelace")}
+KINDS = (
+    *("normal", "mixed exponents", "sparse", "cancelling", "denormal operands", "tiny"),
+    *("huge", "infinities", "any bits"),
+)
+
+
+def operands(kind, dtype):
+    """Returns [ROWS, DEPTH] and [COLUMNS, DEPTH]."""
+    rng = np.random.default_rng(KINDS.index(kind))
+    least, most = (-133, 127) if dtype == "bfloat16" else (-24, 15)
+    shape = (ROWS + COLUMNS, DEPTH)
+
+    def spread(low, high, shape=shape):
+        return 2.0 ** rng.integers(low, high, shape)
+
+    x = rng.standard_normal(shape)
+    match kind:
+        case "mixed exponents":
+            x *= spread(-14, 12)
+        case "sparse":  # a zero has no exponent, however large its partner is
+            x *= spread(least // 3, most // 3) * (rng.random(shape) < 0.3)
+            x[0], x[-1] = -0.0, 0.0
+        case "cancelling":  # within a step, and then against the accumulator
+            x *= spread(-8, 8)
+            x[:, 1:32:2], x[:, 48:64] = x[:, 0:32:2], x[:, 32:48]
+            x[:ROWS, 1:30:2] *= -1
+            x[:ROWS, 48:] *= -1
+            x[:, 64:] *= 2.0**-9 * (rng.random((len(x), 1)) < 0.5)
+        case "denormal operands":
+            x[:ROWS] *= spread(least, least + 12, (ROWS, DEPTH))
+            x[ROWS:] *= spread(0, most - 3, (COLUMNS, 1))
+        case "tiny":  # in bfloat16, the sums are denormals or vanish
+            x *= spread(least // 2 - 14, least // 2 + 10, (len(x), 1))
+        case "huge":  # in bfloat16, products and sums lie on both sides of 2^128
+            x *= spread(most // 2 - 2, most // 2 + 2, (len(x), 1))
+        case "infinities":
+            x = np.where(rng.random(shape) < 0.008, x * np.inf, x * (rng.random(shape) < 0.8))
+            x[-1, 3] = np.nan
+    values = convert(x.astype(np.float32), dtype)
+    if kind == "any bits":
+        values = rng.integers(0, 1 << 16, shape).astype(np.uint16).view(values.dtype)
+        values[~np.isfinite(convert(values, "float32"))] = 0
+        values[rng.random(shape) < 0.7] = 0
+    return values[:ROWS], values[ROWS:]
+
+
+@functools.cache
+def simulated(kind, dtype, architecture):
+    """Returns mmasim's float32 [ROWS, COLUMNS]."""
+    short = {"bfloat16": "bf16", "float16": "f16"}[dtype]
+    a, b = (
+        torch.from_numpy(convert(x, "float32")).to(getattr(torch, dtype))
+        for x in operands(kind, dtype)
+    )
+    instruction = MMA(architecture, f"m16n8k16.f32.{short}.{short}.f32")
+    return instruction(a, b.T, torch.zeros(ROWS, COLUMNS)).numpy()
+
+
+def bits(x):
+    """Returns float32's bits, with one pattern for every NaN."""
+    return np.where(np.isnan(x), np.float32("nan"), x).view(np.uint32)
