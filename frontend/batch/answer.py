@@ -3,9 +3,9 @@
 from typing import Any
 
 from samebit.frontend.batch.input_file import Entry
-from samebit.frontend.server.errors import ApiError
-from samebit.frontend.server.routes import POST_ROUTES, Answer
-from samebit.frontend.server.service import ReplyMeta, Service
+from samebit.frontend.protocols.errors import ApiError
+from samebit.frontend.protocols.routes import POST_ROUTES, Answer
+from samebit.frontend.protocols.service import ReplyMeta, Service
 
 
 async def answer(service: Service, url: str, fields: dict[str, Any], meta: ReplyMeta) -> Answer:

@@ -19,10 +19,10 @@ from samebit.frontend.batch.input_file import Entry, InputFile
 from samebit.frontend.batch.output_file import Result, read_results
 from samebit.frontend.exactness.records import from_record
 from samebit.frontend.exactness.verify import FORMER_TOKENIZATION
-from samebit.frontend.server.encoding import encode
-from samebit.frontend.server.errors import ApiError
-from samebit.frontend.server.generation import Generation
-from samebit.frontend.server.service import ReplyMeta, Service
+from samebit.frontend.protocols.encoding import encode
+from samebit.frontend.protocols.errors import ApiError
+from samebit.frontend.protocols.generation import Generation
+from samebit.frontend.protocols.service import ReplyMeta, Service
 
 _HINT = "; give the run's --chat-template, --generation-config and other flags that shape a reply"
 

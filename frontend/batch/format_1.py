@@ -9,7 +9,7 @@ import re
 import time
 from typing import Any
 
-from samebit.frontend.server.service import ReplyMeta
+from samebit.frontend.protocols.service import ReplyMeta
 
 VERBATIM_TEMPLATE = "{{ messages[0].content }}"
 

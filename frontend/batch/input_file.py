@@ -12,8 +12,8 @@ from msgspec import Struct
 
 from samebit.frontend.api.limits import Limits
 from samebit.frontend.exactness.jsonl import Line, read_lines
-from samebit.frontend.server.bodies import parse_json
-from samebit.frontend.server.errors import ApiError
+from samebit.frontend.protocols.bodies import parse_json
+from samebit.frontend.protocols.errors import ApiError
 
 
 class BatchRequest(Struct, forbid_unknown_fields=True):

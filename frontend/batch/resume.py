@@ -7,7 +7,7 @@ import samebit
 from samebit.frontend.batch.audit import had_other_settings
 from samebit.frontend.batch.input_file import Entry, InputFile, digest_of
 from samebit.frontend.batch.output_file import OutputFile, Result, read_results
-from samebit.frontend.server.service import Service
+from samebit.frontend.protocols.service import Service
 
 _SAMPLES_FOR_EACH_ROUTE = 4
 _SAME_SETTINGS = (

@@ -20,10 +20,10 @@ from samebit.frontend.batch.output_file import (
 from samebit.frontend.batch.resume import Progress, digest_settings, resume
 from samebit.frontend.exactness.records import to_record
 from samebit.frontend.progress import ProgressBar
-from samebit.frontend.server.encoding import encode
-from samebit.frontend.server.errors import to_api_error
-from samebit.frontend.server.generation import Generation
-from samebit.frontend.server.service import ReplyMeta, Service
+from samebit.frontend.protocols.encoding import encode
+from samebit.frontend.protocols.errors import to_api_error
+from samebit.frontend.protocols.generation import Generation
+from samebit.frontend.protocols.service import ReplyMeta, Service
 
 # The work in flight for each replica: 1,024 sequences keep its steps full, and bound the memory.
 _MAX_OPEN_BYTES = 64 << 20

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 if TYPE_CHECKING:
-    from samebit.frontend.server.service import Service
+    from samebit.frontend.protocols.service import Service
 
 
 class Module(msgspec.Struct, forbid_unknown_fields=True):
@@ -34,7 +34,7 @@ def add_argument(parser: argparse.ArgumentParser) -> None:
 
 
 async def load(service: "Service", modules: Iterable[Module]) -> None:
-    from samebit.frontend.server.errors import ApiError
+    from samebit.frontend.protocols.errors import ApiError
 
     for module in modules:
         if module.name in service.adapters.by_name:

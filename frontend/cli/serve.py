@@ -108,9 +108,9 @@ def run(args: argparse.Namespace) -> int:
         logger.info("loading %r; connections are refused until it is ready", args.model)
         began = time.monotonic()
         with serving.open_service(args, engine_args, wait=False) as service:
+            from samebit.frontend.protocols.routes import ADAPTER_ROUTES
             from samebit.frontend.server.control import CONTROL_ROUTES
             from samebit.frontend.server.listener import HttpSettings, serve
-            from samebit.frontend.server.routes import ADAPTER_ROUTES
 
             model = service.engine.model_info
             about = f"{model.architecture} in {model.dtype}, for {model.max_model_len:,} tokens"

@@ -13,12 +13,12 @@ import msgspec
 from samebit.frontend.api.engine_args import EngineArgs
 from samebit.frontend.api.errors import RequestError
 from samebit.frontend.api.prompts import ChatPrompt
+from samebit.frontend.chat.formats import CALL_FORMS, THOUGHT_FORMS
 from samebit.frontend.cli import lora_modules
-from samebit.frontend.server.parsing.formats import CALL_FORMS, THOUGHT_FORMS
 
 if TYPE_CHECKING:
     from samebit.frontend.async_llm import AsyncLLM
-    from samebit.frontend.server.service import Service
+    from samebit.frontend.protocols.service import Service
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -100,7 +100,7 @@ def open_service(
 
 def build_service(engine: "AsyncLLM", args: argparse.Namespace, *, wait: bool) -> "Service":
     """`args` holds the model, and the flags of `add_reply_arguments`."""
-    from samebit.frontend.server.service import Service
+    from samebit.frontend.protocols.service import Service
 
     variables = args.default_chat_template_kwargs
     if (args.chat_template or variables) and engine.codec:
@@ -121,7 +121,7 @@ def _check_template(tokenizer: Any, template: str | None, variables: dict[str, A
     """A template may refuse this conversation. One that cannot be parsed would refuse them all."""
     from jinja2 import TemplateSyntaxError
 
-    from samebit.frontend.inputs.chat import render_chat
+    from samebit.frontend.chat.template import render_chat
 
     messages = [{"role": "user", "content": ""}]
     try:

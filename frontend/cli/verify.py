@@ -14,7 +14,7 @@ from samebit.frontend.cli import serving
 if TYPE_CHECKING:
     from samebit.frontend.async_llm import AsyncLLM
     from samebit.frontend.exactness.verify import Verification
-    from samebit.frontend.server.service import Service
+    from samebit.frontend.protocols.service import Service
 
 _LINES_AT_ONCE = 64
 _VERIFIED, _FAILED, _OTHER_MODEL = "verified", "failed", "from another model"

@@ -9,7 +9,7 @@ from typing import Any
 from samebit.frontend.api import validation
 from samebit.frontend.api.errors import RequestError
 from samebit.frontend.api.prompts import ChatPrompt, PairPrompt
-from samebit.frontend.inputs.chat import render_chat
+from samebit.frontend.chat.template import render_chat
 from samebit.frontend.inputs.tokenize import PromptTokenizer, Tokenization, TokenizedPrompt
 from samebit.workers.protocol import ModelInfo
 

@@ -8,7 +8,7 @@ from samebit.frontend.api import validation
 from samebit.frontend.api.errors import RequestError
 from samebit.frontend.api.limits import Limits
 from samebit.frontend.api.prompts import ChatPrompt, PairPrompt, Prompt
-from samebit.frontend.inputs.chat import ChatWriter
+from samebit.frontend.chat.template import ChatWriter
 from samebit.frontend.inputs.long_texts import enough_of
 from samebit.frontend.model.tokenizer import Codec
 from samebit.workers.protocol import ModelInfo

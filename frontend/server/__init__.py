@@ -1,1 +1,1 @@
-"""The OpenAI-compatible API. Only `app` knows HTTP, so batch files share the rest."""
+"""HTTP alone: the app, keys, connections, control routes and metrics."""

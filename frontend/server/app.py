@@ -24,21 +24,21 @@ from starlette.routing import Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 import samebit
-from samebit.frontend.server import openapi
-from samebit.frontend.server.bodies import parse_json, parse_query
-from samebit.frontend.server.control import CONTROL_ROUTES
-from samebit.frontend.server.dialects import Dialect, dialect_of
-from samebit.frontend.server.encoding import encode_in_pieces
-from samebit.frontend.server.errors import ApiError, to_api_error
-from samebit.frontend.server.generation import Chunk, Generation
-from samebit.frontend.server.routes import (
+from samebit.frontend.protocols.bodies import parse_json, parse_query
+from samebit.frontend.protocols.dialects import Dialect, dialect_of
+from samebit.frontend.protocols.encoding import encode_in_pieces
+from samebit.frontend.protocols.errors import ApiError, to_api_error
+from samebit.frontend.protocols.generation import Chunk, Generation
+from samebit.frontend.protocols.routes import (
     ADAPTER_ROUTES,
     GET_ROUTES,
     POST_ROUTES,
     GetRoute,
     PostRoute,
 )
-from samebit.frontend.server.service import ReplyMeta, Service
+from samebit.frontend.protocols.service import ReplyMeta, Service
+from samebit.frontend.server import openapi
+from samebit.frontend.server.control import CONTROL_ROUTES
 
 logger = logging.getLogger(__name__)
 

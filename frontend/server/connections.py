@@ -18,7 +18,7 @@ import uvicorn
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
 from samebit.frontend.api.limits import Limits
-from samebit.frontend.server.errors import ApiError
+from samebit.frontend.protocols.errors import ApiError
 
 logger = logging.getLogger(__name__)
 

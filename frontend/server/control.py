@@ -6,9 +6,9 @@ from msgspec import Struct
 
 from samebit.frontend.api.errors import RequestError
 from samebit.frontend.core_client.pausing import PauseMode, WakeTag
-from samebit.frontend.server.requests import RequestBody
-from samebit.frontend.server.routes import GetRoute, PostRoute
-from samebit.frontend.server.service import ReplyMeta, Service
+from samebit.frontend.protocols.requests import RequestBody
+from samebit.frontend.protocols.routes import GetRoute, PostRoute
+from samebit.frontend.protocols.service import ReplyMeta, Service
 
 
 class ResetRequest(RequestBody, kw_only=True):

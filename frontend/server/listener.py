@@ -12,12 +12,12 @@ from dataclasses import dataclass, replace
 import uvicorn
 import uvloop
 
+from samebit.frontend.protocols.routes import GetRoute, PostRoute
+from samebit.frontend.protocols.service import Service
 from samebit.frontend.server.app import LAST_WORDS_SECONDS, build_app
 from samebit.frontend.server.connections import KEEP_ALIVE_SECONDS, Connections, make_room
 from samebit.frontend.server.metrics import log_throughput
 from samebit.frontend.server.pacing import Pacer, competes_for_cores
-from samebit.frontend.server.routes import GetRoute, PostRoute
-from samebit.frontend.server.service import Service
 
 logger = logging.getLogger(__name__)
 

@@ -5,10 +5,10 @@ from typing import Any
 
 import msgspec
 
-from samebit.frontend.server.dialects import AnthropicErrorReply, dialect_of
-from samebit.frontend.server.messages import CountTokensRequest
-from samebit.frontend.server.replies import ErrorReply
-from samebit.frontend.server.routes import GetRoute, PostRoute
+from samebit.frontend.protocols.dialects import AnthropicErrorReply, dialect_of
+from samebit.frontend.protocols.messages import CountTokensRequest
+from samebit.frontend.protocols.replies import ErrorReply
+from samebit.frontend.protocols.routes import GetRoute, PostRoute
 
 
 def describe(

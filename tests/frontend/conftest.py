@@ -6,12 +6,20 @@ from samebit.frontend.model.load_tokenizer import load_tokenizer
 from samebit.frontend.model.tokenizer import Codec
 from tests.checkpoints import SMOL
 from tests.engines import start
+from tests.frontend.server.servers import Server
 
 
 @pytest.fixture(scope="package")
 def llm(tiny):
     with start(tiny(), max_logprobs=-1) as engine:
         yield engine
+
+
+@pytest.fixture(scope="package")
+def server(tiny):
+    """Serves the model of `llm`, with the default limits but for the count of logprobs."""
+    with Server(tiny(), "--max-logprobs=-1", "--served-model-name", "tiny", "alias") as server:
+        yield server
 
 
 @pytest.fixture(scope="package")

@@ -21,9 +21,9 @@ from samebit import (
 )
 from samebit.frontend.api import vllm_options
 from samebit.frontend.cli import main
-from samebit.frontend.server.bodies import parse_request
-from samebit.frontend.server.errors import ApiError
-from samebit.frontend.server.requests import CompletionRequest
+from samebit.frontend.protocols.bodies import parse_request
+from samebit.frontend.protocols.errors import ApiError
+from samebit.frontend.protocols.requests import CompletionRequest
 from tests.engines import bits, generate, start
 from tests.frontend.support import one, sampled
 

@@ -9,7 +9,7 @@ from samebit.frontend.batch.input_file import InputFile
 from samebit.frontend.batch.output_file import OutputFile
 from samebit.frontend.batch.resume import take_stock
 from samebit.frontend.batch.runner import run_batch
-from samebit.frontend.server.service import Service
+from samebit.frontend.protocols.service import Service
 from tests.frontend.server.servers import strict_json
 
 

@@ -21,7 +21,7 @@ from samebit.frontend.batch.output_file import OutputFile, read_results
 from samebit.frontend.batch.resume import take_stock
 from samebit.frontend.batch.runner import run_batch
 from samebit.frontend.exactness.records import from_record
-from samebit.frontend.server.service import ReplyMeta, Service
+from samebit.frontend.protocols.service import ReplyMeta, Service
 from tests.checkpoints import EOS
 from tests.engines import start
 from tests.frontend.server.batches import Batch

@@ -15,7 +15,7 @@ import psutil
 import pytest
 
 from samebit import Limits
-from samebit.frontend.server.bodies import MAX_CONTAINERS, MAX_STRINGS, MAX_VALUES
+from samebit.frontend.protocols.bodies import MAX_CONTAINERS, MAX_STRINGS, MAX_VALUES
 from tests.frontend.server.servers import Server, read_events, wait_until
 
 pytestmark = pytest.mark.slow

@@ -6,10 +6,10 @@ from contextlib import ExitStack
 import pytest
 
 from samebit import AsyncLLM
+from samebit.frontend.protocols.completions import TextCompletion
+from samebit.frontend.protocols.requests import CompletionRequest
+from samebit.frontend.protocols.service import ReplyMeta, Service
 from samebit.frontend.server import pacing
-from samebit.frontend.server.completions import TextCompletion
-from samebit.frontend.server.requests import CompletionRequest
-from samebit.frontend.server.service import ReplyMeta, Service
 
 NUM_TOKENS = 200
 

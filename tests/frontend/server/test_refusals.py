@@ -8,9 +8,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from samebit.frontend.server import bodies
-from samebit.frontend.server.bodies import MAX_CONTAINERS, MAX_STRINGS, MAX_VALUES, parse_json
-from samebit.frontend.server.errors import ApiError
+from samebit.frontend.protocols import bodies
+from samebit.frontend.protocols.bodies import MAX_CONTAINERS, MAX_STRINGS, MAX_VALUES, parse_json
+from samebit.frontend.protocols.errors import ApiError
 from tests.checkpoints import VOCAB_SIZE
 from tests.frontend.server.servers import refusal
 

@@ -6,7 +6,7 @@ from collections.abc import Collection
 
 from samebit.frontend.api.lora import LoRARequest
 from samebit.frontend.async_llm import AsyncLLM
-from samebit.frontend.server.errors import ApiError, renaming
+from samebit.frontend.protocols.errors import ApiError, renaming
 
 logger = logging.getLogger(__name__)
 

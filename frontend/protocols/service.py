@@ -12,23 +12,23 @@ from samebit.frontend.api.errors import RequestError
 from samebit.frontend.api.lora import LoRARequest
 from samebit.frontend.api.prompts import ChatPrompt, Prompt, TextPrompt, TokensPrompt
 from samebit.frontend.async_llm import AsyncLLM
-from samebit.frontend.inputs.chat import thinking_variables
+from samebit.frontend.chat.formats import Format, find_format
+from samebit.frontend.chat.grammar import control_tokens
+from samebit.frontend.chat.template import thinking_variables
 from samebit.frontend.model.tokenizer import Codec
-from samebit.frontend.results.request_state import RequestState
-from samebit.frontend.server.adapters import ServedAdapters
-from samebit.frontend.server.encoding import FLOAT_GROWTH
-from samebit.frontend.server.errors import ApiError
-from samebit.frontend.server.metrics import Metrics
-from samebit.frontend.server.pacing import Pacer
-from samebit.frontend.server.parsing.formats import Format, find_format
-from samebit.frontend.server.parsing.grammar import control_tokens
-from samebit.frontend.server.replies import PromptTokensDetails, Usage
-from samebit.frontend.server.requests import (
+from samebit.frontend.protocols.adapters import ServedAdapters
+from samebit.frontend.protocols.encoding import FLOAT_GROWTH
+from samebit.frontend.protocols.errors import ApiError
+from samebit.frontend.protocols.replies import PromptTokensDetails, Usage
+from samebit.frontend.protocols.requests import (
     ChatRequest,
     Prompts,
     RequestBody,
     TokenizeRequest,
 )
+from samebit.frontend.results.request_state import RequestState
+from samebit.frontend.server.metrics import Metrics
+from samebit.frontend.server.pacing import Pacer
 
 _ENVELOPE_BYTES = 512  # the other fields of a reply, or of one of its choices
 _MAX_SALT_CHARS = 1024

@@ -13,8 +13,8 @@ from starlette.datastructures import QueryParams
 
 from samebit.frontend.api import vllm_options
 from samebit.frontend.api.errors import UnsupportedOptionError
-from samebit.frontend.server.errors import ApiError
-from samebit.frontend.server.requests import RequestBody
+from samebit.frontend.protocols.errors import ApiError
+from samebit.frontend.protocols.requests import RequestBody
 
 R = TypeVar("R", bound=RequestBody)
 

@@ -4,8 +4,8 @@ from typing import Any, ClassVar, Literal
 
 from msgspec import Struct, structs
 
-from samebit.frontend.server.errors import ApiError
-from samebit.frontend.server.replies import ErrorReply
+from samebit.frontend.protocols.errors import ApiError
+from samebit.frontend.protocols.replies import ErrorReply
 
 _ANTHROPIC_ERRORS = {
     401: "authentication_error",

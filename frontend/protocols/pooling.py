@@ -9,9 +9,9 @@ from msgspec import UNSET
 from samebit.frontend.api.errors import RequestAbortedError
 from samebit.frontend.api.outputs import PoolingRequestOutput
 from samebit.frontend.api.params import PoolingParams
-from samebit.frontend.server import encoding, replies, requests
-from samebit.frontend.server.errors import ApiError, renaming
-from samebit.frontend.server.service import ReplyMeta, Service, usage
+from samebit.frontend.protocols import encoding, replies, requests
+from samebit.frontend.protocols.errors import ApiError, renaming
+from samebit.frontend.protocols.service import ReplyMeta, Service, usage
 from samebit.workers.protocol import PoolingTask
 
 

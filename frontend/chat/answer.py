@@ -4,9 +4,9 @@ from collections import deque
 
 from samebit.frontend.api.outputs import CompletionOutput
 from samebit.frontend.api.params import SamplingParams
+from samebit.frontend.chat.reader import Piece, Reader, ReadingPlan
 from samebit.frontend.model.tokenizer import Codec
 from samebit.frontend.results.detokenizer import Detokenizer
-from samebit.frontend.server.parsing.reader import Piece, Reader, ReadingPlan
 
 
 class TokenReader:

@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Literal, NamedTuple
 
-from samebit.frontend.server.parsing.calls import CallReader
-from samebit.frontend.server.parsing.cursor import Cursor, MismatchError, Parsing
-from samebit.frontend.server.parsing.formats import CallForm, ThoughtForm
-from samebit.frontend.server.parsing.schemas import Schema
+from samebit.frontend.chat.calls import CallReader
+from samebit.frontend.chat.cursor import Cursor, MismatchError, Parsing
+from samebit.frontend.chat.formats import CallForm, ThoughtForm
+from samebit.frontend.chat.schemas import Schema
 
 Kind = Literal["reasoning", "content", "call", "arguments"]
 

@@ -14,7 +14,7 @@ from typing import Any
 from samebit.frontend.api import validation
 from samebit.frontend.api.errors import RequestError
 from samebit.frontend.api.prompts import ChatPrompt
-from samebit.frontend.inputs.chat_messages import (
+from samebit.frontend.chat.messages import (
     ADAPTATIONS,
     Adaptation,
     Message,

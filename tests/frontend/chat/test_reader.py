@@ -14,16 +14,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from samebit import ChatPrompt, CompletionOutput, SamplingParams
-from samebit.frontend.inputs.chat import render_chat
+from samebit.frontend.chat import schemas
+from samebit.frontend.chat.answer import TokenReader
+from samebit.frontend.chat.formats import CALL_FORMS, THOUGHT_FORMS, find_format
+from samebit.frontend.chat.grammar import CallGrammar, control_tokens
+from samebit.frontend.chat.reader import Reader, ReadingPlan
+from samebit.frontend.chat.template import render_chat
 from samebit.frontend.model.tokenizer import Codec
 from samebit.frontend.results.detokenizer import Detokenizer
-from samebit.frontend.server.parsing import schemas
-from samebit.frontend.server.parsing.formats import CALL_FORMS, THOUGHT_FORMS, find_format
-from samebit.frontend.server.parsing.grammar import CallGrammar, control_tokens
-from samebit.frontend.server.parsing.reader import Reader, ReadingPlan
-from samebit.frontend.server.parsing.tokens import TokenReader
 from tests.checkpoints import EOS
-from tests.frontend.server.templates import FAMILIES
+from tests.frontend.chat.templates import FAMILIES
 
 PARAMETERS = {
     "$defs": {"Place": {"properties": {"at": {"type": "array", "maxItems": 2}}, "type": "object"}},

@@ -10,13 +10,13 @@ from msgspec import UNSET, UnsetType
 
 from samebit.frontend.api.errors import RequestError
 from samebit.frontend.api.outputs import CompletionOutput, RequestOutput
-from samebit.frontend.server.chat import Chat, parse_arguments
-from samebit.frontend.server.errors import ApiError, to_api_error
-from samebit.frontend.server.generation import Chunk
-from samebit.frontend.server.parsing.reader import Piece
-from samebit.frontend.server.replies import Reply
-from samebit.frontend.server.requests import ChatRequest, RequestBody
-from samebit.frontend.server.service import ReplyMeta, Service
+from samebit.frontend.chat.reader import Piece
+from samebit.frontend.protocols.chat_completions import Chat, parse_arguments
+from samebit.frontend.protocols.errors import ApiError, to_api_error
+from samebit.frontend.protocols.generation import Chunk
+from samebit.frontend.protocols.replies import Reply
+from samebit.frontend.protocols.requests import ChatRequest, RequestBody
+from samebit.frontend.protocols.service import ReplyMeta, Service
 
 Event = dict[str, Any]
 

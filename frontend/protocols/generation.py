@@ -12,25 +12,25 @@ from msgspec import Struct, structs
 from samebit.frontend.api.outputs import CompletionOutput, RequestOutput
 from samebit.frontend.api.params import RequestOutputKind, SamplingParams, StructuredOutputsParams
 from samebit.frontend.api.prompts import Prompt
-from samebit.frontend.results.request_state import RequestState
-from samebit.frontend.results.stream import Stream
-from samebit.frontend.server.encoding import BASE64_GROWTH, as_encoded_array
-from samebit.frontend.server.errors import ApiError
-from samebit.frontend.server.logprobs import LogprobWriter, by_token_id
-from samebit.frontend.server.replies import (
+from samebit.frontend.protocols.encoding import BASE64_GROWTH, as_encoded_array
+from samebit.frontend.protocols.errors import ApiError
+from samebit.frontend.protocols.logprobs import LogprobWriter, by_token_id
+from samebit.frontend.protocols.replies import (
     ChatCompletion,
     Choice,
     CompletionChoice,
     Reply,
     Usage,
 )
-from samebit.frontend.server.requests import (
+from samebit.frontend.protocols.requests import (
     ChatRequest,
     CompletionRequest,
     GenerationRequest,
     SamplingFields,
 )
-from samebit.frontend.server.service import ReplyMeta, Service, usage
+from samebit.frontend.protocols.service import ReplyMeta, Service, usage
+from samebit.frontend.results.request_state import RequestState
+from samebit.frontend.results.stream import Stream
 
 RequestT = TypeVar("RequestT", CompletionRequest, ChatRequest)
 ChoiceT = TypeVar("ChoiceT", bound=Choice)

@@ -4,11 +4,11 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 
+from samebit.frontend.chat import schemas
+from samebit.frontend.chat.formats import CallForm, Pairs, words
+from samebit.frontend.chat.schemas import Schema
 from samebit.frontend.inputs.grammar import MAX_GRAMMAR_CHARS, checked_schema
 from samebit.frontend.model.tokenizer import Codec
-from samebit.frontend.server.parsing import schemas
-from samebit.frontend.server.parsing.formats import CallForm, Pairs, words
-from samebit.frontend.server.parsing.schemas import Schema
 
 _TERMINALS = r"""
 TEXT: /(?s:.+)/

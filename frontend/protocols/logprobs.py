@@ -5,8 +5,8 @@ from collections.abc import Collection, Sequence
 
 from samebit.frontend.api.outputs import Logprob
 from samebit.frontend.model.tokenizer import Codec
-from samebit.frontend.server.encoding import LazyList
-from samebit.frontend.server.replies import (
+from samebit.frontend.protocols.encoding import LazyList
+from samebit.frontend.protocols.replies import (
     ChatLogprobs,
     CompletionLogprobs,
     RankedLogprob,

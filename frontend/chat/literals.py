@@ -8,7 +8,7 @@ import math
 import re
 from dataclasses import dataclass
 
-from samebit.frontend.server.parsing.cursor import Cursor, MismatchError, Parsing, Write
+from samebit.frontend.chat.cursor import Cursor, MismatchError, Parsing, Write
 
 
 @dataclass(frozen=True)

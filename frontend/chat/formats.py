@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 from typing import NamedTuple
 
-from samebit.frontend.server.parsing.literals import GEMMA, PYTHON, Notation
+from samebit.frontend.chat.literals import GEMMA, PYTHON, Notation
 
 
 class Word(NamedTuple):

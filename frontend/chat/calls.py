@@ -4,11 +4,11 @@ import json
 import re
 from collections.abc import Callable, Mapping
 
-from samebit.frontend.server.parsing import literals
-from samebit.frontend.server.parsing.cursor import Cursor, MismatchError, Parsing, Write
-from samebit.frontend.server.parsing.formats import CallForm, Pairs, Word, words
-from samebit.frontend.server.parsing.literals import JSON
-from samebit.frontend.server.parsing.schemas import Schema, json_type, property_types
+from samebit.frontend.chat import literals
+from samebit.frontend.chat.cursor import Cursor, MismatchError, Parsing, Write
+from samebit.frontend.chat.formats import CallForm, Pairs, Word, words
+from samebit.frontend.chat.literals import JSON
+from samebit.frontend.chat.schemas import Schema, json_type, property_types
 
 _MAX_FIELD_CHARS = 256
 _NAME = re.compile(r"[\w.:/-]*")

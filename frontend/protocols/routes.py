@@ -8,12 +8,12 @@ from msgspec import Struct
 
 import samebit
 from samebit.frontend.api.errors import EngineDeadError
-from samebit.frontend.server import messages, pooling, replies, requests, responses, tokens
-from samebit.frontend.server.bodies import parse_request
-from samebit.frontend.server.chat import Chat
-from samebit.frontend.server.completions import TextCompletion
-from samebit.frontend.server.generation import Generation
-from samebit.frontend.server.service import ReplyMeta, Service
+from samebit.frontend.protocols import messages, pooling, replies, requests, responses, tokens
+from samebit.frontend.protocols.bodies import parse_request
+from samebit.frontend.protocols.chat_completions import Chat
+from samebit.frontend.protocols.completions import TextCompletion
+from samebit.frontend.protocols.generation import Generation
+from samebit.frontend.protocols.service import ReplyMeta, Service
 
 # A handler answers a request, or hands back a generation that is checked and not yet started.
 Answer = Struct | Generation[Any, Any]

@@ -4,16 +4,16 @@ from typing import Annotated, Any, Literal, NotRequired, TypedDict
 
 from msgspec import Meta, Struct
 
-from samebit.frontend.inputs.chat import thinking_variables
-from samebit.frontend.server.requests import (
+from samebit.frontend.chat.template import thinking_variables
+from samebit.frontend.protocols.requests import (
     ChatRequest,
     ContentPart,
     NamedSchema,
     ReasoningEffort,
     ResponseFormat,
 )
-from samebit.frontend.server.service import ReplyMeta, Service
-from samebit.frontend.server.turn import (
+from samebit.frontend.protocols.service import ReplyMeta, Service
+from samebit.frontend.protocols.turn import (
     Block,
     Event,
     Turn,

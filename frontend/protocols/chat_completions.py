@@ -11,20 +11,20 @@ from msgspec import UNSET
 from samebit.frontend.api.errors import RequestError
 from samebit.frontend.api.outputs import CompletionOutput
 from samebit.frontend.api.prompts import ChatPrompt
-from samebit.frontend.inputs.chat import render_chat
-from samebit.frontend.inputs.chat_messages import plain_message
-from samebit.frontend.server.errors import ApiError, renaming
-from samebit.frontend.server.generation import Generation
-from samebit.frontend.server.output_plan import (
+from samebit.frontend.chat.answer import TokenReader
+from samebit.frontend.chat.messages import plain_message
+from samebit.frontend.chat.reader import Piece, ReadingPlan
+from samebit.frontend.chat.template import render_chat
+from samebit.frontend.protocols.errors import ApiError, renaming
+from samebit.frontend.protocols.generation import Generation
+from samebit.frontend.protocols.output_plan import (
     OutputPlan,
     ThoughtState,
     ToolChoice,
     plan_output,
     thought_state,
 )
-from samebit.frontend.server.parsing.reader import Piece, ReadingPlan
-from samebit.frontend.server.parsing.tokens import TokenReader
-from samebit.frontend.server.replies import (
+from samebit.frontend.protocols.replies import (
     AssistantMessage,
     ChatChoice,
     ChatCompletion,
@@ -33,8 +33,8 @@ from samebit.frontend.server.replies import (
     ToolCall,
     Usage,
 )
-from samebit.frontend.server.requests import ChatRequest
-from samebit.frontend.server.service import ReplyMeta, Service
+from samebit.frontend.protocols.requests import ChatRequest
+from samebit.frontend.protocols.service import ReplyMeta, Service
 
 logger = logging.getLogger(__name__)
 

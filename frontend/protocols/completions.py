@@ -3,13 +3,18 @@
 from typing import Self
 
 from samebit.frontend.api.outputs import CompletionOutput
+from samebit.frontend.protocols.errors import renaming
+from samebit.frontend.protocols.generation import Generation, constraint_of
+from samebit.frontend.protocols.logprobs import Position
+from samebit.frontend.protocols.replies import (
+    Completion,
+    CompletionChoice,
+    CompletionLogprobs,
+    Usage,
+)
+from samebit.frontend.protocols.requests import CompletionRequest
+from samebit.frontend.protocols.service import ReplyMeta, Service
 from samebit.frontend.results.detokenizer import Detokenizer
-from samebit.frontend.server.errors import renaming
-from samebit.frontend.server.generation import Generation, constraint_of
-from samebit.frontend.server.logprobs import Position
-from samebit.frontend.server.replies import Completion, CompletionChoice, CompletionLogprobs, Usage
-from samebit.frontend.server.requests import CompletionRequest
-from samebit.frontend.server.service import ReplyMeta, Service
 
 _DEFAULT_MAX_TOKENS = 16
 # Upper estimates of what is repeated in a reply: a token id, a logprob, a byte of text.

@@ -1,4 +1,4 @@
-"""What reaches a chat template. tests/frontend/server/test_reader.py has each family's history."""
+"""What reaches a chat template. test_reader.py has each family's history."""
 
 import logging
 import time
@@ -6,7 +6,7 @@ import time
 import pytest
 
 from samebit import LLM, ChatPrompt, SamplingParams
-from tests.frontend.server.templates import FAMILIES
+from tests.frontend.chat.templates import FAMILIES
 
 HERMES = FAMILIES["hermes"].template
 QUESTION = {"role": "user", "content": "Rain?"}

@@ -5,12 +5,12 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal, Self
 
 from samebit.frontend.api.params import StructuredOutputsParams
-from samebit.frontend.server.errors import ApiError
-from samebit.frontend.server.generation import constraint_of
-from samebit.frontend.server.parsing import schemas
-from samebit.frontend.server.parsing.formats import JSON_ARRAY, CallForm, Format, ThoughtForm
-from samebit.frontend.server.parsing.grammar import CallGrammar
-from samebit.frontend.server.requests import ChatRequest, Function
+from samebit.frontend.chat import schemas
+from samebit.frontend.chat.formats import JSON_ARRAY, CallForm, Format, ThoughtForm
+from samebit.frontend.chat.grammar import CallGrammar
+from samebit.frontend.protocols.errors import ApiError
+from samebit.frontend.protocols.generation import constraint_of
+from samebit.frontend.protocols.requests import ChatRequest, Function
 
 ThoughtState = Literal["open", "closed", "undecided"]
 

@@ -3,10 +3,10 @@
 import asyncio
 
 from samebit.frontend.api import validation
-from samebit.frontend.server.errors import ApiError
-from samebit.frontend.server.replies import Detokenized, TokenizerInfo, Tokens
-from samebit.frontend.server.requests import DetokenizeRequest, TokenizeRequest
-from samebit.frontend.server.service import ReplyMeta, Service
+from samebit.frontend.protocols.errors import ApiError
+from samebit.frontend.protocols.replies import Detokenized, TokenizerInfo, Tokens
+from samebit.frontend.protocols.requests import DetokenizeRequest, TokenizeRequest
+from samebit.frontend.protocols.service import ReplyMeta, Service
 
 
 async def tokenize(service: Service, request: TokenizeRequest, meta: ReplyMeta) -> Tokens:

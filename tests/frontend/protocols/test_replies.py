@@ -11,11 +11,11 @@ import pytest
 
 from samebit import AsyncLLM, Limits, RequestError, SamplingParams
 from samebit.frontend.cli import serving
-from samebit.frontend.server.encoding import encode, encode_in_pieces
-from samebit.frontend.server.errors import ApiError
-from samebit.frontend.server.generation import Generation
-from samebit.frontend.server.routes import POST_ROUTES
-from samebit.frontend.server.service import ReplyMeta
+from samebit.frontend.protocols.encoding import encode, encode_in_pieces
+from samebit.frontend.protocols.errors import ApiError
+from samebit.frontend.protocols.generation import Generation
+from samebit.frontend.protocols.routes import POST_ROUTES
+from samebit.frontend.protocols.service import ReplyMeta
 from tests.checkpoints import VOCAB_SIZE
 
 LIMIT = 1_000_000

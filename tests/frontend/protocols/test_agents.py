@@ -11,13 +11,13 @@ import openai
 import pytest
 
 from samebit import AsyncLLM
+from samebit.frontend.protocols.service import Service
 from samebit.frontend.server.app import build_app
-from samebit.frontend.server.service import Service
-from tests.frontend.server.scripted import ROOM, save_scripted
+from tests.frontend.chat.templates import FAMILIES
+from tests.frontend.protocols.scripted import ROOM, save_scripted
+from tests.frontend.protocols.test_chat import whole_and_streamed
 from tests.frontend.server.servers import Server, refusal
-from tests.frontend.server.templates import FAMILIES
 from tests.frontend.server.test_batch import Batch
-from tests.frontend.server.test_chat import whole_and_streamed
 
 # The prompt opens a thought. The model drafts a call for Brest, and then calls for Cork.
 DRAFT = 'Perhaps <tool_call>{"name": "weather", "arguments": {"city": "Brest"}}</tool_call>.'

@@ -13,7 +13,7 @@ from samebit.frontend.api.errors import (
     RequestError,
     RequestFailedError,
 )
-from samebit.frontend.server.replies import ErrorDetail, ErrorReply
+from samebit.frontend.protocols.replies import ErrorDetail, ErrorReply
 
 logger = logging.getLogger(__name__)
 

@@ -1,0 +1,1 @@
+"""A conversation becomes a prompt, and tokens become events. Nothing here knows a protocol."""
