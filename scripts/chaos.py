@@ -22,8 +22,8 @@ sys.path.append(str(Path(__file__).resolve().parent.parent))
 
 from samebit import LLM, AsyncLLM, RequestFailedError, SamplingParams, StructuredOutputsParams
 from tests.checkpoints import EOS, save_tiny
-from tests.executor.traffic import NGRAM, Result, mixed_requests, run_offline, stream
-from tests.executor.watching import engine_processes, has_ended
+from tests.processes import engine_processes, has_ended
+from tests.traffic import NGRAM, Result, mixed_requests, run_offline, stream
 
 OPEN_AT_ONCE = 24
 # A small pool and step budget, so that faults also meet preempted and half-read requests.

@@ -24,8 +24,8 @@ sys.path.append(str(Path(__file__).resolve().parent.parent))
 from samebit import LLM
 from samebit.frontend.model.hub import PIPELINE_FILES
 from tests.checkpoints import save_tiny
-from tests.executor.traffic import KINDS, mixed_requests, run_offline
-from tests.executor.watching import cores, has_ended, wait_until
+from tests.processes import cores, has_ended, wait_until
+from tests.traffic import KINDS, mixed_requests, run_offline
 
 HEAD, OTHER = "192.0.2.1", "192.0.2.2"  # addresses that are reserved for examples
 HUB_NAME, COMMIT = "samebit-check/tiny", "0" * 40

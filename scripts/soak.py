@@ -19,8 +19,8 @@ sys.path.append(str(Path(__file__).resolve().parent.parent))
 
 from samebit import LLM, AsyncLLM, SamplingParams
 from tests.checkpoints import save_tiny
-from tests.executor.traffic import NGRAM, Result, mixed_requests, stream
-from tests.executor.watching import cpu_seconds, engine_processes, idle_share
+from tests.processes import cpu_seconds, engine_processes, idle_share
+from tests.traffic import NGRAM, Result, mixed_requests, stream
 
 MIB = 2**20
 WAVE = 200

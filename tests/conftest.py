@@ -1,8 +1,11 @@
+import io
 import signal
+import sys
 
 import pytest
 from hypothesis import settings
 
+from samebit.frontend.cli import main
 from tests.checkpoints import save_tiny
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -26,3 +29,20 @@ def tiny(tmp_path_factory):
         return folders[key]
 
     return get
+
+
+@pytest.fixture
+def samebit(capsys, monkeypatch):
+    """Runs the command in this process, and returns its status, output and errors."""
+    monkeypatch.setenv("ENGINE_MULTIPROCESSING", "0")
+
+    def run(*argv, stdin=""):
+        monkeypatch.setattr(sys, "stdin", io.StringIO(stdin))
+        capsys.readouterr()
+        try:
+            status = main([str(argument) for argument in argv])
+        except SystemExit as exit:
+            status = exit.code
+        return status, *capsys.readouterr()
+
+    return run

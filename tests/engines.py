@@ -1,8 +1,10 @@
-"""Starting small engines, and reducing a result to what the promise covers."""
+"""Starts small engines, sends them requests, and reduces results to what the promise covers."""
+
+import asyncio
 
 import pytest
 
-from samebit import LLM
+from samebit import LLM, SamplingParams
 from samebit.frontend.exactness.records import to_record
 
 
@@ -17,6 +19,35 @@ def start(model, *, face=LLM, multiprocess=False, isa=None, **args):
 
 def generate(llm, prompts, params, **options):
     return llm.generate(prompts, params, use_tqdm=False, **options)
+
+
+def greedy(max_tokens=8, **options):
+    return SamplingParams(temperature=0, max_tokens=max_tokens, ignore_eos=True, **options)
+
+
+def sampled(max_tokens=8, seed=1, **options):
+    return SamplingParams(seed=seed, max_tokens=max_tokens, ignore_eos=True, **options)
+
+
+def one(llm, prompt, params, **options):
+    [output] = generate(llm, [prompt], params, **options)
+    return output
+
+
+async def collect(stream):
+    return [output async for output in stream]
+
+
+def streamed(engine, prompt, params, **options):
+    return asyncio.run(collect(engine.generate(prompt, params, **options)))
+
+
+def chosen(logprobs, token_ids):
+    return [entry[token_id] for entry, token_id in zip(logprobs, token_ids, strict=True)]
+
+
+def is_idle(stats):
+    return (stats.running, stats.waiting, stats.kv_blocks_free) == (0, 0, stats.kv_blocks_total)
 
 
 def bits(outputs):

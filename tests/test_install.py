@@ -10,7 +10,7 @@ import pytest
 
 from samebit import SamplingParams
 from tests.engines import generate, start
-from tests.environments import bare_python
+from tests.environments import environment, packages_of
 
 ROOT = Path(__file__).parent.parent
 SCRIPT = """from samebit import LLM, SamplingParams
@@ -22,16 +22,17 @@ pytestmark = pytest.mark.slow
 
 
 def check_install(requirement, folder, model):
-    python, packages = bare_python(folder / "env")
+    python = environment(folder / "env")
+    packages = packages_of(python)
     pip = [sys.executable, "-m", "pip", "--python", python, "install", "--quiet"]
     subprocess.run([*pip, "--no-deps", "--ignore-installed", requirement], check=True)
     installed = {path.name.split("-")[0] for path in packages.iterdir()}
     assert installed == {"samebit", "dependencies.pth"}
     (folder / "script.py").write_text(SCRIPT.format(model=model))
-    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    variables = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
 
     def run(*command):
-        return subprocess.check_output(command, cwd=folder, env=environment, text=True).strip()
+        return subprocess.check_output(command, cwd=folder, env=variables, text=True).strip()
 
     assert run(python, "-c", "import samebit; print(samebit.__file__)").startswith(str(packages))
     with start(model) as llm:

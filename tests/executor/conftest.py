@@ -3,7 +3,7 @@ import textwrap
 
 import pytest
 
-from tests.executor.watching import engine_processes
+from tests.processes import engine_processes
 
 _PATCH_CHILDREN = """
 import os, signal, sys, time

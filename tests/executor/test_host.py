@@ -17,9 +17,9 @@ import pytest
 import samebit
 from samebit import LLM, AsyncLLM, SamplingParams
 from samebit.kernels.cpu import _native
-from tests.environments import bare_python
-from tests.executor.traffic import Result, stream
-from tests.executor.watching import engine_processes, has_ended, idle_share, ranks, wait_until
+from tests.environments import environment
+from tests.processes import engine_processes, has_ended, idle_share, ranks, wait_until
+from tests.traffic import Result, stream
 
 GREEDY = SamplingParams(temperature=0, max_tokens=8, ignore_eos=True, seed=0)
 BOTH_MODES = pytest.mark.parametrize("multiprocessing", ["1", "0"], ids=["process", "thread"])
@@ -50,7 +50,7 @@ def temp(tmp_path_factory):
 def start_host(tiny, temp, tmp_path):
     """Runs a script that has no main guard, with MODEL set, in a process group of its own."""
 
-    def start(code, *, from_stdin=False, python=sys.executable, **environment):
+    def start(code, *, from_stdin=False, python=sys.executable, **variables):
         script = tmp_path / "host.py"
         script.write_text(f"{PREAMBLE}MODEL = {tiny()!r}\n{textwrap.dedent(code)}")
         checkout = str(Path(samebit.__file__).parent.parent)
@@ -62,7 +62,7 @@ def start_host(tiny, temp, tmp_path):
             stderr=subprocess.PIPE,
             text=True,
             cwd=tmp_path,
-            env=os.environ | {"TMPDIR": str(temp), "PYTHONPATH": path} | environment,
+            env=os.environ | {"TMPDIR": str(temp), "PYTHONPATH": path} | variables,
             process_group=0,
         )
         stack.enter_context(host)
@@ -109,7 +109,7 @@ def test_children_run_the_hosts_copy_of_the_package(start_host, tmp_path, expect
     with (copy / "workers" / "worker.py").open("a") as file:
         file.write(f"open('{tmp_path}/loaded', 'w').close()\n")
     shutil.copy(_native.__file__, copy / "kernels" / "cpu")
-    python, _ = bare_python(tmp_path / "env")
+    python = environment(tmp_path / "env")
     host = start_host("print(answer(LLM(MODEL, num_threads=1)))", python=python)
     assert printed_lines(host) == [str(expected)]
     assert (tmp_path / "loaded").exists()

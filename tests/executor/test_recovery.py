@@ -10,8 +10,8 @@ from safetensors.torch import load_file
 
 from samebit import LLM, AsyncLLM, EngineDeadError, RequestFailedError, SamplingParams
 from scripts.chaos import run_chaos
-from tests.executor.traffic import KINDS, NGRAM, mixed_requests, run_offline, start_all
-from tests.executor.watching import cores, has_ended, ranks, wait_until
+from tests.processes import cores, has_ended, ranks, wait_until
+from tests.traffic import KINDS, NGRAM, mixed_requests, run_offline, start_all
 
 ENGINE = dict(num_threads=1, speculative_config=NGRAM, max_num_batched_tokens=32, stall_timeout=1)
 REQUESTS = mixed_requests(len(KINDS), length=30)

@@ -26,7 +26,7 @@ from samebit.engine_core.protocol import (
 from samebit.frontend.core_client.replica import CoreLost, Replica
 from samebit.workers.protocol import WorkerConfig
 from tests.checkpoints import edited
-from tests.executor.watching import has_ended, ranks
+from tests.processes import has_ended, ranks
 
 BOTH_MODES = pytest.mark.parametrize("multiprocess", [True, False], ids=["process", "thread"])
 REQUEST = Add([CoreRequest(choices=[Choice(1)], prompt_token_ids=[5, 6, 7], max_tokens=1)])

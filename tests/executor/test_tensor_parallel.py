@@ -13,8 +13,8 @@ from samebit.engine_core.protocol import Add, Choice, CoreConfig, CoreRequest
 from samebit.frontend.core_client.replica import Replica
 from samebit.workers.protocol import Outputs, Sampling, WorkerConfig
 from tests.checkpoints import SMOL
-from tests.executor.traffic import KINDS, NGRAM, mixed_requests, run_offline
-from tests.executor.watching import ranks
+from tests.processes import ranks
+from tests.traffic import KINDS, NGRAM, mixed_requests, run_offline
 
 SIZES = (2, 3, 4, 5, 8)
 REQUESTS = mixed_requests(len(KINDS), length=6)

@@ -6,7 +6,7 @@ from samebit.frontend.model.load_tokenizer import load_tokenizer
 from samebit.frontend.model.tokenizer import Codec
 from tests.checkpoints import SMOL
 from tests.engines import start
-from tests.frontend.server.servers import Server
+from tests.servers import Server
 
 
 @pytest.fixture(scope="package")

@@ -19,8 +19,7 @@ from samebit import (
     RequestOutputKind,
 )
 from samebit.frontend.model.tokenizer import Codec
-from tests.engines import bits, start
-from tests.frontend.support import collect, greedy, is_idle, one, sampled, streamed
+from tests.engines import bits, collect, greedy, is_idle, one, sampled, start, streamed
 
 DELTA, FINAL_ONLY = RequestOutputKind.DELTA, RequestOutputKind.FINAL_ONLY
 RICH = sampled(200, n=2, logprobs=1, prompt_logprobs=1, return_logits=True, stop="never said")

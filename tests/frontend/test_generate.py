@@ -20,9 +20,8 @@ from samebit.engine_core.constraint import Constraint
 from samebit.engine_core.grammar import GrammarError
 from samebit.frontend.core_client.client import CoreClient
 from tests.checkpoints import BOS, EOS, edited
-from tests.engines import bits, generate, start
-from tests.executor.watching import wait_until
-from tests.frontend.support import chosen, greedy, is_idle, one, sampled
+from tests.engines import bits, chosen, generate, greedy, is_idle, one, sampled, start
+from tests.processes import wait_until
 
 LETTERS = list(range(259, 384))  # tokens of two letters, so that text is plain
 

@@ -13,9 +13,8 @@ import samebit
 from samebit import EngineDeadError, RequestError
 from samebit.frontend.model.hub import find_folder
 from tests.checkpoints import SMOL
-from tests.engines import start
-from tests.executor.watching import wait_until
-from tests.frontend.support import greedy, one
+from tests.engines import greedy, one, start
+from tests.processes import wait_until
 
 
 def run_script(script, *arguments, **environment):

@@ -7,8 +7,7 @@ import torch
 
 from samebit import AsyncLLM, PoolingParams, RequestError
 from tests.checkpoints import MARCO, MINILM, SST2
-from tests.engines import generate, start
-from tests.frontend.support import collect, greedy
+from tests.engines import collect, generate, greedy, start
 
 QUERY = "How many people live in Berlin?"
 DOCUMENTS = ["Berlin has 3.5 million inhabitants. " * 8, "New York is famous for its museums."]

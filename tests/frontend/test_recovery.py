@@ -24,10 +24,9 @@ from samebit.engine_core.protocol import Add, Reply, Updates, UpdateWeights
 from samebit.frontend.core_client import crash_policy, routing, supervisor
 from samebit.frontend.core_client.replica import Replica
 from tests.checkpoints import EOS, VOCAB_SIZE
-from tests.engines import bits, generate, start
-from tests.executor.watching import wait_until
+from tests.engines import bits, generate, is_idle, one, sampled, start
 from tests.frontend.fragile import Cores
-from tests.frontend.support import is_idle, one, sampled
+from tests.processes import wait_until
 
 POISON = 333
 NORM, HEAD = "model.norm.weight", "lm_head.weight"

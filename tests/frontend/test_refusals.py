@@ -17,8 +17,7 @@ from samebit import (
     StructuredOutputsParams,
 )
 from samebit.frontend.results.detokenizer import Detokenizer
-from tests.engines import bits, generate, start
-from tests.frontend.support import greedy, is_idle, one, sampled
+from tests.engines import bits, generate, greedy, is_idle, one, sampled, start
 
 FLOATS = ["temperature", "top_p", "min_p", "presence_penalty", "frequency_penalty"]
 

@@ -6,10 +6,9 @@ from safetensors.torch import load_file
 from samebit import EngineDeadError, RequestFailedError, StructuredOutputsParams
 from samebit.engine_core.protocol import Add
 from samebit.frontend.core_client import supervisor
-from tests.engines import bits, generate, start
-from tests.executor.watching import wait_until
+from tests.engines import bits, generate, is_idle, one, sampled, start
 from tests.frontend.fragile import Cores
-from tests.frontend.support import is_idle, one, sampled
+from tests.processes import wait_until
 
 PROMPTS = [[5 + i] * (3 + i) for i in range(8)]
 

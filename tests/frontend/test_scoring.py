@@ -7,8 +7,7 @@ import torch
 
 from samebit import RequestError
 from tests.checkpoints import BOS, SMOL
-from tests.engines import bits, generate, start
-from tests.frontend.support import chosen, greedy, one, sampled
+from tests.engines import bits, chosen, generate, greedy, one, sampled, start
 
 ALL = {
     "logprobs": 2,

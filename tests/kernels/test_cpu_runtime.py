@@ -14,7 +14,7 @@ import pytest
 
 from samebit.kernels.cpu.backend import CpuBackend
 from samebit.kernels.interface import Attention, Norm
-from tests.executor import watching
+from tests import processes
 from tests.kernels.ops.harness import Device, assert_same_bits, ints, normal, set_chunks
 
 WIDTH = 256
@@ -91,7 +91,7 @@ def test_an_abort_ends_the_wait_for_a_rank_that_never_comes():
     backend = CpuBackend("float32", num_threads=1, communicator=ThreadRank(0, [0, 0], None, memory))
     with ThreadPoolExecutor(1) as thread:
         waiting = thread.submit(backend.all_gather, np.ones((1, 4), np.float32), [(0, 2), (2, 4)])
-        watching.wait_until(memory.any)  # it has written its columns
+        processes.wait_until(memory.any)  # it has written its columns
         assert not waiting.done()
         memory[0] = 1
         assert "another rank has failed" in str(waiting.exception(timeout=60))
@@ -101,7 +101,7 @@ def thread_ids():
     return {thread.id for thread in psutil.Process().threads()}
 
 
-wait_until = partial(watching.wait_until, timeout=30)
+wait_until = partial(processes.wait_until, timeout=30)
 
 
 def test_idle_helpers_sleep_and_closing_ends_them():

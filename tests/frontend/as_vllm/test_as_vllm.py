@@ -3,8 +3,8 @@
 import subprocess
 import sys
 
-from tests.frontend.server.servers import SAMEBIT
-from tests.frontend.support import greedy, one
+from tests.engines import greedy, one
+from tests.programs import SAMEBIT
 
 PROGRAM = """
 import importlib, importlib.metadata, importlib.util, sys

@@ -2,8 +2,7 @@ import pytest
 
 from samebit import RequestError, StructuredOutputsParams
 from samebit.frontend.exactness.records import from_record, to_record
-from tests.engines import bits, generate, start
-from tests.frontend.support import greedy, one, sampled
+from tests.engines import bits, generate, greedy, one, sampled, start
 
 LETTERS = StructuredOutputsParams(regex="[#%]{40}")
 

@@ -1,8 +1,7 @@
 import pytest
 
 from samebit import PoolingParams, RequestFailedError, RequestOutputKind
-from tests.engines import bits, generate
-from tests.frontend.support import greedy, is_idle, one, sampled
+from tests.engines import bits, generate, greedy, is_idle, one, sampled
 
 
 def drain(engine):

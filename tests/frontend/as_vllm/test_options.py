@@ -24,8 +24,7 @@ from samebit.frontend.cli import main
 from samebit.frontend.protocols.bodies import parse_request
 from samebit.frontend.protocols.errors import ApiError
 from samebit.frontend.protocols.requests import CompletionRequest
-from tests.engines import bits, generate, start
-from tests.frontend.support import one, sampled
+from tests.engines import bits, generate, one, sampled, start
 
 IDLE = dict(
     quantization=None,

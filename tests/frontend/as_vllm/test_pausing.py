@@ -8,10 +8,9 @@ import pytest
 from safetensors.torch import load_file
 
 from samebit import AsyncLLM, EnginePausedError, RequestError
-from tests.engines import bits, generate, start
-from tests.executor import watching
+from tests import processes
+from tests.engines import bits, collect, generate, one, sampled, start
 from tests.frontend.fragile import Cores
-from tests.frontend.support import collect, one, sampled
 
 PARAMS, LONG = sampled(6, logprobs=1), sampled(900, logprobs=1)
 
@@ -55,12 +54,12 @@ async def under_way(engine):
 
 
 def test_a_trainers_round_ends_the_processes_and_wakes_with_the_new_weights(tiny, tensors, new):
-    others = set(watching.cores())
+    others = set(processes.cores())
     with start(tiny(), multiprocess=True, distributed_executor_backend="external_launcher") as llm:
-        (core,) = set(watching.cores()) - others
+        (core,) = set(processes.cores()) - others
         load_weights(llm, tensors)
         llm.sleep(level=2)
-        assert watching.has_ended(core) and set(watching.cores()) == others
+        assert processes.has_ended(core) and set(processes.cores()) == others
         with pytest.raises(EnginePausedError, match="asleep; call wake_up"):
             state(llm)
         assert not llm.wake_up(tags=["weights"]) and llm.is_sleeping()

@@ -13,7 +13,7 @@ import pytest
 from samebit import LLM, EngineArgs
 from samebit.frontend.exactness.check_engine import check_model
 from tests.checkpoints import MINILM, SMOL
-from tests.frontend.server.servers import Server
+from tests.servers import Server
 
 
 def table(out):

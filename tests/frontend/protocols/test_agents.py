@@ -16,8 +16,8 @@ from samebit.frontend.server.app import build_app
 from tests.frontend.chat.templates import FAMILIES
 from tests.frontend.protocols.scripted import ROOM, save_scripted
 from tests.frontend.protocols.test_chat import whole_and_streamed
-from tests.frontend.server.servers import Server, refusal
 from tests.frontend.server.test_batch import Batch
+from tests.servers import Server, refusal
 
 # The prompt opens a thought. The model drafts a call for Brest, and then calls for Cork.
 DRAFT = 'Perhaps <tool_call>{"name": "weather", "arguments": {"city": "Brest"}}</tool_call>.'

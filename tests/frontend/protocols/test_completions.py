@@ -8,7 +8,7 @@ import pytest
 
 from samebit import AsyncLLM, SamplingParams
 from tests.checkpoints import BOS, EOS, SMOL
-from tests.frontend.server.servers import Server, refusal
+from tests.servers import Server, refusal
 
 PATH = "/v1/completions"
 PROMPT = "the rain in the north"

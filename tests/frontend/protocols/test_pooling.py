@@ -7,7 +7,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from samebit import LLM
 from tests.checkpoints import MARCO, MINILM, SST2
-from tests.frontend.server.servers import Server, refusal
+from tests.servers import Server, refusal
 
 TEXTS = ["I loved every minute of it.", "A dull, endless film."]
 

@@ -10,7 +10,7 @@ from samebit.frontend.batch.output_file import OutputFile
 from samebit.frontend.batch.resume import take_stock
 from samebit.frontend.batch.runner import run_batch
 from samebit.frontend.protocols.service import Service
-from tests.frontend.server.servers import strict_json
+from tests.servers import strict_json
 
 
 class Batch:

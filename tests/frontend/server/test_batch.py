@@ -25,7 +25,8 @@ from samebit.frontend.protocols.service import ReplyMeta, Service
 from tests.checkpoints import EOS
 from tests.engines import start
 from tests.frontend.server.batches import Batch
-from tests.frontend.server.servers import SAMEBIT, wait_until
+from tests.processes import wait_until
+from tests.programs import SAMEBIT
 
 
 def line(custom_id, url="/v1/completions", **body):

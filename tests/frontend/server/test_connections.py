@@ -11,7 +11,8 @@ import pytest
 
 from samebit.frontend.cli import main
 from samebit.frontend.server.connections import KEEP_ALIVE_SECONDS
-from tests.frontend.server.servers import Server, read_events, refusal, wait_until
+from tests.processes import wait_until
+from tests.servers import Server, read_events, refusal
 
 PATH = "/v1/completions"
 ORIGIN = "https://app.example"

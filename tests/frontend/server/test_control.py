@@ -2,9 +2,9 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
-from tests.engines import generate, start
-from tests.frontend.server.servers import Server, refusal, wait_until
-from tests.frontend.support import sampled
+from tests.engines import generate, sampled, start
+from tests.processes import wait_until
+from tests.servers import Server, refusal
 
 BODY = dict(prompt="the rain", seed=1, max_tokens=8, temperature=1, ignore_eos=True)
 

@@ -16,7 +16,8 @@ import pytest
 
 from samebit import Limits
 from samebit.frontend.protocols.bodies import MAX_CONTAINERS, MAX_STRINGS, MAX_VALUES
-from tests.frontend.server.servers import Server, read_events, wait_until
+from tests.processes import wait_until
+from tests.servers import Server, read_events
 
 pytestmark = pytest.mark.slow
 

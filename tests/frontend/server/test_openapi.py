@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from tests.frontend.server.servers import Server
+from tests.servers import Server
 
 CHECKS = "not_a_server_error,content_type_conformance,response_schema_conformance"
 

@@ -18,7 +18,9 @@ import pytest
 
 import samebit
 from samebit.frontend.server.metrics import log_throughput
-from tests.frontend.server.servers import SAMEBIT, Server, read_events, refusal, wait_until
+from tests.processes import wait_until
+from tests.programs import SAMEBIT
+from tests.servers import Server, read_events, refusal
 
 PATH = "/v1/completions"
 # Long enough that it is still running when a test acts, whatever the machine.

@@ -12,7 +12,7 @@ from samebit.frontend.protocols import bodies
 from samebit.frontend.protocols.bodies import MAX_CONTAINERS, MAX_STRINGS, MAX_VALUES, parse_json
 from samebit.frontend.protocols.errors import ApiError
 from tests.checkpoints import VOCAB_SIZE
-from tests.frontend.server.servers import refusal
+from tests.servers import refusal
 
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
 MESSAGES = [{"role": "user", "content": "hello"}]

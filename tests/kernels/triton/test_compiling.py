@@ -18,7 +18,7 @@ from samebit.kernels.triton.backend import TritonBackend
 from samebit.kernels.triton.tiles import AMPERE, BLACKWELL, HOPPER, choose_tile
 from scripts.gpu import variants
 from scripts.gpu.compiling import SHARED_BYTES, Binary, Compiler, count_unasked_fmas, find_faults
-from scripts.peer_env import peer_python
+from tests.environments import PEERS, environment
 
 SCRIPT = Path(__file__).parents[3] / "scripts" / "gpu_check.py"
 
@@ -46,7 +46,7 @@ def test_so_does_every_variant(target):
 @pytest.mark.slow
 def test_so_does_a_llama_step_with_the_oldest_triton():
     """Its assembler for Blackwell fuses multiplies and adds even when it is told not to."""
-    python = peer_python("triton-3.6", "triton==3.6.*")
+    python = environment(PEERS / "triton-3.6", "triton==3.6.*")
     assert "sm_120, bfloat16, Triton 3.6" in compile_only("sample --dtypes bfloat16", python)
 
 

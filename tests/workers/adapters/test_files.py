@@ -14,8 +14,7 @@ from safetensors.torch import load_file, save_file
 
 from samebit import LoRARequest, RequestError
 from tests.checkpoints import edited
-from tests.engines import bits, generate, start
-from tests.frontend.support import one, sampled
+from tests.engines import bits, generate, one, sampled, start
 from tests.workers.adapters.making import PROMPT, logits, save_adapter
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"

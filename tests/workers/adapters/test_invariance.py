@@ -10,9 +10,8 @@ from safetensors.torch import load_file
 from samebit import AsyncLLM, LoRARequest, SamplingParams, load_outputs, save_outputs
 from samebit.engine_core import core
 from samebit.engine_core.protocol import SetAdapters
-from tests.engines import bits, generate, start
+from tests.engines import bits, generate, one, sampled, start, streamed
 from tests.frontend.fragile import Cores
-from tests.frontend.support import one, sampled, streamed
 
 STEM = list(range(10, 50))
 PROMPTS = [[*STEM, 5, 6, 5, 6][: 44 - i // 4 * 13] for i in range(12)]

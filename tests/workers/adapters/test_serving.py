@@ -9,10 +9,10 @@ import pytest
 
 from samebit import save_outputs
 from samebit.frontend.cli import main
-from tests.engines import generate
+from tests.engines import generate, greedy, one
 from tests.frontend.fragile import Cores
-from tests.frontend.server.servers import Server, refusal, wait_until
-from tests.frontend.support import greedy, one
+from tests.processes import wait_until
+from tests.servers import Server, refusal
 
 FLAGS = ["--dtype=bfloat16", "--served-model-name=base", "--max-loras=2", "--data-parallel-size=2"]
 COMPLETION = dict(prompt="the rain", max_tokens=8, temperature=0, ignore_eos=True, logprobs=0)

@@ -6,21 +6,15 @@ import re
 import socket
 import ssl
 import subprocess
-import sysconfig
 import tempfile
-from functools import partial
 
 import httpx
 import openai
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.executor import watching
-
-SAMEBIT = [os.path.join(sysconfig.get_path("scripts"), "samebit")]
-
-
-wait_until = partial(watching.wait_until, timeout=120)
+from tests.processes import wait_until
+from tests.programs import SAMEBIT
 
 
 def read_events(response):
@@ -51,9 +45,20 @@ def refusal(response, status=400):
 
 
 class Server:
-    def __init__(self, model, *flags, key=None, environment=(), descriptors=None, certificate=None):
+    """It computes on one thread, unless `flags` say otherwise. `program` takes the word "serve"."""
+
+    def __init__(
+        self,
+        model,
+        *flags,
+        program=SAMEBIT,
+        key=None,
+        environment=(),
+        descriptors=None,
+        certificate=None,
+    ):
         self._log = tempfile.NamedTemporaryFile("r")  # noqa: SIM115
-        command = [*SAMEBIT, "serve", model, "--port=0", "--num-threads=1", *flags]
+        command = [*program, "serve", model, "--port=0", "--num-threads=1", *flags]
         if descriptors:
             command = ["sh", "-c", f'ulimit -n {descriptors} && exec "$@"', "sh", *command]
         with open(self._log.name, "a") as log:

@@ -57,7 +57,7 @@ def idle_share(processes, seconds):
     return (cpu_seconds(processes) - before) / (time.monotonic() - start)
 
 
-def wait_until(condition, timeout=60):
+def wait_until(condition, timeout=120):
     deadline = time.monotonic() + timeout
     while not (value := condition()):
         assert time.monotonic() < deadline, f"still not so after {timeout} s"
