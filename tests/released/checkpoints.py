@@ -1,11 +1,8 @@
-"""Checkpoints of the families of release 0.1.0, with bytes that no library's version can change."""
+"""Checkpoints of the families of commit cb0e5a8, the first release."""
 
-import hashlib
-import json
-import math
 from pathlib import Path
 
-import numpy as np
+from tests.released.files import all_floats, write_json, write_safetensors
 
 VOCAB, HIDDEN, INNER, LAYERS, HEADS, LABELS, POSITIONS = 96, 48, 88, 2, 6, 3, 320
 _SIZES = dict(
@@ -56,13 +53,13 @@ def save(folder, name):
     model_type, architecture, settings = MODELS[name]
     config = dict(model_type=model_type, architectures=[architecture], vocab_size=VOCAB)
     config |= dict(settings, num_labels=LABELS, pad_token_id=1, eos_token_id=2)
-    _write(folder / "config.json", config)
-    _write(folder / "tokenizer.json", _tokenizer())
-    _write(folder / "tokenizer_config.json", {"tokenizer_class": "PreTrainedTokenizerFast"})
+    write_json(folder / "config.json", config)
+    write_json(folder / "tokenizer.json", _tokenizer())
+    write_json(folder / "tokenizer_config.json", {"tokenizer_class": "PreTrainedTokenizerFast"})
     shapes = {"gpt2": _gpt2, "distilbert": _distilbert}.get(
         model_type, _bert if "bert" in model_type else _llama
     )
-    _write_tensors(folder / "model.safetensors", shapes(config))
+    write_safetensors(folder / "model.safetensors", all_floats(shapes(config)))
     if name.endswith("pipeline"):
         _save_pipeline(folder)
     return str(folder)
@@ -148,31 +145,13 @@ def _distilbert(config):
 def _save_pipeline(folder):
     paths = {"Transformer": "", "Pooling": "1_Pooling", "Dense": "2_Dense", "Normalize": "3_Norm"}
     modules = [dict(type=f"sentence_transformers.models.{k}", path=v) for k, v in paths.items()]
-    _write(folder / "modules.json", modules)
-    _write(folder / "sentence_bert_config.json", {"max_seq_length": 300})
-    _write(folder / "1_Pooling/config.json", {"pooling_mode_mean_tokens": True})
-    _write(folder / "2_Dense/config.json", {"out_features": 20})
-    _write_tensors(folder / "2_Dense/model.safetensors", _linear("linear", 20))
+    write_json(folder / "modules.json", modules)
+    write_json(folder / "sentence_bert_config.json", {"max_seq_length": 300})
+    write_json(folder / "1_Pooling/config.json", {"pooling_mode_mean_tokens": True})
+    write_json(folder / "2_Dense/config.json", {"out_features": 20})
+    write_safetensors(folder / "2_Dense/model.safetensors", all_floats(_linear("linear", 20)))
 
 
 def _tokenizer():
     model = dict(type="WordLevel", vocab={f"w{i}": i for i in range(VOCAB)}, unk_token="w0")
     return dict(version="1.0", added_tokens=[], pre_tokenizer={"type": "Whitespace"}, model=model)
-
-
-def _write(path, value):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(json.dumps(value))
-
-
-def _write_tensors(path, shapes):
-    header, data = {}, b""
-    for name, shape in shapes.items():
-        noise = hashlib.shake_128(name.encode()).digest(2 * math.prod(shape))
-        is_scale = len(shape) == 1 and name.endswith("weight")
-        values = (np.frombuffer(noise, "<i2") / 2**17 + is_scale).astype("<f4").tobytes()
-        offsets = [len(data), len(data) + len(values)]
-        header[name] = dict(dtype="F32", shape=shape, data_offsets=offsets)
-        data += values
-    encoded = json.dumps(header).encode()
-    path.write_bytes(len(encoded).to_bytes(8, "little") + encoded + data)

@@ -22,7 +22,7 @@ from samebit.frontend.exactness.jsonl import read_lines
 from samebit.frontend.exactness.records import from_record, load_outputs, save_outputs, to_record
 
 # Written by the first release. Never regenerate it: every later release must open these bytes.
-VERSION_1 = Path(__file__).with_name("records_v1.jsonl")
+VERSION_1 = Path(__file__).parents[2] / "released/cb0e5a8/every_field.records.jsonl"
 
 
 def plain_output():

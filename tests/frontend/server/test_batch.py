@@ -172,10 +172,10 @@ def test_errors_are_tried_again_under_other_flags(batch):
 
 
 def test_files_of_format_version_1_still_open(tmp_path):
-    folder = Path(__file__).parent / "batch_v1"
-    copy = Path(shutil.copy(folder / "results.jsonl", tmp_path))
+    folder = Path(__file__).parents[2] / "released/cb0e5a8"
+    copy = Path(shutil.copy(folder / "smollm2.results.jsonl", tmp_path))
     with (
-        closing(InputFile(folder / "requests.jsonl", Limits())) as source,
+        closing(InputFile(folder / "smollm2.requests.jsonl", Limits())) as source,
         OutputFile(copy) as output,
     ):
         progress = take_stock(source, output)

@@ -12,9 +12,9 @@ from samebit import AsyncLLM, load_outputs
 from samebit.frontend.cli import main
 from tests.engines import start
 from tests.frontend.server.batches import Batch
-from tests.frontend.server.stored.checkpoint import MERGES, save_checkpoint
+from tests.released.chat_models import MERGES, save_checkpoint
 
-STORED = Path(__file__).with_name("stored")
+STORED = Path(__file__).with_name("cb0e5a8")
 LINES = (STORED / "requests.jsonl").read_text().splitlines()
 
 

@@ -1,22 +1,29 @@
-"""The model that release 0.1.0 ran to write the files of this folder. Never write them anew."""
+"""The models and the adapter that wrote the stored results. Never write those results anew."""
 
 import json
 from pathlib import Path
 
-from tests.released.checkpoints import VOCAB, save
+from tests.released.checkpoints import HIDDEN, VOCAB, save
+from tests.released.files import all_floats, write_json, write_safetensors
 
-TEMPLATE = (
+FIRST_TEMPLATE = (
     "{% if not undated %}{{ strftime_now('%Y-%m-%d') }}{% endif %}"
     "{% for tool in tools or [] %}[{{ tool.function.name }}]"
     "{% endfor %}{% if reasoning_effort is defined %}{{ reasoning_effort }}{% endif %}"
     "{% for m in messages if m.role != 'function' %}{{ m.role }}:{{ m.content }}"
     "{% for call in m.tool_calls %}{{ call.function.arguments.city }}{% endfor %}</s>{% endfor %}"
 )
+TEMPLATE = (
+    "{% if tools %}<s>system\n{% for tool in tools %}{{ tool.function | tojson }}\n{% endfor %}"
+    "Use <tool_call></s>{% endif %}{% for m in messages %}<s>{{ m.role }}\n{{ m.content or '' }}"
+    "{% for call in m.tool_calls %}<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}"
+    "</s>{% endfor %}{% if add_generation_prompt %}<s>assistant\n{% endif %}"
+)
 # The declared class drops the file's Digits step. The fingerprint's probe meets only one of these.
 MERGES = {"same_fingerprint": ["Ċ Ċ"], "other_fingerprint": ["Ċ Ċ", "1 2"]}
 
 
-def save_checkpoint(folder, kind):
+def save_checkpoint(folder, kind, template=FIRST_TEMPLATE):
     special = ["<s>", "<pad>", "</s>"]
     tokens = [
         *special,
@@ -37,9 +44,22 @@ def save_checkpoint(folder, kind):
         decoder=byte_level,
         model=dict(type="BPE", vocab={t: i for i, t in enumerate(tokens)}, merges=MERGES[kind]),
     )
-    settings = dict(bos_token="<s>", eos_token="</s>", unk_token="<pad>", chat_template=TEMPLATE)
+    settings = dict(bos_token="<s>", eos_token="</s>", unk_token="<pad>", chat_template=template)
     folder = Path(save(folder, "llama"))
     (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
     settings["tokenizer_class"] = "GPT2Tokenizer"
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    return folder
+
+
+def save_adapter(folder):
+    config = dict(peft_type="LORA", r=2, lora_alpha=6, target_modules=["q_proj", "o_proj"])
+    write_json(folder / "adapter_config.json", config)
+    shapes = {
+        f"base_model.model.model.layers.{layer}.self_attn.{module}.lora_{half}.weight": shape
+        for layer in range(2)
+        for module in config["target_modules"]
+        for half, shape in dict(A=(2, HIDDEN), B=(HIDDEN, 2)).items()
+    }
+    write_safetensors(folder / "adapter_model.safetensors", all_floats(shapes))
     return folder
