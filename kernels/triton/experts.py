@@ -19,13 +19,13 @@ COLUMNS = tl.constexpr(256)
 
 @inline
 def _keep_best_groups(keys: tl.tensor, GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr) -> tl.tensor:
-    """`keys` is [rows, groups, members], padded with NO_KEY."""
-    best = tl.max(keys, 2)
-    second = tl.max(tl.where(keys == best[:, :, None], NO_KEY, keys), 2)
-    groups = tl.arange(0, keys.shape[1])[None, :]
+    """`keys` is [groups, members], padded with NO_KEY."""
+    best = tl.max(keys, 1)
+    second = tl.max(tl.where(keys == best[:, None], NO_KEY, keys), 1)
+    groups = tl.arange(0, keys.shape[0])
     merits = tl.where(groups < GROUPS, to_keys(logit_of(best) + logit_of(second), groups), NO_KEY)
-    num_better = tl.sum((merits[:, None, :] > merits[:, :, None]).to(tl.int32), 2)
-    return tl.where(num_better[:, :, None] < TOP_GROUPS, keys, NO_KEY)
+    num_better = tl.sum((merits[None, :] > merits[:, None]).to(tl.int32), 1)
+    return tl.where(num_better[:, None] < TOP_GROUPS, keys, NO_KEY)
 
 
 @kernel()
@@ -51,31 +51,34 @@ def _route(
     SOFTMAX: tl.constexpr,
     NORMALIZE: tl.constexpr,
 ) -> None:
-    rows = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
-    live, starts = rows < live_rows(count, limit), logits + rows * logits_stride
-    lanes = tl.arange(0, PADDED_GROUPS * PADDED_MEMBERS)[None, :]
+    """A program is one warp, and routes one row."""
+    row = tl.program_id(0).to(tl.int64)
+    if row >= live_rows(count, limit):
+        return
+    logits += row * logits_stride
+    lanes = tl.arange(0, PADDED_GROUPS * PADDED_MEMBERS)
     groups, members = lanes // PADDED_MEMBERS, lanes % PADDED_MEMBERS
     experts, real = groups * MEMBERS + members, (groups < GROUPS) & (members < MEMBERS)
-    x = tl.load(starts + experts, mask=live & real, other=-INFINITY)
+    x = tl.load(logits + experts, mask=real, other=-INFINITY)
     if SOFTMAX:
-        largest = tl.max(x, 1, keep_dims=True)
-        whole = sum_in_lanes(starts, live, largest, GROUPS * MEMBERS, "exponentials")
-        scores = tl.div_rn(exp(x - largest), whole)
+        largest, start = tl.max(x), logits + tl.full((1, 1), 0, tl.int32)
+        whole = sum_in_lanes(start, True, largest, GROUPS * MEMBERS, "exponentials")
+        # As a scalar, the sum does not spread its layout, in which every thread has every score.
+        scores = tl.div_rn(exp(x - largest), tl.sum(whole))
     else:
         scores = times_sigmoid(1.0, x)
     merits = scores if bias is None else scores + tl.load(bias + experts, mask=real, other=0.0)
     keys = tl.where(real, to_keys(merits, experts), NO_KEY)
     if TOP_GROUPS < GROUPS:
-        by_group = tl.reshape(keys, (ROWS, PADDED_GROUPS, PADDED_MEMBERS))
+        by_group = tl.reshape(keys, (PADDED_GROUPS, PADDED_MEMBERS))
         keys = tl.reshape(_keep_best_groups(by_group, GROUPS, TOP_GROUPS), scores.shape)
 
-    choices = tl.arange(0, PADDED_K)[None, :]
-    chosen = tl.full((ROWS, PADDED_K), 0, tl.int32)
-    shares = tl.full((ROWS, PADDED_K), 0.0, tl.float32)
-    total = tl.full((ROWS, 1), 0.0, tl.float32)
+    choices = tl.arange(0, PADDED_K)
+    chosen, shares = tl.full((PADDED_K,), 0, tl.int32), tl.full((PADDED_K,), 0.0, tl.float32)
+    total = tl.full((), 0.0, tl.float32)
     for choice in range(top_k):
-        best = tl.max(keys, 1, keep_dims=True)
-        score = tl.sum(tl.where(keys == best, scores, 0.0), 1, keep_dims=True)  # has one term
+        best = tl.max(keys)
+        score = tl.sum(tl.where(keys == best, scores, 0.0))  # has one term
         keys = tl.where(keys == best, NO_KEY, keys)
         chosen = tl.where(choices == choice, id_of(best), chosen)
         shares = tl.where(choices == choice, score, shares)
@@ -83,11 +86,10 @@ def _route(
     if NORMALIZE:
         shares = tl.div_rn(shares, total + 1e-20)
     shares *= scale
-    mask = live & (choices < top_k)
     if scales is not None:
-        shares *= tl.load(scales + chosen, mask=mask, other=0.0)
-    tl.store(ids + rows * ids_stride + choices, chosen.to(tl.float32), mask=mask)
-    tl.store(weights + rows * weights_stride + choices, shares, mask=mask)
+        shares *= tl.load(scales + chosen)
+    tl.store(ids + row * ids_stride + choices, chosen.to(tl.float32), mask=choices < top_k)
+    tl.store(weights + row * weights_stride + choices, shares, mask=choices < top_k)
 
 
 @kernel("out", "gate", "up", "width", "out_stride", "gate_stride", "up_stride")
@@ -158,7 +160,7 @@ def route(
     extent, members = launcher.extent(rows, ids), logits.shape[1] // routing.groups
     launcher.launch(
         _route,
-        (ceil_div(extent.limit, ROWS.value),),
+        (extent.limit,),
         *(ids, weights, logits, bias, scales, *extent, routing.top_k, float(routing.scale)),
         *(ids.stride(0), weights.stride(0), logits.stride(0)),
         GROUPS=routing.groups,
@@ -169,6 +171,7 @@ def route(
         PADDED_K=power_of_two(routing.top_k),
         SOFTMAX=routing.scoring == "softmax",
         NORMALIZE=routing.normalize,
+        num_warps=1,
     )
 
 

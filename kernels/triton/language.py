@@ -89,7 +89,12 @@ def multiply(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 @inline
 def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
     """`total + a @ b` in float32: on tensor cores for 16-bit types, by IEEE FMAs for float32."""
-    if INTERPRETED:
+    if INTERPRETED and a.dtype == tl.float32 and total.dtype == tl.float32:
+        for k in range(a.shape[1]):
+            left = tl.sum(tl.where(tl.arange(0, a.shape[1]) == k, a, 0.0), 1, keep_dims=True)
+            right = tl.sum(tl.where(tl.arange(0, a.shape[1])[:, None] == k, b, 0.0), 0)
+            total = tl.fma(left, right, total)
+    elif INTERPRETED:
         product = tl.dot(widen(a).to(tl.float64), widen(b).to(tl.float64), out_dtype=tl.float64)
         total += product.to(total.dtype)
     else:

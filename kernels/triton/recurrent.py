@@ -8,11 +8,12 @@ import triton.language as tl
 
 from samebit.kernels.interface import Activation, DeltaHeads
 from samebit.kernels.triton.elementary import activate, exp, softplus, times_sigmoid
-from samebit.kernels.triton.language import inline, kernel, live_rows, multiply
+from samebit.kernels.triton.language import dot, inline, kernel, live_rows, multiply
 from samebit.kernels.triton.launcher import AnyBatch, Launcher, Tensor, ceil_div, power_of_two
 from samebit.kernels.triton.norms import sum_in_lanes
 
-COLUMNS = tl.constexpr(64)
+COLUMNS = tl.constexpr(64)  # of a convolution, in a program
+STATE_COLUMNS = tl.constexpr(32)  # of the delta rule
 HEADS = tl.constexpr(32)  # (row, value head) pairs in a program
 EPSILON = tl.constexpr(1e-6)
 
@@ -116,38 +117,17 @@ def _delta_factors(
 
 
 @inline
-def _load_state(
-    places: tl.tensor, mask: tl.tensor, key: tl.tensor, KEY_DIM: tl.constexpr, WIDTH: tl.constexpr
-) -> tuple[tl.tuple, tl.tensor]:
-    """The state, and what it recalls for `key`."""
-    state, recalled = (), tl.full((COLUMNS,), 0.0, tl.float32)
-    for i in tl.static_range(KEY_DIM):
-        entry = tl.load(places + i * WIDTH, mask=mask, other=0.0)
-        recalled = tl.fma(tl.load(key + i), entry, recalled)
-        state += (entry,)  # type: ignore[assignment]
-    return state, recalled
+def _read_state(
+    state: tl.tensor, probes: tl.tensor, real: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """Returns the state's products with the two vectors that `probes` [2, dims] points to."""
+    vectors = tl.load(probes, mask=real[None, :], other=0.0)
+    products = dot(vectors, state, tl.full((2, state.shape[1]), 0.0, tl.float32))
+    first, second = tl.split(tl.trans(products))
+    return first, second
 
 
-@inline
-def _advance(
-    state: tl.tuple,
-    decay: tl.tensor,
-    change: tl.tensor,
-    query: tl.tensor,
-    key: tl.tensor,
-    next_key: tl.tensor,
-) -> tuple[tl.tuple, tl.tensor, tl.tensor]:
-    """The next state, and its products with the query and with the next key."""
-    advanced, sums, recalled = (), tl.zeros_like(change), tl.zeros_like(change)
-    for i in tl.static_range(len(state)):
-        entry = tl.fma(tl.load(key + i), change, state[i] * decay)
-        sums = tl.fma(tl.load(query + i), entry, sums)
-        recalled = tl.fma(tl.load(next_key + i), entry, recalled)
-        advanced += (entry,)  # type: ignore[assignment]
-    return advanced, sums, recalled
-
-
-@kernel()
+@kernel("qkv", "states", "qkv_stride", "states_stride")
 def _delta_rule(
     out: tl.tensor,
     qkv: tl.tensor,
@@ -164,39 +144,43 @@ def _delta_rule(
     GROUP: tl.constexpr,
     KEY_DIM: tl.constexpr,
     VALUE_DIM: tl.constexpr,
+    PADDED_KEY_DIM: tl.constexpr,
 ) -> None:
-    """A state is [key heads, KEY_DIM, the values that share the key].
-
-    A thread keeps one column in its registers, as a tuple of tensors, so that the chains of FMAs
-    down a column never cross threads.
-    """
+    """A state is [key heads, KEY_DIM, the values that share the key]."""
     if tl.program_id(0) >= tl.load(header + 1):
         return
     first, end, source = _own_chunk(first_rows, positions, routes, routes_stride)
     WIDTH: tl.constexpr = GROUP * VALUE_DIM
     key_head, num_key_heads = tl.program_id(2), tl.num_programs(2)
-    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    inside, to_keys = columns < WIDTH, num_key_heads * KEY_DIM
-    states += key_head * (KEY_DIM * WIDTH) + columns
+    columns = tl.program_id(1) * STATE_COLUMNS + tl.arange(0, STATE_COLUMNS)
+    # The padding comes first, where it leaves each chain of FMAs at +0.
+    dims = tl.arange(0, PADDED_KEY_DIM) - (PADDED_KEY_DIM - KEY_DIM)
+    real, inside, to_keys = dims >= 0, columns < WIDTH, num_key_heads * KEY_DIM
+    dims += key_head * KEY_DIM
+    states, in_state = states + (dims[:, None] * WIDTH + columns), real[:, None] & inside
     columns += key_head * WIDTH
-    first_key = qkv + first.to(tl.int64) * qkv_stride + to_keys + key_head * KEY_DIM
-    places, is_old = states + source * states_stride, tl.where(inside, source, -1) >= 0
-    state, recalled = _load_state(places, is_old, first_key, KEY_DIM, WIDTH)
+    state = tl.full(in_state.shape, 0.0, tl.float32)
+    if source >= 0:
+        state = tl.load(states + source * states_stride, mask=in_state, other=0.0)
+
+    qkv += first.to(tl.int64) * qkv_stride
+    is_key = tl.arange(0, 2)[:, None]  # a state is read with a query and with the next key
+    _, recalled = _read_state(state, qkv + dims + is_key * to_keys, real)
     for row in range(first.to(tl.int64), end.to(tl.int64)):
         own = factors + 4 * (row * (num_key_heads * GROUP) + columns // VALUE_DIM)
         decay, recall_scale = tl.load(own, mask=inside), tl.load(own + 1, mask=inside)
         change_scale, out_scale = tl.load(own + 2, mask=inside), tl.load(own + 3, mask=inside)
-        value = tl.load(qkv + row * qkv_stride + 2 * to_keys + columns, mask=inside)
+        value = tl.load(qkv + 2 * to_keys + columns, mask=inside)
         change = (value - multiply(recalled, recall_scale)) * change_scale
-        query = qkv + row * qkv_stride + key_head * KEY_DIM
-        next_key = query + to_keys + tl.where(row + 1 < end, qkv_stride, 0)
-        state, sums, recalled = _advance(state, decay, change, query, query + to_keys, next_key)
+        key = tl.load(qkv + to_keys + dims, mask=real)
+        state = tl.where(real[:, None], tl.fma(key[:, None], change, state * decay), 0.0)
+        to_next_key = to_keys + tl.where(row + 1 < end, qkv_stride, 0)
+        sums, recalled = _read_state(state, qkv + dims + is_key * to_next_key, real)
         tl.store(out + row * out_stride + columns, sums * out_scale, mask=inside)
         kept = tl.load(routes + row * routes_stride + 1)
         if kept >= 0:
-            targets = states + kept.to(tl.int64) * states_stride
-            for i in tl.static_range(KEY_DIM):
-                tl.store(targets + i * WIDTH, state[i], mask=inside)
+            tl.store(states + kept.to(tl.int64) * states_stride, state, mask=in_state)
+        qkv += qkv_stride
 
 
 def causal_conv(
@@ -249,7 +233,8 @@ def delta_rule(
         GROUP=group,
         KEY_DIM=heads.key_dim,
     )
-    parts = ceil_div(group * heads.value_dim, COLUMNS.value)
+    padded_key_dim = max(power_of_two(heads.key_dim), 16)
+    parts = ceil_div(group * heads.value_dim, STATE_COLUMNS.value)
     launcher.launch(
         _delta_rule,
         (batch.chunk_limit, parts, heads.num_key_heads),
@@ -258,6 +243,6 @@ def delta_rule(
         GROUP=group,
         KEY_DIM=heads.key_dim,
         VALUE_DIM=heads.value_dim,
-        num_warps=COLUMNS.value // 32,
-        maxnreg=255,
+        PADDED_KEY_DIM=padded_key_dim,
+        num_warps=max(4, padded_key_dim // 32),
     )
