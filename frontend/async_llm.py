@@ -195,7 +195,9 @@ class AsyncLLM(BaseLLM):
         return self._processor.adapters.added_ids()
 
     async def update_weights(self, weights: Weights) -> None:
-        await asyncio.wrap_future(await asyncio.to_thread(self._start_weight_update, weights))
+        with self._living().updates.begin() as update:
+            await asyncio.to_thread(update.add, weights)
+            await asyncio.wrap_future(self._client.update_weights(update))
 
     async def reset_prefix_cache(
         self, reset_running_requests: bool = False, reset_connector: bool = False
@@ -204,14 +206,9 @@ class AsyncLLM(BaseLLM):
         return True
 
     async def pause_generation(
-        self,
-        *,
-        mode: PauseMode = "abort",
-        clear_cache: bool = True,
-        wait_for_inflight_requests: bool = False,  # vLLM's older way to say mode="wait"
+        self, *, mode: PauseMode = "abort", clear_cache: bool = True
     ) -> None:
         """Abort the open requests, wait for them, or keep them. Only `keep` takes new ones."""
-        mode = "wait" if wait_for_inflight_requests else mode
         await asyncio.wrap_future(self._start_pause(mode, clear_cache))
 
     async def resume_generation(self) -> None:

@@ -22,7 +22,6 @@ from samebit.frontend.core_client.client import CoreClient
 from samebit.frontend.core_client.open_requests import Pause
 from samebit.frontend.core_client.pausing import PauseMode, WakeTag
 from samebit.frontend.core_client.startup import Startup
-from samebit.frontend.core_client.weight_staging import Weights
 from samebit.frontend.inputs.processor import Processor
 from samebit.frontend.model import hub
 from samebit.frontend.model.adapters import fingerprint_with
@@ -59,16 +58,12 @@ class BaseLLM:
             draft_folder=str(draft.path) if draft else None,
         )
         with ExitStack() as on_failure:
-            startup = Startup(
-                config, multiprocess, on_failure, may_sleep=self.args.enable_sleep_mode
-            )
-            self._weights = startup.weights
+            startup = Startup(config, multiprocess, on_failure)
             ready = self._load(folder, draft, startup)
             grammars = self._processor.grammars
             self._client = CoreClient(
-                startup.started,
-                startup.router(self.args.limits.max_waiting_requests),
-                weights=self._weights,
+                startup,
+                self.args.limits.max_waiting_requests,
                 fingerprint_of=self._processor.fingerprint_of,
                 vocabulary=None if grammars is None else grammars.vocabulary,
                 adapters=self._processor.adapters.in_memory,
@@ -214,21 +209,11 @@ class BaseLLM:
     def _start_sleep(self, level: int, mode: PauseMode) -> Future[None]:
         validation.one_of("mode", mode, get_args(PauseMode))
         sleeps = validation.integer("level", level, 0, 2) > 0
-        if sleeps and not self._weights.keeps_updates:
-            raise RequestError(
-                "with ENGINE_MULTIPROCESSING=0, sleep needs enable_sleep_mode=True, which keeps "
-                "weight updates on disk to wake up from",
-                "level",
-            )
         pause = Pause(queues_requests=mode == "keep" or not sleeps, clears_cache=sleeps)
         return self._living().pause(pause, mode, sleeps=sleeps)
 
     def _start_waking(self, tags: Iterable[WakeTag] | None) -> Future[bool]:
+        self._living().updates.end_failed_parts()
         known = get_args(WakeTag)
         given = known if tags is None else validation.items("tags", tags, "a list or None")
         return self._living().wake([validation.one_of("tags", tag, known) for tag in given])
-
-    def _start_weight_update(self, weights: Weights) -> Future[None]:
-        """Copies the weights first, which takes a while."""
-        client = self._living()
-        return client.update_weights(self._weights.stage(weights))

@@ -1,8 +1,6 @@
 """The blocking interface to the engine."""
 
-import logging
 import os
-import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any, TypeVar
@@ -20,14 +18,12 @@ from samebit.frontend.api.params import PoolingParams, SamplingParams
 from samebit.frontend.api.prompts import ChatPrompt, Prompt
 from samebit.frontend.base_llm import BaseLLM
 from samebit.frontend.core_client.pausing import PauseMode, WakeTag
-from samebit.frontend.core_client.weight_staging import Tensors, UpdateInParts, Weights
+from samebit.frontend.core_client.weight_staging import Tensors, Weights
 from samebit.frontend.exactness.verify import Verification
 from samebit.frontend.inputs.call import Call, listed
 from samebit.frontend.inputs.processor import Options
 from samebit.frontend.llm_engine import AddedRequests, LLMEngine
 from samebit.workers.protocol import PoolingTask
-
-logger = logging.getLogger("samebit")
 
 T = TypeVar("T")
 Prompts = Prompt | Iterable[Prompt]
@@ -46,8 +42,6 @@ class LLM(BaseLLM):
     def __init__(self, model: str | os.PathLike[str], **args: Any) -> None:
         super().__init__(model, **args)
         self._added = AddedRequests()
-        self._staged: UpdateInParts | None = None
-        self._staging = threading.Lock()
 
     @property
     def llm_engine(self) -> LLMEngine:
@@ -206,45 +200,33 @@ class LLM(BaseLLM):
 
     def update_weights(self, weights: Weights) -> None:
         """Replace some or all weights, from named tensors or a folder, once open requests end."""
-        self._apply_staged_weights(is_whole=True)
-        future = self._start_weight_update(weights)
-        try:
-            future.result()
-        finally:
-            future.cancel()  # after Ctrl-C, if it has not begun
+        self._apply_staged_weights()
+        with self._living().updates.begin() as update:
+            update.add(weights)
+            self._client.update_weights(update).result()
 
     def stage_weights(self, tensors: Tensors) -> set[str]:
         """Add to an update that comes in parts, and return the names. An error drops all parts.
 
-        They are applied as one by `reset_prefix_cache`, `sleep` or this thread's next request.
+        This thread's next request, `reset_prefix_cache` or `sleep` applies them as one.
         """
-        pausing = self._living().pausing
-        with self._staging:
-            staged, self._staged = self._staged, None
-            staged = UpdateInParts(self._weights.made_scratch()) if staged is None else staged
-            try:
-                if "weights" in pausing.asleep:
-                    raise pausing.refusal()
-                names = staged.add(tensors)
-            except BaseException as error:
-                self._weights.discard(staged.folder)
-                error.add_note("the tensors that were staged before are dropped too")
-                raise
-            self._staged = staged
-        return names
+        with self._living().updates.own_parts() as update:
+            if "weights" in self._client.pausing.asleep:
+                raise self._client.pausing.refusal()
+            return update.add(tensors)
 
     def reset_prefix_cache(
         self, reset_running_requests: bool = False, reset_connector: bool = False
     ) -> bool:
         """It always succeeds: what running requests have computed is what they would again."""
-        self._apply_staged_weights(is_whole=True)
+        self._apply_staged_weights()
         self._living().reset_prefix_cache().result()
         return True
 
     @_with_vllm_options
     def sleep(self, level: int = 1, mode: PauseMode = "abort") -> None:
         """Level 0 pauses. Levels 1 and 2 also free the weights, the caches and the processes."""
-        self._apply_staged_weights(is_whole=True)
+        self._apply_staged_weights()
         self._start_sleep(level, mode).result()
 
     def wake_up(self, tags: Iterable[WakeTag] | None = None) -> bool:
@@ -263,28 +245,10 @@ class LLM(BaseLLM):
     def stats(self) -> EngineStats:
         return self._living().stats().result()
 
-    def _apply_staged_weights(self, *, is_whole: bool = False) -> None:
-        """Only their sender knows when they are whole. Others get the last version until then."""
-        client = self._living()
-        if self._staged is None:
-            return
-        with self._staging:
-            if (staged := self._staged) is None:
-                return
-            sender = staged.sender
-            if not is_whole and sender is not threading.current_thread():
-                logger.warning(
-                    "thread %r has staged weights, which this request will not see; "
-                    "reset_prefix_cache() applies them",
-                    sender.name,
-                )
-                return
-            self._staged = None
-            if not len(staged):
-                self._weights.discard(staged.folder)
-                return
-            update = client.update_weights(staged.folder)
-        update.result()  # it goes on after Ctrl-C, or the sender would be left with older weights
+    def _apply_staged_weights(self) -> None:
+        # It goes on after Ctrl-C, or the sender would be left with older weights.
+        if update := self._living().updates.take_own_parts():
+            self._client.update_weights(update).result()
 
     def _run(self, call: Call[T], use_tqdm: UseTqdm) -> list[T]:
         if self._living().pausing.pause is not None:  # this thread may be the one to wake it

@@ -149,7 +149,6 @@ class EngineArgs:
     pooler_config: PoolerConfig | None = _argument(
         None, 'JSON, such as {"pooling_type": "MEAN"}', type=json.loads
     )
-    enable_sleep_mode: bool = _argument(False, "allow sleep under ENGINE_MULTIPROCESSING=0 too")
 
     def __post_init__(self) -> None:
         for argument in fields(self):

@@ -103,11 +103,11 @@ ENGINE = _table(
         enable_layerwise_nvtx_tracing enable_log_requests enable_logging_iteration_details
         enable_lora_embedding_modules enable_mamba_shared_prefix_checkpoint enable_mfu_metrics
         enable_mixed_moe_lora_format enable_mm_processor_stats enable_moe_shared_loras
-        enable_nccl_comm_suspend enable_shm_tensor_arena enable_tower_connector_lora
-        fail_on_environ_validation fully_sharded_loras interleave_mm_strings jit_monitor_verbose
-        kv_cache_metrics kv_sharing_fast_prefill language_model_only
-        long_prefill_token_threshold_adaptive mm_device_do_normalize monokernel numa_bind
-        ray_workers_use_nsight scheduler_reserve_full_isl shuffle_safetensors_files
+        enable_nccl_comm_suspend enable_shm_tensor_arena enable_sleep_mode
+        enable_tower_connector_lora fail_on_environ_validation fully_sharded_loras
+        interleave_mm_strings jit_monitor_verbose kv_cache_metrics kv_sharing_fast_prefill
+        language_model_only long_prefill_token_threshold_adaptive mm_device_do_normalize monokernel
+        numa_bind ray_workers_use_nsight scheduler_reserve_full_isl shuffle_safetensors_files
         skip_mm_profiling sleep_mode_offload_cudagraph specialize_active_lora swa_bounded_replay
         use_replayssm use_tqdm_on_load use_v2_block_manager
         """,

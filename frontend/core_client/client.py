@@ -11,7 +11,7 @@ import os
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -26,13 +26,13 @@ from samebit.engine_core.protocol import CoreStats, Ready, Reply
 from samebit.frontend.api.errors import EngineDeadError, EnginePausedError
 from samebit.frontend.api.outputs import EngineStats
 from samebit.frontend.core_client.crash_policy import CRASHES_UNTIL_SUSPECT
-from samebit.frontend.core_client.futures import settle
-from samebit.frontend.core_client.open_requests import OpenRequests, Pause, WeightUpdate
+from samebit.frontend.core_client.futures import resolve
+from samebit.frontend.core_client.open_requests import OpenRequests, Pause
 from samebit.frontend.core_client.pausing import PauseMode, Pausing
-from samebit.frontend.core_client.replica import Replica
-from samebit.frontend.core_client.routing import ReplicaLoad, Router
-from samebit.frontend.core_client.supervisor import CannotRestart, Launch, Supervisor
-from samebit.frontend.core_client.weight_updates import WeightHistory
+from samebit.frontend.core_client.routing import ReplicaLoad, ReplicaState, Router
+from samebit.frontend.core_client.startup import Startup
+from samebit.frontend.core_client.supervisor import CannotRestart
+from samebit.frontend.core_client.weight_staging import StagedUpdate
 from samebit.frontend.results.stream import OutputCollector
 from samebit.workers.protocol import Adapter, CheckpointError
 
@@ -41,13 +41,6 @@ logger = logging.getLogger("samebit")
 _LEVELS = ("running", "waiting", "kv_blocks_free", "kv_blocks_total")
 # Busy cores are asked for their counts this often, so that a crash loses few of them.
 _STATS_SECONDS = 1.0
-
-
-class StartedReplica(NamedTuple):
-    replica: Replica
-    ready: Ready
-    launch: Launch
-    is_process: bool
 
 
 class _Command(NamedTuple):
@@ -66,58 +59,49 @@ class _Core:
 
 
 @dataclass
-class _Call:
-    """A question to some replicas. It is over when each has answered or is lost."""
+class _Query:
+    """A message to some replicas that wants a Reply. It ends when each has answered or is lost."""
 
     waiting: set[int]
     finish: Callable[[list[Reply]], object]
-    future: Future[Any] | None
     replies: list[Reply] = field(default_factory=list)
 
 
 class CoreClient:
     def __init__(
         self,
-        started: Sequence[StartedReplica],
-        router: Router,
+        startup: Startup,
+        max_waiting: int,
         *,
-        weights: WeightHistory,
         fingerprint_of: Callable[[str], str],
         vocabulary: Callable[[], protocol.SetVocabulary] | None,
         adapters: Mapping[str, Adapter],  # by digest: all that a request may still use
     ) -> None:
-        self._ready = ready = started[0].ready
+        self._ready = ready = startup.ready
         self.fingerprint = fingerprint_of(ready.model_digest)
         self.death: str | None = None  # the cause
-        self.open_requests = OpenRequests(router, ready.max_num_seqs)
-        names = [f"replica {i}" for i in range(len(started))] if started[1:] else ["the engine"]
-        self.supervisors = [
-            Supervisor(
-                index, name, each.replica, each.launch, weights, self, restarts=each.is_process
-            )
-            for index, (name, each) in enumerate(zip(names, started, strict=True))
-        ]
+        self._router = Router(startup.config, ready, max_waiting)
+        self.open_requests = OpenRequests(self._router, ready.max_num_seqs)
+        self.supervisors, self.updates = startup.supervisors, startup.updates
         self.pausing = Pausing(self.open_requests, self.supervisors, self._flush)
-        self._router = router
-        self._weights = weights
         self._fingerprint_of = fingerprint_of
         self._vocabulary = vocabulary
         self._adapters = adapters
-        self._cores = [_Core(ready.model_digest) for _ in started]
-        self._given_up: set[int] = set()
+        self._cores = [_Core(ready.model_digest) for _ in self.supervisors]
         self._lock = threading.Lock()
         self._commands: SimpleQueue[_Command | str] = SimpleQueue()  # a cause ends the engine
         self._call_ids = itertools.count()
-        self._calls: dict[int, _Call] = {}
-        self._updating: WeightUpdate | None = None
-        self._loss = ""  # the cause of the latest
+        self._queries: dict[int, _Query] = {}  # by call id
+        self._unanswered: set[Future[Any]] = set()  # they fail if the engine dies
+        self._updating: StagedUpdate | None = None
+        self._last_loss = ""  # its cause
         self._stats_due = 0.0
         self._earlier_counts: Counter[str] = Counter()
         self._thread = threading.Thread(target=self._run, name="samebit-core-client", daemon=True)
         self._owner = os.getpid()
         atexit.register(self.close)
         for supervisor in self.supervisors:
-            supervisor.thread.start()
+            supervisor.start(self, restarts=startup.multiprocess)
         self._thread.start()
 
     # From any thread.
@@ -136,10 +120,10 @@ class CoreClient:
         def run() -> None:
             for request_id in request_ids:
                 self.open_requests.abort(request_id)
-            settle(future, None)
+            resolve(future, None)
 
         future: Future[None] = Future()
-        self._post(run, lambda cause: settle(future, None))
+        self._post(run, lambda cause: resolve(future, None))
         return future
 
     def stats(self) -> Future[EngineStats]:
@@ -148,15 +132,16 @@ class CoreClient:
     def reset_prefix_cache(self) -> Future[None]:
         return self._call(self._ask_reset)
 
-    def update_weights(self, folder: str) -> Future[None]:
+    def update_weights(self, update: StagedUpdate) -> Future[None]:
         def queue(future: Future[None]) -> None:
             try:
-                self.pausing.queue_update(WeightUpdate(folder, future))
+                self.pausing.queue_update(update)
             except EnginePausedError as error:
-                self._weights.discard(folder)
-                settle(future, error)
+                update.fail(error)
 
-        return self._call(queue)
+        if not update.files:
+            raise ValueError("the update holds no tensors; was its iterator already used?")
+        return self._call(queue, update.applied)
 
     def pause(self, pause: Pause, mode: PauseMode, *, sleeps: bool) -> Future[None]:
         return self._call(partial(self.pausing.begin, pause, mode, sleeps))
@@ -172,9 +157,13 @@ class CoreClient:
         if wait and threading.current_thread() not in own:
             self._thread.join()
 
-    def _call(self, start: Callable[[Future[Any]], object]) -> Future[Any]:
-        future: Future[Any] = Future()
-        self._post(lambda: start(future), lambda cause: settle(future, EngineDeadError(cause)))
+    def _call(
+        self, start: Callable[[Any], object], given: Future[Any] | None = None
+    ) -> Future[Any]:
+        """Has the client's thread call `start` with the future that this returns."""
+        self._unanswered.add(future := given or Future())
+        future.add_done_callback(self._unanswered.discard)
+        self._post(lambda: start(future), lambda cause: resolve(future, EngineDeadError(cause)))
         return future
 
     def _post(self, run: Callable[[], object], refuse: Callable[[str], object]) -> None:
@@ -201,7 +190,10 @@ class CoreClient:
             self._die(cause or "the engine's frontend failed")
 
     def _run_commands(self, command: _Command | str) -> str | None:
-        """This one and all that follow it, so that what arrives together is sent together."""
+        """Runs all queued commands, so that their requests go out as one message.
+
+        Returns the cause if the engine is to end.
+        """
         with self._changing(), suppress(Empty):
             while not isinstance(command, str):
                 command.run()
@@ -213,16 +205,13 @@ class CoreClient:
         self.death = cause
         try:
             for supervisor in self.supervisors:
-                supervisor.close()
+                supervisor.give_order("close")
             for supervisor in self.supervisors:
                 supervisor.thread.join()
-            self._weights.close()
+            self.updates.close()
         finally:
-            futures = [call.future for call in self._calls.values()] + self.pausing.futures
-            waiting = [*self.open_requests.backlog, self._updating]
-            futures += [entry.future for entry in waiting if isinstance(entry, WeightUpdate)]
-            for future in filter(None, futures):
-                settle(future, EngineDeadError(cause))
+            for future in list(self._unanswered):
+                resolve(future, EngineDeadError(cause))
             self.open_requests.report_death(cause)
             self._refuse_commands(cause)
             atexit.unregister(self.close)
@@ -239,7 +228,7 @@ class CoreClient:
                 case Reply():
                     core = self._cores[index]
                     core.stats, core.digest = message.stats, message.model_digest
-                    self._calls[message.call_id].replies.append(message)
+                    self._queries[message.call_id].replies.append(message)
                     self._stop_waiting(message.call_id, index)
                 case Ready():
                     self._cores[index].digest = message.model_digest
@@ -249,25 +238,23 @@ class CoreClient:
         with self._changing():
             load, stats = self._router.loads[index], self._cores[index].stats
             was_busy = bool(load.sent or (load.is_ready and self._updating))
-            load.is_ready, self._loss = False, cause
+            if load.is_ready:
+                load.state = ReplicaState.STARTING
+            self._last_loss = cause
             self.open_requests.recall(load, cause)
             self._earlier_counts.update(
                 {k: v for k, v in asdict(stats).items() if k not in _LEVELS}
             )
             total = stats.kv_blocks_total
             self._cores[index] = _Core("", CoreStats(kv_blocks_free=total, kv_blocks_total=total))
-            for call_id in list(self._calls):
+            for call_id in list(self._queries):
                 self._stop_waiting(call_id, index)
             return was_busy
 
-    def on_rest(self) -> None:
+    def on_state(self, index: int, state: ReplicaState, cause: str = "") -> None:
         with self._changing():
-            pass
-
-    def on_give_up(self, index: int, cause: str) -> None:
-        with self._changing():
-            self._given_up.add(index)
-            if len(self._given_up) == len(self.supervisors):
+            self._router.loads[index].state = state
+            if self._states() == {ReplicaState.GIVEN_UP}:
                 self._commands.put(cause)
 
     def on_bug(self, error: Exception) -> None:
@@ -281,32 +268,29 @@ class CoreClient:
             yield
             self._feed()
             if self.pausing.is_changing:
-                self._advance_pausing()
+                self.pausing.advance(self._states(), is_updating=self._updating is not None)
             self.open_requests.wake_readers()
 
-    def _advance_pausing(self) -> None:
-        ready = self._ready_indices()
-        are_up = bool(ready) and len(self._given_up.union(ready)) == len(self.supervisors)
-        self.pausing.advance(is_updating=self._updating is not None, cores_are_up=are_up)
+    def _states(self) -> set[ReplicaState]:
+        return {load.state for load in self._router.loads}
 
-    def _flush(self, pause: Pause) -> None:
-        """Each answer also brings a core's last counts."""
-        (self._ask_reset if pause.clears_cache else self._ask_stats)(pause.flushed)
+    def _flush(self, pause: Pause) -> Future[Any]:
+        """Either query also brings the cores' last counts, which sleep would lose."""
+        (self._ask_reset if pause.clears_cache else self._ask_stats)(flushed := Future[Any]())
+        return flushed
 
     def _feed(self) -> None:
-        """Tell each core all that it should know by now."""
+        """Sends the cores their aborts, and all requests and weight updates that may go now."""
         self._send_aborts()
         while self.open_requests.backlog and not self._updating and self._ready_indices():
             self.open_requests.send_requests(self._send_requests, self.fingerprint)
             self._send_aborts()  # a failed send ends its request on the other replicas too
             if (update := self.open_requests.take_weight_update()) is None:
                 return
-            if update.future.running() or update.future.set_running_or_notify_cancel():
+            if update.applied.running() or update.applied.set_running_or_notify_cancel():
                 self._updating = update
                 message = partial(protocol.UpdateWeights, folder=update.folder)
-                self._ask(message, partial(self._finish_update, update), None)
-            else:
-                self._weights.discard(update.folder)
+                self._ask(message, partial(self._finish_update, update))
 
     def _send_aborts(self) -> None:
         for load in self._router.loads:
@@ -333,32 +317,31 @@ class CoreClient:
         self,
         message: Callable[[int], protocol.ToCore],  # given the call's id
         finish: Callable[[list[Reply]], object],
-        future: Future[Any] | None,  # fails if the engine dies meanwhile
         indices: list[int] | None = None,  # None: all that are ready
     ) -> None:
         if not (indices := indices or self._ready_indices()):
             finish([])
             return
-        self._calls[call_id := next(self._call_ids)] = _Call(set(indices), finish, future)
+        self._queries[call_id := next(self._call_ids)] = _Query(set(indices), finish)
         for index in indices:
             self.supervisors[index].replica.send(message(call_id))
 
     def _stop_waiting(self, call_id: int, index: int) -> None:
-        call = self._calls[call_id]
-        call.waiting.discard(index)
-        if not call.waiting:
-            del self._calls[call_id]
-            call.finish(call.replies)
+        query = self._queries[call_id]
+        query.waiting.discard(index)
+        if not query.waiting:
+            del self._queries[call_id]
+            query.finish(query.replies)
 
     def _ask_stats(self, future: Future[EngineStats]) -> None:
         self._feed()  # so that the answer counts what was submitted and aborted before
         self._stats_due = time.monotonic() + _STATS_SECONDS
-        self._ask(protocol.GetStats, lambda _: settle(future, self._stats()), future)
+        self._ask(protocol.GetStats, lambda _: resolve(future, self._stats()))
 
     def _ask_reset(self, future: Future[None]) -> None:
         """A core that is not ready has nothing cached."""
         self._router.forget_prefixes()
-        self._ask(protocol.ResetPrefixCache, lambda _: settle(future, None), future)
+        self._ask(protocol.ResetPrefixCache, lambda _: resolve(future, None))
 
     def _stats(self) -> EngineStats:
         each = [asdict(core.stats) for core in self._cores]
@@ -374,25 +357,24 @@ class CoreClient:
             replicas_ready=len(self._ready_indices()),
         )
 
-    def _finish_update(self, update: WeightUpdate, replies: list[Reply]) -> None:
+    def _finish_update(self, update: StagedUpdate, replies: list[Reply]) -> None:
         """The update holds once any replica has it. No other serves until it has caught up."""
-        outcome: Exception | None = None
+        self._updating = None
         if digests := [reply.model_digest for reply in replies if reply.error is None]:
-            self._weights.commit(update.folder)
+            self.updates.commit(update)
             self.fingerprint = self._fingerprint_of(digests[0])
             self._router.forget_prefixes()
             for index in self._ready_indices():
                 self._bring_up_to_date(index)
-        elif not replies and update.crashes < CRASHES_UNTIL_SUSPECT:
-            self._updating, update.crashes = None, update.crashes + 1
+            resolve(update.applied, None)
+        elif replies:
+            update.fail(CheckpointError(replies[0].error))
+        elif update.crashes < CRASHES_UNTIL_SUSPECT:
+            update.crashes += 1
             self.open_requests.backlog.appendleft(update)
-            return
         else:
-            self._weights.discard(update.folder)
-            crash = f"the update crashed the engine each time; the old weights stay: {self._loss}"
-            outcome = CheckpointError(replies[0].error) if replies else RuntimeError(crash)
-        self._updating = None
-        settle(update.future, outcome)
+            cause = "the update crashed the engine each time; the old weights stay"
+            update.fail(RuntimeError(f"{cause}: {self._last_loss}"))
 
     def _bring_up_to_date(self, index: int) -> None:
         """A replica is ready when it has the engine's fingerprint. It may have missed updates."""
@@ -403,14 +385,13 @@ class CoreClient:
 
         supervisor, load = self.supervisors[index], self._router.loads[index]
         fingerprint = self._fingerprint_of(self._cores[index].digest)
-        load.is_ready = fingerprint == self.fingerprint
-        if load.is_ready:
-            supervisor.folders = self._weights.folders
-            self._given_up.discard(index)
-        elif missed := [f for f in self._weights.folders if f not in supervisor.folders]:
+        load.state = ReplicaState.STARTING if load.is_ready else load.state
+        if fingerprint == self.fingerprint:
+            load.state, supervisor.folders = ReplicaState.READY, self.updates.folders
+        elif missed := [f for f in self.updates.folders if f not in supervisor.folders]:
             supervisor.folders += (missed[0],)
             message = partial(protocol.UpdateWeights, folder=missed[0])
-            self._ask(message, go_on, None, [index])
+            self._ask(message, go_on, [index])
         else:
             raise CannotRestart(
                 "was lost, and the model's files have changed since it started: the "

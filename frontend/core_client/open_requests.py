@@ -8,13 +8,14 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from samebit.engine_core.protocol import CoreRequest, Update
 from samebit.executor.failures import describe_error
 from samebit.frontend.core_client.crash_policy import OpenSequence, charge_crash
 from samebit.frontend.core_client.routing import ReplicaLoad, Router
+from samebit.frontend.core_client.weight_staging import StagedUpdate
 from samebit.frontend.results.stream import OutputCollector, Waiter, wake
 
 _BYTES_PER_ID = 64  # about what an id takes in a list or a dict
@@ -24,27 +25,18 @@ _Batch = list[tuple[OpenSequence, CoreRequest]]  # each request with its first c
 
 
 @dataclass(eq=False)
-class WeightUpdate:
-    """Stands in the backlog: it waits for all that came before it, and holds back the rest."""
-
-    folder: str
-    future: Future[None]
-    crashes: int = 0
-
-
-@dataclass(eq=False)
 class Pause:
-    """Stands in the backlog too, and stays at its head until the engine resumes."""
+    """An entry of the backlog, which holds back all later ones until the engine resumes."""
 
     queues_requests: bool  # or else new ones are refused
     clears_cache: bool
-    is_reached: bool = False
-    flushed: Future[Any] = field(default_factory=Future)
+    flushed: Future[Any] | None = None  # the cores' answer, once all earlier entries have ended
 
 
 class OpenRequests:
     def __init__(self, router: Router, max_num_seqs: int) -> None:
-        self.backlog: deque[OpenSequence | WeightUpdate | Pause] = deque()
+        # An update waits for all entries before it to end, and holds back those behind it.
+        self.backlog: deque[OpenSequence | StagedUpdate | Pause] = deque()
         self.sent: dict[int, OpenSequence] = {}  # by id, on all replicas
         self.num_opened = self.num_closed = 0
         self.prompt_tokens = self.generation_tokens = 0
@@ -75,14 +67,14 @@ class OpenRequests:
             for load, batch in batches.items():
                 self._send(send, load, batch)
 
-    def take_weight_update(self) -> WeightUpdate | None:
-        if self.backlog and not self.sent and isinstance(update := self.backlog[0], WeightUpdate):
+    def take_weight_update(self) -> StagedUpdate | None:
+        if self.backlog and not self.sent and isinstance(update := self.backlog[0], StagedUpdate):
             self.backlog.popleft()
             return update
         return None
 
-    def stands_at(self, pause: Pause) -> bool:
-        """Whether all that came before it has ended."""
+    def has_reached(self, pause: Pause) -> bool:
+        """Whether every entry before the pause has ended."""
         return not self.sent and self._next_sequence() is None and self.backlog[0] is pause
 
     def any_has_started(self, entries: Iterable[object]) -> bool:
@@ -122,7 +114,7 @@ class OpenRequests:
             self.abort(request_id)
 
     def take_back(self) -> None:
-        """What the cores hold goes back to the head of the backlog, to go on as after a crash."""
+        """Moves the cores' sequences to the head of the backlog, to go on as after a crash."""
         for sequence in reversed(list(self.sent.values())):
             self._withdraw(sequence, in_core=True)
             sequence.id = next(self._ids)  # updates under its old one may be on their way
@@ -135,7 +127,7 @@ class OpenRequests:
                 self._end(collector, index)
 
     def recall(self, load: ReplicaLoad, cause: str) -> None:
-        """A core is lost. What it held goes back to the head of the backlog."""
+        """Moves a lost core's sequences to the head of the backlog, and fails the culprits."""
         for sequence_id in load.sent:
             del self.sent[sequence_id]
         sequences = charge_crash(list(load.sent.values()), self._max_num_seqs)
@@ -160,7 +152,7 @@ class OpenRequests:
         batches: dict[ReplicaLoad, _Batch] = {}
         while (first := self._next_sequence()) and (load := self._router.choose(first)):
             try:
-                request = self._describe(load, self._take_choices(first), fingerprint)
+                request = self._assign(load, self._take_choices(first), fingerprint)
             except Exception as error:
                 self._fail_unsent(first, error)
             else:
@@ -175,7 +167,7 @@ class OpenRequests:
         return None
 
     def _take_choices(self, first: OpenSequence) -> list[OpenSequence]:
-        """A replica's share of a request goes as one, with one prompt. Suspects go alone."""
+        """Takes one replica's share of a request's choices from the backlog, or one suspect."""
         share = 1 if first.is_suspect else -(-first.state.num_choices // len(self._router.loads))
         taken = [first]
         self.backlog.popleft()
@@ -186,9 +178,10 @@ class OpenRequests:
             self.backlog.popleft()
         return taken
 
-    def _describe(
+    def _assign(
         self, load: ReplicaLoad, sequences: list[OpenSequence], fingerprint: str
     ) -> CoreRequest:
+        """Counts the sequences as that replica's, and returns the request to send to it."""
         state = sequences[0].state
         if state.start(fingerprint):
             self.prompt_tokens += len(state.prompt_token_ids)

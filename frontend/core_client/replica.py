@@ -42,7 +42,7 @@ class Replica:
         self._owner = os.getpid()
         self._closed = False
         self._is_ready = False
-        self._loss: str | None = None
+        self._loss: str | None = None  # its cause
         self._watch: ChildWatch | None = None
         self._send_lock = threading.RLock()
         self._receive_lock = threading.RLock()
@@ -54,7 +54,7 @@ class Replica:
             self._resources = stack.pop_all()
 
     def send(self, message: ToCore) -> None:
-        """From any thread. It never blocks; what is sent to a lost core is dropped."""
+        """Any thread may call this. It never blocks; a message to a lost core is dropped."""
         self._post(self._outbox, message)
 
     def wake(self) -> None:

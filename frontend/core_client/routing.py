@@ -2,26 +2,35 @@
 
 from collections import OrderedDict
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from itertools import takewhile
 
+from samebit.engine_core.protocol import CoreConfig, Ready
 from samebit.frontend.core_client.crash_policy import OpenSequence
 from samebit.frontend.results.request_state import RequestState
 
 # Each request brings a core its own copy of what a call's prompts share here, such as a schema.
 _MAX_CORE_BYTES = 256 << 20
-# With several replicas, what lies beyond this many batches stays here, for the first with room.
+# With several replicas, what lies beyond this many batches waits for the first with room.
 _BATCHES_AHEAD = 3
 _CHUNK_TOKENS = 32
 # A cached prefix of this many chunks is worth sharing a replica with one more sequence.
 _CHUNKS_PER_SEQUENCE = 4
 
 
+class ReplicaState(Enum):
+    STARTING = auto()  # a core is being launched, is loading, or is catching up on weight updates
+    READY = auto()
+    ASLEEP = auto()
+    GIVEN_UP = auto()  # it is still tried now and then, but nobody waits for it
+
+
 @dataclass(eq=False)
 class ReplicaLoad:
-    """What one replica has been given."""
+    """One replica's state, and the sequences that it has been given."""
 
     index: int
-    is_ready: bool = True
+    state: ReplicaState = ReplicaState.READY
     sent: dict[int, OpenSequence] = field(default_factory=dict)  # by id, oldest first
     to_abort: list[int] = field(default_factory=list)
     num_suspects: int = 0
@@ -30,26 +39,28 @@ class ReplicaLoad:
     prefixes: OrderedDict[int, None] = field(default_factory=OrderedDict)
     last_turn: int = 0
 
+    @property
+    def is_ready(self) -> bool:
+        return self.state is ReplicaState.READY
+
     def clear(self) -> None:
         self.sent, self.to_abort, self.prefixes = {}, [], OrderedDict()
         self.num_suspects = self.num_bytes = 0
 
 
 class Router:
-    def __init__(
-        self, num_replicas: int, max_num_seqs: int, max_waiting: int, cached_tokens: int
-    ) -> None:
-        """`cached_tokens` is what each replica's prefix cache can hold."""
-        self.loads = [ReplicaLoad(index) for index in range(num_replicas)]
-        self._room = max_num_seqs + max_waiting
-        self._max_chunks = 0
+    def __init__(self, config: CoreConfig, ready: Ready, max_waiting: int) -> None:
+        self.loads = [ReplicaLoad(index) for index in range(config.num_replicas)]
+        self._room = ready.max_num_seqs + max_waiting
+        self._max_chunks = 0  # that a replica's prefix cache can hold
         self._turn = 0
-        if num_replicas > 1:
-            self._room = min(self._room, _BATCHES_AHEAD * max_num_seqs)
-            self._max_chunks = cached_tokens // _CHUNK_TOKENS
+        if config.num_replicas > 1:
+            self._room = min(self._room, _BATCHES_AHEAD * ready.max_num_seqs)
+            num_blocks = (ready.num_blocks or 0) if config.enable_prefix_caching else 0
+            self._max_chunks = num_blocks * config.worker.block_size // _CHUNK_TOKENS
 
     def choose(self, sequence: OpenSequence) -> ReplicaLoad | None:
-        """The one with the most of its prompt cached and the least to do. None: all are full."""
+        """Returns the replica with the most of the prompt cached and the least to do, if any."""
         if not (loads := [load for load in self.loads if self._has_room(load, sequence)]):
             return None
         hashes = _chunk_hashes(sequence.state) if self._max_chunks else []

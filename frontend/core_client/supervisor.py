@@ -1,23 +1,29 @@
 """One replica's thread, which receives from its core and starts a new one when that is lost.
 
-While the engine sleeps the thread rests, and the replica has no core.
+While the engine sleeps the replica has no core.
 """
 
 import logging
 import threading
+import time
 from collections.abc import Callable
-from typing import Protocol
+from typing import Literal, Protocol
 
 from zmq import ZMQError
 
 from samebit.engine_core.protocol import Failed, FromCore, Ready
 from samebit.executor.failures import describe_error
-from samebit.frontend.core_client.crash_policy import StartRecord
 from samebit.frontend.core_client.replica import CoreLost, Replica
-from samebit.frontend.core_client.weight_updates import WeightHistory
+from samebit.frontend.core_client.routing import ReplicaState
+from samebit.frontend.core_client.weight_updates import WeightUpdates
 
 logger = logging.getLogger("samebit")
 
+MAX_FAILED_STARTS = 8  # in a row
+# A core that lasts this long has started well, even if nobody asked it anything.
+_SOUND_AFTER_SECONDS = 10.0
+# Each failed start adds this to the wait before the next, for a device's memory to come back.
+_PAUSE_SECONDS = 0.1
 # While the system will not even launch a core, it is asked again for five minutes.
 _LAUNCH_PAUSE_SECONDS = 0.25
 _MAX_LAUNCH_TRIES = 1200
@@ -25,6 +31,7 @@ _MAX_LAUNCH_TRIES = 1200
 _REVIVAL_SECONDS = 60.0
 
 Launch = Callable[[tuple[str, ...]], Replica]  # given the weight updates to load
+Order = Literal["run", "sleep", "close"]
 
 
 class CannotRestart(CoreLost):
@@ -38,105 +45,94 @@ class Listener(Protocol):
     def on_loss(self, index: int, cause: str) -> bool:
         """Returns whether the core had any work."""
 
-    def on_rest(self) -> None: ...
-
-    def on_give_up(self, index: int, cause: str) -> None: ...
+    def on_state(self, index: int, state: ReplicaState, cause: str = "") -> None: ...
 
     def on_bug(self, error: Exception) -> None: ...
 
 
 class Supervisor:
     def __init__(
-        self,
-        index: int,
-        name: str,
-        replica: Replica,
-        launch: Launch,
-        weights: WeightHistory,
-        listener: Listener,
-        *,
-        restarts: bool,  # False: a lost core was a thread, and may have left anything behind
+        self, index: int, name: str, replica: Replica, launch: Launch, updates: WeightUpdates
     ) -> None:
         self.replica = replica
         self.folders: tuple[str, ...] = ()  # the weight updates that its core has been given
+        self.order: Order = "run"
         self.num_restarts = 0
-        self.is_resting = False
         self._index, self._name = index, name
-        self._launch, self._restarts = launch, restarts
-        self._weights = weights
-        self._listener = listener
-        self._starts = StartRecord()
-        self._orders = threading.Condition()  # for a change in the next two
-        self._is_closing = self._should_rest = False
+        self._launch, self._updates = launch, updates
+        self._num_failed_starts = 0  # cores in a row that were lost with no request to blame
+        self._ready_at: float | None = time.monotonic()  # of the present core
+        self._new_order = threading.Condition()
         self.thread = threading.Thread(target=self._run, name="samebit-replica", daemon=True)
 
-    def close(self) -> None:
-        """Its thread closes the core, and ends."""
-        with self._orders:
-            self._is_closing = True
-            self._orders.notify()
-        self.replica.wake()
+    def start(self, listener: Listener, *, restarts: bool) -> None:
+        """A core on a thread gets no `restarts`, as a failed one may have left anything behind."""
+        self._listener, self._restarts = listener, restarts
+        self.thread.start()
 
-    def set_resting(self, should_rest: bool) -> None:
-        with self._orders:
-            self._should_rest = should_rest
-            self._orders.notify()
+    def give_order(self, order: Order) -> None:
+        with self._new_order:
+            if self.order in (order, "close"):
+                return
+            self.order = order
+            self._new_order.notify()
         self.replica.wake()
 
     def _run(self) -> None:
         try:
-            while not self._is_closing:
-                if self._should_rest:
+            while self.order != "close":
+                if self.order == "sleep":
                     self._listener.on_loss(self._index, "the engine went to sleep")
                     self.replica.close()
                     self._launch_after(0)
                     continue
                 try:
-                    self._handle(self.replica.receive())
+                    if message := self.replica.receive():
+                        self._handle(message)
                 except CoreLost as loss:
-                    self._restart(loss)
+                    self._launch_after(self._handle_loss(loss))
         except Exception as error:
             self._listener.on_bug(error)
         finally:
             self.replica.close()
 
-    def _handle(self, message: FromCore | None) -> None:
-        if message is None:
-            return
+    def _handle(self, message: FromCore) -> None:
         if isinstance(message, Failed):
             # A newer update may have deleted one that this core was loading.
-            if message.bad_input and self.folders == self._weights.folders:
+            if message.bad_input and self.folders == self._updates.folders:
                 raise CannotRestart(f"was lost, and cannot load again: {message.cause}")
             raise CoreLost(message.cause)
         if isinstance(message, Ready):
-            self._starts.note_ready()
+            self._ready_at = time.monotonic()
         else:
-            self._starts.note_use()
+            self._num_failed_starts = 0
         self._listener.on_message(self._index, message)
 
-    def _restart(self, loss: CoreLost) -> None:
+    def _handle_loss(self, loss: CoreLost) -> float | None:
+        """Closes the core, and returns the seconds until the next is launched. None is never."""
         self.num_restarts += self._restarts
         # First, as closing a stalled core takes seconds, and other replicas can take over at once.
-        self._starts.note_loss(was_busy=self._listener.on_loss(self._index, str(loss)))
+        was_busy = self._listener.on_loss(self._index, str(loss))
+        ready_at, self._ready_at = self._ready_at, None
+        was_sound = ready_at and (was_busy or time.monotonic() - ready_at > _SOUND_AFTER_SECONDS)
+        self._num_failed_starts = 0 if was_sound else self._num_failed_starts + 1
         self.replica.close()
         if not self._restarts:
             self._give_up(f"failed, and cannot restart on a thread: {loss}")
-            self._launch_after(None)
-        elif isinstance(loss, CannotRestart):
-            self._launch_after(self._give_up(str(loss)))
-        elif self._starts.is_hopeless:
-            pause = self._give_up(f"was lost, and restarts keep failing: {loss}")
-            self._launch_after(pause)
-        else:
-            logger.warning("restarting %s: %s", self._name, loss)
-            self._launch_after(self._starts.pause)
+            return None
+        if isinstance(loss, CannotRestart):
+            return self._give_up(str(loss))
+        if self._num_failed_starts >= MAX_FAILED_STARTS:
+            return self._give_up(f"was lost, and restarts keep failing: {loss}")
+        logger.warning("restarting %s: %s", self._name, loss)
+        return _PAUSE_SECONDS * max(0, self._num_failed_starts - 1)
 
     def _launch_after(self, pause: float | None) -> None:
         """A full temporary folder, or a lack of memory or descriptors, may pass in a moment."""
         tries = 0
         while self._wait_to_launch(pause):
             try:
-                self.folders = self._weights.folders
+                self.folders = self._updates.folders
                 self.replica = self._launch(self.folders)
                 return
             except (OSError, MemoryError, ZMQError) as error:
@@ -148,19 +144,20 @@ class Supervisor:
                 pause = self._give_up(f"was lost, and no new core can start: {cause}")
 
     def _wait_to_launch(self, pause: float | None) -> bool:
-        """A rest takes the place of the pause. Returns False once the engine is closing."""
-        with self._orders:
-            self._orders.wait_for(lambda: self._is_closing or self._should_rest, pause)
-            self.is_resting = self._should_rest and not self._is_closing
-        if self.is_resting:
-            self._listener.on_rest()
-            with self._orders:
-                self._orders.wait_for(lambda: self._is_closing or not self._should_rest)
-                self.is_resting = False
-        return not self._is_closing
+        """Waits out the pause, or the engine's sleep. Returns False once the engine is closing."""
+        self._wait_while("run", pause)
+        while self.order == "sleep":
+            self._listener.on_state(self._index, ReplicaState.ASLEEP)
+            self._wait_while("sleep")
+            self._listener.on_state(self._index, ReplicaState.STARTING)
+        return self.order != "close"
+
+    def _wait_while(self, order: Order, timeout: float | None = None) -> None:
+        with self._new_order:
+            self._new_order.wait_for(lambda: self.order != order, timeout)
 
     def _give_up(self, why: str) -> float:
-        """Returns the pause before it is tried again."""
+        """Returns the pause before the replica is tried again."""
         logger.error("%s %s", self._name, why)
-        self._listener.on_give_up(self._index, f"{self._name} {why}")
+        self._listener.on_state(self._index, ReplicaState.GIVEN_UP, f"{self._name} {why}")
         return _REVIVAL_SECONDS

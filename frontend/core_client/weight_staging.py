@@ -1,4 +1,4 @@
-"""Copies a weight update into a private folder of safetensors.
+"""One weight update, copied into a private folder of safetensors.
 
 Every rank reads its shard from that folder, and a restarted engine reads it again, so the caller is
 free to go on training or to overwrite its checkpoint.
@@ -7,14 +7,16 @@ free to go on training or to overwrite its checkpoint.
 import os
 import shutil
 import tempfile
-import threading
 from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import Future
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import msgspec
 
-from samebit.workers.loading.files import path_inside, read_json, weight_files
+from samebit.frontend.core_client.futures import resolve
+from samebit.workers.loading.files import path_inside, read_json
+from samebit.workers.loading.safetensors_header import find_tensors, tensors_in
 
 if TYPE_CHECKING:
     import torch
@@ -22,72 +24,79 @@ if TYPE_CHECKING:
 Tensors = Mapping[str, Any] | Iterable[tuple[str, Any]]
 Weights = str | os.PathLike[str] | Tensors
 
-# Staging holds this much in memory, plus one tensor.
-SHARD_BYTES = 256 << 20
-
 
 class _Module(msgspec.Struct):
     path: str = ""
 
 
-def stage_weights(weights: Weights, scratch_folder: str | os.PathLike[str]) -> str:
-    """Returns a new folder inside `scratch_folder`. After an error nothing is left there."""
-    staged = Path(tempfile.mkdtemp(prefix="weights-", dir=scratch_folder))
-    try:
+class StagedUpdate:
+    """Its owner fills it and hands it to the core client. It is then applied whole, or not at all.
+
+    An exception in its `with` block voids it, unless the cores have begun to load it.
+    """
+
+    def __init__(self, scratch: str) -> None:
+        self.folder = tempfile.mkdtemp(prefix="weights-", dir=scratch)
+        self.files: dict[str, Path] = {}  # by the tensor's name
+        self.applied: Future[None] = Future()  # it is running once the cores have the update
+        self.crashes = 0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error_type: object, *details: object) -> None:
+        if error_type is not None:
+            self.void()
+
+    @property
+    def is_void(self) -> bool:
+        return self.applied.cancelled()
+
+    def void(self) -> None:
+        if self.applied.cancel():
+            shutil.rmtree(self.folder, ignore_errors=True)
+
+    def fail(self, error: Exception) -> None:
+        shutil.rmtree(self.folder, ignore_errors=True)
+        resolve(self.applied, error)
+
+    def add(self, weights: Weights) -> set[str]:
+        """Copies the weights, and returns their names. A tensor replaces an earlier one."""
         if isinstance(weights, str | os.PathLike):
-            _copy_checkpoint(Path(weights).expanduser(), staged)
-        else:
-            _write_tensors(weights, staged)
-    except BaseException:
-        shutil.rmtree(staged, ignore_errors=True)
-        raise
-    return str(staged)
-
-
-class UpdateInParts:
-    """Tensors that come over many calls. Each has a file, which the next of its name replaces."""
-
-    def __init__(self, scratch_folder: str) -> None:
-        self.folder = tempfile.mkdtemp(prefix="weights-", dir=scratch_folder)
-        self.sender = threading.current_thread()
-        self._numbers: dict[str, int] = {}
-
-    def __len__(self) -> int:
-        return len(self._numbers)
-
-    def add(self, tensors: Tensors) -> set[str]:
+            return self._add_checkpoint(Path(weights).expanduser())
         from safetensors.torch import save_file
 
-        self.sender, names = threading.current_thread(), set()
-        for name, value in _named(tensors):
-            number = self._numbers.setdefault(name, len(self._numbers))
-            save_file({name: _snapshot(name, value)}, _shard_path(Path(self.folder), number))
+        names = set()
+        for name, value in _named(weights):
+            if name in names:
+                raise ValueError(f"the update holds {name!r} twice")
             names.add(name)
+            file = self.files.setdefault(name, self._next_file())
+            save_file({name: _snapshot(name, value)}, file)
         return names
 
+    def _next_file(self, module: str = "") -> Path:
+        return Path(self.folder, module, f"model-{len(self.files):05}.safetensors")
 
-def _shard_path(staged: Path, number: int) -> Path:
-    return staged / f"model-{number:05}.safetensors"
-
-
-def _copy_checkpoint(source: Path, staged: Path) -> None:
-    if source.is_file() and source.suffix == ".safetensors":
-        copies = {source: _shard_path(staged, 0)}
-    elif source.is_dir():
-        copies = {
-            file: _shard_path(staged / name, number)
-            for name in ("", *_module_folders(source))
-            for number, file in enumerate(weight_files(source / name))
-        }
-    else:
-        raise ValueError(f"{source} is neither a folder nor a .safetensors file")
-    versions = list(map(_version, copies))
-    # A hard link would be cheaper, but would follow a trainer that rewrites its file in place.
-    for file, copy in copies.items():
-        copy.parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(file, copy)
-    if versions != list(map(_version, copies)):
-        raise ValueError(f"{source} changed while it was read; finish saving it, then update")
+    def _add_checkpoint(self, source: Path) -> set[str]:
+        if source.is_file() and source.suffix == ".safetensors":
+            found = [("", tensor) for tensor in tensors_in(source)]
+        elif source.is_dir():
+            modules = "", *_module_folders(source)
+            found = [(m, tensor) for m in modules for tensor in find_tensors(source / m).values()]
+        else:
+            raise ValueError(f"{source} is neither a folder nor a .safetensors file")
+        copies: dict[Path, Path] = {}
+        for module, tensor in found:
+            copy = copies.setdefault(tensor.path, self._next_file(module))
+            self.files[os.path.join(module, tensor.name)] = copy
+        # A hard link would be cheaper, but would follow a trainer that rewrites its file in place.
+        for file, copy in copies.items():
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(file, copy)
+        if any(_version(each.path.stat()) != _version(each.file_status) for _, each in found):
+            raise ValueError(f"{source} changed while it was read; finish saving it, then update")
+        return {tensor.name for _, tensor in found}
 
 
 def _module_folders(source: Path) -> list[str]:
@@ -97,12 +106,11 @@ def _module_folders(source: Path) -> list[str]:
     else:
         names = [path.name for path in source.glob("[0-9]_*")]
     folders = {name: path_inside(source, name) for name in names if Path(name) != Path()}
-    kinds = ("*.safetensors", "*.bin")  # `weight_files` refuses the second by name
+    kinds = ("*.safetensors", "*.bin")  # `find_tensors` refuses the second by name
     return [name for name, path in folders.items() if any(any(path.glob(k)) for k in kinds)]
 
 
-def _version(file: Path) -> tuple[int, int, int]:
-    status = file.stat()
+def _version(status: os.stat_result) -> tuple[int, int, int]:
     return status.st_ino, status.st_size, status.st_mtime_ns
 
 
@@ -118,28 +126,8 @@ def _named(tensors: Tensors) -> Iterator[tuple[str, Any]]:
         yield pair[0], pair[1]
 
 
-def _write_tensors(tensors: Tensors, staged: Path) -> None:
-    from safetensors.torch import save_file
-
-    names: set[str] = set()
-    shard: dict[str, torch.Tensor] = {}
-    num_shards = held = 0
-    for name, value in _named(tensors):
-        if name in names:
-            raise ValueError(f"the update holds {name!r} twice")
-        names.add(name)
-        if held >= SHARD_BYTES:
-            save_file(shard, _shard_path(staged, num_shards))
-            shard, num_shards, held = {}, num_shards + 1, 0
-        shard[name] = _snapshot(name, value)
-        held += shard[name].nbytes
-    if not names:
-        raise ValueError("the update holds no tensors; was its iterator already used?")
-    save_file(shard, _shard_path(staged, num_shards))
-
-
 def _snapshot(name: str, value: object) -> "torch.Tensor":
-    """Always a copy: tensors may share storage, and an iterator may reuse one buffer."""
+    """Returns a dense copy on the CPU, which shares its storage with no other tensor."""
     import numpy as np
     import torch
 

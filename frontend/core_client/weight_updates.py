@@ -1,70 +1,76 @@
-"""The staged weight updates that a restarted engine has to lay over its checkpoint."""
+"""An engine's weight updates on disk: those that are being staged, and those that it has taken."""
 
 import os
 import secrets
 import shutil
 import tempfile
 import threading
-from pathlib import Path
 
 from samebit.frontend.api.errors import EngineDeadError
-from samebit.frontend.core_client.weight_staging import Weights, stage_weights
+from samebit.frontend.core_client.weight_staging import StagedUpdate
 
 
-class WeightHistory:
-    def __init__(self, *, keeps_updates: bool) -> None:
+class WeightUpdates:
+    def __init__(self) -> None:
         # Named now, so that every core can be told to clear it, but made only on first use.
         name = f"samebit-weights-{secrets.token_hex(12)}"
         self.scratch = os.path.join(os.path.abspath(tempfile.gettempdir()), name)
-        self.keeps_updates = keeps_updates
-        self._names_by_folder: dict[str, set[str]] = {}  # oldest first
-        self.folders: tuple[str, ...] = ()  # its keys, for any thread
+        self._committed: list[StagedUpdate] = []  # oldest first
+        self._in_parts: dict[threading.Thread, StagedUpdate] = {}  # by owner
         self._is_made = self._is_closed = False
         self._lock = threading.Lock()
 
-    def stage(self, weights: Weights) -> str:
-        """From any thread."""
-        return stage_weights(weights, self.made_scratch())
+    @property
+    def folders(self) -> tuple[str, ...]:
+        """What a new core has to lay over its checkpoint, in this order."""
+        return tuple(update.folder for update in self._committed)
 
-    def made_scratch(self) -> str:
+    def begin(self) -> StagedUpdate:
         with self._lock:
             if self._is_closed:
                 raise EngineDeadError("the engine has been shut down")
             if not self._is_made:
-                os.mkdir(self.scratch, 0o700)
+                os.mkdir(self.scratch, 0o700)  # which refuses one that another user has made
                 self._is_made = True
-        return self.scratch
+            return StagedUpdate(self.scratch)
 
-    def commit(self, folder: str) -> None:
-        """The engine has taken this update. Folders that later ones wholly cover are deleted."""
-        if not self.keeps_updates:
-            self.discard(folder)
-            return
-        self._names_by_folder[folder] = _tensor_names(folder)
-        covered: set[str] = set()
-        for earlier, names in reversed(list(self._names_by_folder.items())):
-            if names <= covered:
-                del self._names_by_folder[earlier]
-            covered |= names
-        before, self.folders = (*self.folders, folder), tuple(self._names_by_folder)
-        for earlier in set(before) - set(self.folders):
-            self.discard(earlier)
+    def own_parts(self) -> StagedUpdate:
+        """Returns the update that this thread sends in parts. No other thread can apply it."""
+        if (owner := threading.current_thread()) not in self._in_parts:
+            self._in_parts[owner] = self.begin()
+        if (update := self._in_parts[owner]).is_void:
+            raise ValueError(
+                "an earlier part of this update failed, so all of its parts are dropped; call "
+                "reset_prefix_cache() to end it, and send the whole update again"
+            )
+        return update
 
-    def discard(self, folder: str) -> None:
-        shutil.rmtree(folder, ignore_errors=True)
+    def take_own_parts(self) -> StagedUpdate | None:
+        """Ends this thread's update, and returns it if there is anything to apply."""
+        update = self._in_parts.pop(threading.current_thread(), None)
+        if update and not update.files:
+            update.void()
+        return None if update is None or update.is_void else update
+
+    def end_failed_parts(self) -> None:
+        """Lets this thread start again, as when it wakes an engine that refused its parts."""
+        if (update := self._in_parts.get(threading.current_thread())) and update.is_void:
+            self.take_own_parts()
+
+    def commit(self, update: StagedUpdate) -> None:
+        """Records an update that the cores took, and deletes those that later ones cover."""
+        kept, covered = [update], set(update.files)
+        earlier_ones = self._committed
+        for earlier in reversed(earlier_ones):
+            if not covered.issuperset(earlier.files):
+                kept.insert(0, earlier)
+                covered.update(earlier.files)
+        self._committed = kept
+        for earlier in set(earlier_ones).difference(kept):
+            shutil.rmtree(earlier.folder, ignore_errors=True)
 
     def close(self) -> None:
         with self._lock:
             self._is_closed = True
             if self._is_made:
-                self.discard(self.scratch)
-
-
-def _tensor_names(folder: str) -> set[str]:
-    from safetensors import safe_open
-
-    names: set[str] = set()
-    for path in Path(folder).rglob("*.safetensors"):
-        with safe_open(path, "numpy") as file:
-            names.update(f"{path.parent.relative_to(folder)}/{name}" for name in file.offset_keys())
-    return names
+                shutil.rmtree(self.scratch, ignore_errors=True)

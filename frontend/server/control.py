@@ -27,7 +27,6 @@ class WakeRequest(RequestBody, kw_only=True):
 class PauseRequest(RequestBody, kw_only=True):
     mode: PauseMode = "abort"
     clear_cache: bool = True
-    wait_for_inflight_requests: bool = False  # vLLM's older way to say mode=wait
 
 
 class UpdateRequest(RequestBody, kw_only=True):
@@ -68,11 +67,7 @@ async def _wake_up(service: Service, request: WakeRequest, meta: ReplyMeta) -> S
 
 
 async def _pause(service: Service, request: PauseRequest, meta: ReplyMeta) -> Status:
-    await service.engine.pause_generation(
-        mode=request.mode,
-        clear_cache=request.clear_cache,
-        wait_for_inflight_requests=request.wait_for_inflight_requests,
-    )
+    await service.engine.pause_generation(mode=request.mode, clear_cache=request.clear_cache)
     return Status("paused")
 
 

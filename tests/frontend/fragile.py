@@ -3,7 +3,7 @@
 import threading
 
 from samebit.engine_core.protocol import Add, Failed, Ready, Updates
-from samebit.frontend.core_client import crash_policy, startup
+from samebit.frontend.core_client import startup, supervisor
 from samebit.frontend.core_client.replica import CoreLost, Replica
 
 
@@ -12,7 +12,7 @@ class Cores:
 
     def __init__(self, monkeypatch):
         monkeypatch.setattr(startup, "Replica", self.connect)
-        monkeypatch.setattr(crash_policy, "_PAUSE_SECONDS", 0)
+        monkeypatch.setattr(supervisor, "_PAUSE_SECONDS", 0)
         self.all = []
         self.lose_on_send = lambda message: False
         self.lose_on_receive = lambda message: False

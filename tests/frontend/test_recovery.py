@@ -21,7 +21,7 @@ from samebit import (
 )
 from samebit.engine_core.link import ZmqLink
 from samebit.engine_core.protocol import Add, Reply, Updates, UpdateWeights
-from samebit.frontend.core_client import crash_policy, routing, supervisor
+from samebit.frontend.core_client import routing, supervisor
 from samebit.frontend.core_client.replica import Replica
 from tests.checkpoints import EOS, VOCAB_SIZE
 from tests.engines import bits, generate, is_idle, one, sampled, start
@@ -195,7 +195,7 @@ def test_requests_that_crash_only_together_all_finish(fragile, cores, llm):
 
 def test_an_idle_core_is_replaced_and_counts_go_on(fragile, cores):
     with fragile() as engine:
-        for round_number in range(1, 2 + crash_policy.MAX_FAILED_STARTS):
+        for round_number in range(1, 2 + supervisor.MAX_FAILED_STARTS):
             one(engine, "a", sampled(3))
             assert engine.stats().steps == 3 * round_number
             cores.kill()
@@ -219,7 +219,7 @@ def test_restarts_that_keep_failing_end_in_the_cause(fragile, cores):
         for call in (lambda: one(engine, "a", sampled()), engine.stats):
             with pytest.raises(EngineDeadError, match="keep failing: out of memory"):
                 call()
-    assert len(cores.all) <= 1 + crash_policy.MAX_FAILED_STARTS
+    assert len(cores.all) <= 1 + supervisor.MAX_FAILED_STARTS
 
 
 @pytest.mark.parametrize(
@@ -252,7 +252,8 @@ def test_an_update_waits_for_open_requests_and_holds_back_new_ones(tiny, llm):
     async def run():
         async with start(tiny(), face=AsyncLLM) as engine:
             early = engine.submit(await engine.prepare(["a"], params))
-            update = engine._start_weight_update(new_weights)
+            (staged := engine._client.updates.begin()).add(new_weights)
+            update = engine._client.update_weights(staged)
             late = engine.submit(await engine.prepare(["a"], replace(params, n=1)))
             stats = await engine.stats()
             assert (stats.running + stats.waiting, update.done()) == (3, False)
@@ -286,7 +287,7 @@ def test_an_update_that_always_crashes_fails_and_the_old_weights_serve(fragile, 
 def test_staged_updates_are_kept_only_while_they_are_needed(fragile, cores, tiny):
     weights = load_file(f"{tiny(seed=1)}/model.safetensors")
     with fragile() as engine:
-        scratch, counts = engine._weights.scratch, []
+        scratch, counts = engine._client.updates.scratch, []
         for names in ([NORM, HEAD], [NORM], [NORM], [HEAD], [NORM, HEAD]):
             engine.update_weights({name: weights[name] + len(counts) for name in names})
             counts.append(len(os.listdir(scratch)))

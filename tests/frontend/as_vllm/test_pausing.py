@@ -1,7 +1,7 @@
 """Pausing, sleeping, and weights that come one tensor at a time."""
 
 import asyncio
-import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -90,16 +90,16 @@ def test_no_crash_brings_back_older_weights(tiny, cores, tensors, old, new, repl
 
 
 def test_tensors_sent_singly_are_one_update_that_no_other_thread_sees_half_of(
-    tiny, cores, tensors, old, new, caplog
+    tiny, cores, tensors, old, new
 ):
-    sent, seen = [], []
+    sent = []
     cores.lose_on_send = lambda message: sent.append(type(message).__name__)
     with start(tiny()) as llm:
         load_weights(llm, tensors[:9])
-        other = threading.Thread(target=lambda: seen.append(state(llm)))
-        other.start()
-        other.join()
-        assert seen == [old] and "has staged weights" in caplog.text
+        with ThreadPoolExecutor(1) as other:
+            for call in (llm.reset_prefix_cache, llm.sleep, llm.wake_up):
+                other.submit(call).result()
+            assert other.submit(state, llm).result() == old
         buffers = [(name, tensor.clone()) for name, tensor in tensors[9:]]
         load_weights(llm, buffers)
         for _, buffer in buffers:  # a trainer goes on with them
@@ -108,23 +108,18 @@ def test_tensors_sent_singly_are_one_update_that_no_other_thread_sees_half_of(
     assert sent.count("UpdateWeights") == 1
 
 
-def test_a_sender_that_ends_between_tensors_leaves_no_half_of_an_update(
-    tiny, tensors, old, new, caplog
-):
-    with start(tiny()) as llm:
-        for part in (tensors[:9], tensors[9:]):
-            sender = threading.Thread(target=load_weights, args=(llm, part))
-            sender.start()
-            sender.join()
-            assert state(llm) == old and "has staged weights" in caplog.text
-        llm.reset_prefix_cache()
+def test_two_threads_parts_never_mix(tiny, tensors, new):
+    with start(tiny()) as llm, ThreadPoolExecutor(1) as other:
+        load_weights(llm, tensors[:9])
+        other.submit(load_weights, llm, [(name, -value) for name, value in tensors[:9]]).result()
+        load_weights(llm, tensors[9:])
         assert state(llm) == new
 
 
 def test_sleeping_weights_take_no_tensors(tiny, tensors, new):
-    with start(tiny(), enable_sleep_mode=True) as llm:
+    with start(tiny()) as llm:
         llm.sleep(mode="keep")
-        for send in (llm.stage_weights, llm.update_weights):
+        for send in (llm.update_weights, llm.stage_weights):
             with pytest.raises(EnginePausedError, match="asleep; call wake_up"):
                 send(tensors)
         llm.wake_up(tags=["weights"])
@@ -140,6 +135,8 @@ def test_a_bad_tensor_drops_the_whole_update_with_an_error(tiny, tensors, old):
     with start(tiny()) as llm:
         with pytest.raises(ValueError, match="must be a tensor"):
             load_weights(llm, [*tensors[:3], ("model.norm.weight", None)])
+        with pytest.raises(ValueError, match="an earlier part of this update failed"):
+            load_weights(llm, tensors[4:])
         assert state(llm) == old
         load_weights(llm, [*tensors[:3], ("no.such.weight", tensors[0][1])])
         with pytest.raises(ValueError, match=r"no\.such\.weight"):
@@ -147,9 +144,7 @@ def test_a_bad_tensor_drops_the_whole_update_with_an_error(tiny, tensors, old):
         assert state(llm) == old
 
 
-def test_an_engine_that_keeps_no_updates_refuses_to_sleep(llm):
-    with pytest.raises(RequestError, match="enable_sleep_mode"):
-        llm.sleep()
+def test_an_unknown_tag_is_refused(llm):
     with pytest.raises(RequestError, match="tags"):
         llm.wake_up(["wieghts"])
 
@@ -223,4 +218,4 @@ def test_shutdown_ends_a_sleeping_engine_and_its_kept_requests(tiny):
         with pytest.raises(RuntimeError, match="shut down"):
             await task
 
-    asyncio.run(run(start(tiny(), face=AsyncLLM, enable_sleep_mode=True)))
+    asyncio.run(run(start(tiny(), face=AsyncLLM)))

@@ -122,6 +122,7 @@ def test_a_bad_update_leaves_the_old_weights_whole(tiny, old, tmp_path, size):
         QUERY: good | {QUERY: good[QUERY].to(torch.int8)},
         "the trainer failed": failing(),
         "safetensors": tmp_path,
+        "no tensors": {},
     }
     with start(tiny(), tensor_parallel_size=size) as llm:
         for cause, update in bad_updates.items():

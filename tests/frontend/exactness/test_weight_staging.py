@@ -6,14 +6,19 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from samebit.frontend.core_client import weight_staging
-from samebit.frontend.core_client.weight_staging import stage_weights
+from samebit.frontend.core_client.weight_staging import StagedUpdate
 
 
 @pytest.fixture
 def scratch(tmp_path):
     (tmp_path / "scratch").mkdir()
     return tmp_path / "scratch"
+
+
+def stage_weights(weights, scratch):
+    with StagedUpdate(scratch) as update:
+        update.add(weights)
+    return update.folder
 
 
 def read(folder):
@@ -28,8 +33,7 @@ def test_tensors_are_staged_whatever_their_storage(scratch):
     assert read(stage_weights(given, scratch)) == {k: v.tolist() for k, v in given.items()}
 
 
-def test_an_iterator_may_reuse_one_buffer_and_is_written_as_it_goes(scratch, monkeypatch):
-    monkeypatch.setattr(weight_staging, "SHARD_BYTES", 16)
+def test_an_iterator_may_reuse_one_buffer_and_is_written_as_it_goes(scratch):
     buffer, files_written = torch.zeros(2), []
 
     def pairs():
@@ -38,7 +42,7 @@ def test_an_iterator_may_reuse_one_buffer_and_is_written_as_it_goes(scratch, mon
             yield f"w{number}", buffer.fill_(number)
 
     assert read(stage_weights(pairs(), scratch)) == {f"w{n}": [n, n] for n in range(6)}
-    assert files_written[-1] == 2
+    assert files_written == list(range(6))
 
 
 def failing_pairs():
@@ -55,13 +59,11 @@ def failing_pairs():
         ({"a": torch.ones(1, device="meta")}, ValueError, "'a' is a meta"),
         ([torch.ones(2)], ValueError, r"item 0 .* not a \(name, tensor\) pair"),
         (torch.nn.Linear(1, 1), ValueError, "named_parameters"),
-        ({}, ValueError, "no tensors"),
         ("no/such/folder", ValueError, "neither a folder"),
         (Path(__file__).parent, ValueError, "no safetensors file"),
     ],
 )
-def test_a_bad_update_leaves_nothing_behind(scratch, monkeypatch, weights, error, message):
-    monkeypatch.setattr(weight_staging, "SHARD_BYTES", 1)
+def test_a_bad_update_leaves_nothing_behind(scratch, weights, error, message):
     with pytest.raises(error, match=message):
         stage_weights(weights, scratch)
     assert not list(scratch.iterdir())
