@@ -4,7 +4,7 @@ from collections import defaultdict
 
 
 class BadWords:
-    """One request's, which its choices share. Only output counts, and not the prompt."""
+    """One request's bad words, shared by its choices. They are looked for in the output only."""
 
     def __init__(self, words: list[list[int]], vocab_size: int) -> None:
         self._mask_bytes = 4 * -(-vocab_size // 32)
@@ -15,7 +15,7 @@ class BadWords:
         self.reach = max(self._lengths)  # how many tokens of output can matter
 
     def narrow(self, masks: bytes | None, output: list[int], drafts: list[int]) -> bytes | None:
-        """A mask before each draft and after the last, within `masks`. None allows everything."""
+        """Returns `masks`, one for each sampled row, less the banned tokens. None allows all."""
         tokens = output + drafts
         banned = [
             (row, token)

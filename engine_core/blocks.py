@@ -22,7 +22,7 @@ def hash_root(
 
 
 class BlockPool:
-    """Counts the users of each block. A cached block that nobody uses is free, but goes last.
+    """Counts the users of each block. A cached block that nobody uses is free, but taken last.
 
     The order of allocation is: released blocks, then untouched ones, then cached ones from the
     least recently used. On a CPU an untouched block costs no memory, nor any bookkeeping here.
@@ -53,7 +53,7 @@ class BlockPool:
         return num_new + sum(block in self._idle_cached for block in cached) <= self.num_free
 
     def take(self, cached: list[int], num_new: int) -> list[int]:
-        """Use the `cached` blocks and `num_new` more."""
+        """Adds a user to the `cached` blocks and to `num_new` free ones, and returns them all."""
         for block in cached:
             self._idle_cached.pop(block, None)
             self._users[block] = self._users.get(block, 0) + 1

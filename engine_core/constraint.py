@@ -23,12 +23,12 @@ class Constraint:
         self._matcher = compile_matcher()
         self._masks = [self._mask(self._matcher)]  # before each draft, and after the last
         self._drafts: list[int] = []
-        self._scout: Matcher | None = None  # the second matcher, at `_num_scouted` output tokens
-        self._num_scouted = 0
-        self._tip: Matcher | None = None  # a copy of it that has gone on through the drafts
+        self._second: Matcher | None = None  # the matcher for drafts
+        self._second_length = 0  # output tokens that it has consumed
+        self._ahead: Matcher | None = None  # a copy that has consumed the drafts too
 
     def masks(self, max_drafts: int) -> tuple[list[int], bytes]:
-        """Drafts that the grammar allows, and a mask before each and after the last."""
+        """Returns the drafts that the grammar allows, and a mask for each sampled row."""
         return self._drafts[:max_drafts], b"".join(self._masks[: max_drafts + 1])
 
     def allows(self, token: int, num_drafts: int) -> bool:
@@ -45,28 +45,28 @@ class Constraint:
         self._masks[0] = self._mask(self._matcher)
 
     def draft(self, guess: list[int]) -> None:
-        """Make masks for as much of `guess` as is allowed. Those that still apply are kept."""
-        if self._tip is None or guess[: len(self._drafts)] != self._drafts:
+        """Makes masks for as much of `guess` as is allowed, and reuses those that still apply."""
+        if self._ahead is None or guess[: len(self._drafts)] != self._drafts:
             self._forget_drafts()
         with suppress(GrammarError):  # only a token that is really chosen may fail the request
             for token in guess[len(self._drafts) :]:
                 if token in self.eos_token_ids or not self.allows(token, len(self._drafts)):
                     return
-                tip, self._tip = self._tip or self._scout_at_output().copy(), None
-                tip.consume(token)
-                self._masks.append(self._mask(tip))
+                ahead, self._ahead = self._ahead or self._second_at_output().copy(), None
+                ahead.consume(token)
+                self._masks.append(self._mask(ahead))
                 self._drafts.append(token)
-                self._tip = tip
+                self._ahead = ahead
 
     def _forget_drafts(self) -> None:
-        self._drafts, self._masks, self._tip = [], self._masks[:1], None
+        self._drafts, self._masks, self._ahead = [], self._masks[:1], None
 
-    def _scout_at_output(self) -> Matcher:
-        self._scout = self._scout or self._compile()
-        for token in self.token_ids[self._num_scouted :]:
-            self._scout.consume(token)
-        self._num_scouted = len(self.token_ids)
-        return self._scout
+    def _second_at_output(self) -> Matcher:
+        self._second = self._second or self._compile()
+        for token in self.token_ids[self._second_length :]:
+            self._second.consume(token)
+        self._second_length = len(self.token_ids)
+        return self._second
 
     def _mask(self, matcher: Matcher) -> bytes:
         return matcher.mask()[: self._mask_bytes].ljust(self._mask_bytes, b"\0")

@@ -90,7 +90,7 @@ class ConstraintRunner:
         self._vocabulary = self._threads.submit(load)
 
     def add(self, grammar: Grammar, sequences: list[Sequence]) -> None:
-        """One request's choices. `collect` hands each back when it has its first mask."""
+        """Takes one request's choices. `collect` returns each when it has its first mask."""
         queue = _RequestQueue(grammar, OrderedDict((s.id, s) for s in sequences))
         self._queues |= dict.fromkeys(queue.unstarted, queue)
         self._outside_scheduler.update(queue.unstarted)
@@ -115,7 +115,7 @@ class ConstraintRunner:
             del self._with_unstarted[queue]
 
     def collect(self, patience: float, *, idle: bool) -> list[tuple[Sequence, Update | None]]:
-        """Sequences that are ready to start, with None, and updates that are ready to be sent.
+        """Returns the updates that may be sent, and with None, the sequences that may start.
 
         It waits up to `patience` seconds: for new masks that should be quick, so that a batch stays
         together, and for anything at all if the core is `idle`.
@@ -187,7 +187,7 @@ class ConstraintRunner:
     # On the threads.
 
     def _run_next(self, queue: _RequestQueue) -> None:
-        """One job, and then the queue goes behind any that wait for a thread."""
+        """Runs one job, and then puts the queue behind any that wait for a thread."""
         with self._lock:
             job = heapq.heappop(queue.jobs)
         try:

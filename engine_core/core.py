@@ -47,7 +47,7 @@ def serve(config: CoreConfig, link: Link, executor: Executor) -> None:
 
 
 def _draft_cost(infos: list[WorkerInfo]) -> float | None:
-    """A small step takes about as long as reading its weights does."""
+    """Returns a draft step's time as a share of the model's: that of reading their weights."""
     draft_bytes = sum(info.draft_weight_bytes for info in infos)
     return draft_bytes / sum(info.weight_bytes for info in infos) if draft_bytes else None
 

@@ -8,10 +8,10 @@ from samebit.workers.protocol import MODEL_DRAFT
 
 class Drafter(Protocol):
     def propose(self, limit: int, break_even: float) -> list[int]:
-        """Up to `limit` tokens, each with a chance above `break_even` of being accepted."""
+        """Returns up to `limit` tokens, each with a chance above `break_even` of being accepted."""
 
     def observe(self, token_ids: list[int]) -> None:
-        """The tokens that the model really chose."""
+        """Learns from the tokens that the model really chose."""
 
 
 class ClaimDrafter:
@@ -99,5 +99,5 @@ def _worthwhile(hit_rate: float, break_even: float, limit: int) -> int:
 
 
 def _as_text(token_ids: list[int]) -> str:
-    """One character a token, so that `str.rfind` does the search and no index is needed."""
+    """Spells each token as one character, so that `str.rfind` can do the search."""
     return "".join(map(chr, token_ids))

@@ -63,7 +63,7 @@ class AttentionPool(BlockPool):
             end = hit.end  # every window that ends later contains the missing block
 
     def num_new_to_admit(self, hit: BlockTable, end: int) -> int:
-        """Blocks for the whole prompt or a whole window: a prefill that ran out would be wasted."""
+        """Counts blocks for the whole prompt or window, as a prefill that ran out is wasted."""
         return (end if self.span is None else min(end, hit.start + self.span)) - hit.end
 
     def release_behind(self, table: BlockTable, position: int) -> None:
@@ -113,7 +113,7 @@ class KVCache:
     def admit(
         self, allocation: Allocation, block_hash: BlockHash, num_tokens: int, writes: BlockWrites
     ) -> bool:
-        """Take the hits that are in the allocation's tables, and new blocks. All or nothing."""
+        """Takes the hits in the allocation's tables and new blocks, or nothing if any lack."""
         end = -(-num_tokens // self._block_size)
         wanted = [
             (pool, table, pool.num_new_to_admit(table, end))

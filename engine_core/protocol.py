@@ -83,7 +83,7 @@ class Add(Struct, tag=True):
 
 
 class Abort(Struct, tag=True):
-    """Of choices. Unknown ids are ignored, and no update confirms an abort."""
+    """Ends the choices with these ids. Unknown ids are ignored, and no update confirms it."""
 
     ids: list[int]
 
@@ -94,7 +94,7 @@ class SetVocabulary(Struct, tag=True):
 
 
 class SetAdapters(Struct, tag=True):
-    """For the requests to come. Those that are open keep the adapter that they have."""
+    """Changes the adapters that new requests may name. Open requests keep theirs."""
 
     added: list[Adapter]
     dropped: list[str]  # digests
@@ -109,7 +109,7 @@ class ResetPrefixCache(Struct, tag=True):
 
 
 class UpdateWeights(Struct, tag=True):
-    """Refused while any request is open, so that no result can mix two versions."""
+    """The core refuses this while any request is open, so that no result mixes two versions."""
 
     call_id: int
     folder: str
@@ -135,9 +135,7 @@ class Ready(Struct, tag=True, kw_only=True):
     model: ModelInfo
     model_digest: str  # the fingerprint, short of the tokenizer and the EOS ids
     kv_capacity: int  # the most tokens that one request can hold
-    num_blocks: (
-        int | None
-    )  # in the first pool; as WorkerConfig.num_blocks, it gives these pools again
+    num_blocks: int | None  # in the first pool; WorkerConfig.num_blocks gives these pools again
     max_num_seqs: int
     cpu_isa: str | None
     weight_bytes: list[int]
@@ -159,7 +157,7 @@ class Updates(Struct, tag=True):
 
 
 class CoreStats(Struct, kw_only=True):
-    """The first four are levels. The rest count from this core's start."""
+    """The first four fields are gauges. The rest are counters, from this core's start."""
 
     running: int = 0
     waiting: int = 0
@@ -196,6 +194,6 @@ class Link(Protocol):
     """The core's end of its connection to the frontend."""
 
     def receive(self, timeout: float | None) -> list[ToCore]:
-        """Every message that has arrived, waiting up to `timeout` seconds for the first."""
+        """Returns all messages that have arrived, waiting up to `timeout` seconds for the first."""
 
     def send(self, message: FromCore) -> None: ...

@@ -114,7 +114,7 @@ class Scheduler:
         self._adapters.note_arrival(sequence)
 
     def remove(self, sequence_id: int) -> None:
-        """A step in flight may still use the freed blocks: steps run in order, so that is safe."""
+        """Frees its blocks. A step in flight may still use them, as steps run in order."""
         self._waiting.pop(sequence_id, None)
         if sequence_id in self._running:
             sequence, allocation = self._running.pop(sequence_id)
@@ -129,7 +129,7 @@ class Scheduler:
         if self.kv_cache.has_window:
             # Before anything is granted, so that no block changes hands in a step that reads it.
             for sequence, allocation in self._running.values():
-                self.kv_cache.release_behind(allocation, sequence.num_settled(allocation))
+                self.kv_cache.release_behind(allocation, sequence.num_final(allocation))
         has_room = self._advance_each_by_one(plan)
         unfinished = [chunk for chunk in plan.chunks.values() if not chunk.is_last]
         if has_room and unfinished:
@@ -166,7 +166,7 @@ class Scheduler:
         return updates
 
     def propose(self, sequence: Sequence, limit: int) -> list[int]:
-        """Up to `limit` drafts that are worth their rows."""
+        """Returns up to `limit` drafts that are likely enough to pay for their rows."""
         if sequence.drafter is None:
             return []
         # A draft adds one row's time to the step, and a token if it is right. That pays when its
@@ -252,13 +252,13 @@ class Scheduler:
     def _plan_snapshots(
         self, plan: Plan, sequence: Sequence, states: StatePool, num_seen_before: int
     ) -> None:
-        """Also where it parts from an earlier sequence, and where the next one parts from it."""
+        """Asks for snapshots also where its tokens fork from an earlier or the next sequence's."""
         allocation = sequence.allocation
         assert allocation and allocation.states
         following = islice((s for s in self._waiting.values() if s not in plan.deferred), 1)
-        partings = [num_seen_before, *map(sequence.num_shared, following)]
+        forks = [num_seen_before, *map(sequence.num_shared, following)]
         states.plan_snapshots(
-            allocation.states, allocation.num_scheduled, sequence.num_prompt_tokens, partings
+            allocation.states, allocation.num_scheduled, sequence.num_prompt_tokens, forks
         )
 
     def _drafter_for(self, sequence: Sequence) -> Drafter | None:
@@ -289,7 +289,7 @@ class Scheduler:
         Every layer writes all of a step's keys and values before it reads any, so requests that
         arrive together share their prefix within one step.
         """
-        end = sequence.num_settled(allocation) // self.config.block_size
+        end = sequence.num_final(allocation) // self.config.block_size
         if end > allocation.num_published and self._uses_cache:
             self.kv_cache.publish(allocation, sequence.block_hash, end)
 
@@ -328,7 +328,7 @@ class Scheduler:
         update.token_ids, update.finish_reason = sequence.extend(token_ids)
         if (states := self.kv_cache.states) and allocation.states:
             allocation.num_scheduled = states.rewind(allocation.states, allocation.num_scheduled)
-            states.settle(allocation.states, sequence.num_settled(allocation))
+            states.publish_and_trim(allocation.states, sequence.num_final(allocation))
         self._publish(sequence, allocation)
         if sequence.choice.expected_token_ids is None:
             self._stats.draft_tokens += len(chunk.drafts)
@@ -344,4 +344,4 @@ def _route_states(plan: Plan, states: StatePool) -> None:
         plan.state_reads.append(read)
         plan.state_writes += [(entry, *write) for write in writes.items()]
     for chunk, own in held:
-        states.settle(own, chunk.sequence.num_settled(chunk.allocation))
+        states.publish_and_trim(own, chunk.sequence.num_final(chunk.allocation))

@@ -76,12 +76,12 @@ class Sequence:
                 return 0
         return len(self.token_ids) + allocation.num_in_flight - allocation.num_scheduled
 
-    def num_settled(self, allocation: Allocation) -> int:
+    def num_final(self, allocation: Allocation) -> int:
         """How many positions are scheduled with a confirmed token, and so will never be redone."""
         return min(allocation.num_scheduled, len(self.token_ids))
 
     def num_skippable(self) -> int:
-        """How many leading positions nobody needs to see computed, if the cache has them."""
+        """How many leading positions may come from the cache, as no output needs their rows."""
         if self.request.pooling is not None:
             return 0
         if self._outputs.reads_prompt_rows and self.prompt_from < self.num_prompt_tokens:

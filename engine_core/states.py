@@ -14,7 +14,7 @@ from samebit.engine_core.blocks import BlockHash, BlockPool
 # A prompt gets snapshots this many tokens before its end. A chat template may rewrite the last few
 # in the next turn, and the next question about the same document changes many more.
 _TEMPLATE_TOKENS, _QUESTION_TOKENS = 8, 256
-_LEAST_SAVING = 32  # tokens, for a snapshot at the place where two sequences part
+_LEAST_SAVING = 32  # tokens, for a snapshot at the place where two sequences fork
 
 
 def max_sequences(max_num_seqs: int, num_states: int) -> int:
@@ -24,7 +24,7 @@ def max_sequences(max_num_seqs: int, num_states: int) -> int:
 
 @dataclass(slots=True)
 class HeldStates:
-    """What one running sequence holds. Positions are as the scheduled steps will leave them."""
+    """The states of one running sequence. Positions are as the scheduled steps will leave them."""
 
     block_hash: BlockHash
     own: int
@@ -62,13 +62,13 @@ class StatePool(BlockPool):
         return HeldStates(block_hash, own, copies={start: hit[0]} if hit else {})
 
     def plan_snapshots(
-        self, held: HeldStates, start: int, num_prompt_tokens: int, partings: Iterable[int]
+        self, held: HeldStates, start: int, num_prompt_tokens: int, forks: Iterable[int]
     ) -> None:
-        """`partings` are positions up to which other sequences have the same tokens."""
+        """`forks` are positions up to which other sequences have the same tokens."""
         wanted = [num_prompt_tokens - _TEMPLATE_TOKENS]
         if num_prompt_tokens - start >= 2 * _QUESTION_TOKENS:
             wanted.append(num_prompt_tokens - _QUESTION_TOKENS)
-        wanted += [position for position in partings if position - start >= _LEAST_SAVING]
+        wanted += [position for position in forks if position - start >= _LEAST_SAVING]
         for position in sorted({position - position % self._block_size for position in wanted}):
             if position > start and not self._snapshot(held.block_hash, position):
                 held.planned.append(position)
@@ -78,7 +78,7 @@ class StatePool(BlockPool):
     def route(
         self, held: HeldStates, start: int, stop: int, num_drafts: int
     ) -> tuple[int, dict[int, int]]:
-        """The state that a chunk reads, and those that it writes, by position."""
+        """Returns the state that a chunk reads, and those that it writes, by position."""
         source, writes = held.copies.get(start, held.own), {}
         for position in self._wanted_copies(held, start, stop, num_drafts):
             if self.num_free and position not in writes:
@@ -95,15 +95,15 @@ class StatePool(BlockPool):
             self.release([held.copies.pop(later)])
         return max([held.own_position, *held.copies])
 
-    def settle(self, held: HeldStates, num_settled: int) -> None:
+    def publish_and_trim(self, held: HeldStates, num_final: int) -> None:
         """Publish the snapshots whose tokens are confirmed, and let go of what no step will read.
 
-        Not before all chunks of a step are routed: no state changes hands in a step that uses it.
+        Call it after all chunks of a step are routed, so that no state changes hands in a step.
         """
         for position in sorted(held.copies):
-            if position <= num_settled and position % self._block_size == 0:
+            if position <= num_final and position % self._block_size == 0:
                 self._publish_snapshot(held, position)
-            if position < num_settled:
+            if position < num_final:
                 self.release([held.copies.pop(position)])
 
     def release_all(self, held: HeldStates) -> None:
@@ -111,7 +111,7 @@ class StatePool(BlockPool):
         self._pop_planned(held, max(held.planned, default=0))
 
     def _wanted_copies(self, held: HeldStates, start: int, stop: int, num_drafts: int) -> list[int]:
-        """The most useful first. Any may be left out, at the price of computing something again."""
+        """Returns the positions to copy the state at, best first. Any may be left out."""
         positions = [stop] if num_drafts else []
         if held.planned:
             positions += self._pop_planned(held, stop)

@@ -14,12 +14,12 @@ UNKNOWN = Activity(0.0, True)
 
 
 def read_stat(path: Path) -> list[bytes]:
-    """The fields that follow a process's name, from its state on. Raises OSError."""
+    """Returns the fields that follow a process's name, from its state on. Raises OSError."""
     return path.read_bytes().rpartition(b")")[2].split()
 
 
 def read_activity(thread_id: int) -> Activity:
-    """Of any process's thread. A process's id is that of its main thread."""
+    """Reads a thread of any process. A process's id is that of its main thread."""
     try:
         fields = read_stat(Path(f"/proc/{thread_id}/task/{thread_id}/stat"))
         ticks = int(fields[11]) + int(fields[12])

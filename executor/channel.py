@@ -16,7 +16,7 @@ _EVENTS, _POLLIN = int(zmq.EVENTS), int(zmq.POLLIN)
 
 
 class Watch(Protocol):
-    """Looks after other processes while this one waits, so that no thread is needed for it."""
+    """Checks on other processes while this one waits for a message, with no thread of its own."""
 
     interval: float  # the longest wait between checks
     descriptors: list[int]  # one that turns readable asks for a check at once

@@ -28,11 +28,11 @@ def beat_interval(stall_timeout: float) -> float:
 
 
 class Child:
-    """`python -P -m module`, which must call `lifeline.run_child`.
+    """Runs `python -P -m module`, which must call `lifeline.run_child`.
 
-    It finds `settings` in `settings_file`. If this process dies, it removes that file's folder and
-    the `leftovers`. Given an `environment`, it leads a process group of its own, out of reach of
-    the terminal's Ctrl-C; otherwise it shares both with this process.
+    The child finds `settings` in `settings_file`. If this process dies, the child removes that
+    file's folder and the `leftovers`. Given an `environment`, it leads a process group of its own,
+    out of reach of the terminal's Ctrl-C; otherwise it shares both with this process.
     """
 
     def __init__(
@@ -48,7 +48,7 @@ class Child:
         descriptors: Sequence[int] = (),  # for it to inherit
     ) -> None:
         self.name = name
-        self._last_words = b""
+        self._exit_message = b""
         settings_file.write_bytes(msgspec.msgpack.encode(settings))
         arguments = [str(settings_file), str(os.getpid()), str(beat_interval(stall_timeout))]
         self.lifeline, other_end = socket.socketpair()
@@ -69,7 +69,7 @@ class Child:
         self.pid = self._process.pid
 
     def listen(self) -> bool:
-        """Whether a heartbeat has come since the last call. EOFError has the cause of its end."""
+        """Returns whether a heartbeat has come. Raises EOFError, with the cause, at its end."""
         try:
             data = self.lifeline.recv(1 << 16)
         except BlockingIOError:
@@ -79,11 +79,11 @@ class Child:
         except ConnectionResetError:
             data = b""
         if data:
-            self._last_words += data.replace(BEAT, b"")
+            self._exit_message += data.replace(BEAT, b"")
             return True
         cause = describe_exit(self._process.wait())
-        words = self._last_words.decode(errors="replace")
-        raise EOFError(f"{cause}: {words}" if words else cause)
+        message = self._exit_message.decode(errors="replace")
+        raise EOFError(f"{cause}: {message}" if message else cause)
 
     def kill(self) -> None:
         self._process.kill()
@@ -131,7 +131,7 @@ class Child:
             time.sleep(0.005)
 
 
-def wants_a_core(pid: int) -> bool:
+def is_runnable(pid: int) -> bool:
     """Whether one of its threads is running or waiting its turn, as on an overloaded machine."""
     return any(state == "R" for state, _ in _read_states(f"/proc/{pid}/task"))
 
@@ -178,7 +178,7 @@ class ChildWatch:
             heard = child.listen()
         except EOFError as end:
             raise self._error(f"{child.name} {end}") from None
-        if heard or (self._silence[child] > self.interval and wants_a_core(child.pid)):
+        if heard or (self._silence[child] > self.interval and is_runnable(child.pid)):
             self._silence[child] = 0.0
         elif due:
             self._silence[child] += self.interval

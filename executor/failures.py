@@ -4,7 +4,7 @@ import signal
 
 
 def printable(text: str) -> str:
-    """A file name may hold lone surrogates, which no message can carry."""
+    """Escapes lone surrogates, which a file name may hold and no message can carry."""
     return text.encode(errors="backslashreplace").decode()
 
 

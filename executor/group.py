@@ -31,7 +31,7 @@ FromEveryRank = TypeVar("FromEveryRank", Started, WeightsLoaded)
 
 
 class RankGroup(ABC):
-    """An Executor, once started. `close` is due even if `start` raises."""
+    """It is an Executor once `start` has returned. Call `close` even if `start` raises."""
 
     def __init__(self, config: WorkerConfig, place: ReplicaPlace) -> None:
         self.infos: list[WorkerInfo] = []

@@ -27,7 +27,7 @@ class ReplicaPlace(NamedTuple):
     total: int = 1
 
     def on_this_machine(self, size: int) -> list[Placement]:
-        """By rank. All replicas' ranks divide the cores and the memory, and take a GPU each."""
+        """Places each rank. All ranks divide the cores and memory; each takes a GPU."""
         ranks = range(self.number * size, (self.number + 1) * size)
         return [Placement(rank, self.total * size, rank) for rank in ranks]
 
@@ -35,7 +35,7 @@ class ReplicaPlace(NamedTuple):
 class Executor(Protocol):
     @property
     def infos(self) -> list[WorkerInfo]:
-        """One for each rank."""
+        """What each rank's worker reported when it had loaded."""
 
     def submit(self, step: Step) -> None: ...
 
@@ -49,6 +49,6 @@ class Executor(Protocol):
         """
 
     def rank_activity(self) -> list[Activity]:
-        """Of each thread but the core's that runs steps. It may be called from any thread."""
+        """Reads each thread that runs steps, but for the core's. Any thread may call this."""
 
     def close(self) -> None: ...

@@ -1,7 +1,7 @@
 """A child process's side of the socket that ties it to its parent.
 
-The child beats on it, and ends when the parent says so or is gone. This module imports little, so
-that the tie holds before the slow imports begin.
+The child sends heartbeats on it, and ends when the parent says so or is gone. This module imports
+little, so that the heartbeats start before the slow imports do.
 """
 
 import contextlib
@@ -50,7 +50,7 @@ class Lifeline:
             signal.pause()
 
     def fail(self, cause: str) -> NoReturn:
-        """End as in a crash. The parent ends the ranks, whose deaths would else seem the cause."""
+        """Exits and leaves the ranks to the parent, so that their deaths do not seem the cause."""
         self.say(cause.encode())
         os._exit(1)
 

@@ -31,7 +31,7 @@ class Started(Struct, tag=True):
 
 
 class Collected(Struct, tag=True):
-    """From rank 0 alone."""
+    """Only rank 0 answers a Collect."""
 
     result: StepResult
 

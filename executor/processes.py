@@ -90,7 +90,7 @@ class ProcessRanks(RankGroup):
 
 
 def run_rank(lifeline: Lifeline) -> NoReturn:
-    """A rank's process. After a failure it stays, so that its peers have none to report."""
+    """Runs a rank's process. It outlives its own failure, so that its peers report no other."""
     from samebit.executor.rank import Rank  # the core imports this module too, and has no worker
 
     settings = msgspec.msgpack.decode(lifeline.settings_file.read_bytes(), type=_RankSettings)

@@ -38,7 +38,7 @@ def check_gpus(config: WorkerConfig, placements: list[Placement]) -> bool:
 
 
 class Rank:
-    """`connect` is given this rank's GPU, or None, and joins the other ranks."""
+    """Runs one worker. `connect` joins the other ranks, given this rank's GPU or None."""
 
     def __init__(self, rank: int, connect: Callable[[int | None], Communicator | None]) -> None:
         self._rank = rank
@@ -51,7 +51,7 @@ class Rank:
         if self._has_failed:
             return None
         try:
-            return self._obey(command)
+            return self._run(command)
         except BaseException as error:
             self._has_failed = True
             bad_input = isinstance(command, Start) and isinstance(error, BAD_INPUT)
@@ -62,7 +62,7 @@ class Rank:
         if self._worker is not None:
             self._worker.close()
 
-    def _obey(self, command: Command) -> Answer | None:
+    def _run(self, command: Command) -> Answer | None:
         if isinstance(command, Start):
             return self._start(command.configs[self._rank], command.placements)
         assert self._worker is not None, "Start must come first"

@@ -1,4 +1,4 @@
-"""What runs in a Ray actor: one rank, and the file chores of its node."""
+"""What runs in a Ray actor: one rank, and the copying of files to its node."""
 
 import os
 import shutil
@@ -18,7 +18,7 @@ from samebit.workers.communicators import Store, connect_processes, host_tcp_sto
 
 
 def list_files(folder: str) -> dict[str, tuple[int, int]]:
-    """Size and time of change by relative path. Equal lists mean that two nodes share a folder."""
+    """Returns each file's size and time of change. Nodes with equal results share the folder."""
     files = {path: path.stat() for path in Path(folder).rglob("*") if path.is_file()}
     return {str(p.relative_to(folder)): (s.st_size, s.st_mtime_ns) for p, s in files.items()}
 
@@ -32,7 +32,7 @@ def _own_gpu_index() -> int:
 
 
 class RankActor:
-    """`address` is where it listens for the other ranks."""
+    """Runs one rank, which listens for the other ranks at `address`."""
 
     def __init__(self, rank: int, size: int, address: str) -> None:
         self._index, self._size, self._address = rank, size, address
@@ -51,7 +51,7 @@ class RankActor:
 
     @ray.method(concurrency_group="health")  # type: ignore[untyped-decorator]
     def ping(self) -> tuple[int, Activity]:
-        """Answered on a thread of its own, and so in the middle of a long step too."""
+        """Ray runs this on a thread of its own, so it answers during a long step too."""
         return os.getpid(), read_activity(self._thread_id)
 
     def host_store(self) -> int:
@@ -64,7 +64,7 @@ class RankActor:
     def find_model(
         self, folder: str, files: list[str], hub_name: str | None, revision: str | None
     ) -> str | None:
-        """The model's folder on this node, if it has one or can fetch one."""
+        """Returns the model's folder on this node, fetching it from the hub if it can."""
         if all(os.path.isfile(os.path.join(folder, name)) for name in files):
             return folder
         if hub_name is None:
@@ -75,7 +75,7 @@ class RankActor:
         return paths[0].removesuffix(os.sep + files[0])
 
     def place_folder(self, folder: str, files: dict[str, tuple[int, int]]) -> str:
-        """`folder` if this node shares it; otherwise a new one, to be filled with a copy."""
+        """Returns `folder` if this node shares it, or else a new one to fill with a copy."""
         return folder if list_files(folder) == files else tempfile.mkdtemp(prefix="samebit-")
 
     def append_to_file(self, path: str, data: bytes) -> None:

@@ -116,7 +116,7 @@ class RayRanks(RankGroup):
         self._resources.callback(ray.shutdown)
 
     def _choose_bundle(self) -> dict[str, int]:
-        """What each rank reserves."""
+        """Returns the resources that each rank reserves."""
         device, totals = self._config.device, ray.cluster_resources()
         on_gpus = device == "cuda" or (device == "auto" and totals.get("GPU", 0) > 0)
         kind, each = ("GPU", 1) if on_gpus else ("CPU", self._config.num_threads or 1)
@@ -168,10 +168,10 @@ class RayRanks(RankGroup):
         others = list(enumerate(self._actors))[1:]
         self._wait_for_all({r: a.join_store.remote(self._addresses[0], port) for r, a in others})
 
-    # Files. The first rank of each node does its chores.
+    # Files. The first rank on each node handles that node's.
 
     def _ask_nodes(self, method: str, *arguments: object) -> list[Any]:
-        """By rank, what its node answered."""
+        """Calls one actor on each node, and returns for each rank its node's answer."""
         firsts = [self._nodes.index(node) for node in self._nodes]
         calls = {r: getattr(self._actors[r], method).remote(*arguments) for r in set(firsts)}
         answers = self._wait_for_all(calls)
@@ -195,7 +195,7 @@ class RayRanks(RankGroup):
 
     @contextmanager
     def _shipped(self, folder: str) -> Iterator[list[str]]:
-        """By rank, a path to the folder's files, copied to each node that does not share it."""
+        """Yields each rank's path to the folder, which is copied to nodes that lack it."""
         files = list_files(folder)
         paths: list[str] = self._ask_nodes("place_folder", folder, files)
         nodes = (self._nodes.index(node) for node in self._nodes)

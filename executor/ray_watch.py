@@ -8,7 +8,7 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from samebit.executor.activity import UNKNOWN
-from samebit.executor.children import beat_interval, wants_a_core
+from samebit.executor.children import beat_interval, is_runnable
 from samebit.executor.failures import describe_stall
 from samebit.executor.interface import RankError
 
@@ -55,14 +55,14 @@ class ActorWatch:
                 continue
             self.activity[rank] = UNKNOWN
             if self._silence[rank] > self._stall_timeout:
-                if not self._wants_a_core(rank) and not _is_done(ping):
+                if not self._is_runnable(rank) and not _is_done(ping):
                     raise RankError(f"rank {rank} {describe_stall(self._stall_timeout)}")
                 self._silence[rank] = 0.0
 
-    def _wants_a_core(self, rank: int) -> bool:
+    def _is_runnable(self, rank: int) -> bool:
         """Asks its node, as a rank that is short of CPU time is as silent as a stopped one."""
         there = NodeAffinitySchedulingStrategy(self._nodes[rank], soft=False)
-        ask = ray.remote(num_cpus=0, max_retries=0, scheduling_strategy=there)(wants_a_core)
+        ask = ray.remote(num_cpus=0, max_retries=0, scheduling_strategy=there)(is_runnable)
         return bool(result_of(rank, ask.remote(self._pids[rank]), _START_SECONDS))
 
 

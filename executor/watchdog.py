@@ -23,7 +23,7 @@ _GPU = 1e12, 120.0
 
 
 class StepWatchdog:
-    """An Executor for the thread that builds it. `on_stall` is given the cause, on another."""
+    """Wraps an Executor for the thread that builds it. Another thread calls `on_stall(cause)`."""
 
     def __init__(
         self, executor: Executor, stall_timeout: float, on_stall: Callable[[str], object]
@@ -103,6 +103,6 @@ class StepWatchdog:
 
 
 def _most_cpu_seconds(before: list[Activity], after: list[Activity]) -> float:
-    """By any one thread. A reading of 0 is unknown."""
+    """Returns the most CPU time that any one thread used. A reading of 0 means unknown."""
     pairs = zip(before, after, strict=True)
     return max((b.cpu_seconds - a.cpu_seconds for a, b in pairs if a.cpu_seconds), default=0.0)

@@ -38,7 +38,7 @@ from samebit.workers.protocol import Adapter, CheckpointError
 
 logger = logging.getLogger("samebit")
 
-_LEVELS = ("running", "waiting", "kv_blocks_free", "kv_blocks_total")
+_GAUGES = ("running", "waiting", "kv_blocks_free", "kv_blocks_total")
 # Busy cores are asked for their counts this often, so that a crash loses few of them.
 _STATS_SECONDS = 1.0
 
@@ -243,7 +243,7 @@ class CoreClient:
             self._last_loss = cause
             self.open_requests.recall(load, cause)
             self._earlier_counts.update(
-                {k: v for k, v in asdict(stats).items() if k not in _LEVELS}
+                {k: v for k, v in asdict(stats).items() if k not in _GAUGES}
             )
             total = stats.kv_blocks_total
             self._cores[index] = _Core("", CoreStats(kv_blocks_free=total, kv_blocks_total=total))
@@ -339,7 +339,7 @@ class CoreClient:
         self._ask(protocol.GetStats, lambda _: resolve(future, self._stats()))
 
     def _ask_reset(self, future: Future[None]) -> None:
-        """A core that is not ready has nothing cached."""
+        """Only the ready cores are asked, as the others have nothing cached."""
         self._router.forget_prefixes()
         self._ask(protocol.ResetPrefixCache, lambda _: resolve(future, None))
 
@@ -377,9 +377,9 @@ class CoreClient:
             update.fail(RuntimeError(f"{cause}: {self._last_loss}"))
 
     def _bring_up_to_date(self, index: int) -> None:
-        """A replica is ready when it has the engine's fingerprint. It may have missed updates."""
+        """Marks a replica ready if it has the engine's fingerprint, or sends a missed update."""
 
-        def go_on(replies: list[Reply]) -> None:
+        def check_again(replies: list[Reply]) -> None:
             if replies:  # or else the core is lost
                 self._bring_up_to_date(index)
 
@@ -391,7 +391,7 @@ class CoreClient:
         elif missed := [f for f in self.updates.folders if f not in supervisor.folders]:
             supervisor.folders += (missed[0],)
             message = partial(protocol.UpdateWeights, folder=missed[0])
-            self._ask(message, go_on, [index])
+            self._ask(message, check_again, [index])
         else:
             raise CannotRestart(
                 "was lost, and the model's files have changed since it started: the "

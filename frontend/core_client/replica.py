@@ -156,7 +156,7 @@ def _make_private_folder() -> Path:
 
 
 def _core_environment(config: CoreConfig, folder: Path) -> dict[str, str]:
-    """The host's environment with a few changes. Ranks on this machine inherit it."""
+    """Returns the environment of a core's process, which its ranks on this machine inherit."""
     environment = os.environ | dict(SINGLE_THREADED_LIBRARIES)
     paths = [*_import_paths(folder), environment.get("PYTHONPATH", "")]
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
