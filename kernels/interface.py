@@ -35,6 +35,11 @@ KVCache = Any
 LowRank = Any
 
 
+def arithmetic_for(dtype: FloatType, device: Arithmetic) -> Arithmetic:
+    """A float32 model takes no step on tensor cores, so it has the CPU's bits everywhere."""
+    return "cpu" if dtype == "float32" else device
+
+
 class Buffer(Protocol):
     """Device memory: a NumPy array or a torch tensor. Slices of rows or columns are views."""
 

@@ -1,6 +1,6 @@
-"""The op interface in plain NumPy: slow, readable, and the oracle for the other backends.
+"""The op interface in plain NumPy: slow, readable, and the definition of every backend's bits.
 
-Arithmetic is in float64. It rounds when it is stored, and to float32 between the steps of a fused
-op. Every op walks its rows one by one, so a row's bits cannot depend on the batch. They are not
-the bits of any other backend, but for a product with a quantized matrix.
+With the CPU's arithmetic it gives the CPU backend's bits. With a GPU family's, products of 16-bit
+floats take the tensor cores' step, and every other op stays as it is. A NaN's sign and payload are
+not defined.
 """

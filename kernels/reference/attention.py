@@ -4,15 +4,18 @@ from typing import Any
 
 import numpy as np
 
-from samebit.kernels.dtypes import HostArray
-from samebit.kernels.interface import (
-    Attention,
-    Norm,
-)
-from samebit.kernels.reference.arrays import Array, normalized, softmax, store, widen
+from samebit.kernels.dtypes import FloatType, HostArray
+from samebit.kernels.interface import Attention, Norm
+from samebit.kernels.reference import cpu_attention, gpu_attention
+from samebit.kernels.reference.arrays import Array, leading, normalized, store
+from samebit.kernels.reference.float32 import fma, mul, widened
+from samebit.kernels.reference.tensor_cores import TensorCores
 
 
 class AttentionOps:
+    dtype: FloatType
+    cores: TensorCores | None
+
     def rotate(
         self,
         out: Array,
@@ -23,9 +26,10 @@ class AttentionOps:
         *,
         interleaved: bool = False,
     ) -> None:
-        for row, (_, position) in enumerate(batch.places()):
-            by_head = widen(x[row]).reshape(-1, head_dim)
-            store(out[row], _rotated(by_head, rotary[position], interleaved).ravel())
+        x, out = leading(x, batch.rows), leading(out, batch.rows)
+        by_head = x.reshape(len(x), x.shape[1] // head_dim, head_dim)
+        angles = rotary[leading(batch.positions, batch.rows)]
+        store(out, _rotated(by_head, angles, interleaved).reshape(out.shape))
 
     def store_kv(
         self,
@@ -41,24 +45,20 @@ class AttentionOps:
         k_norm: Norm | None = None,
         v_norm: Norm | None = None,
     ) -> None:
-        for row, (slot, position) in enumerate(batch.places()):
-            block, offset = divmod(position, cache.shape[1])
-            entry = cache[block_table[slot, block], offset]
-            if heads.rope_dim:
-                store(entry, widen(qkv[row, heads.query_width :]))
-                continue
-            queries, keys, values = _split_heads(widen(qkv[row]), heads)
-            if q_norm is not None:
-                queries = normalized(queries, q_norm)
-            if k_norm is not None:
-                keys = normalized(keys, k_norm)
-            if v_norm is not None:
-                values = normalized(values, v_norm)
+        qkv = leading(qkv, batch.rows)
+        if not heads.rope_dim:
+            queries, keys, values = (
+                x if norm is None else normalized(x, norm)
+                for x, norm in zip(_split_heads(qkv, heads), (q_norm, k_norm, v_norm), strict=True)
+            )
             if rotary is not None:
-                queries = _rotated(queries, rotary[position], interleaved)
-                keys = _rotated(keys, rotary[position], interleaved)
-            store(qkv[row, : queries.size], queries.ravel())
-            store(entry, np.stack([keys, values]).ravel())
+                angles = rotary[leading(batch.positions, batch.rows)]
+                queries, keys = (_rotated(x, angles, interleaved) for x in (queries, keys))
+            qkv[...] = np.hstack([queries, keys, values]).reshape(qkv.shape)
+        entries = qkv[:, heads.query_width :]
+        for entry, (slot, position) in zip(entries, batch.places(), strict=True):
+            block, offset = divmod(position, cache.shape[1])
+            store(cache[block_table[slot, block], offset], entry)
 
     def attention(
         self,
@@ -71,18 +71,22 @@ class AttentionOps:
         *,
         sinks: Array | None = None,
     ) -> None:
-        count, dim = heads.num_heads, heads.head_dim
-        for row, (slot, position) in enumerate(batch.places()):
-            first = 0 if heads.window is None else max(0, position - heads.window + 1)
-            blocks, offsets = np.divmod(np.arange(first, position + 1), cache.shape[1])
-            seen = widen(cache[block_table[slot, blocks], offsets])
+        dim = heads.head_dim
+        for rows, slot, start in batch.spans():
+            parts = np.split(q[rows, : heads.query_width], [heads.num_heads * dim], axis=1)
+            queries = np.dstack([x.reshape(len(x), heads.num_heads, -1) for x in parts if x.size])
+            end = start + len(queries)
+            distances = np.arange(start, end)[:, None] - np.arange(end)
+            seen = (distances >= 0) & (distances < (heads.window or end))
+            # The blocks that no query sees need not exist.
+            needed, entries = seen.any(axis=0), np.zeros((end, heads.kv_width), cache.dtype)
+            blocks, offsets = np.divmod(np.flatnonzero(needed), cache.shape[1])
+            entries[needed] = cache[block_table[slot, blocks], offsets].reshape(len(blocks), -1)
             if heads.rope_dim:
-                keys, values = seen[:, None], seen[:, None, :dim]
+                keys, values = entries[:, None], entries[:, None, :dim]
             else:
-                keys, values = np.split(seen.reshape(len(seen), -1, dim), 2, axis=1)
-            parts = np.split(widen(q[row, : heads.query_width]), [count * dim])
-            queries = np.hstack([part.reshape(count, -1) for part in parts])
-            store(out[row], _attended(queries, keys, values, heads, sinks=sinks))
+                keys, values = np.split(entries.reshape(end, -1, dim), 2, axis=1)
+            store(out[rows], self._attended(queries, keys, values, seen, heads, None, sinks))
 
     def encoder_attention(
         self,
@@ -93,54 +97,50 @@ class AttentionOps:
         *,
         position_bias: Array | None = None,
     ) -> None:
-        first = 0
-        for _, _, count in batch.chunks:
-            queries, keys, values = _split_heads(widen(qkv[first : first + count]), heads)
-            for position, query in enumerate(queries):
-                distances = np.arange(count) - position
-                seen, biases = abs(distances) < (heads.window or count), None
-                if position_bias is not None:
-                    reach = position_bias.shape[1] // 2
-                    biases = position_bias[:, distances[seen].clip(-reach, reach) + reach]
-                attended = _attended(query, keys[seen], values[seen], heads, biases)
-                store(out[first + position], attended)
-            first += count
+        for rows, _, _ in batch.spans():
+            queries, keys, values = _split_heads(qkv[rows], heads)
+            distances = np.arange(len(keys)) - np.arange(len(keys))[:, None]
+            seen, biases = abs(distances) < (heads.window or len(keys)), None
+            if position_bias is not None:
+                reach = position_bias.shape[1] // 2
+                biases = position_bias[:, distances.clip(-reach, reach) + reach].swapaxes(0, 1)
+            attended = self._attended(widened(queries), keys, values, seen, heads, biases, None)
+            store(out[rows], attended)
+
+    def _attended(
+        self,
+        queries: HostArray,
+        keys: HostArray,
+        values: HostArray,
+        seen: HostArray,
+        heads: Attention,
+        biases: HostArray | None,
+        sinks: HostArray | None,
+    ) -> HostArray:
+        """Takes the arguments of `cpu_attention.attended`, and returns a row for each query."""
+        if self.cores is None:
+            out = cpu_attention.attended(queries, keys, values, seen, heads, biases, sinks)
+            return out.reshape(len(queries), -1)
+        rows = []
+        for row, at in enumerate(seen):
+            own = queries[row], keys[at], values[at], int(at.argmax())
+            bias = None if biases is None else biases[row][:, at]
+            rows.append(gpu_attention.attended(self.cores, self.dtype, *own, heads, bias, sinks))
+        return np.stack(rows).reshape(len(queries), -1)
 
 
 def _split_heads(qkv: HostArray, heads: Attention) -> list[HostArray]:
-    """[..., width] becomes queries, keys and values, each [..., heads, head_dim]."""
-    by_head = qkv.reshape(*qkv.shape[:-1], -1, heads.head_dim)
+    """[rows, width] becomes queries, keys and values, each [rows, heads, head_dim]."""
+    by_head = qkv.reshape(len(qkv), qkv.shape[1] // heads.head_dim, heads.head_dim)
     return np.split(by_head, [heads.num_heads, heads.num_heads + heads.num_kv_heads], axis=-2)
 
 
 def _rotated(x: HostArray, angles: HostArray, interleaved: bool) -> HostArray:
-    """`x` is [heads, head_dim]."""
-    cos, sin = np.split(angles, 2)
-    turning = np.arange(len(angles))
+    """`x` is [rows, heads, head_dim], and `angles` has a row for each."""
+    cos, sin = np.split(angles[:, None], 2, axis=-1)
+    turning = np.arange(angles.shape[1])
     low, high = (turning[::2], turning[1::2]) if interleaved else np.split(turning, 2)
     out = x.copy()
-    out[:, low] = x[:, low] * cos - x[:, high] * sin
-    out[:, high] = x[:, high] * cos + x[:, low] * sin
+    out[..., low] = fma(x[..., low], cos, -mul(x[..., high], sin))
+    out[..., high] = fma(x[..., high], cos, mul(x[..., low], sin))
     return out
-
-
-def _attended(
-    queries: HostArray,
-    keys: HostArray,
-    values: HostArray,
-    heads: Attention,
-    biases: HostArray | None = None,  # [heads, positions]
-    sinks: HostArray | None = None,
-) -> HostArray:
-    """`queries` is [heads, width]; `keys` and `values` are [positions, kv_heads, width]."""
-    out = np.empty((heads.num_heads, heads.head_dim))
-    for head, query in enumerate(queries):
-        kv_head = head // (heads.num_heads // heads.num_kv_heads)
-        scores = (keys[:, kv_head] * query).sum(axis=1) * heads.scale
-        if biases is not None:
-            scores += biases[head]
-        if heads.soft_cap is not None:
-            scores = heads.soft_cap * np.tanh(scores / heads.soft_cap)
-        weights = softmax(scores) if sinks is None else softmax(np.append(scores, sinks[head]))[:-1]
-        out[head] = (weights[:, None] * values[:, kv_head]).sum(axis=0)
-    return out.ravel()

@@ -7,31 +7,27 @@ from typing import Any
 import numpy as np
 
 from samebit.kernels.block_formats import FORMATS, BlockFormat
-from samebit.kernels.dtypes import NUMPY_TYPES, DType, FloatType, HostArray, convert
+from samebit.kernels.dtypes import NUMPY_TYPES, DType, FloatType, HostArray
 from samebit.kernels.interface import (
     Activation,
+    Arithmetic,
     Attention,
     Communicator,
     Norm,
     Rows,
+    arithmetic_for,
 )
-from samebit.kernels.reference.arrays import (
-    Array,
-    activated,
-    biased,
-    normalized,
-    rounded,
-    row_numbers,
-    store,
-    widen,
-)
+from samebit.kernels.reference.arrays import Array, biased, leading, normalized, store
 from samebit.kernels.reference.attention import AttentionOps
+from samebit.kernels.reference.elementary import activated
 from samebit.kernels.reference.experts import ExpertOps
-from samebit.kernels.reference.float32 import flushed
+from samebit.kernels.reference.float32 import add, flushed, mul, narrowed, widened
 from samebit.kernels.reference.low_rank import LowRankOps
 from samebit.kernels.reference.outputs import OutputOps
-from samebit.kernels.reference.quantized import quantized_product
+from samebit.kernels.reference.products import dense_product
+from samebit.kernels.reference.quantized import fp8_product, quantized_product
 from samebit.kernels.reference.recurrent import RecurrentOps
+from samebit.kernels.reference.tensor_cores import TENSOR_CORES, TensorCores
 
 
 @dataclass
@@ -43,17 +39,17 @@ class RowCount:
 class DenseMatrix:
     stored: HostArray  # the model dtype, [rows, in_features]
     gated: bool
+    cores: TensorCores | None
 
     @property
     def in_features(self) -> int:
         return int(self.stored.shape[1])
 
     def row(self, index: int) -> HostArray:
-        return widen(self.stored[index])
+        return widened(self.stored[index])
 
     def product(self, x: HostArray) -> HostArray:
-        # One dot product a column: a matrix product would choose its order by the shape.
-        return rounded(np.vecdot(widen(self.stored), widen(x)[:, None]))
+        return dense_product(x, self.stored, self.cores)
 
 
 @dataclass(frozen=True)
@@ -62,17 +58,20 @@ class QuantizedMatrix:
     gated: bool
     format: BlockFormat
     column_order: HostArray
+    cores: TensorCores | None
 
     @property
     def in_features(self) -> int:
         return len(self.column_order)
 
     def row(self, index: int) -> HostArray:
-        return widen(flushed(self.format.decode(self.stored[index, None]).values()[0]))
+        return flushed(self.format.decode(self.stored[index, None]).values()[0])
 
     def product(self, x: HostArray) -> HostArray:
-        x = convert(x[:, self.column_order], "float32")
-        return widen(quantized_product(x, self.format.decode(self.stored)))
+        x, weights = x[:, self.column_order], self.format.decode(self.stored)
+        if self.cores is not None and self.format.name == "FP8_32":
+            return fp8_product(x, weights, self.cores)
+        return quantized_product(widened(x), weights)
 
 
 ReferenceMatrix = DenseMatrix | QuantizedMatrix
@@ -96,14 +95,29 @@ class ReferenceBatch:
             for position in range(start, start + count):
                 yield slot, position
 
+    def spans(self) -> Iterator[tuple[slice, int, int]]:
+        """Each chunk's rows, slot and first position."""
+        first = 0
+        for slot, start, count in self.chunks:
+            yield slice(first, first + count), slot, start
+            first += count
+
 
 class ReferenceBackend(AttentionOps, ExpertOps, LowRankOps, OutputOps, RecurrentOps):
-    name = "reference"
     cpu_isa: str | None = None
     pipeline_depth = 1
 
-    def __init__(self, dtype: FloatType, *, communicator: Communicator | None = None) -> None:
+    def __init__(
+        self,
+        dtype: FloatType,
+        *,
+        arithmetic: Arithmetic = "cpu",
+        communicator: Communicator | None = None,
+    ) -> None:
         self.dtype = dtype
+        self.arithmetic = arithmetic_for(dtype, arithmetic)
+        self.name: str = self.arithmetic
+        self.cores = None if self.arithmetic == "cpu" else TENSOR_CORES[self.arithmetic]
         self._communicator = communicator
 
     # Memory
@@ -132,10 +146,10 @@ class ReferenceBackend(AttentionOps, ExpertOps, LowRankOps, OutputOps, Recurrent
     ) -> ReferenceMatrix:
         num_rows = out_features * (2 if gated else 1)
         if format is None:
-            return DenseMatrix(self.zeros((num_rows, in_features), self.dtype), gated)
+            return DenseMatrix(self.zeros((num_rows, in_features), self.dtype), gated, self.cores)
         stored = np.zeros((num_rows, FORMATS[format].row_bytes(in_features)), np.uint8)
         order = np.arange(in_features) if column_order is None else column_order.copy()
-        return QuantizedMatrix(stored, gated, FORMATS[format], order)
+        return QuantizedMatrix(stored, gated, FORMATS[format], order, self.cores)
 
     def write_matrix(self, matrix: ReferenceMatrix, first_row: int, values: HostArray) -> None:
         self.upload(matrix.stored[first_row : first_row + len(values)], values)
@@ -159,7 +173,7 @@ class ReferenceBackend(AttentionOps, ExpertOps, LowRankOps, OutputOps, Recurrent
         return body
 
     def self_check(self) -> None:
-        """No op here sees two rows at once, so there is nothing to check."""
+        """The definition has nothing to be checked against."""
 
     def close(self) -> None:
         """Nothing is held but arrays."""
@@ -180,7 +194,7 @@ class ReferenceBackend(AttentionOps, ExpertOps, LowRankOps, OutputOps, Recurrent
         first_id: int = 0,
         accumulate: bool = False,
     ) -> None:
-        for row in row_numbers(out, rows):
+        for row in range(len(leading(out, rows))):
             index = int(ids[row]) - first_id
             if 0 <= index < len(table.stored):
                 store(out[row], table.row(index), accumulate)
@@ -189,7 +203,7 @@ class ReferenceBackend(AttentionOps, ExpertOps, LowRankOps, OutputOps, Recurrent
         self, out: Array, parts: Array, ids: Array, ids_per_part: int, rows: Rows | None = None
     ) -> None:
         width = out.shape[1]
-        for row in row_numbers(out, rows):
+        for row in range(len(leading(out, rows))):
             if ids[row] >= 0:  # a row that failed to sample holds -1
                 first = ids[row] // ids_per_part * width
                 out[row] = parts[row, first : first + width]
@@ -197,9 +211,9 @@ class ReferenceBackend(AttentionOps, ExpertOps, LowRankOps, OutputOps, Recurrent
     def copy_rows(
         self, out: Array, x: Array, rows: Rows | None = None, *, index: Array | None = None
     ) -> None:
-        for row in row_numbers(out, rows):
+        for row in range(len(leading(out, rows))):
             source = x[row if index is None else index[row]]
-            out[row] = source if out.dtype == x.dtype else convert(source, self.dtype)
+            out[row] = source if out.dtype == x.dtype else narrowed(source, self.dtype)
 
     def norm(
         self,
@@ -210,9 +224,9 @@ class ReferenceBackend(AttentionOps, ExpertOps, LowRankOps, OutputOps, Recurrent
         *,
         accumulate: bool = False,
     ) -> None:
-        for row in row_numbers(out, rows):
-            groups = widen(x[row]).reshape(-1, norm.weight.shape[0])
-            store(out[row], normalized(groups, norm).ravel(), accumulate)
+        out = leading(out, rows)
+        groups = x[: len(out)].reshape(-1, norm.weight.shape[0])
+        store(out, normalized(groups, norm).reshape(out.shape), accumulate)
 
     def pointwise(
         self,
@@ -225,12 +239,11 @@ class ReferenceBackend(AttentionOps, ExpertOps, LowRankOps, OutputOps, Recurrent
         times: Array | float | None = None,
         plus: Array | None = None,
     ) -> None:
-        for row in row_numbers(out, rows):
-            y = activated(biased(widen(x[row]), bias), activation)
-            if times is not None:
-                factors: Array = np.asarray(times, np.float32)
-                y = rounded(y * (factors[row] if factors.ndim == 2 else factors))
-            store(out[row], y if plus is None else plus[row] + y)
+        out = leading(out, rows)
+        y = activated(biased(x[: len(out)], bias), activation)
+        factors = np.asarray(1.0 if times is None else times, np.float32)
+        y = mul(y, factors[: len(out)] if factors.ndim == 2 else factors)
+        store(out, y if plus is None else add(plus[: len(out)], y))
 
     def linear(
         self,
@@ -244,11 +257,12 @@ class ReferenceBackend(AttentionOps, ExpertOps, LowRankOps, OutputOps, Recurrent
         scale: float = 1.0,
         accumulate: bool = False,
     ) -> None:
-        products = matrix.product(x[: len(row_numbers(out, rows))])
-        for row, sums in enumerate(biased(products, bias)):
-            gate, partner = np.split(sums, 2) if matrix.gated else (sums, np.ones(1))
-            y = rounded(activated(gate, activation) * partner)
-            store(out[row], rounded(y * np.float32(scale)), accumulate)
+        out = leading(out, rows)
+        sums = biased(matrix.product(x[: len(out)]), bias)
+        y = activated(sums[:, : out.shape[1]], activation)
+        if matrix.gated:
+            y = mul(y, sums[:, out.shape[1] :])
+        store(out, mul(y, scale), accumulate)
 
     def all_gather(
         self, x: Array, columns: Sequence[tuple[int, int]], rows: Rows | None = None
@@ -256,7 +270,7 @@ class ReferenceBackend(AttentionOps, ExpertOps, LowRankOps, OutputOps, Recurrent
         group = self._communicator
         if group is None or group.size == 1:
             return
-        x = x[: len(row_numbers(x, rows))]
+        x = leading(x, rows)
         parts = np.zeros((group.size, len(x), max(end - start for start, end in columns)), x.dtype)
         mine = np.zeros_like(parts[0])
         start, end = columns[group.rank]

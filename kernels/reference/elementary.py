@@ -73,6 +73,13 @@ def tanh(x: HostArray) -> HostArray:
     return np.asarray(np.copysign(np.where(size < 0.625, near, far), x))
 
 
+def softplus(x: HostArray) -> HostArray:
+    """max(x, 0) + log(1 + e), with e = exp(-|x|). As 2 atanh(e / (2 + e)) it suits a tiny e."""
+    e = exp(sub(0.0, abs(x)))
+    s = div(e, add(2.0, e))
+    return fma(s, _polynomial(mul(s, s), *(2 / n for n in range(15, 0, -2))), larger(0.0, x))
+
+
 def times_sigmoid(top: Floats, x: HostArray) -> HostArray:
     return div(top, add(1.0, exp(sub(0.0, x))))
 

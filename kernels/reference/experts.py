@@ -1,20 +1,15 @@
 """Routing, the grouped matmul, the clamped gate and the combine."""
 
 from collections.abc import Callable, Sequence
+from functools import reduce
 
 import numpy as np
 
 from samebit.kernels.dtypes import HostArray
 from samebit.kernels.interface import Activation, Matrix, Routing, Rows
-from samebit.kernels.reference.arrays import (
-    Array,
-    rounded,
-    row_numbers,
-    sigmoid,
-    softmax,
-    store,
-    widen,
-)
+from samebit.kernels.reference.arrays import Array, biased, leading, softmax, store
+from samebit.kernels.reference.elementary import activated, times_sigmoid
+from samebit.kernels.reference.float32 import add, div, fma, larger, mul, smaller
 
 
 class ExpertOps:
@@ -34,14 +29,15 @@ class ExpertOps:
         bias: Array | None = None,
         scales: Array | None = None,
     ) -> None:
-        score = softmax if routing.scoring == "softmax" else sigmoid
-        for row in row_numbers(ids, rows):
-            with np.errstate(invalid="ignore"):
-                scores = rounded(score(widen(logits[row])))
-            chosen = _chosen(scores if bias is None else rounded(scores + bias), routing)
-            shares = scores[chosen] / (scores[chosen].sum() + 1e-20 if routing.normalize else 1)
-            ids[row] = chosen
-            store(weights[row], shares * routing.scale * (1 if scales is None else scales[chosen]))
+        ids = leading(ids, rows)
+        logits = logits[: len(ids)]
+        scores = softmax(logits) if routing.scoring == "softmax" else activated(logits, "sigmoid")
+        for row, merits in enumerate(biased(scores, bias)):
+            ids[row] = chosen = _chosen(merits, routing)
+            shares = scores[row, chosen]
+            if routing.normalize:
+                shares = div(shares, add(reduce(add, shares), 1e-20))
+            weights[row] = mul(mul(shares, routing.scale), 1 if scales is None else scales[chosen])
 
     def grouped_linear(
         self,
@@ -54,14 +50,20 @@ class ExpertOps:
         bias: Array | None = None,
         activation: Activation = "identity",
     ) -> None:
-        top_k, biases = ids.shape[1], None if bias is None else np.split(bias, len(group))
-        is_shared = x.shape[1] == group[0].in_features
-        for row in row_numbers(out, rows):
-            inputs = [x[row]] * top_k if is_shared else np.split(x[row], top_k)
-            for index, part, own in zip(ids[row], np.split(out[row], top_k), inputs, strict=True):
-                if 0 <= index < len(group):
-                    matrix, shift = group[int(index)], biases and biases[int(index)]
-                    self.linear(part[None], own[None], matrix, bias=shift, activation=activation)
+        out, top_k, depth = leading(out, rows), ids.shape[1], group[0].in_features
+        width = out.shape[1] // top_k
+        for index, matrix in enumerate(group):
+            chosen, choices = np.nonzero(ids[: len(out)] == index)
+            if not len(chosen):
+                continue
+            # A row of `x` that is only one part wide serves every choice.
+            columns = (choices[:, None] * depth + np.arange(depth)) % x.shape[1]
+            parts = np.empty((len(chosen), width), out.dtype)
+            shift = None if bias is None else np.split(bias, len(group))[index]
+            self.linear(
+                parts, x[chosen[:, None], columns], matrix, bias=shift, activation=activation
+            )
+            out[chosen[:, None], choices[:, None] * width + np.arange(width)] = parts
 
     def clamped_gate(
         self,
@@ -73,10 +75,9 @@ class ExpertOps:
         alpha: float,
         limit: float,
     ) -> None:
-        for row in row_numbers(out, rows):
-            g, u = widen(gate[row]).clip(None, limit), widen(up[row]).clip(-limit, limit)
-            with np.errstate(invalid="ignore"):
-                store(out[row], rounded(g * sigmoid(alpha * g) * (u + 1)))
+        out = leading(out, rows)
+        g, u = smaller(limit, gate[: len(out)]), larger(-limit, smaller(limit, up[: len(out)]))
+        store(out, mul(times_sigmoid(g, mul(g, alpha)), add(u, 1.0)))
 
     def combine(
         self,
@@ -88,16 +89,17 @@ class ExpertOps:
         scale: float = 1.0,
         accumulate: bool = False,
     ) -> None:
-        for row in row_numbers(out, rows):
-            by_choice = widen(parts[row]).reshape(weights.shape[1], out.shape[1])
-            total = rounded((weights[row, :, None] * by_choice).sum(axis=0))
-            store(out[row], rounded(total * np.float32(scale)), accumulate)
+        out = leading(out, rows)
+        total = np.zeros_like(out)
+        for choice, part in enumerate(np.split(parts[: len(out)], weights.shape[1], axis=1)):
+            total = fma(weights[: len(out), choice, None], part, total)
+        store(out, mul(total, scale), accumulate)
 
 
 def _chosen(merits: HostArray, routing: Routing) -> HostArray:
     members = np.arange(len(merits)).reshape(routing.groups, -1)
-    totals = np.array([merits[ids][_best(merits[ids], 2)].sum() for ids in members])
-    offered = np.sort(members[_best(rounded(totals), routing.top_groups)], axis=None)
+    totals = np.array([reduce(add, merits[ids][_best(merits[ids], 2)]) for ids in members])
+    offered = np.sort(members[_best(totals, routing.top_groups)], axis=None)
     return offered[_best(merits[offered], routing.top_k)]
 
 

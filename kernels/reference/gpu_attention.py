@@ -1,8 +1,6 @@
 """Attention on tensor cores, for bfloat16 and float16. A float32 model takes the CPU's attention.
 
-The frame is the CPU's: positions fall into segments of 256, counted from position 0, each with a
-softmax of its own. Segments are folded from left to right, and a sink is folded in last. Scores are
-scaled to base 2, biased and capped in the same way. What differs is inside a segment:
+The frame is that of `softmax.py`. Inside a segment, this differs from the CPU's attention:
 
 - Both products are the tensor cores' steps. Queries and weights are rounded to the model's type.
 - The softmax is a running one, over tiles of 32 positions, as a GPU has no room for more scores.
@@ -13,27 +11,18 @@ changes nothing. A result is never -0. Where it is not finite, no more than that
 """
 
 from functools import reduce
-from typing import NamedTuple
 
 import numpy as np
 
 from samebit.kernels.dtypes import FloatType, HostArray
 from samebit.kernels.interface import Attention
-from samebit.kernels.reference.elementary import LOG2_E, exp2, tanh
-from samebit.kernels.reference.float32 import add, div, fma, larger, mul, narrowed, sub
+from samebit.kernels.reference.elementary import exp2
+from samebit.kernels.reference.float32 import add, fma, larger, mul, narrowed, sub
+from samebit.kernels.reference.softmax import SEGMENT, Softmax, fold, result_of, scores_of
 from samebit.kernels.reference.tensor_cores import TensorCores
 
-SEGMENT = 256
 TILE = 32
 NO_SCORE = -3.0e38  # finite, so that the difference of two is 0 and not NaN
-
-
-class Softmax(NamedTuple):
-    """Each field is [kv_heads, the queries of one, ...]."""
-
-    largest: HostArray  # [..., 1]: the largest score
-    total: HostArray  # [..., 1]: the sum of the weights
-    sums: HostArray  # [..., head_dim]: the weighted sum of the values
 
 
 @np.errstate(all="ignore")
@@ -57,11 +46,11 @@ def attended(
     def by_kv_head(x: HostArray) -> HostArray:
         return x.reshape(heads.num_kv_heads, heads.num_heads // heads.num_kv_heads, -1)
 
-    queries, biases = (
-        narrowed(by_kv_head(queries), dtype),
-        None if biases is None else by_kv_head(biases),
-    )
-    scores = _scores(cores, queries, keys.transpose(1, 0, 2), heads, biases)
+    queries, keys, dim = narrowed(by_kv_head(queries), dtype), keys.swapaxes(0, 1), heads.head_dim
+    products = cores.dot(queries[..., :dim], keys[..., :dim])
+    # The rotary part of a latent key starts a step of its own.
+    products = cores.dot(queries[..., dim:], keys[..., dim:], products)
+    scores = scores_of(products, heads, None if biases is None else by_kv_head(biases))
 
     # Pad to whole tiles, and cut at the segments' edges.
     before = first_position % TILE
@@ -70,33 +59,9 @@ def attended(
     values = np.pad(values.transpose(1, 2, 0), padding)  # [kv_heads, head_dim, positions]
     edges = range(SEGMENT - (first_position - before) % SEGMENT, scores.shape[-1], SEGMENT)
     segments = zip(np.split(scores, edges, -1), np.split(values, edges, -1), strict=True)
-    largest, total, sums = reduce(_fold, (_segment(cores, dtype, *each) for each in segments))
-
-    if sinks is None:
-        factor = div(1.0, total)
-    else:
-        sinks = mul(by_kv_head(sinks), LOG2_E)
-        overall = larger(largest, sinks)
-        share = exp2(sub(largest, overall))
-        factor = div(share, fma(total, share, exp2(sub(sinks, overall))))
-    return add(mul(sums, factor), 0.0).reshape(heads.num_heads, heads.head_dim)
-
-
-def _scores(
-    cores: TensorCores,
-    queries: HostArray,
-    keys: HostArray,
-    heads: Attention,
-    biases: HostArray | None,
-) -> HostArray:
-    """Returns scores in base 2. The rotary part of a latent key starts a step of its own."""
-    dim, cap = heads.head_dim, heads.soft_cap
-    scores = cores.dot(queries[..., :dim], keys[..., :dim])
-    scores = cores.dot(queries[..., dim:], keys[..., dim:], scores)
-    scores = mul(scores, div(heads.scale, cap) if cap else mul(heads.scale, LOG2_E))
-    if biases is not None:
-        scores = fma(biases, div(1.0, cap) if cap else LOG2_E, scores)
-    return mul(tanh(scores), mul(cap, LOG2_E)) if cap else scores
+    whole = reduce(fold, (_segment(cores, dtype, *each) for each in segments))
+    result = result_of(whole, None if sinks is None else by_kv_head(sinks))
+    return add(result, 0.0).reshape(heads.num_heads, dim)
 
 
 def _segment(cores: TensorCores, dtype: FloatType, scores: HostArray, values: HostArray) -> Softmax:
@@ -111,10 +76,3 @@ def _segment(cores: TensorCores, dtype: FloatType, scores: HostArray, values: Ho
         total = fma(total, decay, mul(units.sum(-1, keepdims=True).astype(np.float32), 2.0**-23))
         sums = cores.dot(narrowed(weights, dtype), values[tile], mul(sums, decay))
     return Softmax(largest, total, sums)
-
-
-def _fold(left: Softmax, right: Softmax) -> Softmax:
-    largest = larger(left.largest, right.largest)
-    old_share, new_share = exp2(sub(left.largest, largest)), exp2(sub(right.largest, largest))
-    total = fma(right.total, new_share, mul(left.total, old_share))
-    return Softmax(largest, total, fma(right.sums, new_share, mul(left.sums, old_share)))

@@ -4,9 +4,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from samebit.kernels.dtypes import FloatType, HostArray, convert
+from samebit.kernels.dtypes import FloatType, HostArray
 from samebit.kernels.interface import Rows
-from samebit.kernels.reference.arrays import Array, rounded, row_numbers, store, widen
+from samebit.kernels.reference.arrays import Array, leading
+from samebit.kernels.reference.float32 import add, mul, narrowed
+from samebit.kernels.reference.products import dense_product
+from samebit.kernels.reference.tensor_cores import TensorCores
 
 
 @dataclass(frozen=True)
@@ -21,6 +24,7 @@ ReferenceLowRank = dict[int, _Update]  # by slot; the empty ones are absent
 
 class LowRankOps:
     dtype: FloatType
+    cores: TensorCores | None
 
     def low_rank(
         self, num_slots: int, max_rank: int, out_features: int, in_features: int
@@ -32,7 +36,7 @@ class LowRankOps:
     ) -> None:
         low_rank.pop(slot, None)
         if len(a):
-            low_rank[slot] = _Update(widen(a), widen(b), np.float32(scale))
+            low_rank[slot] = _Update(a.copy(), b.copy(), np.float32(scale))
 
     def add_low_rank(
         self,
@@ -42,8 +46,8 @@ class LowRankOps:
         slots: Array,
         rows: Rows | None = None,
     ) -> None:
-        for row in row_numbers(out, rows):
-            if update := low_rank.get(int(slots[row])):
-                inner = convert(rounded(np.vecdot(update.a, widen(x[row]))), self.dtype)
-                sums = rounded(np.vecdot(update.b, widen(inner)))
-                store(out[row], rounded(sums * update.scale), accumulate=True)
+        for slot, update in low_rank.items():
+            chosen = np.flatnonzero(slots[: len(leading(out, rows))] == slot)
+            inner = narrowed(dense_product(x[chosen], update.a, self.cores), self.dtype)
+            sums = dense_product(inner, update.b, self.cores)
+            out[chosen] = add(out[chosen], mul(sums, update.scale))

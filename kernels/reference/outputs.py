@@ -12,13 +12,10 @@ from samebit.kernels.interface import (
     RowActivation,
     Segments,
 )
-from samebit.kernels.reference.arrays import (
-    Array,
-    sigmoid,
-    softmax,
-    store,
-    widen,
-)
+from samebit.kernels.reference.arrays import Array, softmax, softmax_parts, sum_of_squares
+from samebit.kernels.reference.elementary import activated, exp, log
+from samebit.kernels.reference.float32 import add, div, flushed, fma, larger, mul, sqrt, sub
+from samebit.kernels.reference.noise import gumbel_noise
 
 
 class OutputOps:
@@ -31,15 +28,15 @@ class OutputOps:
         for i, row in enumerate(penalties.rows):
             history = tokens[penalties.slots[i], : penalties.lengths[i]]
             output = history[penalties.prompt_lengths[i] :]
-            values, factor = widen(logits[row]), penalties.repetition[i]
-            seen = np.unique(history[history >= 0])
-            values[seen] = np.where(values[seen] > 0, values[seen] / factor, values[seen] * factor)
+            seen, factor = np.unique(history[history >= 0]), penalties.repetition[i]
+            values = logits[row, seen]
+            logits[row, seen] = np.where(values > 0, div(values, factor), mul(values, factor))
             used, uses = np.unique(output[output >= 0], return_counts=True)
-            values[used] -= uses * penalties.frequency[i] + penalties.presence[i]
-            store(logits[row], values)
+            values = sub(logits[row, used], mul(penalties.frequency[i], uses))
+            logits[row, used] = sub(values, penalties.presence[i])
 
     def add_bias(self, logits: Array, rows: HostArray, ids: HostArray, biases: HostArray) -> None:
-        logits[rows, ids] += biases
+        logits[rows, ids] = add(logits[rows, ids], biases)
 
     def mask(self, logits: Array, rows: HostArray, allowed: HostArray) -> None:
         ids = np.arange(logits.shape[1])
@@ -48,20 +45,19 @@ class OutputOps:
 
     def sample(self, out: Array, logits: Array, draws: Draws) -> None:
         for i, row in enumerate(draws.rows):
-            if not np.isfinite(logits[row].max()):
+            values, temperature = flushed(logits[row]), draws.temperatures[i]
+            if not np.isfinite(values.max()):
                 out[i] = -1
-            elif draws.temperatures[i] == 0:
-                out[i] = logits[row].argmax()
+            elif temperature == 0:
+                out[i] = values.argmax()
             else:
-                scaled = widen(logits[row]) / draws.temperatures[i]
-                kept = _survivors(scaled, draws.min_ps[i], draws.top_ks[i], draws.top_ps[i])
-                key = [int(part[i]) for part in (draws.seeds, draws.choices, draws.positions)]
-                # Token t's noise is the t-th number of the key's stream, whatever was filtered.
-                noise = np.random.default_rng(key).gumbel(size=len(scaled))
-                out[i] = kept[(scaled + noise)[kept].argmax()]
+                gaps = div(sub(values, values.max()), temperature)
+                kept = _survivors(values, gaps, draws.min_ps[i], draws.top_ks[i], draws.top_ps[i])
+                key = (int(part[i]) for part in (draws.seeds, draws.choices, draws.positions))
+                out[i] = kept[add(gaps[kept], gumbel_noise(kept, *key)).argmax()]
                 if draws.write_back[i]:
                     logits[row] = -np.inf
-                    logits[row, kept] = scaled[kept]
+                    logits[row, kept] = div(values[kept], temperature)
 
     def logprobs(
         self,
@@ -76,12 +72,11 @@ class OutputOps:
         normalize: HostArray,
     ) -> None:
         for i, row in enumerate(rows):
-            scores = widen(logits[row])
+            scores = flushed(logits[row])
             order = _best_first(scores)
             if normalize[i]:
-                with np.errstate(invalid="ignore"):
-                    scores -= scores.max()
-                scores -= np.log(np.exp(scores).sum())
+                gaps, _, total = softmax_parts(scores)
+                scores = sub(gaps, np.where(total >= 1, log(total), np.nan))
             ids[i, num_given : num_given + num_top[i]] = order[: num_top[i]]
             columns = np.flatnonzero(ids[i, : num_given + num_top[i]] >= 0)
             values[i, columns] = scores[ids[i, columns]]
@@ -93,51 +88,51 @@ class OutputOps:
         for i, target in enumerate(segments.targets):
             for offset in range(segments.counts[i]):
                 position = int(segments.starts[i]) + offset
-                row = widen(x[segments.first_rows[i] + offset])
-                total = row if position == 0 else _folded(widen(out[target]), row, position, mode)
+                row = x[segments.first_rows[i] + offset]
+                total = row if position == 0 else _folded(out[target], row, position, mode)
                 if position == segments.lengths[i] - 1:
-                    total /= _pool_divisor(position + 1, mode)
-                store(out[target], total)
+                    total = div(total, _pool_divisor(position + 1, mode))
+                out[target] = total
 
     def activate_rows(self, x: Array, activation: RowActivation) -> None:
-        for row in x:
-            values = widen(row)
-            if activation == "softmax":
-                store(row, softmax(values))
-            elif activation == "sigmoid":
-                store(row, sigmoid(values))
-            else:
-                store(row, values / max(math.sqrt(np.square(values).sum()), 1e-12))
+        if activation == "softmax":
+            x[...] = softmax(x)
+        elif activation == "sigmoid":
+            x[...] = activated(x, "sigmoid")
+        else:
+            x[...] = div(x, larger(1e-12, sqrt(sum_of_squares(x))))
 
 
 def _best_first(logits: HostArray) -> HostArray:
     return np.argsort(-logits, kind="stable")
 
 
-def _survivors(scaled: HostArray, min_p: float, top_k: int, top_p: float) -> HostArray:
-    """The ids that pass the filters, best first."""
-    order = _best_first(scaled)
-    weights = np.exp(scaled[order] - scaled.max())
-    count = int(np.count_nonzero(weights >= min_p))
+def _survivors(
+    logits: HostArray, gaps: HostArray, min_p: float, top_k: int, top_p: float
+) -> HostArray:
+    """Returns the ids that pass the filters, in rising order."""
+    order = _best_first(logits)
+    order = order[gaps[order] >= (log(min_p) if min_p > 0 else np.finfo(np.float32).min)]
     if top_k > 0:
-        count = min(count, int(top_k))
+        order = order[:top_k]
     if top_p < 1:
-        running = np.cumsum((weights[:count] * 2.0**32).astype(np.int64))
-        count = int(np.searchsorted(running, float(top_p) * int(running[-1]))) + 1
-    return order[:count]
+        running = np.cumsum(fma(exp(gaps[order]), 2.0**30, 0.5).astype(np.int64))
+        order = order[: np.searchsorted(running, math.ceil(float(top_p) * int(running[-1]))) + 1]
+    return np.sort(order)
 
 
 def _folded(total: HostArray, row: HostArray, position: int, mode: PoolMode) -> HostArray:
     match mode:
+        case "first":
+            return total
         case "last":
-            total = row
+            return row
         case "max":
-            total = np.maximum(total, row)
+            return np.where(np.isnan(total), total, larger(total, row))
         case "mean" | "mean_sqrt_len":
-            total = total + row
+            return add(total, row)
         case "weighted_mean":
-            total = total + (position + 1) * row
-    return total
+            return fma(row, position + 1, total)
 
 
 def _pool_divisor(length: int, mode: PoolMode) -> float:

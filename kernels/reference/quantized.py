@@ -4,15 +4,18 @@
 2. The dot product of a group's weight codes with their activation codes is an exact integer.
 3. A column's sum starts at +0 and takes the groups from left to right, each in one or two FMAs.
 
-FP8 and F32 weights are no integers. As float32, they meet the activations as they are.
+FP8 and F32 weights are no integers. As float32, they meet the activations as they are, in one
+chain of FMAs. Only FP8 on a GPU differs: see `fp8_product`.
 Every step rounds to float32, where denormals count as zero.
 """
 
 import numpy as np
 
 from samebit.kernels.block_formats import Decoded
-from samebit.kernels.dtypes import HostArray
-from samebit.kernels.reference.float32 import flushed, fma
+from samebit.kernels.dtypes import HostArray, convert
+from samebit.kernels.reference.float32 import flushed, fma, mul
+from samebit.kernels.reference.products import fma_chain
+from samebit.kernels.reference.tensor_cores import TensorCores
 
 ACTIVATION_BLOCK = 32
 
@@ -21,7 +24,7 @@ def quantized_product(x: HostArray, weights: Decoded) -> HostArray:
     """float32 [rows, in_features] times the weights' transpose, as float32 [rows, out_features]."""
     with np.errstate(all="ignore"):
         if weights.codes.dtype == np.float32:
-            return _float_product(flushed(x), flushed(weights.values()))
+            return fma_chain(x, weights.values())
         return _integer_product(*_quantized(flushed(x)), weights)
 
 
@@ -41,15 +44,23 @@ def _integer_product(x_codes: HostArray, x_scales: HostArray, weights: Decoded) 
         codes = x_codes[:, group * size : (group + 1) * size]
         scale = x_scales[:, group * size, None]
         dots = codes @ weights.codes[:, group].T  # under 2^24, so float32 holds them exactly
-        sums = fma(dots, flushed(scale * flushed(weights.scales[:, group])), sums)
+        sums = fma(dots, mul(scale, weights.scales[:, group]), sums)
         if weights.offsets is not None:
-            total = flushed(scale * codes.sum(axis=1, keepdims=True).astype(np.float32))
+            total = mul(scale, codes.sum(axis=1, keepdims=True))
             sums = fma(weights.offsets[:, group], total, sums)
     return sums
 
 
-def _float_product(x: HostArray, weights: HostArray) -> HostArray:
-    sums = np.zeros((len(x), len(weights)), np.float32)
-    for k in range(x.shape[1]):
-        sums = fma(x[:, k, None], weights[:, k], sums)
+def fp8_product(x: HostArray, weights: Decoded, cores: TensorCores) -> HostArray:
+    """A GPU's product of 16-bit `x` with FP8 weights, whose codes widen exactly to its dtype.
+
+    Each group's dot product is a chain of the tensor cores' steps from +0. A column's sum takes
+    the groups from left to right, as fma(dot product, scale, sum).
+    """
+    _, groups, size = weights.codes.shape
+    codes = convert(weights.codes, "float16" if x.dtype == np.float16 else "bfloat16")
+    dots = cores.dot(x.reshape(len(x), groups, size).swapaxes(0, 1), codes.swapaxes(0, 1))
+    sums = np.zeros(dots.shape[1:], np.float32)
+    for dot, scales in zip(dots, weights.scales.T, strict=True):
+        sums = fma(dot, scales, sums)
     return sums

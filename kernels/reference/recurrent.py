@@ -7,7 +7,9 @@ import numpy as np
 
 from samebit.kernels.dtypes import HostArray
 from samebit.kernels.interface import Activation, DeltaHeads
-from samebit.kernels.reference.arrays import Array, activated, rounded, sigmoid, store, widen
+from samebit.kernels.reference.arrays import Array, sum_of_squares
+from samebit.kernels.reference.elementary import activated, exp, softplus
+from samebit.kernels.reference.float32 import add, div, fma, mul, sqrt, sub
 
 _EPSILON = 1e-6
 
@@ -27,8 +29,7 @@ class RecurrentOps:
     ) -> None:
         def advance(state: HostArray, row: int) -> HostArray:
             inputs = np.concatenate([state, x[row]]).reshape(taps.shape)  # the oldest first
-            sums = (inputs * taps).sum(axis=0) + (0 if bias is None else bias)
-            store(out[row], activated(rounded(sums), activation))
+            out[row] = activated(_chain(taps, inputs, 0.0 if bias is None else bias), activation)
             return inputs[1:]
 
         _recur(advance, states, routes, batch)
@@ -45,36 +46,42 @@ class RecurrentOps:
         batch: Any,
         heads: DeltaHeads,
     ) -> None:
-        def unit_heads(x: HostArray) -> HostArray:
-            """[value heads, key_dim, 1]"""
-            x = x.reshape(heads.num_key_heads, heads.key_dim, 1)
-            x = x / np.sqrt(np.square(x).sum(axis=1, keepdims=True) + _EPSILON)
-            return np.repeat(x, heads.num_value_heads // heads.num_key_heads, axis=0)
+        group = heads.num_value_heads // heads.num_key_heads
 
         def advance(state: HostArray, row: int) -> HostArray:
-            q, k, v = np.split(widen(qkv[row]), np.cumsum(heads.widths[:2]))
-            q, k, v = unit_heads(q), unit_heads(k), v.reshape(-1, 1, heads.value_dim)
-            steps, logits = np.split(widen(gates[row]), 2)
-            decays = np.exp(-np.exp(widen(log_rates)) * np.logaddexp(0, steps + step_biases))
-            state = state.reshape(-1, heads.key_dim, heads.value_dim) * decays[:, None, None]
-            recalled = (k * state).sum(axis=1, keepdims=True)
-            state = rounded(state + k * (v - recalled) * sigmoid(logits)[:, None, None])
-            store(out[row], (q * state).sum(axis=1).ravel() / np.sqrt(heads.key_dim))
+            # Every array here has a row for each value head.
+            q, k, v = np.split(qkv[row], np.cumsum(heads.widths[:2]))
+            q, k = (np.repeat(x.reshape(-1, heads.key_dim), group, axis=0) for x in (q, k))
+            q_scale = div(1.0, sqrt(mul(add(sum_of_squares(q), _EPSILON), heads.key_dim)))
+            k_scale = div(1.0, sqrt(add(sum_of_squares(k), _EPSILON)))
+            steps, logits = np.split(gates[row], 2)
+            decay = exp(sub(0.0, mul(exp(log_rates), softplus(add(steps, step_biases)))))[:, None]
+            strength = activated(logits, "sigmoid")[:, None]
+
+            state = state.reshape(-1, heads.key_dim, heads.value_dim)
+            recalled = mul(_chain(k.T[..., None], state.swapaxes(0, 1)), mul(decay, k_scale))
+            change = mul(sub(v.reshape(recalled.shape), recalled), mul(strength, k_scale))
+            state = fma(k[..., None], change[:, None], mul(state, decay[..., None]))
+            out[row] = mul(_chain(q.T[..., None], state.swapaxes(0, 1)), q_scale).ravel()
             return state
 
         _recur(advance, states, routes, batch)
 
 
-@np.errstate(invalid="ignore")
+def _chain(a: HostArray, b: HostArray, total: Array = 0.0) -> HostArray:
+    """Adds a[0] * b[0], a[1] * b[1] and so on to `total`, each in one FMA."""
+    for left, right in zip(a, b, strict=True):
+        total = fma(left, right, total)
+    return np.asarray(total)
+
+
 def _recur(
     advance: Callable[[HostArray, int], HostArray], states: Array, routes: Array, batch: Any
 ) -> None:
     """`advance` computes one row from a flat state, and returns the next state."""
-    first = 0
-    for _, start, count in batch.chunks:
-        state = widen(states[routes[first, 0]]) if start else np.zeros(states.shape[1])
-        for row in range(first, first + count):
+    for rows, _, start in batch.spans():
+        state = states[routes[rows.start, 0]] if start else np.zeros(states.shape[1], np.float32)
+        for row in range(rows.start, rows.stop):
             state = advance(state, row).ravel()
             if routes[row, 1] >= 0:
-                store(states[routes[row, 1]], state)
-        first += count
+                states[routes[row, 1]] = state

@@ -66,8 +66,3 @@ def simulated(kind, dtype, architecture):
     )
     instruction = MMA(architecture, f"m16n8k16.f32.{short}.{short}.f32")
     return instruction(a, b.T, torch.zeros(ROWS, COLUMNS)).numpy()
-
-
-def bits(x):
-    """Returns float32's bits, with one pattern for every NaN."""
-    return np.where(np.isnan(x), np.float32("nan"), x).view(np.uint32)

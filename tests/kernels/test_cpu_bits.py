@@ -233,12 +233,12 @@ def hashes(backend):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("isa", ISAS)
+@pytest.mark.parametrize("isa", [pytest.param("reference", marks=pytest.mark.slow), *ISAS])
 def test_bits_are_those_of_every_other_machine(isa, dtype):
     assert hashes(backend_for(isa, dtype, num_threads=2)) == GOLDEN[dtype]
 
 
-@pytest.mark.parametrize("isa", ISAS)
+@pytest.mark.parametrize("isa", ["reference", *ISAS])
 def test_recurrent_bits_are_those_of_every_other_machine(isa):
     backend, heads = backend_for(isa, "bfloat16", num_threads=2), DeltaHeads(2, 4, 40, 50)
     x, gates = numbers(26, 70, 360, size=4), numbers(27, 70, 8, size=8)
@@ -267,7 +267,7 @@ def quantized_hash(backend, format):
 
 @pytest.mark.parametrize("isa", ["reference", *ISAS])
 def test_quantized_bits_are_those_of_every_other_machine(isa):
-    backend = ReferenceBackend("float16") if isa == "reference" else backend_for(isa, "float16", 2)
+    backend = backend_for(isa, "float16", 2)
     assert {format: quantized_hash(backend, format) for format in FORMATS} == GOLDEN_QUANTIZED
 
 

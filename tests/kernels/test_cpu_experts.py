@@ -36,7 +36,7 @@ def mixture_outputs(backend, routing):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("isa", ISAS)
+@pytest.mark.parametrize("isa", ["reference", *ISAS])
 def test_bits_are_those_of_every_other_machine(isa, dtype):
     backend = backend_for(isa, dtype, num_threads=2)
     routings = Routing(3), Routing(3, normalize=False), Routing(8, "sigmoid", True, 2.5, 5, 2)

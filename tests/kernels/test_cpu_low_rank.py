@@ -17,7 +17,7 @@ GOLDEN = {
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("isa", ISAS)
+@pytest.mark.parametrize("isa", ["reference", *ISAS])
 def test_bits_are_those_of_every_other_machine(isa, dtype):
     device = Device(backend_for(isa, dtype, num_threads=2))
     updates = {

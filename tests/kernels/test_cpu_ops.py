@@ -9,6 +9,7 @@ import pytest
 from samebit.kernels.cpu.backend import CpuBackend, available_isas
 from samebit.kernels.dtypes import convert
 from samebit.kernels.interface import Attention
+from samebit.kernels.reference.backend import ReferenceBackend
 from tests.kernels.op_cases import CASES, FULL, SMALL, digest
 from tests.kernels.ops.harness import Device, assert_same_bits, normal
 
@@ -27,6 +28,8 @@ MEDIUM = dataclasses.replace(
 
 
 def backend_for(isa, dtype, num_threads=1):
+    if isa == "reference":
+        return ReferenceBackend(dtype)
     if isa not in available_isas():
         pytest.skip(f"this CPU cannot run {isa}")
     return CpuBackend(dtype, num_threads=num_threads, isa=isa)

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from samebit.kernels.reference.tensor_cores import TENSOR_CORES
-from tests.kernels.tensor_core_cases import ARCHITECTURES, KINDS, bits, operands, simulated
+from tests.kernels.ops.harness import bits
+from tests.kernels.tensor_core_cases import ARCHITECTURES, KINDS, operands, simulated
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -7,7 +7,7 @@ import numpy as np
 
 from samebit.kernels.dtypes import convert
 from samebit.kernels.interface import MAX_HEAD_DIM, Attention
-from samebit.kernels.reference.arrays import widen
+from tests.kernels.ops.float64 import widen
 from tests.kernels.ops.harness import (
     FULL,
     LAST_PLACE,

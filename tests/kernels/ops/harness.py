@@ -7,8 +7,8 @@ import numpy as np
 
 from samebit.kernels.dtypes import NUMPY_TYPES, convert
 from samebit.kernels.interface import Norm
-from samebit.kernels.reference.arrays import widen
 from samebit.kernels.reference.backend import ReferenceBackend
+from tests.kernels.ops.float64 import Float64Backend, widen
 
 # Inputs are scaled so that results are near 1. A result may differ from the reference by
 # tolerance * (1 + |reference|): this much for float32 sums, and one last place more if rounded.
@@ -129,6 +129,11 @@ def out_dtypes(backend):
     return sorted({"float32", backend.dtype})
 
 
+def bits(x):
+    """Returns float32's bits, with one pattern for every NaN."""
+    return np.where(np.isnan(x), np.float32("nan"), x).view(np.uint32)
+
+
 def assert_same_bits(actual, expected, what):
     assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape), (
         f"{what}: {actual.dtype} {actual.shape}, expected {expected.dtype} {expected.shape}"
@@ -151,9 +156,14 @@ def assert_close(actual, expected, what, tolerance=0.0):
 
 
 def assert_like_reference(backend, run, *arguments, what, tolerance=0.0, exact=False, **options):
-    """Compare `run(device, ...)`, an array or a tuple of them, with the reference's. Return it."""
+    """Compares `run(device, ...)`, an array or a tuple of them, with an oracle's, and returns it.
+
+    The oracle is the definition if `exact`, and otherwise float64.
+    """
     actual = run(Device(backend), *arguments, **options)
-    expected = run(Device(ReferenceBackend(backend.dtype)), *arguments, **options)
+    oracle = ReferenceBackend if exact else Float64Backend
+    arithmetic = getattr(backend, "arithmetic", "cpu")
+    expected = run(Device(oracle(backend.dtype, arithmetic=arithmetic)), *arguments, **options)
     pairs = (
         zip(actual, expected, strict=True) if isinstance(actual, tuple) else [(actual, expected)]
     )

@@ -6,8 +6,8 @@ import numpy as np
 
 from samebit.kernels.dtypes import NUMPY_TYPES
 from samebit.kernels.interface import Attention
-from samebit.kernels.reference.arrays import widen
 from tests.kernels.ops.attention import Paged, _attend, _heads, _sequences, _tolerance
+from tests.kernels.ops.float64 import widen
 from tests.kernels.ops.harness import (
     FULL,
     Device,

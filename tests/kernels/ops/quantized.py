@@ -6,7 +6,7 @@ import numpy as np
 
 from samebit.kernels.block_formats import FORMATS
 from samebit.kernels.dtypes import convert
-from samebit.kernels.reference.arrays import widen
+from tests.kernels.ops.float64 import widen
 from tests.kernels.ops.harness import (
     FULL,
     Device,
