@@ -1,11 +1,7 @@
 """Attention. Prefill and decode run the same binary; encoders run the same source.
 
-Order: positions are cut into segments of 512 and those into tiles, both anchored at position 0.
-A segment is a running softmax over its tiles, from nothing. Segments are then folded left to right,
-whether one program made them all or each had its own. A tile or a segment that a row cannot see
-leaves its state exactly as it was. Queries and weights are rounded to the model's dtype for the two
-products, and the output at the store; all else is float32. A latent score takes the latent, then
-the rotary key. A sink is folded in last.
+`reference/gpu_attention.py` defines the bits, or for float32 the CPU does. Both fold segments from
+left to right, so it does not matter whether one program made them all or each had its own.
 
 A program's rows are (token, query head) pairs of one chunk and one KV head, so that a group's heads
 share every load of keys and values. In latent attention all heads are one group.
@@ -100,7 +96,6 @@ def _attend(
     KEY_DIMS: tl.constexpr,
     VALUE_DIMS: tl.constexpr,
     ROWS: tl.constexpr,
-    TILE: tl.constexpr,
 ) -> None:
     """Without a `block_table` this is an encoder, whose keys and values are rows like `q`'s.
 
@@ -157,7 +152,21 @@ def _attend(
         block_table += tl.load(slots + first_row).to(tl.int64) * table_stride
     if position_bias is not None:
         position_bias += (kv_head * group + pairs % group) * table_stride + reach
-    context = (keys, stride, to_values, value_dims, begin, end, own, last_seen, span, reach)
+    context = (
+        queries,
+        keys,
+        stride,
+        to_values,
+        value_dims,
+        begin,
+        end,
+        own,
+        last_seen,
+        span,
+        reach,
+        scale,
+    )
+    SHAPE: tl.constexpr = (BLOCK_SIZE, HEAD_DIM, ROPE_DIM, GUARD)
 
     shared = _shared_segments(count, num_pieces)
     first_piece = tl.maximum(begin // SEGMENT - shared, 0) + tl.program_id(2)
@@ -170,19 +179,7 @@ def _attend(
         total = tl.full((ROWS, VALUE_DIMS), 0.0, tl.float32)
         for segment in range(first_segment, last_segment + 1):
             state = attend_segment(
-                segment,
-                queries,
-                rope_queries,
-                context,
-                scale,
-                soft_cap,
-                block_table,
-                position_bias,
-                BLOCK_SIZE,
-                HEAD_DIM,
-                ROPE_DIM,
-                TILE,
-                GUARD,
+                segment, context, rope_queries, soft_cap, block_table, position_bias, SHAPE
             )
             total_max, total_weight, total = fold((total_max, total_weight, total), state)
 

@@ -25,8 +25,9 @@ from samebit.kernels.triton import (
 )
 from samebit.kernels.triton import logprobs as logprobs_ops
 from samebit.kernels.triton import low_rank as low_rank_ops
-from samebit.kernels.triton.device import Device, Interpreter
+from samebit.kernels.triton.device import Device
 from samebit.kernels.triton.gpu import Gpu
+from samebit.kernels.triton.interpreter import Interpreter
 from samebit.kernels.triton.launcher import AttentionShape, Launcher, Tensor, ceil_div
 from samebit.kernels.triton.softmax import SEGMENT
 from samebit.kernels.triton.tiles import Tile, grouped_tiles

@@ -1,7 +1,4 @@
-"""exp, log and the activations: the arithmetic of `cpu/compute/elementary.h`, step for step.
-
-So they give the CPU's bits, except that a result too small to be normal is not flushed to zero.
-"""
+"""exp, log and the activations: the arithmetic of `cpu/compute/elementary.h`, step for step."""
 
 import triton.language as tl
 
@@ -15,11 +12,25 @@ KEEP_NAN = tl.constexpr(tl.PropagateNan.ALL)
 
 
 @inline
-def _power_of_two(rounded: tl.tensor, fraction: tl.tensor) -> tl.tensor:
+def _power_of_two(
+    rounded: tl.tensor, fraction: tl.tensor, ROUGH: tl.constexpr = False
+) -> tl.tensor:
     """2^(n + fraction), where `rounded` is n + ROUNDER and the fraction is within 1/2 of 0."""
-    fit = tl.fma(tl.fma(fraction, 0.00132647459, 0.00967152044), fraction, 0.0555073395)
-    fit = tl.fma(tl.fma(tl.fma(fit, fraction, 0.240222424), fraction, 0.693147004), fraction, 1.0)
-    return multiply((rounded.to(tl.int32, bitcast=True) << 23).to(tl.float32, bitcast=True), fit)
+    if ROUGH:
+        fit = tl.fma(tl.fma(fraction, 0.0550087579, 0.242211387), fraction, 0.693283021)
+    else:
+        fit = tl.fma(tl.fma(fraction, 0.00132647459, 0.00967152044), fraction, 0.0555073395)
+        fit = tl.fma(tl.fma(fit, fraction, 0.240222424), fraction, 0.693147004)
+    power = (rounded.to(tl.int32, bitcast=True) << 23).to(tl.float32, bitcast=True)
+    return multiply(power, tl.fma(fit, fraction, 1.0))
+
+
+@inline
+def exp2(x: tl.tensor, ROUGH: tl.constexpr = False) -> tl.tensor:
+    """For x <= 127. It is exactly 1 at 0, and exactly 0 below -126."""
+    x = tl.maximum(x, -127.0, propagate_nan=KEEP_NAN)
+    rounded = x + ROUNDER
+    return _power_of_two(rounded, x - (rounded - ROUNDER), ROUGH)
 
 
 @inline
@@ -77,10 +88,7 @@ def gelu(x: tl.tensor) -> tl.tensor:
         tl.fma(tl.fma(fit, size, -0.000368348992), size, 0.00733956182), size, -0.0526636168
     )
     fit = tl.fma(tl.fma(tl.fma(fit, size, -0.459162563), size, -1.15110922), size, -1.0)
-    fit = tl.maximum(fit, -127.0, propagate_nan=KEEP_NAN)
-    rounded = fit + ROUNDER
-    tail = _power_of_two(rounded, fit - (rounded - ROUNDER))
-    return tl.where(x < 0.0, 0.0, x) - multiply(size, tail)
+    return tl.where(x < 0.0, 0.0, x) - multiply(size, exp2(fit))
 
 
 @inline

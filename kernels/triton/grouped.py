@@ -15,7 +15,7 @@ import triton.language as tl
 from samebit.kernels.interface import Activation
 from samebit.kernels.triton.batch import Extent
 from samebit.kernels.triton.choices import Choices, find_choices, sort_choices
-from samebit.kernels.triton.language import ACCUMULATOR, dot, inline, kernel, live_rows
+from samebit.kernels.triton.language import dot, inline, kernel, live_rows
 from samebit.kernels.triton.launcher import AnyRows, Launcher, Tensor, ceil_div, power_of_two
 from samebit.kernels.triton.matmul import (
     DenseMatrix,
@@ -96,7 +96,7 @@ def _grouped_matmul(
     inputs = x + _starts(choices, top_k, x_stride, x_part_stride) + depths
     weights += tl.load(distances + matrix) * UNIT
     first_sum = column_tile * COLUMNS
-    sums = tl.full((COLUMNS if SWAP else ROWS, ROWS if SWAP else COLUMNS), 0.0, ACCUMULATOR)
+    sums = tl.full((COLUMNS if SWAP else ROWS, ROWS if SWAP else COLUMNS), 0.0, tl.float32)
     for k in range(0, in_features, DEPTH):
         a = tl.load(inputs + k, mask=depths < in_features - k, other=0.0)
         b = load_tile(
@@ -107,7 +107,7 @@ def _grouped_matmul(
     if bias is not None:
         bias += matrix * num_sums
     finish(
-        (tl.trans(sums) if SWAP else sums).to(tl.float32),
+        tl.trans(sums) if SWAP else sums,
         _starts(choices, top_k, out_stride, width),
         places < end,
         column_tile,

@@ -7,22 +7,20 @@ from typing import Any
 import triton
 import triton.language as tl
 
+from samebit.kernels.triton.flushing import FlushingKernel
+
 Kernel = Any
 
 # Triton settles this for its own library when it is first imported, so it cannot change later.
 INTERPRETED = tl.constexpr(not isinstance(tl.sum, triton.JITFunction))
 INFINITY = tl.constexpr(float("inf"))
-# The interpreter's BLAS orders a product's sums by the tile's shape. In float64 that order is lost
-# in the rounding to float32.
-ACCUMULATOR = tl.constexpr(tl.float64 if INTERPRETED else tl.float32)
 
 
 def kernel(*aligned: str) -> Callable[[Callable[..., None]], Kernel]:
     """Declare a kernel whose binary follows the alignment of the named arguments, and no others.
 
     Left to itself, Triton compiles another binary for every pointer or integer that is a multiple
-    of 16, and lays its tensors out differently there, which reorders sums. Vector loads need that,
-    so name an argument only if it does not follow the batch and no sum's order follows its layout.
+    of 16. Vector loads need that, so name those arguments that do not follow the batch.
     """
 
     def declare(function: Callable[..., None]) -> Kernel:
@@ -32,7 +30,7 @@ def kernel(*aligned: str) -> Callable[[Callable[..., None]], Kernel]:
             for name, parameter in parameters.items()
             if name not in aligned and parameter.annotation is not tl.constexpr
         ]
-        return triton.jit(function, do_not_specialize=plain)
+        return (triton.jit if INTERPRETED else FlushingKernel)(function, do_not_specialize=plain)
 
     return declare
 
@@ -55,6 +53,14 @@ def widen(x: tl.tensor) -> tl.tensor:
 
 @inline
 def narrow(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """Round as the CPU does, whose bfloat16 results are never denormals."""
+    if x.dtype == tl.float32 and tl.bfloat16 == DTYPE:
+        x = multiply(x, 1.0)
+    return round_to(x, DTYPE)
+
+
+@inline
+def round_to(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     """Round float32 to nearest even, which the interpreter's own cast to bfloat16 does not."""
     if INTERPRETED and x.dtype == tl.float32 and tl.bfloat16 == DTYPE:
         bits = x.to(tl.uint32, bitcast=True)
@@ -67,7 +73,7 @@ def narrow(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 
 @inline
 def flush(x: tl.tensor) -> tl.tensor:
-    """Denormals and -0 become +0. The CPU kernels read every denormal as a zero."""
+    """Denormals and -0 become +0. Arithmetic flushes by itself, but a cast to bits does not."""
     return tl.where(tl.abs(x) < 2.0**-126, 0.0, x)
 
 
@@ -89,17 +95,7 @@ def multiply(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 @inline
 def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
     """`total + a @ b` in float32: on tensor cores for 16-bit types, by IEEE FMAs for float32."""
-    if INTERPRETED and a.dtype == tl.float32 and total.dtype == tl.float32:
-        for k in range(a.shape[1]):
-            left = tl.sum(tl.where(tl.arange(0, a.shape[1]) == k, a, 0.0), 1, keep_dims=True)
-            right = tl.sum(tl.where(tl.arange(0, a.shape[1])[:, None] == k, b, 0.0), 0)
-            total = tl.fma(left, right, total)
-    elif INTERPRETED:
-        product = tl.dot(widen(a).to(tl.float64), widen(b).to(tl.float64), out_dtype=tl.float64)
-        total += product.to(total.dtype)
-    else:
-        total = tl.dot(a, b, total, input_precision="ieee")
-    return total
+    return tl.dot(a, b, total, input_precision="ieee")
 
 
 @inline

@@ -1,7 +1,7 @@
 """Log-softmax, ranks and best tokens, for the tokens that are asked for and no others.
 
-Order: each part of 2,048 logits sums exp(logit - its maximum) in a fixed tree, and the parts are
-rescaled and summed in another. A logprob is (logit - maximum) - log(sum), all in float32.
+Order: a logprob is (logit - maximum) - log(the sum of exp(logit - maximum)), which is summed in the
+16 lanes of `norms.py`.
 """
 
 import torch
@@ -9,8 +9,9 @@ import triton.language as tl
 
 from samebit.kernels.dtypes import HostArray
 from samebit.kernels.triton.elementary import exp, log
-from samebit.kernels.triton.language import INFINITY, kernel, multiply
+from samebit.kernels.triton.language import dot, kernel
 from samebit.kernels.triton.launcher import Launcher, Tensor, ceil_div
+from samebit.kernels.triton.norms import LANES, sum_lanes
 from samebit.kernels.triton.ranking import (
     NO_KEY,
     PART,
@@ -26,22 +27,37 @@ RANK_BLOCK = tl.constexpr(8192)
 
 
 @kernel()
-def _sum_parts(
+def _find_maxima(
+    maxima: tl.tensor, entries: tl.tensor, logits: tl.tensor, vocab: tl.tensor, stride: tl.tensor
+) -> None:
+    row = logits + tl.load(entries + tl.program_id(0) * FIELDS + ROW).to(tl.int64) * stride
+    keys = load_keys(row, tl.program_id(1) * PART + tl.arange(0, PART), vocab)
+    tl.store(maxima + tl.program_id(0) * tl.num_programs(1) + tl.program_id(1), tl.max(keys))
+
+
+@kernel()
+def _sum_exponentials(
+    log_sums: tl.tensor,
     maxima: tl.tensor,
-    sums: tl.tensor,
     entries: tl.tensor,
     logits: tl.tensor,
     vocab: tl.tensor,
     stride: tl.tensor,
+    NUM_PARTS: tl.constexpr,
 ) -> None:
-    row = logits + tl.load(entries + tl.program_id(0) * FIELDS + ROW).to(tl.int64) * stride
-    ids = tl.program_id(1) * PART + tl.arange(0, PART)
-    values = tl.load(row + ids, mask=ids < vocab, other=-INFINITY)
-    best = tl.max(tl.where(ids < vocab, to_keys(values, ids), NO_KEY))
-    shift = tl.where(logit_of(best) == -INFINITY, 0.0, logit_of(best))
-    part = tl.program_id(0) * tl.num_programs(1) + tl.program_id(1)
-    tl.store(maxima + part, best)
-    tl.store(sums + part, tl.sum(exp(values - shift)))
+    """All threads share the exponentials. A product with ones then adds each lane's in order."""
+    entry = tl.program_id(0)
+    if tl.load(entries + entry * FIELDS + NORMALIZE) == 0:
+        return
+    row = logits + tl.load(entries + entry * FIELDS + ROW).to(tl.int64) * stride
+    largest = logit_of(tl.max(load_part_keys(maxima, entry, NUM_PARTS)))
+    ids = tl.arange(0, PART // LANES)[:, None] * LANES + tl.arange(0, LANES)[None, :]
+    ones, sums = tl.full((1, PART // LANES), 1.0, tl.float32), tl.full((1, LANES), 0.0, tl.float32)
+    for start in tl.range(0, vocab, PART, num_stages=4):
+        values = tl.load(row + start + ids, mask=start + ids < vocab)
+        sums = dot(ones, tl.where(start + ids < vocab, exp(values - largest), 0.0), sums)
+    total = tl.sum(sum_lanes(sums))
+    tl.store(log_sums + entry, tl.where(total >= 1.0, log(total), float("nan")))
 
 
 @kernel()
@@ -53,8 +69,8 @@ def _score(
     values_stride: tl.tensor,
     ranks_stride: tl.tensor,
     num_given: tl.tensor,
+    log_sums: tl.tensor,
     maxima: tl.tensor,
-    sums: tl.tensor,
     entries: tl.tensor,
     logits: tl.tensor,
     vocab: tl.tensor,
@@ -72,13 +88,9 @@ def _score(
 
     bests = load_part_keys(maxima, entry, NUM_PARTS)
     parts = tl.arange(0, bests.shape[0])
-    largest = logit_of(tl.max(bests))
-    part_sums = tl.load(sums + entry * NUM_PARTS + parts, mask=parts < NUM_PARTS, other=0.0)
-    scales = tl.where(parts < NUM_PARTS, exp(logit_of(bests) - largest), 0.0)
     normalize = tl.load(fields + NORMALIZE) != 0
-    total = tl.sum(multiply(part_sums, scales))
-    log_sum = tl.where(normalize, tl.where(total >= 1.0, log(total), float("nan")), 0.0)
-    shift = tl.where(normalize, largest, 0.0)
+    shift = tl.where(normalize, logit_of(tl.max(bests)), 0.0)
+    log_sum = tl.load(log_sums + entry, mask=normalize, other=0.0)
 
     if column < num_given:
         token = tl.load(ids)
@@ -117,12 +129,14 @@ def logprobs(
 ) -> None:
     vocab = logits.shape[1]
     by_part = (len(rows), ceil_div(vocab, PART.value))
-    maxima, sums = launcher.empty(by_part, torch.int64), launcher.empty(by_part, torch.float32)
+    maxima = launcher.empty(by_part, torch.int64)
+    log_sums = launcher.empty((len(rows),), torch.float32)
     entries = launcher.table(rows, num_top, normalize)
-    common = (maxima, sums, entries, logits, vocab, logits.stride(0))
-    launcher.launch(_sum_parts, by_part, *common, num_warps=4)
+    common = (maxima, entries, logits, vocab, logits.stride(0))
+    launcher.launch(_find_maxima, by_part, *common)
+    launcher.launch(_sum_exponentials, (len(rows),), log_sums, *common, by_part[1])
     outputs = (ids, values, ranks, ids.stride(0), values.stride(0), ranks.stride(0))
     grid = (len(rows) * (num_given + 1),)
     # Without a stated limit, ptxas spills a register to fit one more program on an SM.
     options = {"num_warps": 16, "maxnreg": 64}
-    launcher.launch(_score, grid, *outputs, num_given, *common, by_part[1], **options)
+    launcher.launch(_score, grid, *outputs, num_given, log_sums, *common, by_part[1], **options)

@@ -17,7 +17,6 @@ from samebit.kernels.interface import Activation
 from samebit.kernels.triton.elementary import activate
 from samebit.kernels.triton.gather import packed_copy
 from samebit.kernels.triton.language import (
-    ACCUMULATOR,
     dot,
     inline,
     kernel,
@@ -193,14 +192,14 @@ def _matmul(
         return
 
     first_sum = column_tile * COLUMNS
-    sums = tl.full((COLUMNS if SWAP else ROWS, ROWS if SWAP else COLUMNS), 0.0, ACCUMULATOR)
+    sums = tl.full((COLUMNS if SWAP else ROWS, ROWS if SWAP else COLUMNS), 0.0, tl.float32)
     for k in range(0, in_features, DEPTH):
         a = load_tile(x, x_stride, first_row, num_rows, k, in_features, ROWS, DEPTH)
         b = load_tile(
             weights, weights_stride, first_sum, num_sums, k, weights_stride, COLUMNS, DEPTH
         )
         sums = dot(b, tl.trans(a), sums) if SWAP else dot(a, tl.trans(b), sums)
-    sums = (tl.trans(sums) if SWAP else sums).to(tl.float32)
+    sums = tl.trans(sums) if SWAP else sums
 
     rows = (first_row + tl.arange(0, ROWS))[:, None].to(tl.int64)
     finish(

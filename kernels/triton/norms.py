@@ -16,6 +16,14 @@ LANES = tl.constexpr(16)
 
 
 @inline
+def sum_lanes(sums: tl.tensor) -> tl.tensor:
+    """[height, 16] becomes [height, 1]. Each sum has two terms, so the compiler orders nothing."""
+    for level in tl.static_range(1, 5):
+        sums = tl.sum(tl.reshape(sums, (sums.shape[0], 2, LANES >> level)), 1)
+    return sums
+
+
+@inline
 def sum_in_lanes(
     starts: tl.tensor, live: tl.tensor, shift: tl.tensor, width: tl.tensor, TERMS: tl.constexpr
 ) -> tl.tensor:
@@ -31,9 +39,7 @@ def sum_in_lanes(
         x = tl.load(starts + first + lanes, mask=inside & live, other=0.0) - shift
         x = tl.where(inside, exp(x) if TERMS == "exponentials" else x, 0.0)
         sums = tl.fma(x, x, sums) if TERMS == "squares" else sums + x
-    for level in tl.static_range(1, 5):
-        sums = tl.sum(tl.reshape(sums, (HEIGHT, 2, LANES >> level)), 1)
-    return sums
+    return sum_lanes(sums)
 
 
 @inline

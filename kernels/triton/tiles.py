@@ -1,6 +1,6 @@
 """The static tile tables of the matmul and of attention.
 
-A matmul's tile changes its speed, never its bits. Attention's tiles follow the model alone.
+A tile changes a kernel's speed, never its bits.
 """
 
 from typing import NamedTuple
@@ -96,17 +96,21 @@ def attention_tiles(capability: int, dtype: FloatType, head_dim: int) -> dict[st
     """
     dims = max(power_of_two(head_dim), 16)
     if dtype == "float32":
-        rows, tile, value_dims, stages = 16, 16, min(dims, 128), 3
+        rows, value_dims, stages = 16, min(dims, 128), 3
     elif dims <= 64:
-        # Elsewhere a tile of 64 may spill, or with a position bias outgrow the shared memory.
-        rows, tile, value_dims, stages = 64, 64 if capability == 90 else 32, dims, 5
+        rows, value_dims, stages = 64, dims, 5
     elif dims == 128:
-        # Only on Hopper does a tile of 32 leave enough registers.
-        rows, tile, value_dims, stages = 64, 32 if capability == 90 else 16, dims, 7
+        # Only Hopper has the registers for all the values at once.
+        rows, value_dims, stages = 64, dims if capability == 90 else 64, 7
     elif dims == 256:
-        rows, tile, value_dims, stages = 64, 16 if capability // 10 in (10, 11) else 32, 64, 3
+        rows, value_dims, stages = 64, 64, 3
     else:
-        rows, tile, value_dims, stages = 16, 32, 128, 3
-    shape = {"ROWS": rows, "TILE": tile, "KEY_DIMS": dims, "VALUE_DIMS": value_dims}
+        rows, value_dims, stages = 16, 128, 3
+    shape = {"ROWS": rows, "KEY_DIMS": dims, "VALUE_DIMS": value_dims}
     # Told no limit, ptxas spills a little in places to fit one more program on each SM.
-    return {**shape, "num_warps": 4, "num_stages": stages, "maxnreg": 255}
+    return {
+        **shape,
+        "num_warps": 8 if dtype == "float32" else 4,
+        "num_stages": stages,
+        "maxnreg": 255,
+    }

@@ -12,7 +12,7 @@ import torch
 from triton.runtime.interpreter import interpreter_builder as builder
 
 from samebit.kernels.triton import grouped
-from samebit.kernels.triton.device import Interpreter
+from samebit.kernels.triton.interpreter import Interpreter
 from samebit.kernels.triton.launcher import Launcher
 
 FRESH = 0xA5  # fills new memory. Four such bytes in a row are taken for a read of it.

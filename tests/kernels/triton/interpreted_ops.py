@@ -11,7 +11,7 @@ import triton.language as tl
 from samebit.kernels.cpu.backend import CpuBackend
 from samebit.kernels.interface import Attention
 from samebit.kernels.triton.backend import TritonBackend
-from samebit.kernels.triton.device import Interpreter
+from samebit.kernels.triton.interpreter import Interpreter
 from samebit.kernels.triton.language import kernel
 from scripts.gpu.tracking import tracking
 from tests.kernels import op_cases
