@@ -1,6 +1,5 @@
 """What `LLM` and `AsyncLLM` share: starting the core, handing it requests, and ending it."""
 
-import copy
 import logging
 import os
 import threading
@@ -37,7 +36,6 @@ logger = logging.getLogger("samebit")
 
 class BaseLLM:
     _ID_PREFIX = ""
-    _original: "BaseLLM | None" = None  # set in the result of `with_former_tokenizer`
 
     def __init__(self, model: str | os.PathLike[str], **args: Any) -> None:
         """Load a model from the hub or a folder. `args` are the fields of `EngineArgs`."""
@@ -84,8 +82,6 @@ class BaseLLM:
     @property
     def fingerprint(self) -> str:
         """A short hash of all that a result depends on, besides its request."""
-        if self._original is not None:
-            return str(self._original._processor.former_fingerprint(self._client.fingerprint))
         return self._client.fingerprint
 
     def fingerprint_with(self, lora_request: LoRARequest | None) -> str:
@@ -108,15 +104,6 @@ class BaseLLM:
     def get_default_sampling_params(self) -> SamplingParams:
         """Those of a request that brings none: the model's generation_config.json."""
         return SamplingParams(**self.sampling_defaults)
-
-    def with_former_tokenizer(self) -> Self | None:
-        """This engine as Samebit 0.1 read its tokenizer, for checking what that release stored."""
-        if (processor := self._processor.former) is None:
-            return None
-        view = copy.copy(self)
-        view._use(processor)
-        view._original = self
-        return view
 
     def shutdown(self) -> None:
         """End every process and thread. Open requests raise EngineDeadError."""
@@ -146,16 +133,13 @@ class BaseLLM:
         ready = startup.wait()
         self.model_info, self.sampling_defaults = ready.model, files.sampling_defaults
         self.model_config = ModelConfig(self.args, ready.model, folder.path)
-        self._use(Processor(self.args, ready, files, self._ID_PREFIX))
+        self._processor = Processor(self.args, ready, files, self._ID_PREFIX)
+        self.codec, self.eos_token_ids = files.codec, self._processor.eos_token_ids
         for task in (self.args.runner, self.args.task):
             # Every model can pool in some way, and `score` has a way for each.
             if task not in (None, "auto", "pooling", "score"):
                 self._processor.require("embed" if task == "embedding" else str(task))
         return ready
-
-    def _use(self, processor: Processor) -> None:
-        self._processor = processor
-        self.codec, self.eos_token_ids = processor.files.codec, processor.eos_token_ids
 
     def _living(self) -> CoreClient:
         if self._client.is_in_fork:
@@ -168,8 +152,6 @@ class BaseLLM:
 
     def _submit(self, states: list[RequestState], *, wait: bool) -> Stream:
         """With `wait`, sequences beyond the waiting limit are fed in as room appears."""
-        if self._original is not None:  # which counts the open sequences
-            return self._original._submit(states, wait=wait)
         client = self._living()
         if (pause := client.pausing.pause) and not pause.queues_requests:
             raise client.pausing.refusal()

@@ -46,7 +46,7 @@ if TYPE_CHECKING:
     from samebit.frontend.llm import LLM as LLM
     from samebit.frontend.llm_engine import LLMEngine as LLMEngine
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Every child process imports this package, so a name's module is loaded only when it is used.
 _NAMES_BY_MODULE = {

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from samebit import __version__
 from samebit.frontend.api.lora import LoRARequest
 from samebit.frontend.api.params import SamplingParams
 from samebit.workers.protocol import PoolingTask
@@ -93,6 +94,7 @@ class RequestOutput(_EqualByBits):
     sampling_params: SamplingParams  # as used: with the seed, max_tokens and logprobs_mode settled
     prompt_logits: torch.Tensor | None = None  # [prompt, vocab]; row i follows token i
     prompt_hidden_states: torch.Tensor | None = None  # [prompt, hidden]
+    release: str | None = field(default=__version__, compare=False)  # None: its record names none
     lora_request: LoRARequest | None = field(default=None, compare=False)  # not in a record
     metrics: RequestMetrics | None = field(default=None, compare=False)
 

@@ -14,7 +14,7 @@ from msgspec import Struct
 
 from samebit.frontend.exactness.jsonl import read_lines
 
-# An audit writes each reply anew, so a change to any reply's fields calls for a new version.
+# Raise this only where an older reader would misread a line. It passes over fields it lacks.
 FORMAT_VERSION = 2
 _LINE_START = '{"id":"batch_req_'
 
@@ -34,6 +34,7 @@ class Provenance(Struct, omit_defaults=True):
     format_version: int
     request_sha256: str  # ties the result to its input line, wherever that line moves
     fingerprint: str  # the engine's, with the line's adapter
+    release: str | None = None  # of Samebit; the first results name none
     system_fingerprint: str | None = None  # from version 2: also covers the template and defaults
     created: int | None = None  # from version 2: a template may write the date
     settings_sha256: str | None = None  # of the run that gave an error
@@ -46,6 +47,12 @@ class Result(Struct):
     response: Response | None
     error: Failure | None
     samebit: Provenance
+
+    @property
+    def reply(self) -> dict[str, Any] | None:
+        """The body of the response, if that is an answer."""
+        body = self.response.body if self.response and self.response.status_code == 200 else None
+        return body if isinstance(body, dict) else None
 
 
 class _Version(Struct):

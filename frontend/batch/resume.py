@@ -2,18 +2,16 @@
 
 from collections import defaultdict
 from dataclasses import dataclass, field
+from pathlib import Path
 
-import samebit
-from samebit.frontend.batch.audit import had_other_settings
+from samebit import __version__
+from samebit.frontend.batch.audit import Outcome, audit
 from samebit.frontend.batch.input_file import Entry, InputFile, digest_of
 from samebit.frontend.batch.output_file import OutputFile, Result, read_results
+from samebit.frontend.batch.stored import Stored, pair
 from samebit.frontend.protocols.service import Service
 
-_SAMPLES_FOR_EACH_ROUTE = 4
-_SAME_SETTINGS = (
-    "use that run's --chat-template, --generation-config and other flags that shape a reply, or "
-    "another output file"
-)
+_SAMPLES_OF_EACH_KIND = 8
 
 
 @dataclass
@@ -21,13 +19,12 @@ class Progress:
     num_answers: int = 0
     num_errors: int = 0
     num_new: int = 0
+    num_passed_over: int = 0
     # The rest is about earlier runs.
-    # Of their answers: the model's name in the line, the fingerprint and the system_fingerprint.
+    # Of this release's answers: the model's name in the line, and the two fingerprints.
     fingerprints: set[tuple[str | None, str, str | None]] = field(default_factory=set)
-    # Format 1 has no system_fingerprint, so a few generations of each route stand in for it.
-    samples: dict[str, list[tuple[Entry, Result]]] = field(
-        default_factory=lambda: defaultdict(list)
-    )
+    # Of other releases' answers: the first few for each of those and each route.
+    samples: dict[object, list[Stored]] = field(default_factory=lambda: defaultdict(list))
     torn_line: int | None = None  # the output file's last, if an interrupt cut it short
     dropped_lines: set[int] = field(default_factory=set)  # of the output file
     errors: list[tuple[str | None, int, int]] = field(default_factory=list)  # settings, in, out
@@ -36,12 +33,21 @@ class Progress:
         self.num_errors += result.error is not None
         self.num_answers += result.error is None
 
-    def note_answer(self, entry: Entry, result: Result) -> None:
+    def note_answer(self, number: int, entry: Entry, result: Result) -> None:
         made = result.samebit
-        self.fingerprints.add((entry.model, made.fingerprint, made.system_fingerprint))
-        is_sample = made.system_fingerprint is None and made.records
-        if is_sample and len(self.samples[entry.url]) < _SAMPLES_FOR_EACH_ROUTE:
-            self.samples[entry.url].append((entry, result))
+        kind = (entry.model, made.fingerprint, made.system_fingerprint)
+        if made.release == __version__:
+            self.fingerprints.add(kind)
+        elif len(samples := self.samples[kind, entry.url]) < _SAMPLES_OF_EACH_KIND:
+            samples.append(pair(number, entry, result))
+
+
+def pass_over(source: InputFile, earlier: Path) -> int:
+    """Check off the lines that have a result in another file, and return their number."""
+    digests = (result.samebit.request_sha256 for _, result in read_results(earlier) if result)
+    if not (count := sum(source.check_off(digest) is not None for digest in digests)):
+        raise ValueError(f"{earlier} holds the results of another input; name another file")
+    return count
 
 
 def take_stock(source: InputFile, output: OutputFile) -> Progress:
@@ -60,7 +66,7 @@ def take_stock(source: InputFile, output: OutputFile) -> Progress:
             is_related = True
             progress.count(result)
             if result.error is None:
-                progress.note_answer(entry, result)
+                progress.note_answer(number, entry, result)
             else:
                 progress.errors.append((result.samebit.settings_sha256, entry.number, number))
         elif result.error is not None:
@@ -79,7 +85,8 @@ def take_stock(source: InputFile, output: OutputFile) -> Progress:
 async def resume(
     service: Service, source: InputFile, output: OutputFile, progress: Progress
 ) -> None:
-    await _check_same_model(service, output, progress)
+    _check_fingerprints(service, output, progress)
+    await _check_samples(service, output, progress)
     # Other flags may have mended an error's cause, such as a limit or the model's name.
     settings = digest_settings(service)
     for settings_then, input_line, output_line in progress.errors:
@@ -90,33 +97,35 @@ async def resume(
     output.tidy(progress.dropped_lines, progress.torn_line)
 
 
-async def _check_same_model(service: Service, output: OutputFile, progress: Progress) -> None:
+def _check_fingerprints(service: Service, output: OutputFile, progress: Progress) -> None:
     for model, fingerprint, system_fingerprint in sorted(progress.fingerprints, key=str):
         own = service.fingerprints(model)
-        if fingerprint != own.engine and not _is_former(service, model, fingerprint):
+        if fingerprint != own.engine:
             raise ValueError(
                 f"{output.path} holds results of fingerprint {fingerprint!r}, but this engine's is "
                 f"{own.engine!r}; use the same model, dtype and adapters, or another output file"
             )
-        if system_fingerprint not in (None, own.system):
+        if system_fingerprint != own.system:
             raise ValueError(
                 f"{output.path} holds results of system_fingerprint {system_fingerprint!r}, but "
-                f"this run's is {own.system!r}; {_SAME_SETTINGS}"
+                f"this run's is {own.system!r}; use that run's --chat-template, "
+                "--generation-config and other flags that shape a reply, or another output file"
             )
-    for url, samples in progress.samples.items():
-        if all([await had_other_settings(service, *sample) for sample in samples]):
+
+
+async def _check_samples(service: Service, output: OutputFile, progress: Progress) -> None:
+    """Fingerprints do not tell whether another release followed today's rules, so this tries it."""
+    samples = (stored for kind in progress.samples.values() for stored in kind)
+    async for stored, outcome, notes in audit(service, samples):
+        if outcome is not Outcome.VERIFIED:
             raise ValueError(
-                f"{output.path} holds results of {url} with other prompts or sampling defaults "
-                f"than this run would give them; {_SAME_SETTINGS}"
+                f"{output.path} is from another release, and this run would not have written its "
+                f"line {stored.line} ({notes[-1]}). To keep it and write the lines that it lacks "
+                f"to a new file, run with --missing-from {output.path} -o NEW"
             )
-
-
-def _is_former(service: Service, model: str | None, fingerprint: str) -> bool:
-    former = model not in service.adapters.by_name and service.engine.with_former_tokenizer()
-    return bool(former and former.fingerprint == fingerprint)
 
 
 def digest_settings(service: Service) -> str:
     adapters = [(name, service.fingerprints(name).engine) for name in service.adapters.by_name]
     arguments, names = repr(service.engine.args), [*service.model_names, *adapters]
-    return digest_of([samebit.__version__, service.fingerprint, arguments, names])
+    return digest_of([__version__, service.fingerprint, arguments, names])

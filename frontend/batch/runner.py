@@ -7,6 +7,7 @@ from typing import Any
 
 import msgspec
 
+from samebit import __version__
 from samebit.frontend.batch.answer import answer, reply_id
 from samebit.frontend.batch.input_file import Entry, InputFile, digest_of
 from samebit.frontend.batch.output_file import (
@@ -52,7 +53,7 @@ async def run_batch(
         task.result()
         return sizes.pop(task)
 
-    done = progress.num_answers + progress.num_errors
+    done = progress.num_answers + progress.num_errors + progress.num_passed_over
     pause = 0.1 if sys.stderr.isatty() else 10.0  # a log file keeps every redrawing
     with ProgressBar(total=len(source), initial=done, unit="line", mininterval=pause) as bar:
         try:
@@ -82,7 +83,8 @@ def _weigh(entry: Entry) -> int:
 
 
 async def _run_entry(service: Service, entry: Entry) -> Result:
-    provenance = Provenance(FORMAT_VERSION, entry.digest, *service.fingerprints(entry.model))
+    own = service.fingerprints(entry.model)
+    provenance = Provenance(FORMAT_VERSION, entry.digest, own.engine, __version__, own.system)
     result = Result(f"batch_req_{reply_id(entry)}", entry.custom_id, None, None, provenance)
     if entry.problem:
         result.error = Failure("invalid_line", f"line {entry.number}: {entry.problem}")

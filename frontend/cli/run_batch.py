@@ -23,6 +23,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="OUT",
         help="one result a line; if it holds some already, only the rest are computed",
     )
+    parser.add_argument(
+        "--missing-from",
+        type=Path,
+        metavar="FILE",
+        help="another file of results, which is only read; OUT gets just the lines that it lacks",
+    )
     serving.add_arguments(parser)
 
 
@@ -31,7 +37,7 @@ def run(args: argparse.Namespace) -> int:
 
     from samebit.frontend.batch.input_file import InputFile
     from samebit.frontend.batch.output_file import OutputFile
-    from samebit.frontend.batch.resume import take_stock
+    from samebit.frontend.batch.resume import pass_over, take_stock
     from samebit.frontend.batch.runner import run_batch
 
     input_path, output_path = args.input_file, args.output_file
@@ -43,6 +49,8 @@ def run(args: argparse.Namespace) -> int:
         OutputFile(output_path) as output,
     ):
         progress = take_stock(source, output)
+        if args.missing_from:
+            progress.num_passed_over = pass_over(source, args.missing_from)
         with serving.open_service(args, engine_args, wait=True) as service:
             try:
                 uvloop.run(run_batch(service, source, output, progress))

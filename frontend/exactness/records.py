@@ -50,6 +50,7 @@ class _Choice(Struct, kw_only=True, omit_defaults=True):
 
 
 class _Record(Struct, kw_only=True, omit_defaults=True):
+    release: str | None = None  # of Samebit; the first records name none
     request_id: str
     fingerprint: str
     seed: int
@@ -117,13 +118,15 @@ def to_record(output: RequestOutput) -> dict[str, Any]:
     """Plain data that any strict JSON writer takes."""
     if not isinstance(output, RequestOutput):
         raise ValueError(f"only a RequestOutput can be saved, not a {type(output).__name__}")
+    params = output.sampling_params
     record = _Record(
+        release=output.release,
         request_id=output.request_id,
         fingerprint=output.fingerprint,
         seed=output.seed,
         prompt=output.prompt,
         prompt_token_ids=output.prompt_token_ids,
-        sampling_params=_pack_params(output.sampling_params),
+        sampling_params=asdict(params) | {"output_kind": params.output_kind.name},
         finished=output.finished,
         num_cached_tokens=output.num_cached_tokens,
         outputs=[_pack_choice(choice) for choice in output.outputs],
@@ -152,6 +155,7 @@ def from_record(data: object) -> RequestOutput:
     except msgspec.ValidationError as error:
         raise ValueError(f"the record is malformed: {error}") from None
     return RequestOutput(
+        release=record.release,
         request_id=record.request_id,
         fingerprint=record.fingerprint,
         seed=record.seed,
@@ -248,18 +252,6 @@ def _unpack_logprobs(positions: Iterable[_Position | None] | None) -> Any:
         return entries
 
     return None if positions is None else [None if p is None else unpack(p) for p in positions]
-
-
-def _pack_params(params: SamplingParams) -> dict[str, Any]:
-    packed: dict[str, Any] = asdict(params) | {"output_kind": params.output_kind.name}
-    # Where these are unused, a record stays as it always was.
-    for name, unused in (("bad_words", []), ("spaces_between_special_tokens", True)):
-        if packed[name] in (unused, None):
-            del packed[name]
-    for name in ("reasoning_start", "reasoning_end"):
-        if (constraint := packed["structured_outputs"]) and constraint[name] is None:
-            del constraint[name]
-    return packed
 
 
 def _unpack_params(packed: dict[str, Any]) -> SamplingParams:

@@ -2,7 +2,10 @@
 
 A claim is run again as an ordinary request, with its own tokens as the drafts. So it moves at the
 speed of a prefill, meets the very sampler, stops and detokenizer that made it, and ends at the
-first token that the model would not have chosen. `plan` makes that request, and `judge` compares.
+first token that the model would not have chosen. `plan` makes that request; `judge_each` compares.
+
+Tokens and numbers are the same in every release. Texts need not be, so a result of another release
+whose tokens are true and whose texts are not today's is counted apart.
 """
 
 import reprlib
@@ -13,18 +16,18 @@ from typing import Any
 
 import numpy as np
 
+from samebit import __version__
 from samebit.frontend.api import validation
 from samebit.frontend.api.outputs import CompletionOutput, Logprob, RequestOutput
 from samebit.frontend.api.params import RequestOutputKind, SamplingParams
+from samebit.frontend.model.tokenizer import Codec
 
 # Results are plain mutable objects, so a claim can hold anything anywhere.
 _MALFORMED = (AttributeError, LookupError, RuntimeError, TypeError, ValueError)
 _UNFINISHED = (None, "abort")
-_OTHER_IDS = "the prompt's text does not match its token ids"
-FORMER_TOKENIZATION = (
-    "it was made with the old tokenization of Samebit 0.1, where the tokenizer's class overrode "
-    "tokenizer.json; the same text may give other token ids now"
-)
+_MISSPELT = "the prompt's text does not match its token ids"
+_OTHER_IDS = "the prompt's ids spell its text, but the tokenizer now gives that text other ids"
+BUILT_OTHERWISE = "the tokens are true, but this release builds the prompt or reply otherwise"
 
 
 @dataclass
@@ -36,6 +39,7 @@ class Verification:
     reason: str | None = None
     choice: int | None = None  # the index of the choice at fault
     other_fingerprint: bool = False  # another model made it: not confirmed, and not refuted
+    other_release: bool = False  # the tokens are true, but the rest follows another release's rules
 
     def __bool__(self) -> bool:
         return self.ok
@@ -45,7 +49,7 @@ class Verification:
 class Claim:
     output: Any  # a RequestOutput, if it is well formed
     fingerprint: str  # the engine's, when it was asked
-    is_former: bool = False  # it is replayed under the old tokenization
+    prompt_note: str | None = None  # set by `plan` if the text does not give the ids
 
 
 @dataclass
@@ -56,78 +60,122 @@ class Replay:
 
 
 def plan(
-    claim: Any, fingerprint: str, vocab_size: int, encode: Callable[[str, bool], list[int]]
+    claim: Claim, vocab_size: int, encode: Callable[[str, bool], list[int]], codec: Codec | None
 ) -> Replay | Verification:
-    """The request that tests a claim, or the verdict if none is needed.
+    """Returns the request that tests a claim, or the verdict if none is needed.
 
-    `encode(text, add_special_tokens)` is the engine's tokenizer.
+    `encode(text, add_special_tokens)` gives a prompt's ids, as the engine does for a request.
     """
-    if not isinstance(claim, RequestOutput):
-        return _malformed(f"it is a {type(claim).__name__}, not a RequestOutput")
-    if claim.fingerprint != fingerprint:
-        return _of_another_model(claim, fingerprint)
+    output = claim.output
+    if not isinstance(output, RequestOutput):
+        return _malformed(f"it is a {type(output).__name__}, not a RequestOutput")
+    # Another release may have named the same model otherwise, so its ids are replayed all the same.
+    if output.fingerprint != claim.fingerprint and output.release == __version__:
+        return _of_another_model(output, claim.fingerprint)
     try:
-        prompt = validation.token_ids("prompt_token_ids", claim.prompt_token_ids)
+        prompt = validation.token_ids("prompt_token_ids", output.prompt_token_ids)
         # A chat template writes its own special tokens, and a plain prompt is given them.
-        if claim.prompt is not None and all(
-            encode(validation.text("prompt", claim.prompt), special) != prompt
+        if output.prompt is not None and all(
+            encode(validation.text("prompt", output.prompt), special) != prompt
             for special in (True, False)
         ):
-            return Verification(False, reason=_OTHER_IDS)
-        params = _replay_params(claim)
-        if [choice.index for choice in _choices(claim)] != list(range(params.n)):
+            is_spelt = codec is not None and _spells(codec, prompt, output.prompt)
+            claim.prompt_note = _OTHER_IDS if is_spelt else _MISSPELT
+        params = _replay_params(output)
+        if [choice.index for choice in _choices(output)] != list(range(params.n)):
             return _malformed(f"its choices are not the {params.n} that it asked for")
-        claimed = (
-            validation.token_ids("token_ids", choice.token_ids) for choice in _choices(claim)
-        )
+        claimed = (validation.token_ids("token_ids", c.token_ids) for c in _choices(output))
         expected = [list(takewhile(range(vocab_size).__contains__, ids)) for ids in claimed]
         return Replay(prompt, params, expected)
     except _MALFORMED as error:
         return _malformed(error)
 
 
-def may_be_former(plan: Replay | Verification) -> bool:
-    """Whether the claim would fare better if the tokenizer were read as Samebit 0.1 read it."""
-    return isinstance(plan, Verification) and (plan.other_fingerprint or plan.reason == _OTHER_IDS)
+def _spells(codec: Codec, ids: list[int], text: str) -> bool:
+    """The ids may start with a BOS that the text lacks."""
+    if not ids or min(ids) < 0 or max(ids) >= codec.backend.get_vocab_size():
+        return False
+    return text in (codec.decode(ids), codec.decode(ids[ids[0] == codec.bos_token_id :]))
 
 
 def judge_each(claims: list[Claim], results: list[Any]) -> list[Verification]:
     """A result is the replay's output or failure, or the verdict that `plan` gave."""
-    pairs = zip(claims, results, strict=True)
-    return [r if isinstance(r, Verification) else judge(claim, r) for claim, r in pairs]
+    return [_judge(claim, result) for claim, result in zip(claims, results, strict=True)]
 
 
-def judge(claim: Claim, replayed: RequestOutput | Exception) -> Verification:
-    if isinstance(replayed, Exception):
-        return Verification(False, reason=f"this engine cannot run the request: {replayed}")
-    if claim.fingerprint != replayed.fingerprint:  # the weights were updated since `plan`
-        return _of_another_model(claim.output, replayed.fingerprint)
-    if any(choice.finish_reason == "abort" for choice in replayed.outputs):
+def unrunnable(error: Exception) -> Verification:
+    return Verification(False, reason=f"this engine cannot run the request: {error}")
+
+
+def _judge(claim: Claim, result: RequestOutput | Exception | Verification) -> Verification:
+    output = claim.output
+    if not isinstance(result, RequestOutput):
+        verdict = result if isinstance(result, Verification) else unrunnable(result)
+    elif claim.fingerprint != result.fingerprint:  # the weights were updated since `plan`
+        return _of_another_model(output, result.fingerprint)
+    elif any(choice.finish_reason == "abort" for choice in result.outputs):
         return Verification(False, reason="the check itself was aborted; verify it again")
-    verdict = _compare(claim.output, replayed)
-    if verdict.ok and claim.is_former:
-        verdict.reason = "; ".join(filter(None, [FORMER_TOKENIZATION, verdict.reason]))
-    return verdict
+    else:
+        verdict = _compare(claim, result)
+    if not isinstance(output, RequestOutput) or output.fingerprint == claim.fingerprint:
+        return verdict
+    if not (verdict.ok or verdict.other_release):
+        return _of_another_model(output, claim.fingerprint)
+    reason = (
+        f"the tokens are true, but it has the fingerprint {output.fingerprint!r:.80}, and this "
+        f"release gives the model {claim.fingerprint!r}"
+    )
+    return Verification(False, reason=reason, other_release=True)
 
 
-def _compare(claim: RequestOutput, replayed: RequestOutput) -> Verification:
+def _compare(claim: Claim, replayed: RequestOutput) -> Verification:
+    output = claim.output
     try:
-        for claimed, true in zip(_choices(claim), _choices(replayed), strict=True):
-            # On a tie `min` keeps the first, so a wrong token is named before its logprob.
-            if faults := list(_token_faults(claimed, true)):
-                position, reason = min(faults, key=lambda fault: fault[0])
-                return Verification(False, position, reason, claimed.index)
-            if fault := _ending_fault(claimed, true, replayed.sampling_params.stop or ()):
-                return Verification(False, None, fault, claimed.index)
-        if fault := _prompt_fault(claim, replayed):
-            return Verification(False, None, fault)
-        if claim.finished and any(choice.finish_reason is None for choice in claim.outputs):
-            return Verification(False, None, "it is marked finished, but has no finish_reason")
+        if (fault := _check_tokens(output, replayed)) is not None:
+            return fault
+        if (fault := _check_texts(claim, replayed)) is not None:
+            if output.release == __version__:
+                return fault
+            return replace(fault, reason=f"{BUILT_OTHERWISE}: {fault.reason}", other_release=True)
     except _MALFORMED as error:
         return _malformed(error)
-    if any(choice.finish_reason in _UNFINISHED for choice in claim.outputs):
-        return Verification(True, reason="it is right as far as it goes, but did not finish")
-    return Verification(True)
+    notes = [claim.prompt_note] if claim.prompt_note else []
+    if any(choice.finish_reason in _UNFINISHED for choice in output.outputs):
+        notes.append("it is right as far as it goes, but did not finish")
+    return Verification(True, reason="; ".join(notes) or None)
+
+
+def _check_tokens(claim: RequestOutput, replayed: RequestOutput) -> Verification | None:
+    """Returns the first fault in the tokens, their logprobs and their arrays."""
+    for claimed, true in zip(_choices(claim), _choices(replayed), strict=True):
+        # On a tie `min` keeps the first, so a wrong token is named before its logprob.
+        if faults := list(_token_faults(claimed, true)):
+            position, reason = min(faults, key=lambda fault: fault[0])
+            return Verification(False, position, reason, claimed.index)
+    for name in ("prompt_logprobs", "prompt_logits", "prompt_hidden_states"):
+        rows, true_rows = getattr(claim, name), getattr(replayed, name)
+        true_rows = () if true_rows is None else true_rows
+        if rows is not None and (at := _first_wrong_row(name, rows, true_rows)) is not None:
+            return Verification(False, None, f"the {name} of prompt token {at} are not the model's")
+    return None
+
+
+def _check_texts(claim: Claim, replayed: RequestOutput) -> Verification | None:
+    """Returns the first fault in what a release makes of the tokens, which are known to be true."""
+    output = claim.output
+    if claim.prompt_note == _MISSPELT:
+        return Verification(False, reason=_MISSPELT)
+    if (at := _first_misnamed(output.prompt_logprobs, replayed.prompt_logprobs)) is not None:
+        return Verification(False, None, f"the prompt_logprobs of token {at} misspell a token")
+    for claimed, true in zip(_choices(output), _choices(replayed), strict=True):
+        if (at := _first_misnamed(claimed.logprobs, true.logprobs)) is not None:
+            reason = f"the logprobs of token {at} misspell a token"
+            return Verification(False, at, reason, claimed.index)
+        if fault := _ending_fault(claimed, true, replayed.sampling_params.stop or ()):
+            return Verification(False, None, fault, claimed.index)
+    if output.finished and any(choice.finish_reason is None for choice in output.outputs):
+        return Verification(False, None, "it is marked finished, but has no finish_reason")
+    return None
 
 
 def _malformed(cause: object) -> Verification:
@@ -148,7 +196,7 @@ def _choices(output: RequestOutput) -> list[CompletionOutput]:
 
 
 def _replay_params(claim: RequestOutput) -> SamplingParams:
-    """The claim's own, less the costly outputs that it no longer holds."""
+    """Returns the claim's parameters, less the costly outputs that it no longer holds."""
     params = claim.sampling_params.clone()
     seed = validation.integer("seed", claim.seed, -(2**63), 2**64 - 1)
     if params.seed is not None and (params.seed - seed) % 2**64:
@@ -167,7 +215,7 @@ def _replay_params(claim: RequestOutput) -> SamplingParams:
 
 
 def _token_faults(claimed: CompletionOutput, true: CompletionOutput) -> Iterator[tuple[int, str]]:
-    """The first fault of each kind that has a position."""
+    """Yields the first fault of each kind that has a position."""
     said, chosen = list(claimed.token_ids), true.token_ids
     shared = min(len(said), len(chosen))
     model_ended = true.finish_reason != "diverged"
@@ -188,7 +236,7 @@ def _token_faults(claimed: CompletionOutput, true: CompletionOutput) -> Iterator
 
 
 def _ending_fault(claimed: CompletionOutput, true: CompletionOutput, stops: Sequence[str]) -> str:
-    """Empty if there is none. The tokens are known to be right."""
+    """Returns what is wrong with the text or the ending of true tokens, or "" if nothing is."""
     if claimed.finish_reason in _UNFINISHED:
         if len(claimed.token_ids) == 0:
             true = CompletionOutput(true.index, "", [], 0.0, finish_reason="diverged")
@@ -215,13 +263,13 @@ def _lacks_only_held_text(shown: str, whole: str, stops: Sequence[str]) -> bool:
     return whole.startswith(shown) and any(stop.startswith(held) for stop in ("", *stops))
 
 
-def _prompt_fault(claim: RequestOutput, replayed: RequestOutput) -> str:
-    for name in ("prompt_logprobs", "prompt_logits", "prompt_hidden_states"):
-        rows, true_rows = getattr(claim, name), getattr(replayed, name)
-        true_rows = () if true_rows is None else true_rows
-        if rows is not None and (at := _first_wrong_row(name, rows, true_rows)) is not None:
-            return f"the {name} of prompt token {at} are not the model's"
-    return ""
+def _first_misnamed(rows: Any, true_rows: Any) -> int | None:
+    """Returns the first position whose logprobs give a token the wrong text."""
+    for index, (said, true) in enumerate(zip(rows or (), true_rows or (), strict=False)):
+        entries = (said or {}).items()
+        if any(entry.decoded_token not in (None, true[i].decoded_token) for i, entry in entries):
+            return index
+    return None
 
 
 def _first_wrong_row(name: str, rows: Any, true_rows: Any) -> int | None:
@@ -233,7 +281,7 @@ def _first_wrong_row(name: str, rows: Any, true_rows: Any) -> int | None:
 def _first_unequal(
     first: Any, second: Any, same: Callable[[Any, Any], bool] = lambda a, b: a == b
 ) -> int | None:
-    """If one sequence is the start of the other, the shorter one's length."""
+    """Returns the first index that differs, which may be the shorter sequence's length."""
     for index, pair in enumerate(zip(first, second, strict=False)):
         if not same(*pair):
             return index
@@ -251,8 +299,6 @@ def _same_logprobs(said: dict[int, Logprob] | None, true: dict[int, Logprob] | N
     if said is None or true is None:
         return said is true
     return said.keys() == true.keys() and all(
-        entry.logprob == true[token].logprob
-        and entry.rank in (None, true[token].rank)
-        and entry.decoded_token in (None, true[token].decoded_token)
+        entry.logprob == true[token].logprob and entry.rank in (None, true[token].rank)
         for token, entry in said.items()
     )

@@ -8,7 +8,7 @@ import logging
 import threading
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 from samebit.engine_core.protocol import Ready
@@ -66,27 +66,11 @@ class Processor:
         self._args = args
         self._ready = ready
         self._id_prefix = id_prefix
-        self._model_digests: dict[str, str] = {}  # by fingerprint
         self._num_requests = 0
         self._lock = threading.Lock()
 
-    @cached_property
-    def former(self) -> "Processor | None":
-        """One that tokenizes as Samebit 0.1 did. It takes seconds to load."""
-        if (files := self.files.read_former()) is None:
-            return None
-        return Processor(self._args, self._ready, files, self._id_prefix)
-
     def fingerprint_of(self, model_digest: str) -> str:
-        fingerprint = self.files.fingerprint(model_digest, self.model.vocab_size)
-        self._model_digests[fingerprint] = model_digest
-        return fingerprint
-
-    def former_fingerprint(self, fingerprint: str) -> str | None:
-        """What Samebit 0.1 called the weights and files that have this fingerprint here."""
-        if self.former is None:
-            return None
-        return self.former.fingerprint_of(self._model_digests[fingerprint])
+        return self.files.fingerprint(model_digest, self.model.vocab_size)
 
     def require(self, task: str) -> None:
         if task not in self.model.tasks:
@@ -297,21 +281,15 @@ class Processor:
         """A request that ends at the first token that differs from the claim's."""
         claim: verify.Claim = given.prompt
         claim.fingerprint = fingerprint_with(claim.fingerprint, adapter)
-        processor, vocab_size = self, self.model.vocab_size
-        plan = verify.plan(claim.output, claim.fingerprint, vocab_size, self.tokenizer.encode)
-        if adapter is None and verify.may_be_former(plan) and (former := self.former):
-            fingerprint = self.former_fingerprint(claim.fingerprint)
-            if fingerprint is not None and fingerprint == claim.output.fingerprint:
-                processor, claim.is_former = former, True
-                plan = verify.plan(claim.output, fingerprint, vocab_size, former.tokenizer.encode)
+        plan = verify.plan(claim, self.model.vocab_size, self.tokenizer.encode, self.files.codec)
         if isinstance(plan, verify.Verification):
             return plan
         try:
-            checked = processor._check_sampling(plan.sampling_params)
+            checked = self._check_sampling(plan.sampling_params)
             given = given._replace(prompt=plan.prompt_token_ids)
-            return processor._generation(given, checked, Tokenization(), plan.expected_token_ids)
+            return self._generation(given, checked, Tokenization(), plan.expected_token_ids)
         except RequestError as error:
-            return verify.judge(claim, error)
+            return verify.unrunnable(error)
 
     def _pooling(self, given: Input, params: PoolingParams, options: Tokenization) -> PoolingState:
         assert params.task is not None

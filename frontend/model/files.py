@@ -1,15 +1,15 @@
 """All that the frontend takes from a model's folder. Workers read the weights and the config."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
-from functools import cache, partial
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cache
 from hashlib import sha256
 from pathlib import Path
 from typing import Any, Self
 
 from samebit.frontend.api.engine_args import EngineArgs
 from samebit.frontend.model import gguf_tokenizer, hub, settings
-from samebit.frontend.model.load_tokenizer import load_auto_tokenizer, load_tokenizer
+from samebit.frontend.model.load_tokenizer import load_tokenizer
 from samebit.frontend.model.tokenizer import Codec
 from samebit.workers.loading.gguf.header import read_header
 from samebit.workers.protocol import CheckpointError
@@ -23,17 +23,15 @@ class ModelFiles:
     pooling_defaults: tuple[object, ...]
     truncation_side: str  # the end that the tokenizer's settings say to cut
     refusals: Mapping[str, str | None]  # by task: why the files at hand cannot serve it
-    load_former_tokenizer: Callable[[], Any] | None
 
     @classmethod
     def read(cls, args: EngineArgs, folder: hub.Folder) -> Self:
         header_of = cache(read_header)  # a vocabulary takes a while to read
-        tokenizer = load_former = None
+        tokenizer = None
         if not args.skip_tokenizer_init:
-            path, trusts = _find_tokenizer(args, folder), args.trust_remote_code
+            path = _find_tokenizer(args, folder)
             if path.is_dir():
-                tokenizer = load_tokenizer(path, trust_remote_code=trusts)
-                load_former = partial(load_auto_tokenizer, path, trust_remote_code=trusts)
+                tokenizer = load_tokenizer(path, trust_remote_code=args.trust_remote_code)
             else:
                 tokenizer = gguf_tokenizer.load_tokenizer(header_of(path))
         if folder.path.is_dir():
@@ -56,18 +54,7 @@ class ModelFiles:
                 "embed": for_pooling,
                 "classify": for_pooling,
             },
-            load_former_tokenizer=load_former,
         )
-
-    def read_former(self) -> Self | None:
-        """The same files as Samebit 0.1 read them, for the results that it stored."""
-        if self.load_former_tokenizer is None:
-            return None
-        try:
-            codec = Codec(self.load_former_tokenizer())
-        except CheckpointError:  # then it stored none
-            return None
-        return replace(self, codec=codec, truncation_side="right", load_former_tokenizer=None)
 
     def eos_token_ids(self, vocab_size: int) -> tuple[int, ...]:
         ids = {*self.declared_eos_ids, self.codec.eos_token_id if self.codec else None}

@@ -37,7 +37,9 @@ def load_tokenizer(folder: Path, *, trust_remote_code: bool = False) -> Any:
         if not (folder / "tokenizer.json").exists() or (has_code and trust_remote_code):
             if own_class and own_class is of_model and not has_code:  # AutoTokenizer's choice too
                 return _load(own_class, clean)
-            return load_auto_tokenizer(clean, trust_remote_code=trust_remote_code)
+            from transformers import AutoTokenizer  # which imports torch, unlike the classes
+
+            return _load(AutoTokenizer, clean, trust_remote_code=trust_remote_code)
         from transformers import TokenizersBackend
 
         tokenizer = _load(TokenizersBackend, clean)
@@ -49,13 +51,6 @@ def load_tokenizer(folder: Path, *, trust_remote_code: bool = False) -> Any:
     _lower_case_for_pipeline(tokenizer.backend_tokenizer, folder)
     _warn_of_conflicts(tokenizer, settings, folder)
     return tokenizer
-
-
-def load_auto_tokenizer(folder: Path, *, trust_remote_code: bool) -> Any:
-    """What Samebit 0.1 gave for every folder. It imports torch, which its classes do not."""
-    from transformers import AutoTokenizer
-
-    return _load(AutoTokenizer, folder, trust_remote_code=trust_remote_code)
 
 
 def _load(loader: Any, folder: Path, **options: Any) -> Any:

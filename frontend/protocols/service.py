@@ -30,6 +30,8 @@ from samebit.frontend.results.request_state import RequestState
 from samebit.frontend.server.metrics import Metrics
 from samebit.frontend.server.pacing import Pacer
 
+# Raise this once in each release that gives some request another prompt or other parameters.
+PROMPT_RULES = 1
 _ENVELOPE_BYTES = 512  # the other fields of a reply, or of one of its choices
 _MAX_SALT_CHARS = 1024
 
@@ -81,19 +83,18 @@ class Service:
 
     @cached_property
     def _settings_digest(self) -> str:
-        """Of all that turns one request into different work on engines of one fingerprint.
-
-        Batch results store this, so a new setting may join only when it is not at its default.
-        """
+        """Hashes all that turns one request into different work on engines of one fingerprint."""
         codec = self.engine.codec
         settings = {
+            "prompt_rules": PROMPT_RULES,
             "chat_template": self.chat_template or (codec and codec.chat_template),
             "bos_token_id": codec and codec.bos_token_id,  # which templates write
             "sampling_defaults": self.engine.sampling_defaults,
             "logprobs_mode": self.engine.args.logprobs_mode,
+            "chat_template_kwargs": self.chat_template_kwargs or None,
+            "reasoning_parser": self.reasoning_parser,
+            "tool_call_parser": self.tool_call_parser,
         }
-        for name in ("chat_template_kwargs", "reasoning_parser", "tool_call_parser"):
-            settings |= {name: getattr(self, name)} if getattr(self, name) else {}
         return hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:8]
 
     @cached_property

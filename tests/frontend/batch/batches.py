@@ -4,12 +4,14 @@ import asyncio
 from contextlib import closing
 
 from samebit.frontend.api.limits import Limits
-from samebit.frontend.batch.audit import audit
+from samebit.frontend.batch.audit import Outcome, audit
 from samebit.frontend.batch.input_file import InputFile
 from samebit.frontend.batch.output_file import OutputFile
 from samebit.frontend.batch.resume import take_stock
 from samebit.frontend.batch.runner import run_batch
+from samebit.frontend.batch.stored import read_batch
 from samebit.frontend.protocols.service import Service
+from tests.engines import collect
 from tests.servers import strict_json
 
 
@@ -34,15 +36,16 @@ class Batch:
     def results(self):
         return [strict_json(text) for text in self.output.read_bytes().splitlines()]
 
-    def problems(self, **settings):
+    def findings(self, **settings):
         service = Service(engine=self.engine, model_names=("any",), wait=True, **settings)
+        found = collect(audit(service, read_batch(self.input, self.output, Limits())))
+        return {finding.stored.custom_id: finding for finding in asyncio.run(found)}
 
-        async def find():
-            found = {}
-            async for claim in audit(service, self.input, self.output):
-                verdicts = await self.engine.verify(claim.outputs)
-                reasons = [claim.problem, *(v.reason for v in verdicts if not v.ok)]
-                found[claim.custom_id] = "; ".join(filter(None, reasons))
-            return found
-
-        return asyncio.run(find())
+    def problems(self, **settings):
+        """What is wrong with each result of this release, which is never counted apart."""
+        findings = self.findings(**settings)
+        assert all(each.outcome is not Outcome.OTHER_RELEASE for each in findings.values())
+        return {
+            name: "" if each.outcome is Outcome.VERIFIED else "; ".join(each.notes)
+            for name, each in findings.items()
+        }

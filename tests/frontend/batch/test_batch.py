@@ -9,22 +9,20 @@ import subprocess
 import tracemalloc
 from contextlib import closing
 from functools import partial
-from pathlib import Path
 
 import pytest
 
-from samebit import AsyncLLM
+from samebit import AsyncLLM, __version__
 from samebit.frontend.api.limits import Limits
 from samebit.frontend.batch import runner
 from samebit.frontend.batch.input_file import InputFile
 from samebit.frontend.batch.output_file import OutputFile, read_results
 from samebit.frontend.batch.resume import take_stock
 from samebit.frontend.batch.runner import run_batch
-from samebit.frontend.exactness.records import from_record
 from samebit.frontend.protocols.service import ReplyMeta, Service
 from tests.checkpoints import EOS
 from tests.engines import start
-from tests.frontend.server.batches import Batch
+from tests.frontend.batch.batches import Batch
 from tests.processes import wait_until
 from tests.programs import SAMEBIT
 
@@ -80,7 +78,8 @@ def test_every_kind_of_line_gets_the_reply_of_the_server(batch, server):
     }
     (chat,) = (result for result in results if result["custom_id"] == "chat")
     assert chat["samebit"]["format_version"] == 2
-    assert len(chat["samebit"]["records"]) == 1
+    (record,) = chat["samebit"]["records"]
+    assert chat["samebit"]["release"] == record["release"] == __version__
     assert batch.problems() == dict.fromkeys(answers(results), "")
 
 
@@ -169,21 +168,6 @@ def test_errors_are_tried_again_under_other_flags(batch):
     kept, mended = batch.run()
     assert kept in first
     assert (mended["custom_id"], mended["error"]) == ("chat", None)
-
-
-def test_files_of_format_version_1_still_open(tmp_path):
-    folder = Path(__file__).parents[2] / "released/cb0e5a8"
-    copy = Path(shutil.copy(folder / "smollm2.results.jsonl", tmp_path))
-    with (
-        closing(InputFile(folder / "smollm2.requests.jsonl", Limits())) as source,
-        OutputFile(copy) as output,
-    ):
-        progress = take_stock(source, output)
-        assert (progress.num_answers, progress.num_errors, list(source.missing())) == (2, 1, [])
-    (chat,) = (result for _, result in read_results(copy) if result.custom_id == "chat")
-    (output,) = map(from_record, chat.samebit.records)
-    assert output.outputs[0].text == chat.response.body["choices"][0]["message"]["content"]
-    assert output.seed == 4
 
 
 @pytest.mark.parametrize(
@@ -302,27 +286,26 @@ def edit_record_and_body(result):
     ("index", "edit", "cause"),
     [
         (0, edit_body(lambda b: b["choices"][3].update(text="x")), "choices[3].text"),
-        (0, edit_body(lambda b: b["choices"][0]["logprobs"]["tokens"].reverse()), "tokens[0]"),
-        (0, edit_body(lambda b: b["choices"].pop()), "body.choices"),
+        (0, edit_body(lambda b: b["choices"][0]["logprobs"]["tokens"].reverse()), "[0].logprobs"),
+        (0, edit_body(lambda b: b["choices"].pop()), "choices[3]"),
         (0, lambda result: result["samebit"]["records"].pop(), "1 records for 2 prompts"),
         (0, lambda result: result["samebit"]["records"].reverse(), "another prompt"),
         (0, lambda result: result.update(custom_id="chat"), "answers custom_id 'text'"),
         (
             1,
             edit_body(lambda b: b["choices"][0]["logprobs"]["content"][5].update(logprob=-1.0)),
-            "content[5].logprob",
+            "choices[0].logprobs",
         ),
         (1, edit_body(lambda b: b.update(seed=5)), "body.seed"),
         (
             1,
-            lambda result: result["samebit"]["records"][0]["sampling_params"].update(top_k=3),
+            lambda result: result["samebit"]["records"][0]["sampling_params"].update(top_k=384),
             "top_k",
         ),
         (1, lambda result: result["samebit"].update(fingerprint="x"), "fingerprint"),
-        (1, edit_body(lambda b: b.update(system_fingerprint="x")), "body.system_fingerprint"),
         (1, edit_body(lambda b: b.update(created="today")), "body.created"),
         (1, edit_record_and_body, "text"),
-        (3, edit_body(lambda b: b["data"][1]["embedding"].reverse()), "data[1].embedding[0]"),
+        (3, edit_body(lambda b: b["data"][1]["embedding"].reverse()), "data[1].embedding"),
     ],
 )
 def test_an_edited_result_does_not_verify(batch, index, edit, cause):

@@ -1,0 +1,37 @@
+"""What a reply says of the model's work. Releases may differ in its other fields, such as ids."""
+
+from collections.abc import Iterator
+from typing import Any
+
+# These count wherever they hold a single value. Where they hold more, their own fields decide.
+_VALUES = frozenset(
+    """arguments content count data finish_reason incomplete_details index label name num_classes
+    prompt reason reasoning relevance_score score seed status stop_reason stop_sequence text
+    thinking""".split()  # noqa: SIM905
+)
+# These count with all that they hold.
+_TREES = frozenset(
+    """embedding hidden_states input logits logprobs probs prompt_hidden_states prompt_logits
+    prompt_logprobs prompt_token_ids shape token_ids token_strs tokens""".split()  # noqa: SIM905
+)
+
+
+def first_difference(stored: dict[str, Any], made: dict[str, Any]) -> str | None:
+    """Returns the path of the first claim that one reply makes and the other does not."""
+    first, second = dict(_claims(stored, "body")), dict(_claims(made, "body"))
+    return next((path for path in second | first if first.get(path) != second.get(path)), None)
+
+
+def _claims(value: Any, path: str, key: str = "") -> Iterator[tuple[str, Any]]:
+    if value in (None, "", []):  # says no more than a field that is left out
+        return
+    if key in _TREES:
+        yield path, value
+    elif isinstance(value, dict):
+        for name, item in value.items():
+            yield from _claims(item, f"{path}.{name}", name)
+    elif isinstance(value, list):
+        for index, item in enumerate(value):
+            yield from _claims(item, f"{path}[{index}]", key)
+    elif key in _VALUES or path == "body.input_tokens":  # elsewhere a count of tokens is usage
+        yield path, value
