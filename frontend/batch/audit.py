@@ -15,7 +15,7 @@ from collections.abc import AsyncIterator, Iterable
 from dataclasses import fields, replace
 from enum import Enum
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import msgspec
 
@@ -151,7 +151,7 @@ async def _compare(
         raise ValueError(f"response.{path} differs")
 
 
-def _compare_requests(generation: Generation[Any, Any], records: list[RequestOutput]) -> None:
+def _compare_requests(generation: Generation, records: list[RequestOutput]) -> None:
     if len(records) != len(generation.states):
         raise _Forged(f"it has {len(records)} records for {len(generation.states)} prompts")
     # The engine verifies an unfinished output as far as it goes, but a batch never holds one.

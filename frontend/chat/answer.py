@@ -1,12 +1,94 @@
-"""Feeds a choice's tokens to the reader."""
+"""Turns the tokens of one choice into events.
+
+An answer is a row of blocks: thoughts, texts and calls. Each block opens, grows by deltas and
+closes, and then the answer ends. Every protocol writes its stream and its whole reply from these.
+"""
 
 from collections import deque
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, NamedTuple
+
+import msgspec
 
 from samebit.frontend.api.outputs import CompletionOutput
 from samebit.frontend.api.params import SamplingParams
 from samebit.frontend.chat.reader import Piece, Reader, ReadingPlan
 from samebit.frontend.model.tokenizer import Codec
 from samebit.frontend.results.detokenizer import Detokenizer
+
+
+@dataclass
+class Block:
+    kind: Literal["thought", "text", "call"]
+    index: int  # among the answer's blocks
+    name: str = ""  # of a call's tool
+    deltas: list[str] = field(default_factory=list)
+
+    @property
+    def text(self) -> str:
+        """The text so far. That of a call is its arguments."""
+        return "".join(self.deltas)
+
+    @property
+    def arguments(self) -> dict[str, Any] | None:
+        """None for a call that was cut short, or that broke after a stream had begun to send it."""
+        try:
+            return msgspec.json.decode(self.text, type=dict[str, Any])
+        except (msgspec.DecodeError, RecursionError):
+            return None
+
+
+class Event(NamedTuple):
+    kind: Literal["open", "delta", "close", "end"]
+    block: Block  # empty when it opens; the last one at the end
+    delta: str = ""
+
+
+class AnswerReader:
+    """Reads one choice's outputs, and keeps the answer that its events add up to."""
+
+    def __init__(self, tokens: "TokenReader | None") -> None:
+        """Without `tokens` the answer is all text."""
+        self.blocks: list[Block] = []
+        self.last: CompletionOutput | None = None  # the output that ended the answer
+        self._tokens = tokens
+
+    @property
+    def was_cut(self) -> bool:
+        return self.last is not None and self.last.finish_reason in ("length", "abort")
+
+    @property
+    def has_whole_call(self) -> bool:
+        return any(block.kind == "call" and block.arguments is not None for block in self.blocks)
+
+    @property
+    def num_reasoning_tokens(self) -> int:
+        return self._tokens.num_reasoning_tokens if self._tokens else 0
+
+    def read(self, output: CompletionOutput) -> list[Event]:
+        blocks = self.blocks
+        events: list[Event] = []
+        for kind, text in (
+            self._tokens.read(output) if self._tokens else [Piece("text", output.text)]
+        ):
+            if kind == "call":
+                events += self._open(Block(kind, len(blocks), name=text))
+                continue
+            if kind != "arguments" and not (blocks and blocks[-1].kind == kind):
+                events += self._open(Block(kind, len(blocks)))
+            if text:
+                blocks[-1].deltas.append(text)
+                events.append(Event("delta", blocks[-1], text))
+        if output.finish_reason:
+            self.last = output
+            events += [] if blocks else self._open(Block("text", 0))
+            events += Event("close", blocks[-1]), Event("end", blocks[-1])
+        return events
+
+    def _open(self, block: Block) -> list[Event]:
+        closing = [Event("close", last) for last in self.blocks[-1:]]
+        self.blocks.append(block)
+        return [*closing, Event("open", replace(block, deltas=[]))]
 
 
 class TokenReader:

@@ -1,4 +1,4 @@
-"""The reader: text goes in as it is written, and reasoning, content and calls come out."""
+"""Splits a model's text into thoughts, text and tool calls, as it is written."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -10,7 +10,7 @@ from samebit.frontend.chat.cursor import Cursor, MismatchError, Parsing
 from samebit.frontend.chat.formats import CallForm, ThoughtForm
 from samebit.frontend.chat.schemas import Schema
 
-Kind = Literal["reasoning", "content", "call", "arguments"]
+Kind = Literal["thought", "text", "call", "arguments"]
 
 
 class Piece(NamedTuple):
@@ -62,8 +62,8 @@ class Reader:
         self._plan = plan
         self._cursor = Cursor()
         self._pieces: list[Piece] = []
-        self._content = _Prose(lambda text: self._give("content", text), trims=False)
-        self._reasoning = _Prose(lambda text: self._give("reasoning", text), trims=True)
+        self._content = _Prose(lambda text: self._give("text", text), trims=False)
+        self._reasoning = _Prose(lambda text: self._give("thought", text), trims=True)
         self._num_calls = 0
         self._parser = self._read()
 
@@ -76,7 +76,7 @@ class Reader:
         next(self._parser, None)
 
     def take(self) -> list[Piece]:
-        """What has been settled since the last time."""
+        """Returns the pieces that have become certain since the last call."""
         pieces: list[Piece] = []
         for kind, run in groupby(self._pieces, lambda piece: piece.kind):
             texts = [piece.text for piece in run]

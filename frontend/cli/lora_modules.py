@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
+from samebit.frontend.api.errors import RequestError
+
 if TYPE_CHECKING:
     from samebit.frontend.protocols.service import Service
 
@@ -43,7 +45,7 @@ async def load(service: "Service", modules: Iterable[Module]) -> None:
             await service.adapters.load(
                 service.engine, module.name, module.path, service.model_names
             )
-        except ApiError as error:
+        except (ApiError, RequestError) as error:
             raise ValueError(f"--lora-modules: {error}") from None
 
 

@@ -108,8 +108,7 @@ def run(args: argparse.Namespace) -> int:
         logger.info("loading %r; connections are refused until it is ready", args.model)
         began = time.monotonic()
         with serving.open_service(args, engine_args, wait=False) as service:
-            from samebit.frontend.protocols.routes import ADAPTER_ROUTES
-            from samebit.frontend.server.control import CONTROL_ROUTES
+            from samebit.frontend.server.control import ADAPTER_ROUTES, CONTROL_ROUTES
             from samebit.frontend.server.listener import HttpSettings, serve
 
             model = service.engine.model_info

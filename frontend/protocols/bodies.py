@@ -1,33 +1,60 @@
-"""From the bytes of a request to a checked struct, or to an error that names the field."""
+"""What the bodies of all APIs share, and how a request's bytes become a checked struct.
+
+Only types are checked here: the engine checks values, for every caller. In a reply, a field that
+may be UNSET is ours or vLLM's, and is sent only on request.
+"""
 
 import json
-import math
 import re
-from collections.abc import Iterable
-from contextlib import suppress
-from typing import Any, TypeVar, get_args, get_origin
+from collections.abc import Iterable, Mapping
+from typing import Any, Self, TypeVar
 
 import msgspec
 import numpy as np
-from starlette.datastructures import QueryParams
+from msgspec import Struct
 
 from samebit.frontend.api import vllm_options
-from samebit.frontend.api.errors import UnsupportedOptionError
+from samebit.frontend.api.errors import RequestError, UnsupportedOptionError
 from samebit.frontend.protocols.errors import ApiError
-from samebit.frontend.protocols.requests import RequestBody
-
-R = TypeVar("R", bound=RequestBody)
 
 # Parsing holds the GIL, and a value costs up to 30 times its bytes once parsed.
 MAX_CONTAINERS = MAX_STRINGS = 1 << 19
 MAX_VALUES = 10_000_000
 
 _BLOCK_BYTES = 1 << 18
-_MAX_EXPLAINED_BYTES = 1 << 22
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
 _LOCATION = re.compile(r"(.*) - at (?:`key` in )?`\$\.?(.*)`", re.DOTALL)
 _NAMED_FIELD = re.compile(r"Object (?:contains unknown|missing required) field `(.*)`", re.DOTALL)
-_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+class RequestBody(Struct, kw_only=True):
+    model: str | None = None
+
+
+class Reply(Struct, kw_only=True):
+    id: str
+    created: int
+    model: str
+    system_fingerprint: str
+
+
+class PromptTokensDetails(Struct):
+    cached_tokens: int
+
+
+class Usage(Struct):
+    prompt_tokens: int
+    completion_tokens: int
+    total_tokens: int
+    prompt_tokens_details: PromptTokensDetails
+
+    @classmethod
+    def of(cls, prompt_tokens: int, completion_tokens: int, cached_tokens: int) -> Self:
+        total = prompt_tokens + completion_tokens
+        return cls(prompt_tokens, completion_tokens, total, PromptTokensDetails(cached_tokens))
+
+
+R = TypeVar("R", bound=RequestBody)
 
 
 def parse_json(data: bytes, max_depth: int) -> dict[str, Any]:
@@ -35,23 +62,12 @@ def parse_json(data: bytes, max_depth: int) -> dict[str, Any]:
     _check_structure(data, max_depth)
     try:
         fields = msgspec.json.decode(data)
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise _explain_bad_json(data, error) from None
+    except UnicodeDecodeError:
+        raise ApiError("not valid UTF-8; encode the JSON as UTF-8") from None
+    except msgspec.DecodeError as error:
+        raise ApiError(f"not valid JSON: {error}") from None
     if not isinstance(fields, dict):
         raise ApiError("a request must be a JSON object")
-    return fields
-
-
-def parse_query(query: QueryParams, request_type: type[RequestBody]) -> dict[str, Any]:
-    """As the fields of a body. vLLM's control routes take theirs this way."""
-    fields: dict[str, Any] = dict(query)
-    for field in msgspec.structs.fields(request_type):
-        if field.name in query:
-            is_list = any(get_origin(kind) is list for kind in get_args(field.type))
-            given = query.getlist(field.name) if is_list else query[field.name]
-            with suppress(msgspec.ValidationError):  # which `parse_request` then explains
-                fields[field.name] = given
-                fields[field.name] = msgspec.convert(given, field.type, strict=False)
     return fields
 
 
@@ -75,6 +91,13 @@ def parse_request(fields: dict[str, Any], request_type: type[R]) -> R:
     for name in known.keys() & {"messages", "tools"}:
         setattr(request, name, known[name])
     return request
+
+
+def require(holder: Mapping[str, Any], path: str, key: str) -> Any:
+    """Returns a field that only some kinds of `holder` need, so that no struct can require it."""
+    if holder.get(key) is None:
+        raise RequestError(f"{path}.{key} is required", f"{path}.{key}")
+    return holder[key]
 
 
 def _check_structure(data: bytes, max_depth: int) -> None:
@@ -110,40 +133,6 @@ def _check_structure(data: bytes, max_depth: int) -> None:
         ):
             if count > limit:
                 raise ApiError(f"the JSON holds over {limit:,} {what}; split it up")
-
-
-def _explain_bad_json(data: bytes, error: Exception) -> ApiError:
-    """Python writes NaN and lone surrogates, which are not JSON. Its parser finds the field."""
-    try:
-        text = data.decode()
-        parsed = json.loads(text, parse_int=float) if len(data) <= _MAX_EXPLAINED_BYTES else None
-    except UnicodeDecodeError:
-        return ApiError("not valid UTF-8; encode the JSON as UTF-8")
-    except json.JSONDecodeError as lenient_error:
-        return ApiError(f"not valid JSON: {lenient_error.msg} (character {lenient_error.pos})")
-    if fault := _find_fault(parsed):
-        path = fault[0].removeprefix(".")
-        return ApiError(f"{path or 'the request'} {fault[1]}", param=path)
-    return ApiError(f"not valid JSON: {error}")
-
-
-def _find_fault(value: object) -> tuple[str, str] | None:
-    """The path of the first value that JSON does not allow, and what is wrong with it."""
-    if isinstance(value, float) and not math.isfinite(value):
-        return "", "must be a finite number"
-    if isinstance(value, str) and _SURROGATE.search(value):
-        return "", "holds a lone surrogate, which is not text"
-    if isinstance(value, dict):
-        for key, item in value.items():
-            if fault := _find_fault(key):
-                return fault
-            if fault := _find_fault(item):
-                return f".{key}{fault[0]}", fault[1]
-    if isinstance(value, list):
-        for index, item in enumerate(value):
-            if fault := _find_fault(item):
-                return f"[{index}]{fault[0]}", fault[1]
-    return None
 
 
 def _check_other(name: str, value: object, known: Iterable[str]) -> None:

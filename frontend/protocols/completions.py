@@ -1,19 +1,17 @@
-"""/v1/completions"""
+"""/v1/completions: OpenAI's protocol for continuing prompts."""
 
-from typing import Self
+from collections.abc import Sequence
+from typing import Literal
 
-from samebit.frontend.api.outputs import CompletionOutput
+from msgspec import UNSET, UnsetType
+
+from samebit.frontend.api.outputs import CompletionOutput, RequestOutput
+from samebit.frontend.exactness.records import EncodedArray
+from samebit.frontend.protocols.bodies import Reply, Usage
+from samebit.frontend.protocols.choices import Choice, ChoicesGeneration, ChoicesRequest
 from samebit.frontend.protocols.errors import renaming
-from samebit.frontend.protocols.generation import Generation, constraint_of
-from samebit.frontend.protocols.logprobs import Position
-from samebit.frontend.protocols.replies import (
-    Completion,
-    CompletionChoice,
-    CompletionLogprobs,
-    Usage,
-)
-from samebit.frontend.protocols.requests import CompletionRequest
-from samebit.frontend.protocols.service import ReplyMeta, Service
+from samebit.frontend.protocols.logprobs import CompletionLogprobs, Position, RankedLogprob
+from samebit.frontend.protocols.service import Prompts, ReplyMeta, Service
 from samebit.frontend.results.detokenizer import Detokenizer
 
 _DEFAULT_MAX_TOKENS = 16
@@ -23,38 +21,69 @@ _LOGPROB_BYTES = 128
 _ESCAPED_BYTES = len("\\u0000")
 
 
-class TextCompletion(Generation[CompletionRequest, CompletionChoice]):
+class CompletionRequest(ChoicesRequest, kw_only=True):
+    prompt: Prompts
+    echo: bool = False
+    logprobs: int | None = None
+    add_special_tokens: bool = True
+
+
+class CompletionChoice(Choice, kw_only=True):
+    text: str
+    logprobs: CompletionLogprobs | None = None
+    seed: int | UnsetType = UNSET  # its prompt's, when there are several prompts
+    prompt_token_ids: list[int] | UnsetType = UNSET
+    prompt_logprobs: Sequence[dict[int, RankedLogprob] | None] | UnsetType = UNSET
+    prompt_logits: EncodedArray | UnsetType = UNSET
+    prompt_hidden_states: EncodedArray | UnsetType = UNSET
+
+
+class Completion(Reply, kw_only=True):
+    """A whole reply, or one chunk of a stream."""
+
+    object: Literal["text_completion"] = "text_completion"
+    seed: int
+    choices: list[CompletionChoice]
+    usage: Usage | None = None
+
+
+async def answer(
+    service: Service, request: CompletionRequest, meta: ReplyMeta
+) -> "CompletionGeneration":
+    """Continue prompts."""
+    prompts = service.split_prompts(request.prompt, "prompt", request.cache_salt)
+    response_format, structured_outputs = request.constraints()
+    names = {"structured_outputs": "response_format"} if response_format else {}
+    prompt_logprobs = request.prompt_logprobs
+    if request.echo:
+        service.require_codec()
+        if prompt_logprobs is None:
+            prompt_logprobs, names["prompt_logprobs"] = request.logprobs, "logprobs"
+    generation = CompletionGeneration(service, request, meta)
+    with renaming(**names):
+        await generation.prepare(
+            prompts,
+            _DEFAULT_MAX_TOKENS,
+            prompt_logprobs=prompt_logprobs,
+            structured_outputs=response_format or structured_outputs,
+        )
+    return generation
+
+
+class CompletionGeneration(ChoicesGeneration):
     """Choice `i * n + j` is choice j of prompt i."""
+
+    request: CompletionRequest
+    reply_type, id_prefix = Completion, "cmpl-"
 
     def __init__(self, service: Service, request: CompletionRequest, meta: ReplyMeta) -> None:
         super().__init__(service, request, meta)
         self._offsets: dict[int, int] = {}  # by choice, once begun: where its next token starts
         self._echoes: dict[int, tuple[str, list[int]]] = {}  # by prompt
 
-    @classmethod
-    async def prepare(cls, service: Service, request: CompletionRequest, meta: ReplyMeta) -> Self:
-        self = cls(service, request, meta)
-        prompts = service.split_prompts(request.prompt, "prompt", request.cache_salt)
-        constraint_name, constraint = constraint_of(request)
-        names = {"structured_outputs": constraint_name}
-        prompt_logprobs = request.prompt_logprobs
-        if request.echo:
-            service.require_codec()
-            if prompt_logprobs is None:
-                prompt_logprobs, names["prompt_logprobs"] = request.logprobs, "logprobs"
-        with renaming(**names):
-            await self._prepare(
-                prompts,
-                _DEFAULT_MAX_TOKENS,
-                logprobs=request.logprobs,
-                prompt_logprobs=prompt_logprobs,
-                structured_outputs=constraint,
-            )
-        return self
-
     def _count_repeated_bytes(self) -> int:
         """The engine holds a prompt's tokens and logprobs once, and each choice repeats them."""
-        request, params = self.request, self._params(0)
+        request, params = self.request, self._params()
         if params.n == 1:
             return 0
         token_bytes = _TOKEN_BYTES * (request.echo or request.return_token_ids)
@@ -69,11 +98,12 @@ class TextCompletion(Generation[CompletionRequest, CompletionChoice]):
                 total += _ESCAPED_BYTES * max(sum(map(len, pieces)), len(state.prompt or ""))
         return (params.n - 1) * total
 
-    def _reply(
-        self, choices: list[CompletionChoice], fingerprint: str, usage: Usage | None
-    ) -> Completion:
-        fields = self._service.reply_fields("cmpl", self.request, self._meta, fingerprint)
-        return Completion(**fields, seed=self._seed(0), choices=choices, usage=usage)
+    def _count(self, index: int, output: RequestOutput) -> int:
+        num_echoed = self.request.echo * len(output.outputs) * len(output.prompt_token_ids)
+        return super()._count(index, output) + num_echoed
+
+    def _reply(self, choices: list[CompletionChoice], usage: Usage | None) -> Completion:
+        return Completion(**self._reply_fields(), choices=choices, usage=usage)
 
     def _choice(self, prompt_index: int, completion: CompletionOutput) -> CompletionChoice:
         index = prompt_index * self._params(prompt_index).n + completion.index
@@ -81,7 +111,7 @@ class TextCompletion(Generation[CompletionRequest, CompletionChoice]):
             index=index, text=completion.text, finish_reason=completion.finish_reason
         )
         if len(self.states) > 1:
-            choice.seed = self._seed(prompt_index)
+            choice.seed = self._params(prompt_index).seed or 0
         echo = None
         if index not in self._offsets:
             self._add_prompt_fields(choice, prompt_index, arrays=completion.index == 0)

@@ -5,6 +5,8 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from msgspec import Struct
+
 from samebit.frontend.api.errors import (
     EngineDeadError,
     EnginePausedError,
@@ -13,11 +15,21 @@ from samebit.frontend.api.errors import (
     RequestError,
     RequestFailedError,
 )
-from samebit.frontend.protocols.replies import ErrorDetail, ErrorReply
 
 logger = logging.getLogger(__name__)
 
 _MAX_QUOTED_CHARS = 2000
+
+
+class ErrorDetail(Struct):
+    message: str
+    type: str
+    param: str | None
+    code: str | None
+
+
+class ErrorReply(Struct):
+    error: ErrorDetail
 
 
 class ApiError(Exception):
@@ -58,14 +70,15 @@ def to_api_error(error: Exception) -> ApiError:
 
 @contextmanager
 def renaming(**names: str) -> Iterator[None]:
-    """Blame the field that the client sent, where the engine knows it by another name."""
+    """Blames the field that the client sent, where the code below knows it by another name."""
     try:
         yield
     except RequestError as error:
         name = names.get(error.field or "")
         if name is None or name == error.field:
             raise
-        raise ApiError(f"{name}: {error}", param=name) from None
+        problem = str(error).removeprefix(f"{error.field}: ")  # from an earlier renaming
+        raise RequestError(f"{name}: {problem}", name) from None
 
 
 def _quotable(text: str) -> str:

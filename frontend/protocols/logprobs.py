@@ -3,20 +3,42 @@
 import math
 from collections.abc import Collection, Sequence
 
+from msgspec import Struct
+
 from samebit.frontend.api.outputs import Logprob
 from samebit.frontend.model.tokenizer import Codec
 from samebit.frontend.protocols.encoding import LazyList
-from samebit.frontend.protocols.replies import (
-    ChatLogprobs,
-    CompletionLogprobs,
-    RankedLogprob,
-    TokenLogprob,
-    TopLogprob,
-)
 
 FLOOR = -9999.0  # stands for -inf, which JSON lacks; OpenAI uses the same number
 
 Position = dict[int, Logprob]
+
+
+class RankedLogprob(Struct):
+    logprob: float
+    rank: int | None
+    decoded_token: str | None
+
+
+class CompletionLogprobs(Struct):
+    tokens: Sequence[str]
+    token_logprobs: Sequence[float | None]
+    top_logprobs: Sequence[dict[str, float] | None]
+    text_offset: list[int]
+
+
+class TopLogprob(Struct):
+    token: str
+    logprob: float
+    bytes: list[int]
+
+
+class TokenLogprob(TopLogprob):
+    top_logprobs: list[TopLogprob]
+
+
+class ChatLogprobs(Struct):
+    content: Sequence[TokenLogprob]
 
 
 class LogprobWriter:

@@ -1,29 +1,22 @@
-"""/v1/messages and /v1/messages/count_tokens: Anthropic's protocol, translated onto a chat."""
+"""/v1/messages and /v1/messages/count_tokens: Anthropic's protocol."""
 
 from typing import Annotated, Any, Literal, NotRequired, TypedDict
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, structs
 
+from samebit.frontend.chat.answer import Block, Event
+from samebit.frontend.chat.conversation import ContentPart, Conversation, ReasoningEffort, ToolMode
 from samebit.frontend.chat.template import thinking_variables
-from samebit.frontend.protocols.requests import (
-    ChatRequest,
-    ContentPart,
-    NamedSchema,
-    ReasoningEffort,
-    ResponseFormat,
-)
-from samebit.frontend.protocols.service import ReplyMeta, Service
-from samebit.frontend.protocols.turn import (
-    Block,
-    Event,
-    Turn,
-    TurnReply,
-    TurnRequest,
+from samebit.frontend.protocols.blocks import (
+    BlocksGeneration,
+    BlocksReply,
     function_tool,
-    require,
-    to_chat_request,
     unsupported,
 )
+from samebit.frontend.protocols.bodies import require
+from samebit.frontend.protocols.errors import ApiError, renaming
+from samebit.frontend.protocols.generation import Chunk, GenerationRequest, json_constraint
+from samebit.frontend.protocols.service import ReplyMeta, Service
 
 _TOOL_KEYS = {
     "name": "name",
@@ -32,11 +25,30 @@ _TOOL_KEYS = {
     "strict": "strict",
     "input_examples": "input_examples",
 }
+_TOOL_MODES: dict[str, ToolMode] = {
+    "auto": "auto",
+    "none": "none",
+    "any": "required",
+    "tool": "named",
+}
 _DELTAS = {
-    "reasoning": ("thinking_delta", "thinking"),
-    "content": ("text_delta", "text"),
+    "thought": ("thinking_delta", "thinking"),
+    "text": ("text_delta", "text"),
     "call": ("input_json_delta", "partial_json"),
 }
+_ERROR_TYPES = {
+    401: "authentication_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+}
+_FIELD_NAMES = {
+    "stop": "stop_sequences",
+    "response_format": "output_config.format",
+    "reasoning_effort": "thinking",
+}
+
+StopReason = Literal["end_turn", "max_tokens", "stop_sequence", "tool_use"]
 
 
 class InputBlock(TypedDict):
@@ -86,13 +98,14 @@ class OutputConfig(Struct, forbid_unknown_fields=True):
     format: OutputFormat | None = None
 
 
-class CountTokensRequest(TurnRequest, kw_only=True):
+class CountTokensRequest(GenerationRequest, kw_only=True):
     messages: Annotated[list[InputMessage], Meta(min_length=1)]
     system: str | list[ContentPart] | None = None
     tools: list[ClientTool] | None = None
     tool_choice: ToolUse | None = None
     thinking: Thinking | None = None
     output_config: OutputConfig | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
 
 
 class MessagesRequest(CountTokensRequest, kw_only=True):
@@ -108,31 +121,51 @@ class MessageUsage(TokenCount):
     output_tokens: int
 
 
-class MessageReply(TurnReply, kw_only=True):
+class MessageReply(BlocksReply, kw_only=True):
     type: Literal["message"] = "message"
     role: Literal["assistant"] = "assistant"
     content: list[dict[str, Any]]  # thinking, text and tool_use blocks
-    stop_reason: Literal["end_turn", "max_tokens", "stop_sequence", "tool_use"] | None
+    stop_reason: StopReason | None
     stop_sequence: str | None
     usage: MessageUsage
 
 
-async def answer(service: Service, request: MessagesRequest, meta: ReplyMeta) -> "Messages":
-    with Messages.own_field_names():
-        turn = Messages(service, request, meta)
-        await turn.start()
-    return turn
+class AnthropicErrorDetail(Struct):
+    type: str
+    message: str
+
+
+class AnthropicErrorReply(Struct, kw_only=True):
+    type: Literal["error"] = "error"
+    error: AnthropicErrorDetail
+
+
+def error_reply(error: ApiError) -> AnthropicErrorReply:
+    usual = "api_error" if error.status >= 500 else "invalid_request_error"
+    kind = _ERROR_TYPES.get(error.status, usual)
+    return AnthropicErrorReply(error=AnthropicErrorDetail(kind, str(error)))
+
+
+async def answer(
+    service: Service, request: MessagesRequest, meta: ReplyMeta
+) -> "MessageGeneration":
+    """Answer a conversation, in Anthropic's Messages protocol."""
+    generation = MessageGeneration(service, request, meta)
+    with renaming(**_FIELD_NAMES):
+        await generation.prepare_conversation(_read(request), stop=request.stop_sequences)
+    return generation
 
 
 async def count_tokens(
     service: Service, request: CountTokensRequest, meta: ReplyMeta
 ) -> TokenCount:
-    with Messages.own_field_names():
-        prompt = service.chat_prompt(_translate(request), meta)
+    """Count the tokens of a conversation in Anthropic's Messages protocol."""
+    with renaming(**_FIELD_NAMES):
+        prompt = service.chat_model.prompt(_read(request), meta.created)
         return TokenCount(len(await service.engine.tokenize(prompt)))
 
 
-def _translate(request: CountTokensRequest, **sampling: Any) -> ChatRequest:
+def _read(request: CountTokensRequest) -> Conversation:
     messages = [{"role": "system", "content": request.system}] if request.system else []
     for index, message in enumerate(request.messages):
         messages += _messages(message, f"messages[{index}]")
@@ -141,26 +174,25 @@ def _translate(request: CountTokensRequest, **sampling: Any) -> ChatRequest:
             advice = "only tools that the client runs are supported"
             raise unsupported(f"tools[{index}]", tool["type"], advice)
     use, config = request.tool_choice or ToolUse(), request.output_config or OutputConfig()
-    choice: object = "required" if use.type == "any" else use.type
-    if use.type == "tool":
-        choice = {"function": {"name": require({"name": use.name}, "tool_choice", "name")}}
+    chosen = [require(structs.asdict(use), "tool_choice", "name")] if use.type == "tool" else []
     effort, variables = config.effort, request.chat_template_kwargs
     if request.thinking and request.thinking.type == "disabled":
         effort = "none"
     elif request.thinking:
         variables = thinking_variables(True) | (variables or {})
-    wanted = config.format and ResponseFormat("json_schema", NamedSchema(config.format.schema))
-    return to_chat_request(
-        request,
+    return Conversation(
         messages=messages,
-        continue_final_message=request.messages[-1]["role"] == "assistant",
         tools=[function_tool(tool, _TOOL_KEYS) for tool in request.tools or ()],
-        tool_choice=choice,
-        parallel_tool_calls=not use.disable_parallel_tool_use,
-        response_format=wanted,
         reasoning_effort=effort,
-        chat_template_kwargs=variables,
-        **sampling,
+        template_variables=variables,
+        continue_final_message=request.messages[-1]["role"] == "assistant",
+        tool_choice=_TOOL_MODES[use.type],
+        chosen_tools=chosen,
+        parallel_tool_calls=not use.disable_parallel_tool_use,
+        response_format=json_constraint("json_schema", config.format.schema)
+        if config.format
+        else None,
+        streams_arguments=request.stream,
     )
 
 
@@ -194,66 +226,62 @@ def _messages(message: InputMessage, path: str) -> list[dict[str, Any]]:
     return [*results, {"role": role, **rest}]
 
 
-class Messages(Turn):
-    field_names = {  # noqa: RUF012
-        "stop": "stop_sequences",
-        "response_format": "output_config.format",
-        "reasoning_effort": "thinking",
-    }
+class MessageGeneration(BlocksGeneration):
+    reply_type, id_prefix = MessageReply, "msg_"
 
-    def __init__(self, service: Service, request: MessagesRequest, meta: ReplyMeta) -> None:
-        chat = _translate(request, max_tokens=request.max_tokens, stop=request.stop_sequences)
-        super().__init__(service, chat, meta)
+    def closing_chunks(self, error: ApiError | None = None) -> list[Chunk]:
+        return [structs.asdict(error_reply(error))] if error else []
 
-    def _whole(self) -> MessageReply:
-        stop = self._last and self._last.stop_reason
+    def _opening_chunks(self) -> list[Chunk]:
+        return [{"type": "message_start", "message": self._reply()}]
+
+    def _event_chunks(self, event: Event) -> list[Chunk]:
+        block = event.block
+        match event.kind:
+            case "open":
+                opened = self._content_block(block)
+                return [
+                    {"type": "content_block_start", "index": block.index, "content_block": opened}
+                ]
+            case "delta":
+                kind, key = _DELTAS[block.kind]
+                delta: dict[str, Any] = {"type": kind, key: event.delta}
+                return [{"type": "content_block_delta", "index": block.index, "delta": delta}]
+            case "close":
+                return [{"type": "content_block_stop", "index": block.index}]
+            case "end":
+                reply = self._reply()
+                delta = {"stop_reason": reply.stop_reason, "stop_sequence": reply.stop_sequence}
+                ids = {"token_ids": reply.token_ids} if self.request.return_token_ids else {}
+                return [
+                    {"type": "message_delta", "delta": delta, "usage": reply.usage, **ids},
+                    {"type": "message_stop"},
+                ]
+
+    def _reply(self) -> MessageReply:
+        stop = self._answer.last and self._answer.last.stop_reason
         return MessageReply(
-            **self._common_fields("msg"),
-            content=list(map(_content_block, self._blocks)),
+            **self._reply_fields(),
+            content=list(map(self._content_block, self._answer.blocks)),
             stop_reason=self._stop_reason(),
             stop_sequence=stop if isinstance(stop, str) else None,
             usage=MessageUsage(len(self.states[0].prompt_token_ids), len(self._token_ids)),
         )
 
-    def _stop_reason(self) -> Literal["end_turn", "max_tokens", "stop_sequence", "tool_use"] | None:
-        if self._last is None:
+    def _stop_reason(self) -> StopReason | None:
+        answer = self._answer
+        if answer.last is None:
             return None
-        if self._was_cut:
+        if answer.was_cut:
             return "max_tokens"
-        if isinstance(self._last.stop_reason, str):
+        if isinstance(answer.last.stop_reason, str):
             return "stop_sequence"
-        has_call = any(block.arguments is not None for block in self._blocks)
-        return "tool_use" if has_call else "end_turn"
+        return "tool_use" if answer.has_whole_call else "end_turn"
 
-    def _start_events(self) -> list[Event]:
-        return [{"type": "message_start", "message": self._whole()}]
-
-    def _open_events(self, block: Block) -> list[Event]:
-        opened = _content_block(block)
-        return [{"type": "content_block_start", "index": block.number, "content_block": opened}]
-
-    def _delta_event(self, block: Block, text: str) -> Event:
-        kind, key = _DELTAS[block.kind]
-        delta = {"type": kind, key: text}
-        return {"type": "content_block_delta", "index": block.number, "delta": delta}
-
-    def _close_events(self, block: Block) -> list[Event]:
-        return [{"type": "content_block_stop", "index": block.number}]
-
-    def _end_events(self) -> list[Event]:
-        whole = self._whole()
-        delta = {"stop_reason": whole.stop_reason, "stop_sequence": whole.stop_sequence}
-        ids = {"token_ids": whole.token_ids} if self.request.return_token_ids else {}
-        return [
-            {"type": "message_delta", "delta": delta, "usage": whole.usage, **ids},
-            {"type": "message_stop"},
-        ]
-
-
-def _content_block(block: Block) -> dict[str, Any]:
-    if block.kind == "reasoning":
-        return {"type": "thinking", "thinking": block.text, "signature": ""}
-    if block.kind == "content":
-        return {"type": "text", "text": block.text}
-    arguments = block.arguments or {}  # they may be still to come
-    return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": arguments}
+    def _content_block(self, block: Block) -> dict[str, Any]:
+        if block.kind == "thought":
+            return {"type": "thinking", "thinking": block.text, "signature": ""}
+        if block.kind == "text":
+            return {"type": "text", "text": block.text}
+        call = {"id": self._block_call_id(block), "name": block.name}
+        return {"type": "tool_use", **call, "input": block.arguments or {}}  # or still to come

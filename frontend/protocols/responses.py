@@ -1,35 +1,35 @@
-"""/v1/responses: OpenAI's Responses protocol, translated onto a chat."""
+"""/v1/responses: OpenAI's Responses protocol."""
 
+from itertools import count
 from typing import Annotated, Any, Literal, NotRequired, TypedDict
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, structs
 
-from samebit.frontend.protocols.errors import ApiError
-from samebit.frontend.protocols.requests import (
-    ChatRequest,
-    ContentPart,
-    NamedSchema,
-    ReasoningEffort,
-    ResponseFormat,
-)
-from samebit.frontend.protocols.service import ReplyMeta, Service
-from samebit.frontend.protocols.turn import (
-    Block,
-    Event,
-    Turn,
-    TurnReply,
-    TurnRequest,
+from samebit.frontend.api.errors import RequestError
+from samebit.frontend.chat.answer import Block, Event
+from samebit.frontend.chat.conversation import ContentPart, Conversation, ReasoningEffort, ToolMode
+from samebit.frontend.protocols.blocks import (
+    BlocksGeneration,
+    BlocksReply,
     function_tool,
-    require,
-    to_chat_request,
     unsupported,
 )
+from samebit.frontend.protocols.bodies import require
+from samebit.frontend.protocols.errors import ApiError, renaming
+from samebit.frontend.protocols.generation import Chunk, GenerationRequest, json_constraint
+from samebit.frontend.protocols.service import ReplyMeta, Service
 
 _TOOL_KEYS = {key: key for key in ("name", "description", "parameters", "strict")}
 _TEXT_EVENTS = {
-    "reasoning": "response.reasoning_text",
-    "content": "response.output_text",
+    "thought": "response.reasoning_text",
+    "text": "response.output_text",
     "call": "response.function_call_arguments",
+}
+_FIELD_NAMES = {
+    "messages": "input",
+    "max_tokens": "max_output_tokens",
+    "response_format": "text.format",
+    "reasoning_effort": "reasoning.effort",
 }
 
 
@@ -84,7 +84,7 @@ class ReasoningOptions(Struct, forbid_unknown_fields=True):
     generate_summary: str | None = None
 
 
-class ResponsesRequest(TurnRequest, kw_only=True):
+class ResponsesRequest(GenerationRequest, kw_only=True):
     input: str | Annotated[list[InputItem], Meta(min_length=1)]
     instructions: str | None = None
     max_output_tokens: int | None = None
@@ -96,6 +96,7 @@ class ResponsesRequest(TurnRequest, kw_only=True):
     include: list[Literal["reasoning.encrypted_content"]] | None = None  # it comes in the clear
     stream_options: dict[Literal["include_obfuscation"], bool | None] | None = None
     metadata: dict[str, Any] | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
 
 
 class ResponseUsage(Struct):
@@ -106,7 +107,7 @@ class ResponseUsage(Struct):
     total_tokens: int
 
 
-class Response(TurnReply, kw_only=True):
+class Response(BlocksReply, kw_only=True):
     object: Literal["response"] = "response"
     created_at: int
     status: Literal["in_progress", "completed", "incomplete"]
@@ -125,41 +126,43 @@ class Response(TurnReply, kw_only=True):
     store: bool = False
 
 
-async def respond(service: Service, request: ResponsesRequest, meta: ReplyMeta) -> "Responses":
-    with Responses.own_field_names():
-        turn = Responses(service, request, meta)
-        await turn.start()
-    return turn
+async def answer(
+    service: Service, request: ResponsesRequest, meta: ReplyMeta
+) -> "ResponseGeneration":
+    """Answer a conversation, in OpenAI's Responses protocol."""
+    generation = ResponseGeneration(service, request, meta)
+    with renaming(**_FIELD_NAMES):
+        await generation.prepare_conversation(_read(request), max_tokens=request.max_output_tokens)
+    return generation
 
 
-def _translate(request: ResponsesRequest) -> ChatRequest:
-    wanted = request.text and request.text.format
-    tools = []
+def _read(request: ResponsesRequest) -> Conversation:
     for index, tool in enumerate(request.tools or ()):
         if tool["type"] != "function":
             raise unsupported(f"tools[{index}]", tool["type"], "only functions are supported")
         require(tool, f"tools[{index}]", "name")
-        tools.append(function_tool(tool, _TOOL_KEYS))
-    return to_chat_request(
-        request,
+    tool_choice, chosen_tools = _tool_choice(request.tool_choice)
+    wanted = request.text.format if request.text else None
+    return Conversation(
         messages=_messages(request),
-        max_tokens=request.max_output_tokens,
-        tools=tools,
-        tool_choice=_tool_choice(request.tool_choice),
+        tools=[function_tool(tool, _TOOL_KEYS) for tool in request.tools or ()],
+        reasoning_effort=request.reasoning.effort if request.reasoning else None,
+        template_variables=request.chat_template_kwargs,
+        tool_choice=tool_choice,
+        chosen_tools=chosen_tools,
         parallel_tool_calls=request.parallel_tool_calls,
-        response_format=ResponseFormat(wanted.type, NamedSchema(wanted.schema)) if wanted else None,
-        reasoning_effort=request.reasoning and request.reasoning.effort,
+        response_format=json_constraint(wanted.type, wanted.schema) if wanted else None,
+        streams_arguments=request.stream,
     )
 
 
-def _tool_choice(choice: str | ChosenFunctions) -> object:
+def _tool_choice(choice: ToolMode | ChosenFunctions) -> tuple[ToolMode, list[str]]:
     if isinstance(choice, str):
-        return choice
+        return choice, []
     if choice["type"] == "function":
-        return {"function": {"name": require(choice, "tool_choice", "name")}}
-    tools = [{"function": tool} for tool in require(choice, "tool_choice", "tools")]
-    allowed = {"mode": choice.get("mode", "auto"), "tools": tools}
-    return {"type": "allowed_tools", "allowed_tools": allowed}
+        return "named", [require(choice, "tool_choice", "name")]
+    names = [tool["name"] for tool in require(choice, "tool_choice", "tools")]
+    return choice.get("mode", "auto"), names
 
 
 def _messages(request: ResponsesRequest) -> list[dict[str, Any]]:
@@ -207,30 +210,81 @@ def _messages(request: ResponsesRequest) -> list[dict[str, Any]]:
 def _reasoning_text(item: InputItem, path: str) -> str:
     parts = item.get("content") or item.get("summary") or ""
     if not parts and item.get("encrypted_content"):
-        raise ApiError(f"{path} holds only encrypted reasoning; remove it", param=path)
+        raise RequestError(f"{path} holds only encrypted reasoning; remove it", path)
     return parts if isinstance(parts, str) else "\n".join(part.get("text", "") for part in parts)
 
 
-class Responses(Turn):
-    field_names = {  # noqa: RUF012
-        "messages": "input",
-        "max_tokens": "max_output_tokens",
-        "response_format": "text.format",
-        "reasoning_effort": "reasoning.effort",
-    }
+class ResponseGeneration(BlocksGeneration):
+    request: ResponsesRequest
+    reply_type, id_prefix = Response, "resp_"
 
     def __init__(self, service: Service, request: ResponsesRequest, meta: ReplyMeta) -> None:
-        super().__init__(service, _translate(request), meta)
-        self._given = request
+        super().__init__(service, request, meta)
+        self._sequence_numbers = count()
 
-    def _whole(self) -> Response:
-        given, params, is_done = self._given, self._params(0), self._last is not None
+    def closing_chunks(self, error: ApiError | None = None) -> list[Chunk]:
+        if error is None:
+            return []
+        # The protocol has the fields at the top, but OpenAI's client raises only on `error`.
+        detail = error.reply().error
+        return [self._chunk("error", **structs.asdict(detail), error=detail)]
+
+    def _opening_chunks(self) -> list[Chunk]:
+        response = self._reply()
+        return [self._chunk(f"response.{s}", response=response) for s in ("created", "in_progress")]
+
+    def _event_chunks(self, event: Event) -> list[Chunk]:
+        block, text_event = event.block, _TEXT_EVENTS[event.block.kind]
+        match event.kind:
+            case "open" if block.kind == "call":
+                return [self._item_chunk("added", block)]
+            case "open":
+                return [
+                    self._item_chunk("added", block),
+                    self._part_chunk("response.content_part.added", block, part=_part(block)),
+                ]
+            case "delta":
+                return [self._part_chunk(f"{text_event}.delta", block, delta=event.delta)]
+            case "close" if block.kind == "call":
+                return [
+                    self._part_chunk(
+                        f"{text_event}.done", block, name=block.name, arguments=block.text
+                    ),
+                    self._item_chunk("done", block),
+                ]
+            case "close":
+                return [
+                    self._part_chunk(f"{text_event}.done", block, text=block.text),
+                    self._part_chunk("response.content_part.done", block, part=_part(block)),
+                    self._item_chunk("done", block),
+                ]
+            case "end":
+                response = self._reply()
+                return [self._chunk(f"response.{response.status}", response=response)]
+
+    def _chunk(self, kind: str, /, **fields: Any) -> Chunk:
+        return fields | {"type": kind, "sequence_number": next(self._sequence_numbers)}
+
+    def _item_chunk(self, stage: str, block: Block) -> Chunk:
+        item = self._item(block, is_done=stage == "done")
+        return self._chunk(f"response.output_item.{stage}", output_index=block.index, item=item)
+
+    def _part_chunk(self, kind: str, block: Block, **fields: Any) -> Chunk:
+        if block.kind != "call":
+            fields["content_index"] = 0
+        if kind.startswith("response.output_text"):
+            fields["logprobs"] = []
+        return self._chunk(kind, item_id=self._item_id(block), output_index=block.index, **fields)
+
+    def _reply(self) -> Response:
+        given, params, answer = self.request, self._params(), self._answer
+        is_done = answer.last is not None
         return Response(
-            **self._common_fields("resp"),
+            **self._reply_fields(),
             created_at=self._meta.created,
-            status="incomplete" if self._was_cut else "completed" if is_done else "in_progress",
-            incomplete_details={"reason": "max_output_tokens"} if self._was_cut else None,
-            output=[self._item(block, is_done=True) for block in self._blocks],
+            status="incomplete" if answer.was_cut else "completed" if is_done else "in_progress",
+            incomplete_details={"reason": "max_output_tokens"} if answer.was_cut else None,
+            output=[self._item(block, is_done=True) for block in answer.blocks],
             usage=self._response_usage() if is_done else None,
             instructions=given.instructions,
             max_output_tokens=given.max_output_tokens,
@@ -248,69 +302,33 @@ class Responses(Turn):
             usage.prompt_tokens,
             {"cached_tokens": usage.prompt_tokens_details.cached_tokens, "cache_write_tokens": 0},
             usage.completion_tokens,
-            {"reasoning_tokens": self._readers[0].num_reasoning_tokens},
+            {"reasoning_tokens": self._answer.num_reasoning_tokens},
             usage.total_tokens,
         )
 
     def _item(self, block: Block, *, is_done: bool) -> dict[str, Any]:
-        is_cut = self._was_cut and block is self._blocks[-1]
+        is_cut = self._answer.was_cut and block is self._answer.blocks[-1]
         is_cut = is_cut or (block.kind == "call" and block.arguments is None)
         status = "in_progress" if not is_done else "incomplete" if is_cut else "completed"
         item = {"id": self._item_id(block), "status": status}
         if block.kind == "call":
-            call = {"call_id": block.call_id, "name": block.name, "arguments": block.text}
+            call = {
+                "call_id": self._block_call_id(block),
+                "name": block.name,
+                "arguments": block.text,
+            }
             return {"type": "function_call", **item, **call}
         content = [_part(block)] if is_done else []
-        if block.kind == "reasoning":
+        if block.kind == "thought":
             return {"type": "reasoning", **item, "summary": [], "content": content}
         return {"type": "message", **item, "role": "assistant", "content": content}
 
     def _item_id(self, block: Block) -> str:
-        prefix = {"reasoning": "rs", "content": "msg", "call": "fc"}[block.kind]
-        return f"{prefix}_{self._meta.id}_{block.number}"
-
-    def _event(self, kind: str, block: Block, **fields: Any) -> Event:
-        event = {"type": kind, "item_id": self._item_id(block), "output_index": block.number}
-        if block.kind != "call":
-            fields["content_index"] = 0
-        if kind.startswith("response.output_text"):
-            fields["logprobs"] = []
-        return event | fields
-
-    def _item_event(self, stage: str, block: Block) -> Event:
-        item = self._item(block, is_done=stage == "done")
-        return {"type": f"response.output_item.{stage}", "output_index": block.number, "item": item}
-
-    def _start_events(self) -> list[Event]:
-        response = self._whole()
-        return [{"type": f"response.{s}", "response": response} for s in ("created", "in_progress")]
-
-    def _open_events(self, block: Block) -> list[Event]:
-        events = [self._item_event("added", block)]
-        if block.kind != "call":
-            events.append(self._event("response.content_part.added", block, part=_part(block)))
-        return events
-
-    def _delta_event(self, block: Block, text: str) -> Event:
-        return self._event(f"{_TEXT_EVENTS[block.kind]}.delta", block, delta=text)
-
-    def _close_events(self, block: Block) -> list[Event]:
-        kind = f"{_TEXT_EVENTS[block.kind]}.done"
-        if block.kind == "call":
-            events = [self._event(kind, block, name=block.name, arguments=block.text)]
-        else:
-            events = [
-                self._event(kind, block, text=block.text),
-                self._event("response.content_part.done", block, part=_part(block)),
-            ]
-        return [*events, self._item_event("done", block)]
-
-    def _end_events(self) -> list[Event]:
-        response = self._whole()
-        return [{"type": f"response.{response.status}", "response": response}]
+        prefix = {"thought": "rs", "text": "msg", "call": "fc"}[block.kind]
+        return f"{prefix}_{self._meta.id}_{block.index}"
 
 
 def _part(block: Block) -> dict[str, Any]:
-    if block.kind == "reasoning":
+    if block.kind == "thought":
         return {"type": "reasoning_text", "text": block.text}
     return {"type": "output_text", "text": block.text, "annotations": [], "logprobs": []}

@@ -1,4 +1,4 @@
-"""What every handler works with."""
+"""What every handler works with: the engine, the names and settings that it is served under."""
 
 import hashlib
 import json
@@ -6,29 +6,22 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NamedTuple, TypedDict
+from typing import Any, NamedTuple
 
 from samebit.frontend.api.errors import RequestError
 from samebit.frontend.api.lora import LoRARequest
-from samebit.frontend.api.prompts import ChatPrompt, Prompt, TextPrompt, TokensPrompt
+from samebit.frontend.api.prompts import Prompt, TextPrompt, TokensPrompt
 from samebit.frontend.async_llm import AsyncLLM
-from samebit.frontend.chat.formats import Format, find_format
-from samebit.frontend.chat.grammar import control_tokens
-from samebit.frontend.chat.template import thinking_variables
+from samebit.frontend.chat.conversation import ChatModel
 from samebit.frontend.model.tokenizer import Codec
 from samebit.frontend.protocols.adapters import ServedAdapters
+from samebit.frontend.protocols.bodies import RequestBody
 from samebit.frontend.protocols.encoding import FLOAT_GROWTH
 from samebit.frontend.protocols.errors import ApiError
-from samebit.frontend.protocols.replies import PromptTokensDetails, Usage
-from samebit.frontend.protocols.requests import (
-    ChatRequest,
-    Prompts,
-    RequestBody,
-    TokenizeRequest,
-)
 from samebit.frontend.results.request_state import RequestState
-from samebit.frontend.server.metrics import Metrics
-from samebit.frontend.server.pacing import Pacer
+
+# One text, one list of token ids, or a list of either.
+Prompts = str | list[str | int | list[int]]
 
 # Raise this once in each release that gives some request another prompt or other parameters.
 PROMPT_RULES = 1
@@ -38,23 +31,18 @@ _MAX_SALT_CHARS = 1024
 
 @dataclass(frozen=True)
 class ReplyMeta:
-    """All that a reply takes from outside its request and the engine."""
+    """What the server or a batch adds to one request."""
 
     id: str
     created: int = field(default_factory=lambda: int(time.time()))
     seed_of_prompt: Callable[[int], int] | None = None  # if the request names no seed
+    # Is shown each output of the engine, after the index of its prompt.
+    on_output: Callable[[int, Any], None] = lambda index, output: None
 
 
 class Fingerprints(NamedTuple):
     engine: str
     system: str
-
-
-class ReplyFields(TypedDict):
-    id: str
-    created: int
-    model: str
-    system_fingerprint: str
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,8 +55,6 @@ class Service:
     reasoning_parser: str | None = None
     tool_call_parser: str | None = None
     wait: bool = False  # whether a request waits for room in a full queue, or is refused
-    metrics: Metrics = field(default_factory=Metrics)
-    pacer: Pacer = field(default_factory=Pacer)
     started: int = field(default_factory=lambda: int(time.time()))
 
     @property
@@ -77,7 +63,7 @@ class Service:
         return self.fingerprints(None).system
 
     def fingerprints(self, model: str | None) -> Fingerprints:
-        """Of the replies under a name. Any name that is no adapter's means the base model."""
+        """Any `model` that is no adapter's name means the base model."""
         engine = self.engine.fingerprint_with(self.adapters.by_name.get(model or ""))
         return Fingerprints(engine, f"{engine}-{self._settings_digest}")
 
@@ -98,16 +84,11 @@ class Service:
         return hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:8]
 
     @cached_property
-    def chat_format(self) -> Format:
-        codec = self.engine.codec
-        template = self.chat_template or (codec and codec.chat_template)
-        added = codec.backend.get_added_tokens_decoder().values() if codec else ()
-        tokens = {token.content for token in added}
-        return find_format(str(template), tokens, self.tool_call_parser, self.reasoning_parser)
-
-    @cached_property
-    def control_tokens(self) -> dict[str, int]:
-        return control_tokens(self.engine.codec) if self.engine.codec else {}
+    def chat_model(self) -> ChatModel:
+        parsers = self.tool_call_parser, self.reasoning_parser
+        return ChatModel(
+            self.require_codec(), self.chat_template, self.chat_template_kwargs, *parsers
+        )
 
     def require_codec(self) -> Codec:
         if self.engine.codec is None:
@@ -128,7 +109,7 @@ class Service:
         return adapter
 
     def check_room(self, num_sequences: int) -> None:
-        """So that an overloaded server refuses a request before it tokenizes it."""
+        """Lets an overloaded server refuse a request before it is tokenized."""
         if not self.wait:
             self.engine.check_room(num_sequences)
 
@@ -181,45 +162,13 @@ class Service:
         self.check_count(len(prompts), name)
         return prompts
 
-    def chat_prompt(
-        self, request: ChatRequest | TokenizeRequest, meta: ReplyMeta, cache_salt: str | None = None
-    ) -> ChatPrompt:
-        add_generation_prompt = request.add_generation_prompt
-        if add_generation_prompt is None:
-            add_generation_prompt = not request.continue_final_message
-        return ChatPrompt(
-            request.messages or [],
-            tools=request.tools or None,
-            chat_template=self.chat_template,
-            chat_template_kwargs=self._template_variables(request),
-            add_generation_prompt=add_generation_prompt,
-            continue_final_message=request.continue_final_message,
-            cache_salt=cache_salt,
-            now=meta.created,  # so that a batch verifies on any day
-        )
-
-    def _template_variables(self, request: ChatRequest | TokenizeRequest) -> dict[str, Any]:
-        variables = dict(self.chat_template_kwargs or {})
-        if (effort := request.reasoning_effort) is not None:
-            if effort == "none" and self.chat_format.thought.answer:
-                message = 'this model always reasons; ask for the effort "low"'
-                raise ApiError(message, param="reasoning_effort")
-            variables |= {"reasoning_effort": effort, **thinking_variables(effort != "none")}
-        if request.documents is not None:
-            variables["documents"] = request.documents
-        return variables | (request.chat_template_kwargs or {})
-
     def reply_fields(
-        self, kind: str, request: RequestBody, meta: ReplyMeta, fingerprint: str
-    ) -> ReplyFields:
-        return ReplyFields(
-            id=f"{kind}-{meta.id}",
+        self, id_prefix: str, request: RequestBody, meta: ReplyMeta, fingerprint: str
+    ) -> dict[str, Any]:
+        """Returns the fields of `Reply`."""
+        return dict(
+            id=id_prefix + meta.id,
             created=meta.created,
             model=request.model or self.model_names[0],
             system_fingerprint=f"{fingerprint}-{self._settings_digest}",
         )
-
-
-def usage(prompt_tokens: int, completion_tokens: int, cached_tokens: int) -> Usage:
-    total = prompt_tokens + completion_tokens
-    return Usage(prompt_tokens, completion_tokens, total, PromptTokensDetails(cached_tokens))

@@ -1,23 +1,78 @@
 """/tokenize, /detokenize and /tokenizer_info"""
 
 import asyncio
+from typing import Annotated, Any
+
+from msgspec import Meta, Struct
 
 from samebit.frontend.api import validation
+from samebit.frontend.api.prompts import Prompt
+from samebit.frontend.chat.conversation import Conversation, ReasoningEffort, Tool
+from samebit.frontend.protocols.bodies import RequestBody
+from samebit.frontend.protocols.chat_completions import Message
 from samebit.frontend.protocols.errors import ApiError
-from samebit.frontend.protocols.replies import Detokenized, TokenizerInfo, Tokens
-from samebit.frontend.protocols.requests import DetokenizeRequest, TokenizeRequest
 from samebit.frontend.protocols.service import ReplyMeta, Service
 
 
+class TokenizeRequest(RequestBody, kw_only=True):
+    """Takes `prompt` or `messages`."""
+
+    prompt: str | None = None
+    messages: Annotated[list[Message], Meta(min_length=1)] | None = None
+    tools: list[Tool] | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+    add_special_tokens: bool | None = None  # by default for a prompt, and not for messages
+    chat_template_kwargs: dict[str, Any] | None = None
+    reasoning_effort: ReasoningEffort | None = None
+    documents: list[dict[str, Any]] | None = None
+    return_token_strs: bool = False
+
+
+class DetokenizeRequest(RequestBody, kw_only=True):
+    tokens: list[int]
+
+
+class Tokens(Struct):
+    tokens: list[int]
+    count: int
+    max_model_len: int
+    token_strs: list[str] | None
+
+
+class Detokenized(Struct):
+    prompt: str
+
+
+class TokenizerInfo(Struct):
+    tokenizer_class: str
+    vocab_size: int
+    bos_token: str | None
+    eos_token: str | None
+    pad_token: str | None
+    unk_token: str | None
+    chat_template: str | dict[str, str] | None
+
+
 async def tokenize(service: Service, request: TokenizeRequest, meta: ReplyMeta) -> Tokens:
+    """Turn a prompt or a conversation into token ids."""
     if (request.prompt is None) == (request.messages is None):
         raise ApiError("exactly one of prompt and messages is required", param="prompt")
     codec = service.require_codec()
     engine = service.engine
-    token_ids = await engine.tokenize(
-        service.chat_prompt(request, meta) if request.prompt is None else request.prompt,
-        {"add_special_tokens": request.add_special_tokens},
-    )
+    prompt: Prompt = request.prompt or ""
+    if request.messages is not None:
+        conversation = Conversation(
+            messages=request.messages,
+            tools=request.tools or (),
+            documents=request.documents,
+            reasoning_effort=request.reasoning_effort,
+            template_variables=request.chat_template_kwargs,
+            continue_final_message=request.continue_final_message,
+            add_generation_prompt=request.add_generation_prompt,
+        )
+        prompt = service.chat_model.prompt(conversation, meta.created)
+    token_ids = await engine.tokenize(prompt, {"add_special_tokens": request.add_special_tokens})
     names = None
     if request.return_token_strs:
         names = await asyncio.to_thread(list, map(codec.backend.id_to_token, token_ids))
@@ -25,6 +80,7 @@ async def tokenize(service: Service, request: TokenizeRequest, meta: ReplyMeta) 
 
 
 async def detokenize(service: Service, request: DetokenizeRequest, meta: ReplyMeta) -> Detokenized:
+    """Turn token ids into text."""
     # No prompt within the limit has more tokens than that.
     limit = service.engine.args.limits.max_prompt_chars
     if len(request.tokens) > limit:
@@ -38,6 +94,7 @@ async def detokenize(service: Service, request: DetokenizeRequest, meta: ReplyMe
 
 
 async def describe_tokenizer(service: Service) -> TokenizerInfo:
+    """Show special tokens and the chat template."""
     codec = service.require_codec()
     tokenizer = codec.chat_tokenizer
     return TokenizerInfo(

@@ -7,15 +7,16 @@ import signal
 import socket
 import ssl
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import uvicorn
 import uvloop
 
-from samebit.frontend.protocols.routes import GetRoute, PostRoute
+from samebit.frontend.protocols.routes import Route
 from samebit.frontend.protocols.service import Service
-from samebit.frontend.server.app import LAST_WORDS_SECONDS, build_app
+from samebit.frontend.server.app import build_app
 from samebit.frontend.server.connections import KEEP_ALIVE_SECONDS, Connections, make_room
+from samebit.frontend.server.exchange import LAST_WORDS_SECONDS
 from samebit.frontend.server.metrics import log_throughput
 from samebit.frontend.server.pacing import Pacer, competes_for_cores
 
@@ -33,7 +34,7 @@ class HttpSettings:
     drain_seconds: int
     log_level: str  # uvicorn's
     stream_pacing: bool | None  # None: where the server competes with the kernels for cores
-    more_routes: Sequence[GetRoute | PostRoute]  # those that a flag turns on
+    more_routes: Sequence[Route]  # those that a flag turns on
 
 
 def serve(service: Service, listener: socket.socket, settings: HttpSettings) -> None:
@@ -64,8 +65,7 @@ async def _run(service: Service, listener: socket.socket, settings: HttpSettings
         is_paced = await competes_for_cores(engine)
     if is_paced:
         logger.info("streams are paced, to leave the cores to the model; see --no-stream-pacing")
-        service = replace(service, pacer=Pacer(is_on=True))
-    server = _build_server(service, listener, settings)
+    server = _build_server(service, listener, settings, Pacer(is_on=is_paced))
     # uvicorn takes both signals while it runs, and then passes them on to these handlers.
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: setattr(server, "should_exit", True))
@@ -83,7 +83,9 @@ async def _run(service: Service, listener: socket.socket, settings: HttpSettings
             reporter.cancel()
 
 
-def _build_server(service: Service, listener: socket.socket, settings: HttpSettings) -> _Server:
+def _build_server(
+    service: Service, listener: socket.socket, settings: HttpSettings, pacer: Pacer
+) -> _Server:
     capacity = make_room()
     app = build_app(
         service,
@@ -91,6 +93,7 @@ def _build_server(service: Service, listener: socket.socket, settings: HttpSetti
         api_keys=settings.api_keys,
         allowed_origins=settings.allowed_origins,
         more_routes=settings.more_routes,
+        pacer=pacer,
     )
     config = uvicorn.Config(
         app,

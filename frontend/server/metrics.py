@@ -5,9 +5,11 @@ import logging
 import time
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import accumulate
+from typing import Any
 
 from prometheus_client import generate_latest
 from prometheus_client.core import (
@@ -21,6 +23,7 @@ from samebit.frontend.api import metrics
 from samebit.frontend.api.errors import EngineDeadError
 from samebit.frontend.api.outputs import EngineStats, RequestOutput
 from samebit.frontend.async_llm import AsyncLLM
+from samebit.frontend.protocols.service import Service
 
 logger = logging.getLogger(__name__)
 
@@ -54,15 +57,28 @@ class Metrics:
         self.finish_reasons = Counter({"stop": 0, "length": 0})
         self.statuses: Counter[int] = Counter()
 
-    def observe(self, output: RequestOutput, arrival: float, since: float | None) -> float | None:
-        """Count an output's tokens. Returns the time of its last token: the next call's `since`."""
+    def watch_request(self) -> Callable[[int, Any], None]:
+        """Returns the `on_output` of a request that arrives now."""
+        arrival = time.monotonic()
+        last_token_times: dict[int, float | None] = {}  # by prompt
+
+        def on_output(index: int, output: Any) -> None:
+            if output.finished:
+                self.request.observe(time.monotonic() - arrival)
+            if isinstance(output, RequestOutput):
+                last_token_times[index] = self._observe(
+                    output, arrival, last_token_times.get(index)
+                )
+
+        return on_output
+
+    def _observe(self, output: RequestOutput, arrival: float, since: float | None) -> float | None:
+        """Counts an output's tokens. Returns the time of the last one: the next call's `since`."""
         num_tokens = 0
         for choice in output.outputs:
             num_tokens = max(num_tokens, len(choice.token_ids))
             if choice.finish_reason:
                 self.finish_reasons[choice.finish_reason] += 1
-        if output.finished:
-            self.request.observe(time.monotonic() - arrival)
         times = output.metrics
         if not (num_tokens and times and times.first_token_time and times.last_token_time):
             return since
@@ -73,9 +89,12 @@ class Metrics:
             self.between_tokens.observe((times.last_token_time - since) / num_tokens, num_tokens)
         return times.last_token_time
 
-    def exposition(self, model_name: str, stats: EngineStats | None) -> bytes:
-        """Prometheus's text format. `stats` is None for a dead engine."""
-        return generate_latest(_Snapshot(list(self._families(model_name, stats))))
+    async def expose(self, service: Service) -> bytes:
+        """Show metrics for Prometheus."""
+        stats = None
+        with suppress(EngineDeadError):
+            stats = await service.engine.stats()
+        return generate_latest(_Snapshot(list(self._families(service.model_names[0], stats))))
 
     def _families(self, model_name: str, stats: EngineStats | None) -> Iterator[Metric]:
         meaning, labels = "0 once the engine is lost for good", {"model_name": model_name}

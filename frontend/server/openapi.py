@@ -5,51 +5,45 @@ from typing import Any
 
 import msgspec
 
-from samebit.frontend.protocols.dialects import AnthropicErrorReply, dialect_of
-from samebit.frontend.protocols.messages import CountTokensRequest
-from samebit.frontend.protocols.replies import ErrorReply
-from samebit.frontend.protocols.routes import GetRoute, PostRoute
+import samebit
+from samebit.frontend.protocols.errors import ErrorReply
+from samebit.frontend.protocols.messages import AnthropicErrorReply
+from samebit.frontend.protocols.routes import Route, is_anthropic
+from samebit.frontend.server.control import CONTROL_ROUTES
+from samebit.frontend.server.status import methods_of
 
 
-def describe(
-    version: str, pages: Sequence[GetRoute], posts: Sequence[PostRoute], *, needs_key: bool
-) -> dict[str, Any]:
+def describe(routes: Sequence[Route], *, needs_key: bool) -> dict[str, Any]:
     types: list[type] = [ErrorReply, AnthropicErrorReply]
-    types += [route.reply for route in pages if route.reply]
-    types += [body for route in posts for body in (route.request, route.reply)]
+    types += [body for route in routes for body in (route.request, route.reply) if body]
     references, components = msgspec.json.schema_components(
         types, ref_template="#/components/schemas/{name}"
     )
-    content = {
+    content: dict[type, dict[str, Any]] = {
         body: {"application/json": {"schema": reference}}
         for body, reference in zip(types, references, strict=True)
     }
     text = {"schema": {"type": "string"}}
-
-    def operation(path: str, summary: str, success: dict[str, Any]) -> dict[str, Any]:
-        responses = {
-            "200": {"description": "Success", "content": success},
-            "default": {"description": "An error", "content": content[dialect_of(path).error_type]},
-        }
-        return {"summary": summary, "responses": responses}
-
+    content[bytes] = {"text/plain": text}
     paths: dict[str, Any] = {}
-    for page in pages:
-        success = content[page.reply] if page.reply else {"text/plain": text}
-        get = operation(page.path, page.summary, success)
-        if "{id}" in page.path:
-            get["parameters"] = [{"name": "id", "in": "path", "required": True, **text}]
-        paths[page.path] = {method.lower(): get for method in page.methods}
-    for route in posts:
-        streams = "stream" in route.request.__struct_fields__
-        streams = streams and route.request is not CountTokensRequest
-        events: dict[str, Any] = {"text/event-stream": {}} if streams else {}
-        post = operation(route.paths[0], route.summary, {**content[route.reply], **events})
-        post["requestBody"] = {"required": not route.is_control, "content": content[route.request]}
-        paths |= {path: {"post": post} for path in route.paths}
+    for route in routes:
+        events: dict[str, Any] = {"text/event-stream": {}} if route.may_stream else {}
+        failure = content[AnthropicErrorReply if is_anthropic(route.paths[0]) else ErrorReply]
+        responses = {
+            "200": {"description": "Success", "content": content[route.reply] | events},
+            "default": {"description": "An error", "content": failure},
+        }
+        operation: dict[str, Any] = {"summary": route.summary, "responses": responses}
+        if route.request:
+            is_required = route not in CONTROL_ROUTES
+            operation["requestBody"] = {"required": is_required, "content": content[route.request]}
+        if "{id}" in route.paths[0]:
+            operation["parameters"] = [{"name": "id", "in": "path", "required": True, **text}]
+        for path in route.paths:
+            paths[path] = {method.lower(): operation for method in methods_of(route, path)}
     description: dict[str, Any] = {
         "openapi": "3.1.0",
-        "info": {"title": "Samebit", "version": version},
+        "info": {"title": "Samebit", "version": samebit.__version__},
         "paths": paths,
         "components": {"schemas": components},
     }
@@ -59,5 +53,5 @@ def describe(
             "key_header": {"type": "apiKey", "in": "header", "name": "x-api-key"},
         }
         description["security"] = [{"key": []}, {"key_header": []}]
-        paths["/health"]["get"]["security"] = []
+        paths["/health"]["get"] = paths["/health"]["get"] | {"security": []}
     return description

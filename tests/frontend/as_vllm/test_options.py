@@ -22,8 +22,8 @@ from samebit import (
 from samebit.frontend.api import vllm_options
 from samebit.frontend.cli import main
 from samebit.frontend.protocols.bodies import parse_request
+from samebit.frontend.protocols.completions import CompletionRequest
 from samebit.frontend.protocols.errors import ApiError
-from samebit.frontend.protocols.requests import CompletionRequest
 from tests.engines import bits, generate, one, sampled, start
 
 IDLE = dict(

@@ -104,7 +104,7 @@ def test_each_bad_line_gets_an_error_with_its_number_and_the_rest_go_on(batch):
         line("route", "/v1/images"): "/v1/images",
         line("stream", prompt="a", stream=True): "stream",
         line("other", prompt="a", model="other"): "'other' is not served",
-        line("nan", prompt="a", top_p=float("nan")): "top_p",
+        line("nan", prompt="a", top_p=float("nan")): "not valid JSON",
         line(7, prompt="a"): "custom_id",
         '{"custom_id": "flat", "prompt": "a"}': "prompt",
         line("twice", prompt="a").replace('"prompt"', '"prompt": "b", "prompt"'): "'prompt' twice",

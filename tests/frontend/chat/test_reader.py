@@ -75,7 +75,7 @@ def written(name, *reply):
 
 
 def joined(pieces):
-    texts, calls = {"reasoning": "", "content": ""}, []
+    texts, calls = {"thought": "", "text": ""}, []
     for kind, text in pieces:
         if kind == "call":
             calls.append((text, ""))
@@ -83,7 +83,7 @@ def joined(pieces):
             calls[-1] = (calls[-1][0], calls[-1][1] + text)
         else:
             texts[kind] += text
-    return texts["reasoning"], texts["content"], calls
+    return texts["thought"], texts["text"], calls
 
 
 def read(plan, pieces):

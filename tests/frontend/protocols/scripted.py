@@ -9,8 +9,37 @@ from safetensors.numpy import load_file, save_file
 from tokenizers import AddedToken, Tokenizer
 
 from tests.checkpoints import VOCAB_SIZE
+from tests.frontend.chat.templates import FAMILIES
 
 ROOM = VOCAB_SIZE + 64  # give this as the model's vocab_size
+
+# The prompt opens a thought. The model drafts a call for Brest, and then calls for Cork.
+DRAFT = 'Perhaps <tool_call>{"name": "weather", "arguments": {"city": "Brest"}}</tool_call>.'
+CALL = ['\n{"name": "weather", ', '"arguments": {"city": "Co', 'rk"}}\n']
+SCRIPTS = [
+    ["<think>", DRAFT, "</think>", "Wait.\n", "<tool_call>", *CALL, "</tool_call>", "</s>"],
+    ["</think>", '{"city": "Cork"}', "</s>"],
+    ["<|result|>", "It rains", " in Cork.", "</s>"],
+    ["<|bad|>", "<tool_call>"],
+    ["<|plain|>", "No need", " to think.", "</s>"],
+]
+OPENING = (
+    "{% if cue %}{{ cue }}{% elif messages[-1].role == 'tool' %}<|result|>"
+    "{% elif enable_thinking is false %}<|plain|>{% else %}<think>{% endif %}"
+)
+TEMPLATE = "{{ note }}{{ documents[0].text if documents }}"
+TEMPLATE += FAMILIES["hermes"]._replace(opening=OPENING).template
+SCHEMA = {
+    "type": "object",
+    "properties": {"city": {"enum": ["Cork", "Brest"]}},
+    "required": ["city"],
+}
+WEATHER = {"name": "weather", "description": "Today's", "parameters": SCHEMA}
+CHAT_TOOLS = [{"type": "function", "function": WEATHER}]
+RESPONSES_TOOLS = [{"type": "function", **WEATHER}]
+MESSAGES_TOOLS = [{"name": "weather", "description": "Today's", "input_schema": SCHEMA}]
+QUESTION = {"role": "user", "content": "Rain?"}
+CORK = '{"city": "Cork"}'
 
 
 def save_scripted(model, folder, scripts, template, special_tokens=()):

@@ -10,70 +10,38 @@ import jsonschema
 import openai
 import pytest
 
-from samebit import AsyncLLM
 from samebit.frontend.protocols.service import Service
 from samebit.frontend.server.app import build_app
 from tests.frontend.chat.templates import FAMILIES
-from tests.frontend.protocols.scripted import ROOM, save_scripted
+from tests.frontend.protocols.scripted import (
+    CHAT_TOOLS,
+    CORK,
+    DRAFT,
+    MESSAGES_TOOLS,
+    QUESTION,
+    RESPONSES_TOOLS,
+    SCHEMA,
+)
 from tests.frontend.protocols.test_chat import whole_and_streamed
 from tests.frontend.server.test_batch import Batch
 from tests.servers import Server, refusal
 
-# The prompt opens a thought. The model drafts a call for Brest, and then calls for Cork.
-DRAFT = 'Perhaps <tool_call>{"name": "weather", "arguments": {"city": "Brest"}}</tool_call>.'
-CALL = ['\n{"name": "weather", ', '"arguments": {"city": "Co', 'rk"}}\n']
-SCRIPTS = [
-    ["<think>", DRAFT, "</think>", "Wait.\n", "<tool_call>", *CALL, "</tool_call>", "</s>"],
-    ["</think>", '{"city": "Cork"}', "</s>"],
-    ["<|result|>", "It rains", " in Cork.", "</s>"],
-    ["<|bad|>", "<tool_call>"],
-    ["<|plain|>", "No need", " to think.", "</s>"],
-]
-OPENING = (
-    "{% if cue %}{{ cue }}{% elif messages[-1].role == 'tool' %}<|result|>"
-    "{% elif enable_thinking is false %}<|plain|>{% else %}<think>{% endif %}"
-)
-TEMPLATE = "{{ note }}{{ documents[0].text if documents }}"
-TEMPLATE += FAMILIES["hermes"]._replace(opening=OPENING).template
-SCHEMA = {
-    "type": "object",
-    "properties": {"city": {"enum": ["Cork", "Brest"]}},
-    "required": ["city"],
-}
-WEATHER = {"name": "weather", "description": "Today's", "parameters": SCHEMA}
-CHAT_TOOLS = [{"type": "function", "function": WEATHER}]
-RESPONSES_TOOLS = [{"type": "function", **WEATHER}]
-MESSAGES_TOOLS = [{"name": "weather", "description": "Today's", "input_schema": SCHEMA}]
-QUESTION = {"role": "user", "content": "Rain?"}
-CORK = '{"city": "Cork"}'
 ONE_CALL = {"type": "any", "disable_parallel_tool_use": True}
 KEY = "sesame"
 
 
 @pytest.fixture(scope="module")
-def model(tiny, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("scripted") / "model"
-    # Special tokens are missing from an output's text, so calls have to be read from its tokens.
-    special = ["<tool_call>", *(t for family in FAMILIES.values() for t in family.special_tokens)]
-    return save_scripted(tiny(vocab_size=ROOM), folder, SCRIPTS, TEMPLATE, special)
-
-
-@pytest.fixture(scope="module")
-def engine(model):
-    with AsyncLLM(model, num_threads=1) as engine:
-        yield engine
-
-
-@pytest.fixture(scope="module")
-def plain(model):
-    with Server(model, "--served-model-name=tiny", f"--api-key={KEY}", key=KEY) as server:
+def plain(scripted_model):
+    with Server(scripted_model, "--served-model-name=tiny", f"--api-key={KEY}", key=KEY) as server:
         yield server
 
 
 @pytest.fixture(scope="module")
-def parsing(model):
+def parsing(scripted_model):
     flags = ["--reasoning-parser=auto", "--tool-call-parser=hermes", "--served-model-name=tiny"]
-    with Server(model, *flags, '--default-chat-template-kwargs={"note": "default"}') as server:
+    with Server(
+        scripted_model, *flags, '--default-chat-template-kwargs={"note": "default"}'
+    ) as server:
         yield server
 
 
@@ -304,59 +272,6 @@ def test_messages_take_a_forced_call_a_stop_sequence_and_a_begun_reply(claude):
     assert begun.content[0].text == " in Cork."
 
 
-def test_one_conversation_gives_the_same_tokens_through_all_three(plain):
-    arguments = {"city": "Cork"}
-    call = {"id": "1", "type": "function", "function": {"name": "weather", "arguments": CORK}}
-    bodies = {
-        "/v1/chat/completions": dict(
-            tools=CHAT_TOOLS,
-            max_tokens=12,
-            messages=[
-                {"role": "system", "content": "Be brief."},
-                QUESTION,
-                {"role": "assistant", "reasoning": "Hm.", "content": "Wait.", "tool_calls": [call]},
-                {"role": "tool", "tool_call_id": "1", "content": "wet"},
-            ],
-        ),
-        "/v1/responses": dict(
-            tools=RESPONSES_TOOLS,
-            max_output_tokens=12,
-            instructions="Be brief.",
-            input=[
-                QUESTION,
-                {"type": "reasoning", "content": [{"type": "reasoning_text", "text": "Hm."}]},
-                {"role": "assistant", "content": [{"type": "output_text", "text": "Wait."}]},
-                {"type": "function_call", "call_id": "1", "name": "weather", "arguments": CORK},
-                {"type": "function_call_output", "call_id": "1", "output": "wet"},
-            ],
-        ),
-        "/v1/messages": dict(
-            tools=MESSAGES_TOOLS,
-            max_tokens=12,
-            system=[{"type": "text", "text": "Be brief.", "cache_control": {"type": "ephemeral"}}],
-            messages=[
-                QUESTION,
-                {"role": "assistant", "content": [
-                    {"type": "thinking", "thinking": "Hm.", "signature": ""},
-                    {"type": "text", "text": "Wait."},
-                    {"type": "tool_use", "id": "1", "name": "weather", "input": arguments},
-                ]},
-                {"role": "user", "content": [
-                    {"type": "tool_result", "tool_use_id": "1", "content": "wet"}
-                ]},
-            ],
-        ),
-    }  # fmt: skip
-    # At this temperature the script counts for nothing, and the seed decides.
-    options = dict(seed=5, temperature=1000, ignore_eos=True, return_token_ids=True)
-    first, *others = (plain.post(path, **body, **options) for path, body in bodies.items())
-    expected = first["prompt_token_ids"], first["choices"][0]["token_ids"]
-    assert "Hm." in plain.post("/detokenize", tokens=expected[0])["prompt"]
-    for reply in others:
-        assert (reply["prompt_token_ids"], reply["token_ids"]) == expected
-        assert (reply["seed"], reply["system_fingerprint"]) == (5, first["system_fingerprint"])
-
-
 def test_the_flags_are_in_the_fingerprint(plain, parsing):
     cards = [server.http.get("/v1/models").json()["data"][0] for server in (plain, parsing)]
     assert cards[0]["system_fingerprint"] != cards[1]["system_fingerprint"]
@@ -431,12 +346,12 @@ def test_no_url_in_a_request_is_fetched(plain):
             listener.accept()
 
 
-def test_a_batch_of_responses_and_messages_verifies(engine, tmp_path):
+def test_a_batch_of_responses_and_messages_verifies(scripted, tmp_path):
     bodies = {
         "/v1/responses": dict(input="Rain?", tools=[{**RESPONSES_TOOLS[0], "strict": True}]),
         "/v1/messages": dict(messages=[QUESTION], tools=MESSAGES_TOOLS, max_tokens=20),
     }
-    batch = Batch(engine, tmp_path)
+    batch = Batch(scripted, tmp_path)
     results = batch.run(json.dumps(dict(custom_id=u, url=u, body=b)) for u, b in bodies.items())
     replies = {result["custom_id"]: result["response"]["body"] for result in results}
     assert replies["/v1/responses"]["output"][-1]["arguments"] == CORK
@@ -447,10 +362,10 @@ def test_a_batch_of_responses_and_messages_verifies(engine, tmp_path):
 
 
 @pytest.mark.parametrize("name", FAMILIES)
-def test_each_family_finishes_a_tool_loop(engine, name):
+def test_each_family_finishes_a_tool_loop(scripted, name):
     """One engine has every family's tokens, and each gets an app with its own template."""
     family = FAMILIES[name]._replace(opening="")
-    service = Service(engine=engine, model_names=("tiny",), chat_template=family.template)
+    service = Service(engine=scripted, model_names=("tiny",), chat_template=family.template)
     transport = httpx.ASGITransport(build_app(service, max_open_requests=9))
     call = {"id": "123456789", "function": {"name": "weather", "arguments": CORK}}
     written = [QUESTION, {"role": "assistant", "tool_calls": [call]}]
@@ -473,11 +388,11 @@ def test_each_family_finishes_a_tool_loop(engine, name):
         await post(path, **options, max_tokens=1)
 
         # A prompt that opens a thought, which the model is pushed to close.
-        thought = service.chat_format.thought
-        closer = engine.codec.backend.token_to_id(thought.closer)
+        thought = service.chat_model.format.thought
+        closer = scripted.codec.backend.token_to_id(thought.closer)
         options = dict(max_tokens=200, seed=1, logit_bias={closer: 6}, tools=MESSAGES_TOOLS)
         begun = {"role": "assistant", "content": thought.opener + "Hm"}
-        if service.chat_format.may_think and name != "harmony":
+        if service.chat_model.format.may_think and name != "harmony":
             options["messages"] = [QUESTION, begun]
         options.setdefault("messages", [QUESTION])
         reply = await post("/v1/messages", **options, tool_choice=ONE_CALL)

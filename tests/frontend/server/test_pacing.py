@@ -2,71 +2,62 @@
 
 import asyncio
 from contextlib import ExitStack
+from dataclasses import replace
+from types import SimpleNamespace
 
+import httpx
 import pytest
 
-from samebit import AsyncLLM
-from samebit.frontend.protocols.completions import TextCompletion
-from samebit.frontend.protocols.requests import CompletionRequest
-from samebit.frontend.protocols.service import ReplyMeta, Service
+from samebit.frontend.protocols.service import Service
+from samebit.frontend.results.stream import Stream
 from samebit.frontend.server import pacing
+from samebit.frontend.server.app import build_app
+from tests.servers import read_events
 
-NUM_TOKENS = 200
-
-
-@pytest.fixture(scope="module")
-def engine(tiny):
-    with AsyncLLM(tiny(), num_threads=1, max_num_seqs=1) as engine:
-        yield engine
+BODY = dict(prompt="go", seed=1, max_tokens=9, ignore_eos=True, return_token_ids=True)
 
 
 @pytest.fixture
-def pauses(monkeypatch):
-    """The length of each pause that a stream takes."""
-    taken, sleep = [], asyncio.sleep
-    monkeypatch.setattr(asyncio, "sleep", lambda seconds: taken.append(seconds) or sleep(seconds))
-    return taken
+def token_by_token(monkeypatch):
+    """A stream gives each token alone, and then has nothing ready, however far the core is."""
+
+    async def split(stream):
+        while item := await stream.next_or_failure():
+            index, output = item
+            (choice,) = output.outputs
+            for token_id in choice.token_ids[:-1]:
+                early = replace(choice, token_ids=[token_id], text="", finish_reason=None)
+                yield index, replace(output, outputs=[early], finished=False)
+            yield index, replace(output, outputs=[replace(choice, token_ids=choice.token_ids[-1:])])
+
+    monkeypatch.setattr(Stream, "__aiter__", split)
+    monkeypatch.setattr(Stream, "has_output", False)
 
 
-async def read_stream(service, num_others):
-    """The texts of a stream's chunks, while others are open behind it in the queue."""
-    request = CompletionRequest(
-        prompt="go", seed=1, max_tokens=NUM_TOKENS, ignore_eos=True, stream=True
-    )
-    generations = [
-        await TextCompletion.prepare(service, request, ReplyMeta("id"))
-        for _ in range(1 + num_others)
-    ]
-    with ExitStack() as stack:
-        first, *_ = [stack.enter_context(generation.stream()) for generation in generations]
-        return [chunk.choices[0].text async for group in first for chunk in group]
-
-
-def serving(engine, *, is_paced):
-    return Service(engine=engine, model_names=("tiny",), pacer=pacing.Pacer(is_on=is_paced))
-
-
-def test_a_crowded_stream_pauses_for_a_tenth_of_a_second_at_most_and_loses_nothing(engine, pauses):
-    service = serving(engine, is_paced=True)
-    for _ in range(20):  # on a busy machine, every token may be there before the first chunk
-        crowded = asyncio.run(read_stream(service, num_others=80))
-        if pauses:
-            break
-    assert set(pauses) == {0.1}
-    pauses.clear()
-    alone = asyncio.run(read_stream(service, num_others=0))
-    assert not pauses
-    assert "".join(crowded) == "".join(alone)
-
-
-def test_without_pacing_no_stream_pauses(engine, pauses):
-    assert asyncio.run(read_stream(serving(engine, is_paced=False), num_others=80))
-    assert not pauses
+@pytest.mark.parametrize(
+    ("is_on", "num_others", "seconds"),
+    [(True, 80, [0.1]), (True, 2, [0.004]), (True, 0, []), (False, 80, [])],
+)
+def test_a_paced_stream_pauses_between_tokens_for_the_others_sake(
+    async_llm, token_by_token, monkeypatch, is_on, num_others, seconds
+):
+    pauses, pacer = [], pacing.Pacer(is_on=is_on)
+    clock = SimpleNamespace(sleep=lambda seconds: pauses.append(seconds) or asyncio.sleep(0))
+    monkeypatch.setattr(pacing, "asyncio", clock)
+    service = Service(engine=async_llm, model_names=("tiny",))
+    transport = httpx.ASGITransport(build_app(service, max_open_requests=1, pacer=pacer))
+    http = httpx.AsyncClient(transport=transport, base_url="http://localhost")
+    with ExitStack() as others:
+        for _ in range(num_others):
+            others.enter_context(pacer.counting())
+        response = asyncio.run(http.post("/v1/completions", json=dict(BODY, stream=True)))
+    assert [len(chunk["choices"][0]["token_ids"]) for chunk in read_events(response)] == [1] * 9
+    assert pauses == seconds * 8
 
 
 @pytest.mark.parametrize(("cores", "competes"), [(1, True), (2, False)])
 def test_the_server_competes_only_if_the_kernels_leave_it_no_core(
-    engine, monkeypatch, cores, competes
+    async_llm, monkeypatch, cores, competes
 ):
     monkeypatch.setattr(pacing, "usable_cores", lambda: cores)
-    assert asyncio.run(pacing.competes_for_cores(engine)) is competes
+    assert asyncio.run(pacing.competes_for_cores(async_llm)) is competes

@@ -1,0 +1,238 @@
+"""One POST request and its response: the body, server-sent events and a dropped connection."""
+
+import asyncio
+import logging
+import uuid
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from itertools import chain
+from typing import Any, get_args, get_origin
+
+import msgspec
+from starlette.datastructures import QueryParams
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from samebit.frontend.protocols import messages
+from samebit.frontend.protocols.bodies import RequestBody, parse_json
+from samebit.frontend.protocols.encoding import encode_in_pieces
+from samebit.frontend.protocols.errors import ApiError, to_api_error
+from samebit.frontend.protocols.generation import Chunk, Generation
+from samebit.frontend.protocols.routes import Route, is_anthropic
+from samebit.frontend.protocols.service import ReplyMeta, Service
+from samebit.frontend.server.metrics import Metrics
+from samebit.frontend.server.pacing import Pacer
+
+logger = logging.getLogger(__name__)
+
+LAST_WORDS_SECONDS = 1  # for a stopping server to tell a client so
+_LARGE_BODY_BYTES = 1 << 16
+_BLOCK_BYTES = 1 << 16  # of a reply: other requests get a turn after each
+_UNCHUNKED_BYTES = 1 << 20  # a longer reply is sent as it is written, so its length is not known
+_ERROR_HEADERS = {
+    401: {"WWW-Authenticate": "Bearer"},
+    408: {"Connection": "close"},
+    429: {"Retry-After": "1"},
+}
+_STREAM_HEADERS = (
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),  # or nginx holds the stream back
+)
+
+
+@dataclass
+class Endpoint:
+    """A bare ASGI endpoint, as Starlette's notice a dropped connection only while they stream."""
+
+    service: Service
+    route: Route
+    metrics: Metrics
+    pacer: Pacer
+    slots: asyncio.Semaphore  # fewer than the connections that fit, so that /health finds one
+    reads_query: bool  # whether fields may come in the query, and the body be empty
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        exchange = _Exchange(self, Request(scope, receive), send)
+        try:
+            await exchange.run()
+        except ClientDisconnect:
+            pass
+        except asyncio.CancelledError:  # by uvicorn, when draining has run out of time
+            error = ApiError("the server is stopping", status=503, code="server_stopping")
+            with suppress(TimeoutError):
+                await asyncio.wait_for(exchange.fail(error), LAST_WORDS_SECONDS)
+        except Exception as error:
+            await exchange.fail(to_api_error(error))
+
+
+class _Exchange:
+    def __init__(self, endpoint: Endpoint, request: Request, send: Send) -> None:
+        self._endpoint = endpoint
+        self._limits = endpoint.service.engine.args.limits
+        self._request = request
+        self._send = send
+        self._has_started = False
+        self._streaming: Generation | None = None
+
+    async def run(self) -> None:
+        body, slots = await self._read_body_in_time(), self._endpoint.slots
+        if slots.locked():
+            message = "too many requests are open; try again later, or raise the server's ulimit -n"
+            raise ApiError(message, status=429, code="too_many_connections")
+        async with slots:
+            work = asyncio.create_task(self._answer(body))
+            hang_up = asyncio.create_task(self._wait_for_disconnect())
+            try:
+                await asyncio.wait((work, hang_up), return_when=asyncio.FIRST_COMPLETED)
+            finally:
+                hang_up.cancel()
+                work.cancel()
+        if work.done():
+            work.result()
+
+    async def fail(self, error: ApiError) -> None:
+        path = self._endpoint.route.paths[0]
+        # The message stays out of the log, as it may quote a prompt.
+        logger.info("%s: %d %.80a", path, error.status, error.param or error.code)
+        if self._streaming:
+            await self._write(_events(self._streaming.closing_chunks(error)), is_last=True)
+        elif not self._has_started:
+            self._endpoint.metrics.statuses[error.status] += 1
+            await error_response(error, path)(
+                self._request.scope, self._request.receive, self._send
+            )
+
+    async def _read_body_in_time(self) -> bytes:
+        """A client that never ends its body would hold its memory, and hold up draining."""
+        limit = self._limits.max_body_seconds
+        try:
+            async with asyncio.timeout(limit):
+                return await self._read_body()
+        except TimeoutError:
+            message = f"the body took over {limit:,} s to arrive; retry or raise --max-body-seconds"
+            raise ApiError(message, status=408, code="body_too_slow") from None
+
+    async def _read_body(self) -> bytes:
+        limit = self._limits.max_body_bytes
+        body = bytearray()
+        if int(self._request.headers.get("content-length", 0)) <= limit:
+            async for piece in self._request.stream():
+                body += piece
+                if len(body) > limit:
+                    break
+            else:
+                return bytes(body)
+        raise ApiError(
+            f"the body is over the limit of {limit:,} bytes; split it or raise --max-body-bytes",
+            status=413,
+            code="body_too_large",
+        )
+
+    async def _wait_for_disconnect(self) -> None:
+        while (await self._request.receive())["type"] != "http.disconnect":
+            pass
+
+    async def _answer(self, body: bytes) -> None:
+        endpoint = self._endpoint
+        body = body or b"{}" if endpoint.reads_query else body
+        parse = partial(parse_json, body, self._limits.max_json_depth)
+        if len(body) > _LARGE_BODY_BYTES:
+            fields = await asyncio.to_thread(parse)
+            await asyncio.sleep(0.01)  # parsing held the GIL and checking will, so serve the others
+        else:
+            fields = parse()
+        if endpoint.reads_query:
+            fields |= _parse_query(self._request.query_params, endpoint.route.request)
+        meta = ReplyMeta(uuid.uuid4().hex, on_output=endpoint.metrics.watch_request())
+        answer = await endpoint.route.answer(endpoint.service, fields, meta)
+        if not isinstance(answer, Generation):
+            await self._respond(answer)
+        elif answer.request.stream:
+            await self._stream(answer)
+        else:
+            await self._respond(await answer.render(await answer.run()))
+
+    async def _respond(self, reply: msgspec.Struct) -> None:
+        pieces, held = encode_in_pieces(reply), b""
+        headers = [(b"content-type", b"application/json")]
+        while len(held) < _UNCHUNKED_BYTES:
+            block = _take_block(pieces)
+            held += block
+            if len(block) < _BLOCK_BYTES:
+                headers.append((b"content-length", b"%d" % len(held)))
+                break
+            await asyncio.sleep(0)
+        await self._start(headers)
+        await self._write(chain([held], pieces), is_last=True)
+
+    async def _stream(self, generation: Generation) -> None:
+        engine, pacer = self._endpoint.service.engine, self._endpoint.pacer
+        with engine.submit(generation.states) as outputs, pacer.counting():
+            await self._start(_STREAM_HEADERS)
+            self._streaming = generation
+            # `send` waits while the client is behind, and the engine merges its outputs meanwhile.
+            async for index, output in outputs:
+                await self._write(_events(await generation.write(index, output)))
+                if not output.finished and not outputs.has_output:
+                    await pacer.pause()
+        await self._write(_events(generation.closing_chunks()), is_last=True)
+
+    async def _start(self, headers: Sequence[tuple[bytes, bytes]]) -> None:
+        self._endpoint.metrics.statuses[200] += 1
+        self._has_started = True
+        await self._send({"type": "http.response.start", "status": 200, "headers": headers})
+
+    async def _write(self, pieces: Iterable[bytes], *, is_last: bool = False) -> None:
+        pieces = iter(pieces)
+        while len(block := _take_block(pieces)) >= _BLOCK_BYTES:
+            await self._send({"type": "http.response.body", "body": block, "more_body": True})
+            await asyncio.sleep(0)
+        await self._send({"type": "http.response.body", "body": block, "more_body": not is_last})
+
+
+def _take_block(pieces: Iterator[bytes]) -> bytes:
+    """Joins pieces into a block. Only the last block is shorter than `_BLOCK_BYTES`."""
+    taken, size = [], 0
+    for piece in pieces:
+        taken.append(piece)
+        size += len(piece)
+        if size >= _BLOCK_BYTES:
+            break
+    return b"".join(taken)
+
+
+def _events(chunks: Iterable[Chunk]) -> Iterator[bytes]:
+    for chunk in chunks:
+        yield f"event: {chunk['type']}\ndata: ".encode() if isinstance(chunk, dict) else b"data: "
+        for data in encode_in_pieces(chunk):
+            if not data.isascii():
+                # JSON allows these raw, but clients that split lines as Python does break on them.
+                for separator in "\x85\u2028\u2029":
+                    data = data.replace(separator.encode(), b"\\u%04x" % ord(separator))
+            yield data
+        yield b"\n\n"
+
+
+def _parse_query(query: QueryParams, request_type: type[RequestBody]) -> dict[str, Any]:
+    """Returns the query as the fields of a body. vLLM's control routes take theirs this way."""
+    fields: dict[str, Any] = dict(query)
+    for field in msgspec.structs.fields(request_type):
+        if field.name in query:
+            is_list = any(get_origin(kind) is list for kind in get_args(field.type))
+            given = query.getlist(field.name) if is_list else query[field.name]
+            with suppress(msgspec.ValidationError):  # which `parse_request` then explains
+                fields[field.name] = given
+                fields[field.name] = msgspec.convert(given, field.type, strict=False)
+    return fields
+
+
+def error_response(
+    error: ApiError, path: str, headers: Mapping[str, str] | None = None
+) -> Response:
+    reply = messages.error_reply(error) if is_anthropic(path) else error.reply()
+    headers = headers or _ERROR_HEADERS.get(error.status)
+    return Response(msgspec.json.encode(reply), error.status, headers, "application/json")
