@@ -6,7 +6,7 @@ So the same weights have the same names and digests in every form in which they 
 import re
 from collections.abc import Iterator
 
-from samebit.workers.loading.tensors import StoredTensor, Tensor, some_rows, transposed
+from samebit.workers.loading.tensors import StoredTensor, Tensor, picked_rows, transposed
 from samebit.workers.protocol import CheckpointError
 
 _NAME = re.compile(
@@ -55,8 +55,9 @@ def _gate_and_up(both: Tensor, interleaved: bool) -> dict[str, Tensor]:
     height, is_odd = divmod(both.shape[0], 2)
     if is_odd:
         raise CheckpointError(f"{both.name} has {both.shape[0]} rows, so it is no gate and up")
-    gap, step = (1, 2) if interleaved else (height, 1)
+    rows = range(2 * height)
+    halves = (rows[::2], rows[1::2]) if interleaved else (rows[:height], rows[height:])
     return {
-        name: some_rows(f"the {name} of {both.name}", both, half * gap, height, step)
-        for half, name in enumerate(("gate_proj", "up_proj"))
+        name: picked_rows(both, half, f"the {name} of {both.name}")
+        for name, half in zip(("gate_proj", "up_proj"), halves, strict=True)
     }

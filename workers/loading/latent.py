@@ -5,30 +5,27 @@ have made its keys. Its `v_b_proj` takes the attended latent out again.
 """
 
 import re
-from dataclasses import dataclass
 
 import numpy as np
 
 from samebit.kernels.block_formats import FORMATS
 from samebit.kernels.dtypes import FloatType, HostArray, convert
-from samebit.workers.loading.tensors import StoredTensor, Tensor, some_rows, transposed
+from samebit.workers.loading.tensors import StoredTensor, Tensor, picked_rows, transposed
 from samebit.workers.protocol import CheckpointError
 
 _NAME = re.compile(r"(?P<base>.*)\.(?P<kind>kv|k|v)_b_proj\.weight")
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
-class _Dequantized(Tensor):
+def _dequantized(source: Tensor) -> Tensor:
     """Blocks run along a row, so they cannot be transposed."""
 
-    source: Tensor
-
-    def read(self, start: int, stop: int, dtype: FloatType) -> HostArray:
-        source = self.source
+    def read(start: int, stop: int, dtype: FloatType) -> HostArray:
         values = FORMATS[source.stored_type].decode(source.read(start, stop, dtype)).values()
         if source.column_order is not None:
             values = values[:, np.argsort(source.column_order)]
         return convert(values, dtype)
+
+    return source.view(read, stored_type="F32", column_order=None) if source.format else source
 
 
 def split_heads(name: str, tensor: Tensor, key_dim: int, value_dim: int) -> dict[str, Tensor]:
@@ -48,11 +45,9 @@ def split_heads(name: str, tensor: Tensor, key_dim: int, value_dim: int) -> dict
         )
     heads = {}
     for i, first in enumerate(range(0, tensor.shape[0], height)):
-        keys = some_rows(f"the keys of head {i} in {tensor.name}", tensor, first, key_dim)
-        if keys.format:
-            keys = _Dequantized(name=keys.name, shape=keys.shape, stored_type="F32", source=keys)
-        heads[f"{base}.k_b_proj.{i}.weight"] = transposed(keys)
-        heads[f"{base}.v_b_proj.{i}.weight"] = some_rows(
-            f"the values of head {i} in {tensor.name}", tensor, first + key_dim, value_dim
-        )
+        rows, head = range(first, first + height), f"head {i} in {tensor.name}"
+        keys = picked_rows(tensor, rows[:key_dim], f"the keys of {head}")
+        values = picked_rows(tensor, rows[key_dim:], f"the values of {head}")
+        heads[f"{base}.k_b_proj.{i}.weight"] = transposed(_dequantized(keys))
+        heads[f"{base}.v_b_proj.{i}.weight"] = values
     return heads

@@ -3,18 +3,17 @@
 import re
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass
 from hashlib import sha256
 from pathlib import Path
 
 import numpy as np
 
-from samebit.kernels.dtypes import FloatType, HostArray, convert
+from samebit.kernels.dtypes import FloatType, convert
 from samebit.workers.loading.checkpoint import open_checkpoint
 from samebit.workers.loading.names import TensorNames, rename
 from samebit.workers.loading.peft_config import CONFIG_FILE, MERGE, LoraConfig, read_config
 from samebit.workers.loading.safetensors_header import tensors_in
-from samebit.workers.loading.tensors import FLOAT_TYPES, Tensor
+from samebit.workers.loading.tensors import FLOAT_TYPES, Tensor, View
 from samebit.workers.protocol import Adapter, AdapterTargets, CheckpointError, LowRankUpdate
 
 # The first that exists counts. Older releases of PEFT wrote the second.
@@ -176,29 +175,22 @@ def _find_tensors(folder: Path) -> list[Tensor]:
     raise CheckpointError(f"{folder} has no {current.name}")
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
-class _InMemory(Tensor):
-    values: HostArray
-
-    def read(self, start: int, stop: int, dtype: FloatType) -> HostArray:
-        return convert(np.ascontiguousarray(self.values[start:stop]), dtype)
-
-
 def _torch_tensors(path: Path) -> list[Tensor]:
     """`weights_only` builds tensors and plain containers, and runs no code from the file."""
     import torch
 
+    def view(name: object, tensor: torch.Tensor) -> Tensor:
+        values = tensor.detach().float().numpy()
+        return View(
+            name=str(name),
+            shape=values.shape,
+            stored_type="F32" if tensor.is_floating_point() else str(tensor.dtype),
+            compute=lambda start, stop, dtype: convert(values[start:stop].copy(), dtype),
+        )
+
     try:
         loaded = torch.load(path, map_location="cpu", weights_only=True)
-        return [
-            _InMemory(
-                name=str(name),
-                shape=tuple(tensor.shape),
-                stored_type="F32" if tensor.is_floating_point() else str(tensor.dtype),
-                values=tensor.detach().float().numpy(),
-            )
-            for name, tensor in loaded.items()
-        ]
+        return [view(name, tensor) for name, tensor in loaded.items()]
     except Exception as error:  # a damaged file can raise almost anything
         raise CheckpointError(
             f"{path} is damaged, or holds more than named tensors ({type(error).__name__})"

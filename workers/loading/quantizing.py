@@ -3,7 +3,6 @@
 import math
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -56,50 +55,35 @@ def few_in_float32(tensors: Iterable[Tensor]) -> set[Tensor]:
     return {tensor for tensor in wide if tensor.shape[1] % FORMATS[FLOAT32_FORMAT].weights == 0}
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
-class _Blocks(Tensor):
-    """Of float32, as they are."""
-
-    source: Tensor
-
-    def read(self, start: int, stop: int, dtype: FloatType) -> HostArray:
-        return np.ascontiguousarray(self.source.read(start, stop, "float32")).view(np.uint8)
-
-    def pieces(self, start: int, stop: int) -> Iterator[tuple[int, int]]:
-        return self.source.pieces(start, stop)
-
-    def contents(self, dtype: FloatType) -> Iterator[HostArray]:
-        """The floats, which are much quicker to read than to quantize a second time."""
-        yield label(f"float32 to {self.stored_type}")
-        yield from self.source.contents("float32")
-
-
-@dataclass(frozen=True, eq=False, kw_only=True)
-class _Quantized(_Blocks):
-    def read(self, start: int, stop: int, dtype: FloatType) -> HostArray:
+def quantized(source: Tensor, format: str) -> Tensor:
+    def read(start: int, stop: int, dtype: FloatType) -> HostArray:
+        values = source.read(start, stop, "float32")
+        if format == FLOAT32_FORMAT:
+            return np.ascontiguousarray(values).view(np.uint8)
         from gguf import GGMLQuantizationType, quantize
 
-        values = self.floats(start, stop)
+        _require_finite(source.name, values)
         # It takes 16 rows at a time, and blocks are independent, so give it rows of a good length.
         rows = values.reshape(-1, math.gcd(values.size, 4096))
-        return quantize(rows, GGMLQuantizationType[self.stored_type]).reshape(len(values), -1)
+        return quantize(rows, GGMLQuantizationType[format]).reshape(len(values), -1)
 
-    def floats(self, start: int, stop: int) -> HostArray:
-        values = self.source.read(start, stop, "float32")
-        # These have no code, and which one they would get differs between machines.
-        if not np.isfinite(values).all():
-            raise CheckpointError(f"{self.name} holds NaN or infinity, so it cannot be quantized")
-        return values
+    def hashed(dtype: FloatType) -> Iterator[HostArray]:
+        """The floats are much quicker to read than to quantize a second time."""
+        yield label(f"float32 to {format}")
+        yield from source.contents("float32")
 
-
-def quantized(tensor: Tensor, format: str) -> Tensor:
-    kind = _Blocks if format == FLOAT32_FORMAT else _Quantized
-    return kind(name=tensor.name, shape=tensor.shape, stored_type=format, source=tensor)
+    return source.view(read, stored_type=format, hashed=hashed)
 
 
 def check_values(tensors: Iterable[Tensor]) -> None:
-    """Refuse now what would be refused halfway through writing."""
+    """Refuses now what would be refused halfway through writing these float tensors."""
     for tensor in tensors:
-        if isinstance(tensor, _Quantized):
-            for piece in tensor.pieces(0, tensor.shape[0]):
-                tensor.floats(*piece)
+        if tensor.format in _LOAD_FORMATS.values():
+            for values in tensor.contents("float32"):
+                _require_finite(tensor.name, values)
+
+
+def _require_finite(name: str, values: HostArray) -> None:
+    # NaN and infinity have no code, and which one they would get differs between machines.
+    if not np.isfinite(values).all():
+        raise CheckpointError(f"{name} holds NaN or infinity, so it cannot be quantized")

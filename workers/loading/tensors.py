@@ -7,8 +7,8 @@ weights, and a file that shrank would end the process with a signal.
 import math
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +33,9 @@ ELEMENT_TYPES: Mapping[str, np.dtype[Any]] = {
 }
 _PIECE_ELEMENTS = 1 << 20
 _PIECE_ALIGNMENT = 64  # rows: whole panels are quicker to pack
+_MAX_SKIPPED_ROWS = 256  # fewer are read and dropped, which is quicker than another read
+
+_Read = Callable[[int, int, FloatType], HostArray]
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -43,6 +46,7 @@ class Tensor(ABC):
     # If the blocks hold the columns in another order: the model's column for each of theirs.
     column_order: HostArray | None = None
     rows_are_outputs: bool = False  # even where transformers stores the matrix the other way
+    is_scattered: bool = False  # each row lies all over the stored bytes
 
     @property
     def format(self) -> str | None:
@@ -54,7 +58,9 @@ class Tensor(ABC):
         """A range of the first dimension: floats rounded to `dtype`, or uint8 rows of blocks."""
 
     def pieces(self, start: int, stop: int) -> Iterator[tuple[int, int]]:
-        """The ranges to read, such that memory in passing stays small."""
+        """The ranges to read: small ones, unless each would take a pass over the whole tensor."""
+        if self.is_scattered and start < stop:
+            return iter([(start, stop)])
         return pieces(start, stop, math.prod(self.shape[1:]))
 
     def contents(self, dtype: FloatType) -> Iterator[HostArray]:
@@ -66,6 +72,26 @@ class Tensor(ABC):
             yield np.ascontiguousarray(self.column_order, "<i4")
         for start, stop in self.pieces(0, self.shape[0]):
             yield self.read(start, stop, dtype)
+
+    def view(self, compute: _Read, **changes: Any) -> "View":
+        """A tensor like this one but for `changes`, whose rows come from `compute`."""
+        same = {field.name: getattr(self, field.name) for field in fields(Tensor)}
+        return View(compute=compute, **same | changes)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class View(Tensor):
+    """Rows that are computed as they are read: picked, transposed, unpacked or quantized."""
+
+    compute: _Read
+    # What stands for it in the fingerprint, if not its rows.
+    hashed: Callable[[FloatType], Iterable[HostArray]] | None = None
+
+    def read(self, start: int, stop: int, dtype: FloatType) -> HostArray:
+        return self.compute(start, stop, dtype)
+
+    def contents(self, dtype: FloatType) -> Iterator[HostArray]:
+        return iter(self.hashed(dtype)) if self.hashed else super().contents(dtype)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -107,63 +133,31 @@ class StoredTensor(Tensor):
         return np.dtype("u1"), (*self.shape[:-1], FORMATS[self.format].row_bytes(self.shape[-1]))
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
-class _Transposed(Tensor):
-    source: Tensor
-
-    def read(self, start: int, stop: int, dtype: FloatType) -> HostArray:
-        whole = self.source.read(0, self.source.shape[0], dtype)
-        return np.ascontiguousarray(whole[:, start:stop].T)
-
-    def pieces(self, start: int, stop: int) -> Iterator[tuple[int, int]]:
-        """One, as a row lies all over the source."""
-        if start < stop:
-            yield start, stop
-
-
-@dataclass(frozen=True, eq=False, kw_only=True)
-class _TransposedHashedAsStored(_Transposed):
-    def contents(self, dtype: FloatType) -> Iterator[HostArray]:
-        return self.source.contents(dtype)
-
-
 def transposed(source: Tensor, *, hashed_as_stored: bool = False) -> Tensor:
     """Only a weight that can be stored in no other way may be `hashed_as_stored`.
 
     Otherwise a square matrix and its transpose could share a digest.
     """
-    kind = _TransposedHashedAsStored if hashed_as_stored else _Transposed
-    shape = source.shape[::-1]
-    return kind(name=source.name, shape=shape, stored_type=source.stored_type, source=source)
-
-
-@dataclass(frozen=True, eq=False, kw_only=True)
-class _Rows(Tensor):
-    """Rows `first`, `first + step` and so on."""
-
-    source: Tensor
-    first: int
-    step: int
-
-    def read(self, start: int, stop: int, dtype: FloatType) -> HostArray:
-        first, last = (self.first + row * self.step for row in (start, stop - 1))
-        return np.ascontiguousarray(self.source.read(first, last + 1, dtype)[:: self.step])
-
-    def pieces(self, start: int, stop: int) -> Iterator[tuple[int, int]]:
-        return self.source.pieces(start, stop)
-
-
-def some_rows(name: str, source: Tensor, first: int, count: int, step: int = 1) -> Tensor:
-    return _Rows(
-        name=name,
-        shape=(count, *source.shape[1:]),
+    return View(
+        name=source.name,
+        shape=source.shape[::-1],
         stored_type=source.stored_type,
-        column_order=source.column_order,
-        rows_are_outputs=source.rows_are_outputs,
-        source=source,
-        first=first,
-        step=step,
+        is_scattered=True,
+        compute=lambda a, b, dtype: source.read(0, source.shape[0], dtype)[:, a:b].T.copy(),
+        hashed=source.contents if hashed_as_stored else None,
     )
+
+
+def picked_rows(source: Tensor, rows: range | HostArray, name: str | None = None) -> Tensor:
+    """Returns `source[rows]`."""
+
+    def read(start: int, stop: int, dtype: FloatType) -> HostArray:
+        wanted = np.asarray(rows[start:stop])
+        runs = np.split(wanted, np.flatnonzero(abs(np.diff(wanted)) > _MAX_SKIPPED_ROWS) + 1)
+        spans = [(int(run.min()), int(run.max()) + 1, run) for run in runs]
+        return np.concatenate([source.read(a, b, dtype)[run - a] for a, b, run in spans])
+
+    return source.view(read, name=name or source.name, shape=(len(rows), *source.shape[1:]))
 
 
 def pieces(start: int, stop: int, width: int) -> Iterator[tuple[int, int]]:

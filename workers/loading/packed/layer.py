@@ -8,7 +8,7 @@ import numpy as np
 from samebit.kernels.block_formats import FORMATS
 from samebit.kernels.dtypes import FloatType, HostArray
 from samebit.workers.loading.packed.settings import Settings
-from samebit.workers.loading.tensors import StoredTensor, Tensor, label, pieces
+from samebit.workers.loading.tensors import StoredTensor, Tensor, View, label, pieces
 from samebit.workers.protocol import CheckpointError
 
 
@@ -54,46 +54,6 @@ class Rows:
     zeros: HostArray | int = 0  # likewise, and to be subtracted from the codes
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
-class PackedMatrix(Tensor):
-    parts: list[StoredTensor]
-    meaning: str  # all that decides how the parts are read
-    tile: tuple[int, int]
-    unpack: Callable[[int, int], Rows]
-
-    def pieces(self, start: int, stop: int) -> Iterator[tuple[int, int]]:
-        """One, as GPTQ and AWQ store a row all over the tensor. It is held whole, packed."""
-        if start < stop:
-            yield start, stop
-
-    def contents(self, dtype: FloatType) -> Iterator[HostArray]:
-        layout = [(part.stored_type, part.shape) for part in self.parts]
-        yield label(f"{self.meaning} {self.stored_type} {self.tile} {layout}")
-        for part in self.parts:
-            for start, stop in part.pieces(0, part.shape[0]):
-                yield part.read_raw(start, stop)
-
-    def read(self, start: int, stop: int, dtype: FloatType) -> HostArray:
-        format, width = FORMATS[self.stored_type], self.shape[1]
-        blocks = np.empty((stop - start, width // format.weights), format.dtype)
-        rows = self.unpack(start, stop)
-        zeros = np.broadcast_to(rows.zeros, rows.scales.shape).astype(np.int16)
-        columns = np.arange(0, width, format.weights) // self.tile[1]
-        for first, last in pieces(start, stop, width):
-            codes = rows.codes(first - start, last - start)
-            if self.column_order is not None:
-                codes = codes[:, self.column_order]
-            tiles = np.ix_(np.arange(first, last) // self.tile[0], columns)
-            _fill(
-                blocks[first - start : last - start],
-                format.name,
-                codes,
-                rows.scales[tiles],
-                zeros[tiles],
-            )
-        return blocks.view(np.uint8)
-
-
 def _fill(
     blocks: HostArray, format: str, codes: HostArray, scales: HostArray, zeros: HostArray
 ) -> None:
@@ -115,7 +75,7 @@ def join(
     grid: tuple[int, ...],
     unpack: Callable[[int, int], Rows],
     groups: HostArray | None = None,
-) -> PackedMatrix:
+) -> Tensor:
     """`grid` is the shape of the scales, and `groups` holds the tile of each column."""
     exact = (shape[0] // grid[0], shape[1] // grid[1])
     for tile in (*layer.settings.tiles(), exact):
@@ -132,15 +92,33 @@ def join(
             raise layer.refuse(f"g_idx does not put {tile[1]} columns in each group")
     if kind.startswith("INT"):
         kind += "_32" if shape[1] % 128 or tile[1] % 128 else "_128"
-    settings = layer.settings
-    return PackedMatrix(
+    settings, format = layer.settings, FORMATS[kind]
+
+    def read(start: int, stop: int, dtype: FloatType) -> HostArray:
+        blocks = np.empty((stop - start, shape[1] // format.weights), format.dtype)
+        rows = unpack(start, stop)
+        zeros = np.broadcast_to(rows.zeros, rows.scales.shape).astype(np.int16)
+        columns = np.arange(0, shape[1], format.weights) // tile[1]
+        for first, last in pieces(0, stop - start, shape[1]):
+            codes = rows.codes(first, last) if order is None else rows.codes(first, last)[:, order]
+            tiles = np.ix_(np.arange(start + first, start + last) // tile[0], columns)
+            _fill(blocks[first:last], kind, codes, rows.scales[tiles], zeros[tiles])
+        return blocks.view(np.uint8)
+
+    def hashed(dtype: FloatType) -> Iterator[HostArray]:
+        """The stored parts, after all that decides how they are read."""
+        layout = [(part.stored_type, part.shape) for part in layer.used]
+        yield label(f"{settings.quant_method} {settings.zeros_are_less_one} {kind} {tile} {layout}")
+        for part in layer.used:
+            yield from (part.read_raw(*piece) for piece in part.pieces(0, part.shape[0]))
+
+    return View(
         name=layer.used[0].name,
         shape=shape,
         stored_type=kind,
         column_order=order,
         rows_are_outputs=True,
-        parts=layer.used,
-        meaning=f"{settings.quant_method} {settings.zeros_are_less_one}",
-        tile=tile,
-        unpack=unpack,
+        is_scattered=True,  # by GPTQ and AWQ
+        compute=read,
+        hashed=hashed,
     )

@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from samebit.kernels.dtypes import HostArray, convert
-from samebit.workers.loading.packed.layer import Layer, PackedMatrix, Rows, join
+from samebit.workers.loading.packed.layer import Layer, Rows, join
 from samebit.workers.loading.packed.settings import Settings
 from samebit.workers.loading.tensors import ELEMENT_TYPES, FLOAT_TYPES, StoredTensor, Tensor
 from samebit.workers.protocol import CheckpointError
@@ -59,7 +59,7 @@ def _split(words: HostArray, bits: int) -> HostArray:
     return np.asarray((wide | wide << 4) & 0x0F0F).view(np.uint8)
 
 
-def _gptq(layer: Layer) -> PackedMatrix:
+def _gptq(layer: Layer) -> Tensor:
     codes, scales = layer.take("qweight", "I32"), layer.take("scales", *FLOAT_TYPES)
     num_words, height = codes.shape
     zeros = layer.take("qzeros", "I32")
@@ -78,7 +78,7 @@ def _gptq(layer: Layer) -> PackedMatrix:
     return join(layer, f"INT{bits}", (height, width), grid, unpack, groups)
 
 
-def _awq(layer: Layer) -> PackedMatrix:
+def _awq(layer: Layer) -> Tensor:
     codes, scales = layer.take("qweight", "I32"), layer.take("scales", *FLOAT_TYPES)
     (width, num_words), (num_groups, height) = codes.shape, scales.shape
     zeros = layer.take("qzeros", "I32", shape=(num_groups, num_words))
@@ -103,7 +103,7 @@ def _by_rows(codes: StoredTensor, start: int, bits: int) -> Callable[[int, int],
     return lambda first, last: _split(codes.read_raw(start + first, start + last), bits)
 
 
-def _packed_integers(layer: Layer) -> PackedMatrix:
+def _packed_integers(layer: Layer) -> Tensor:
     """compressed-tensors' pack-quantized. Codes and zero points are stored with an offset."""
     codes, scales = layer.take("weight_packed", "I32"), layer.take("weight_scale", *FLOAT_TYPES)
     height, width = _whole(layer.take("weight_shape", "I64", "I32", shape=(2,))).tolist()
@@ -125,7 +125,7 @@ def _packed_integers(layer: Layer) -> PackedMatrix:
     return join(layer, f"INT{bits}", (height, width), scales.shape, unpack, groups)
 
 
-def _plain_integers(layer: Layer) -> PackedMatrix:
+def _plain_integers(layer: Layer) -> Tensor:
     """compressed-tensors' int-quantized: a signed byte for each weight."""
     codes, scales = layer.take("weight", "I8"), layer.take("weight_scale", *FLOAT_TYPES)
     zeros = layer.take("weight_zero_point", "I8") if "weight_zero_point" in layer.unused else None
@@ -140,7 +140,7 @@ def _plain_integers(layer: Layer) -> PackedMatrix:
     return join(layer, "INT8", (codes.shape[0], codes.shape[1]), scales.shape, unpack)
 
 
-def _fp8(layer: Layer) -> PackedMatrix:
+def _fp8(layer: Layer) -> Tensor:
     codes = layer.take("weight", "F8_E4M3")
     # Despite its name, this one multiplies too.
     name = "weight_scale_inv" if "weight_scale_inv" in layer.unused else "weight_scale"
@@ -152,7 +152,7 @@ def _fp8(layer: Layer) -> PackedMatrix:
     return join(layer, "FP8_32", (codes.shape[0], codes.shape[1]), scales.shape, unpack)
 
 
-def _mxfp4(layer: Layer) -> PackedMatrix:
+def _mxfp4(layer: Layer) -> Tensor:
     codes = layer.take("weight_packed", "U8")
     height, width = codes.shape[0], 2 * codes.shape[1]
     scales = layer.take("weight_scale", "U8", "F8_E8M0", shape=(height, -(-width // 32)))
@@ -164,7 +164,7 @@ def _mxfp4(layer: Layer) -> PackedMatrix:
 
 
 # By `quant_method`, and then by the name and type of the tensor that holds the codes.
-_READERS: Mapping[str, Mapping[tuple[str, str], Callable[[Layer], PackedMatrix]]] = {
+_READERS: Mapping[str, Mapping[tuple[str, str], Callable[[Layer], Tensor]]] = {
     "gptq": {("qweight", "I32"): _gptq},
     "awq": {("qweight", "I32"): _awq},
     "fp8": {("weight", "F8_E4M3"): _fp8},
