@@ -7,13 +7,12 @@ from samebit.kernels.dtypes import FloatType
 from samebit.kernels.interface import Backend
 from samebit.workers.graph.sharding import Shard
 from samebit.workers.loading import quantizing
-from samebit.workers.loading.checkpoint import open_checkpoint
 from samebit.workers.loading.dummy_weights import dummy_tensors
 from samebit.workers.loading.names import merge_tied, module_tensors, rename
 from samebit.workers.loading.safetensors_header import find_tensors
 from samebit.workers.loading.tensors import Tensor
 from samebit.workers.loading.weights import Weights
-from samebit.workers.models import describe
+from samebit.workers.models import describe, open_checkpoint
 from samebit.workers.protocol import CheckpointError, WorkerConfig
 
 

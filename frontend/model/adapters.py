@@ -6,6 +6,7 @@ later change on disk can reach a request, on any replica or after any restart.
 
 import threading
 from collections import OrderedDict
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from hashlib import sha256
 from pathlib import Path
@@ -20,6 +21,8 @@ from samebit.frontend.model import hub
 from samebit.kernels.dtypes import FloatType
 from samebit.workers.loading.peft import WEIGHT_FILES, read_adapter
 from samebit.workers.loading.peft_config import CONFIG_FILE
+from samebit.workers.loading.tensors import Tensor
+from samebit.workers.models import open_checkpoint
 from samebit.workers.protocol import Adapter, CheckpointError, ModelInfo
 
 # The last `max_loras` adapters stay in memory, and earlier ones while all fit into this.
@@ -111,15 +114,19 @@ class AdapterLibrary:
     def _read(self, folder: Path) -> Adapter:
         version, read = _version_of(folder), self._recent.get(folder)
         if read is None or read.version != version:
-            assert self._model.adapter_targets is not None
-            dtype = cast(FloatType, self._model.dtype)
-            read = _Read(read_adapter(folder, self._model.adapter_targets, dtype), version)
+            targets, dtype = self._model.adapter_targets, cast(FloatType, self._model.dtype)
+            assert targets is not None
+            read = _Read(read_adapter(folder, targets, dtype, self._find_weights), version)
             if _version_of(folder) != version:
                 raise CheckpointError(f"{folder} changed while it was being read; try again")
         with self._lock:
             adapter = self.in_memory.setdefault(read.adapter.digest, read.adapter)
             self._remember(folder, _Read(adapter, version))
         return adapter
+
+    def _find_weights(self) -> Mapping[str, Tensor]:
+        assert self._model.adapter_targets is not None
+        return open_checkpoint(Path(self._model.adapter_targets.checkpoint)).find_tensors()
 
     def _remember(self, folder: Path, read: _Read) -> None:
         recent = self._recent

@@ -13,8 +13,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from samebit.workers.loading import tensors as reading
-from samebit.workers.loading.checkpoint import open_checkpoint
-from samebit.workers.models import FAMILIES, describe
+from samebit.workers.models import FAMILIES, describe, open_checkpoint
 from samebit.workers.models.digest import canonical_form
 from samebit.workers.protocol import CheckpointError
 from tests.checkpoints import edited

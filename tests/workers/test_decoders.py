@@ -15,8 +15,7 @@ from transformers import (
     AutoTokenizer,
 )
 
-from samebit.workers.loading.checkpoint import open_checkpoint
-from samebit.workers.models import describe
+from samebit.workers.models import describe, open_checkpoint
 from samebit.workers.models.digest import canonical_form
 from samebit.workers.models.granite import Granite
 from samebit.workers.protocol import Outputs

@@ -11,8 +11,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from samebit.workers.loading.checkpoint import open_checkpoint
-from samebit.workers.models import describe
+from samebit.workers.models import describe, open_checkpoint
 from samebit.workers.models.digest import canonical_form
 from samebit.workers.protocol import CheckpointError, Outputs
 from tests.checkpoints import VOCAB_SIZE, edited

@@ -2,14 +2,13 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from hashlib import sha256
 from pathlib import Path
 
 import numpy as np
 
 from samebit.kernels.dtypes import FloatType, convert
-from samebit.workers.loading.checkpoint import open_checkpoint
 from samebit.workers.loading.names import TensorNames, rename
 from samebit.workers.loading.peft_config import CONFIG_FILE, MERGE, LoraConfig, read_config
 from samebit.workers.loading.safetensors_header import tensors_in
@@ -25,11 +24,14 @@ _EMBEDDING = re.compile(r"(.*)\.lora_embedding_([AB])(?:\.\w+)?")
 _OUTPUT_MATRIX = "lm_head.weight"
 
 _Factors = dict[str, Tensor]  # "A" and "B"
+_FindWeights = Callable[[], Mapping[str, Tensor]]  # the model's own, by their stored names
 
 
-def read_adapter(folder: Path, model: AdapterTargets, dtype: FloatType) -> Adapter:
+def read_adapter(
+    folder: Path, model: AdapterTargets, dtype: FloatType, find_weights: _FindWeights
+) -> Adapter:
     """Its digest covers the numbers that are used, and no name or path."""
-    reader = _Reader(read_config(folder), model, dtype)
+    reader = _Reader(read_config(folder), model, dtype, find_weights)
     try:
         projections, embeddings = reader.read(_find_tensors(folder))
     except re.error as error:
@@ -46,8 +48,15 @@ def read_adapter(folder: Path, model: AdapterTargets, dtype: FloatType) -> Adapt
 
 
 class _Reader:
-    def __init__(self, config: LoraConfig, model: AdapterTargets, dtype: FloatType) -> None:
+    def __init__(
+        self,
+        config: LoraConfig,
+        model: AdapterTargets,
+        dtype: FloatType,
+        find_weights: _FindWeights,
+    ) -> None:
         self._config, self._model, self._dtype = config, model, dtype
+        self._find_weights = find_weights
         self._names = names = TensorNames(*model.names)
         self._output = names.tied[0] if names.tied else _OUTPUT_MATRIX
         self._tied_table = names.tied[1] if names.tied else None
@@ -137,7 +146,7 @@ class _Reader:
                 f"it holds {saved.name}{cause}, but only LoRA's A and B are supported; {MERGE}"
             )
         _require_floats(saved)
-        stored = rename(open_checkpoint(Path(self._model.checkpoint)).find_tensors(), self._names)
+        stored = rename(self._find_weights(), self._names)
         tied = self._names.tied or ()
         spellings = (name, *tied) if name in tied else (name,)
         own = next((stored[each] for each in spellings if each in stored), None)

@@ -1,13 +1,14 @@
-"""The model families, and finding which of them a folder holds."""
+"""The model families, and finding which of them a checkpoint holds."""
 
 from collections.abc import Mapping
 from importlib import import_module
 from inspect import isclass
+from pathlib import Path
 from pkgutil import iter_modules
 
 from msgspec import Struct
 
-from samebit.workers.loading.checkpoint import Checkpoint
+from samebit.workers.loading.checkpoint import Checkpoint, open_folder, open_gguf
 from samebit.workers.loading.names import TensorNames
 from samebit.workers.models.config import Config, overridden, parse, require
 from samebit.workers.models.description import Description
@@ -16,17 +17,12 @@ from samebit.workers.models.model import Model
 from samebit.workers.models.sentence_pipeline import read_pipeline
 from samebit.workers.protocol import CheckpointError, PromptRules
 
-
-def _find_families() -> dict[str, type[Model]]:
-    modules = [import_module(f"{__name__}.{each.name}") for each in iter_modules(__path__)]
-    classes = [item for module in modules for item in vars(module).values()]
-    families = [
-        c for c in classes if isclass(c) and issubclass(c, Model) and "model_type" in vars(c)
-    ]
-    return dict(sorted({family.model_type: family for family in families}.items()))
-
-
-FAMILIES: Mapping[str, type[Model]] = _find_families()  # by `model_type`
+_MODULES = [vars(import_module(f"{__name__}.{each.name}")) for each in iter_modules(__path__)]
+_CLASSES = [
+    c for module in _MODULES for c in module.values() if isclass(c) and issubclass(c, Model)
+]
+FAMILIES: Mapping[str, type[Model]] = {c.model_type: c for c in _CLASSES if "model_type" in vars(c)}
+_GGUF_READERS = {name: read for module in _MODULES for name, read in module.get("GGUF", {}).items()}
 # Those that put towers for images or sound around a text model, and its usual type.
 WRAPPERS: Mapping[str, str] = {
     "gemma3": "gemma3_text",
@@ -35,6 +31,7 @@ WRAPPERS: Mapping[str, str] = {
     "qwen3_5": "qwen3_5_text",
     "qwen3_5_moe": "qwen3_5_moe_text",
 }
+_KNOWN_TYPES = (*FAMILIES, *WRAPPERS)
 _TEXT_MODEL = r"(model\.)?language_model\.(model\.)?|model\."
 _TOWERS = r"((vision|audio)_tower|multi_modal_projector|embed_(vision|audio))\..*"
 
@@ -65,6 +62,10 @@ class _Identity(Struct):
     torch_dtype: str | None = None
     text_config: Config | None = None
     auto_map: Config | None = None  # the checkpoint comes with code of its own
+
+
+def open_checkpoint(path: Path) -> Checkpoint:
+    return open_gguf(path, _GGUF_READERS) if path.is_file() else open_folder(path)
 
 
 def describe(
@@ -150,5 +151,5 @@ def _unsupported(identity: _Identity, model_type: str) -> CheckpointError:
     named = identity.architectures[0] if identity.architectures else None
     return CheckpointError(
         f"the architecture {named!r} (model_type {model_type!r}) is not supported; language "
-        f"models, embedders and classifiers of these types are: {', '.join([*FAMILIES, *WRAPPERS])}"
+        f"models, embedders and classifiers of these types are: {', '.join(sorted(_KNOWN_TYPES))}"
     )

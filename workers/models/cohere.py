@@ -5,8 +5,9 @@ from typing import ClassVar
 
 from samebit.workers.graph.scope import Scope
 from samebit.workers.graph.values import Rope, Value
-from samebit.workers.models.config import Size
-from samebit.workers.models.llama import Llama
+from samebit.workers.loading.gguf.model import GgufModel
+from samebit.workers.models.config import Config, Size
+from samebit.workers.models.llama import Llama, llama_from_gguf
 from samebit.workers.models.rope import rope_of
 
 
@@ -39,3 +40,14 @@ class Cohere(Llama, kw_only=True):
 
     def logits(self, h: Value) -> Value:
         return super().logits(h) * self.logit_scale
+
+
+def _from_gguf(file: GgufModel) -> Config:
+    if file.has("blk.0.attn_q_norm.weight"):
+        raise file.refuse("Command R+, with its norms on queries and keys,")
+    config = llama_from_gguf(file, "cohere") | {"logit_scale": file.get("logit_scale", 1.0)}
+    del config["rms_norm_eps"]
+    return config | {"layer_norm_eps": file.typed("attention.layer_norm_epsilon", float)}
+
+
+GGUF = {"command-r": _from_gguf}

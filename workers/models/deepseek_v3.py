@@ -10,9 +10,10 @@ from samebit.kernels.interface import Routing
 from samebit.kernels.rotary import yarn_amplitude
 from samebit.workers.graph.scope import Scope, rotate
 from samebit.workers.graph.values import Rope, Value
+from samebit.workers.loading.gguf.model import GgufModel
 from samebit.workers.models.config import Config, Count, NonNegative, Positive, Size, parse
 from samebit.workers.models.heads import Purpose
-from samebit.workers.models.llama import Llama
+from samebit.workers.models.llama import MLP, Llama, llama_from_gguf
 from samebit.workers.models.rope import rope_of, rope_settings
 
 _LATENT_EPS = 1e-6  # whatever rms_norm_eps is, as in transformers
@@ -130,3 +131,53 @@ class DeepseekV3(DeepseekMoe, kw_only=True):
         super().settle(config, max_model_len)
         scaling = parse(rope_settings(config) or {}, _Scaling)
         self.mscale = yarn_amplitude(self.rotary.factor, scaling.mscale_all_dim)
+
+
+def experts_from_gguf(file: GgufModel, model_type: str) -> Config:
+    """Not every file says that its routers score by sigmoid, but their biases show it."""
+    gating = file.get("expert_gating_func", 0)  # 1 is softmax, and 2 sigmoid
+    has_biases = file.has(f"blk.{file.layers[-1]}.exp_probs_b.bias")
+    if gating not in (0, 2) or (file.num_experts and not has_biases):
+        raise file.refuse(
+            f"routing other than by sigmoid with exp_probs_b, as in DeepSeek-V2 "
+            f"(expert_gating_func={gating}),"
+        )
+    file.rename({f"ffn_{x}_shexp": f"mlp.shared_experts.{x}_proj" for x in MLP})
+    file.rename({"exp_probs_b.bias": "mlp.gate.e_score_correction_bias"})
+    width, shared = file.width("expert_feed_forward_length"), file.get("expert_shared_count", 0)
+    file.fitting("expert_shared_count times expert_feed_forward_length", shared * width)
+    return llama_from_gguf(file, model_type) | {
+        "first_k_dense_replace": file.get("leading_dense_block_count", 0),
+        "moe_intermediate_size": width,
+        "n_shared_experts": shared,
+        "n_group": file.get("expert_group_count", 0) or 1,
+        "topk_group": file.get("expert_group_used_count", 0) or 1,
+        "norm_topk_prob": file.get("expert_weights_norm", False),
+        "routed_scaling_factor": file.get("expert_weights_scale", 0.0) or 1.0,
+    }
+
+
+def _from_gguf(file: GgufModel) -> Config:
+    if file.get("attention.temperature_scale", 0.0):
+        raise file.refuse("latent attention with attention.temperature_scale")
+    # Older files have kv_b, and newer ones k_b and v_b.
+    file.rename({f"attn_{x}": f"self_attn.{x}_proj" for x in ("q_a", "q_b", "kv_b", "k_b", "v_b")})
+    file.rename({f"attn_{x}_norm": f"self_attn.{x}_layernorm" for x in ("q_a", "kv_a")})
+    file.rename({"attn_kv_a_mqa": "self_attn.kv_a_proj_with_mqa"})
+    config, rope_dim = experts_from_gguf(file, "deepseek_v3"), file.get("rope.dimension_count", 0)
+    rope = config["rope_parameters"]
+    rope.pop("partial_rotary_factor", None)
+    if "mscale" in rope:  # this converter writes a tenth of it, and llama.cpp takes it for both
+        rope["mscale"] = rope["mscale_all_dim"] = round(10 * rope["mscale_all_dim"], 6)
+    value_dim = file.get("attention.value_length_mla", 0) or file.get("attention.value_length", 1)
+    file.fitting("attention.head_count times value_length", file.num_heads * value_dim)
+    return config | {
+        "q_lora_rank": file.width("attention.q_lora_rank") or None,
+        "kv_lora_rank": file.width("attention.kv_lora_rank"),
+        "qk_nope_head_dim": file.head_dim - rope_dim,
+        "qk_rope_head_dim": rope_dim,
+        "v_head_dim": value_dim,
+    }
+
+
+GGUF = {"deepseek2": _from_gguf}

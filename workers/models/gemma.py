@@ -12,8 +12,9 @@ from msgspec import field
 from samebit.kernels.rotary import Rotary
 from samebit.workers.graph.scope import Scope, soft_cap
 from samebit.workers.graph.values import Rope, Value
+from samebit.workers.loading.gguf.model import GgufModel, less_one
 from samebit.workers.models.config import Config, Positive, Size, require
-from samebit.workers.models.llama import Llama
+from samebit.workers.models.llama import Llama, llama_from_gguf
 from samebit.workers.models.rope import read_rotary, rope_of, rope_settings
 
 
@@ -124,3 +125,23 @@ class Gemma3(Gemma2, kw_only=True):
     @property
     def max_positions(self) -> int:
         return self.max_position_embeddings  # its scaling is already counted in
+
+
+def _from_gguf(file: GgufModel, model_type: str, period: int, layers_of_27b: int) -> Config:
+    config = llama_from_gguf(file, model_type) | file.windows(period)
+    file.rename(GGUF_NORMS)
+    file.restore(r".*norm\.weight", less_one)
+    # The file lacks this scale. Like llama.cpp, tell the one size that differs by its depth.
+    is_27b = len(file.layers) == layers_of_27b
+    return config | {
+        "query_pre_attn_scalar": file.hidden_size // file.num_heads if is_27b else file.head_dim,
+        "attn_logit_softcapping": file.typed("attn_logit_softcapping", float),
+        "final_logit_softcapping": file.typed("final_logit_softcapping", float),
+    }
+
+
+GGUF_NORMS = dict(ffn_norm="pre_feedforward_layernorm", post_ffw_norm="post_feedforward_layernorm")
+GGUF = {
+    "gemma2": lambda file: _from_gguf(file, "gemma2", 2, 46),
+    "gemma3": lambda file: _from_gguf(file, "gemma3_text", 6, 62) | file.two_ropes(file.rope()),
+}

@@ -10,9 +10,11 @@ from samebit.kernels.interface import Routing
 from samebit.kernels.rotary import Rotary
 from samebit.workers.graph.scope import Heads, Scope, activate, rotate
 from samebit.workers.graph.values import Value
+from samebit.workers.loading.gguf.model import GgufModel
 from samebit.workers.models.config import Config, Count, Size, parse
-from samebit.workers.models.gemma import Gemma3
+from samebit.workers.models.gemma import GGUF_NORMS, Gemma3
 from samebit.workers.models.heads import Purpose
+from samebit.workers.models.llama import GGUF_NAMES, MLP
 from samebit.workers.models.rope import read_rotary, rope_of, rope_settings
 from samebit.workers.protocol import CheckpointError
 
@@ -161,3 +163,54 @@ class Gemma4(Gemma3, kw_only=True):
             own = _LayerHeads(overrides.global_head_dim, count)
         count, kv_count, width = self.heads
         return Heads(count, own.num_key_value_heads or kv_count, own.head_dim or width)
+
+
+def _from_gguf(file: GgufModel) -> Config:
+    file.rename({**GGUF_NAMES, **GGUF_NORMS, **_GGUF_NAMES})
+    config = file.sizes("gemma4_text") | file.windows(6)
+    widths, kinds = file.by_layer("feed_forward_length"), config["layer_types"]
+    kv_heads = file.by_layer("attention.head_count_kv", 1)
+    first_full = kinds.index("full_attention") if "full_attention" in kinds else 0
+    # The pairs that do not turn have a huge divisor.
+    num_turning = 2 * file.divisors("rope_freqs.weight").count(1.0)
+    rope = {
+        "rope_type": "proportional",
+        "rope_theta": file.get("rope.freq_base", 1e4),
+        "partial_rotary_factor": file.share_of_head(num_turning or file.head_dim),
+    }
+    return config | {
+        **file.two_ropes(rope),
+        "head_dim": file.width("attention.key_length_swa"),
+        "global_head_dim": file.head_dim,
+        "num_key_value_heads": kv_heads[0],
+        "num_global_key_value_heads": kv_heads[first_full],
+        "attention_k_eq_v": not file.has(f"blk.{first_full}.attn_v.weight"),
+        "intermediate_size": widths[0],
+        "use_double_wide_mlp": widths[-1] != widths[0],
+        "num_kv_shared_layers": file.get("attention.shared_kv_layers", 0),
+        "hidden_size_per_layer_input": file.width("embedding_length_per_layer_input"),
+        "vocab_size_per_layer_input": config["vocab_size"],
+        "enable_moe_block": file.num_experts > 0,
+        "num_experts": file.num_experts,
+        "top_k_experts": file.get("expert_used_count", 0),
+        "moe_intermediate_size": file.width("expert_feed_forward_length"),
+        "final_logit_softcapping": file.typed("final_logit_softcapping", float),
+    }
+
+
+_GGUF_NAMES = {
+    "per_layer_token_embd": "embed_tokens_per_layer",
+    "per_layer_model_proj": "per_layer_model_projection",
+    "per_layer_proj_norm": "per_layer_projection_norm",
+    "inp_gate": "per_layer_input_gate",
+    "proj": "per_layer_projection",
+    "post_norm": "post_per_layer_input_norm",
+    "layer_output_scale.weight": "layer_scalar",
+    "ffn_gate_inp": "router.proj",
+    "ffn_gate_inp.scale": "router.scale",
+    "ffn_down_exps.scale": "router.per_expert_scale",
+    **{f"ffn_{x}_exps": f"experts.{x}_proj" for x in (*MLP, "gate_up")},
+    "pre_ffw_norm_2": "pre_feedforward_layernorm_2",
+    **{f"post_ffw_norm_{n}": f"post_feedforward_layernorm_{n}" for n in (1, 2)},
+}
+GGUF = {"gemma4": _from_gguf}

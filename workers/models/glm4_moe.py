@@ -5,8 +5,9 @@ from typing import ClassVar
 from samebit.kernels.rotary import Rotary
 from samebit.workers.graph.scope import Scope, rotate
 from samebit.workers.graph.values import Value
+from samebit.workers.loading.gguf.model import GgufModel
 from samebit.workers.models.config import Config, Count, Positive, Size
-from samebit.workers.models.deepseek_v3 import DeepseekMoe
+from samebit.workers.models.deepseek_v3 import DeepseekMoe, experts_from_gguf
 from samebit.workers.models.rope import read_rotary, rope_settings
 
 
@@ -41,3 +42,13 @@ class Glm4Moe(DeepseekMoe, kw_only=True):
         given, config = rope_settings(config), {"partial_rotary_factor": 0.5} | config
         theta, trained = config.get("rope_theta", self.default_theta), self.max_position_embeddings
         return read_rotary(config, given, theta, trained, max_model_len, partial=True)
+
+
+def _from_gguf(file: GgufModel) -> Config:
+    config = experts_from_gguf(file, "glm4_moe")
+    config["rope_parameters"].setdefault("partial_rotary_factor", 1.0)
+    bias, norm = (file.has(f"blk.0.{name}") for name in ("attn_q.bias", "attn_q_norm.weight"))
+    return config | {"attention_bias": bias, "use_qk_norm": norm}
+
+
+GGUF = {"glm4moe": _from_gguf}

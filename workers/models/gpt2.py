@@ -9,6 +9,7 @@ from msgspec import field
 
 from samebit.workers.graph.scope import POSITIONS, Heads, Scope, activate
 from samebit.workers.graph.values import Value
+from samebit.workers.loading.gguf.model import GgufModel
 from samebit.workers.models.config import Config, Size, activation_named
 from samebit.workers.models.heads import Head, Purpose, make_head
 from samebit.workers.models.model import Model
@@ -82,3 +83,20 @@ class GPT2(Model, kw_only=True):
     @property
     def is_tied(self) -> bool:
         return self.tie_word_embeddings
+
+
+def _from_gguf(file: GgufModel) -> Config:
+    file.rename(dict(token_embd="wte", position_embd="wpe", output_norm="ln_f", output="lm_head"))
+    file.rename(dict(blk="h", attn_norm="ln_1", attn_qkv="attn.c_attn", attn_output="attn.c_proj"))
+    file.rename(dict(ffn_norm="ln_2", ffn_up="mlp.c_fc", ffn_down="mlp.c_proj"))
+    return file.sizes("gpt2") | {
+        "n_embd": file.hidden_size,
+        "n_layer": len(file.layers),
+        "n_head": file.num_heads,
+        "n_positions": file.context_length,
+        "n_inner": file.uniform("feed_forward_length"),
+        "layer_norm_epsilon": file.typed("attention.layer_norm_epsilon", float),
+    }
+
+
+GGUF = {"gpt2": _from_gguf}

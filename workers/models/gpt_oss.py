@@ -6,8 +6,9 @@ from samebit.kernels.interface import Routing
 from samebit.kernels.rotary import Rotary
 from samebit.workers.graph.scope import Scope
 from samebit.workers.graph.values import Clamp, Value
+from samebit.workers.loading.gguf.model import GgufModel
 from samebit.workers.models.config import Config, Positive, Size
-from samebit.workers.models.llama import Llama
+from samebit.workers.models.llama import Llama, llama_from_gguf
 
 _YARN = dict(rope_type="yarn", factor=32.0, truncate=False, original_max_position_embeddings=4096)
 
@@ -59,3 +60,14 @@ class GptOss(Llama, kw_only=True):
 
     def slides_by_default(self, i: int) -> bool:
         return i % 2 == 0
+
+
+def _from_gguf(file: GgufModel) -> Config:
+    config = llama_from_gguf(file, "gpt_oss") | file.windows(2)
+    file.rename({"attn_sinks.weight": "self_attn.sinks", "ffn_gate_inp": "mlp.router"})
+    if config["rope_parameters"]["rope_type"] == "yarn":
+        config["rope_parameters"].setdefault("truncate", False)  # older files lack it
+    return config
+
+
+GGUF = {"gpt-oss": _from_gguf}

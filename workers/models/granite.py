@@ -1,11 +1,13 @@
 """Granite: Llama with a multiplier on the embedding, the scores, each branch and the logits."""
 
+from math import sqrt
 from typing import ClassVar
 
 from samebit.workers.graph.scope import Scope
 from samebit.workers.graph.values import Rope, Value
+from samebit.workers.loading.gguf.model import GgufModel
 from samebit.workers.models.config import Config, Positive, Size, require
-from samebit.workers.models.llama import Llama
+from samebit.workers.models.llama import Llama, llama_from_gguf
 from samebit.workers.protocol import CheckpointError
 
 
@@ -61,3 +63,22 @@ class GraniteHybrid(Granite, kw_only=True):
             )
         require({"num_local_experts": 8} | config, num_local_experts=0)
         super().settle(config, max_model_len)
+
+
+def granite_from_gguf(file: GgufModel) -> Config:
+    if not file.get("rope.scaling.finetuned", True):
+        raise file.refuse("Granite without rotary positions (rope.scaling.finetuned=False)")
+    config = llama_from_gguf(file, "granite")
+    file.unpair_rotary_rows()
+    # Granite 4 without experts is left with only the MLP that they would share.
+    shared = 0 if file.num_experts else file.width("expert_shared_feed_forward_length")
+    return config | {
+        "intermediate_size": shared or config["intermediate_size"],
+        "attention_multiplier": file.get("attention.scale", 0.0) or 1 / sqrt(file.head_dim or 1),
+        "embedding_multiplier": file.get("embedding_scale", 1.0),
+        "residual_multiplier": file.get("residual_scale", 1.0),
+        "logits_scaling": file.get("logit_scale", 1.0),
+    }
+
+
+GGUF = {"granite": granite_from_gguf}

@@ -8,8 +8,9 @@ from msgspec import field
 from samebit.kernels.interface import Routing
 from samebit.workers.graph.scope import Scope
 from samebit.workers.graph.values import Value
-from samebit.workers.models.config import Count, Size
-from samebit.workers.models.granite import Granite
+from samebit.workers.loading.gguf.model import GgufModel
+from samebit.workers.models.config import Config, Count, Size
+from samebit.workers.models.granite import Granite, granite_from_gguf
 
 
 class GraniteMoe(Granite, kw_only=True):
@@ -46,3 +47,17 @@ class GraniteMoeShared(GraniteMoe, kw_only=True):
         return routed + m.at("shared_mlp").gated_mlp(
             x, width, self.activation, gate_and_up=names, down="output_linear"
         )
+
+
+def _from_gguf(file: GgufModel) -> Config:
+    file.rename({f"ffn_{x}_shexp": f"shared_mlp.{x}_proj" for x in ("gate", "up")})
+    file.rename({"ffn_down_shexp": "shared_mlp.output_linear"})
+    shared = file.width("expert_shared_feed_forward_length")
+    return granite_from_gguf(file) | {
+        "model_type": "granitemoeshared" if shared else "granitemoe",
+        "shared_intermediate_size": shared,
+        "_stores_gate_apart": True,
+    }
+
+
+GGUF = {"granitemoe": _from_gguf}

@@ -4,8 +4,9 @@ from typing import ClassVar, Literal
 
 from samebit.workers.graph.scope import Scope, rotate
 from samebit.workers.graph.values import Value
+from samebit.workers.loading.gguf.model import GgufModel, unsqueezed
 from samebit.workers.models.config import Config, Positive, Size, require_one_a_layer
-from samebit.workers.models.llama import QKV, Llama
+from samebit.workers.models.llama import GGUF_NAMES, MLP, QKV, Llama
 
 
 class Lfm2(Llama, kw_only=True):
@@ -84,3 +85,33 @@ class Lfm2(Llama, kw_only=True):
         if self.block_ffn_dim_multiplier is None:
             return width
         return -(-int(self.block_ffn_dim_multiplier * width) // unit) * unit
+
+
+def _from_gguf(file: GgufModel) -> Config:
+    if file.get("attention.sliding_window", 0):
+        raise file.refuse("LFM2 with attention.sliding_window")
+    file.rename({**GGUF_NAMES, **_GGUF_NAMES})
+    file.restore(r"shortconv\.conv\.weight", unsqueezed)
+    config, kv_heads = file.sizes("lfm2"), file.by_layer("attention.head_count_kv")
+    config["norm_eps"] = config.pop("rms_norm_eps")
+    return config | {
+        "layer_types": ["full_attention" if count else "conv" for count in kv_heads],
+        "num_key_value_heads": max(kv_heads) or None,
+        "intermediate_size": file.uniform("feed_forward_length"),
+        "block_auto_adjust_ff_dim": False,
+        "conv_L_cache": file.get("shortconv.l_cache", 0),
+        "conv_bias": any(file.has(f"blk.{i}.shortconv.conv.bias") for i in file.layers),
+        "rope_parameters": file.rope(),
+    }
+
+
+_GGUF_NAMES = {
+    "token_embd_norm": "embedding_norm",
+    "attn_norm": "operator_norm",
+    **{f"attn_{x}_norm": f"self_attn.{x}_layernorm" for x in "qk"},
+    "attn_output": "self_attn.out_proj",
+    **{f"shortconv.{x}": f"conv.{x}" for x in ("conv", "in_proj", "out_proj")},
+    "ffn_norm": "ffn_norm",
+    **{f"ffn_{x}": f"feed_forward.w{n}" for x, n in zip(MLP, (1, 3, 2), strict=True)},
+}
+GGUF = {"lfm2": _from_gguf}

@@ -9,6 +9,7 @@ from samebit.kernels.interface import Activation
 from samebit.kernels.rotary import Rotary
 from samebit.workers.graph.scope import Heads, Scope, rotate
 from samebit.workers.graph.values import Rope, Value
+from samebit.workers.loading.gguf.model import GgufModel
 from samebit.workers.models.config import (
     Config,
     LayerType,
@@ -22,6 +23,7 @@ from samebit.workers.models.rope import longest_context, read_rotary, rope_of, r
 from samebit.workers.protocol import CheckpointError
 
 QKV = ("q_proj", "k_proj", "v_proj")
+MLP = ("gate", "up", "down")
 
 
 class Llama(Model, kw_only=True):
@@ -170,3 +172,47 @@ class Llama(Model, kw_only=True):
     def default_length(self) -> int | None:
         # Some configs with linear scaling give the length before it and some the length after.
         return self.max_position_embeddings if self.rotary.rope_type == "linear" else None
+
+
+# From GGUF files
+
+
+def llama_from_gguf(file: GgufModel, model_type: str) -> Config:
+    """What most families' files have in common."""
+    file.rename(GGUF_NAMES)
+    config = file.sizes(model_type) | {
+        "intermediate_size": file.uniform("feed_forward_length"),
+        "num_key_value_heads": file.uniform("attention.head_count_kv", file.num_heads),
+        "attention_bias": file.has("blk.0.attn_output.bias"),
+        "mlp_bias": file.has("blk.0.ffn_down.bias"),
+        "rope_parameters": file.rope(),
+    }
+    if file.num_experts:
+        config["num_local_experts"] = file.num_experts
+        config["num_experts_per_tok"] = file.get("expert_used_count", 0)
+    return config
+
+
+def _from_gguf(file: GgufModel) -> Config:
+    """llama.cpp also calls Mistral and Mixtral by this name."""
+    config = llama_from_gguf(file, "mixtral" if file.num_experts else "llama")
+    file.unpair_rotary_rows()
+    return config
+
+
+GGUF_NAMES: Mapping[str, str] = {
+    "token_embd": "embed_tokens",
+    "output_norm": "norm",
+    "output": "lm_head",
+    "blk": "layers",
+    "attn_norm": "input_layernorm",
+    **{f"attn_{x}": f"self_attn.{x}_proj" for x in "qkv"},
+    **{f"attn_{x}_norm": f"self_attn.{x}_norm" for x in "qk"},
+    "attn_output": "self_attn.o_proj",
+    "ffn_norm": "post_attention_layernorm",
+    "post_attention_norm": "post_attention_layernorm",
+    "ffn_gate_inp": "mlp.gate",
+    **{f"ffn_{x}": f"mlp.{x}_proj" for x in MLP},
+    **{f"ffn_{x}_exps": f"mlp.experts.{x}_proj" for x in (*MLP, "gate_up")},
+}
+GGUF = {"llama": _from_gguf}

@@ -7,8 +7,9 @@ from msgspec import Struct, field
 from samebit.kernels.rotary import QueryScaleTable, Rotary
 from samebit.workers.graph.scope import Scope, by_position
 from samebit.workers.graph.values import Value
+from samebit.workers.loading.gguf.model import GgufModel
 from samebit.workers.models.config import Config, Size, parse
-from samebit.workers.models.llama import Llama
+from samebit.workers.models.llama import Llama, llama_from_gguf
 from samebit.workers.models.rope import read_rotary, rope_settings
 
 
@@ -59,3 +60,16 @@ class Ministral3(Mistral, kw_only=True):
         given.pop("max_position_embeddings", None)
         theta, trained = config.get("rope_theta", self.default_theta), self.max_position_embeddings
         return read_rotary(config, given, theta, trained, max_model_len)
+
+
+def _from_gguf(file: GgufModel) -> Config:
+    """Ministral 3, or the text model of Mistral Small, which is a Llama."""
+    beta = file.get("attention.temperature_scale", 0.0)
+    config = llama_from_gguf(file, "ministral3" if beta else "llama")
+    file.unpair_rotary_rows()
+    if beta:
+        config["rope_parameters"]["llama_4_scaling_beta"] = beta
+    return config
+
+
+GGUF = {"mistral3": _from_gguf}

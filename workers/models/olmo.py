@@ -7,8 +7,9 @@ from msgspec import field
 from samebit.kernels.rotary import Rotary
 from samebit.workers.graph.scope import Scope
 from samebit.workers.graph.values import Rope, Value
+from samebit.workers.loading.gguf.model import GgufModel
 from samebit.workers.models.config import Config, Size
-from samebit.workers.models.llama import Llama
+from samebit.workers.models.llama import Llama, llama_from_gguf
 from samebit.workers.models.rope import read_rotary, rope_of, rope_settings
 
 
@@ -54,3 +55,14 @@ class Olmo3(Olmo2, kw_only=True):
 
     def slides_by_default(self, i: int) -> bool:
         return (i + 1) % 4 != 0
+
+
+def _from_gguf(file: GgufModel) -> Config:
+    file.rename({"post_ffw_norm": "post_feedforward_layernorm"})
+    if not file.get("attention.sliding_window", 0):
+        return llama_from_gguf(file, "olmo2")
+    ropes = file.two_ropes(file.rope(), file.get("rope.freq_base", 1e4))
+    return llama_from_gguf(file, "olmo3") | file.windows(4) | ropes
+
+
+GGUF = {"olmo2": _from_gguf}

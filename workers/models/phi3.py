@@ -5,8 +5,9 @@ from typing import ClassVar
 from samebit.kernels.rotary import Rotary
 from samebit.workers.graph.scope import Scope
 from samebit.workers.graph.values import Value
+from samebit.workers.loading.gguf.model import GgufModel
 from samebit.workers.models.config import Config, Size
-from samebit.workers.models.llama import Llama
+from samebit.workers.models.llama import Llama, llama_from_gguf
 from samebit.workers.models.rope import read_rotary, rope_settings
 
 
@@ -40,3 +41,14 @@ class Phi3(Llama, kw_only=True):
     @property
     def has_windows(self) -> bool:
         return self.sliding_window is not None
+
+
+def _from_gguf(file: GgufModel) -> Config:
+    config = llama_from_gguf(file, "phi3")
+    file.rename(dict(attn_qkv="self_attn.qkv_proj", ffn_up="mlp.gate_up_proj"))
+    original = file.get("rope.scaling.original_context_length", 0) or file.context_length
+    window = file.get("attention.sliding_window", 0) or None
+    return config | {"sliding_window": window, "original_max_position_embeddings": original}
+
+
+GGUF = {"phi3": _from_gguf}

@@ -1,11 +1,12 @@
 """Qwen2 gives Llama's queries, keys and values a bias. Qwen3 norms each query and key head."""
 
+from functools import partial
 from typing import ClassVar
 
 from samebit.workers.graph.scope import Scope, rotate
 from samebit.workers.graph.values import Value
 from samebit.workers.models.config import Size
-from samebit.workers.models.llama import QKV, Llama
+from samebit.workers.models.llama import QKV, Llama, llama_from_gguf
 
 
 class _Qwen(Llama, kw_only=True):
@@ -45,3 +46,6 @@ class Qwen3(_Qwen, kw_only=True):
         q, k, v = super().qkv(m, x)
         width = self.heads.head_dim
         return [self.norm(m, "q_norm", q, width), self.norm(m, "k_norm", k, width), v]
+
+
+GGUF = {name: partial(llama_from_gguf, model_type=name) for name in ("qwen2", "qwen3")}

@@ -4,16 +4,24 @@ The larger models have a mixture of experts for each MLP, with one more that eve
 """
 
 from collections.abc import Mapping
+from decimal import Context, Decimal
+from functools import partial
 from typing import ClassVar, Literal
 
+import numpy as np
+
+from samebit.kernels.dtypes import FloatType, HostArray, convert
 from samebit.kernels.interface import DeltaHeads, Routing
 from samebit.kernels.rotary import Rotary
 from samebit.workers.graph.scope import Scope, activate, rotate
 from samebit.workers.graph.values import Value
+from samebit.workers.loading.gguf.model import GgufModel, less_one, require_size, unsqueezed
+from samebit.workers.loading.tensors import Tensor, picked_rows
 from samebit.workers.models.config import Config, Size, require_one_a_layer
 from samebit.workers.models.heads import Purpose
-from samebit.workers.models.llama import Llama
+from samebit.workers.models.llama import MLP, Llama, llama_from_gguf
 from samebit.workers.models.rope import read_rotary, rope_settings
+from samebit.workers.protocol import CheckpointError
 
 _LayerType = Literal["linear_attention", "full_attention"]
 
@@ -123,3 +131,111 @@ class Qwen3_5Moe(Qwen3_5, kw_only=True):
             x, self.shared_expert_intermediate_size, activation
         )
         return routed + shared * activate(m.router("shared_expert_gate", x, 1), "sigmoid")
+
+
+# From GGUF files
+
+
+def _from_gguf(file: GgufModel) -> Config:
+    key_heads, value_heads = file.get("ssm.group_count", 0), file.get("ssm.time_step_rank", 0)
+    width, key_dim = file.width("ssm.inner_size"), file.get("ssm.state_size", 0)
+    if not (key_heads and value_heads and width) or value_heads % key_heads or width % value_heads:
+        raise file.refuse(
+            f"ssm.inner_size={width} with ssm.time_step_rank={value_heads} and "
+            f"ssm.group_count={key_heads}"
+        )
+    file.fitting("ssm.group_count times state_size", key_heads * key_dim)
+    config = llama_from_gguf(file, "qwen3_5_text")
+    config["rope_parameters"].setdefault("partial_rotary_factor", 1.0)
+    file.rename(_GGUF_NAMES)
+    file.restore(r"(?!ssm).*norm\.weight", less_one)
+    _restore_delta_net(file, DeltaHeads(key_heads, value_heads, key_dim, width // value_heads))
+    is_linear = [file.has(f"blk.{i}.ssm_conv1d.weight") for i in file.layers]
+    return config | {
+        "layer_types": ["linear_attention" if each else "full_attention" for each in is_linear],
+        "attention_bias": any(file.has(f"blk.{i}.attn_output.bias") for i in file.layers),
+        "linear_conv_kernel_dim": file.get("ssm.conv_kernel", 0),
+        "linear_num_key_heads": key_heads,
+        "linear_num_value_heads": value_heads,
+        "linear_key_head_dim": key_dim,
+        "linear_value_head_dim": width // value_heads,
+    }
+
+
+def _moe_from_gguf(file: GgufModel) -> Config:
+    def as_row(gate: Tensor) -> Tensor:
+        """Files have the shared expert's gate as a vector, or as a matrix of one row."""
+        shape = (1, width := gate.shape[0])
+        row = gate.view(lambda _, __, dtype: gate.read(0, width, dtype)[None], shape=shape)
+        return row if len(gate.shape) == 1 else gate
+
+    config = _from_gguf(file)
+    del config["intermediate_size"]
+    file.restore(r"ffn_gate_inp_shexp\.weight", as_row)
+    return config | {
+        "model_type": "qwen3_5_moe_text",
+        "num_experts": file.num_experts,
+        "moe_intermediate_size": file.width("expert_feed_forward_length"),
+        "shared_expert_intermediate_size": file.width("expert_shared_feed_forward_length"),
+    }
+
+
+def _restore_delta_net(file: GgufModel, sizes: DeltaHeads) -> None:
+    """In a model, the value heads that share a key are neighbours. A file has the first value
+    head of every key, then the second of every key, and so on. Newer files also join matrices.
+    """
+    # Where the file has each of the model's heads, values, and queries, keys and values.
+    heads = np.arange(sizes.num_value_heads).reshape(-1, sizes.num_key_heads).T.ravel()
+    values = (heads[:, None] * sizes.value_dim + np.arange(sizes.value_dim)).ravel()
+    keys = 2 * sizes.num_key_heads * sizes.key_dim
+    qkv = np.concatenate([np.arange(keys), keys + values])
+
+    def in_order(rows: HostArray, tensor: Tensor) -> Tensor:
+        require_size(tensor, 0, len(rows))
+        return picked_rows(tensor, rows)
+
+    def columns_in_order(out: Tensor) -> Tensor:
+        if require_size(out, 1, len(values)) and (np.diff(values) == 1).all():
+            return out
+        if out.format:  # blocks stay as they are, and the matmul reorders its input
+            return out.view(out.read, column_order=np.argsort(values).astype(np.int32))
+        return out.view(lambda a, b, dtype: out.read(a, b, dtype).take(values, axis=1))
+
+    for i in file.layers:
+        file.split(i, "attn_qkv_gate", {"attn_qkv": len(qkv), "attn_gate": len(values)})
+        file.split(i, "ssm_beta_alpha", {"ssm_beta": len(heads), "ssm_alpha": len(heads)})
+    file.restore(r"(attn_qkv|ssm_conv1d)\.weight", partial(in_order, qkv))
+    file.restore(r"attn_gate\.weight", partial(in_order, values))
+    file.restore(r"ssm_(alpha\.weight|beta\.weight|dt\.bias|a)", partial(in_order, heads))
+    file.restore(r"ssm_out\.weight", columns_in_order)
+    file.restore(r"ssm_conv1d\.weight", unsqueezed)
+    file.restore("ssm_a", _log_rates)
+
+
+def _log_rates(stored: Tensor) -> Tensor:
+    """The file has -exp(A_log). A maths library's logarithm would differ from host to host."""
+
+    def read(start: int, stop: int, dtype: FloatType) -> HostArray:
+        rates, context = -stored.read(start, stop, "float32"), Context(prec=30, traps=[])
+        if not (rates >= 0).all():
+            raise CheckpointError(f"{stored.name} holds {-rates.min()}, but must be negative")
+        logs = [float(Decimal.from_float(rate).ln(context)) for rate in rates.tolist()]
+        return convert(np.array(logs).astype(np.float32), dtype)
+
+    return stored.view(read)
+
+
+_GGUF_NAMES = {
+    "attn_qkv": "linear_attn.in_proj_qkv",
+    "attn_gate": "linear_attn.in_proj_z",
+    "ssm_alpha": "linear_attn.in_proj_a",
+    "ssm_beta": "linear_attn.in_proj_b",
+    "ssm_conv1d": "linear_attn.conv1d",
+    "ssm_dt.bias": "linear_attn.dt_bias",
+    "ssm_a": "linear_attn.A_log",
+    "ssm_norm": "linear_attn.norm",
+    "ssm_out": "linear_attn.out_proj",
+    "ffn_gate_inp_shexp": "mlp.shared_expert_gate",
+    **{f"ffn_{x}_shexp": f"mlp.shared_expert.{x}_proj" for x in MLP},
+}
+GGUF = {"qwen35": _from_gguf, "qwen35moe": _moe_from_gguf}

@@ -5,7 +5,9 @@ from typing import ClassVar
 from samebit.kernels.interface import Routing
 from samebit.workers.graph.scope import Scope
 from samebit.workers.graph.values import Value
+from samebit.workers.loading.gguf.model import GgufModel
 from samebit.workers.models.config import Config, Count, Size
+from samebit.workers.models.llama import llama_from_gguf
 from samebit.workers.models.qwen import Qwen3
 
 
@@ -48,3 +50,14 @@ class Qwen3Moe(Qwen3, kw_only=True):
             self.num_experts, self.num_local_experts = self.num_local_experts, None
         self.mlp_only_layers = self.mlp_only_layers or None
         super().settle(config, max_model_len)
+
+
+def _from_gguf(file: GgufModel) -> Config:
+    return llama_from_gguf(file, "qwen3_moe") | {
+        "moe_intermediate_size": file.width("expert_feed_forward_length"),
+        "mlp_only_layers": [i for i in file.layers if not file.has(f"blk.{i}.ffn_gate_inp.weight")],
+        "norm_topk_prob": True,  # the file lacks this setting, and llama.cpp assumes it
+    }
+
+
+GGUF = {"qwen3moe": _from_gguf}

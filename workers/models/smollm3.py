@@ -3,8 +3,9 @@
 from typing import ClassVar
 
 from samebit.workers.graph.values import Rope
+from samebit.workers.loading.gguf.model import GgufModel
 from samebit.workers.models.config import Config, Size, require_one_a_layer
-from samebit.workers.models.llama import Llama
+from samebit.workers.models.llama import Llama, llama_from_gguf
 
 
 class SmolLM3(Llama, kw_only=True):
@@ -45,3 +46,12 @@ class SmolLM3(Llama, kw_only=True):
 
     def slides_by_default(self, i: int) -> bool:
         return self.use_sliding_window and not self.has_rope(i)
+
+
+def _from_gguf(file: GgufModel) -> Config:
+    config, key = llama_from_gguf(file, "smollm3"), "attention.rope_pattern"
+    file.unpair_rotary_rows()
+    return config | {"no_rope_layers": file.typed(key, list[bool]) and file.by_layer(key)}
+
+
+GGUF = {"smollm3": _from_gguf}

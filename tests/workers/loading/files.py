@@ -9,7 +9,7 @@ from safetensors.numpy import load_file
 
 from samebit import SamplingParams
 from samebit.kernels.block_formats import FORMATS
-from samebit.workers.loading.checkpoint import open_checkpoint
+from samebit.workers.models import open_checkpoint
 from tests.checkpoints import BOS, CHAT_TEMPLATE, EOS
 from tests.engines import generate, start
 

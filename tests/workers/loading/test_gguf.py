@@ -22,7 +22,7 @@ from tests.workers.loading.files import (
     write_gguf,
 )
 
-# One layer of random weights. test_llama_cpp.py makes it with llama.cpp's converter and quantizer.
+# The "wide" model of test_llama_cpp.py, after llama.cpp's converter and quantizer.
 FROM_LLAMA_CPP = Path(__file__).with_name("tiny-Q4_K_M.gguf")
 CHAT = [{"role": "user", "content": "Don't  split 1234 naïvely 🙂"}]
 SEEDED = SamplingParams(seed=3, max_tokens=6, logprobs=2, ignore_eos=True)
@@ -135,11 +135,11 @@ def test_a_missing_or_misplaced_part_is_named(source, tmp_path):
 @pytest.mark.parametrize(
     ("keys", "tensors", "message"),
     [
-        ({"general.architecture": "mamba"}, {}, "architecture 'mamba'.*these are: llama"),
+        ({"general.architecture": "mamba"}, {}, "architecture 'mamba'.*these are: .*llama"),
         ({"general.type": "adapter"}, {}, "is not a model"),
         ({"llama.expert_count": 8}, {}, "llama.expert_count is 8, which does not fit its"),
         ({"llama.attention.causal": False}, {}, "attention.causal=False"),
-        ({"llama.rope.scaling.type": "new"}, {}, "rope_scaling_type"),
+        ({"llama.rope.scaling.type": "new"}, {}, "llama.rope.scaling.type"),
         ({"llama.attention.head_count_kv": [1, 2]}, {}, "head_count_kv that differs"),
         ({"llama.embedding_length": None}, {}, "embedding_length"),
         ({"llama.block_count": 2**30}, {}, "lacks the tensors of 1073741824 layers"),

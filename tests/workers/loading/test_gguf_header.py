@@ -10,8 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from samebit.frontend.model import gguf_tokenizer
-from samebit.workers.loading.checkpoint import open_checkpoint
 from samebit.workers.loading.gguf.header import TENSOR_TYPES, read_header
+from samebit.workers.models import open_checkpoint
 from samebit.workers.protocol import CheckpointError
 from tests.workers.loading.files import finish, write_raw_gguf
 

@@ -20,7 +20,7 @@ from tests.checkpoints import DECODERS, SMOL, VOCAB_SIZE, edited
 from tests.engines import generate, start
 from tests.workers.loading.files import PROMPT, logits_of, relative_error
 from tests.workers.loading.packing import mxfp4_stacks
-from tests.workers.loading.test_gguf import FROM_LLAMA_CPP, SEEDED
+from tests.workers.loading.test_gguf import SEEDED
 
 pytestmark = pytest.mark.slow
 
@@ -185,8 +185,6 @@ def test_each_file_type_is_as_close_to_the_floats_as_in_llama_cpp(converted, tmp
     assert ours.shape[1] == VOCAB_SIZE
     assert relative_error(ours, theirs) < 0.1
     assert relative_error(ours, floats) < 1.05 * relative_error(theirs, floats) + 0.01
-    if file_type == "Q4_K_M" and not FROM_LLAMA_CPP.exists():
-        FROM_LLAMA_CPP.write_bytes(path.read_bytes())
 
 
 def test_gpt_oss_in_mxfp4_gives_the_bits_of_its_safetensors(converted):

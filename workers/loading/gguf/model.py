@@ -1,0 +1,260 @@
+"""A GGUF file's keys and tensors, which a family turns back into what the converter was given.
+
+Each family's file has a table `GGUF`, with a function for each `general.architecture` that it
+reads. That function returns the config.json, and has the tensors renamed and restored.
+"""
+
+import re
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any, Literal, TypeVar
+
+import msgspec
+import numpy as np
+from msgspec import Meta
+
+from samebit.kernels.dtypes import convert
+from samebit.workers.loading.gguf.header import Header
+from samebit.workers.loading.tensors import Tensor, picked_rows
+from samebit.workers.protocol import CheckpointError
+
+T = TypeVar("T")
+Config = dict[str, Any]
+_Count = Annotated[int, Meta(ge=0)]
+
+# Tensors that are settings: each holds a divisor for every rotary frequency.
+_ROTARY_TENSORS = ("rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight")
+# Keys that would change the numbers, and the values at which they do not.
+_NEUTRAL: Mapping[str, tuple[object, ...]] = {
+    "pooling_type": (0, 3),  # none, or the last token
+    "attention.causal": (True,),
+    "attention.clamp_kqv": (0,),
+    "attention.max_alibi_bias": (0,),
+    "realtime_delay_tokens": (0,),
+    "rope.scale_linear": (1,),
+    "rope.scaling.yarn_ext_factor": (1,),
+}
+_NAME = re.compile(r"(?:blk\.(\d{1,9})\.)?(.*)", re.DOTALL)
+_STACKED = re.compile(r"(_exps|attn_[kv]_b)\.")  # a matrix for each expert or head
+
+
+class GgufModel:
+    """Keys are named without the architecture, and a layer's tensors without `blk.N.`."""
+
+    def __init__(self, header: Header, architecture: str) -> None:
+        self._header, self._prefix = header, f"{architecture}."
+        for key, allowed in _NEUTRAL.items():
+            if (value := self.typed(key, Any, allowed[0])) not in allowed:
+                raise self.refuse(f"{architecture}.{key}={value!r}")
+        if "prism.hadamard.version" in header.metadata:
+            raise self.refuse("a Hadamard transform in the weights (prism.hadamard)")
+        self._num_blocks = self.get("block_count", 0)
+        if self._num_blocks > len(header.tensors) or not self.has("token_embd.weight"):
+            raise CheckpointError(f"{header.path} lacks the tensors of {self._num_blocks} layers")
+        drafting = self.get("nextn_predict_layers", 0)  # the last blocks only draft tokens
+        self.layers = range(self._num_blocks - drafting)
+        if not self.layers:
+            raise self.refuse(f"block_count={self._num_blocks}, nextn_predict_layers={drafting}")
+        self._longest = max(max(tensor.shape) for tensor in header.tensors.values())
+        self.hidden_size = self.width("embedding_length")
+        self.context_length = self.get("context_length", 0)
+        self.num_heads = self.uniform("attention.head_count")
+        if not (self.hidden_size and self.context_length and self.num_heads):
+            raise self.refuse("a model without embedding_length, context_length or head_count")
+        key_length = self.get("attention.key_length", self.hidden_size // self.num_heads)
+        self.head_dim = self.get("attention.key_length_mla", key_length)
+        self.fitting("attention.head_count times key_length", self.num_heads * self.head_dim)
+        self.num_experts = self.get("expert_count", 0)
+        routers = {t.shape[0] for name, t in header.tensors.items() if "ffn_gate_inp.w" in name}
+        if (routers or {0}) != {self.num_experts}:
+            count = f"{architecture}.expert_count is {self.num_experts:,}"
+            raise CheckpointError(f"{header.path}: {count}, which does not fit its routers")
+
+        self._names: dict[str, str] = {}
+        self._tensors: dict[tuple[int | None, str], Tensor] = {}  # by layer and name
+        for match, tensor in ((_NAME.match(name), t) for name, t in header.tensors.items()):
+            assert match is not None
+            layer, name = int(match[1]) if match[1] else None, match[2]
+            if tensor.format and len(tensor.shape) != 2 + bool(_STACKED.search(name)):
+                raise CheckpointError(f"{tensor.name} is {tensor.format}, but is not a matrix")
+            is_draft = layer is not None and len(self.layers) <= layer < self._num_blocks
+            if not is_draft and tensor.name not in _ROTARY_TENSORS:
+                self._tensors[layer, name] = tensor
+
+    def refuse(self, setting: str) -> CheckpointError:
+        return CheckpointError(f"{self._header.path}: {setting} is not supported")
+
+    # Keys
+
+    def typed(self, key: str, kind: Any, default: Any = None) -> Any:
+        if (value := self._header.metadata.get(self._prefix + key)) is None:
+            return default
+        try:
+            return msgspec.convert(value, kind)
+        except msgspec.ValidationError as error:
+            raise self.refuse(f"{self._prefix}{key} ({error})") from None
+
+    def get(self, key: str, default: T) -> T:
+        """The value must have the default's type."""
+        value: T = self.typed(key, _Count if type(default) is int else type(default), default)
+        return value
+
+    def fitting(self, name: str, size: int) -> int:
+        """Memory is set aside by sizes before any shape is compared, so none may be absurd."""
+        if size > self._longest:
+            raise CheckpointError(f"{self._header.path}: {name} is {size:,}, which fits no tensor")
+        return size
+
+    def width(self, key: str) -> int:
+        return self.fitting(key, self.get(key, 0))
+
+    def by_layer(self, key: str, default: int = 0) -> list[int]:
+        value = self.typed(key, _Count | list[_Count | bool], default)
+        values = [value] * self._num_blocks if isinstance(value, int) else value
+        if len(values) != self._num_blocks:
+            raise self.refuse(f"{key} with {len(values)} values for {self._num_blocks} layers")
+        return [self.fitting(key, int(value)) for value in values[: len(self.layers)]]
+
+    def uniform(self, key: str, default: int = 0) -> int:
+        if len(set(values := self.by_layer(key, default))) > 1:
+            raise self.refuse(f"{key} that differs between layers")
+        return values[0]
+
+    def sizes(self, model_type: str) -> Config:
+        return {
+            "model_type": model_type,
+            "vocab_size": self._header.tensors["token_embd.weight"].shape[0],
+            "tie_word_embeddings": not self.has("output.weight"),
+            "hidden_size": self.hidden_size,
+            "num_hidden_layers": len(self.layers),
+            "num_attention_heads": self.num_heads,
+            "head_dim": self.head_dim,
+            "max_position_embeddings": self.context_length,
+            "rms_norm_eps": self.typed("attention.layer_norm_rms_epsilon", float),
+        }
+
+    def windows(self, period: int) -> Config:
+        """Unless the file says otherwise, the last layer of each `period` has no window."""
+        key, window = "attention.sliding_window_pattern", self.get("attention.sliding_window", 0)
+        given = self.typed(key, Annotated[int, Meta(gt=0)] | list[bool], period)
+        pattern = self.by_layer(key) if isinstance(given, list) else None
+        slides = pattern or [(layer + 1) % given for layer in self.layers]
+        kinds = ["sliding_attention" if each and window else "full_attention" for each in slides]
+        return {"sliding_window": window or self.context_length, "layer_types": kinds}
+
+    def rope(self) -> Config:
+        rope: Config = {"rope_type": "default", "rope_theta": self.get("rope.freq_base", 1e4)}
+        if (width := self.get("rope.dimension_count", self.head_dim)) != self.head_dim:
+            rope["partial_rotary_factor"] = self.share_of_head(width)
+        kind = self.typed("rope.scaling.type", Literal["none", "linear", "yarn", "longrope"])
+        original = self.get("rope.scaling.original_context_length", 0) or self.context_length
+        fixed, short, long = map(self.divisors, _ROTARY_TENSORS)
+        if fixed or short or long:
+            # Llama 3's scaling is stored as its result, which is LongRoPE with one set of factors.
+            return rope | {
+                "rope_type": "longrope",
+                "short_factor": fixed or short,
+                "long_factor": fixed or long,
+                "original_max_position_embeddings": self.context_length if fixed else original,
+                "attention_factor": self.get("rope.scaling.attn_factor", 0.0) or 1.0,
+            }
+        if not (factor := self.get("rope.scaling.factor", 0.0)) or kind == "none":
+            return rope
+        rope |= {"rope_type": kind or "linear", "factor": factor}
+        if kind == "yarn":
+            log_multiplier = self.get("rope.scaling.yarn_log_multiplier", 0.0)
+            rope |= {
+                "original_max_position_embeddings": original,
+                "attention_factor": self.typed("rope.scaling.yarn_attn_factor", float),
+                "beta_fast": self.typed("rope.scaling.yarn_beta_fast", float),
+                "beta_slow": self.typed("rope.scaling.yarn_beta_slow", float),
+                "truncate": self.typed("rope.scaling.yarn_truncate", bool),
+                **({"mscale": 1.0, "mscale_all_dim": log_multiplier} if log_multiplier else {}),
+            }
+        return {name: value for name, value in rope.items() if value is not None}
+
+    def two_ropes(self, full: Config, sliding_theta: float = 1e4) -> Config:
+        theta = self.get("rope.freq_base_swa", 0.0) or sliding_theta
+        sliding = {"rope_type": "default", "rope_theta": theta}
+        return {"rope_parameters": {"full_attention": full, "sliding_attention": sliding}}
+
+    def share_of_head(self, width: int) -> float:
+        """A factor that gives `width` again when the head's is multiplied and rounded down."""
+        whole = self.head_dim or 1
+        return width / whole if int(width / whole * whole) == width else (width + 0.5) / whole
+
+    def divisors(self, name: str) -> list[float]:
+        if (tensor := self._header.tensors.get(name)) is None:
+            return []
+        if tensor.format or len(tensor.shape) > 1 or tensor.shape[0] > self.head_dim:
+            raise self.refuse(f"{name} as {tensor.stored_type} of shape {list(tensor.shape)}")
+        values: list[float] = tensor.read(0, tensor.shape[0], "float32").tolist()
+        return values
+
+    # Tensors
+
+    def has(self, full_name: str) -> bool:
+        return full_name in self._header.tensors
+
+    def rename(self, names: Mapping[str, str]) -> None:
+        """Adds transformers' names: each for a module's weight and bias, or for one tensor."""
+        self._names |= names
+
+    def restore(self, pattern: str, undo: Callable[[Tensor], Tensor]) -> None:
+        """Undoes what the converter did to the tensors whose names match."""
+        tensors = self._tensors
+        tensors |= {key: undo(t) for key, t in tensors.items() if re.fullmatch(pattern, key[1])}
+
+    def split(self, layer: int, name: str, heights: Mapping[str, int]) -> None:
+        """If the layer has this module, its weight and bias become those of several."""
+        for kind in ("weight", "bias"):
+            if whole := self._tensors.pop((layer, f"{name}.{kind}"), None):
+                rows = range(require_size(whole, 0, sum(heights.values())))
+                for own, height in heights.items():
+                    if (layer, f"{own}.{kind}") in self._tensors:
+                        raise self.refuse(f"{whole.name} beside {own}.{kind}")
+                    self._tensors[layer, f"{own}.{kind}"] = picked_rows(whole, rows[:height])
+                    rows = rows[height:]
+
+    def unpair_rotary_rows(self) -> None:
+        """The converter has made neighbours of the two rows of a head that turn together."""
+
+        def undo(tensor: Tensor) -> Tensor:
+            rows = np.arange(tensor.shape[0])
+            halves = rows // (self.head_dim or 1) * 2 + rows % 2
+            return picked_rows(tensor, np.argsort(halves, kind="stable"))
+
+        self.restore(r"attn_[qk]\.\w+", undo)
+
+    def tensors(self) -> dict[str, Tensor]:
+        """By transformers' names. One that has none keeps its own, and so is refused by it."""
+        tensors = {}
+        for (layer, name), tensor in self._tensors.items():
+            module, _, kind = name.rpartition(".")
+            if name not in self._names and module not in self._names:
+                tensors[tensor.name] = tensor
+                continue
+            own = self._names.get(name) or f"{self._names[module]}.{kind}"
+            tensors[own if layer is None else f"{self._names['blk']}.{layer}.{own}"] = tensor
+        return tensors
+
+
+def require_size(tensor: Tensor, dimension: int, size: int) -> int:
+    if tensor.shape[dimension : dimension + 1] != (size,):
+        raise CheckpointError(
+            f"{tensor.name} has shape {list(tensor.shape)}, but the file's keys need "
+            f"{size:,} {('rows', 'columns')[dimension]}"
+        )
+    return size
+
+
+def less_one(norm: Tensor) -> Tensor:
+    """The converter has added the 1 that the family's equations add."""
+    return norm.view(lambda a, b, dtype: convert(norm.read(a, b, "float32") - np.float32(1), dtype))
+
+
+def unsqueezed(taps: Tensor) -> Tensor:
+    """A convolution's weight, with the dimension of 1 that the converter has dropped."""
+    if taps.format or len(taps.shape) != 2:  # and so refused under its own shape
+        return taps
+    shape = (taps.shape[0], 1, taps.shape[1])
+    return taps.view(lambda a, b, dtype: taps.read(a, b, dtype)[:, None], shape=shape)
