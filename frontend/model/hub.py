@@ -3,15 +3,18 @@
 import fnmatch
 import logging
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from glob import escape
 from pathlib import Path
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 from samebit.frontend.model.gguf_files import choose_file, is_gguf
 from samebit.frontend.model.settings import read_settings
+from samebit.workers.loading.files import INDEX_FILE, indexed_shards
 from samebit.workers.loading.gguf.header import part_paths
 from samebit.workers.loading.peft import WEIGHT_FILES
 from samebit.workers.loading.peft_config import CONFIG_FILE
@@ -24,24 +27,21 @@ TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "merges.txt")
 GENERATION_FILES = ("generation_config.json", "chat_template.jinja")
 PIPELINE_FILES = ("modules.json", "sentence_bert_config.json", "config_sentence_transformers.json")
 _DECIDING_FILES = TOKENIZER_FILES + GENERATION_FILES + PIPELINE_FILES
-_INDEX = "model.safetensors.index.json"
 _SETTINGS = (
     "config.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    *GENERATION_FILES,
-    *PIPELINE_FILES,
+    *_DECIDING_FILES,
+    *VOCABULARIES,
     "special_tokens_map.json",
     "added_tokens.json",
+    CONFIG_FILE,
     "chat_template.json",
     "additional_chat_templates/*",
     "sentence_*_config.json",
     "[0-9]_*/config.json",
 )
-# A cache that lacks these may still serve: tokenizer.json holds the same as older vocabularies.
-_SPARE = (*VOCABULARIES[1:], "merges.txt", "adapter_config.json")
 # A pattern's star also matches slashes, and these folders hold exports for other runtimes.
-_EXPORTS = ["onnx/*", "openvino/*", "coreml/*", "original/*"]
+_EXPORTS = ("onnx/", "openvino/", "coreml/", "original/")
+_DOWNLOAD_THREADS = 8
 _RETRY_PAUSES = (0.5, 1.0, 2.0)  # seconds
 
 
@@ -78,23 +78,20 @@ def find_folder(
         return Folder(path.absolute())
     if ":" in name and not path.exists():
         name, wanted = name.rsplit(":", 1)
-        return _find_gguf(_Repository(name, cache, token), wanted, revision)
-    repository = _Repository(name, cache, token)
+        if not _is_local(name):
+            return _Repository(name, cache, token).load(revision, lambda s: _fetch_gguf(s, wanted))
+        path = Path(name).expanduser().absolute()
+        return Folder(path / choose_file(name, wanted, _files_in(path)))
     if name and path.is_dir():
-        # Absolute, so that a restart finds it wherever the host has moved since.
-        folder = Folder(path.absolute())
-    elif _is_local(name):
+        if weights:
+            _check_for_adapter(name, path, [file.name for file in path.iterdir()])
+        return Folder(path.absolute())  # so that a restart finds it wherever the host has moved
+    if _is_local(name):
         raise CheckpointError(
             f"{name!r} is not a folder or a GGUF file; give one of those, or a name on the hub"
         )
-    else:
-        logger.info("fetching the files of %s", name)
-        folder = repository.fetch_settings(revision, code)
-    if weights and folder.commit is None:
-        _check_for_adapter(name, folder.path, [file.name for file in folder.path.iterdir()])
-    elif weights:
-        repository.fetch_weights(folder.path)
-    return folder
+    logger.info("fetching the files of %s", name)
+    return _Repository(name, cache, token).load(revision, lambda s: _fetch_model(s, weights, code))
 
 
 def find_adapter(name: str, *, cache: str | None, token: bool | str | None) -> Folder:
@@ -102,23 +99,15 @@ def find_adapter(name: str, *, cache: str | None, token: bool | str | None) -> F
         return Folder(path.absolute())
     if _is_local(name):
         raise CheckpointError(f"{name!r} is not a folder; give one, or a name on the hub")
-    return _Repository(name, cache, token).fetch_adapter()
+    return _Repository(name, cache, token).load(None, _fetch_adapter)
 
 
 def _is_local(name: str) -> bool:
     return Path(name).exists() or name.startswith(("/", ".", "~")) or name.endswith(".gguf")
 
 
-def _find_gguf(repository: "_Repository", wanted: str, revision: str | None) -> Folder:
-    if not _is_local(name := repository.name):
-        return repository.fetch_gguf(revision, wanted)
-    folder = Path(name).expanduser().absolute()
-    return Folder(folder / choose_file(name, wanted, _gguf_files_in(folder)))
-
-
-def _gguf_files_in(folder: Path) -> list[str]:
-    paths = [*folder.glob("*.gguf"), *folder.glob("*/*.gguf")]
-    return [str(path.relative_to(folder)) for path in paths]
+def _files_in(folder: Path) -> list[str]:
+    return [str(path.relative_to(folder)) for path in [*folder.glob("*"), *folder.glob("*/*")]]
 
 
 def _check_for_adapter(name: str, folder: Path, files: list[str]) -> None:
@@ -134,165 +123,165 @@ def _check_for_adapter(name: str, folder: Path, files: list[str]) -> None:
     )
 
 
+class _Snapshot(NamedTuple):
+    """One commit of a repository, on the hub or in its cache."""
+
+    name: str
+    commit: str
+    files: list[str]
+    fetch: Callable[[Sequence[str]], Path]  # brings these files, and returns the commit's folder
+    is_unknown: Callable[[str], bool]  # the model may have this file, but it cannot be fetched
+
+    def matching(self, patterns: Iterable[str]) -> list[str]:
+        files = [file for file in self.files if not file.startswith(_EXPORTS)]
+        return sorted({file for pattern in patterns for file in fnmatch.filter(files, pattern)})
+
+
+def _fetch_model(snapshot: _Snapshot, weights: bool, code: bool) -> Folder:
+    if not (settings := snapshot.matching([*_SETTINGS, *(["*.py"] if code else [])])):
+        raise CheckpointError(_explain_no_weights(snapshot.name, snapshot.files))
+    path = snapshot.fetch([file for file in settings if not snapshot.is_unknown(file)])
+    unfetched = set(filter(snapshot.is_unknown, _DECIDING_FILES))
+    if (path / "tokenizer.json").exists() or not (path / "vocab.json").exists():
+        unfetched.discard("merges.txt")
+    if not (path / "modules.json").exists():  # without it, the others are not read
+        unfetched -= set(PIPELINE_FILES[1:])
+    if weights:
+        _check_for_adapter(snapshot.name, path, snapshot.files)
+        snapshot.fetch([*_shards(snapshot), *snapshot.matching(["[0-9]_*/model.safetensors"])])
+    return Folder(path, snapshot.commit, frozenset(unfetched))
+
+
+def _shards(snapshot: _Snapshot) -> list[str]:
+    """The files that a worker would choose in a whole copy of the repository."""
+    if "model.safetensors" in snapshot.files:
+        return ["model.safetensors"]
+    if INDEX_FILE in snapshot.files:
+        return indexed_shards(snapshot.fetch([INDEX_FILE]))
+    if shards := [name for name in snapshot.matching(["*.safetensors"]) if "/" not in name]:
+        return shards
+    raise CheckpointError(_explain_no_weights(snapshot.name, snapshot.files))
+
+
+def _fetch_adapter(snapshot: _Snapshot) -> Folder:
+    weights = next((name for name in WEIGHT_FILES if name in snapshot.files), WEIGHT_FILES[0])
+    return Folder(snapshot.fetch([CONFIG_FILE, weights]), snapshot.commit)
+
+
+def _fetch_gguf(snapshot: _Snapshot, wanted: str) -> Folder:
+    first = Path(choose_file(snapshot.name, wanted, snapshot.files))
+    return Folder(snapshot.fetch(list(map(str, part_paths(first)))) / first, snapshot.commit)
+
+
 @dataclass(frozen=True)
 class _Repository:
     name: str
     cache: str | None
     token: bool | str | None = field(repr=False)
-    _files_by_commit: dict[str, list[str]] = field(default_factory=dict)  # if there is no tree
 
-    def fetch_settings(self, revision: str | None, code: bool) -> Folder:
-        from huggingface_hub import try_to_load_from_cache
-
-        path = self._fetch(revision, [*_SETTINGS, *(["*.py"] if code else [])], _SPARE)
-        files = self._list_files(path.name)
-
-        def is_unfetched(name: str) -> bool:
-            if files is not None:
-                return name in files and not (path / name).exists()
-            # Another library filled this cache a file at a time, and marked those that were absent.
-            return try_to_load_from_cache(self.name, name, self.cache, path.name) is None
-
-        unfetched = set(filter(is_unfetched, _DECIDING_FILES))
-        if (path / "tokenizer.json").exists() or not (path / "vocab.json").exists():
-            unfetched.discard("merges.txt")
-        if not (path / "modules.json").exists():  # without it, the others are not read
-            unfetched -= set(PIPELINE_FILES[1:])
-        return Folder(path, path.name, frozenset(unfetched))
-
-    def fetch_weights(self, folder: Path) -> None:
-        """The files that a worker would choose in a whole copy of the repository."""
-        files = self._list_files(folder.name)
-        _check_for_adapter(self.name, folder, files or [file.name for file in folder.iterdir()])
-        if files is None:
-            if not any(folder.glob("*.safetensors")):
-                raise CheckpointError(
-                    f"the hub cannot be reached, and its cache holds no weights of {self.name!r}"
-                )
-            return
-        if "model.safetensors" in files:
-            shards = ["model.safetensors"]
-        elif _INDEX in files:
-            weight_map = read_settings(self._fetch(folder.name, [_INDEX]) / _INDEX).get(
-                "weight_map"
-            )
-            shards = list(map(str, weight_map.values())) if isinstance(weight_map, dict) else []
-        else:
-            shards = [name for name in files if name.endswith(".safetensors") and "/" not in name]
-            if not shards:
-                raise CheckpointError(_explain_no_weights(self.name, files))
-        self._fetch(folder.name, [*map(escape, set(shards)), "[0-9]_*/model.safetensors"])
-
-    def fetch_adapter(self) -> Folder:
-        path = self._fetch(None, [CONFIG_FILE, WEIGHT_FILES[0]])
-        if not (path / WEIGHT_FILES[0]).exists():
-            self._fetch(path.name, [*WEIGHT_FILES])
-        return Folder(path, path.name)
-
-    def fetch_gguf(self, revision: str | None, wanted: str) -> Folder:
-        folder = self._fetch(revision, [])
-        files = self._list_files(folder.name)
-        first = Path(choose_file(self.name, wanted, files or _gguf_files_in(folder)))
-        if files:  # or else the hub is out of reach
-            self._fetch(folder.name, [escape(str(part)) for part in part_paths(first)])
-        return Folder(folder / first, folder.name)
-
-    def _fetch(self, revision: str | None, needed: list[str], spare: Sequence[str] = ()) -> Path:
+    def load(self, revision: str | None, fetch: Callable[[_Snapshot], Folder]) -> Folder:
         """A passing fault of the hub is waited out, unless the cache is known to be whole."""
-        from huggingface_hub import is_offline_mode
-        from huggingface_hub.errors import LocalEntryNotFoundError
+        from huggingface_hub import HfApi
 
-        pauses = [] if is_offline_mode() else list(_RETRY_PAUSES)
+        hub, pauses = HfApi(token=self.token), list(_RETRY_PAUSES)
         while True:
             try:
-                with suppress(LocalEntryNotFoundError):
-                    path = self._download(revision, [*needed, *spare])
-                    if is_offline_mode() or self._read_tree(path.name) is not None:
-                        return path
-                return self._download_each(revision, [*needed, *spare])
-            except Exception as error:
-                if not pauses or not _may_pass(error):
-                    with suppress(OSError, ValueError):
-                        return self._download(revision, needed, local_files_only=True)
-                    message = f"{self.name!r} is not a folder, and cannot be fetched from the hub"
-                    raise CheckpointError(f"{message}: {error}") from error
+                info = hub.model_info(self.name, revision=revision)
+                break
+            except Exception as error:  # of the network, of HTTP, or of the name
+                is_final = not pauses or not _may_pass(error)
+                with suppress(OSError, ValueError):
+                    folder = fetch(self._in_cache(revision))
+                    if is_final or not folder.unfetched:
+                        return folder
+                if is_final:
+                    raise CheckpointError(
+                        f"{self.name!r} is not a folder, is not whole in the cache, and cannot be "
+                        f"fetched from the hub: {error}"
+                    ) from error
             time.sleep(pauses.pop(0))
+        commit, files = str(info.sha), [file.rfilename for file in info.siblings or []]
+        download = partial(self._download, commit)
+        folder = fetch(_Snapshot(self.name, commit, files, download, lambda _: False))
+        with suppress(OSError):  # the cache may be read-only
+            self._store_listing(commit, set(_DECIDING_FILES) - set(files))
+            # Loads offline follow this reference, so it moves only once the files are here.
+            hub.resolve_revision(self.name, revision=revision, cache_dir=self.cache)
+        return folder
 
-    def _download(
-        self, revision: str | None, patterns: list[str], local_files_only: bool = False
-    ) -> Path:
+    def _download(self, commit: str, files: Sequence[str]) -> Path:
+        """File by file, which also works on a mirror that lists no trees."""
+        from huggingface_hub import hf_hub_download
+
+        def download(file: str) -> None:
+            try:
+                hf_hub_download(filename=file, **self._options(commit))
+            except Exception as error:  # the library's own message blames the connection
+                message = f"{file} of {self.name!r} cannot be fetched from the hub"
+                raise CheckpointError(f"{message}: {error.__cause__ or error}") from error
+
+        with ThreadPoolExecutor(_DOWNLOAD_THREADS, "samebit-download") as pool:
+            list(pool.map(download, files))
+        return self._folder(commit)
+
+    def _store_listing(self, commit: str, absent: set[str]) -> None:
+        """Has the cache learn which files the commit lacks, for loads offline."""
+        from huggingface_hub import hf_hub_download, snapshot_download
+
+        if self._tree(commit) is None:  # this call stores the tree, and downloads nothing new
+            fetched = list(map(escape, _files_in(self._folder(commit))))
+            snapshot_download(allow_patterns=fetched, **self._options(commit))
+        for file in absent if self._tree(commit) is None else ():
+            with suppress(OSError):  # the library marks a file that was not found
+                hf_hub_download(filename=file, **self._options(commit))
+
+    def _in_cache(self, revision: str | None) -> _Snapshot:
+        from huggingface_hub import try_to_load_from_cache
+
+        folder = self._folder(revision)
+        commit, tree = folder.name, self._tree(folder.name)
+
+        def is_unknown(file: str) -> bool:
+            is_listed = tree is None or file in tree
+            return is_listed and try_to_load_from_cache(self.name, file, self.cache, commit) is None
+
+        def require(files: Sequence[str]) -> Path:
+            if not all((folder / file).exists() for file in files):
+                raise FileNotFoundError(files)
+            return folder
+
+        return _Snapshot(self.name, commit, tree or _files_in(folder), require, is_unknown)
+
+    def _folder(self, revision: str | None) -> Path:
         from huggingface_hub import snapshot_download
 
-        from samebit.frontend.progress import DownloadBar
+        options = self._options(revision)
+        return Path(snapshot_download(local_files_only=True, allow_patterns=[], **options))
 
-        folder = snapshot_download(
-            self.name,
-            revision=revision,
-            cache_dir=self.cache,
-            token=self.token,
-            allow_patterns=patterns,
-            ignore_patterns=_EXPORTS,
-            local_files_only=local_files_only,
-            tqdm_class=cast(Any, DownloadBar),  # any tqdm works, though its own is declared
-        )
-        return Path(folder)
-
-    def _download_each(self, revision: str | None, patterns: list[str]) -> Path:
-        """As transformers does, for a mirror that serves a repository's files but not its tree."""
-        from huggingface_hub import HfApi, constants
-        from huggingface_hub.file_download import repo_folder_name
-
-        from samebit.frontend.progress import DownloadBar
-
-        hub, name = HfApi(token=self.token), self.name
-        cache = Path(self.cache or constants.HF_HUB_CACHE).expanduser().resolve()
-        commit = hub.resolve_revision(name, revision=revision, cache_dir=cache).resolved
-        if commit not in self._files_by_commit:
-            siblings = hub.model_info(name, revision=revision).siblings or []
-            self._files_by_commit[commit] = [file.rfilename for file in siblings]
-        files, bar = self._files_by_commit[commit], cast(Any, DownloadBar)
-        for file in _matching(files, patterns) - _matching(files, _EXPORTS):
-            hub.hf_hub_download(name, file, revision=commit, cache_dir=cache, tqdm_class=bar)
-        root = cache / repo_folder_name(repo_id=name, repo_type="model")
-        with suppress(OSError):  # the cache's marks for absent files, which a load offline needs
-            (marks := root / ".no_exist" / commit).mkdir(parents=True, exist_ok=True)
-            for file in set(_DECIDING_FILES) - set(files):
-                (marks / file).touch()
-        return root / "snapshots" / commit
-
-    def _list_files(self, commit: str) -> list[str] | None:
+    def _tree(self, commit: str) -> list[str] | None:
         """All that the repository holds. None if the hub has never told this cache."""
-        return self._read_tree(commit) or self._files_by_commit.get(commit)
-
-    def _read_tree(self, commit: str) -> list[str] | None:
         from huggingface_hub import get_cached_repo_tree
         from huggingface_hub.errors import CachedRepoTreeNotFoundError
 
-        try:
+        with suppress(CachedRepoTreeNotFoundError):
             tree = get_cached_repo_tree(self.name, revision=commit, cache_dir=self.cache)
-        except CachedRepoTreeNotFoundError:
-            return None
-        return [file.path for file in tree]
+            return [file.path for file in tree]
+        return None
+
+    def _options(self, revision: str | None) -> dict[str, Any]:
+        from samebit.frontend.progress import DownloadBar
+
+        access = dict(cache_dir=self.cache, token=self.token, tqdm_class=DownloadBar)
+        return dict(access, repo_id=self.name, revision=revision)
 
 
-def _matching(files: list[str], patterns: list[str]) -> set[str]:
-    return {file for pattern in patterns for file in fnmatch.filter(files, pattern)}
-
-
-def _may_pass(error: BaseException) -> bool:
+def _may_pass(error: Exception) -> bool:
     """Unless the name is malformed or the hub has answered no, another try may succeed."""
-    from huggingface_hub.errors import HfHubHTTPError, HFValidationError
+    from huggingface_hub.errors import HfHubHTTPError, HFValidationError, OfflineModeIsEnabled
 
-    for cause in _causes(error):
-        if isinstance(cause, HfHubHTTPError):
-            return cause.response.status_code >= 500 or cause.response.status_code == 429
-    return not isinstance(error, HFValidationError)
-
-
-def _causes(error: BaseException | None) -> Iterator[BaseException]:
-    while error is not None:
-        yield error
-        error = error.__cause__
+    if isinstance(error, HfHubHTTPError):
+        return error.response.status_code >= 500 or error.response.status_code == 429
+    return not isinstance(error, HFValidationError | OfflineModeIsEnabled)
 
 
 def _explain_no_weights(name: str, files: list[str]) -> str:
@@ -300,7 +289,7 @@ def _explain_no_weights(name: str, files: list[str]) -> str:
         return f"{name!r} holds GGUF files; choose one, as in '{name}:Q4_K_M': {', '.join(ggufs)}"
     others = [file for file in files if file.endswith((".bin", ".pt", ".pth")) and "/" not in file]
     if not others:
-        return f"{name!r} on the hub has no safetensors file"
+        return f"{name!r} on the hub has no model in safetensors files"
     return (
         f"{name!r} on the hub has {max(others, key=lambda file: 'model' in file)} but no "
         "safetensors file; load the model with transformers and call save_pretrained"

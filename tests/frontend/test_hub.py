@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -12,11 +13,12 @@ import huggingface_hub
 import pytest
 
 from samebit import LoRARequest, RequestError, SamplingParams
+from samebit.frontend.model.hub import find_folder
 from tests.engines import generate, start
 from tests.workers.adapters.making import save_adapter
 from tests.workers.loading.files import write_gguf
 
-NAME, COMMIT = "owner/model", "c" * 40
+NAME = "owner/model"
 
 
 class Hub(BaseHTTPRequestHandler):
@@ -37,9 +39,13 @@ class Hub(BaseHTTPRequestHandler):
             ]
             return self.reply(200, json.dumps(entries).encode())
         if path.startswith("/api/"):
-            info = dict(id=NAME, sha=COMMIT, siblings=[{"rfilename": name} for name in files])
+            info = dict(
+                id=NAME, sha=self.server.commit, siblings=[{"rfilename": name} for name in files]
+            )
             return self.reply(200, json.dumps(info).encode())
         file = folder / path.split("/", 5)[5]
+        if file.name in self.server.forbidden:
+            return self.reply(403, b"")
         return self.reply(200, file.read_bytes()) if file.exists() else self.reply(404, b"")
 
     do_HEAD = do_GET
@@ -48,7 +54,7 @@ class Hub(BaseHTTPRequestHandler):
         self.send_response(status)
         self.send_header("Content-Length", str(len(body)))
         self.send_header("ETag", hashlib.sha1(body).hexdigest())
-        self.send_header("X-Repo-Commit", COMMIT)
+        self.send_header("X-Repo-Commit", self.server.commit)
         if status == 404:
             self.send_header("X-Error-Code", "EntryNotFound")
         self.end_headers()
@@ -63,7 +69,7 @@ class Hub(BaseHTTPRequestHandler):
 def hub(tiny, tmp_path, monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.folder, server.failures = shutil.copytree(tiny(), tmp_path / "repository"), 0
-        server.has_tree = True
+        server.has_tree, server.commit, server.forbidden = True, "c" * 40, ()
         url = f"http://127.0.0.1:{server.server_port}"
         template = url + "/{repo_id}/resolve/{revision}/{filename}"
         monkeypatch.setenv("no_proxy", "127.0.0.1")
@@ -142,6 +148,37 @@ def test_a_file_that_the_hub_said_is_absent_is_absent(hub):
         assert engine.embed("a", use_tqdm=False)[0].finished
         with pytest.raises(RequestError, match=r"whether the model has generation_config\.json"):
             engine.generate("a")
+
+
+def test_a_cache_serves_offline_without_a_file_that_transformers_never_fetched(hub, llm):
+    (hub.folder / "chat_template.json").write_text('{"chat_template": "for the processor"}')
+    huggingface_hub.snapshot_download(NAME, ignore_patterns=["chat_template.json"])
+    hub.failures = 99
+    with start(NAME) as engine:
+        assert engine.fingerprint == llm.fingerprint
+
+
+def test_a_forbidden_shard_is_named_and_the_cached_commit_still_serves_offline(hub, llm):
+    find_folder(NAME, weights=True)
+    hub.commit, hub.forbidden = "d" * 40, ["model.safetensors"]
+    with pytest.raises(ValueError, match=r"model\.safetensors of 'owner/model'.* 403") as error:
+        start(NAME)
+    assert "connection" not in str(error.value)
+    hub.failures = 99
+    assert find_folder(NAME, weights=True).commit == "c" * 40
+
+
+def test_asking_for_a_type_that_a_new_commit_lacks_keeps_the_cached_one(hub, caplog):
+    write_gguf(hub.folder, hub.folder / "m-F16.gguf", "F16")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(logging.getLogger("huggingface_hub"), "propagate", True)
+        cached = find_folder(f"{NAME}:F16")
+    assert not [record for record in caplog.records if record.levelno >= logging.WARNING]
+    hub.commit = "d" * 40
+    with pytest.raises(ValueError, match="no GGUF file for 'Q4_0'"):
+        start(f"{NAME}:Q4_0")
+    hub.failures = 99
+    assert find_folder(f"{NAME}:F16") == cached
 
 
 def test_weights_under_any_name_load_from_the_hub_as_from_a_folder(hub, llm):

@@ -12,6 +12,7 @@ from msgspec import Struct
 from samebit.workers.protocol import CheckpointError
 
 T = TypeVar("T")
+INDEX_FILE = "model.safetensors.index.json"
 _SHARD_NAME = re.compile(r"(.*)-\d{5,6}-of-(\d{5,6})\.safetensors")
 
 
@@ -35,12 +36,16 @@ def path_inside(folder: Path, name: str) -> Path:
     return folder / name
 
 
+def indexed_shards(folder: Path) -> list[str]:
+    return sorted(set(read_json(folder / INDEX_FILE, _Index).weight_map.values()))
+
+
 def weight_files(folder: Path) -> list[Path]:
-    single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
+    single, index = folder / "model.safetensors", folder / INDEX_FILE
     if single.exists():
         return [single]
     if index.exists():
-        names = sorted(set(read_json(index, _Index).weight_map.values()))
+        names = indexed_shards(folder)
         if missing := [name for name in names if not path_inside(folder, name).exists()]:
             raise CheckpointError(f"{index} lists shards that are missing: {', '.join(missing)}")
         return [folder / name for name in names]

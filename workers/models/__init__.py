@@ -18,9 +18,7 @@ from samebit.workers.models.sentence_pipeline import read_pipeline
 from samebit.workers.protocol import CheckpointError, PromptRules
 
 _MODULES = [vars(import_module(f"{__name__}.{each.name}")) for each in iter_modules(__path__)]
-_CLASSES = [
-    c for module in _MODULES for c in module.values() if isclass(c) and issubclass(c, Model)
-]
+_CLASSES = [c for each in _MODULES for c in each.values() if isclass(c) and issubclass(c, Model)]
 FAMILIES: Mapping[str, type[Model]] = {c.model_type: c for c in _CLASSES if "model_type" in vars(c)}
 _GGUF_READERS = {name: read for module in _MODULES for name, read in module.get("GGUF", {}).items()}
 # Those that put towers for images or sound around a text model, and its usual type.
