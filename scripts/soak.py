@@ -7,7 +7,6 @@ import argparse
 import asyncio
 import gc
 import multiprocessing
-import re
 import sys
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
@@ -19,7 +18,7 @@ sys.path.append(str(Path(__file__).resolve().parent.parent))
 
 from samebit import LLM, AsyncLLM, SamplingParams
 from tests.checkpoints import save_tiny
-from tests.processes import cpu_seconds, engine_processes, idle_share
+from tests.processes import cpu_seconds, engine_processes, idle_share, status_bytes
 from tests.traffic import NGRAM, Result, mixed_requests, stream
 
 MIB = 2**20
@@ -103,11 +102,6 @@ def open_streams(engine, count, length=32):
     asyncio.run(main())
 
 
-def _status_bytes(processes, name):
-    texts = (Path(f"/proc/{process.pid}/status").read_text() for process in processes)
-    return sum(1024 * int(re.search(rf"{name}:\s*(\d+)", text)[1]) for text in texts)
-
-
 def measure(model, face, work, amount):
     """CPU seconds and added peak memory, of the host and the core together."""
     with face(model, **ENGINE | {"num_gpu_blocks_override": 4096}) as engine:
@@ -115,9 +109,9 @@ def measure(model, face, work, amount):
         processes = everyone()
         for process in processes:
             Path(f"/proc/{process.pid}/clear_refs").write_text("5")  # resets the peak
-        memory, seconds = _status_bytes(processes, "VmRSS"), cpu_seconds(processes)
+        memory, seconds = status_bytes(processes, "VmRSS"), cpu_seconds(processes)
         work(engine, amount)
-        return cpu_seconds(processes) - seconds, _status_bytes(processes, "VmHWM") - memory
+        return cpu_seconds(processes) - seconds, status_bytes(processes, "VmHWM") - memory
 
 
 def in_fresh_host(function, *arguments):

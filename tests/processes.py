@@ -1,7 +1,9 @@
 """An engine's processes, found from the outside as an operator would."""
 
 import contextlib
+import re
 import time
+from pathlib import Path
 
 import psutil
 
@@ -48,6 +50,12 @@ def cpu_seconds(processes):
             with contextlib.suppress(FileNotFoundError), open(path) as file:
                 total += int(file.read().split()[0])
     return total / 1e9
+
+
+def status_bytes(processes, name):
+    """The sum of one line of their status in /proc, such as VmRSS."""
+    texts = "".join(Path(f"/proc/{process.pid}/status").read_text() for process in processes)
+    return 1024 * sum(map(int, re.findall(rf"{name}:\s*(\d+)", texts)))
 
 
 def idle_share(processes, seconds):

@@ -70,7 +70,7 @@ class Server:
         except BaseException:
             self.process.kill()
             raise
-        self.key = key
+        self.port, self.key = httpx.URL(self.url).port, key
         headers = {"Authorization": f"Bearer {key}"} if key else {}
         self.tls = certificate and ssl.create_default_context(cafile=certificate)
         self.http = self.new_http(headers=headers)
@@ -103,7 +103,7 @@ class Server:
         )
 
     def connect(self, *, handshake=True):
-        connection = socket.create_connection(("127.0.0.1", httpx.URL(self.url).port), 60)
+        connection = socket.create_connection(("127.0.0.1", self.port), 60)
         if self.tls and handshake:
             return self.tls.wrap_socket(connection, server_hostname="127.0.0.1")
         return connection
@@ -127,7 +127,7 @@ class Server:
         head += f"Authorization: Bearer {self.key}\r\n\r\n"
         connection = socket.socket()
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
-        connection.connect(("127.0.0.1", httpx.URL(self.url).port))
+        connection.connect(("127.0.0.1", self.port))
         connection.sendall(head.encode() + data)
         return connection
 

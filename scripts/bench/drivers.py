@@ -19,17 +19,15 @@ class Samebit:
 
     def __init__(self, model, threads, dtype):
         self.api = import_module("samebit")
-        no_tokenizer = Path(model).is_dir() and not Path(model, "tokenizer.json").exists()
-        self.llm = self.api.LLM(
-            model, device="cpu", num_threads=threads, skip_tokenizer_init=no_tokenizer
-        )
+        self.llm = self.api.LLM(model, device="cpu", num_threads=threads)
 
     def describe(self):
         return {
             "version": self.api.__version__,
             "weights": self.llm.model_info.dtype,
             "threads": self.llm.args.num_threads,
-            "settings": self.llm.stats().cpu_isa,
+            "settings": f"{self.llm.stats().cpu_isa}, fingerprint {self.llm.fingerprint}",
+            "package": self.api.__file__,
             "weight_bytes": sum(self.llm.stats().weight_bytes),
         }
 

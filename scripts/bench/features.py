@@ -1,32 +1,23 @@
-"""Measure each feature against the plain way of getting the same result, taking turns.
+"""Each feature against the plain way of getting the same result."""
 
-python -m scripts.bench.features [loglikelihood] [embedding] [http] [verify] [speculation]
-                                 [weight_update]
-"""
-
-import asyncio
-import contextlib
-import json
 import random
-import re
-import socket
-import subprocess
 import sys
-import time
-import urllib.request
+import tempfile
 from functools import partial
 from pathlib import Path
+from statistics import median
 
 import numpy as np
 
 from samebit import LLM, SamplingParams
 from samebit.frontend.cli.workloads import WORKLOADS, Workload
 from samebit.frontend.model.hub import find_folder
-from scripts.bench import machine
+from scripts.bench.engines import run_streamed, serving
 from scripts.bench.questions import QUESTIONS, as_chat
-from scripts.bench.report import Target
-from scripts.bench.timing import main, run_offline, take_turns
-from tests.checkpoints import MINILM, SMOL
+from scripts.bench.report import speedup
+from scripts.bench.timing import run_offline
+from tests.checkpoints import LARGE_SMOL, MINILM, MODERNBERT, MPNET, SMOL
+from tests.programs import ROOT
 
 CODE = '''def summarize(orders, tax_rate):
     """Return the total of each customer's orders, with tax."""
@@ -46,12 +37,8 @@ CODE = '''def summarize(orders, tax_rate):
 EDIT = f"Rename the function to customer_totals and show the whole code.\n\n```python\n{CODE}```"
 
 
-def speedup(what, slow, fast, goal):
-    measured = f"{slow / fast:.2f}×: {fast:.2f} s against {slow:.2f} s"
-    return Target(what, f"{goal}×", measured, slow / fast >= goal)
-
-
-def loglikelihood(rounds):
+def loglikelihood(bench):
+    """Four choices after 500 tokens, against uncached `prompt_logprobs`."""
     scores = {}
 
     def pairs(seed):
@@ -72,27 +59,36 @@ def loglikelihood(rounds):
         results = llm.loglikelihood(pairs(seed), use_tqdm=False)
         scores["pairs", seed] = [result.token_logprobs for result in results]
 
-    with LLM(SMOL) as llm, LLM(SMOL, enable_prefix_caching=False) as uncached:
-        slow, fast = take_turns([by_prompt_logprobs, by_loglikelihood], rounds)
-    assert scores["prompt", rounds] == scores["pairs", rounds]
-    yield speedup("`loglikelihood` against uncached `prompt_logprobs`", slow, fast, 3)
+    model = bench.model or SMOL
+    with LLM(model) as llm, LLM(model, enable_prefix_caching=False) as uncached:
+        seconds = bench.take_turns([by_loglikelihood, by_prompt_logprobs])
+    assert scores["prompt", 1] == scores["pairs", 1]
+    yield speedup("`loglikelihood` against uncached `prompt_logprobs`", *seconds, 3)
 
 
-def embedding(rounds):
-    yield embedding_speedup(MINILM, 1000, rounds, goal=1)
+def embedding(bench):
+    """MiniLM, MPNet and ModernBERT in float32, against sentence-transformers."""
+    trials = [(MINILM, 1000, 1), (MPNET, 200, 1.5), (MODERNBERT, 200, 1.5)]
+    for model, count, goal in [(bench.model, 200, None)] if bench.model else trials:
+        sentences = _sentences(round(count * bench.scale))
+        what = f"{len(sentences):,} embeddings by {Path(model).name} against sentence-transformers"
+        yield speedup(what, *_time_embeddings(bench, model, sentences), goal)
 
 
-def embedding_speedup(model, count, rounds, goal):
+def _sentences(count):
+    """Runs of English words: 15 at the median, and a few of over 100."""
+    words, generator = (ROOT / "LICENSE").read_text().split(), random.Random(0)
+    starts = [generator.randrange(len(words) - 150) for _ in range(count)]
+    lengths = [min(150, 1 + int(generator.lognormvariate(2.7, 0.7))) for _ in starts]
+    return [" ".join(words[start:][:n]) for start, n in zip(starts, lengths, strict=True)]
+
+
+def _time_embeddings(bench, model, sentences):
+    """Returns our seconds, and theirs at the better of two batch sizes."""
     import torch
     from sentence_transformers import SentenceTransformer
 
-    # Runs of English words: 15 at the median, and a few of over 100.
-    words = (Path(__file__).parents[2] / "LICENSE").read_text().split()
-    generator = random.Random(0)
-    starts = [generator.randrange(len(words) - 150) for _ in range(count)]
-    lengths = [min(150, 1 + int(generator.lognormvariate(2.7, 0.7))) for _ in starts]
-    sentences = [" ".join(words[start:][:n]) for start, n in zip(starts, lengths, strict=True)]
-    torch.set_num_threads(machine.count_cores())
+    torch.set_num_threads(bench.threads)
     peer, vectors = SentenceTransformer(model, device="cpu"), {}
 
     def theirs(batch_size, seed):
@@ -101,66 +97,26 @@ def embedding_speedup(model, count, rounds, goal):
     def ours(seed):
         vectors["ours"] = [out.outputs.array for out in llm.embed(sentences, use_tqdm=False)]
 
-    with LLM(model, dtype="float32", num_threads=machine.count_cores()) as llm:
-        fast, *slow = take_turns([ours, partial(theirs, 32), partial(theirs, 128)], rounds)
+    with tempfile.TemporaryDirectory() as folder:
+        peer.save(folder, create_model_card=False)  # with a pipeline, which ModernBERT lacks
+        with LLM(folder, dtype="float32") as llm:
+            fast, *slow = bench.take_turns([ours, partial(theirs, 32), partial(theirs, 128)])
     norms = np.linalg.norm(vectors["theirs"], axis=1, keepdims=True)  # 1, if the model normalises
     np.testing.assert_allclose(vectors["ours"] / norms, vectors["theirs"] / norms, atol=1e-4)
-    what = f"{count:,} embeddings by {Path(model).name} against sentence-transformers"
-    return speedup(what, min(slow), fast, goal)
+    return fast, min(slow, key=median)
 
 
-@contextlib.contextmanager
-def _server():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    command = [Path(sys.executable).with_name("samebit"), "serve", SMOL, "--port", str(port)]
-    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with subprocess.Popen([*command, "--disable-log-stats"]) as process:
-        try:
-            while True:
-                if process.poll() is not None:
-                    raise RuntimeError(f"the server ended with status {process.returncode}")
-                with contextlib.suppress(OSError), direct.open(f"http://127.0.0.1:{port}/health"):
-                    break
-                time.sleep(0.2)
-            yield port
-        finally:
-            process.terminate()
+def http(bench):
+    """The batch workload streamed over HTTP, against offline."""
+    model, workload = bench.model or SMOL, bench.scaled(WORKLOADS["batch"])
+    with serving(sys.executable, model, bench.threads) as server, LLM(model) as llm:
+        streamed = partial(run_streamed, server, workload, llm.model_info.vocab_size)
+        seconds = bench.take_turns([streamed, partial(run_offline, llm, workload)])
+    yield speedup("the batch workload, streamed over HTTP against offline", *seconds, 0.9)
 
 
-async def _stream(port, prompt, workload):
-    """The client shares the server's cores, so it reads each event as it comes and parses none."""
-    fields = {"model": SMOL, "prompt": prompt, "max_tokens": workload.tokens_out, "temperature": 0}
-    fields |= {"ignore_eos": True, "stream": True, "stream_options": {"include_usage": True}}
-    body = json.dumps(fields)
-    reader, writer = await asyncio.open_connection("127.0.0.1", port)
-    writer.write(
-        f"POST /v1/completions HTTP/1.1\r\nHost: 127.0.0.1:{port}\r\nConnection: close\r\n"
-        f"Content-Type: application/json\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
-    )
-    reply = (await reader.read()).decode()
-    writer.close()
-    assert re.search(rf'"completion_tokens": ?{workload.tokens_out}\b', reply), reply[-500:]
-
-
-def http(rounds):
-    def workload(seed):
-        return WORKLOADS["batch"] if seed else WORKLOADS["batch"].warm_up()
-
-    async def streamed(seed):
-        prompts = workload(seed).prompts(llm.model_info.vocab_size, seed)
-        await asyncio.gather(*(_stream(port, prompt, workload(seed)) for prompt in prompts))
-
-    with _server() as port, LLM(SMOL) as llm:
-        runs = [
-            lambda seed: run_offline(llm, workload(seed), seed),
-            lambda seed: asyncio.run(streamed(seed)),
-        ]
-        offline, served = take_turns(runs, rounds)
-    yield speedup("the batch workload, streamed over HTTP against offline", offline, served, 0.9)
-
-
-def verify(rounds):
+def verify(bench):
+    """Verifying 256 sampled tokens, against generating them."""
     params = SamplingParams(temperature=0.8, seed=0, max_tokens=256, ignore_eos=True, logprobs=0)
 
     def generate(seed):
@@ -171,20 +127,38 @@ def verify(rounds):
         llm.reset_prefix_cache()
         assert llm.verify(claim, use_tqdm=False)[0].ok
 
-    with LLM(SMOL) as llm:
+    with LLM(bench.model or SMOL) as llm:
         claim = generate(0)
-        slow, fast = take_turns([generate, check], rounds)
-    yield speedup("verifying 256 sampled tokens against generating them", slow, fast, 8)
+        seconds = bench.take_turns([check, generate])
+    yield speedup("verifying 256 sampled tokens against generating them", *seconds, 8)
 
 
-def speculation(rounds):
-    # Each is a list of calls, and a call is a list of questions. Answers end where the model ends
-    # them: one that is forced on soon repeats itself, which would flatter the drafts.
+def speculation(bench):
+    """Drafts that are copied from the text so far, against none."""
     trials = [
         ("a copy-and-edit prompt", [[EDIT]], 200, 1.8),
         ("open questions, one at a time", [[question] for question in QUESTIONS[::7]], 64, 0.97),
         ("a batch of 32 open questions", [QUESTIONS[:32]], 64, 0.97),
     ]
+    return _against_no_drafts(bench, bench.model or SMOL, {"method": "ngram"}, trials)
+
+
+def draft(bench):
+    """SmolLM2-135M drafting for SmolLM2-1.7B, against no drafts."""
+    trials = [
+        ("open questions, one at a time", [[question] for question in QUESTIONS[::13]], 48, 1.5),
+        ("a batch of 32 open questions", [QUESTIONS[:32]], 12, 0.97),
+    ]
+    small = {"model": bench.model or SMOL, "quantization": "q8_0"}
+    return _against_no_drafts(bench, bench.model or LARGE_SMOL, small, trials)
+
+
+def _against_no_drafts(bench, model, config, trials):
+    """A trial has a name, a list of calls that each ask some questions, a length and a goal.
+
+    Answers end where the model ends them. One that is forced on soon repeats itself, which would
+    flatter the drafts.
+    """
     answers = {}
 
     def answer(llm, calls, max_tokens, seed):
@@ -193,30 +167,55 @@ def speculation(rounds):
         outputs = [llm.chat(list(map(as_chat, call)), params, use_tqdm=False) for call in calls]
         answers[llm] = [out.outputs[0].token_ids for call in outputs for out in call]
 
-    with LLM(SMOL) as plain, LLM(SMOL, speculative_config={"method": "ngram"}) as drafting:
+    with LLM(model) as plain, LLM(model, speculative_config=config) as drafting:
         for what, calls, max_tokens, goal in trials:
-            runs = [partial(answer, llm, calls, max_tokens) for llm in (plain, drafting)]
-            slow, fast = take_turns(runs, rounds)
+            runs = [partial(answer, llm, calls, max_tokens) for llm in (drafting, plain)]
+            yield speedup(f"drafts against none, on {what}", *bench.take_turns(runs), goal)
             assert answers[plain] == answers[drafting]
-            yield speedup(f"speculation against none, on {what}", slow, fast, goal)
 
 
-def weight_update(rounds):
+def weight_update(bench):
+    """Weights that come one tensor at a time, as TRL sends them, against one update."""
     from safetensors.torch import load_file
 
-    tensors = load_file(find_folder(SMOL, weights=True).path / "model.safetensors")
+    model = bench.model or SMOL
+    tensors = load_file(find_folder(model, weights=True).path / "model.safetensors")
 
     def singly(seed):
-        """As TRL sends them."""
         for pair in tensors.items():
             llm.llm_engine.model_executor.driver_worker.model_runner.model.load_weights([pair])
         llm.reset_prefix_cache()
 
-    with LLM(SMOL) as llm:
-        whole, parts = take_turns([lambda seed: llm.update_weights(tensors), singly], rounds)
-    what = f"{len(tensors)} calls of `load_weights` against one `update_weights`"
-    yield speedup(what, whole, parts, 0.8)
+    with LLM(model) as llm:
+        seconds = bench.take_turns([singly, lambda seed: llm.update_weights(tensors)])
+    yield speedup(f"{len(tensors)} calls of `load_weights` against one update", *seconds, 0.8)
 
 
-if __name__ == "__main__":
-    main(__doc__, [loglikelihood, embedding, http, verify, speculation, weight_update])
+def adapters(bench):
+    """Four adapters of rank 16 on every projection, against an engine that has none."""
+    from tests.workers.adapters.making import save_adapter
+
+    def adapted(llm, workload, seed):
+        named = [saved[index % len(saved)] for index in range(workload.requests)]
+        outputs = run_offline(llm, workload, seed, lora_request=named)
+        assert len({output.fingerprint for output in outputs}) == len(named[: len(saved)])
+
+    trials = [
+        ("a batch of 32 over four adapters", "batch", 4, {}, 0.8),
+        ("one stream with an adapter", "single", 4, {}, None),
+        ("that batch on a Q4_0 base", "batch", 4, dict(quantization="q4_0"), None),
+        ("that batch with max_loras=1", "batch", 1, {}, None),
+    ]
+    model = bench.model or SMOL
+    with tempfile.TemporaryDirectory() as folder:
+        saved = [save_adapter(model, f"{folder}/{seed}", seed, r=16) for seed in range(4)]
+        for what, name, max_loras, args, goal in trials:
+            workload, lora = bench.scaled(WORKLOADS[name]), dict(max_loras=max_loras)
+            with LLM(model, **args) as base, LLM(model, enable_lora=True, **lora, **args) as llm:
+                ways = (run_offline, base), (adapted, llm), (run_offline, llm)
+                plain, used, unused = bench.take_turns([partial(*way, workload) for way in ways])
+            yield speedup(what, used, plain, goal)
+            yield speedup("the same engine, with no request naming an adapter", unused, plain)
+
+
+BENCHMARKS = loglikelihood, embedding, http, verify, speculation, draft, weight_update, adapters

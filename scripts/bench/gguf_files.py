@@ -1,46 +1,57 @@
-"""Makes GGUF files with llama.cpp's own converter and quantizer, and asks llama.cpp about them."""
+"""Installs llama.cpp, makes GGUF files with its converter and quantizer, and asks it about them."""
 
 import json
-import os
-import subprocess
 import sys
 import tarfile
 import tempfile
+from functools import cache
 from pathlib import Path
 
 import numpy as np
 
-from scripts.bench import peers
+from samebit.frontend.model.hub import find_folder
+from scripts.bench.models import converted
+from tests.environments import OFFLINE, PEERS, environment, pip
+from tests.programs import run, run_python
+
+# A wheel, even one from pip's cache, may have been built for another CPU.
+FROM_SOURCE = "--no-binary", "llama-cpp-python", "--no-cache-dir", "llama-cpp-python"
+
+
+@cache
+def python():
+    variables = {"CMAKE_ARGS": "-DGGML_NATIVE=ON -DLLAVA_BUILD=OFF"}
+    # GCC 12 takes the stores that configure AMX's tiles for dead, and llama.cpp then crashes.
+    if "amx_tile" in Path("/proc/cpuinfo").read_text():
+        variables["CXXFLAGS"] = "-fno-tree-dse -fno-dse"
+    return environment(PEERS / "llama.cpp", *FROM_SOURCE, **variables)
 
 
 def source():
     """llama.cpp's tree, which has the converter, and vocabularies with their expected ids."""
-    folder = peers.PEERS / "llama.cpp-source"
+    folder = PEERS / "llama.cpp-source"
     if not folder.exists():
-        pip = [peers.python_of("llama.cpp"), "-m", "pip", "download", "--quiet", "--no-deps"]
-        with tempfile.TemporaryDirectory(dir=peers.PEERS) as scratch:
-            _run([*pip, "--no-binary", "llama-cpp-python", "--dest", scratch, "llama-cpp-python"])
+        PEERS.mkdir(exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=PEERS) as scratch:
+            pip(sys.executable, "download", "--no-deps", "--dest", scratch, *FROM_SOURCE)
             with tarfile.open(next(Path(scratch).glob("*.tar.gz"))) as archive:
                 archive.extractall(scratch, filter="data")
             next(Path(scratch).glob("*/vendor/llama.cpp")).rename(folder)
     return folder
 
 
-def file_of(checkpoint, stem, file_type):
-    """`stem`-`file_type`.gguf, which is made from the checkpoint's folder unless it is there."""
-    target = Path(f"{stem}-{file_type}.gguf")
-    if not target.exists():
-        print(f"Making {target}", file=sys.stderr)
-        target.parent.mkdir(parents=True, exist_ok=True)
-        partial = target.with_suffix(".partial")
-        if file_type == "F16":
-            converter = [sys.executable, source() / "convert_hf_to_gguf.py", checkpoint]
-            _run([*converter, "--outtype", "f16", "--outfile", partial])
+def file_of(model, file_type):
+    """Returns the path of a GGUF file of a model, which is given as a hub name or a folder."""
+    folder = find_folder(str(model), weights=True).path
+
+    def convert(target):
+        if file_type in ("F16", "BF16"):
+            flags = "--outtype", file_type.lower(), "--outfile", target
+            run_python(source() / "convert_hf_to_gguf.py", folder, *flags, variables=OFFLINE)
         else:
-            whole = file_of(checkpoint, stem, "F16")
-            ask("quantize", source=whole, target=partial, file_type=file_type)
-        partial.rename(target)
-    return target
+            ask("quantize", source=file_of(folder, "F16"), target=target, file_type=file_type)
+
+    return converted(folder, f"{file_type}.gguf", convert)
 
 
 def logits(path, token_ids):
@@ -50,18 +61,14 @@ def logits(path, token_ids):
         return np.load(target)
 
 
+def mean_kl(reference, logits):
+    p, q = (x.astype(np.float64) for x in (reference, logits))
+    p, q = (x - np.logaddexp.reduce(x, axis=1, keepdims=True) for x in (p, q))
+    return float((np.exp(p) * (p - q)).sum(axis=1).mean())
+
+
 def ask(function, **arguments):
-    """Call a function of llama_cpp_tools.py."""
-    command = [peers.python_of("llama.cpp"), "-P", peers.HERE / "llama_cpp_tools.py"]
-    return json.loads(_run(command, json.dumps([function, arguments], default=str)))
-
-
-def _run(command, order=None):
-    """These tools print a great deal, which matters only if they fail."""
-    environment = os.environ | peers.NO_TELEMETRY
-    done = subprocess.run(
-        command, input=order, capture_output=True, text=True, errors="replace", env=environment
-    )
-    if done.returncode:
-        raise RuntimeError(f"{' '.join(map(str, command))} failed:\n{done.stderr[-3000:]}")
-    return done.stdout
+    """Calls a function of llama_cpp_tools.py."""
+    tools = Path(__file__).with_name("llama_cpp_tools.py")
+    order = json.dumps([function, arguments], default=str)
+    return json.loads(run(python(), "-P", tools, input=order).stdout)

@@ -1,12 +1,15 @@
 """What this machine is, and the limits of its memory and multipliers."""
 
+import contextlib
 import os
 import re
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
 from samebit.kernels.cpu.backend import CpuBackend
+from tests.processes import idle_share, wait_until
 
 
 def cpu_name():
@@ -41,22 +44,46 @@ def _one_cpu_of_each_core():
     return list(cores.values())
 
 
-def busy_seconds():
-    """CPU time that anything has used on our CPUs since boot, the hypervisor included."""
+def _own_seconds():
+    total = 0.0
+    for process in (psutil.Process(), *psutil.Process().children(recursive=True)):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            total += sum(process.cpu_times()[:4])  # with the children that have ended
+    return total
+
+
+def others_seconds():
+    """CPU time that other programs and the hypervisor have used on our CPUs."""
     times = psutil.cpu_times(percpu=True)
     ours = (times[cpu] for cpu in os.sched_getaffinity(0))
-    return sum(spent.user + spent.nice + spent.system + spent.steal for spent in ours)
+    return (
+        sum(spent.user + spent.nice + spent.system + spent.steal for spent in ours) - _own_seconds()
+    )
 
 
-def measure(threads):
+def wait_until_idle():
+    """Thread pools spin for a while after their work, and would slow the next contestant."""
+    processes = psutil.Process().children(recursive=True)
+    wait_until(lambda: idle_share(processes, 0.1) < 0.05, timeout=10)
+
+
+class Limits(NamedTuple):
+    """What the hardware can do in a second."""
+
+    bytes: float
+    flop: float
+    integer_ops: float
+
+    def __str__(self):
+        return (
+            f"Memory reads at {self.bytes / 1e9:.1f} GB/s. The multiply peak is "
+            f"{self.flop / 1e9:,.0f} GFLOP/s, "
+            f"and the integer peak {self.integer_ops / 1e9:,.0f} GOP/s.\n"
+        )
+
+
+def measure_limits(threads):
     """A limit is the best of several tries, as noise can only lower it."""
-    backend = CpuBackend("bfloat16", num_threads=threads)
-    facts = {
-        "cpu": cpu_name(),
-        "isa": backend.cpu_isa,
-        "threads": threads,
-        "bytes_per_second": max(backend.measure_bandwidth() for _ in range(3)),
-        "flop_per_second": max(backend.measure_multiply_peak() for _ in range(3)),
-    }
-    backend.close()
-    return facts
+    with contextlib.closing(CpuBackend("bfloat16", num_threads=threads)) as cpu:
+        probes = cpu.measure_bandwidth, cpu.measure_multiply_peak, cpu.measure_integer_peak
+        return Limits(*(max(probe() for _ in range(3)) for probe in probes))

@@ -1,47 +1,80 @@
-"""What the scripts that compare Samebit with itself have in common."""
+"""The settings of a run, and the one way in which its contestants take turns."""
 
-import argparse
-import statistics
+import math
 import sys
 import time
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 from samebit import RequestOutputKind
+from samebit.frontend.cli.workloads import WORKLOADS
 from scripts.bench import machine
-from scripts.bench.report import target_table
+
+NOISY_LOAD = 0.1  # cores' worth of other work during a turn
 
 
-def take_turns(runs, rounds):
-    """The median seconds of each `run(seed)`. Round 0 is a warm-up, and the order alternates."""
-    seconds = [[] for _ in runs]
-    for seed in range(rounds + 1):
-        for run, taken in list(zip(runs, seconds, strict=True))[:: -1 if seed % 2 else 1]:
-            time.sleep(0.1)  # the last run's threads stop spinning
-            start = time.perf_counter()
-            run(seed)
-            taken.append(time.perf_counter() - start)
-    return [statistics.median(taken[1:]) for taken in seconds]
+@dataclass
+class Bench:
+    threads: int
+    model: str | None = None
+    against: Path | None = None
+    peers: Sequence[str] = ("llama.cpp", "openvino", "transformers")
+    vllm_python: str | None = None
+    types: Sequence[str] = ("Q4_K_M", "Q4_0", "Q8_0", "F16")
+    workloads: Sequence[str] = (*WORKLOADS, "http")
+    rounds: int = 3
+    seconds: float = 0.0
+    scale: float = 1.0
+    out: Path = Path("build/bench")
+    noisy_turns: int = 0  # since the last section of the report
+
+    def take_turns(self, runs):
+        """Returns the seconds that each `run(seed)` took in each round.
+
+        Seed 0 is a warm-up, which does not count. A run that times itself returns its seconds.
+        The order rotates, so that none always follows the same one.
+        """
+        for run in runs:
+            run(0)
+        seconds, deadline = [[] for _ in runs], time.monotonic() + self.seconds
+        while (seed := len(seconds[0]) + 1) <= self.rounds or time.monotonic() < deadline:
+            for turn in range(len(runs)):
+                index = (seed + turn) % len(runs)
+                seconds[index].append(self._time(runs[index], seed))
+            latest = ", ".join(f"{taken[-1]:.4g}" for taken in seconds)
+            print(f"round {seed}: {latest} s", file=sys.stderr, flush=True)
+        return seconds
+
+    def _time(self, run, seed):
+        machine.wait_until_idle()
+        others, start = machine.others_seconds(), time.perf_counter()
+        own_timing = run(seed)
+        elapsed = time.perf_counter() - start
+        # CPU time is counted in ticks, so a short turn cannot be judged by its own length.
+        self.noisy_turns += machine.others_seconds() - others > NOISY_LOAD * max(elapsed, 1)
+        return own_timing if isinstance(own_timing, float) else elapsed
+
+    def scaled(self, workload):
+        tokens_in, tokens_out = workload.tokens_in, workload.tokens_out
+        if tokens_out > 1:
+            tokens_out = max(2, math.ceil(tokens_out * self.scale))
+        return replace(workload, tokens_in=math.ceil(tokens_in * self.scale), tokens_out=tokens_out)
+
+    def chosen(self, workloads):
+        """Those of the named workloads that were asked for, scaled."""
+        return {name: self.scaled(w) for name, w in workloads.items() if name in self.workloads}
 
 
-def run_offline(llm, workload, seed):
+def for_round(workload, seed):
+    return workload if seed else workload.warm_up()
+
+
+def run_offline(llm, workload, seed, **options):
+    """Runs a round on an engine in this process."""
+    workload = for_round(workload, seed)
     prompts = workload.prompts(llm.model_info.vocab_size, seed)
     params = workload.sampling_params(RequestOutputKind.FINAL_ONLY)
-    llm.generate([{"prompt_token_ids": ids} for ids in prompts], params, use_tqdm=False)
-
-
-def main(description, benchmarks):
-    """Each benchmark takes the number of rounds and yields Targets."""
-    by_name = {benchmark.__name__: benchmark for benchmark in benchmarks}
-    parser = argparse.ArgumentParser(
-        description=description, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("names", nargs="*", metavar="NAME", help="all, if none is given")
-    parser.add_argument("--rounds", type=int, default=3)
-    args = parser.parse_args()
-    if unknown := set(args.names) - set(by_name):
-        parser.error(f"no benchmark is called {unknown.pop()}; choose from {', '.join(by_name)}")
-    targets = []
-    for name in args.names or by_name:
-        for target in by_name[name](args.rounds):
-            print(f"{target.what}: {target.measured}", file=sys.stderr, flush=True)
-            targets.append(target)
-    print(f"{machine.count_cores()} cores of {machine.cpu_name()}.\n\n{target_table(targets)}")
+    llm.reset_prefix_cache()
+    prompts = [{"prompt_token_ids": ids} for ids in prompts]
+    return llm.generate(prompts, params, use_tqdm=False, **options)

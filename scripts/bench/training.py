@@ -1,64 +1,55 @@
-"""Time a training step with `samebit.training.exact` against transformers', taking turns.
+"""A training step with `samebit.training.exact`, against transformers' own."""
 
-python -m scripts.bench.training [bfloat16] [long] [lora] [float32]
-"""
-
-import torch
-from peft import LoraConfig, get_peft_model
-from transformers import AutoModelForCausalLM
-
-from samebit.training import exact
-from scripts.bench.report import Target
-from scripts.bench.timing import main, take_turns
+from scripts.bench.report import speedup
 from tests.checkpoints import SMOL
 
-GOAL = 1.25
+# The dtype, the batch's shape, and whether only an adapter is trained.
+TRIALS = [
+    ("bfloat16", (8, 128), False),
+    ("bfloat16", (1, 1024), False),
+    ("bfloat16", (8, 128), True),
+    ("float32", (4, 128), False),
+]
 
 
-def compare(rounds, dtype, shape, adapter=None):
+def training(bench):
+    """A training step with an exact forward pass, against transformers' own."""
+    for dtype, (rows, length), lora in TRIALS:
+        shape = rows, round(length * bench.scale)
+        losses = [], []
+        ours = _make_step(bench.model or SMOL, dtype, shape, lora, True, losses[0])
+        theirs = _make_step(bench.model or SMOL, dtype, shape, lora, False, losses[1])
+        what = f"a step in {dtype}{' with LoRA' * lora}, {shape[0]} × {shape[1]:,} tokens"
+        yield speedup(what, *bench.take_turns([ours, theirs]), 0.8)
+        assert abs(losses[0][-1] - losses[1][-1]) < 0.05, losses
+
+
+def _make_step(name, dtype, shape, lora, is_exact, losses):
     """A step is the forward pass, the usual loss, the backward pass and AdamW. None is padded."""
-    losses = {}
+    import torch
+    from peft import LoraConfig, get_peft_model
+    from transformers import AutoModelForCausalLM
 
-    def make_step(wrap):
-        torch.manual_seed(0)
-        model = AutoModelForCausalLM.from_pretrained(SMOL, dtype=getattr(torch, dtype))
-        model = wrap(get_peft_model(model, adapter) if adapter else model).train()
-        trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-        optimizer = torch.optim.AdamW(trained, lr=1e-5, fused=True)
+    from samebit.training import exact
 
-        def step(seed):
-            ids = torch.randint(49_152, shape, generator=torch.Generator().manual_seed(seed))
-            loss = model(input_ids=ids, labels=ids, use_cache=False).loss
-            loss.backward()
-            optimizer.step()
-            optimizer.zero_grad()
-            losses[wrap is exact] = loss.item()
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=getattr(torch, dtype))
+    vocab_size = model.config.vocab_size
+    if lora:
+        model = get_peft_model(model, LoraConfig(r=16, target_modules="all-linear"))
+    model = (exact(model) if is_exact else model).train()
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    optimizer = torch.optim.AdamW(trained, lr=1e-5, fused=True)
 
-        return step
+    def step(seed):
+        ids = torch.randint(vocab_size, shape, generator=torch.Generator().manual_seed(seed))
+        loss = model(input_ids=ids, labels=ids, use_cache=False).loss
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        losses.append(loss.item())
 
-    theirs, ours = take_turns([make_step(lambda model: model), make_step(exact)], rounds)
-    assert abs(losses[True] - losses[False]) < 0.05, losses
-    kind = f"{dtype} with LoRA" if adapter else dtype
-    what = f"a training step in {kind}, {shape[0]} × {shape[1]:,} tokens"
-    measured = f"{ours / theirs:.2f}×: {ours:.2f} s against {theirs:.2f} s"
-    yield Target(what, f"at most {GOAL}×", measured, ours / theirs <= GOAL)
-
-
-def bfloat16(rounds):
-    return compare(rounds, "bfloat16", (8, 128))
+    return step
 
 
-def long(rounds):
-    return compare(rounds, "bfloat16", (1, 1024))
-
-
-def lora(rounds):
-    return compare(rounds, "bfloat16", (8, 128), LoraConfig(r=16, target_modules="all-linear"))
-
-
-def float32(rounds):
-    return compare(rounds, "float32", (4, 128))
-
-
-if __name__ == "__main__":
-    main(__doc__, [bfloat16, long, lora, float32])
+BENCHMARKS = (training,)

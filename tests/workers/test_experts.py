@@ -14,8 +14,6 @@ from samebit import RequestFailedError, SamplingParams
 from samebit.frontend.model.hub import find_folder
 from samebit.workers.protocol import CheckpointError
 from scripts.bench import gguf_files
-from scripts.bench.peers import PEERS
-from scripts.bench.quantized import mean_kl
 from tests.checkpoints import GRANITE_MOE, edited
 from tests.engines import bits, generate
 from tests.workers.loading.files import (
@@ -249,8 +247,7 @@ def test_experts_that_do_not_fit_are_refused_by_name(tiny, tmp_path, change, set
 
 def real(form="safetensors"):
     folder = find_folder(GRANITE_MOE, weights=True).path
-    stem = PEERS / "models" / Path(GRANITE_MOE).name
-    return folder if form == "safetensors" else gguf_files.file_of(folder, stem, form)
+    return folder if form == "safetensors" else gguf_files.file_of(folder, form)
 
 
 @pytest.mark.slow
@@ -265,8 +262,8 @@ def test_its_q4_k_m_file_is_as_close_to_transformers_as_in_llama_cpp():
     exact = model_of(real())(torch.tensor([ids])).logits[0].numpy()
     with start_bare(real("Q4_K_M"), num_threads=2) as llm:
         params = SamplingParams(max_tokens=1, return_prompt_logits=True)
-        ours = mean_kl(exact, generate(llm, [ids], params)[0].prompt_logits.numpy())
-    theirs = mean_kl(exact, gguf_files.logits(real("Q4_K_M"), ids))
+        ours = gguf_files.mean_kl(exact, generate(llm, [ids], params)[0].prompt_logits.numpy())
+    theirs = gguf_files.mean_kl(exact, gguf_files.logits(real("Q4_K_M"), ids))
     print(f"KL divergence on {len(ids)} tokens: {ours:.4f}, and {theirs:.4f} in llama.cpp")
     assert ours < 1.05 * theirs
 

@@ -12,10 +12,8 @@ from safetensors.numpy import load_file, save_file
 
 from samebit import SamplingParams
 from samebit.frontend.model import gguf_tokenizer
-from samebit.frontend.model.hub import find_folder
 from samebit.workers.loading.gguf.header import read_header
 from scripts.bench import gguf_files
-from scripts.bench.peers import PEERS
 from tests.checkpoints import DECODERS, SMOL, VOCAB_SIZE, edited
 from tests.engines import generate, start
 from tests.workers.loading.files import PROMPT, logits_of, relative_error
@@ -302,8 +300,7 @@ def test_every_pre_tokenizer_splits_as_in_llama_cpp():
 
 @pytest.fixture(scope="module")
 def real_file():
-    stem = PEERS / "models" / Path(SMOL).name
-    return gguf_files.file_of(find_folder(SMOL, weights=True).path, stem, "Q4_K_M")
+    return gguf_files.file_of(SMOL, "Q4_K_M")
 
 
 def test_a_real_file_answers_and_its_results_verify(real_file):

@@ -1,14 +1,12 @@
 """GPTQ and AWQ weights, against the dequantization of AutoGPTQ and AutoAWQ themselves."""
 
 import runpy
-import subprocess
-import sys
 
 import numpy as np
 import pytest
 import torch
 
-from scripts.bench.peers import PEERS
+from tests.environments import PEERS, environment, packages_of
 from tests.workers.loading.files import SIZES, loaded_weights
 from tests.workers.loading.packing import awq, gptq, quantize
 
@@ -18,11 +16,8 @@ pytestmark = pytest.mark.slow
 @pytest.fixture(scope="module")
 def libraries():
     """Only a file of each is run: the packages need older versions of transformers."""
-    folder = PEERS / "packers"
-    if not folder.exists():
-        pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", folder]
-        subprocess.run([*pip, "auto-gptq==0.7.1", "autoawq==0.2.7.post3"], check=True)
-    return folder
+    packages = "auto-gptq==0.7.1", "autoawq==0.2.7.post3"
+    return packages_of(environment(PEERS / "packers", "--no-deps", *packages))
 
 
 def assert_loaded_as(dequantize, method, source, folder):

@@ -1,26 +1,23 @@
 """The tokens a second that one frontend can carry, behind replicas whose tokens cost nothing.
 
-python scripts/frontend_limit.py
-
 The frontend's Python runs on one core at a time, so its limit is tokens over its CPU time.
 """
 
 import asyncio
 import random
-import sys
 import time
-from pathlib import Path
 from queue import SimpleQueue
+from statistics import median
 from unittest.mock import patch
 
 import msgspec
 
-sys.path.append(str(Path(__file__).resolve().parent.parent))
-
 from samebit import LLM, AsyncLLM, RequestOutputKind, SamplingParams
 from samebit.engine_core import protocol
 from samebit.workers.protocol import ModelInfo
+from scripts.bench.report import Figure
 from tests.checkpoints import SMOL
+from tests.engines import generate
 
 STREAMS, TOKENS = 512, 128
 MODEL = ModelInfo(
@@ -78,30 +75,38 @@ class FakeReplica:
         return msgspec.msgpack.decode(data, type=protocol.Updates)
 
 
-def report(what, run):
-    began = time.process_time()
-    run()
-    print(f"{what}: {STREAMS * TOKENS / (time.process_time() - began):,.0f} tokens a second")
+def frontend(bench):
+    """The tokens a second that one frontend can carry, by its CPU time."""
+    length = round(TOKENS * bench.scale)
 
+    def figure(what, work):
+        def run(seed):
+            began = time.process_time()
+            work()
+            return time.process_time() - began
 
-async def stream_all(engine):
-    async def read():
-        params = SamplingParams(max_tokens=TOKENS, output_kind=RequestOutputKind.DELTA)
+        rate = STREAMS * length / median(*bench.take_turns([run]))
+        return Figure(what, f"{rate:,.0f} tokens a second")
+
+    async def count_outputs():
+        params = SamplingParams(max_tokens=length, output_kind=RequestOutputKind.DELTA)
         return len([None async for _ in engine.generate("The sea is", params)])
 
-    outputs = await asyncio.gather(*(read() for _ in range(STREAMS)))
-    print(f"({STREAMS * TOKENS / sum(outputs):.2f} tokens in each output)")
+    async def stream_all():
+        outputs.extend(await asyncio.gather(*(count_outputs() for _ in range(STREAMS))))
 
-
-def main():
     with patch("samebit.frontend.core_client.startup.Replica", FakeReplica):
         with LLM(SMOL, data_parallel_size=2) as llm:
-            prompts, params = ["The sea is"] * STREAMS, SamplingParams(max_tokens=TOKENS)
-            report("LLM.generate", lambda: llm.generate(prompts, params, use_tqdm=False))
-        FakeReplica.pause = 0.1  # so that readers keep up, and no outputs are merged
-        with AsyncLLM(SMOL, data_parallel_size=2) as engine:
-            report("AsyncLLM, streaming", lambda: asyncio.run(stream_all(engine)))
+            prompts, params = ["The sea is"] * STREAMS, SamplingParams(max_tokens=length)
+            yield figure("`LLM.generate`", lambda: generate(llm, prompts, params))
+        # The pause lets readers keep up, so that no outputs are merged.
+        with (
+            patch.object(FakeReplica, "pause", 0.1),
+            AsyncLLM(SMOL, data_parallel_size=2) as engine,
+        ):
+            outputs = []
+            yield figure("`AsyncLLM`, streaming", lambda: asyncio.run(stream_all()))
+    yield Figure("tokens in each streamed output", f"{length * len(outputs) / sum(outputs):.2f}")
 
 
-if __name__ == "__main__":
-    main()
+BENCHMARKS = (frontend,)
