@@ -20,8 +20,8 @@ from samebit.frontend.base_llm import BaseLLM
 from samebit.frontend.core_client.pausing import PauseMode, WakeTag
 from samebit.frontend.core_client.weight_staging import Weights
 from samebit.frontend.exactness.verify import Verification
-from samebit.frontend.inputs.call import Call, Kind, is_short
 from samebit.frontend.inputs.processor import Options
+from samebit.frontend.inputs.request_group import Kind, RequestGroup, is_short
 from samebit.frontend.inputs.tokenize import Tokenization
 from samebit.frontend.results.request_state import RequestState
 from samebit.frontend.results.stream import Stream
@@ -42,7 +42,7 @@ class AsyncLLM(BaseLLM):
 
     def __init__(self, model: str | os.PathLike[str], **args: Any) -> None:
         super().__init__(model, **args)
-        self._preparing: dict[Call[Any], str | None] = {}  # with the request's id
+        self._preparing: dict[RequestGroup[Any], str | None] = {}  # with the request's id
 
     @vllm_options.accepting(vllm_options.CALL)
     async def generate(
@@ -99,11 +99,11 @@ class AsyncLLM(BaseLLM):
 
         `default_seeds` give each prompt its seed while all share one set of unseeded `params`.
         """
-        call = self._processor.call(
+        group = self._processor.group(
             None, list(prompts), params, tokenization_kwargs, request_ids, default_seeds
         )
-        call.streams = True
-        return await self._prepare(call.adapted(lora_request))
+        group.streams = True
+        return await self._prepare(group.with_lora(lora_request))
 
     def check_room(self, count: int = 1) -> None:
         """Raises what `submit` would for `count` sequences, so that none is prepared in vain."""
@@ -131,8 +131,8 @@ class AsyncLLM(BaseLLM):
         tokenization_kwargs: Options = None,
         wait: bool = True,
     ) -> list[PoolingRequestOutput]:
-        call = self._processor.pooling_call(prompts, pooling_params, "embed", tokenization_kwargs)
-        return await self._run(call.adapted(lora_request), wait)
+        group = self._processor.pooling_group(prompts, pooling_params, "embed", tokenization_kwargs)
+        return await self._run(group.with_lora(lora_request), wait)
 
     async def classify(
         self,
@@ -143,10 +143,10 @@ class AsyncLLM(BaseLLM):
         tokenization_kwargs: Options = None,
         wait: bool = True,
     ) -> list[PoolingRequestOutput]:
-        call = self._processor.pooling_call(
+        group = self._processor.pooling_group(
             prompts, pooling_params, "classify", tokenization_kwargs
         )
-        return await self._run(call.adapted(lora_request), wait)
+        return await self._run(group.with_lora(lora_request), wait)
 
     async def score(
         self,
@@ -159,10 +159,10 @@ class AsyncLLM(BaseLLM):
         chat_template: str | None = None,
         wait: bool = True,
     ) -> list[PoolingRequestOutput]:
-        call = self._processor.score_call(
+        group = self._processor.score_group(
             queries, documents, pooling_params, tokenization_kwargs, lora_request, chat_template
         )
-        return await self._run(call, wait)
+        return await self._run(group, wait)
 
     async def loglikelihood(
         self,
@@ -171,14 +171,14 @@ class AsyncLLM(BaseLLM):
         sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
         lora_request: LoRARequests = None,
     ) -> list[LoglikelihoodOutput]:
-        call = self._processor.loglikelihood_call(pairs, sampling_params)
-        return await self._run(call.adapted(lora_request))
+        group = self._processor.loglikelihood_group(pairs, sampling_params)
+        return await self._run(group.with_lora(lora_request))
 
     async def verify(
         self, outputs: RequestOutput | Iterable[RequestOutput], *, lora_request: LoRARequests = None
     ) -> list[Verification]:
-        call = self._processor.verify_call(outputs, self.fingerprint)
-        return await self._run(call.adapted(lora_request))
+        group = self._processor.verify_group(outputs, self.fingerprint)
+        return await self._run(group.with_lora(lora_request))
 
     async def add_lora(self, lora_request: LoRARequest) -> bool:
         await asyncio.to_thread(self._processor.adapters.add, lora_request)
@@ -263,40 +263,42 @@ class AsyncLLM(BaseLLM):
     ) -> Stream:
         self.check_room()
         ids = None if request_id is None else [request_id]
-        call = self._processor.call(kind, [prompt], params, options, ids).adapted(lora_request)
-        call.streams = True
+        group = self._processor.group(kind, [prompt], params, options, ids).with_lora(lora_request)
+        group.streams = True
         # An abort can come while a long prompt is still being tokenized.
-        self._preparing[call] = request_id
+        self._preparing[group] = request_id
         try:
-            states = await self._prepare(call)
+            states = await self._prepare(group)
         finally:
-            is_aborted = call not in self._preparing
-            self._preparing.pop(call, None)
+            is_aborted = group not in self._preparing
+            self._preparing.pop(group, None)
         stream = self._submit(states, wait=False)
         if is_aborted:
             stream.close()
         return stream
 
     def _abort_unsubmitted(self, ids: list[str]) -> None:
-        for call, request_id in self._preparing.copy().items():
+        for group, request_id in self._preparing.copy().items():
             if request_id in ids:
-                self._preparing.pop(call, None)
+                self._preparing.pop(group, None)
 
-    async def _prepare(self, call: Call[Any]) -> list[RequestState]:
+    async def _prepare(self, group: RequestGroup[Any]) -> list[RequestState]:
         self._living()
         prepare = self._processor.prepare
-        return prepare(call) if call.is_quick else await asyncio.to_thread(prepare, call)
+        return prepare(group) if group.is_quick else await asyncio.to_thread(prepare, group)
 
-    async def _run(self, call: Call[T], wait: bool = True) -> list[T]:
+    async def _run(self, group: RequestGroup[T], wait: bool = True) -> list[T]:
         if not wait:
             self.check_room()
-        states = await self._prepare(call)
+        states = await self._prepare(group)
         results: list[Any] = [RequestAbortedError("it was aborted")] * len(states)
         with self._submit(states, wait=wait) as stream:
             while (item := await stream.next_or_failure()) is not None:
                 results[item[0]] = item[1]
         return (
-            call.finish(results) if call.is_quick else await asyncio.to_thread(call.finish, results)
+            group.finish(results)
+            if group.is_quick
+            else await asyncio.to_thread(group.finish, results)
         )
 
 

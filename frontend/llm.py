@@ -20,8 +20,8 @@ from samebit.frontend.base_llm import BaseLLM
 from samebit.frontend.core_client.pausing import PauseMode, WakeTag
 from samebit.frontend.core_client.weight_staging import Tensors, Weights
 from samebit.frontend.exactness.verify import Verification
-from samebit.frontend.inputs.call import Call, listed
 from samebit.frontend.inputs.processor import Options
+from samebit.frontend.inputs.request_group import RequestGroup, listed
 from samebit.frontend.llm_engine import AddedRequests, LLMEngine
 from samebit.workers.protocol import PoolingTask
 
@@ -58,8 +58,8 @@ class LLM(BaseLLM):
         tokenization_kwargs: Options = None,
     ) -> list[RequestOutput]:
         params = self.get_default_sampling_params() if sampling_params is None else sampling_params
-        call = self._processor.call("generate", listed(prompts), params, tokenization_kwargs)
-        return self._run(call.adapted(lora_request), use_tqdm)
+        group = self._processor.group("generate", listed(prompts), params, tokenization_kwargs)
+        return self._run(group.with_lora(lora_request), use_tqdm)
 
     @_with_vllm_options
     def chat(
@@ -110,10 +110,10 @@ class LLM(BaseLLM):
         tokenization_kwargs: Options = None,
     ) -> list[PoolingRequestOutput]:
         """Run any pooling task, pooled or per token. Read `.outputs.data`."""
-        call = self._processor.pooling_call(
+        group = self._processor.pooling_group(
             prompts, pooling_params, pooling_task, tokenization_kwargs
         )
-        return self._run(call.adapted(lora_request), use_tqdm)
+        return self._run(group.with_lora(lora_request), use_tqdm)
 
     @_with_vllm_options
     def embed(
@@ -126,8 +126,8 @@ class LLM(BaseLLM):
         tokenization_kwargs: Options = None,
     ) -> list[PoolingRequestOutput]:
         """Read `.outputs.embedding`."""
-        call = self._processor.pooling_call(prompts, pooling_params, "embed", tokenization_kwargs)
-        return self._run(call.adapted(lora_request), use_tqdm)
+        group = self._processor.pooling_group(prompts, pooling_params, "embed", tokenization_kwargs)
+        return self._run(group.with_lora(lora_request), use_tqdm)
 
     @_with_vllm_options
     def classify(
@@ -140,10 +140,10 @@ class LLM(BaseLLM):
         tokenization_kwargs: Options = None,
     ) -> list[PoolingRequestOutput]:
         """Read `.outputs.probs`, `.outputs.label` and `.outputs.logits`."""
-        call = self._processor.pooling_call(
+        group = self._processor.pooling_group(
             prompts, pooling_params, "classify", tokenization_kwargs
         )
-        return self._run(call.adapted(lora_request), use_tqdm)
+        return self._run(group.with_lora(lora_request), use_tqdm)
 
     @_with_vllm_options
     def score(
@@ -158,10 +158,10 @@ class LLM(BaseLLM):
         chat_template: str | None = None,
     ) -> list[PoolingRequestOutput]:
         """Score one query against each document, or pair them in order. Read `.outputs.score`."""
-        call = self._processor.score_call(
+        group = self._processor.score_group(
             queries, documents, pooling_params, tokenization_kwargs, lora_request, chat_template
         )
-        return self._run(call, use_tqdm)
+        return self._run(group, use_tqdm)
 
     def loglikelihood(
         self,
@@ -172,8 +172,8 @@ class LLM(BaseLLM):
         lora_request: LoRARequests = None,
     ) -> list[LoglikelihoodOutput]:
         """How likely each continuation is after its context, to the model or to the sampler."""
-        call = self._processor.loglikelihood_call(pairs, sampling_params)
-        return self._run(call.adapted(lora_request), use_tqdm)
+        group = self._processor.loglikelihood_group(pairs, sampling_params)
+        return self._run(group.with_lora(lora_request), use_tqdm)
 
     def verify(
         self,
@@ -184,8 +184,8 @@ class LLM(BaseLLM):
     ) -> list[Verification]:
         """Check that this model gave exactly these results."""
         self._apply_staged_weights()
-        call = self._processor.verify_call(outputs, self.fingerprint)
-        return self._run(call.adapted(lora_request), use_tqdm)
+        group = self._processor.verify_group(outputs, self.fingerprint)
+        return self._run(group.with_lora(lora_request), use_tqdm)
 
     def add_lora(self, lora_request: LoRARequest) -> bool:
         """Read an adapter now, and keep it as it is now, whatever becomes of its folder."""
@@ -250,11 +250,11 @@ class LLM(BaseLLM):
         if update := self._living().updates.take_own_parts():
             self._client.update_weights(update).result()
 
-    def _run(self, call: Call[T], use_tqdm: UseTqdm) -> list[T]:
+    def _run(self, group: RequestGroup[T], use_tqdm: UseTqdm) -> list[T]:
         if self._living().pausing.pause is not None:  # this thread may be the one to wake it
             raise self._client.pausing.refusal()
         self._apply_staged_weights()
-        states = self._processor.prepare(call)
+        states = self._processor.prepare(group)
         results: list[Any] = [RequestAbortedError("it was aborted")] * len(states)
         with ExitStack() as stack:
             stream = stack.enter_context(self._submit(states, wait=True))
@@ -267,7 +267,7 @@ class LLM(BaseLLM):
                 results[index] = result
                 if bar is not None:
                     bar.update(1)
-        return call.finish(results)
+        return group.finish(results)
 
 
 def _open_bar(use_tqdm: UseTqdm, total: int) -> Any:

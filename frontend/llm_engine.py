@@ -59,10 +59,10 @@ class LLMEngine:
         tokenization_kwargs: Options = None,
     ) -> str:
         llm = self._llm
-        call = llm._processor.call(None, [prompt], params, tokenization_kwargs, [request_id])
-        call.streams = True
+        group = llm._processor.group(None, [prompt], params, tokenization_kwargs, [request_id])
+        group.streams = True
         llm._apply_staged_weights()
-        states = llm._processor.prepare(call.adapted(lora_request))
+        states = llm._processor.prepare(group.with_lora(lora_request))
         self._added.streams[llm._submit(states, wait=True)] = request_id
         return request_id
 

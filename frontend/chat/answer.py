@@ -26,7 +26,7 @@ class Block:
 
     @property
     def text(self) -> str:
-        """The text so far. That of a call is its arguments."""
+        """The text so far. A call's text is its arguments."""
         return "".join(self.deltas)
 
     @property

@@ -50,7 +50,7 @@ class CallReader:
         yield from self._finish(form.closer)
 
     def _match(self, pattern: str) -> Parsing[dict[str, str] | None]:
-        """The pattern's fields. If it does not match, the cursor stays."""
+        """Matches a pattern and returns its fields. If it does not match, the cursor stays."""
         start = self._cursor.at
         fields: dict[str, str] = {}
         for word in words(pattern):

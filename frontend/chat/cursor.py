@@ -1,7 +1,7 @@
 """A place in a text that is still being written.
 
 A parser is a generator that yields whenever it needs more text. It decides nothing until the text
-settles the question, so its result cannot depend on where the text was cut.
+decides the question, so its result cannot depend on where the text was cut.
 """
 
 import re
@@ -42,7 +42,7 @@ class Cursor:
             write(text)
 
     def peek(self) -> Parsing[str]:
-        """The next character, or nothing at the end."""
+        """Returns the next character, or "" at the end."""
         while self.at == len(self.text) and not self.has_ended:
             yield
         return self.text[self.at : self.at + 1]

@@ -74,7 +74,7 @@ class Format:
     other_calls: tuple[CallForm, ...] = ()  # the usual forms, which any model may fall back on
 
     def exact_calls(self) -> tuple[CallForm, ...]:
-        """All forms, with bare JSON only in the layouts that a grammar can tell from an answer."""
+        """Returns all forms, with bare JSON only in layouts that a grammar can tell from text."""
         forms = self.calls + self.other_calls
         marked = tuple(form for form in forms if form != _BARE)
         heads = (_BARE.head, _HERMES.head, _BARE.head.replace("{", '{ "type": "function",', 1))

@@ -23,7 +23,7 @@ _PLAIN_KEY = re.compile(r"\w[\w.-]{0,200}")
 
 
 def control_tokens(codec: Codec) -> dict[str, int]:
-    """The tokens that llguidance never takes for text: the special ones, and added tags."""
+    """Returns the tokens that llguidance never takes for text: special ones and added tags."""
     return {
         token.content: token_id
         for token_id, token in codec.backend.get_added_tokens_decoder().items()
@@ -160,7 +160,7 @@ class CallGrammar:
         return f"{arguments} {self._words(pairs.end if pairs else '')} {self._words(form.tail)}"
 
     def _pairs(self, pairs: Pairs, schema: Schema) -> str | None:
-        """None if pairs cannot be held to the schema."""
+        """Returns the rule for arguments as pairs, or None if pairs cannot follow the schema."""
         comma = '","' if pairs.notation else ""
         if schema == {"type": "object"}:
             any_pair = self._any_pair(pairs)
@@ -218,14 +218,14 @@ def _quoted(text: str) -> str:
 
 
 def _around_text(pairs: Pairs) -> tuple[str, str]:
-    """What encloses a string that is written without escapes, if the form has such."""
+    """Returns the markers around a string that is written without escapes, if any."""
     if pairs.notation:
         return pairs.notation.verbatim_quote, pairs.notation.verbatim_quote
     return pairs.padding, pairs.value_end
 
 
 def _strings_of(schema: Schema, root: Schema) -> Sequence[str] | None:
-    """The strings of an enum, or "any" for any string (or null). None for other schemas."""
+    """Returns an enum's strings, "any" for any string (or null), and None for other schemas."""
     if schema.keys() - _ANNOTATIONS == {"$ref"}:
         schema = schemas.follow(schema, root)
     keywords, types = schema.keys() - _ANNOTATIONS, schemas.types_of(schema, root)

@@ -31,7 +31,7 @@ _CONTROLS = tuple(map(chr, range(32)))
 
 
 def escaped(text: str) -> str:
-    """As it stands between the quotes of a JSON string."""
+    """Returns the text as it stands between the quotes of a JSON string."""
     return json.dumps(text, ensure_ascii=False)[1:-1]
 
 
@@ -48,7 +48,7 @@ def read_value(cursor: Cursor, notation: Notation, write: Write, depth: int = 0)
 
 
 def to_json(text: str) -> str | None:
-    """The one value that `text` spells in JSON or in Python, if it does."""
+    """Returns the one value that `text` spells in JSON or in Python, if it spells one."""
     cursor = Cursor()
     cursor.append(text.strip())
     cursor.has_ended = True
@@ -61,7 +61,7 @@ def to_json(text: str) -> str | None:
 
 
 def read_string(cursor: Cursor, quote: str, notation: Notation, write: Write) -> Parsing[None]:
-    """From after the opening quote. Writes the string's own characters."""
+    """Reads a string from after its opening quote, and writes its unescaped characters."""
     markers = (quote, "\\", *(_CONTROLS if notation.is_strict else ()))
     while True:
         marker = yield from cursor.until(markers, write)

@@ -30,7 +30,7 @@ class _Arguments(dict[str, Any]):
 
 
 def plain_message(message: Any, index: int) -> Message:
-    """From OpenAI's form to that of templates: content is a string, and arguments are parsed."""
+    """Returns a message as templates take it: content is a string, and arguments are parsed."""
     if hasattr(message, "model_dump"):
         message = message.model_dump(exclude_none=True)
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):

@@ -24,7 +24,7 @@ def json_type(value: object) -> str:
 
 
 def types_of(schema: object, root: Schema) -> set[str]:
-    """The types that a value may have, with integers as numbers. Empty if the schema is silent."""
+    """Returns the types that a value may have, with integers as numbers; none if not stated."""
     types: set[str] = set()
     pending, seen = [schema], set()
     while pending:
@@ -46,7 +46,7 @@ def types_of(schema: object, root: Schema) -> set[str]:
 
 
 def follow(schema: Schema, root: Schema) -> Schema:
-    """What the schema's reference leads to, or else the schema."""
+    """Returns what the schema's reference leads to, or else the schema itself."""
     reference = schema.get("$ref")
     if not isinstance(reference, str) or not reference.startswith("#"):
         return schema
@@ -121,7 +121,7 @@ def moved(schema: Any, home: str) -> Any:
 
 
 def call_schemas(arguments: Mapping[str, Schema], key: str) -> tuple[list[Schema], Schema]:
-    """A schema for a JSON call of each tool, and the `$defs` that they need."""
+    """Returns a schema for a JSON call of each tool, and the `$defs` that they need."""
     calls, definitions = [], {}
     for index, (name, schema) in enumerate(arguments.items()):
         home = f"#/$defs/tool{index}"

@@ -58,7 +58,7 @@ class ChatWriter:
 
 
 def render_chat(tokenizer: Any, chat: ChatPrompt) -> str:
-    """The text holds its own special tokens, so the tokenizer must add none."""
+    """Returns the prompt. It holds its own special tokens, so the tokenizer must add none."""
     if chat.chat_template is None and not tokenizer.chat_template:
         raise RequestError(
             "this model has no chat template; give one with chat_template, or send a plain prompt",

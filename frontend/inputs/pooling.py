@@ -1,4 +1,4 @@
-"""Settles the defaults of pooling requests, and turns embeddings into scores."""
+"""Fills in the defaults of pooling requests, and turns embeddings into scores."""
 
 import math
 from dataclasses import replace
@@ -11,17 +11,17 @@ from samebit.frontend.api.errors import RequestFailedError
 from samebit.frontend.api.outputs import PoolingOutput, PoolingRequestOutput
 from samebit.frontend.api.params import PoolingParams
 from samebit.frontend.api.pooler_config import PoolerConfig
-from samebit.frontend.inputs.call import raise_failures
+from samebit.frontend.inputs.request_group import raise_failures
 from samebit.workers.protocol import ModelInfo, PoolingTask
 
 # For a request that names no task: what the checkpoint was made for comes first.
 _POOLING_TASKS: tuple[PoolingTask, ...] = ("classify", "token_classify", "embed", "token_embed")
 
 
-def settle_pooling(
+def with_pooling_defaults(
     model: ModelInfo, given: PoolingParams, task: PoolingTask | None, pooler: PoolerConfig | None
 ) -> PoolingParams:
-    """A copy with its defaults settled. `task` is the call's own, if it has one."""
+    """Returns a copy with its defaults filled in. `task` is that of the method that was called."""
     params = given.clone()
     if task is not None and params.task not in (None, task):
         raise validation.refuse("task", f"None or {task!r} in this call", params.task)

@@ -10,7 +10,8 @@ from samebit.frontend.api import validation
 from samebit.frontend.api.errors import RequestError
 from samebit.frontend.api.prompts import ChatPrompt, PairPrompt
 from samebit.frontend.chat.template import render_chat
-from samebit.frontend.inputs.tokenize import PromptTokenizer, Tokenization, TokenizedPrompt
+from samebit.frontend.inputs.tokenize import PromptTokenizer, Tokenization
+from samebit.frontend.results.checked import TokenizedPrompt
 from samebit.workers.protocol import ModelInfo
 
 
@@ -47,7 +48,7 @@ class PoolingPrompts:
         return prompt, min(self._prefix_length(prefix, options), len(prompt.token_ids) - 1)
 
     def _prefix_length(self, prefix: str, options: Tokenization) -> int:
-        """With the special tokens before it, as sentence-transformers counts."""
+        """Counts the special tokens before the prompt too, as sentence-transformers does."""
         codec = self._tokenizer.codec("prompt")
         encoding = codec.encode(prefix, add_special_tokens=options.add_special_tokens is not False)
         return len(encoding) - sum(encoding.special_tokens_mask[-1:])

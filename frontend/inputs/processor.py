@@ -20,14 +20,15 @@ from samebit.frontend.api.outputs import LoglikelihoodOutput, PoolingRequestOutp
 from samebit.frontend.api.params import PoolingParams, RequestOutputKind, SamplingParams
 from samebit.frontend.api.prompts import PairPrompt
 from samebit.frontend.exactness import verify
-from samebit.frontend.inputs.call import Call, Input, Kind, for_each, listed
 from samebit.frontend.inputs.grammar import Grammars
-from samebit.frontend.inputs.pooling import cosine_scores, output_width, settle_pooling
+from samebit.frontend.inputs.pooling import cosine_scores, output_width, with_pooling_defaults
 from samebit.frontend.inputs.pooling_prompts import PoolingPrompts
-from samebit.frontend.inputs.sampling import CheckedSampling, SamplingChecker
+from samebit.frontend.inputs.request_group import Kind, RawRequest, RequestGroup, for_each, listed
+from samebit.frontend.inputs.sampling import SamplingChecker
 from samebit.frontend.inputs.tokenize import PromptTokenizer, Tokenization
 from samebit.frontend.model.adapters import AdapterLibrary, fingerprint_with
 from samebit.frontend.model.files import ModelFiles
+from samebit.frontend.results.checked import CheckedSampling
 from samebit.frontend.results.request_state import (
     GenerationState,
     LoglikelihoodState,
@@ -82,7 +83,7 @@ class Processor:
         if refusal := self.files.refusals.get(task):
             raise RequestError(refusal, "task")
 
-    def call(
+    def group(
         self,
         kind: Kind | None,  # None: generate or pool, as each request's parameters say
         prompts: Sequence[Any],
@@ -90,7 +91,7 @@ class Processor:
         options: Options = None,
         request_ids: Sequence[str] | None = None,
         default_seeds: Sequence[int] | None = None,
-    ) -> Call[Any]:
+    ) -> RequestGroup[Any]:
         with self._lock:
             numbers = range(self._num_requests, self._num_requests + len(prompts))
             self._num_requests = numbers.stop
@@ -102,16 +103,16 @@ class Processor:
         )
         kinds = [kind or ("pool" if isinstance(p, PoolingParams) else "generate") for p in each]
         seeds: Sequence[int | None] = default_seeds or [None] * len(prompts)
-        inputs = list(map(Input, kinds, numbers, ids, prompts, each, seeds))
-        return Call(inputs, Tokenization.parse(options, self.files.truncation_side))
+        requests = list(map(RawRequest, kinds, numbers, ids, prompts, each, seeds))
+        return RequestGroup(requests, Tokenization.parse(options, self.files.truncation_side))
 
-    def pooling_call(
+    def pooling_group(
         self, prompts: Any, params: Any, task: PoolingTask | None, options: Options
-    ) -> Call[PoolingRequestOutput]:
+    ) -> RequestGroup[PoolingRequestOutput]:
         params = PoolingParams() if params is None else params
-        return replace(self.call("pool", listed(prompts), params, options), pooling_task=task)
+        return replace(self.group("pool", listed(prompts), params, options), pooling_task=task)
 
-    def score_call(
+    def score_group(
         self,
         queries: Any,
         documents: Any,
@@ -119,7 +120,7 @@ class Processor:
         options: Options,
         lora_request: LoRARequests = None,
         chat_template: str | None = None,
-    ) -> Call[PoolingRequestOutput]:
+    ) -> RequestGroup[PoolingRequestOutput]:
         """A cross-encoder reads each pair together. Any other model gives the cosine of the two."""
         queries, documents = listed(queries), listed(documents)
         if not queries or len(queries) not in (1, len(documents)):
@@ -139,7 +140,7 @@ class Processor:
                 PairPrompt(queries[q], text, chat_template)
                 for q, text in zip(query_of, documents, strict=True)
             ]
-            return self.pooling_call(pairs, params, "classify", options).adapted(loras)
+            return self.pooling_group(pairs, params, "classify", options).with_lora(loras)
         if chat_template:
             message = "chat_template writes a pair, and this model embeds each text alone"
             raise RequestError(f"{message}; remove it", "chat_template")
@@ -156,45 +157,49 @@ class Processor:
             queries, query_of = [queries[q] for q in query_of], list(range(len(documents)))
             lora_request = [*loras, *loras]
         # Documents first, so that an error's index is the pair's.
-        call = self.pooling_call(documents + queries, params, "embed", options).adapted(
+        group = self.pooling_group(documents + queries, params, "embed", options).with_lora(
             lora_request
         )
-        return replace(call, combine=partial(cosine_scores, query_of))
+        return replace(group, combine=partial(cosine_scores, query_of))
 
-    def loglikelihood_call(self, pairs: Iterable[Any], params: Any) -> Call[LoglikelihoodOutput]:
+    def loglikelihood_group(
+        self, pairs: Iterable[Any], params: Any
+    ) -> RequestGroup[LoglikelihoodOutput]:
         self.require("generate")
         given = validation.items("pairs", pairs, "a list of (context, continuation)")
-        return self.call("loglikelihood", given, params)
+        return self.group("loglikelihood", given, params)
 
-    def verify_call(self, outputs: Any, fingerprint: str) -> Call[verify.Verification]:
+    def verify_group(self, outputs: Any, fingerprint: str) -> RequestGroup[verify.Verification]:
         """Claims take no numbers, so verifying moves no later request's seed."""
         self.require("generate")
         given = outputs if isinstance(outputs, Iterable) else [outputs]
         claims = [verify.Claim(output, fingerprint) for output in given]
-        inputs = [Input("verify", 0, f"{self._id_prefix}verify", c, None) for c in claims]
-        call: Call[verify.Verification] = Call(inputs, combine=partial(verify.judge_each, claims))
+        requests = [RawRequest("verify", 0, f"{self._id_prefix}verify", c, None) for c in claims]
+        group: RequestGroup[verify.Verification] = RequestGroup(
+            requests, combine=partial(verify.judge_each, claims)
+        )
         if self.model.adapter_targets is None:
-            return call
+            return group
         # A result that has not been saved still knows its adapter.
-        return call.adapted([getattr(claim.output, "lora_request", None) for claim in claims])
+        return group.with_lora([getattr(claim.output, "lora_request", None) for claim in claims])
 
-    def prepare(self, call: Call[Any]) -> list[RequestState]:
+    def prepare(self, group: RequestGroup[Any]) -> list[RequestState]:
         """Raises for the first request that is refused, so that none or all can start."""
         checked: dict[int, Any] = {}  # shared parameters are checked once, by their identity
         adapters: dict[LoRARequest, Adapter] = {}  # so that a call sees one version of each
         states = []
-        for index, given in enumerate(call.inputs):
+        for index, given in enumerate(group.requests):
             try:
                 adapter = self._adapter(given.lora_request, adapters)
-                made = self._prepare_one(call, given, checked, adapter)
+                made = self._prepare_one(group, given, checked, adapter)
             except RequestError as error:
-                where = f"request at index {index}: " if len(call.inputs) > 1 else ""
+                where = f"request at index {index}: " if len(group.requests) > 1 else ""
                 raise RequestError(f"{where}{error}", error.field, index) from error.__cause__
             if isinstance(made, RequestState):
-                made.adapt(given.lora_request, adapter)
+                made.set_adapter(given.lora_request, adapter)
                 states.append(made)
             else:
-                call.known[index] = made
+                group.known[index] = made
         return states
 
     def _adapter(self, given: object, known: dict[LoRARequest, Adapter]) -> Adapter | None:
@@ -205,19 +210,23 @@ class Processor:
         return known[request]
 
     def _prepare_one(
-        self, call: Call[Any], given: Input, checked: dict[int, Any], adapter: Adapter | None
+        self,
+        group: RequestGroup[Any],
+        given: RawRequest,
+        checked: dict[int, Any],
+        adapter: Adapter | None,
     ) -> RequestState | verify.Verification:
         validation.text("request_id", given.request_id)
         key = id(given.params)
         match given.kind:
             case "generate":
                 if key not in checked:
-                    checked[key] = self._check_sampling(given.params, streams=call.streams)
-                return self._generation(given, checked[key], call.tokenization)
+                    checked[key] = self._check_sampling(given.params, streams=group.streams)
+                return self._generation(given, checked[key], group.tokenization)
             case "pool":
                 if key not in checked:
-                    checked[key] = self._check_pooling(given.params, call.pooling_task)
-                return self._pooling(given, checked[key], call.tokenization)
+                    checked[key] = self._check_pooling(given.params, group.pooling_task)
+                return self._pooling(given, checked[key], group.tokenization)
             case "loglikelihood":
                 context, continuation = self.tokenizer.read_continuation(given.prompt)
                 self._check_length(len(context) + len(continuation))
@@ -242,7 +251,7 @@ class Processor:
     def _check_pooling(self, given: object, task: PoolingTask | None) -> PoolingParams:
         if not isinstance(given, PoolingParams):
             raise validation.refuse("pooling_params", "a PoolingParams", given)
-        params = settle_pooling(self.model, given, task, self._args.pooler_config)
+        params = with_pooling_defaults(self.model, given, task, self._args.pooler_config)
         assert params.task is not None
         self.require(params.task)
         if params.dimensions is not None:
@@ -254,7 +263,7 @@ class Processor:
 
     def _generation(
         self,
-        given: Input,
+        given: RawRequest,
         checked: CheckedSampling,
         options: Tokenization,
         expected_token_ids: list[list[int]] | None = None,
@@ -268,7 +277,9 @@ class Processor:
         return GenerationState(
             given.request_id,
             prompt,
-            self._sampling.settle(checked, len(prompt.token_ids), given.number, given.default_seed),
+            self._sampling.for_prompt(
+                checked, len(prompt.token_ids), given.number, given.default_seed
+            ),
             model=self.model,
             codec=self.files.codec if params.detokenize else None,
             eos_token_ids=self.eos_token_ids,
@@ -276,9 +287,9 @@ class Processor:
         )
 
     def _replay(
-        self, given: Input, adapter: Adapter | None
+        self, given: RawRequest, adapter: Adapter | None
     ) -> GenerationState | verify.Verification:
-        """A request that ends at the first token that differs from the claim's."""
+        """Returns a request that ends at the first token that differs from the claim's."""
         claim: verify.Claim = given.prompt
         claim.fingerprint = fingerprint_with(claim.fingerprint, adapter)
         plan = verify.plan(claim, self.model.vocab_size, self.tokenizer.encode, self.files.codec)
@@ -291,7 +302,9 @@ class Processor:
         except RequestError as error:
             return verify.unrunnable(error)
 
-    def _pooling(self, given: Input, params: PoolingParams, options: Tokenization) -> PoolingState:
+    def _pooling(
+        self, given: RawRequest, params: PoolingParams, options: Tokenization
+    ) -> PoolingState:
         assert params.task is not None
         if params.truncate_prompt_tokens is not None:
             options = replace(options, max_tokens=params.truncate_prompt_tokens)

@@ -1,8 +1,8 @@
-"""Checks sampling parameters against the model and the limits, and settles their defaults."""
+"""Checks sampling parameters against the model and the limits, and fills in their defaults."""
 
 import copy
 import secrets
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from hashlib import sha256
 from importlib import import_module
 
@@ -15,23 +15,12 @@ from samebit.frontend.api.errors import RequestError
 from samebit.frontend.api.params import SamplingParams
 from samebit.frontend.inputs.grammar import Grammars
 from samebit.frontend.inputs.tokenize import PromptTokenizer
+from samebit.frontend.results.checked import CheckedSampling
 from samebit.workers.protocol import Outputs, Sampling
 
 GREEDY_BELOW = 1e-5
 _SEED_BITS = 53  # a larger one would not survive JavaScript or jq
 _LOGPROB_BYTES = 128  # about what one entry takes as Python objects
-
-
-@dataclass(frozen=True)
-class CheckedSampling:
-    """Sampling parameters that fit the model, as the caller and as the workers know them."""
-
-    params: SamplingParams
-    sampling: Sampling
-    outputs: Outputs
-    grammar: Grammar | None
-    bad_words: list[list[int]]
-    max_bytes: int = 0  # the most that logprobs and arrays can take, once the prompt is known
 
 
 class SamplingChecker:
@@ -54,7 +43,7 @@ class SamplingChecker:
         self._eos_token_ids = eos_token_ids
 
     def check(self, given: SamplingParams) -> CheckedSampling:
-        """The part that needs no prompt, so many prompts can share the result."""
+        """Makes the checks that need no prompt, so that many prompts can share the result."""
         params = given.clone()
         params.logprobs_mode = params.logprobs_mode or self._args.logprobs_mode
         if params.logprob_token_ids and params.logprobs is None:
@@ -78,7 +67,7 @@ class SamplingChecker:
         return CheckedSampling(params, sampling, outputs, grammar, self._bad_words(params))
 
     def check_for_scoring(self, given: SamplingParams) -> CheckedSampling:
-        """Only what shapes the distribution counts. Its one output is each token's logprob."""
+        """Keeps only the parameters that shape the distribution, and asks for each logprob."""
         params = replace(
             given.clone(),  # which refuses what was assigned to it afterwards
             n=1,
@@ -93,12 +82,12 @@ class SamplingChecker:
         )
         return self.check(params)
 
-    def settle(
+    def for_prompt(
         self, checked: CheckedSampling, num_tokens: int, number: int, default_seed: int | None
     ) -> CheckedSampling:
-        """Fix `max_tokens` and the seed for the engine's `number`th prompt, of `num_tokens`."""
+        """Fixes `max_tokens` and the seed for the engine's `number`th prompt, of `num_tokens`."""
         params = copy.copy(checked.params)
-        params.max_tokens = self._settle_max_tokens(num_tokens, params)
+        params.max_tokens = self._max_tokens(num_tokens, params)
         max_bytes = self._count_bytes(num_tokens, params.n * params.max_tokens, checked.outputs)
         if params.seed is None:
             params.seed = self._new_seed(number) if default_seed is None else default_seed
@@ -174,7 +163,7 @@ class SamplingChecker:
         return self._grammars.compile(params.structured_outputs)
 
     def _bad_words(self, params: SamplingParams) -> list[list[int]]:
-        """Each as it is tokenized at the start of a text, and after a space."""
+        """Returns each word's ids as at the start of a text, and as after a space."""
         found = set()
         for word in params.bad_words or ():
             codec = self._tokenizer.codec("bad_words")
@@ -186,8 +175,8 @@ class SamplingChecker:
         # A token that the tokenizer has and the model lacks is never written anyway.
         return [list(ids) for ids in sorted(found) if ids[-1] < self._model.vocab_size]
 
-    def _settle_max_tokens(self, num_tokens: int, params: SamplingParams) -> int:
-        """The context's end stops an output. The pool's size may not, unless the caller left it."""
+    def _max_tokens(self, num_tokens: int, params: SamplingParams) -> int:
+        """Cuts `max_tokens` to the context. One that the caller gave must also fit the KV pool."""
         in_context = self._model.max_model_len - num_tokens
         in_pool = self._kv_capacity - num_tokens + 1  # the last token is never computed
         count = min(in_context, in_pool if params.max_tokens is None else params.max_tokens)

@@ -11,6 +11,7 @@ from samebit.frontend.api.prompts import ChatPrompt, PairPrompt, Prompt
 from samebit.frontend.chat.template import ChatWriter
 from samebit.frontend.inputs.long_texts import enough_of
 from samebit.frontend.model.tokenizer import Codec
+from samebit.frontend.results.checked import TokenizedPrompt
 from samebit.workers.protocol import ModelInfo
 
 _PROMPT_KEYS = ("prompt", "prompt_token_ids", "token_type_ids", "cache_salt")
@@ -33,7 +34,7 @@ class Tokenization:
 
     @classmethod
     def parse(cls, options: Mapping[str, Any] | None, tokenizer_side: str) -> Self:
-        """From `tokenization_kwargs`, in the words of vLLM or of transformers."""
+        """Reads `tokenization_kwargs`, in the words of vLLM or of transformers."""
         if not isinstance(options, Mapping | None):
             raise validation.refuse("tokenization_kwargs", "a dict", options)
         given = {key: value for key, value in (options or {}).items() if value is not None}
@@ -49,14 +50,6 @@ class Tokenization:
         if "add_special_tokens" in given:
             validation.flag("add_special_tokens", given["add_special_tokens"])
         return cls(given.get("add_special_tokens"), limit, side)
-
-
-@dataclass(slots=True)
-class TokenizedPrompt:
-    token_ids: list[int]
-    text: str | None = None
-    token_type_ids: list[int] | None = None
-    cache_salt: str | None = None
 
 
 class _Rules(NamedTuple):
@@ -113,7 +106,7 @@ class PromptTokenizer:
         return self.read(text, Tokenization(add_special_tokens)).token_ids
 
     def read_continuation(self, pair: Any) -> tuple[list[int], list[int]]:
-        """A context and what follows it. Text is split as lm-evaluation-harness splits it."""
+        """Returns the ids of a context and its continuation, split as lm-eval splits them."""
         if not isinstance(pair, tuple | list) or len(pair) != 2:
             raise validation.refuse("each pair", "(context, continuation)", pair)
         context, continuation = pair

@@ -12,7 +12,7 @@ logger = logging.getLogger(__name__)
 
 
 class ServedAdapters:
-    """Each is read once. A name changes hands in one step, and open requests keep what they had."""
+    """An adapter is read once. Open requests keep theirs when its name is given to another."""
 
     def __init__(self) -> None:
         self.by_name: dict[str, LoRARequest] = {}

@@ -124,7 +124,7 @@ class CompletionGeneration(ChoicesGeneration):
         return choice
 
     def _echo(self, prompt_index: int) -> tuple[str, list[int]]:
-        """A prompt's text and, for logprobs, its tokens' offsets. Its choices share both."""
+        """Returns a prompt's text and, for logprobs, its tokens' offsets. Choices share both."""
         if prompt_index not in self._echoes:
             text, state = self._prompt_text(prompt_index), self.states[prompt_index]
             is_scored = self._params(prompt_index).logprobs is not None
@@ -163,7 +163,7 @@ class CompletionGeneration(ChoicesGeneration):
         return self._logprobs.for_completion(token_ids, positions, offsets)
 
     def _find_in_prompt(self, text: str, token_ids: list[int]) -> list[int]:
-        """Where each token starts in `text`, which lacks what the tokenizer added to it."""
+        """Returns where each token starts in `text`, which lacks what the tokenizer added."""
         codec = self._service.require_codec()
         detokenizer = Detokenizer(codec)
         offsets, offset = [], 0

@@ -47,7 +47,7 @@ class GenerationRequest(RequestBody, kw_only=True):
 
 
 def json_constraint(kind: str, schema: dict[str, Any] | None) -> StructuredOutputsParams | None:
-    """From a response format's type, which is text, json_object or json_schema."""
+    """Returns the constraint of a format whose `kind` is text, json_object or json_schema."""
     if kind == "text":
         return None
     if kind == "json_object" or schema is None:

@@ -96,7 +96,7 @@ class Service:
         return self.engine.codec
 
     def find_model(self, request: RequestBody) -> LoRARequest | None:
-        """The adapter that the request names, or None for the base model."""
+        """Returns the adapter that the request names, or None for the base model."""
         adapter = self.adapters.by_name.get(request.model or "")
         if adapter is None and request.model and request.model not in self.model_names:
             served = " or ".join(map(repr, [*self.model_names, *self.adapters.by_name]))
@@ -125,7 +125,7 @@ class Service:
     def check_size(
         self, states: Sequence[RequestState], growth: float, more_bytes: int = 0
     ) -> None:
-        """The engine limits each prompt's arrays. A reply holds all, `growth` times as large."""
+        """Limits a whole reply, which holds every prompt's arrays, `growth` times as large."""
         total = int(growth * sum(state.max_bytes for state in states)) + more_bytes
         if total:
             total += _ENVELOPE_BYTES * (1 + sum(state.num_choices for state in states))
@@ -149,7 +149,7 @@ class Service:
         ]
 
     def _split(self, prompts: Prompts, name: str) -> list[Any]:
-        """One text or list of ids for each prompt."""
+        """Returns one text or list of ids for each prompt."""
         if isinstance(prompts, str):
             return [prompts]
         if not prompts:

@@ -23,18 +23,18 @@ if TYPE_CHECKING:
 
 
 def as_numpy(array: Array) -> HostArray:
-    """A view, which cannot be written."""
+    """Returns a read-only view of the array."""
     return np.frombuffer(array.data, "<f4").reshape(array.shape)
 
 
 @cache
 def _shared(number: int) -> int:
-    """One object for each id or rank, which keeps an entry near the size that it is counted at."""
+    """Interns an id or a rank, which keeps a Logprob near the size that it is counted at."""
     return number
 
 
 def label_scores(scores: TokenScores, labeller: Detokenizer | None) -> dict[int, Logprob]:
-    """One position's entries. The labeller moves on past the position's own token."""
+    """Returns one position's logprobs, and moves `labeller` past the position's own token."""
     entries: dict[int, Logprob] = {}
     for token_id, value, rank in zip(scores.ids, scores.values, scores.ranks, strict=True):
         if value != value:
@@ -128,7 +128,7 @@ class CompletionBuilder:
             self._pieces.append(self._detokenizer.flush())
 
     def take(self, *, delta: bool) -> CompletionOutput:
-        """A snapshot of everything, or of what is new since the last one."""
+        """Returns the choice so far or, with `delta`, what is new since the last call."""
         text = "".join(self._pieces)
         output = CompletionOutput(
             self._index,

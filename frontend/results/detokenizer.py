@@ -40,7 +40,7 @@ class Detokenizer:
         self._pending = self._decode(tail)[1]
 
     def push(self, token_id: int) -> str:
-        """The text that this token adds."""
+        """Takes a token, and returns the text that it adds."""
         if token_id in self._omitted:
             return ""
         text, self._pending = self._decode(self._pending + self._bytes(token_id))
@@ -50,7 +50,7 @@ class Detokenizer:
         return text
 
     def peek(self, token_id: int) -> str:
-        """The text that this token would add."""
+        """Returns the text that this token would add."""
         if token_id in self._omitted:
             return ""
         return self._decode(self._pending + self._bytes(token_id))[0]

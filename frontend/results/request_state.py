@@ -26,10 +26,9 @@ from samebit.frontend.api.outputs import (
     RequestOutput,
 )
 from samebit.frontend.api.params import PoolingParams, RequestOutputKind, SamplingParams
-from samebit.frontend.inputs.sampling import CheckedSampling
-from samebit.frontend.inputs.tokenize import TokenizedPrompt
 from samebit.frontend.model.adapters import fingerprint_with
 from samebit.frontend.model.tokenizer import Codec
+from samebit.frontend.results.checked import CheckedSampling, TokenizedPrompt
 from samebit.frontend.results.completion import CompletionBuilder, Rows, as_numpy, label_scores
 from samebit.frontend.results.detokenizer import Detokenizer
 from samebit.workers.protocol import Adapter, Extras, ModelInfo, Outputs, Pooling, TokenScores
@@ -63,14 +62,14 @@ class RequestState(ABC):
     def adapter_digest(self) -> str | None:
         return None if self._adapter is None else self._adapter.digest
 
-    def adapt(self, lora_request: LoRARequest | None, adapter: Adapter | None) -> None:
+    def set_adapter(self, lora_request: LoRARequest | None, adapter: Adapter | None) -> None:
         self._lora_request, self._adapter = lora_request, adapter
 
     def mark_submitted(self, fingerprint: str) -> None:
         self.is_submitted, self.fingerprint = True, fingerprint_with(fingerprint, self._adapter)
 
     def start(self, fingerprint: str) -> bool:
-        """One of its sequences goes to a core. Returns whether that is the first."""
+        """Notes that a sequence goes to a core. Returns whether it is this request's first."""
         if self.has_started:
             return False
         self.has_started, self.fingerprint = True, fingerprint_with(fingerprint, self._adapter)
@@ -78,7 +77,7 @@ class RequestState(ABC):
 
     @abstractmethod
     def request(self, core_ids: dict[int, int]) -> CoreRequest:
-        """What a core needs to go on with some choices, given each one's id by its index."""
+        """Returns what a core needs to go on with some choices. `core_ids` maps index to id."""
 
     @abstractmethod
     def apply(self, choice: int, update: Update, now: float) -> bool:
@@ -92,7 +91,7 @@ class RequestState(ABC):
         self.finished = self.has_output = True
 
     def take(self) -> Any:
-        """The next output, a RequestFailedError, or None if there is nothing to give."""
+        """Returns the next output, a RequestFailedError, or None if there is nothing to give."""
         self.has_output = False
         return self._output() if self._failure is None else RequestFailedError(self._failure)
 

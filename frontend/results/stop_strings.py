@@ -25,7 +25,7 @@ class _Window:
         self.offsets = [0]
 
     def feed(self, piece: str, shown: bool) -> _Match | None:
-        """The earliest stop string that ends inside this piece."""
+        """Finds the earliest stop string that ends inside this piece."""
         at, num_old = self.offsets[-1], len(self._text)
         self.offsets += range(at + 1, at + len(piece) + 1) if shown else [at] * len(piece)
         text, matches = self._text + piece, []

@@ -33,7 +33,7 @@ class OutputCollector:
         return bool(self._ready)
 
     def post(self, index: int) -> Waiter | None:
-        """With the lock held. Returns the reader for the caller to wake, if one waits."""
+        """Lists a request as ready, under the lock. Returns the waiting reader to wake, if any."""
         if index not in self._listed:
             self._listed.add(index)
             self._ready.append(index)
@@ -47,7 +47,7 @@ class OutputCollector:
         wake([waiter])
 
     def take(self, make_waiter: Callable[[], Waiter]) -> tuple[int, Any] | Waiter | None:
-        """A request's index with its output or failure; or a waiter; or None at the end."""
+        """Returns (index, output or failure), or a waiter if none is ready, or None at the end."""
         with self.lock:
             while self._ready:
                 index = self._ready.popleft()
@@ -103,7 +103,7 @@ class Stream:
         return not self._collector.num_unread
 
     def poll(self, wake_ups: SimpleQueue[None]) -> Any:
-        """The next output or failure. If there is none yet, `wake_ups` is told when there is."""
+        """Returns the next output or failure, or else None and tells `wake_ups` of the next."""
         item = self._collector.take(lambda: wake_ups)
         return item[1] if isinstance(item, tuple) else None
 
@@ -116,7 +116,7 @@ class Stream:
                 yield item
 
     async def next_or_failure(self) -> tuple[int, Any] | None:
-        """None at the end. A request that failed gives its RequestFailedError."""
+        """Returns (index, output or RequestFailedError), or None at the end."""
         make_waiter = asyncio.get_running_loop().create_future
         while isinstance(item := self._collector.take(make_waiter), asyncio.Future):
             await item

@@ -74,7 +74,7 @@ def build_app(
 
 
 class _EchoRequestId:
-    """The id goes back as the bytes that came, and nowhere else."""
+    """Sends X-Request-Id back as the bytes that came, and writes it nowhere else."""
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app

@@ -1,6 +1,8 @@
 """Accepts connections, and bounds what one can take before its request reaches the application.
 
-uvicorn reads headers of any size for any time, and accepts until the descriptors run out.
+uvicorn reads headers of any size for any time, and accepts until the descriptors run out. No
+setting bounds these under httptools, and `limit_concurrency` would refuse /health too. So this
+extends uvicorn's protocol class, and pyproject.toml caps uvicorn's version.
 """
 
 import asyncio
@@ -95,7 +97,7 @@ class _Connection(HttpToolsProtocol):
 
     @property
     def waits_for_client(self) -> bool:
-        """To begin a request, to send the rest of one, or to read its reply."""
+        """Whether the client has yet to begin a request, to finish one, or to read its reply."""
         cycle = self.cycle
         return not cycle or cycle.response_complete or cycle.more_body or self.flow.write_paused
 

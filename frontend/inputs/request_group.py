@@ -1,4 +1,4 @@
-"""One call of `LLM` or `AsyncLLM`, as plain data: its requests, and how their results combine."""
+"""The requests of one call of `LLM` or `AsyncLLM`, and how their results combine."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -21,7 +21,7 @@ _QUICK_CHARS = 4096
 _CHARS_PER_REQUEST = 256
 
 
-class Input(NamedTuple):
+class RawRequest(NamedTuple):
     """One request as its caller gave it. Nothing in it has been checked."""
 
     kind: Kind
@@ -45,39 +45,39 @@ def raise_failures(results: list[Any]) -> list[Any]:
 
 
 @dataclass(eq=False)
-class Call(Generic[T]):
-    inputs: list[Input]
+class RequestGroup(Generic[T]):
+    requests: list[RawRequest]
     tokenization: Tokenization = field(default_factory=Tokenization)
     pooling_task: PoolingTask | None = None
     combine: Callable[[list[Any]], list[T]] = raise_failures
     streams: bool = False  # False: each request gives one output, whatever its output_kind
-    known: dict[int, Any] = field(default_factory=dict)  # by input: results that need no request
+    known: dict[int, Any] = field(default_factory=dict)  # by index: results that need no core
 
     @property
     def is_quick(self) -> bool:
-        """Whether it may be prepared on an event loop."""
-        if len(self.inputs) * _CHARS_PER_REQUEST > _QUICK_CHARS:
+        """Whether it is cheap enough to be prepared on an event loop."""
+        if len(self.requests) * _CHARS_PER_REQUEST > _QUICK_CHARS:
             return False
-        return sum(map(_cost, self.inputs)) <= _QUICK_CHARS
+        return sum(map(_cost, self.requests)) <= _QUICK_CHARS
 
-    def adapted(self, lora_request: Any) -> "Call[T]":
-        """With one adapter for all its requests, or one for each."""
+    def with_lora(self, lora_request: Any) -> "RequestGroup[T]":
+        """Returns a copy with one adapter for all its requests, or with one for each."""
         if lora_request is None:
             return self
         each = zip(
-            self.inputs, for_each("lora_request", lora_request, len(self.inputs)), strict=True
+            self.requests, for_each("lora_request", lora_request, len(self.requests)), strict=True
         )
-        return replace(self, inputs=[given._replace(lora_request=lora) for given, lora in each])
+        return replace(self, requests=[given._replace(lora_request=lora) for given, lora in each])
 
     def finish(self, results: list[Any]) -> list[T]:
-        """From each request's last output, or its failure."""
+        """Returns the caller's results, given each request's last output or its failure."""
         computed = iter(results)
-        places = range(len(self.inputs))
+        places = range(len(self.requests))
         return self.combine([self.known[i] if i in self.known else next(computed) for i in places])
 
 
 def listed(prompts: Any) -> list[Any]:
-    """One prompt, or a collection of them. A flat list of ids is one prompt."""
+    """Returns one prompt or several as a list. A flat list of ids is one prompt."""
     if isinstance(prompts, str | Mapping | ChatPrompt | PairPrompt):
         return [prompts]
     items = validation.items("prompt", prompts, "a string, a dict or a list of prompts")
@@ -85,7 +85,7 @@ def listed(prompts: Any) -> list[Any]:
 
 
 def for_each(name: str, given: Any, num_prompts: int) -> Sequence[Any]:
-    """One for all prompts, or a list with one for each."""
+    """Returns a value for each prompt, given one for all or a list with one for each."""
     each = given if isinstance(given, list | tuple) else [given] * num_prompts
     if len(each) != num_prompts:
         raise RequestError(f"{name} has {len(each)} entries for {num_prompts} prompts", name)
@@ -93,18 +93,18 @@ def for_each(name: str, given: Any, num_prompts: int) -> Sequence[Any]:
 
 
 def is_short(prompt: Any) -> bool:
-    """Whether it may be tokenized on an event loop."""
+    """Whether the prompt is short enough to be tokenized on an event loop."""
     return _prompt_cost(prompt) <= _QUICK_CHARS
 
 
-def _cost(given: Input) -> float:
+def _cost(given: RawRequest) -> float:
     if given.kind in ("loglikelihood", "verify") or given.lora_request is not None:
         return math.inf
     return _prompt_cost(given.prompt) + _params_cost(given.params)
 
 
 def _prompt_cost(prompt: Any) -> float:
-    """In characters. A prompt that is malformed may be given any cost."""
+    """Returns the cost in characters. A malformed prompt may be given any cost."""
     if isinstance(prompt, str | list):
         return len(prompt)
     if isinstance(prompt, dict) and len(prompt) < 8:
