@@ -17,7 +17,8 @@ from samebit.frontend.api.outputs import (
 from samebit.frontend.api.params import PoolingParams, SamplingParams
 from samebit.frontend.api.prompts import Prompt
 from samebit.frontend.base_llm import BaseLLM
-from samebit.frontend.core_client.pausing import PauseMode, WakeTag
+from samebit.frontend.core_client.open_requests import PauseMode
+from samebit.frontend.core_client.pausing import WakeTag
 from samebit.frontend.core_client.weight_staging import Weights
 from samebit.frontend.exactness.verify import Verification
 from samebit.frontend.inputs.processor import Options
@@ -209,7 +210,8 @@ class AsyncLLM(BaseLLM):
         self, *, mode: PauseMode = "abort", clear_cache: bool = True
     ) -> None:
         """Abort the open requests, wait for them, or keep them. Only `keep` takes new ones."""
-        await asyncio.wrap_future(self._start_pause(mode, clear_cache))
+        with self._pausing(mode, clear_cache) as stopped:
+            await asyncio.wrap_future(stopped)
 
     async def resume_generation(self) -> None:
         if not await self.wake_up(["scheduling"]):
@@ -218,7 +220,8 @@ class AsyncLLM(BaseLLM):
     async def sleep(
         self, level: int = 1, mode: PauseMode = "abort", reset_connector: bool = True
     ) -> None:
-        await asyncio.wrap_future(self._start_sleep(level, mode))
+        with self._falling_asleep(level, mode) as stopped:
+            await asyncio.wrap_future(stopped)
 
     async def wake_up(self, tags: Iterable[WakeTag] | None = None) -> bool:
         return await asyncio.wrap_future(self._start_waking(tags))

@@ -6,7 +6,7 @@ import threading
 import weakref
 from collections.abc import Iterable
 from concurrent.futures import Future
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import fields
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, Self, get_args
@@ -18,8 +18,8 @@ from samebit.frontend.api.errors import EngineDeadError, QueueFullError, Request
 from samebit.frontend.api.lora import LoRARequest
 from samebit.frontend.api.params import SamplingParams
 from samebit.frontend.core_client.client import CoreClient
-from samebit.frontend.core_client.open_requests import Pause
-from samebit.frontend.core_client.pausing import PauseMode, WakeTag
+from samebit.frontend.core_client.open_requests import Pause, PauseMode
+from samebit.frontend.core_client.pausing import WakeTag
 from samebit.frontend.core_client.startup import Startup
 from samebit.frontend.inputs.processor import Processor
 from samebit.frontend.model import hub
@@ -130,11 +130,12 @@ class BaseLLM:
         except CheckpointError:
             startup.wait()  # a fault in the model itself says more
             raise
-        ready = startup.wait()
+        ready, updates = startup.wait(), startup.updates
         self.model_info, self.sampling_defaults = ready.model, files.sampling_defaults
         self.model_config = ModelConfig(self.args, ready.model, folder.path)
         self._processor = Processor(self.args, ready, files, self._ID_PREFIX)
         self.codec, self.eos_token_ids = files.codec, self._processor.eos_token_ids
+        self._processor.adapters.weight_updates = lambda: updates.folders
         for task in (self.args.runner, self.args.task):
             # Every model can pool in some way, and `score` has a way for each.
             if task not in (None, "auto", "pooling", "score"):
@@ -183,16 +184,17 @@ class BaseLLM:
         if not self._client.is_in_fork:
             self._client.cancel(collector)
 
-    def _start_pause(self, mode: PauseMode, clear_cache: bool) -> Future[None]:
+    def _pausing(self, mode: PauseMode, clear_cache: bool) -> AbstractContextManager[Future[None]]:
         validation.one_of("mode", mode, get_args(PauseMode))
-        pause = Pause(mode == "keep", validation.flag("clear_cache", clear_cache))
-        return self._living().pause(pause, mode, sleeps=False)
+        pause = Pause(mode, mode == "keep", validation.flag("clear_cache", clear_cache))
+        return self._living().pause(pause)
 
-    def _start_sleep(self, level: int, mode: PauseMode) -> Future[None]:
+    def _falling_asleep(self, level: int, mode: PauseMode) -> AbstractContextManager[Future[None]]:
         validation.one_of("mode", mode, get_args(PauseMode))
         sleeps = validation.integer("level", level, 0, 2) > 0
-        pause = Pause(queues_requests=mode == "keep" or not sleeps, clears_cache=sleeps)
-        return self._living().pause(pause, mode, sleeps=sleeps)
+        tags = frozenset(("weights", "kv_cache") if sleeps else ())
+        pause = Pause(mode, mode == "keep" or not sleeps, clears_cache=sleeps, asleep=tags)
+        return self._living().pause(pause)
 
     def _start_waking(self, tags: Iterable[WakeTag] | None) -> Future[bool]:
         self._living().updates.end_failed_parts()

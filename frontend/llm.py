@@ -17,7 +17,8 @@ from samebit.frontend.api.outputs import (
 from samebit.frontend.api.params import PoolingParams, SamplingParams
 from samebit.frontend.api.prompts import ChatPrompt, Prompt
 from samebit.frontend.base_llm import BaseLLM
-from samebit.frontend.core_client.pausing import PauseMode, WakeTag
+from samebit.frontend.core_client.open_requests import PauseMode
+from samebit.frontend.core_client.pausing import WakeTag
 from samebit.frontend.core_client.weight_staging import Tensors, Weights
 from samebit.frontend.exactness.verify import Verification
 from samebit.frontend.inputs.processor import Options
@@ -220,14 +221,17 @@ class LLM(BaseLLM):
     ) -> bool:
         """It always succeeds: what running requests have computed is what they would again."""
         self._apply_staged_weights()
-        self._living().reset_prefix_cache().result()
+        self._client.updates.check_others_parts()
+        self._client.reset_prefix_cache().result()
         return True
 
     @_with_vllm_options
     def sleep(self, level: int = 1, mode: PauseMode = "abort") -> None:
         """Level 0 pauses. Levels 1 and 2 also free the weights, the caches and the processes."""
         self._apply_staged_weights()
-        self._start_sleep(level, mode).result()
+        self._client.updates.check_others_parts()
+        with self._falling_asleep(level, mode) as stopped:
+            stopped.result()
 
     def wake_up(self, tags: Iterable[WakeTag] | None = None) -> bool:
         """Returns whether it is wholly awake. It has the weights that it had last."""

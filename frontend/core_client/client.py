@@ -28,7 +28,7 @@ from samebit.frontend.api.outputs import EngineStats
 from samebit.frontend.core_client.crash_policy import CRASHES_UNTIL_SUSPECT
 from samebit.frontend.core_client.futures import resolve
 from samebit.frontend.core_client.open_requests import OpenRequests, Pause
-from samebit.frontend.core_client.pausing import PauseMode, Pausing
+from samebit.frontend.core_client.pausing import Pausing
 from samebit.frontend.core_client.routing import ReplicaLoad, ReplicaState, Router
 from samebit.frontend.core_client.startup import Startup
 from samebit.frontend.core_client.supervisor import CannotRestart
@@ -41,6 +41,10 @@ logger = logging.getLogger("samebit")
 _GAUGES = ("running", "waiting", "kv_blocks_free", "kv_blocks_total")
 # Busy cores are asked for their counts this often, so that a crash loses few of them.
 _STATS_SECONDS = 1.0
+
+
+def _ignore(cause: str) -> None:
+    pass
 
 
 class _Command(NamedTuple):
@@ -114,7 +118,7 @@ class CoreClient:
         self._post(lambda: self.open_requests.open(collector), collector.report_death)
 
     def cancel(self, collector: OutputCollector) -> None:
-        self._post(lambda: self.open_requests.cancel(collector), lambda cause: None)
+        self._post(lambda: self.open_requests.cancel(collector))
 
     def abort(self, request_ids: Iterable[str]) -> Future[None]:
         def run() -> None:
@@ -141,10 +145,19 @@ class CoreClient:
 
         if not update.files:
             raise ValueError("the update holds no tensors; was its iterator already used?")
+        # A cancelled update holds nothing back, and any command makes the backlog move on.
+        update.applied.add_done_callback(lambda _: self._post(lambda: None))
         return self._call(queue, update.applied)
 
-    def pause(self, pause: Pause, mode: PauseMode, *, sleeps: bool) -> Future[None]:
-        return self._call(partial(self.pausing.begin, pause, mode, sleeps))
+    @contextmanager
+    def pause(self, pause: Pause) -> Iterator[Future[None]]:
+        """Yields the future to wait for. A timeout or Ctrl-C meanwhile withdraws the pause."""
+        try:
+            yield self._call(partial(self.pausing.begin, pause))
+        except BaseException:
+            pause.is_withdrawn = True
+            self._post(self.pausing.enforce)
+            raise
 
     def wake(self, tags: Iterable[str]) -> Future[bool]:
         return self._call(partial(self.pausing.wake, tags))
@@ -166,7 +179,7 @@ class CoreClient:
         self._post(lambda: start(future), lambda cause: resolve(future, EngineDeadError(cause)))
         return future
 
-    def _post(self, run: Callable[[], object], refuse: Callable[[str], object]) -> None:
+    def _post(self, run: Callable[[], object], refuse: Callable[[str], object] = _ignore) -> None:
         self._commands.put(_Command(run, refuse))
         if self.death is not None:
             self._refuse_commands(self.death)

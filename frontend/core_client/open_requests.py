@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from samebit.engine_core.protocol import CoreRequest, Update
 from samebit.executor.failures import describe_error
@@ -20,6 +20,7 @@ from samebit.frontend.results.stream import OutputCollector, Waiter, wake
 
 _BYTES_PER_ID = 64  # about what an id takes in a list or a dict
 
+PauseMode = Literal["abort", "wait", "keep"]
 Send = Callable[[ReplicaLoad, list[CoreRequest]], None]
 _Batch = list[tuple[OpenSequence, CoreRequest]]  # each request with its first choice
 
@@ -28,8 +29,11 @@ _Batch = list[tuple[OpenSequence, CoreRequest]]  # each request with its first c
 class Pause:
     """An entry of the backlog, which holds back all later ones until the engine resumes."""
 
+    mode: PauseMode
     queues_requests: bool  # or else new ones are refused
     clears_cache: bool
+    asleep: frozenset[str] = frozenset()  # the tags that `wake_up` has yet to be given
+    is_withdrawn: bool = False  # its caller has stopped waiting; any thread may set this
     flushed: Future[Any] | None = None  # the cores' answer, once all earlier entries have ended
 
 
@@ -160,9 +164,14 @@ class OpenRequests:
         return batches
 
     def _next_sequence(self) -> OpenSequence | None:
-        while self.backlog and isinstance(sequence := self.backlog[0], OpenSequence):
-            if not sequence.is_done:
-                return sequence
+        """Drops what has ended from the backlog's head, and returns that if it is a sequence."""
+        while self.backlog:
+            head = self.backlog[0]
+            if isinstance(head, OpenSequence):
+                if not head.is_done:
+                    return head
+            elif not (isinstance(head, StagedUpdate) and head.is_void):
+                break
             self.backlog.popleft()
         return None
 

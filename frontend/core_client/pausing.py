@@ -16,7 +16,6 @@ from samebit.frontend.core_client.routing import ReplicaState
 from samebit.frontend.core_client.supervisor import Supervisor
 from samebit.frontend.core_client.weight_staging import StagedUpdate
 
-PauseMode = Literal["abort", "wait", "keep"]
 WakeTag = Literal["weights", "kv_cache", "scheduling"]
 
 
@@ -27,12 +26,21 @@ class Pausing:
         supervisors: Sequence[Supervisor],
         flush: Callable[[Pause], Future[None]],  # done once the cores have gone quiet
     ) -> None:
-        # Any thread may read these two.
-        self.pause: Pause | None = None
-        self.asleep: frozenset[str] = frozenset()  # the tags that `wake_up` has yet to be given
+        # All since the last resume. The latest counts, and an earlier one if that is withdrawn.
+        self._pauses: tuple[Pause, ...] = ()
+        self._in_backlog: Pause | None = None
         self._requests, self._supervisors, self._flush = requests, supervisors, flush
         self._pausing: list[Future[None]] = []
         self._waking: list[Future[bool]] = []
+
+    @property
+    def pause(self) -> Pause | None:
+        """The pause in force. Any thread may read this, and `asleep`."""
+        return next((each for each in reversed(self._pauses) if not each.is_withdrawn), None)
+
+    @property
+    def asleep(self) -> set[str]:
+        return {tag for each in self._pauses if not each.is_withdrawn for tag in each.asleep}
 
     @property
     def is_changing(self) -> bool:
@@ -43,48 +51,47 @@ class Pausing:
             return EnginePausedError(f"the engine is asleep; call wake_up, with the tags {tags}")
         return EnginePausedError("the engine is paused; call resume_generation or wake_up")
 
-    def begin(self, pause: Pause, mode: PauseMode, sleeps: bool, future: Future[None]) -> None:
-        """Starts a pause, which replaces any earlier one."""
-        backlog = self._requests.backlog
-        self._lift()
-        if mode == "abort":
+    def begin(self, pause: Pause, future: Future[None]) -> None:
+        if pause.mode == "abort" and not pause.is_withdrawn:
             self._requests.abort_all()
-        if self._supervisors[0].order == "sleep":
-            backlog.appendleft(pause)
-        elif mode == "keep":
-            self._requests.take_back()
-            num_updates = 0  # that wait for nothing, and so have no reason to be held back
-            while num_updates < len(backlog) and isinstance(backlog[num_updates], StagedUpdate):
-                num_updates += 1
-            backlog.insert(num_updates, pause)
-        else:
-            backlog.append(pause)
-        self.pause = pause
-        self.asleep = frozenset(("weights", "kv_cache")) if sleeps else self.asleep
+        self._pauses += (pause,)
         self._pausing.append(future)
+        self.enforce()
 
     def wake(self, tags: Iterable[str], future: Future[bool]) -> None:
         """The tag "weights" starts the cores. The pause ends once no tag is asleep."""
-        self.asleep = self.asleep.difference(tags)
+        for pause in self._pauses:
+            pause.asleep = pause.asleep.difference(tags)
+        if not self.asleep:
+            self._pauses = ()
+        self._waking.append(future)
+        self.enforce()
+
+    def enforce(self) -> None:
+        """Makes the backlog and the cores follow the pause that is now in force, or none."""
+        self._pauses = tuple(each for each in self._pauses if not each.is_withdrawn)
+        if (pause := self.pause) is not self._in_backlog:
+            if self._in_backlog is not None:
+                self._requests.backlog.remove(self._in_backlog)
+            self._in_backlog = pause
+            if pause is not None:
+                self._insert(pause)
         if "weights" not in self.asleep:
             for supervisor in self._supervisors:
                 supervisor.give_order("run")
-        if not self.asleep:
-            self._lift()
-            self.pause = None
-        self._waking.append(future)
 
     def queue_update(self, update: StagedUpdate) -> None:
         """Puts an update into the backlog, ahead of any pause, or raises EnginePausedError."""
+        self.enforce()
         backlog = self._requests.backlog
-        if self.pause is None:
+        if self._in_backlog is None:
             backlog.append(update)
             return
         if "weights" in self.asleep:
             raise self.refusal()
-        place = backlog.index(self.pause)
+        place = backlog.index(self._in_backlog)
         held = list(backlog)[place + 1 :]
-        if any(isinstance(entry, StagedUpdate) for entry in held):
+        if any(isinstance(entry, StagedUpdate) and not entry.is_void for entry in held):
             raise EnginePausedError("an earlier update waits for kept requests; resume them first")
         if self._requests.any_has_started(held):
             raise EnginePausedError(
@@ -103,7 +110,7 @@ class Pausing:
                 resolve(self._waking.pop(), not self.asleep)
 
     def _has_stopped(self, states: set[ReplicaState], is_updating: bool) -> bool:
-        if (pause := self.pause) is None:
+        if (pause := self._in_backlog) is None:
             return True  # it was lifted before it took hold
         if pause.flushed is None:
             if is_updating or not self._requests.has_reached(pause):
@@ -115,6 +122,15 @@ class Pausing:
             supervisor.give_order("sleep")
         return states == {ReplicaState.ASLEEP}
 
-    def _lift(self) -> None:
-        if self.pause is not None:
-            self._requests.backlog.remove(self.pause)
+    def _insert(self, pause: Pause) -> None:
+        backlog, pause.flushed = self._requests.backlog, None
+        if self._supervisors[0].order == "sleep":
+            backlog.appendleft(pause)
+        elif pause.mode == "keep":
+            self._requests.take_back()
+            num_updates = 0  # that wait for nothing, and so have no reason to be held back
+            while num_updates < len(backlog) and isinstance(backlog[num_updates], StagedUpdate):
+                num_updates += 1
+            backlog.insert(num_updates, pause)
+        else:
+            backlog.append(pause)

@@ -62,12 +62,19 @@ class StagedUpdate:
 
     def add(self, weights: Weights) -> set[str]:
         """Copies the weights, and returns their names. A tensor replaces an earlier one."""
-        if isinstance(weights, str | os.PathLike):
-            return self._add_checkpoint(Path(weights).expanduser())
+        try:
+            if isinstance(weights, str | os.PathLike):
+                return self._add_checkpoint(Path(weights).expanduser())
+            return self._add_tensors(weights)
+        finally:
+            if self.is_void:  # by a task that was cancelled while this thread still wrote
+                self.void()
+
+    def _add_tensors(self, tensors: Tensors) -> set[str]:
         from safetensors.torch import save_file
 
         names = set()
-        for name, value in _named(weights):
+        for name, value in _named(tensors):
             if name in names:
                 raise ValueError(f"the update holds {name!r} twice")
             names.add(name)

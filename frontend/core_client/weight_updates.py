@@ -1,5 +1,6 @@
 """An engine's weight updates on disk: those that are being staged, and those that it has taken."""
 
+import logging
 import os
 import secrets
 import shutil
@@ -8,6 +9,8 @@ import threading
 
 from samebit.frontend.api.errors import EngineDeadError
 from samebit.frontend.core_client.weight_staging import StagedUpdate
+
+logger = logging.getLogger("samebit")
 
 
 class WeightUpdates:
@@ -51,6 +54,18 @@ class WeightUpdates:
         if update and not update.files:
             update.void()
         return None if update is None or update.is_void else update
+
+    def check_others_parts(self) -> None:
+        """For calls that end an update, whose caller may expect another thread's to be applied."""
+        advice = "only the thread that stages weights can apply them, by reset_prefix_cache()"
+        for owner, update in list(self._in_parts.items()):
+            if update.is_void or not update.files:
+                continue
+            if not owner.is_alive():
+                self._in_parts.pop(owner, None)
+                update.void()
+                raise ValueError(f"thread {owner.name!r} ended, so its parts are dropped; {advice}")
+            logger.warning("thread %r is still staging weights; %s", owner.name, advice)
 
     def end_failed_parts(self) -> None:
         """Lets this thread start again, as when it wakes an engine that refused its parts."""

@@ -6,7 +6,7 @@ later change on disk can reach a request, on any replica or after any restart.
 
 import threading
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from hashlib import sha256
 from pathlib import Path
@@ -21,6 +21,7 @@ from samebit.frontend.model import hub
 from samebit.kernels.dtypes import FloatType
 from samebit.workers.loading.peft import WEIGHT_FILES, read_adapter
 from samebit.workers.loading.peft_config import CONFIG_FILE
+from samebit.workers.loading.safetensors_header import find_tensors
 from samebit.workers.loading.tensors import Tensor
 from samebit.workers.models import open_checkpoint
 from samebit.workers.protocol import Adapter, CheckpointError, ModelInfo
@@ -28,7 +29,7 @@ from samebit.workers.protocol import Adapter, CheckpointError, ModelInfo
 # The last `max_loras` adapters stay in memory, and earlier ones while all fit into this.
 _RECENT_BYTES = 256 << 20
 
-_Version = tuple[tuple[int, ...], ...]
+_Version = tuple[object, ...]
 
 
 class _Read(NamedTuple):
@@ -54,6 +55,7 @@ class AdapterLibrary:
 
     def __init__(self, args: EngineArgs, model: ModelInfo) -> None:
         self._args, self._model = args, model
+        self.weight_updates: Callable[[], tuple[str, ...]] = tuple  # returns their folders
         # By digest: all that are recent, added, or held by an open request.
         self.in_memory: WeakValueDictionary[str, Adapter] = WeakValueDictionary()
         self._added: dict[int, tuple[LoRARequest, Adapter]] = {}  # by id
@@ -112,21 +114,24 @@ class AdapterLibrary:
         return folder.path
 
     def _read(self, folder: Path) -> Adapter:
-        version, read = _version_of(folder), self._recent.get(folder)
+        # An adapter may hold a copy of a weight, which has to equal the engine's present one.
+        updates = self.weight_updates()
+        version, read = (updates, _version_of(folder)), self._recent.get(folder)
         if read is None or read.version != version:
             targets, dtype = self._model.adapter_targets, cast(FloatType, self._model.dtype)
             assert targets is not None
             read = _Read(read_adapter(folder, targets, dtype, self._find_weights), version)
-            if _version_of(folder) != version:
+            if (updates, _version_of(folder)) != version:
                 raise CheckpointError(f"{folder} changed while it was being read; try again")
         with self._lock:
             adapter = self.in_memory.setdefault(read.adapter.digest, read.adapter)
             self._remember(folder, _Read(adapter, version))
         return adapter
 
-    def _find_weights(self) -> Mapping[str, Tensor]:
+    def _find_weights(self) -> Iterator[Mapping[str, Tensor]]:
         assert self._model.adapter_targets is not None
-        return open_checkpoint(Path(self._model.adapter_targets.checkpoint)).find_tensors()
+        yield from (find_tensors(Path(folder)) for folder in reversed(self.weight_updates()))
+        yield open_checkpoint(Path(self._model.adapter_targets.checkpoint)).find_tensors()
 
     def _remember(self, folder: Path, read: _Read) -> None:
         recent = self._recent

@@ -6,7 +6,8 @@ from typing import Literal
 from msgspec import Struct
 
 from samebit.frontend.api.errors import RequestError
-from samebit.frontend.core_client.pausing import PauseMode, WakeTag
+from samebit.frontend.core_client.open_requests import PauseMode
+from samebit.frontend.core_client.pausing import WakeTag
 from samebit.frontend.protocols.bodies import RequestBody
 from samebit.frontend.protocols.routes import Route
 from samebit.frontend.protocols.service import ReplyMeta, Service

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from hashlib import sha256
 from pathlib import Path
 
@@ -24,7 +24,8 @@ _EMBEDDING = re.compile(r"(.*)\.lora_embedding_([AB])(?:\.\w+)?")
 _OUTPUT_MATRIX = "lm_head.weight"
 
 _Factors = dict[str, Tensor]  # "A" and "B"
-_FindWeights = Callable[[], Mapping[str, Tensor]]  # the model's own, by their stored names
+# Gives the model's own tensors by their stored names: each update's, newest first, and then all.
+_FindWeights = Callable[[], Iterable[Mapping[str, Tensor]]]
 
 
 def read_adapter(
@@ -146,10 +147,10 @@ class _Reader:
                 f"it holds {saved.name}{cause}, but only LoRA's A and B are supported; {MERGE}"
             )
         _require_floats(saved)
-        stored = rename(self._find_weights(), self._names)
+        versions = (rename(tensors, self._names) for tensors in self._find_weights())
         tied = self._names.tied or ()
         spellings = (name, *tied) if name in tied else (name,)
-        own = next((stored[each] for each in spellings if each in stored), None)
+        own = next((found[key] for found in versions for key in spellings if key in found), None)
         if own is None or own.shape != saved.shape:
             raise CheckpointError(
                 f"{saved.name} has shape {list(saved.shape)}, which the model's has not; an "

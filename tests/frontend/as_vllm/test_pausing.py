@@ -1,6 +1,8 @@
 """Pausing, sleeping, and weights that come one tensor at a time."""
 
 import asyncio
+import os
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -8,6 +10,8 @@ import pytest
 from safetensors.torch import load_file
 
 from samebit import AsyncLLM, EnginePausedError, RequestError
+from samebit.engine_core.protocol import Add
+from samebit.frontend.core_client.replica import Replica
 from tests import processes
 from tests.engines import bits, collect, generate, one, sampled, start
 from tests.frontend.fragile import Cores
@@ -116,6 +120,17 @@ def test_two_threads_parts_never_mix(tiny, tensors, new):
         assert state(llm) == new
 
 
+def test_the_parts_of_a_thread_that_ended_are_dropped_with_an_error(tiny, tensors, old):
+    with start(tiny()) as llm:
+        with ThreadPoolExecutor(1) as sender:
+            sender.submit(load_weights, llm, tensors[:9]).result()
+        assert state(llm) == old
+        with pytest.raises(ValueError, match="ended, so its parts are dropped"):
+            llm.reset_prefix_cache()
+        llm.reset_prefix_cache()
+        assert state(llm) == old
+
+
 def test_sleeping_weights_take_no_tensors(tiny, tensors, new):
     with start(tiny()) as llm:
         llm.sleep(mode="keep")
@@ -181,6 +196,79 @@ def test_a_pause_ends_the_open_requests_and_takes_an_update(tiny, tensors, new, 
 
     with start(tiny(), face=AsyncLLM) as engine:
         assert bits(asyncio.run(run(engine))[-1:]) == new
+
+
+@pytest.fixture
+def endless(async_llm, monkeypatch):
+    """A request that lasts until it is aborted, as the core never hears of it."""
+    send = Replica.send
+
+    def send_others(replica, message):
+        if isinstance(message, Add):
+            message = Add([each for each in message.requests if each.max_tokens != LONG.max_tokens])
+        send(replica, message)
+
+    async def begin():
+        task = asyncio.create_task(collect(async_llm.generate("a", LONG, "endless")))
+        await asyncio.sleep(0)
+        await async_llm.stats()
+        return task
+
+    monkeypatch.setattr(Replica, "send", send_others)
+    return begin
+
+
+@pytest.mark.parametrize("call", ["update_weights", "pause_generation", "sleep"])
+def test_a_call_that_timed_out_holds_nothing_back(async_llm, endless, tensors, old, call):
+    async def run():
+        task = await endless()
+        arguments = dict(weights=tensors) if call == "update_weights" else dict(mode="wait")
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(getattr(async_llm, call)(**arguments), 0.3)
+        assert not await async_llm.is_paused()
+        outputs = await asyncio.wait_for(collect(async_llm.generate("the rain", PARAMS)), 60)
+        await async_llm.abort("endless")
+        await task
+        return outputs[-1], (await collect(async_llm.generate("the rain", PARAMS)))[-1]
+
+    assert bits(asyncio.run(run())) == old * 2
+
+
+def test_a_pause_that_timed_out_leaves_the_earlier_one_in_force(async_llm, endless):
+    async def run():
+        task = await endless()
+        await async_llm.pause_generation(mode="keep")
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(async_llm.pause_generation(mode="wait"), 0.05)
+        later = asyncio.create_task(collect(async_llm.generate("the rain", PARAMS)))
+        await asyncio.sleep(0.05)
+        assert await async_llm.is_paused() and (await async_llm.stats()).waiting == 2
+        await async_llm.resume_generation()
+        await async_llm.abort("endless")
+        return [(await each)[-1].outputs[0].finish_reason for each in (task, later)]
+
+    assert asyncio.run(run()) == ["abort", "length"]
+
+
+def test_an_update_that_is_cancelled_while_it_is_copied_is_never_applied(async_llm, tensors):
+    began, may_go_on = threading.Event(), threading.Event()
+
+    def slowly():
+        began.set()
+        assert may_go_on.wait(60)
+        yield from tensors
+
+    async def run():
+        update = asyncio.create_task(async_llm.update_weights(slowly()))
+        await asyncio.to_thread(began.wait)
+        update.cancel()
+        await asyncio.wait([update])
+        may_go_on.set()
+
+    before = async_llm.fingerprint
+    asyncio.run(run())  # which waits for the copying thread
+    assert asyncio.run(collect(async_llm.generate("a", PARAMS)))[-1].fingerprint == before
+    assert not os.listdir(async_llm._client.updates.scratch)
 
 
 def test_a_kept_request_never_meets_other_weights(async_llm, tensors):

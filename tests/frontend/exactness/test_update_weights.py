@@ -1,4 +1,5 @@
 import asyncio
+import re
 import shutil
 from pathlib import Path
 
@@ -130,6 +131,32 @@ def test_a_bad_update_leaves_the_old_weights_whole(tiny, old, tmp_path, size):
                 llm.update_weights(update)
             llm.reset_prefix_cache()
             assert state(llm) == old
+
+
+def test_damaged_files_are_refused_by_their_own_names_and_cost_nothing(tiny, old, new, tmp_path):
+    whole = Path(tiny(seed=1), "model.safetensors").read_bytes()
+    sharded = Path(tiny(seed=1, max_shard_size="50KB"))
+    shards = sorted(sharded.glob("*.safetensors"))
+    first_two = {shard.name: shard.read_bytes() for shard in shards[:2]}
+    every_file = {file.name: file.read_bytes() for file in sharded.iterdir()}
+    assert len(shards) > 2
+    cases = [
+        ({"model.safetensors": whole + b"\n"}, "model.safetensors"),
+        ({"model.safetensors": whole[: len(whole) // 2] + whole}, "model.safetensors"),
+        (first_two, ""),
+        (every_file | {shards[1].name: first_two[shards[1].name][:-8]}, shards[1].name),
+        ({"a.safetensors": whole, "b.safetensors": whole}, "b.safetensors"),
+    ]
+    with start(tiny()) as llm:
+        for number, (files, culprit) in enumerate(cases):
+            (folder := tmp_path / str(number)).mkdir()
+            for name, data in files.items():
+                (folder / name).write_bytes(data)
+            with pytest.raises(ValueError, match=re.escape(str(folder / culprit))):
+                llm.update_weights(folder)
+            assert state(llm) == old
+        llm.update_weights(sharded)
+        assert state(llm) == new
 
 
 def test_requests_around_an_update_each_see_one_version(tiny):

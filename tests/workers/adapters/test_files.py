@@ -109,6 +109,27 @@ def test_a_saved_copy_of_the_embedding_must_be_the_models(
         )
 
 
+@pytest.mark.parametrize("name", ["lm_head", "model.embed_tokens"])
+def test_after_an_update_a_saved_copy_must_be_of_the_new_weight(model, adapters, tmp_path, name):
+    def holding(copy, folder):
+        def change(tensors):
+            return {key: value for key, value in tensors.items() if ".lora_" in key} | copy
+
+        return with_tensors(adapters[1], tmp_path / folder, change)
+
+    key = f"base_model.model.{name}.base_layer.weight"
+    weights = load_file(Path(model, "model.safetensors"))
+    rows = weights[f"{name}.weight"]
+    bare = LoRARequest("bare", 3, holding({}, "bare"))
+    old, new = holding({key: rows}, "old"), holding({key: -rows}, "new")
+    with start(model, enable_lora=True) as llm:
+        llm.fingerprint_with(LoRARequest("old", 1, old))
+        llm.update_weights({f"{name}.weight": -rows})
+        llm.update_weights({"model.norm.weight": weights["model.norm.weight"]})
+        assert torch.equal(logits(llm, LoRARequest("new", 2, new)), logits(llm, bare))
+        assert "differs from the model's own" in refusal(llm, old)
+
+
 @pytest.mark.parametrize(
     ("change", "words"),
     [
