@@ -24,19 +24,15 @@ sys.path.append(str(Path(__file__).resolve().parent.parent))
 from samebit import LLM
 from samebit.frontend.model.hub import PIPELINE_FILES
 from tests.checkpoints import save_tiny
+from tests.environments import OFFLINE, run_without_network
 from tests.processes import cores, has_ended, wait_until
+from tests.programs import ROOT, run
 from tests.traffic import KINDS, mixed_requests, run_offline
 
 HEAD, OTHER = "192.0.2.1", "192.0.2.2"  # addresses that are reserved for examples
 HUB_NAME, COMMIT = "samebit-check/tiny", "0" * 40
 REQUESTS = mixed_requests(len(KINDS), length=6)
 ON_RAY = dict(distributed_executor_backend="ray", num_threads=1, stall_timeout=5)
-
-
-def run(*command, **variables):
-    done = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
-    if done.returncode:
-        sys.exit(f"{' '.join(command)} failed:\n{done.stdout}{done.stderr}")
 
 
 def make_other_node(root):
@@ -67,7 +63,8 @@ def start_cluster(root, enter):
     head = ["--head", "--include-dashboard=false", f"--temp-dir={root}/ray"]
     run(*start, *head, f"--node-ip-address={HEAD}")
     other = [f"--address={HEAD}:6379", f"--node-ip-address={OTHER}"]
-    run(*enter, *start, *other, TMPDIR=f"{root}/other/tmp", HF_HUB_CACHE=f"{root}/other/hub")
+    folders = {"TMPDIR": f"{root}/other/tmp", "HF_HUB_CACHE": f"{root}/other/hub"}
+    run(*enter, *start, *other, variables=folders)
 
 
 def put_in_hub_cache(model, cache):
@@ -184,8 +181,6 @@ def check_all(root):
 def main():
     if os.getpid() == 1 and len(sys.argv) == 2:
         return int(not all(list(check_all(Path(sys.argv[1])))))
-    # unshare ignores SIGTERM. As an exception, it makes subprocess.run kill the namespace.
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
     # Ray's sockets lie deep inside, and their paths are limited to 107 bytes.
     with tempfile.TemporaryDirectory(dir="/tmp") as root:
         for node in ("head", "other"):
@@ -194,20 +189,15 @@ def main():
             "HOME": root,
             "TMPDIR": f"{root}/head/tmp",
             "HF_HUB_CACHE": f"{root}/head/hub",
-            "HF_HUB_OFFLINE": "1",
-            "HF_HUB_DISABLE_PROGRESS_BARS": "1",
             "RAY_AUTH_MODE": "token",
             "RAY_enable_worker_prestart": "0",
             "RAY_prestart_worker_first_driver": "0",
             "RAY_worker_niceness": "0",
-            "RAY_USAGE_STATS_ENABLED": "0",
-            "PYTHONPATH": str(Path(__file__).resolve().parent.parent),
+            "PYTHONPATH": str(ROOT),
         }
         kept = {name: value for name, value in os.environ.items() if name in ("PATH", "LANG")}
-        isolate = ["unshare", "--net", "--pid", "--mount-proc", "--kill-child"]
-        isolate += ["--map-root-user"] if os.geteuid() else []
-        command = [*isolate, sys.executable, os.path.abspath(__file__), root]
-        return subprocess.run(command, env=kept | variables, cwd=root).returncode
+        command = sys.executable, os.path.abspath(__file__), root
+        return run_without_network(*command, env=kept | OFFLINE | variables, cwd=root)
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 import tomllib
 import venv
 from importlib.metadata import distribution
@@ -51,6 +52,21 @@ def environment(folder, *requirements, **variables):
         pip(python, "install", *requirements, **variables)
         installed.write_text(repr(requirements))
     return python
+
+
+def build(kind, source, folder, *settings):
+    """Builds a "wheel" or an "sdist" into `folder`, and returns its path."""
+    flags = f"--{kind}", "--no-isolation", "--outdir", folder, *(f"-C{each}" for each in settings)
+    run_python("-P", "-m", "build", *flags, source)
+    (built,) = Path(folder).glob("*.whl" if kind == "wheel" else "*.tar.gz")
+    return built
+
+
+def install_wheel(python):
+    """Installs a wheel of this checkout, built from the objects that scripts/setup compiled."""
+    with tempfile.TemporaryDirectory() as folder:
+        wheel = build("wheel", ROOT, folder, f"build-dir={sys.prefix}/build")
+        pip(python, "install", "--no-deps", "--force-reinstall", wheel)
 
 
 def packages_of(python):

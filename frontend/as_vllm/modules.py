@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 import samebit
 from samebit.frontend.as_vllm import program
 
-VERSION = (0, 35, 0)  # also in the name and the contents of site/vllm-*.dist-info
+VERSION = (0, 35, 0)  # also in site/vllm.egg-info, as no wheel may hold a second .dist-info
 
 _OUTPUTS = """
     ClassificationOutput ClassificationRequestOutput CompletionOutput EmbeddingOutput

@@ -1,28 +1,15 @@
-"""Runs TRL's GRPOTrainer and LangChain's VLLM class, unmodified, under `samebit as-vllm`.
+"""TRL's GRPOTrainer, with Samebit in vLLM's place."""
 
-    python scripts/frameworks_check.py [trl] [langchain] [--model MODEL]
-
-Each is installed into .peers/ on first use, and this file runs there too, with `--inside`. Exits
-with 1 if any check fails.
-"""
-
-import argparse
-import os
 import re
-import subprocess
-import sys
 import tempfile
-from pathlib import Path
 
-PACKAGES = {"trl": "trl==1.16.0", "langchain": "langchain-community==0.4.2"}
-# TRL would report each trainer to the hub, and LangChain may be set up to send traces to LangSmith.
-NO_REPORTS = {
-    "HF_HUB_OFFLINE": "1",
-    "HF_HUB_DISABLE_TELEMETRY": "1",
-    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
-    "LANGSMITH_TRACING": "false",
-    "LANGCHAIN_TRACING_V2": "false",
-}
+from datasets import Dataset
+from transformers import AutoModelForCausalLM, AutoTokenizer, PrinterCallback
+from trl import GRPOConfig, GRPOTrainer
+
+from samebit import LLM
+from tests.programs import ROOT
+
 STEPS = 3
 TOLERANCE = 1e-3  # between the trainer's logprobs and the sampler's, in float32
 PROMPTS = ["The capital of France is", "My favourite animal is"]
@@ -30,10 +17,6 @@ PROMPTS = ["The capital of France is", "My favourite animal is"]
 
 def train(model, folder, *, sleeps, trainer_class=None):
     """Returns the trainer, each step's completions, and each step's largest gap in logprobs."""
-    from datasets import Dataset
-    from transformers import PrinterCallback
-    from trl import GRPOConfig, GRPOTrainer
-
     written = []
 
     def brevity(completions, **_):
@@ -69,9 +52,7 @@ def train(model, folder, *, sleeps, trainer_class=None):
     return trainer, written, [row[name] for row in trainer.state.log_history if name in row]
 
 
-def trl(model):
-    from samebit import LLM
-
+def check(model):
     def fingerprint(folder):
         # TRL saves a tokenizer that truncates on the left, which has another fingerprint.
         with LLM(folder, tokenizer=start, dtype="float32", max_model_len=64) as llm:
@@ -97,7 +78,7 @@ def trl(model):
 
 def exact_trl(model):
     """The manual's subclass, with an engine in the checkpoint's own dtype."""
-    manual, names = Path(__file__).parent.parent / "docs" / "training.md", {}
+    manual, names = ROOT / "docs" / "training.md", {}
     exec(re.search(r"^```py\n(.*?)^```", manual.read_text(), re.DOTALL | re.MULTILINE)[1], names)
     with tempfile.TemporaryDirectory() as folder:
         trainer, _, gaps = train(
@@ -110,58 +91,6 @@ def exact_trl(model):
 
 
 def save_in_float32(model, folder):
-    from transformers import AutoModelForCausalLM, AutoTokenizer
-
     AutoModelForCausalLM.from_pretrained(model, dtype="float32").save_pretrained(folder)
     AutoTokenizer.from_pretrained(model).save_pretrained(folder)
     return folder
-
-
-def langchain(model):
-    from langchain_community.llms import VLLM
-
-    from samebit import SamplingParams
-
-    llm = VLLM(model=model, max_new_tokens=8, temperature=0)
-    direct = llm.client.generate(PROMPTS, SamplingParams(temperature=0, max_tokens=8))
-    texts = [output.outputs[0].text for output in direct]
-    yield "invoke", repr(answer := llm.invoke(PROMPTS[0])), answer == texts[0] != ""
-    yield "batch", f"{len(PROMPTS)} prompts", llm.batch(PROMPTS) == texts
-    cut = llm.invoke(PROMPTS[0], stop=[texts[0][4:]])
-    yield "invoke with a stop string", repr(cut), cut == texts[0][:4]
-
-
-def run_inside(name, model):
-    failures = 0
-    for what, figure, passes in {"trl": trl, "langchain": langchain}[name](model):
-        print(f"{f'{name}, {what}':60}{'ok' if passes else 'FAILED':8}{figure}", flush=True)
-        failures += not passes
-    return 1 if failures else 0
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("names", nargs="*", metavar="NAME", help="all, if none is given")
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--inside", help=argparse.SUPPRESS)
-    args = parser.parse_args()
-    if args.inside:
-        return run_inside(args.inside, args.model)
-    if unknown := set(args.names) - set(PACKAGES):
-        parser.error(f"no check is called {unknown.pop()}; choose from {', '.join(PACKAGES)}")
-
-    from lm_eval_check import SAMEBIT
-    from peer_env import peer_python
-
-    from samebit.frontend.model.hub import find_folder
-
-    model, statuses = find_folder(args.model, weights=True).path, []
-    for name in args.names or PACKAGES:
-        python = peer_python(name, PACKAGES[name])
-        command = [SAMEBIT, "as-vllm", python, "-P", __file__, "--inside", name, "--model", model]
-        statuses.append(subprocess.run(command, env=os.environ | NO_REPORTS).returncode)
-    return 1 if any(statuses) else 0
-
-
-if __name__ == "__main__":
-    sys.exit(main())
