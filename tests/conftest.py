@@ -5,6 +5,7 @@ import sys
 import pytest
 from hypothesis import settings
 
+from samebit.engine_core import core
 from samebit.frontend.cli import main
 from tests.checkpoints import save_tiny
 
@@ -29,6 +30,14 @@ def tiny(tmp_path_factory):
         return folders[key]
 
     return get
+
+
+@pytest.fixture
+def cheap_drafts(monkeypatch):
+    """A tiny draft is as large as its tiny model, so it would never be worth its time."""
+    monkeypatch.setattr(
+        core, "_draft_cost", lambda infos: 0.0 if infos[0].draft_weight_bytes else None
+    )
 
 
 @pytest.fixture

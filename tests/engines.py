@@ -7,6 +7,8 @@ import pytest
 from samebit import LLM, SamplingParams
 from samebit.frontend.exactness.records import to_record
 
+NGRAM = {"method": "ngram"}
+
 
 def start(model, *, face=LLM, multiprocess=False, isa=None, **args):
     """An engine on one CPU thread, with no child process unless one is asked for."""
@@ -32,6 +34,10 @@ def sampled(max_tokens=8, seed=1, **options):
 def one(llm, prompt, params, **options):
     [output] = generate(llm, [prompt], params, **options)
     return output
+
+
+def verify(llm, outputs):
+    return llm.verify(outputs, use_tqdm=False)
 
 
 async def collect(stream):

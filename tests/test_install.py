@@ -8,6 +8,7 @@ import zipfile
 import anthropic
 import pytest
 
+from samebit import SamplingParams
 from samebit.kernels.cpu.backend import available_isas
 from tests.engines import greedy, one, start
 from tests.environments import build, environment, install_wheel, packages_of
@@ -19,7 +20,7 @@ VLLM_PROGRAM = """
 import importlib.metadata, sys
 import samebit, vllm
 
-llm = vllm.LLM(sys.argv[1], num_threads=1)
+llm = vllm.LLM(model=sys.argv[1], num_threads=1, swap_space=0)
 [output] = llm.generate("a", vllm.SamplingParams(temperature=0, max_tokens=8, ignore_eos=True))
 print(samebit.__file__, importlib.metadata.version("vllm"), llm.stats().cpu_isa, sep="\\n")
 print(output.outputs[0].token_ids)
@@ -72,7 +73,8 @@ def test_the_readmes_command_answers(python):
 
 def test_the_server_answers_the_openai_and_anthropic_clients(python, tiny, llm):
     messages = [{"role": "user", "content": "Hi"}]
-    [expected] = llm.chat(messages, greedy(), use_tqdm=False)[0].outputs
+    params = SamplingParams(temperature=0, max_tokens=8)
+    [expected] = llm.chat(messages, params, use_tqdm=False)[0].outputs
     request = dict(model="m", messages=messages, max_tokens=8, extra_body={"temperature": 0})
     with (
         Server(tiny(), "--served-model-name=m", program=[python.with_name("samebit")]) as server,

@@ -1,15 +1,12 @@
 import ast
-import subprocess
-import sys
-from pathlib import Path
 
 import psutil
 import pytest
 
 from samebit import SamplingParams
 from tests.engines import generate, start
+from tests.programs import ROOT, run_python
 
-ROOT = Path(__file__).parent.parent
 LAYERS = ["frontend", "engine_core", "executor", "workers", "kernels"]
 
 
@@ -20,10 +17,6 @@ def imports_of(path):
         elif isinstance(node, ast.ImportFrom):
             assert not node.level, f"{path} has a relative import"
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
-
-
-def run_python(code):
-    return subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True).strip()
 
 
 @pytest.mark.parametrize("layer", LAYERS)
@@ -51,4 +44,4 @@ def test_a_core_that_has_served_a_request_has_loaded_no_torch(tiny):
 def test_the_kernels_folder_does_not_shadow_the_package_that_transformers_uses():
     assert not (ROOT / "kernels" / "__init__.py").exists()
     code = "from transformers import LlamaForCausalLM as model; print(model.__name__)"
-    assert run_python(code) == "LlamaForCausalLM"
+    assert run_python("-c", code, cwd=ROOT) == "LlamaForCausalLM"

@@ -3,8 +3,6 @@
 import gc
 import os
 import shutil
-import subprocess
-import sys
 import threading
 
 import pytest
@@ -14,14 +12,9 @@ from samebit import EngineDeadError, RequestError
 from samebit.frontend.model.hub import find_folder
 from tests.checkpoints import SMOL
 from tests.engines import greedy, one, start
+from tests.environments import OFFLINE
 from tests.processes import wait_until
-
-
-def run_script(script, *arguments, **environment):
-    command = [sys.executable, "-c", script, *arguments]
-    result = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
-    return result.stdout.strip()
+from tests.programs import run_python
 
 
 def test_every_public_name_resolves():
@@ -38,7 +31,7 @@ def test_every_public_name_resolves():
 
 def test_importing_the_package_loads_nothing_else():
     script = "import sys, samebit; print([m for m in sys.modules if m.startswith('samebit.')])"
-    assert run_script(script) == "[]"
+    assert run_python("-c", script) == "[]"
 
 
 def test_a_chat_from_the_cache_needs_no_network_and_no_torch_and_changes_no_setting(smol):
@@ -57,7 +50,7 @@ llm.embed("Hi")[0].outputs.embedding
 assert settings() == before
 print(llm.fingerprint, {"torch", "llguidance", "starlette", "uvloop"} & set(sys.modules))
 """
-    assert run_script(script, SMOL, HF_HUB_OFFLINE="1") == f"{smol.fingerprint} set()"
+    assert run_python("-c", script, SMOL, variables=OFFLINE) == f"{smol.fingerprint} set()"
 
 
 def test_offline_a_cache_serves_if_it_has_the_files_that_matter(tmp_path, monkeypatch):

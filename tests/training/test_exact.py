@@ -1,8 +1,6 @@
 """`exact` and `token_logprobs`, as a trainer uses them."""
 
 import copy
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -12,6 +10,7 @@ from samebit import SamplingParams
 from samebit.training import exact, token_logprobs
 from tests.checkpoints import VOCAB_SIZE
 from tests.engines import generate, start
+from tests.programs import run_python
 from tests.training.support import (
     SEQUENCES,
     as_bytes,
@@ -40,7 +39,7 @@ def llm(tiny):
 @pytest.mark.slow
 def test_only_asking_for_training_imports_torch():
     code = "import sys, samebit; assert 'torch' not in sys.modules; samebit.training.exact"
-    subprocess.run([sys.executable, "-c", code], check=True)
+    run_python("-c", code)
 
 
 @pytest.mark.parametrize("temperature", [0, 0.7, 1, 1.9])

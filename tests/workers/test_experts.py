@@ -1,7 +1,5 @@
 """Mixtures of experts: what routing must get right, and every form in which experts are saved."""
 
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +14,7 @@ from samebit.workers.protocol import CheckpointError
 from scripts.bench import gguf_files
 from tests.checkpoints import GRANITE_MOE, edited
 from tests.engines import bits, generate
+from tests.programs import SAMEBIT, run
 from tests.workers.loading.files import (
     PROMPT,
     SIZES,
@@ -272,6 +271,4 @@ def test_its_q4_k_m_file_is_as_close_to_transformers_as_in_llama_cpp():
 @pytest.mark.timeout(3600)  # most of it goes to the portable instruction set
 @pytest.mark.parametrize("form", ["safetensors", "Q4_K_M"])
 def test_the_real_granite_passes_samebit_check(form):
-    command = [sys.executable, "-m", "samebit", "check", str(real(form))]
-    done = subprocess.run(command, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
+    run(*SAMEBIT, "check", real(form))

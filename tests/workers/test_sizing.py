@@ -2,7 +2,6 @@
 
 import json
 import os
-import subprocess
 import sys
 from pathlib import Path
 
@@ -12,6 +11,7 @@ from samebit.kernels.cpu.backend import CpuBackend
 from samebit.workers import device, footprint, sizing
 from samebit.workers.protocol import Outputs
 from samebit.workers.resources import available_memory, usable_cores
+from tests.programs import ROOT, run_python
 from tests.workers.driver import Driver, request, token_ids
 from tests.workers.loading.files import SIZES, start_bare
 from tests.workers.published import PUBLISHED
@@ -172,6 +172,5 @@ def test_memory_follows_use_and_not_the_pool_or_the_prompt_times_the_vocabulary(
     config |= dict(hidden_size=32, intermediate_size=32, num_hidden_layers=1, num_attention_heads=1)
     (tmp_path / "config.json").write_text(json.dumps(config))
     script = f"import sys, {__name__} as test; print(test.peak_growth_while_scoring(sys.argv[1]))"
-    root = Path(__file__).parents[2]
-    grown = int(subprocess.check_output([sys.executable, "-c", script, tmp_path], cwd=root))
+    grown = int(run_python("-c", script, tmp_path, cwd=ROOT))
     assert 20 * 2**20 < grown < 70 * 2**20  # one slice of logits takes 24 MiB

@@ -2,22 +2,16 @@ import json
 
 import pytest
 
-from samebit.frontend.cli import main
 from samebit.frontend.cli.workloads import WORKLOADS
 
 QUICK = ["--rounds", "1", "--num-threads", "1"]
 
 
-@pytest.fixture(autouse=True)
-def no_child_process(monkeypatch):
-    monkeypatch.setenv("ENGINE_MULTIPROCESSING", "0")
-
-
-def test_every_workload_is_reported_with_its_latencies(tiny, capsys):
+def test_every_workload_is_reported_with_its_latencies(tiny, samebit):
     model = tiny(max_position_embeddings=4224, num_hidden_layers=1, num_attention_heads=2)
-    assert main(["bench", model, "--json", *QUICK]) == 0
-    results = {r["workload"]: r for r in map(json.loads, capsys.readouterr().out.splitlines())}
-    assert list(results) == list(WORKLOADS)
+    status, out, _ = samebit("bench", model, "--json", *QUICK)
+    results = {r["workload"]: r for r in map(json.loads, out.splitlines())}
+    assert status == 0 and list(results) == list(WORKLOADS)
     assert results["prefill"]["between_tokens_ms"] is None
     for name, result in results.items():
         whole_ms = 1000 * WORKLOADS[name].counted_tokens / result["tokens_per_second"]
@@ -26,10 +20,9 @@ def test_every_workload_is_reported_with_its_latencies(tiny, capsys):
             assert 0 < result["between_tokens_ms"]["p99"] < whole_ms
 
 
-def test_a_workload_that_does_not_fit_is_skipped_with_the_reason(tiny, capsys):
-    assert main(["bench", tiny(), "--workload", "long", "--workload", "single", *QUICK]) == 0
-    out, err = capsys.readouterr()
-    assert out.splitlines()[-1].split()[:4] == ["single", "1", "32", "128"]
+def test_a_workload_that_does_not_fit_is_skipped_with_the_reason(tiny, samebit):
+    status, out, err = samebit("bench", tiny(), "--workload=long", "--workload=single", *QUICK)
+    assert status == 0 and out.splitlines()[-1].split()[:4] == ["single", "1", "32", "128"]
     assert "skipped long: it needs 4,224 tokens but max_model_len is 1,024" in err
 
 
@@ -41,9 +34,9 @@ def test_a_workload_that_does_not_fit_is_skipped_with_the_reason(tiny, capsys):
         ("bert", [], "needs a model that generates"),
     ],
 )
-def test_a_run_that_cannot_measure_anything_is_an_error(tiny, capsys, family, flags, message):
-    assert main(["bench", tiny(family), *QUICK, *flags]) == 2
-    assert message in capsys.readouterr().err
+def test_a_run_that_cannot_measure_anything_is_an_error(tiny, samebit, family, flags, message):
+    status, _, err = samebit("bench", tiny(family), *QUICK, *flags)
+    assert status == 2 and message in err
 
 
 def test_no_two_rounds_or_requests_share_a_first_block():

@@ -10,8 +10,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from samebit import AsyncLLM, SamplingParams
-from tests.engines import bits, generate, start
-from tests.frontend.exactness.shorthand import verify
+from tests.engines import bits, generate, start, verify
 from tests.released.checkpoints import save
 
 PROMPT = "a prompt that is long enough to fill a few blocks of the prefix cache"

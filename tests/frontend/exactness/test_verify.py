@@ -8,8 +8,7 @@ import pytest
 
 from samebit import AsyncLLM, Logprob, SamplingParams, load_outputs, save_outputs
 from tests.checkpoints import EOS, VOCAB_SIZE
-from tests.engines import generate, start
-from tests.frontend.exactness.shorthand import NGRAM, verify
+from tests.engines import NGRAM, generate, start, verify
 
 PROMPT = "the rain in the north is "
 FULL = SamplingParams(

@@ -8,7 +8,6 @@ import pytest
 from safetensors.torch import load_file
 
 from samebit import AsyncLLM, LoRARequest, SamplingParams, load_outputs, save_outputs
-from samebit.engine_core import core
 from samebit.engine_core.protocol import SetAdapters
 from tests.engines import bits, generate, one, sampled, start, streamed
 from tests.frontend.fragile import Cores
@@ -52,9 +51,8 @@ def test_adapters_share_steps_and_rows_without_one_keep_their_bits(llm, model, c
     ],
     ids=["one slot", "chunks", "preemption", "ranks", "n-grams", "draft model"],
 )
-def test_no_setting_changes_a_bit(model, chosen, alone, monkeypatch, args, count):
+def test_no_setting_changes_a_bit(model, chosen, alone, cheap_drafts, args, count):
     if args.get("speculative_config") == "own draft":
-        monkeypatch.setattr(core, "_draft_cost", lambda infos: 0.0)
         args = args | {"speculative_config": {"model": model}}
     with start(model, dtype="bfloat16", enable_lora=True, **args) as llm:
         assert bits(generate(llm, PROMPTS, PARAMS, lora_request=chosen)) == alone

@@ -12,8 +12,7 @@ from samebit.engine_core.reasoning import ReasoningMatcher, Spellings
 from samebit.frontend.exactness.records import from_record, to_record
 from samebit.frontend.inputs.grammar import Grammars
 from tests.checkpoints import BOS, EOS, PAD, VOCAB_SIZE
-from tests.engines import bits, generate, start
-from tests.frontend.exactness.shorthand import NGRAM, verify
+from tests.engines import NGRAM, bits, generate, start, verify
 
 SPECIAL = dict(reasoning_start="<s>", reasoning_end="<pad>")
 PLAIN = dict(reasoning_start="<t>", reasoning_end="</t")

@@ -8,7 +8,6 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from samebit import SamplingParams, StructuredOutputsParams
-from samebit.engine_core import core
 from samebit.kernels.cpu.backend import CpuBackend
 from tests.engines import bits, generate, start
 
@@ -22,13 +21,7 @@ STYLES = [
 PARAMS = [SamplingParams(seed=3, max_tokens=24, logprobs=1, **style) for style in STYLES]
 WIDE = dict(hidden_size=96, intermediate_size=128)  # whole blocks of 32, to quantize
 
-
-@pytest.fixture(autouse=True)
-def cheap_drafts(monkeypatch):
-    """A tiny draft is as large as its tiny model, so it would never be worth its time."""
-    monkeypatch.setattr(
-        core, "_draft_cost", lambda infos: 0.0 if infos[0].draft_weight_bytes else None
-    )
+pytestmark = pytest.mark.usefixtures("cheap_drafts")
 
 
 def run(model, prompts=PROMPTS, params=PARAMS, **args):

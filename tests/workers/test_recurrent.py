@@ -1,7 +1,5 @@
 """Recurrent layers through the engine. Where states go is in `engine_core/test_states.py`."""
 
-import subprocess
-import sys
 from copy import deepcopy
 from typing import NamedTuple
 
@@ -10,7 +8,6 @@ import pytest
 from safetensors.torch import load_file
 
 from samebit import LLM, SamplingParams, StructuredOutputsParams
-from samebit.engine_core import core
 from samebit.engine_core.states import StatePool
 from samebit.kernels.cpu.backend import CpuBackend
 from samebit.workers import sizing
@@ -18,6 +15,7 @@ from samebit.workers.protocol import CheckpointError
 from tests.checkpoints import edited
 from tests.engines import bits, generate, start
 from tests.frontend.fragile import Cores
+from tests.programs import SAMEBIT, run
 from tests.workers.driver import Driver
 
 QWEN, LFM2 = "qwen3_5_text", "lfm2"
@@ -51,14 +49,6 @@ def model(tiny, request):
     folder = tiny(request.param, **WIDE)
     with start(folder, enable_prefix_caching=False) as llm:
         yield Model(folder, llm, bits(generate(llm, PROMPTS, SAMPLED)))
-
-
-@pytest.fixture
-def cheap_drafts(monkeypatch):
-    """A tiny draft is as large as its tiny model, so it would never be worth its time."""
-    monkeypatch.setattr(
-        core, "_draft_cost", lambda infos: 0.0 if infos[0].draft_weight_bytes else None
-    )
 
 
 @pytest.fixture
@@ -231,6 +221,4 @@ def test_settings_that_cannot_be_followed_are_refused_by_name(
 
 @pytest.mark.slow
 def test_samebit_check_strains_it_in_every_way(model):
-    command = [sys.executable, "-m", "samebit", "check", model.folder]
-    done = subprocess.run(command, capture_output=True, text=True)
-    assert done.returncode == 0 and "not tested" not in done.stdout, done.stdout + done.stderr
+    assert "not tested" not in run(*SAMEBIT, "check", model.folder).stdout

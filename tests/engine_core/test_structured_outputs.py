@@ -12,8 +12,7 @@ from samebit import AsyncLLM, RequestError, SamplingParams, StructuredOutputsPar
 from samebit.engine_core.constraint_runner import ConstraintRunner
 from samebit.frontend.inputs.grammar import Grammars
 from tests.checkpoints import PAD, SMOL
-from tests.engines import bits, generate, start
-from tests.frontend.exactness.shorthand import NGRAM, verify
+from tests.engines import NGRAM, bits, generate, start, verify
 
 PERSON = {
     "type": "object",

@@ -2,8 +2,7 @@ import pytest
 
 from samebit import SamplingParams
 from tests.checkpoints import EOS, SMOL
-from tests.engines import bits, generate, start
-from tests.frontend.exactness.shorthand import NGRAM
+from tests.engines import NGRAM, bits, generate, start
 
 PROMPTS = ["a b a b a b a b a b a b a", "ab" * 12]
 

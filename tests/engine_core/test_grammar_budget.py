@@ -12,8 +12,7 @@ import pytest
 from samebit import AsyncLLM, RequestFailedError, SamplingParams, StructuredOutputsParams
 from samebit.engine_core.constraint import Constraint
 from tests.checkpoints import SMOL
-from tests.engines import bits, generate, start
-from tests.frontend.exactness.shorthand import NGRAM, verify
+from tests.engines import NGRAM, bits, generate, start, verify
 
 
 def constrained(max_tokens, *, regex, **options):
