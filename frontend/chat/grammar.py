@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 from samebit.frontend.chat import schemas
 from samebit.frontend.chat.formats import CallForm, Pairs, words
 from samebit.frontend.chat.schemas import Schema
-from samebit.frontend.inputs.grammar import MAX_GRAMMAR_CHARS, checked_schema
 from samebit.frontend.model.tokenizer import Codec
+from samebit.frontend.structured_outputs import MAX_GRAMMAR_CHARS, checked_schema
 
 _TERMINALS = r"""
 TEXT: /(?s:.+)/

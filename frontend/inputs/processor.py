@@ -20,7 +20,6 @@ from samebit.frontend.api.outputs import LoglikelihoodOutput, PoolingRequestOutp
 from samebit.frontend.api.params import PoolingParams, RequestOutputKind, SamplingParams
 from samebit.frontend.api.prompts import PairPrompt
 from samebit.frontend.exactness import verify
-from samebit.frontend.inputs.grammar import Grammars
 from samebit.frontend.inputs.pooling import cosine_scores, output_width, with_pooling_defaults
 from samebit.frontend.inputs.pooling_prompts import PoolingPrompts
 from samebit.frontend.inputs.request_group import Kind, RawRequest, RequestGroup, for_each, listed
@@ -36,6 +35,7 @@ from samebit.frontend.results.request_state import (
     RequestState,
     SampledLoglikelihoodState,
 )
+from samebit.frontend.structured_outputs import Grammars
 from samebit.workers.protocol import Adapter, Pooling, PoolingTask
 
 logger = logging.getLogger(__name__)

@@ -13,9 +13,9 @@ from samebit.frontend.api import validation
 from samebit.frontend.api.engine_args import EngineArgs
 from samebit.frontend.api.errors import RequestError
 from samebit.frontend.api.params import SamplingParams
-from samebit.frontend.inputs.grammar import Grammars
 from samebit.frontend.inputs.tokenize import PromptTokenizer
 from samebit.frontend.results.checked import CheckedSampling
+from samebit.frontend.structured_outputs import Grammars
 from samebit.workers.protocol import Outputs, Sampling
 
 GREEDY_BELOW = 1e-5

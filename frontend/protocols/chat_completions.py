@@ -143,9 +143,8 @@ async def answer(service: Service, request: ChatRequest, meta: ReplyMeta) -> "Ch
     return generation
 
 
-def _read(service: Service, request: ChatRequest) -> Conversation:
-    tool_choice, chosen_tools = _tool_choice(request.tool_choice)
-    response_format, structured_outputs = request.constraints()
+def read_prompt(request: Any) -> Conversation:
+    """Reads the fields that shape the prompt, which /tokenize takes under the same names."""
     return Conversation(
         messages=request.messages,
         tools=request.tools or (),
@@ -154,6 +153,14 @@ def _read(service: Service, request: ChatRequest) -> Conversation:
         template_variables=request.chat_template_kwargs,
         continue_final_message=request.continue_final_message,
         add_generation_prompt=request.add_generation_prompt,
+    )
+
+
+def _read(service: Service, request: ChatRequest) -> Conversation:
+    tool_choice, chosen_tools = _tool_choice(request.tool_choice)
+    response_format, structured_outputs = request.constraints()
+    return replace(
+        read_prompt(request),
         tool_choice=tool_choice,
         chosen_tools=chosen_tools,
         parallel_tool_calls=request.parallel_tool_calls,

@@ -7,9 +7,9 @@ from msgspec import Meta, Struct
 
 from samebit.frontend.api import validation
 from samebit.frontend.api.prompts import Prompt
-from samebit.frontend.chat.conversation import Conversation, ReasoningEffort, Tool
+from samebit.frontend.chat.conversation import ReasoningEffort, Tool
 from samebit.frontend.protocols.bodies import RequestBody
-from samebit.frontend.protocols.chat_completions import Message
+from samebit.frontend.protocols.chat_completions import Message, read_prompt
 from samebit.frontend.protocols.errors import ApiError
 from samebit.frontend.protocols.service import ReplyMeta, Service
 
@@ -60,18 +60,9 @@ async def tokenize(service: Service, request: TokenizeRequest, meta: ReplyMeta) 
         raise ApiError("exactly one of prompt and messages is required", param="prompt")
     codec = service.require_codec()
     engine = service.engine
-    prompt: Prompt = request.prompt or ""
-    if request.messages is not None:
-        conversation = Conversation(
-            messages=request.messages,
-            tools=request.tools or (),
-            documents=request.documents,
-            reasoning_effort=request.reasoning_effort,
-            template_variables=request.chat_template_kwargs,
-            continue_final_message=request.continue_final_message,
-            add_generation_prompt=request.add_generation_prompt,
-        )
-        prompt = service.chat_model.prompt(conversation, meta.created)
+    prompt: Prompt | None = request.prompt
+    if prompt is None:
+        prompt = service.chat_model.prompt(read_prompt(request), meta.created)
     token_ids = await engine.tokenize(prompt, {"add_special_tokens": request.add_special_tokens})
     names = None
     if request.return_token_strs:

@@ -10,7 +10,7 @@ from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 from samebit import StructuredOutputsParams
 from samebit.engine_core.grammar import GrammarError, GrammarMatcher, load_tokenizer
-from samebit.frontend.inputs.grammar import Grammars
+from samebit.frontend.structured_outputs import Grammars
 
 SPECIALS = ["<unk>", "<s>", "</s>"]
 EOS = 2

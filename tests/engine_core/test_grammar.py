@@ -9,7 +9,7 @@ from tokenizers import Tokenizer, decoders
 
 from samebit import RequestError, StructuredOutputsParams
 from samebit.engine_core.grammar import work_budget
-from samebit.frontend.inputs.grammar import MAX_GRAMMAR_CHARS, MAX_OPTIONAL_PROPERTIES, Grammars
+from samebit.frontend.structured_outputs import MAX_GRAMMAR_CHARS, MAX_OPTIONAL_PROPERTIES, Grammars
 from tests.checkpoints import EOS, VOCAB_SIZE
 
 
@@ -159,7 +159,7 @@ def test_the_order_of_a_schemas_properties_is_kept_through_the_cache(accepts):
     ids=["required", "regex"],
 )
 def test_a_long_flat_list_cannot_hold_a_thread_without_end(grammars, monkeypatch, constraint):
-    monkeypatch.setattr("samebit.frontend.inputs.grammar.MAX_COMPILE_SECONDS", 0.3)
+    monkeypatch.setattr("samebit.frontend.structured_outputs.MAX_COMPILE_SECONDS", 0.3)
     with pytest.raises(RequestError, match=r"to compile|too deeply"):
         grammars.compile(StructuredOutputsParams(**constraint))
 

@@ -10,7 +10,7 @@ from samebit import RequestError, SamplingParams, StructuredOutputsParams
 from samebit.engine_core.grammar import GrammarMatcher, load_tokenizer
 from samebit.engine_core.reasoning import ReasoningMatcher, Spellings
 from samebit.frontend.exactness.records import from_record, to_record
-from samebit.frontend.inputs.grammar import Grammars
+from samebit.frontend.structured_outputs import Grammars
 from tests.checkpoints import BOS, EOS, PAD, VOCAB_SIZE
 from tests.engines import NGRAM, bits, generate, start, verify
 

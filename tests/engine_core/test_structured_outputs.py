@@ -10,7 +10,7 @@ import pytest
 
 from samebit import AsyncLLM, RequestError, SamplingParams, StructuredOutputsParams
 from samebit.engine_core.constraint_runner import ConstraintRunner
-from samebit.frontend.inputs.grammar import Grammars
+from samebit.frontend.structured_outputs import Grammars
 from tests.checkpoints import PAD, SMOL
 from tests.engines import NGRAM, bits, generate, start, verify
 

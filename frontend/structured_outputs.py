@@ -140,7 +140,7 @@ class Grammars:
 
 
 def _whitespace(params: StructuredOutputsParams) -> str:
-    """Empty for none."""
+    """Returns the pattern of white space between JSON tokens, or "" if none is allowed."""
     pattern = params.whitespace_pattern
     if pattern is None:
         return "" if params.disable_any_whitespace else _WHITESPACE
@@ -184,8 +184,7 @@ def _translate(kind: str, source: str, whitespace: str) -> str:
 
 
 def checked_schema(schema: dict[str, Any]) -> dict[str, Any]:
-    """A copy to write after `%json` in a Lark grammar, meaning what `json=` would. ValueError if
-    that would refuse it."""
+    """Returns a copy to write after `%json` in a Lark grammar. It is checked as `json=` is."""
     return _prepare_schema(_source_text("json", schema), _WHITESPACE)
 
 
@@ -266,7 +265,7 @@ def _to_lark(source: str) -> str:
 
 
 def _count_parts(kind: str, source: str) -> int:
-    """At least the number of levels that compiling can descend, and more for long lists."""
+    """Returns at least the number of levels that compiling can descend; more for long lists."""
     openers = {"json": "{", "grammar": "{([:"}.get(kind, "")
     items = {"json": ",?*", "grammar": ",?*", "regex": "?*{"}.get(kind, "")
     return sum(map(source.count, openers)) + sum(map(source.count, items)) // _ITEMS_PER_PART
