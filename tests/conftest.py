@@ -18,6 +18,12 @@ if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
     signal.signal(signal.SIGINT, lambda number, frame: None)
 
 
+def pytest_collection_modifyitems(items):
+    """Files with a few long tests start first, or one of them could be left running alone."""
+    long = ("tests/kernels/triton/", "tests/test_manual.py", "tests/test_install.py")
+    items.sort(key=lambda item: not item.nodeid.startswith(long))
+
+
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """`save_tiny` without the folder. Equal calls share one checkpoint, so copy it to edit it."""

@@ -1,4 +1,5 @@
 import ast
+import sys
 
 import psutil
 import pytest
@@ -43,5 +44,7 @@ def test_a_core_that_has_served_a_request_has_loaded_no_torch(tiny):
 
 def test_the_kernels_folder_does_not_shadow_the_package_that_transformers_uses():
     assert not (ROOT / "kernels" / "__init__.py").exists()
-    code = "from transformers import LlamaForCausalLM as model; print(model.__name__)"
-    assert run_python("-c", code, cwd=ROOT) == "LlamaForCausalLM"
+    assert str(ROOT) in sys.path  # as in any program that runs from the checkout
+    from transformers import LlamaForCausalLM
+
+    assert LlamaForCausalLM.__name__ == "LlamaForCausalLM"
