@@ -6,7 +6,7 @@ import pytest
 
 from samebit import SamplingParams
 from tests.engines import generate, start
-from tests.programs import ROOT, run_python
+from tests.programs import ROOT
 
 LAYERS = ["frontend", "engine_core", "executor", "workers", "kernels"]
 

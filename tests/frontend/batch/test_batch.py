@@ -24,7 +24,7 @@ from tests.checkpoints import EOS
 from tests.engines import start
 from tests.frontend.batch.batches import Batch
 from tests.processes import wait_until
-from tests.programs import SAMEBIT
+from tests.programs import SAMEBIT, run
 
 
 def line(custom_id, url="/v1/completions", **body):
@@ -223,8 +223,8 @@ def test_an_input_too_large_for_the_temporary_folder_is_named(batch):
 
     batch.write(line(str(i), prompt="x" * 100_000) for i in range(50))
     command = [*SAMEBIT, "run-batch", "--model", "/unused", "-i", batch.input, "-o", batch.output]
-    result = subprocess.run(command, capture_output=True, text=True, preexec_fn=limit_files)
-    assert result.returncode == 2 and "Traceback" not in result.stderr
+    result = run(*command, status=2, preexec_fn=limit_files)
+    assert "Traceback" not in result.stderr
     assert "point TMPDIR at a larger disk" in result.stderr
 
 
@@ -402,7 +402,7 @@ def test_the_command_resumes_after_an_interrupt_and_a_kill(batch, tiny):
         assert process.returncode == status
         assert batch.output.read_bytes().startswith(before)
         assert batch.output.read_bytes().count(b"\n") < len(lines)
-    last = subprocess.run(command[:-1], capture_output=True, text=True, check=True)
+    last = run(*command[:-1])
     assert "60/60" in last.stderr and "answers: 60, errors: 0" in last.stderr
     assert answers(batch.results()) == calm
 
@@ -412,6 +412,5 @@ def test_the_command_never_writes_to_its_input(batch, tiny):
     copy = shutil.copy(batch.input, batch.input.with_name("copy"))
     batch.output.symlink_to(batch.input)
     command = [*SAMEBIT, "run-batch", "--model", tiny(), "-i", batch.input, "-o", batch.output]
-    result = subprocess.run(command, capture_output=True, text=True)
-    assert result.returncode == 2 and "is the input file" in result.stderr
+    assert "is the input file" in run(*command, status=2).stderr
     assert batch.input.read_bytes() == copy.read_bytes()

@@ -3,7 +3,6 @@
 import http.client
 import json
 import re
-import subprocess
 from contextlib import ExitStack, suppress
 
 import httpx
@@ -12,6 +11,7 @@ import pytest
 from samebit.frontend.cli import main
 from samebit.frontend.server.connections import KEEP_ALIVE_SECONDS
 from tests.processes import wait_until
+from tests.programs import run
 from tests.servers import Server, read_events, refusal
 
 PATH = "/v1/completions"
@@ -26,7 +26,7 @@ def make_certificate(folder, *options):
     command = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -subj /CN=test"
     command += " -addext subjectAltName=IP:127.0.0.1 -keyout key.pem -out cert.pem"
     options = options or ["-nodes"]
-    subprocess.run([*command.split(), *options], cwd=folder, check=True, capture_output=True)
+    run(*command.split(), *options, cwd=folder)
     return folder / "cert.pem", folder / "key.pem"
 
 

@@ -1,10 +1,10 @@
 """Schemathesis, on our own description and against our own server."""
 
-import subprocess
 import sys
 
 import pytest
 
+from tests.programs import run
 from tests.servers import Server
 
 CHECKS = "not_a_server_error,content_type_conformance,response_schema_conformance"
@@ -30,8 +30,7 @@ def fuzz(server, folder, *options):
     command = [sys.executable, "-m", "schemathesis.cli", "run", f"{server.url}/openapi.json"]
     command += ["--seed=1", f"--checks={CHECKS}", "--suppress-health-check=all", *options]
     answered = server.metric("e2e_request_latency_seconds_count")
-    result = subprocess.run(command, cwd=folder, capture_output=True, text=True)
-    assert result.returncode == 0, result.stdout + result.stderr
+    run(*command, cwd=folder)
     assert server.metric("e2e_request_latency_seconds_count") > answered
     assert "unexpected" not in server.log and "Traceback" not in server.log
 

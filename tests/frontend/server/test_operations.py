@@ -8,7 +8,6 @@ import logging
 import shutil
 import signal
 import socket
-import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -19,7 +18,7 @@ import pytest
 import samebit
 from samebit.frontend.server.metrics import log_throughput
 from tests.processes import wait_until
-from tests.programs import SAMEBIT
+from tests.programs import SAMEBIT, run
 from tests.servers import Server, read_events, refusal
 
 PATH = "/v1/completions"
@@ -105,8 +104,7 @@ def test_the_given_template_is_used_in_a_sandbox_and_user_text_stays_text(guarde
 
 def test_a_template_that_cannot_be_parsed_stops_the_start(tiny):
     command = [*SAMEBIT, "serve", tiny(), "--port=0", "--chat-template=a\n{% if %}"]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=120)
-    assert result.returncode == 2 and "--chat-template line 2" in result.stderr
+    assert "--chat-template line 2" in run(*command, status=2, timeout=120).stderr
 
 
 def test_limits_refuse_with_the_flag_that_raises_them(guarded):
@@ -358,6 +356,5 @@ def test_draining_ends_at_the_timeout_in_one_process_mode_too(long_model):
 )
 def test_a_bad_flag_is_reported_before_the_model_is_looked_for(server, tmp_path, flag, cause):
     command = [*SAMEBIT, "serve", str(tmp_path), flag.format(port=httpx.URL(server.url).port)]
-    result = subprocess.run(command, capture_output=True, text=True)
-    assert result.returncode == 2
+    result = run(*command, status=2)
     assert cause in result.stderr and "Traceback" not in result.stderr

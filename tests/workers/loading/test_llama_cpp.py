@@ -2,8 +2,6 @@
 
 import random
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +14,7 @@ from samebit.workers.loading.gguf.header import read_header
 from scripts.bench import gguf_files
 from tests.checkpoints import DECODERS, SMOL, VOCAB_SIZE, edited
 from tests.engines import generate, start
+from tests.programs import SAMEBIT, run, run_python
 from tests.workers.loading.files import PROMPT, logits_of, relative_error
 from tests.workers.loading.packing import mxfp4_stacks
 from tests.workers.loading.test_gguf import SEEDED
@@ -160,9 +159,7 @@ def converted(tiny, tmp_path_factory):
         if family.startswith("qwen3_5"):
             add_drafting_layer(folders[name])
     folders["mxfp4"] = mxfp4_stacks(folders["wide_gpt_oss"], scratch / "mxfp4")[0]
-    command = [sys.executable, "-c", CONVERT, gguf_files.source(), *folders.values()]
-    done = subprocess.run(command, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr[-3000:]
+    run_python("-c", CONVERT, gguf_files.source(), *folders.values())
     return folders
 
 
@@ -315,6 +312,4 @@ def test_a_real_file_answers_and_its_results_verify(real_file):
 
 
 def test_a_real_file_passes_samebit_check(real_file):
-    command = [sys.executable, "-m", "samebit", "check", str(real_file)]
-    done = subprocess.run(command, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
+    run(*SAMEBIT, "check", real_file)
