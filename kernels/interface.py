@@ -215,9 +215,12 @@ class Backend(Protocol):
     """One rank's device. Calls take effect in order; only a download's result waits for them."""
 
     dtype: FloatType
-    name: str  # what the bits depend on: "cpu", or the GPU architecture and Triton version
     cpu_isa: str | None
     pipeline_depth: int  # how many steps are worth having in flight
+
+    @property
+    def name(self) -> str:
+        """What the bits depend on: the `Arithmetic`, unless a GPU is found to round otherwise."""
 
     # Memory
 
@@ -282,7 +285,7 @@ class Backend(Protocol):
         """Return a fast way to run `body`, which calls the same ops on the same buffers always."""
 
     def self_check(self) -> None:
-        """Raise RuntimeError if this device gives a row other bits alone than in a batch."""
+        """Raises RuntimeError if this device gets a small op wrong."""
 
     def close(self) -> None: ...
 

@@ -2,18 +2,19 @@
 """Check the Triton kernels and the engine on this machine's GPU, then time them.
 
 It runs from a plain checkout, downloads nothing unless it is told to fetch wheels, and exits with 1
-if a check fails. A missed speed target is shown, and is no failure.
+unless every job passes. A missed speed target is shown, and is no failure.
 """
 
 import argparse
-import multiprocessing
+import itertools
+import json
+import math
 import os
+import re
 import subprocess
 import sys
-import tempfile
 import textwrap
 import time
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from importlib import metadata
 from pathlib import Path
@@ -26,12 +27,14 @@ for package in ("scripts", "tests"):
     sys.modules[package] = ModuleType(package)
     sys.modules[package].__path__ = [str(ROOT / package)]
 
-STAGES = ("kernels", "families", "engine", "speed")
+from scripts.gpu.jobs import Job, run_jobs  # noqa: E402
+
 PARTS = ("dense", "experts", "attention", "adapters", "recurrent")
 DTYPES = ("bfloat16", "float16", "float32")
 TARGETS = (80, 89, 90, 100, 120)
 # What Samebit needs that an image with torch and transformers seldom has.
 SMALL_PACKAGES = ("gguf", "llguidance", "msgspec", "pyzmq")
+CORES = min(len(os.sched_getaffinity(0)), 16)
 WHEELS = ROOT / "build" / "wheels"
 
 
@@ -59,12 +62,20 @@ def parse_arguments():
         metavar="PYTHON_VERSION",
         help="download what a GPU machine with no network may lack, into build/wheels",
     )
-    parser.add_argument("--only", nargs="+", choices=STAGES, default=STAGES, help="stages to run")
+    parser.add_argument(
+        "--only", nargs="+", default=[""], metavar="REGEX", help="the jobs to run, in this order"
+    )
+    parser.add_argument("--job-seconds", type=float, default=600, help="a job's time limit")
+    parser.add_argument("--seconds", type=float, default=math.inf, help="the whole run's")
+    parser.add_argument("--results", type=Path, help="a file that gets a JSON line for each job")
+    parser.add_argument("--pin", action="store_true", help="add new logit hashes to the tests'")
     parser.add_argument(
         "--targets", nargs="+", type=int, choices=TARGETS, default=TARGETS, help="to compile for"
     )
     parser.add_argument("--dtypes", nargs="+", choices=DTYPES, default=DTYPES, help="to compile in")
-    parser.add_argument("--jobs", type=int, default=8, help="processes; each takes 1 GiB of a GPU")
+    parser.add_argument(
+        "--jobs", type=int, default=CORES, help="processes; each takes 1 GiB of a GPU"
+    )
     return parser.parse_args()
 
 
@@ -92,81 +103,39 @@ def _pip(*arguments):
         sys.exit(f"pip {arguments[0]} failed")
 
 
-def processes(wanted):
-    """Most of the time goes to Triton's compiler, which uses one core."""
-    count = min(wanted, len(os.sched_getaffinity(0)))
-    return ProcessPoolExecutor(count, mp_context=multiprocessing.get_context("spawn"))
-
-
-def compile_only(parts, targets, dtypes, num_jobs):
+def compile_jobs(parts, targets, dtypes):
     from scripts.gpu.compiling import compile_kernels
 
-    jobs = [(target, dtype) for dtype in dtypes for target in targets]
-    faults = []
-    with processes(num_jobs) as pool:
-        for table, more in pool.map(
-            partial(compile_kernels, parts=parts), *zip(*jobs, strict=True)
-        ):
-            print(table, end="\n\n", flush=True)
-            faults += more
-    return faults
+    for dtype, target, part in itertools.product(dtypes, targets, parts):
+        yield Job(f"{part}: sm_{target}, {dtype}", partial(compile_kernels, target, dtype, part))
 
 
-def mock():
-    from scripts.gpu.mock_driver import rehearse, rehearse_family
-    from tests.checkpoints import DECODERS
-
-    jobs = [partial(rehearse, num_ranks=count) for count in (1, 2)]
-    jobs += [partial(rehearse_family, family=family) for family in DECODERS]
-    jobs += [partial(rehearse_family, family="llama", max_loras=2)]
-    faults = []
-    for job in jobs:
-        with tempfile.TemporaryDirectory() as folder:
-            counts, more = job(folder)
-        print(counts)
-        faults += more
-    return faults
-
-
-def check(interpret, stages, num_jobs):
+def all_jobs(args):
+    if args.compile_only is not None:
+        return compile_jobs(args.compile_only or PARTS, args.targets, args.dtypes)
     import torch
     import triton
 
-    from scripts.gpu import engine, families, kernels, speed
+    from scripts.gpu import mock_driver, stages
 
-    if not interpret and not torch.cuda.is_available():
+    if not (args.mock or args.interpret or torch.cuda.is_available()):
         sys.exit("torch sees no GPU; --compile-only, --interpret and --mock work without one")
-    name = "Triton's interpreter" if interpret else torch.cuda.get_device_name(0)
-    print(f"{name}, torch {torch.__version__}, Triton {triton.__version__}")
-    faults = []
-    with processes(num_jobs) as pool:
-        # All are queued at once, so that no process waits for the end of a stage.
-        queued = {
-            name: pool.map(stage.run, stage.jobs(interpret))
-            for name, stage in (("kernels", kernels), ("families", families))
-            if name in stages
-        }
-        for name, outcomes in queued.items():
-            faults += report(name.capitalize(), outcomes)
-    with tempfile.TemporaryDirectory() as folder:
-        if "engine" in stages:
-            faults += report("Engine", engine.run_all(Path(folder, "small"), interpret))
-        if "speed" in stages:
-            print()
-            error = kernels.error_of(lambda: print(speed.measure(Path(folder, "llama"), interpret)))
-            faults += report("Speed", [("timing", error)]) if error else []
-    return faults
+    print(f"torch {torch.__version__}, Triton {triton.__version__}", flush=True)
+    return mock_driver.all_jobs() if args.mock else stages.all_jobs(args.interpret)
 
 
-def report(title, outcomes):
-    print(f"\n{title}")
-    faults = []
-    for name, error in outcomes:
-        print(f"  {'FAIL' if error else 'ok':6}{name}", flush=True)
-        if error:
-            print(textwrap.indent(error, " " * 8), flush=True)
-            faults.append(name)
-    return faults
+def report(outcome, args):
+    print(f"{'FAIL' if outcome.error else 'ok':6}{outcome.seconds:6.1f} s  {outcome.name}")
+    if isinstance(text := outcome.error or outcome.found, str):
+        print(textwrap.indent(text, " " * 8))
+    sys.stdout.flush()
+    if args.results:
+        with args.results.open("a") as file:
+            print(json.dumps(outcome._asdict()), file=file)
+    if args.pin and outcome.name.startswith("hashes") and outcome.found:
+        from tests.kernels.triton.logit_hashes import pin
+
+        pin(outcome.name.removeprefix("hashes: "), *outcome.found)
 
 
 def main():
@@ -179,16 +148,23 @@ def main():
     # Triton reads this once, when it is imported.
     os.environ["TRITON_INTERPRET"] = str(int(args.interpret))
     os.environ["HF_HUB_OFFLINE"] = os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
-    if args.compile_only is not None:
-        faults = compile_only(args.compile_only or PARTS, args.targets, args.dtypes, args.jobs)
-    elif args.mock:
-        faults = mock()
-    else:
-        faults = check(args.interpret, args.only, args.jobs)
-    for fault in faults:
-        print(f"FAIL {fault}")
-    print(f"\n{len(faults)} failed, in {time.monotonic() - started:.0f} s")
-    return int(bool(faults))
+    # torch then looks for a GPU without starting CUDA, which forked processes could not use.
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
+    known = list(all_jobs(args))
+    jobs = list(dict.fromkeys(j for p in args.only for j in known if re.search(p, j.name)))
+    if not jobs:
+        sys.exit("no job's name matches --only")
+    outcomes, seconds = [], args.seconds - (time.monotonic() - started)
+    for outcome in run_jobs(jobs, args.jobs, args.job_seconds, seconds):
+        report(outcome, args)
+        outcomes.append(outcome)
+    failed, left = (
+        [outcome.name for outcome in outcomes if outcome.error],
+        len(jobs) - len(outcomes),
+    )
+    print("", *(f"FAIL {name}" for name in failed), sep="\n")
+    print(f"{len(outcomes) - len(failed)} passed, {len(failed)} failed, {left} were left undone")
+    return int(bool(failed or left))
 
 
 if __name__ == "__main__":

@@ -84,6 +84,15 @@ def open_backend(
 
 
 def warm_up(device: Device, backend: Backend, program: Callable[[], None]) -> None:
-    """Only a GPU has anything to prepare before the first step."""
+    """Only a GPU has anything to prepare and to check before the first step."""
     if device == "cuda":
         cast("TritonBackend", backend).warm_up(program)
+
+
+def report_own_arithmetic(backend: Backend) -> None:
+    if ops := getattr(backend, "inexact_ops", None):
+        logging.getLogger("samebit").warning(
+            "this GPU rounds otherwise than the definition in: %s. Its results are repeatable, but "
+            "they have a fingerprint of their own, and a CPU cannot verify them",
+            "; ".join(sorted(ops)),
+        )

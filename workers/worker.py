@@ -5,7 +5,13 @@ from msgspec.structs import replace
 from samebit.kernels.interface import Communicator
 from samebit.workers import footprint, sizing
 from samebit.workers.adapters import Adapters
-from samebit.workers.device import Device, open_backend, resolve_device, warm_up
+from samebit.workers.device import (
+    Device,
+    open_backend,
+    report_own_arithmetic,
+    resolve_device,
+    warm_up,
+)
 from samebit.workers.draft import DraftModel, DraftRunner
 from samebit.workers.graph.adapters import adaptable_weights, token_tables
 from samebit.workers.graph.program import Forward
@@ -124,7 +130,7 @@ class Worker:
         states = forward.output
         pooler = Pooler(weights, model, head, states, limits)
         readers: list[RowReader] = [pooler]
-        sampler = None
+        sampler = logits = None
         if "generate" in head.tasks:
             logit_rows = sizing.choose_logit_rows(limits, device)
             logits = Logits(weights, model.logits, states, logit_rows, forward.adapters)
@@ -133,11 +139,12 @@ class Worker:
         digests = self._load()
         draft = self._load_draft(stored_draft, inputs) if stored_draft else None
         kv_pools, num_states = (
-            ((), 0) if model.is_encoder else self._make_kv_pools(device, forward, draft)
+            ((), 0) if model.is_encoder else self._make_kv_pools(device, forward, logits, draft)
         )
         drafter = DraftRunner(backend, draft, sampler.draws) if draft and sampler else None
         self._runner = Runner(backend, forward, sampler, readers, drafter)
         warm_up(device, backend, self._runner.forward)
+        report_own_arithmetic(backend)
         return WorkerInfo(
             model=self._model_info(graph, pooler.width),
             max_num_seqs=limits.max_sequences,
@@ -172,13 +179,19 @@ class Worker:
         return DraftModel(forward, logits, weights.num_bytes)
 
     def _make_kv_pools(
-        self, device: Device, forward: Forward, draft: DraftModel | None
+        self, device: Device, forward: Forward, logits: Logits | None, draft: DraftModel | None
     ) -> tuple[tuple[KVPool, ...], int]:
         draft_nodes = draft.forward.nodes if draft else []
         layout = KVLayout(self._backend, self._limits, forward.nodes, draft_nodes)
         # Kernels and collectives take their memory first, and the pool gets what is left.
         forward.caches = layout.allocate(1)
-        warm_up(device, self._backend, forward)
+
+        def step() -> None:
+            forward()
+            if logits:
+                logits.warm_up(forward.inputs.wanted.rows.count)
+
+        warm_up(device, self._backend, step)
         num_blocks = sizing.choose_num_blocks(
             self._config, self._placement, self._backend, self._limits, layout
         )

@@ -275,7 +275,6 @@ def attention(
     extent = launcher.extent(batch.rows, out)
     if extent.limit == 0 or heads.num_heads == 0:
         return
-    launcher.attention_shapes.add((heads, cache.shape[3], out.dtype, sinks is not None))
     programs = math.prod(_grid(launcher, batch, heads))
     if num_pieces is None:
         max_segments = ceil_div(block_table.shape[1] * cache.shape[3], SEGMENT.value)

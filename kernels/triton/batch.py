@@ -52,7 +52,7 @@ class TritonRows:
 class TritonBatch:
     def __init__(self, device: Device, max_sequences: int, max_rows: int) -> None:
         self._device = device
-        self._max_sequences = max_sequences
+        self.max_sequences = max_sequences
         sizes = [3, max_sequences + 1, max_rows, max_rows]
         self._host = np.zeros(sum(sizes), np.int32)
         self._host_parts = np.split(self._host, np.cumsum(sizes[:-1]))
@@ -65,15 +65,15 @@ class TritonBatch:
     @property
     def chunk_limit(self) -> int:
         """At least the number of chunks, and a function of the bucket alone."""
-        return min(self.rows.bucket, self._max_sequences)
+        return min(self.rows.bucket, self.max_sequences)
 
     def set(self, slots: HostArray, starts: HostArray, counts: HostArray) -> None:
         header, first_rows, row_slots, positions = self._host_parts
         num_chunks, num_rows = len(counts), int(counts.sum())
-        if num_chunks > self._max_sequences or num_rows > len(positions):
+        if num_chunks > self.max_sequences or num_rows > len(positions):
             raise ValueError(
                 f"a batch of {num_chunks} chunks and {num_rows} rows exceeds the limits of "
-                f"{self._max_sequences} and {len(positions)}"
+                f"{self.max_sequences} and {len(positions)}"
             )
         longest = int((starts + counts).max(initial=0))
         header[:] = num_rows, num_chunks, longest

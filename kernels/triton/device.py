@@ -1,6 +1,6 @@
 """What the ops need of the place where they run."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -13,6 +13,7 @@ from samebit.kernels.triton.language import Kernel
 class Device(Protocol):
     place: torch.device
     name: str
+    identity: Hashable  # a passed start-up check is remembered by it, unless it is None
     capability: int  # 80 for sm_80; chooses the tile tables
     num_processors: int  # streaming multiprocessors; chooses among the tiles
     scratch_bytes: int  # for partial sums and gathers; no result depends on it

@@ -5,9 +5,10 @@ here waits for the GPU but a download's result, a download that finds no room, `
 `close`.
 """
 
+import ctypes
 import threading
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -40,6 +41,12 @@ class _Download:
         return self._values
 
 
+def _driver_version() -> int:
+    version = ctypes.c_int()
+    ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
+    return version.value
+
+
 class Gpu:
     scratch_bytes = 256 << 20
     # Triton publishes a new binary before it has loaded it, and other threads must not use it yet.
@@ -58,8 +65,10 @@ class Gpu:
                 'GPU of compute capability 8.0 or more; use device="cpu"'
             )
         self.place = torch.device("cuda", index)
-        self.name = f"sm_{self.capability} triton {triton.__version__}"
-        self.num_processors = torch.cuda.get_device_properties(index).multi_processor_count
+        properties = torch.cuda.get_device_properties(index)
+        self.name = f"{properties.name} with Triton {triton.__version__}"
+        self.identity: Hashable = (str(properties.uuid), _driver_version())
+        self.num_processors = properties.multi_processor_count
         self._index = index
         self._staged: deque[_Download] = deque()
         self._staged_bytes = 0

@@ -287,7 +287,6 @@ def dense_products(
     tile: Tile | None = None,
     scales: Tensor | None = None,
 ) -> None:
-    launcher.has_grouped_floats = True
     first = group.matrices[0]
     part_stride = 0 if x.shape[1] == first.in_features else first.in_features
     aligned = is_aligned(out[:, : out.shape[1] // choices.top_k]) and is_aligned(

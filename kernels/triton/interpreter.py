@@ -1,7 +1,7 @@
 """The device that needs no GPU: Triton's interpreter, given a GPU's rounding."""
 
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 from unittest import mock
@@ -20,6 +20,7 @@ from samebit.kernels.triton.language import INTERPRETED, Kernel
 class Interpreter:
     """Runs the kernels' source on NumPy, with the bits that a GPU of that capability gives."""
 
+    identity: Hashable = None
     # The interpreter keeps the running program's id, and its patches to Triton, in globals.
     _lock = threading.Lock()
 

@@ -11,17 +11,16 @@ import numpy as np
 import torch
 
 from samebit.kernels.dtypes import NUMPY_TYPES, DType, FloatType, HostArray
-from samebit.kernels.interface import Attention, Communicator
+from samebit.kernels.interface import Communicator
 from samebit.kernels.triton.batch import Extent, TritonBatch, TritonRows, buckets
 from samebit.kernels.triton.device import Device
 from samebit.kernels.triton.language import Kernel
+from samebit.kernels.triton.notes import Notes
 
 # The interface's `Buffer`, `Rows` and `Batch`, which here are always this backend's own.
 Tensor = Any
 AnyRows = Any
 AnyBatch = Any
-# What sets an attention's binary: heads, block size, the output's type, and whether it has sinks.
-AttentionShape = tuple[Attention, int, torch.dtype, bool]
 
 TORCH_TYPES = MappingProxyType({name: getattr(torch, name) for name in NUMPY_TYPES})
 
@@ -49,8 +48,7 @@ class Launcher:
         self.scratch = self.empty((device.scratch_bytes,), torch.uint8)
         self.scratch_holds: Hashable = None  # what the last launch left there for the next op
         self._batches: WeakSet[TritonBatch] = WeakSet()
-        self.attention_shapes: set[AttentionShape] = set()
-        self.has_grouped_floats = False
+        self.notes: Notes | None = None  # during a warm-up
         self._all_rows = torch.full((1,), 2**31 - 1, dtype=torch.int32, device=device.place)
 
     def zeros(self, shape: tuple[int, ...], dtype: DType) -> Tensor:
@@ -134,6 +132,8 @@ class Launcher:
         self.scratch_holds = None
         if self._trace is not None:
             self._trace.num_launches += 1
+        if self.notes is not None:
+            self.notes.launched(kernel, options)
         # Which multiplies and adds the compiler would fuse differs from one variant to the next.
         self.device.launch(kernel, grid, args, {**options, "enable_fp_fusion": False})
 

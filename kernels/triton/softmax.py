@@ -5,13 +5,13 @@ The arithmetic is that of `reference/gpu_attention.py`, or for float32 that of t
 
 import triton.language as tl
 
-from samebit.kernels.reference import gpu_attention
+from samebit.kernels.reference import gpu_attention, softmax
 from samebit.kernels.triton.elementary import LOG2_E, exp2, tanh
 from samebit.kernels.triton.kv_cache import cache_offsets
 from samebit.kernels.triton.language import INFINITY, dot, inline, multiply, round_to, widen
 from samebit.kernels.triton.norms import LANES, sum_lanes
 
-SEGMENT = tl.constexpr(gpu_attention.SEGMENT)
+SEGMENT = tl.constexpr(softmax.SEGMENT)
 TILE = tl.constexpr(gpu_attention.TILE)
 NO_SCORE = tl.constexpr(gpu_attention.NO_SCORE)
 BITS_OF_ONE = tl.constexpr(0x3F800000)

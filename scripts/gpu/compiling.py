@@ -8,7 +8,6 @@ import os
 import re
 import subprocess
 import tempfile
-from collections import defaultdict
 from dataclasses import dataclass
 
 import torch
@@ -22,8 +21,6 @@ from scripts.gpu import layer_variants, variants
 
 # The most shared memory that one program may ask for, on each architecture that is checked.
 SHARED_BYTES = {80: 163 << 10, 89: 99 << 10, 90: 227 << 10, 100: 227 << 10, 120: 99 << 10}
-# These sum floats in an order that follows their layout, which so must not follow the batch.
-ONE_BINARY = ("_attend", "_sum_parts", "_score")
 PARTS = {
     "sample": variants.launch_sample,
     "dense": variants.launch_dense,
@@ -32,9 +29,7 @@ PARTS = {
     "adapters": layer_variants.launch_adapters,
     "recurrent": layer_variants.launch_recurrent,
 }
-# Those of the first kind must round alike. Those of the second sum integers, exactly.
-FLOAT_MATMULS = ("_matmul", "_grouped_matmul")
-QUANTIZED_MATMULS = ("_quantized_matmul", "_grouped_quantized")
+MOST_SECONDS = 20  # of processor time, to compile one kernel
 
 
 @dataclass(frozen=True)
@@ -47,12 +42,15 @@ class Binary:
     mma: frozenset[str]
     has_atomics: bool
     unasked_fmas: int
+    inexact: frozenset[str]  # instructions that estimate, or that keep denormals
+    seconds: float
 
 
 class Compiler:
     """A device that compiles each launch and runs nothing. To Triton it is also the driver."""
 
     place = torch.device("meta")
+    identity = None
     num_processors = 132
     scratch_bytes = Gpu.scratch_bytes
 
@@ -61,14 +59,15 @@ class Compiler:
         self.name = f"sm_{capability}"
         self.label = ""
         self.binaries = {}
-        self.by_label = defaultdict(set)
 
     def launch(self, kernel, grid, args, options):
         triton.runtime.driver.set_active(self)
+        started = sum(os.times()[:4])
         compiled = kernel.warmup(*args, grid=grid, **options)
         if compiled.hash not in self.binaries:
-            self.binaries[compiled.hash] = _read(compiled, self.label, options)
-        self.by_label[self.label, compiled.name].add(compiled.hash)
+            self.binaries[compiled.hash] = _read(
+                compiled, self.label, sum(os.times()[:4]) - started
+            )
 
     def upload(self, out, values):
         """No launch depends on what a buffer holds."""
@@ -83,12 +82,10 @@ class Compiler:
         return 0
 
 
-def _read(compiled, label, options):
+def _read(compiled, label, seconds):
     usage = _dump(compiled.asm["cubin"], "--dump-resource-usage")
     registers, stack = re.search(r"REG:(\d+) STACK:(\d+)", usage).groups()
     ptx = compiled.asm["ptx"]
-    if compiled.name in FLOAT_MATMULS + QUANTIZED_MATMULS:
-        label += f", {options['ROWS']}x{options['COLUMNS']}"
     return Binary(
         kernel=compiled.name,
         label=label,
@@ -98,7 +95,15 @@ def _read(compiled, label, options):
         mma=frozenset(re.findall(r"\b(?:wgmma\.mma_async|mma\.sync|tcgen05\.mma)\.[\w.]+", ptx)),
         has_atomics=bool(re.search(r"\b(?:atom|red)\.", ptx)),
         unasked_fmas=count_unasked_fmas(compiled),
+        inexact=inexact_instructions(ptx),
+        seconds=seconds,
     )
+
+
+def inexact_instructions(ptx):
+    estimates = r"\b\w+\.(?:approx|full)\.[\w.]+|\b[\w.]+\.tf32\b"
+    unflushed = r"(?<![.\w])(?:add|sub|mul|fma|mad|div|rcp|sqrt)(?:\.r\w)?\.f32"
+    return frozenset(re.findall(f"{estimates}|{unflushed}", ptx))
 
 
 def count_unasked_fmas(compiled):
@@ -126,31 +131,32 @@ def _dump(cubin, option):
     return done.stdout
 
 
-def compile_kernels(capability, dtype, parts):
-    """Return a table of the binaries, and what is wrong with them."""
+def compile_kernels(capability, dtype, part):
+    """Returns a table of the binaries, or raises with what is wrong with them."""
     device = Compiler(capability)
     backend = TritonBackend(dtype, gpu_index=None, device=device)
-    for part in parts:
-        for device.label, launch in PARTS[part](backend):
-            launch()
-    title = f"sm_{capability}, {dtype}"
+    for device.label, launch in PARTS[part](backend):
+        launch()
     lines = [
-        f"{title}, Triton {triton.__version__}: {len(device.binaries)} variants",
-        f"  {'kernel':19}{'first used by':40}{'registers':>10}{'spills':>7}{'shared':>8}  MMA",
+        f"sm_{capability}, {dtype}, Triton {triton.__version__}: {len(device.binaries)} variants",
+        f"  {'kernel':19}{'first used by':40} registers spills  shared seconds  MMA",
         *map(_line, device.binaries.values()),
     ]
-    return "\n".join(lines), [f"{title}: {fault}" for fault in find_faults(device, dtype)]
+    faults = list(find_faults(device))
+    assert not faults, "\n".join(lines + faults)
+    return "\n".join(lines)
 
 
 def _line(binary):
     shapes = " ".join(sorted(re.search(r"m\d+n\d+k\d+|tcgen05", x).group() for x in binary.mma))
-    sizes = f"{binary.registers:10}{binary.spilled_bytes:7}{binary.shared_bytes:8}"
+    sizes = (
+        f"{binary.registers:10}{binary.spilled_bytes:7}{binary.shared_bytes:8}{binary.seconds:8.1f}"
+    )
     return f"  {binary.kernel:19}{binary.label:40}{sizes}  {shapes}".rstrip()
 
 
-def find_faults(device, dtype):
-    binaries = device.binaries.values()
-    for binary in binaries:
+def find_faults(device):
+    for binary in device.binaries.values():
         name = f"{binary.kernel} for {binary.label}"
         if binary.spilled_bytes:
             yield f"{name} spills {binary.spilled_bytes} bytes"
@@ -160,12 +166,7 @@ def find_faults(device, dtype):
             yield f"{name} uses atomics"
         if binary.unasked_fmas:
             yield f"{name} has {binary.unasked_fmas} fused multiply-adds that it did not ask for"
-        if dtype == "float32" and binary.mma and binary.kernel not in QUANTIZED_MATMULS:
-            yield f"{name} rounds float32 for tensor cores"
-    # Only on Hopper is it known that different instructions round alike.
-    matmuls = {binary.mma for binary in binaries if binary.kernel in FLOAT_MATMULS}
-    if len(matmuls) > 1 and device.capability != 90:
-        yield f"the matmuls do not share one MMA instruction: {matmuls}"
-    for (label, kernel), hashes in device.by_label.items():
-        if len(hashes) > 1 and kernel in ONE_BINARY:
-            yield f"{kernel} has {len(hashes)} binaries for {label}"
+        if binary.inexact:
+            yield f"{name} has inexact instructions: {', '.join(sorted(binary.inexact))}"
+        if binary.seconds > MOST_SECONDS:
+            yield f"{name} takes {binary.seconds:.0f} seconds to compile"

@@ -1,7 +1,6 @@
 """The whole engine on a small random Llama: near transformers, and equal to itself."""
 
 import json
-import os
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property, partial
 from pathlib import Path
@@ -12,12 +11,12 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from samebit import LLM, LoRARequest, SamplingParams
+from samebit import LoRARequest, SamplingParams
 from samebit.engine_core import core
 from samebit.frontend.exactness.records import to_record
 from samebit.workers.communicators import ThreadCommunicator, ThreadGroup
-from scripts.gpu.kernels import error_of
 from tests.checkpoints import save_tiny
+from tests.engines import start
 from tests.workers.driver import EVERYTHING, Driver, request, token_ids
 
 # Deep enough for many matmul tiles and long enough for attention's segments, with Llama 3's heads.
@@ -55,8 +54,8 @@ class EngineChecks:
 
     def start(self, multiprocess=False, **args):
         defaults = dict(device=self.device, num_gpu_blocks_override=1024, max_num_seqs=128)
-        with mock.patch.dict(os.environ, ENGINE_MULTIPROCESSING=str(int(multiprocess))):
-            return LLM(self.model, enable_prefix_caching=False, **defaults | args)
+        args = defaults | dict(enable_prefix_caching=False, num_threads=None) | args
+        return start(self.model, multiprocess=multiprocess, **args)
 
     def generate(self, **args):
         with self.start(**args) as llm:
@@ -78,6 +77,10 @@ class EngineChecks:
             theirs = oracle(ids).logits[0, -self.num_tokens :]
         error = (ours.logits.log_softmax(1) - theirs.log_softmax(1)).abs().mean() / theirs.std()
         assert error < TOLERANCES[self.dtype], f"the mean error is {error:.1e} of the spread"
+
+    def the_start_up_check_finds_the_definitions_bits(self):
+        with Driver(self.model, device=self.device, num_blocks=1024) as driver:
+            assert not driver.worker._backend.inexact_ops
 
     def a_request_gets_the_same_bits_alone(self):
         with self.start() as llm:
@@ -155,27 +158,17 @@ class EngineChecks:
         _assert_same(self.generate(multiprocess=True, data_parallel_size=2), self.together)
 
 
-def run_all(folder, interpret):
-    checks = EngineChecks(folder, interpret)
-    todo = [
-        checks.logprobs_are_near_those_of_transformers,
-        checks.a_request_gets_the_same_bits_alone,
-        checks.chunks_and_block_size_change_no_bit,
-        checks.prefill_gives_the_bits_of_decode,
-        checks.graphs_change_no_bit,
-        checks.adapters_are_near_a_merged_model_and_change_no_other_request,
-        checks.a_draft_model_changes_no_bit,
-        checks.column_shards_on_one_device_change_no_bit,
-    ]
-    if not interpret:  # no block of 32 divides the interpreter's model
-        todo.append(checks.a_quantized_model_is_near_the_float_one_and_the_same_in_chunks)
-    several = interpret or torch.cuda.device_count() > 1
-    if several:
-        todo += [checks.ranks_in_processes_change_no_bit, checks.replicas_change_no_bit]
-    for check in todo:
-        yield check.__name__.replace("_", " "), error_of(check)
-    if not several:
-        print("  skip  ranks in processes, and replicas: there is one GPU")
+def checks(interpret):
+    """Returns the names of those checks that this machine can run."""
+    names = [name for name in vars(EngineChecks) if name.count("_") > 2 and name[0] != "_"]
+    if interpret:  # it has no warm-up, and no block of 32 divides its model
+        return [name for name in names if "start_up" not in name and "quantized" not in name]
+    several = torch.cuda.device_count() > 1
+    return [name for name in names if several or not name.startswith(("ranks", "replicas"))]
+
+
+def run(folder, name, interpret):
+    getattr(EngineChecks(folder, interpret), name)()
 
 
 def _save_model(folder, family, dtype, shape):

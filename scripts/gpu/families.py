@@ -1,16 +1,14 @@
 """Every row of the tables in `tests/checkpoints.py`: near transformers, and equal to itself."""
 
-import os
-import tempfile
-from unittest import mock
-
 import numpy as np
 import torch
 import transformers
 
-from samebit import LLM, PoolingParams, SamplingParams
-from scripts.gpu.kernels import error_of
-from tests.checkpoints import DECODERS, ENCODERS, save_tiny
+from samebit import PoolingParams, SamplingParams
+from samebit.training import exact
+from tests.checkpoints import DECODERS, save_tiny
+from tests.engines import start
+from tests.training import support
 from tests.workers.driver import token_ids
 
 # The first is several windows long.
@@ -18,36 +16,37 @@ GPU_LENGTHS = (100, 1, 33, 7)
 INTERPRETER_LENGTHS = (25, 2)
 
 
-def jobs(interpret):
-    return [(family, interpret) for family in DECODERS | ENCODERS]
-
-
-def run(job):
-    with tempfile.TemporaryDirectory() as folder:
-        return job[0], error_of(lambda: check(folder, *job))
-
-
 def check(folder, family, interpret):
-    torch.set_num_threads(1)
     save_tiny(folder, family)
     lengths = INTERPRETER_LENGTHS if interpret else GPU_LENGTHS
     prompts = [token_ids(length, seed) for seed, length in enumerate(lengths)]
 
-    def start(dtype, **args):
-        device = "interpreter" if interpret else "cuda"
-        args = dict(max_num_batched_tokens=128, num_gpu_blocks_override=64, max_num_seqs=8) | args
-        with mock.patch.dict(os.environ, ENGINE_MULTIPROCESSING="0"):
-            return LLM(folder, dtype=dtype, device=device, enable_prefix_caching=False, **args)
-
-    with start("float32") as llm:
+    with _start(folder, interpret, dtype="float32") as llm:
         ((tokens, ours),) = _rows(llm, prompts[:1])
     np.testing.assert_allclose(ours, _oracle(folder, family, tokens), atol=1e-3, rtol=0)
-    with start("bfloat16") as llm:
+    with _start(folder, interpret) as llm:
         together = _rows(llm, prompts)
-    with start("bfloat16", max_num_batched_tokens=13, enforce_eager=True) as llm:
+    with _start(folder, interpret, max_num_batched_tokens=13, enforce_eager=True) as llm:
         for prompt, (_, expected) in zip(prompts, together, strict=True):
             ((_, alone),) = _rows(llm, [prompt])
             assert alone.tobytes() == expected.tobytes(), f"{len(prompt)} tokens differ alone"
+
+
+def check_trainer(folder, family, interpret):
+    save_tiny(folder, family, "bfloat16")
+    model = exact(support.load(folder, torch.bfloat16).cuda())
+    inputs = {name: x.cuda() for name, x in support.padded(("right", "left", "both")).items()}
+    logits = model(**inputs).logits[inputs["attention_mask"].bool()]
+    with _start(folder, interpret) as llm:
+        assert support.as_bytes(logits.cpu()) == support.engine_bits(llm), "other bits"
+    logits.square().mean().backward()
+    assert all(p.grad.isfinite().all() and p.grad.any() for p in model.parameters())
+
+
+def _start(folder, interpret, **args):
+    limits = dict(max_num_batched_tokens=128, num_gpu_blocks_override=64, max_num_seqs=8)
+    args = limits | dict(dtype="bfloat16", enable_prefix_caching=False) | args
+    return start(str(folder), device="interpreter" if interpret else "cuda", **args)
 
 
 def _rows(llm, prompts):

@@ -4,6 +4,7 @@ Triton chooses a binary for each launch as it would on a GPU, but compiles nothi
 no memory. That counts launches, and shows what a capture must not do and what a warm-up has missed.
 """
 
+import tempfile
 from collections import Counter
 from types import SimpleNamespace
 from unittest import mock
@@ -14,10 +15,12 @@ import triton
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from samebit.kernels.triton import backend
+from samebit.kernels.triton.start_up import StartUpCheck
 from samebit.workers import worker
 from scripts.gpu.compiling import Compiler
+from scripts.gpu.jobs import Job
 from scripts.gpu.speed import LLAMA_3_8B
-from tests.checkpoints import save_tiny
+from tests.checkpoints import DECODERS, save_tiny
 from tests.workers.driver import Driver, request
 
 # Layers are alike, and the vocabulary only makes loading slow.
@@ -84,6 +87,20 @@ class _TorchWatch(TorchDispatchMode):
         return function(*args, **(kwargs or {}))
 
 
+def all_jobs():
+    def job(name, function, **options):
+        def run():
+            with tempfile.TemporaryDirectory() as folder:
+                counts, faults = function(folder, **options)
+            assert not faults, "\n".join(faults)
+            return counts
+
+        return Job(name, run)
+
+    yield from (job(f"Llama-3-8B on {n} rank(s)", rehearse, num_ranks=n) for n in (1, 2))
+    yield from (job(family, rehearse_family, family=family, max_loras=2) for family in DECODERS)
+
+
 def rehearse(folder, num_ranks=1, shape=SHAPE, max_rows=1024):
     """Return a line of counts for the first of that many ranks, and the faults."""
     transformers.LlamaConfig(architectures=["LlamaForCausalLM"], **shape).save_pretrained(folder)
@@ -96,6 +113,12 @@ def rehearse_family(folder, family, **config):
     return _rehearse(folder, ", ".join([family, *config]), 2, 16, **config)
 
 
+def _try_without_comparing(check, backend, trials):
+    """A device that computes nothing would be refused."""
+    for trial in trials:
+        trial(backend)
+
+
 def _rehearse(folder, title, num_ranks, max_rows, **config):
     gpu = MockGpu()
     group = SimpleNamespace(rank=0, size=num_ranks, capturable=True, all_gather=lambda *_: None)
@@ -103,6 +126,7 @@ def _rehearse(folder, title, num_ranks, max_rows, **config):
     with (
         mock.patch.object(worker, "resolve_device", lambda _: "cuda"),
         mock.patch.object(backend, "Gpu", lambda _: gpu),
+        mock.patch.object(StartUpCheck, "_check", _try_without_comparing),
         Driver(folder, group, **config) as driver,
     ):
         at_start, num_graphs = set(gpu.loaded), len(gpu.graphs)

@@ -4,7 +4,6 @@ import functools
 
 import numpy as np
 import torch
-from mmasim.nv_ptx.sim import MMA
 
 from samebit.kernels.dtypes import convert
 
@@ -59,6 +58,8 @@ def operands(kind, dtype):
 @functools.cache
 def simulated(kind, dtype, architecture):
     """Returns mmasim's float32 [ROWS, COLUMNS]."""
+    from mmasim.nv_ptx.sim import MMA  # a GPU machine needs only the operands
+
     short = {"bfloat16": "bf16", "float16": "f16"}[dtype]
     a, b = (
         torch.from_numpy(convert(x, "float32")).to(getattr(torch, dtype))

@@ -1,6 +1,5 @@
 """The reference has the CPU's bits, and the op cases catch the faults that they are there for."""
 
-import typing
 from dataclasses import replace
 from itertools import product
 
@@ -8,12 +7,11 @@ import numpy as np
 import pytest
 
 from samebit.kernels.cpu.backend import CpuBackend
-from samebit.kernels.dtypes import convert
-from samebit.kernels.interface import Activation, Attention, Norm, RowActivation
 from samebit.kernels.reference.backend import ReferenceBackend
 from tests.kernels.op_cases import CASES, SMALL, digest
 from tests.kernels.ops import attention, linear, recurrent, sampling
-from tests.kernels.ops.harness import Device, bits, numbers
+from tests.kernels.ops.extremes import extreme_outputs
+from tests.kernels.ops.harness import Device, bits
 
 # These cases reach every place where the order of a sum depends on the dtype.
 BY_DTYPE = [
@@ -33,39 +31,11 @@ def test_the_reference_passes_each_case_with_the_cpus_bits(case, dtype):
         assert ours == digest(case, CpuBackend(dtype, num_threads=1), SMALL)
 
 
-def extreme_outputs(backend):
-    """Each row has another size, from denormal to infinite."""
-    sizes = np.exp2(np.r_[-140:-110:2, -70:-56, 0:8, 60:68, 120:128], dtype=np.float32)[:, None]
-    with np.errstate(over="ignore"):
-        x = convert(convert(numbers(1, len(sizes), 48, size=4) * sizes, "bfloat16"), "float32")
-    device, vector = Device(backend), numbers(2, 48)
-    batch = device.batch([(0, 0, len(x))])
-
-    def written(op, *arguments, width=48, **options):
-        out = backend.zeros((len(x), width), "float32")
-        op(out, *arguments, **options)
-        return out
-
-    for activation in typing.get_args(Activation):
-        yield written(backend.pointwise, x, activation=activation, times=x[::-1], plus=x)
-    for kind in ("rms", "layer"):
-        yield written(backend.norm, x, Norm(kind, vector, None, 1e-38))
-    yield written(backend.rotate, x, numbers(3, len(x), 16), batch, 24)
-    yield written(backend.linear, convert(x, backend.dtype), device.matrix(x[:48]))
-    yield written(backend.clamped_gate, x, x[::-1], alpha=1.7, limit=7.0)
-    yield written(backend.combine, x, x[::-1, :2], width=24)
-    heads = Attention(1, 1, 16, 0.25, window=2)
-    yield written(backend.encoder_attention, convert(x, backend.dtype), batch, heads, width=16)
-    for activation in typing.get_args(RowActivation):
-        backend.activate_rows(out := x.copy(), activation)
-        yield out
-
-
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
 def test_the_reference_flushes_and_overflows_as_the_cpu_does(dtype):
-    ours, cpu = ReferenceBackend(dtype), CpuBackend(dtype, num_threads=1)
-    for a, b in zip(extreme_outputs(ours), extreme_outputs(cpu), strict=True):
-        np.testing.assert_array_equal(bits(a), bits(b))
+    ours, cpu = Device(ReferenceBackend(dtype)), Device(CpuBackend(dtype, num_threads=1))
+    for (op, a), (_, b) in zip(extreme_outputs(ours), extreme_outputs(cpu), strict=True):
+        np.testing.assert_array_equal(bits(a), bits(b), op)
 
 
 class OneRowIsSpecial(ReferenceBackend):

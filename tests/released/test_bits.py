@@ -34,7 +34,7 @@ ADDED = {
 }
 
 
-def measure(model, **args):
+def measure(model, adapter=None, **args):
     arrays = {}
     with start(model, **args) as llm:
         fits = llm.model_info.max_model_len >= 300
@@ -43,7 +43,7 @@ def measure(model, **args):
             if task == "generate":
                 wanted = dict(return_logits=True, return_prompt_logits=True)
                 params = SamplingParams(seed=7, max_tokens=6, ignore_eos=True, **wanted)
-                (output,) = generate(llm, [prompt], params)
+                (output,) = generate(llm, [prompt], params, lora_request=adapter)
                 arrays |= dict(prompt_logits=output.prompt_logits, logits=output.outputs[0].logits)
             else:
                 (output,) = llm.encode([prompt], pooling_task=task, use_tqdm=False)

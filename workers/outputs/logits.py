@@ -47,6 +47,10 @@ class Logits:
             self._compute(self._states[first:last], first)
             yield first, last
 
+    def warm_up(self, num_rows: int) -> None:
+        """Computes one slice of up to that many rows, whatever their states hold."""
+        self._compute(self._states[: min(num_rows, self.slice_rows)])
+
     def keep_raw(self, rows: Sequence[int], first_spare_row: int) -> None:
         spare = self.values[first_spare_row : first_spare_row + len(rows)]
         self._backend.copy_rows(spare, self.values[:first_spare_row], index=self._on_device(rows))

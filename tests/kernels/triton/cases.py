@@ -28,7 +28,6 @@ from tests.kernels.ops.harness import (
     set_chunks,
 )
 from tests.kernels.ops.quantized import quantized_matrix, random_blocks
-from tests.kernels.triton.cpu_bits import shared_ops_give_the_bits_of_the_cpu
 
 
 def with_scratch(backend, scratch_bytes, communicator=None):
@@ -332,7 +331,6 @@ def a_gather_larger_than_the_scratch_goes_in_slabs(backend, size):
 
 
 CASES = [
-    shared_ops_give_the_bits_of_the_cpu,
     every_matmul_tile_gives_the_same_bits,
     row_tiles_in_several_bands_cover_every_row,
     splitting_attention_changes_no_bit_whatever_the_scratch_holds,

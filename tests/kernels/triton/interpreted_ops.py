@@ -1,22 +1,19 @@
 """The ops under Triton's interpreter. `test_interpreter.py` runs this file."""
 
 from contextlib import nullcontext
-from functools import partial
 
 import numpy as np
 import pytest
 import torch
 import triton.language as tl
 
-from samebit.kernels.cpu.backend import CpuBackend
 from samebit.kernels.interface import Attention
 from samebit.kernels.triton.backend import TritonBackend
 from samebit.kernels.triton.interpreter import Interpreter
 from samebit.kernels.triton.language import kernel
 from scripts.gpu.tracking import tracking
 from tests.kernels import op_cases
-from tests.kernels.triton import cases
-from tests.kernels.triton.cpu_bits import shared_ops_give_the_bits_of_the_cpu
+from tests.kernels.triton import cases, definition
 
 # These take the interpreter long. Shorter cases cover the same kernels.
 SLOW = {
@@ -40,9 +37,9 @@ TRACKED = {
     "a_matmul_packs_its_shard_for_the_gather_that_follows",
     "a_warm_up_changes_nothing_and_leaves_a_graph_for_every_bucket",
     "linear_keeps_within_its_views_and_rows",
-    "shared_ops_give_the_bits_of_the_cpu",
+    "ops_flush_and_overflow_as_the_reference_does",
 }
-CASES = [*op_cases.CASES, *cases.CASES]
+CASES = [*op_cases.CASES, *cases.CASES, *definition.CASES]
 assert {case.__name__ for case in CASES} > SLOW | TRACKED
 
 
@@ -91,44 +88,6 @@ def test_tracking_addresses_catches_a_planted_fault(source, steps, message):
 def test_amperes_tiles_give_the_same_bits():
     backend = TritonBackend("bfloat16", gpu_index=None, device=Interpreter(capability=80))
     cases.every_matmul_tile_gives_the_same_bits(backend, op_cases.SMALL)
-
-
-def test_the_cpu_gives_the_hashes_that_a_gpu_is_held_to():
-    shared_ops_give_the_bits_of_the_cpu(CpuBackend("bfloat16", num_threads=1), op_cases.SMALL)
-
-
-@pytest.mark.parametrize(("flawed", "op"), [("_matmul", "matmul"), ("_fold_pieces", "attention")])
-def test_start_up_refuses_a_device_where_one_variant_is_off_by_a_last_bit(flawed, op):
-    class Flawed(Interpreter):
-        calls = 0
-
-        def launch(self, function, grid, args, options):
-            super().launch(function, grid, args, options)
-            self.calls += function.__name__ == flawed
-            if function.__name__ == flawed and self.calls == 2:
-                args[0].view(torch.int32)[-1, -1] ^= 1
-
-    backend = TritonBackend("bfloat16", gpu_index=None, device=Flawed())
-    heads, table = Attention(2, 1, 16, scale=0.25), backend.zeros((1, 1), "int32")
-    (cache,), batch = backend.kv_caches(1, 1, 16, heads), backend.batch(1, 1)
-    out, q = backend.zeros((1, 32), "bfloat16"), backend.zeros((1, 32), "float32")
-    program = partial(backend.attention, out, q, cache, table, batch, heads)
-    with pytest.raises(RuntimeError, match=f"{op} gives a row other bits"):
-        backend.self_check() if op == "matmul" else backend.warm_up(program)
-
-
-def test_start_up_refuses_a_device_whose_grouped_matmul_is_off_by_a_last_bit():
-    class Flawed(Interpreter):
-        def launch(self, function, grid, args, options):
-            super().launch(function, grid, args, options)
-            if function.__name__ == "_grouped_matmul":
-                args[0].view(torch.int32)[-1, -1] ^= 1
-
-    backend = TritonBackend("float32", gpu_index=None, device=Flawed())
-    out, x, ids = backend.zeros((3, 1, 1), "float32")
-    group, rows = backend.matrix_group([backend.matrix(1, 1)]), backend.batch(1, 1)
-    with pytest.raises(RuntimeError, match="other bits in a grouped tile"):
-        backend.warm_up(partial(backend.grouped_linear, out, x, group, ids, rows.rows))
 
 
 def test_a_gpu_is_refused_while_kernels_are_interpreted():

@@ -17,7 +17,14 @@ from samebit.kernels.interface import Attention
 from samebit.kernels.triton.backend import TritonBackend
 from samebit.kernels.triton.tiles import AMPERE, BLACKWELL, HOPPER, choose_tile
 from scripts.gpu import variants
-from scripts.gpu.compiling import SHARED_BYTES, Binary, Compiler, count_unasked_fmas, find_faults
+from scripts.gpu.compiling import (
+    SHARED_BYTES,
+    Binary,
+    Compiler,
+    count_unasked_fmas,
+    find_faults,
+    inexact_instructions,
+)
 from tests.environments import PEERS, environment
 
 SCRIPT = Path(__file__).parents[3] / "scripts" / "gpu_check.py"
@@ -40,7 +47,7 @@ def test_kernels_compile_with_no_spills_and_no_fma_that_they_did_not_ask_for():
 @pytest.mark.timeout(3600)  # about 600 binaries
 @pytest.mark.parametrize("target", SHARED_BYTES)
 def test_so_does_every_variant(target):
-    assert f"sm_{target}, float32" in compile_only(f"--targets {target}")
+    assert f"sm_{target}, float32" in compile_only(f"--targets {target} --job-seconds 3600")
 
 
 @pytest.mark.slow
@@ -64,7 +71,7 @@ def test_attention_fits_the_registers_and_shared_memory_where_hopper_s_tile_woul
 ):
     device = Compiler(target)
     launch(TritonBackend("bfloat16", gpu_index=None, device=device))
-    assert device.binaries and list(find_faults(device, "bfloat16")) == []
+    assert device.binaries and list(find_faults(device)) == []
 
 
 PTX = """
@@ -92,7 +99,9 @@ def test_an_fma_of_the_assemblers_own_is_told_from_those_that_were_asked_for(fus
     assert count_unasked_fmas(SimpleNamespace(asm={"ptx": PTX}, metadata=metadata)) == fusing
 
 
-GOOD = Binary("_matmul", "linear", 128, 0, 1024, frozenset({"mma.m16n8k16"}), False, 0)
+GOOD = Binary(
+    "_matmul", "linear", 128, 0, 1024, frozenset({"mma.m16n8k16"}), False, 0, frozenset(), 1.0
+)
 
 
 @pytest.mark.parametrize(
@@ -101,16 +110,18 @@ GOOD = Binary("_matmul", "linear", 128, 0, 1024, frozenset({"mma.m16n8k16"}), Fa
         (dict(spilled_bytes=8), "spills 8 bytes"),
         (dict(shared_bytes=200_000), "shared memory"),
         (dict(has_atomics=True), "atomics"),
-        (dict(mma=frozenset({"wgmma.m64n64k16"})), "one MMA instruction"),
+        (dict(seconds=21), "21 seconds"),
         (dict(unasked_fmas=3), "3 fused multiply-adds"),
-        (dict(kernel="_attend"), "2 binaries"),
+        *(
+            (dict(inexact=inexact_instructions(f"fma.rn.ftz.f32 %a; {name} %a;")), f": {name}")
+            for name in ("ex2.approx.ftz.f32", "div.full.f32", "fma.rn.f32")
+        ),
     ],
 )
 def test_each_kind_of_fault_in_a_binary_is_reported(change, message):
     other = replace(GOOD, **change)
-    launches = {("linear", other.kernel): {0, 1}}
-    device = SimpleNamespace(capability=80, binaries={0: GOOD, 1: other}, by_label=launches)
-    (fault,) = find_faults(device, "bfloat16")
+    device = SimpleNamespace(capability=80, binaries={0: GOOD, 1: other})
+    (fault,) = find_faults(device)
     assert message in fault
 
 

@@ -22,9 +22,16 @@ def test_every_op_of_the_interface_takes_its_arguments():
         return [(each.name, each.kind, each.default) for each in parameters][1:]
 
     for name, op in vars(Backend).items():
-        if not name.startswith("_"):
+        if inspect.isfunction(op) and not name.startswith("_"):
             wanted = arguments(op)
             assert arguments(getattr(TritonBackend, name))[: len(wanted)] == wanted, name
+
+
+def test_the_start_up_check_notes_every_op_that_computes_in_a_forward_pass():
+    for name, op in vars(Backend).items():
+        if inspect.isfunction(op) and name not in ("all_gather", "add_bias", "mask", "logprobs"):
+            takes_rows = {"rows", "batch"} & set(inspect.signature(op).parameters)
+            assert hasattr(getattr(TritonBackend, name), "__wrapped__") == bool(takes_rows), name
 
 
 def test_the_gpu_check_compiles_every_kernel():

@@ -5,11 +5,12 @@ import torch
 
 pytest.importorskip("triton", reason="Triton runs on Linux only")
 
-from samebit.kernels.triton import norms
+from samebit.kernels.triton import backend, norms
 from samebit.kernels.triton.backend import TritonBackend
-from samebit.workers import device
-from scripts.gpu.mock_driver import SHAPE, rehearse, rehearse_family
+from samebit.workers import device, worker
+from scripts.gpu.mock_driver import SHAPE, MockGpu, rehearse, rehearse_family
 from tests.checkpoints import DECODERS
+from tests.engines import start
 
 SMALL = SHAPE | dict(hidden_size=512, intermediate_size=256, num_hidden_layers=1)
 
@@ -29,6 +30,13 @@ def test_auto_passes_over_a_gpu_that_cannot_run_the_kernels_and_says_so(
     assert cause in caplog.text
     with pytest.raises(ValueError, match=cause):
         device.resolve_device("cuda")
+
+
+def test_a_device_that_does_nothing_is_refused(tiny, monkeypatch):
+    monkeypatch.setattr(worker, "resolve_device", lambda _: "cuda")
+    monkeypatch.setattr(backend, "Gpu", lambda _: MockGpu())
+    with pytest.raises(RuntimeError, match=r'linear gives wrong values\. Use device="cpu"'):
+        start(tiny("llama"), device="auto")
 
 
 def test_a_warm_up_leaves_nothing_for_a_decode_step_and_captures_only_launch(tmp_path):
