@@ -40,7 +40,6 @@ nanobind_add_module(_native NOMINSIZE NOSTRIP NB_SUPPRESS_WARNINGS
   ${runtime}/memory.cpp
   ${runtime}/output_ops.cpp
   ${runtime}/recurrent_ops.cpp
-  ${runtime}/sha256.cpp
   ${runtime}/thread_pool.cpp)
 target_compile_options(_native PRIVATE ${options})
 target_link_options(_native PRIVATE ${sanitizers})

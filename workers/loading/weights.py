@@ -1,5 +1,6 @@
 """The parameters that a model has declared, and the one way that tensors get into them."""
 
+import hashlib
 import math
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
@@ -16,7 +17,6 @@ from samebit.kernels.dtypes import NUMPY_TYPES, FloatType, HostArray, convert
 from samebit.kernels.interface import Backend, Buffer, Matrix, MatrixGroup
 from samebit.workers.graph.sharding import Shard
 from samebit.workers.graph.values import Part, PositionBias, Range, Weight
-from samebit.workers.loading.hashing import hashing_jobs
 from samebit.workers.loading.quantizing import (
     FLOAT32_FORMAT,
     can_quantize,
@@ -174,12 +174,10 @@ class Weights:
         """Write this rank's rows in place, while other threads hash its share of the tensors."""
         by_size = sorted(tensors, key=lambda name: (-math.prod(tensors[name].shape), name))
         share = by_size[hashing.rank :: hashing.size] if hashing else []
-        num_hashers = -(-self._num_threads // 2)
-        jobs = hashing_jobs({n: (tensors[n], self.parameters[n].dtype) for n in share}, num_hashers)
-        hashers = ThreadPoolExecutor(num_hashers, "samebit-hash")
+        hashers = ThreadPoolExecutor(-(-self._num_threads // 2), "samebit-hash")
         readers = ThreadPoolExecutor(self._num_threads, "samebit-read")
         try:
-            digests = [hashers.submit(job) for job in jobs]
+            digests = {n: hashers.submit(_sha256, tensors[n], self.parameters[n]) for n in share}
             # A backend takes one caller, so only reading and unpacking are spread over threads.
             ahead: deque[tuple[Callable[[HostArray], None], Future[HostArray]]] = deque()
             for read, write in self._pieces(tensors):
@@ -189,7 +187,7 @@ class Weights:
                     write(values.result())
             for write, values in ahead:
                 write(values.result())
-            return {name: digest for job in digests for name, digest in job.result().items()}
+            return {name: digest.result() for name, digest in digests.items()}
         finally:
             readers.shutdown(cancel_futures=True)
             hashers.shutdown(cancel_futures=True)
@@ -233,6 +231,14 @@ class Weights:
         for (weight, rows), target_row in zip(ranges, target_rows, strict=False):
             parameter = self.parameters.setdefault(weight.name, Parameter(weight, dtype, format))
             parameter.targets.append((rows, target_row, write))
+
+
+def _sha256(tensor: Tensor, parameter: Parameter) -> str:
+    """Returns the tensor's part of the fingerprint."""
+    digest = hashlib.sha256()
+    for array in tensor.contents(parameter.dtype):
+        digest.update(array.data)
+    return digest.hexdigest()
 
 
 def _fitted(tensor: Tensor, parameter: Parameter) -> Tensor:

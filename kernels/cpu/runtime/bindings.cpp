@@ -6,7 +6,6 @@
 
 #include "device.h"
 #include "instruction_sets.h"
-#include "sha256.h"
 
 namespace samebit {
 namespace {
@@ -80,5 +79,4 @@ NB_MODULE(_native, module) {
   bind_recurrent_ops(device);
   bind_low_rank_ops(module, device);
   bind_output_ops(device);
-  bind_sha256(module);
 }
