@@ -19,14 +19,10 @@ class PoolerConfig:
     pooling_type: str | None = None  # CLS, LAST or MEAN; or ALL, for a result for each token
     use_activation: bool | None = None  # True also normalises what the checkpoint would not
     dimensions: int | None = None
-    # Other names that vLLM has, or has had, for `pooling_type` and `use_activation`.
-    seq_pooling_type: InitVar[str | None] = None
-    normalize: InitVar[bool | None] = None
+    seq_pooling_type: InitVar[str | None] = None  # vLLM's other name for `pooling_type`
 
-    def __post_init__(self, seq_pooling_type: str | None, normalize: bool | None) -> None:
+    def __post_init__(self, seq_pooling_type: str | None) -> None:
         self.pooling_type = self.pooling_type or seq_pooling_type
-        if self.use_activation is None:
-            self.use_activation = normalize
         if self.task is not None:
             validation.one_of("pooler_config's task", self.task, get_args(PoolingTask))
         if self.pooling_type is not None:

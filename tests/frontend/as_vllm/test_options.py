@@ -190,7 +190,10 @@ def test_pooler_config_chooses_the_pooling_and_joins_the_fingerprint(tiny, llm):
     states = one(llm, "a cat", sampled(0, return_hidden_states=True)).prompt_hidden_states
     fingerprints = {llm.fingerprint}
     for options, expected in (
-        (dict(pooler_config=PoolerConfig(pooling_type="MEAN", normalize=False)), states.mean(0)),
+        (
+            dict(pooler_config=PoolerConfig(pooling_type="MEAN", use_activation=False)),
+            states.mean(0),
+        ),
         (dict(override_pooler_config={"pooling_type": "CLS"}), states[0] / states[0].norm()),
         (dict(pooler_config={"use_activation": False}), states[-1]),
     ):
