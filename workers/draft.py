@@ -13,10 +13,10 @@ import numpy as np
 
 from samebit.kernels.dtypes import HostArray
 from samebit.kernels.interface import Backend, Draws
-from samebit.workers.graph.program import Forward
 from samebit.workers.graph.values import Recurrence
 from samebit.workers.outputs.logits import Logits
 from samebit.workers.outputs.results import Finish
+from samebit.workers.program import Forward
 from samebit.workers.protocol import MODEL_DRAFT, Step, StepResult
 
 _NO_TOKEN = -2  # in place of a draw that failed, which must not match one of the target's that did

@@ -12,9 +12,9 @@ import numpy as np
 from samebit.kernels.dtypes import HostArray
 from samebit.kernels.interface import Backend
 from samebit.workers.draft import DraftRunner
-from samebit.workers.graph.program import Forward
 from samebit.workers.outputs.results import Finish, RowReader, Span
 from samebit.workers.outputs.sampler import Sampler
+from samebit.workers.program import Forward
 from samebit.workers.protocol import Step, StepResult
 
 

@@ -14,7 +14,6 @@ from samebit.workers.device import (
 )
 from samebit.workers.draft import DraftModel, DraftRunner
 from samebit.workers.graph.adapters import adaptable_weights, token_tables
-from samebit.workers.graph.program import Forward
 from samebit.workers.graph.scope import Scope
 from samebit.workers.graph.sharding import Shard
 from samebit.workers.graph.values import Input, Value, nodes_of
@@ -26,6 +25,7 @@ from samebit.workers.outputs.pooler import Pooler
 from samebit.workers.outputs.prompt_rows import PromptRowReader
 from samebit.workers.outputs.results import RowReader
 from samebit.workers.outputs.sampler import Sampler
+from samebit.workers.program import Forward
 from samebit.workers.protocol import (
     AdapterTargets,
     CheckpointError,

@@ -22,8 +22,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from samebit.frontend.exactness.check_engine import Row, check_model
-    from samebit.frontend.exactness.check_server import check_server
+    from samebit.frontend.check.engine import Row, check_model
+    from samebit.frontend.check.server import check_server
 
     if args.url is not None:
         rows = check_server(args.url, args.model, args.api_key)

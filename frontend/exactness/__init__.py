@@ -1,1 +1,1 @@
-"""Stores results, verifies them, and checks that an engine or a server is exact."""
+"""Stores results as records, and verifies them."""

@@ -1,1 +1,1 @@
-"""A model as a graph of values, and the passes that turn it into the ops of a backend."""
+"""A model as a graph of values, and the passes that prepare it for a backend."""

@@ -8,10 +8,10 @@ import numpy as np
 
 from samebit.kernels.interface import Buffer
 from samebit.workers.adapters import Adapters
-from samebit.workers.graph.program import RowFunction
 from samebit.workers.graph.values import Value
 from samebit.workers.loading.weights import Weights
 from samebit.workers.outputs.results import Download
+from samebit.workers.program import RowFunction
 from samebit.workers.protocol import Outputs, TokenScores
 
 

@@ -8,7 +8,6 @@ import numpy as np
 
 from samebit.kernels.dtypes import HostArray
 from samebit.kernels.interface import Buffer, RowActivation, Segments
-from samebit.workers.graph.program import RowFunction
 from samebit.workers.loading.weights import Weights
 from samebit.workers.models.heads import Head
 from samebit.workers.models.model import Model
@@ -20,6 +19,7 @@ from samebit.workers.outputs.results import (
     extras_of,
     lay_out,
 )
+from samebit.workers.program import RowFunction
 from samebit.workers.protocol import Admit, Pooling, Step, StepResult
 from samebit.workers.step_inputs import StepLimits
 

@@ -11,7 +11,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from samebit import LLM, EngineArgs
-from samebit.frontend.exactness.check_engine import check_model
+from samebit.frontend.check.engine import check_model
 from tests.checkpoints import MINILM, SMOL
 from tests.servers import Server
 

@@ -10,7 +10,7 @@ from multiprocessing.pool import ThreadPool
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
-from samebit.frontend.exactness.check_engine import PROMPTS, Row
+from samebit.frontend.check.engine import PROMPTS, Row
 
 _MAX_TOKENS = 48
 _ROUNDS_UNDER_LOAD = 4

@@ -1,0 +1,1 @@
+"""`samebit check`: tests that an engine or a server gives the same bits under any load."""
