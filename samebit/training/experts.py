@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.autograd.function import Function, once_differentiable
 
-from samebit.frontend.training.kernels import Kernels
-from samebit.frontend.training.ops import Gradients
 from samebit.kernels.interface import Routing
+from samebit.training.kernels import Kernels
+from samebit.training.ops import Gradients
 
 
 class Route(Function):

@@ -9,9 +9,9 @@ from torch.autograd.function import Function, once_differentiable
 
 from samebit.frontend.api.params import SamplingParams
 from samebit.frontend.inputs.sampling import GREEDY_BELOW
-from samebit.frontend.training.kernels import Kernels
-from samebit.frontend.training.ops import Gradients
 from samebit.kernels.interface import Draws
+from samebit.training.kernels import Kernels
+from samebit.training.ops import Gradients
 
 _SLICE_BYTES = 8 << 20  # of logits, which then stay in the cache between passes
 

@@ -7,9 +7,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import fields, is_dataclass
 from typing import Any
 
-from samebit.frontend.training.ops import DERIVATIVES
 from samebit.kernels.interface import Attention, Routing
 from samebit.kernels.rotary import QueryScaleTable, RotaryTable
+from samebit.training.ops import DERIVATIVES
 from samebit.workers.graph import values as v
 
 _FOLLOWED: Mapping[type, str] = {

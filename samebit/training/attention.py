@@ -9,10 +9,10 @@ from torch.autograd.function import Function, once_differentiable
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import Cache
 
-from samebit.frontend.training.kernels import Kernels
-from samebit.frontend.training.ops import Gradients
-from samebit.frontend.training.sequences import Chunks, Sequences, spread
 from samebit.kernels.interface import Attention
+from samebit.training.kernels import Kernels
+from samebit.training.ops import Gradients
+from samebit.training.sequences import Chunks, Sequences, spread
 from samebit.workers.graph.values import CausalAttention
 
 

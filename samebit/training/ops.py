@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 from torch.autograd.function import Function, once_differentiable
 
-from samebit.frontend.training.kernels import Kernels
 from samebit.kernels import interface
 from samebit.kernels.interface import Activation, Batch
+from samebit.training.kernels import Kernels
 from samebit.workers.graph.values import NormWeights, Rope
 
 Gradients = tuple[Tensor | None, ...]

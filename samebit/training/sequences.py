@@ -5,9 +5,9 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from samebit.frontend.training.kernels import Kernels
 from samebit.kernels.dtypes import HostArray
 from samebit.kernels.interface import Attention, Batch, KVCache
+from samebit.training.kernels import Kernels
 
 _BLOCK_SIZE = 16
 

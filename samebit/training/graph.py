@@ -12,13 +12,13 @@ from torch.nn.functional import embedding
 from torch.utils.checkpoint import checkpoint
 from transformers import Cache
 
-from samebit.frontend.training import experts, ops
-from samebit.frontend.training.attention import Attend, remember
-from samebit.frontend.training.followed import check_followed
-from samebit.frontend.training.kernels import Kernels
-from samebit.frontend.training.parameters import Parameters
-from samebit.frontend.training.sequences import Chunks, Sequences
 from samebit.kernels.rotary import PositionTable
+from samebit.training import experts, ops
+from samebit.training.attention import Attend, remember
+from samebit.training.followed import check_followed
+from samebit.training.kernels import Kernels
+from samebit.training.parameters import Parameters
+from samebit.training.sequences import Chunks, Sequences
 from samebit.workers.graph import values as v
 from samebit.workers.graph.scope import POSITIONS, Scope
 from samebit.workers.graph.values import Value, Weight

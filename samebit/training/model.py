@@ -15,12 +15,12 @@ from torch import Tensor, nn
 from transformers import DynamicCache, PreTrainedModel
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
-from samebit.frontend.training.graph import Graph, Pass
-from samebit.frontend.training.kernels import Kernels
-from samebit.frontend.training.logprobs import check_token_ids
-from samebit.frontend.training.parameters import FLOAT_TYPES, Parameters
-from samebit.frontend.training.sequences import Sequences
 from samebit.kernels.dtypes import FloatType
+from samebit.training.graph import Graph, Pass
+from samebit.training.kernels import Kernels
+from samebit.training.logprobs import check_token_ids
+from samebit.training.parameters import FLOAT_TYPES, Parameters
+from samebit.training.sequences import Sequences
 from samebit.workers.loading.checkpoint import Checkpoint
 from samebit.workers.models import describe
 

@@ -1,1 +1,0 @@
-"""A second reader of the model graph, which runs it under torch's autograd."""
