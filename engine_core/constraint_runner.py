@@ -14,8 +14,10 @@ from functools import partial
 from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING
 
+from samebit.engine_core.adapter_slots import AdapterSlots
 from samebit.engine_core.constraint import Constraint
 from samebit.engine_core.grammar import GrammarError, GrammarMatcher, Matcher, load_tokenizer
+from samebit.engine_core.mask_threads import SLOW_SECONDS, MaskThreads
 from samebit.engine_core.protocol import Grammar, SetVocabulary, Update
 from samebit.engine_core.reasoning import ReasoningMatcher, Spellings
 from samebit.engine_core.sequence import Sequence
@@ -25,7 +27,6 @@ if TYPE_CHECKING:
     from llguidance import LLTokenizer
 
 MAX_DRAFTS = 64  # masks that a sequence holds ahead of its output
-_MAX_THREADS = 16
 # A matcher's memory grows with its grammar, so this bounds the copies of one that exist at a time.
 _MAX_LIVE_GRAMMAR_CHARS = 8_000_000
 
@@ -47,8 +48,8 @@ class _Job:
 @dataclass(eq=False)
 class _RequestQueue:
     grammar: Grammar
-    unstarted: OrderedDict[int, Sequence]
-    num_live: int = 0  # choices that have a matcher
+    unstarted: OrderedDict[int, Sequence]  # but for those that wait for their adapter's slot
+    live: set[int] = field(default_factory=set)  # choices that have a matcher
     jobs: list[_Job] = field(default_factory=list)  # a heap
     has_thread: bool = False
     job_seconds: float = 0.0  # the CPU time of its last mask
@@ -57,10 +58,12 @@ class _RequestQueue:
 class ConstraintRunner:
     """Its public methods are for the core's thread."""
 
-    def __init__(self, vocab_size: int, max_num_seqs: int) -> None:
+    def __init__(self, vocab_size: int, max_num_seqs: int, adapters: AdapterSlots) -> None:
         self._vocab_size = vocab_size
         self._max_num_seqs = max_num_seqs
-        self._threads = ThreadPoolExecutor(_MAX_THREADS, thread_name_prefix="samebit-grammar")
+        self._adapters = adapters
+        self._threads = MaskThreads()
+        self._loader = ThreadPoolExecutor(1, thread_name_prefix="samebit-grammar")
         self._vocabulary: Future[tuple[LLTokenizer, Spellings]] | None = None
         self._queues: dict[int, _RequestQueue] = {}  # by sequence, for each that is open
         self._with_unstarted: OrderedDict[_RequestQueue, None] = OrderedDict()
@@ -87,7 +90,7 @@ class ConstraintRunner:
             tokenizer = load_tokenizer(vocabulary)
             return tokenizer, Spellings(tokenizer)
 
-        self._vocabulary = self._threads.submit(load)
+        self._vocabulary = self._loader.submit(load)
 
     def add(self, grammar: Grammar, sequences: list[Sequence]) -> None:
         """Takes one request's choices. `collect` returns each when it has its first mask."""
@@ -95,6 +98,7 @@ class ConstraintRunner:
         self._queues |= dict.fromkeys(queue.unstarted, queue)
         self._outside_scheduler.update(queue.unstarted)
         self._with_unstarted[queue] = None
+        self._adapters.note_arrival(sequences[-1])
         self._may_start = True
 
     def advance(self, sequence: Sequence, update: Update, drafts: list[int]) -> None:
@@ -108,10 +112,11 @@ class ConstraintRunner:
         if (queue := self._queues.pop(sequence_id, None)) is None:
             return
         self._outside_scheduler.discard(sequence_id)
-        if queue.unstarted.pop(sequence_id, None) is None:
+        if sequence_id in queue.live:
+            queue.live.remove(sequence_id)
             self._count_live(queue, -1)
             self._may_start = True
-        elif not queue.unstarted:
+        elif queue.unstarted.pop(sequence_id, None) and not queue.unstarted:
             del self._with_unstarted[queue]
 
     def collect(self, patience: float, *, idle: bool) -> list[tuple[Sequence, Update | None]]:
@@ -121,6 +126,7 @@ class ConstraintRunner:
         together, and for anything at all if the core is `idle`.
         """
         self._start_some()
+        self._threads.relieve_stuck()
         deadline = time.monotonic() + patience
         awaited = {job for job in self._new_jobs if job.update and job.queue.job_seconds < patience}
         self._new_jobs.clear()
@@ -143,7 +149,8 @@ class ConstraintRunner:
 
     def close(self) -> None:
         self._queues.clear()
-        self._threads.shutdown(cancel_futures=True)
+        self._threads.close()
+        self._loader.shutdown()
 
     def _start_some(self) -> None:
         """Build matchers only shortly before they are needed, and leave slots to other requests."""
@@ -156,19 +163,28 @@ class ConstraintRunner:
             copies = max(_MAX_LIVE_GRAMMAR_CHARS // len(queue.grammar.source), 1)
             while (
                 queue.unstarted
-                and queue.num_live < max(self._max_num_seqs // 2, 1)
+                and len(queue.live) < max(self._max_num_seqs // 2, 1)
                 and self._num_live_by_grammar[hash(queue.grammar)] < copies
             ):
-                self._count_live(queue, 1)
-                self._submit(_Job(queue.unstarted.popitem(last=False)[1], queue))
+                sequence = queue.unstarted.popitem(last=False)[1]
+                if self._adapters.claim(sequence, self._put_first):
+                    queue.live.add(sequence.id)
+                    self._count_live(queue, 1)
+                    self._submit(_Job(sequence, queue))
             if not queue.unstarted:
                 started.append(queue)
         for queue in started:
             del self._with_unstarted[queue]
 
+    def _put_first(self, sequence: Sequence) -> None:
+        queue = self._queues[sequence.id]
+        queue.unstarted[sequence.id], self._with_unstarted[queue] = sequence, None
+        queue.unstarted.move_to_end(sequence.id, last=False)
+        self._with_unstarted.move_to_end(queue, last=False)
+        self._may_start = True
+
     def _count_live(self, queue: _RequestQueue, change: int) -> None:
         key = hash(queue.grammar)
-        queue.num_live += change
         self._num_live += change
         self._num_live_by_grammar[key] += change
         if not self._num_live_by_grammar[key]:
@@ -182,7 +198,11 @@ class ConstraintRunner:
             if job.queue.has_thread:
                 return
             job.queue.has_thread = True
-        self._threads.submit(self._run_next, job.queue)
+        self._ask_for_thread(job.queue)
+
+    def _ask_for_thread(self, queue: _RequestQueue) -> None:
+        is_slow = queue.job_seconds > SLOW_SECONDS
+        self._threads.submit(partial(self._run_next, queue), is_slow=is_slow)
 
     # On the threads.
 
@@ -205,7 +225,7 @@ class ConstraintRunner:
             has_more = queue.has_thread = bool(queue.jobs)
         self._done.put(job)
         if has_more:
-            self._threads.submit(self._run_next, queue)
+            self._ask_for_thread(queue)
 
     def _build(self, sequence: Sequence, grammar: Grammar) -> None:
         assert self._vocabulary is not None, "SetVocabulary must come before a grammar"

@@ -83,7 +83,9 @@ class EngineCore:
         )
         self._updates = UpdateBuffer(link)
         self._in_flight: deque[Plan] = deque()
-        self._constraints = ConstraintRunner(info.model.vocab_size, info.max_num_seqs)
+        self._constraints = ConstraintRunner(
+            info.model.vocab_size, info.max_num_seqs, self._scheduler.adapters
+        )
         self._adapters: dict[str, Adapter] = {}  # by digest
         self._step_seconds = 0.0  # 0 if there was nothing to run
         self._tensor_digests: dict[str, str] = {}

@@ -92,36 +92,34 @@ class Scheduler:
         self.kv_cache = KVCache(config.kv_pools, config.block_size, config.num_states)
         self._uses_cache = config.enable_prefix_caching and not config.is_encoder
         self._waiting: OrderedDict[int, Sequence] = OrderedDict()
+        self._awaiting_adapter: set[int] = set()  # ids that have left `_waiting` for a slot
         self._running: dict[int, tuple[Sequence, Allocation]] = {}  # oldest first
         self._free_slots = list(range(config.max_num_seqs))  # a heap
-        self._adapters = AdapterSlots(config.num_adapter_slots)
+        self.adapters = AdapterSlots(config.num_adapter_slots)
         self._stats = CoreStats(kv_blocks_total=self.kv_cache.num_blocks)
 
     @property
     def num_open(self) -> int:
-        return len(self._waiting) + len(self._running)
+        return len(self._waiting) + len(self._awaiting_adapter) + len(self._running)
 
     def stats(self) -> CoreStats:
         return replace(
             self._stats,
             running=len(self._running),
-            waiting=len(self._waiting),
+            waiting=self.num_open - len(self._running),
             kv_blocks_free=self.kv_cache.num_free,
         )
 
     def add(self, sequence: Sequence) -> None:
         self._waiting[sequence.id] = sequence
-        self._adapters.note_arrival(sequence)
+        self.adapters.note_arrival(sequence)
 
     def remove(self, sequence_id: int) -> None:
-        """Frees its blocks. A step in flight may still use them, as steps run in order."""
         self._waiting.pop(sequence_id, None)
+        self._awaiting_adapter.discard(sequence_id)
         if sequence_id in self._running:
-            sequence, allocation = self._running.pop(sequence_id)
-            sequence.allocation = None
-            self.kv_cache.release(allocation)
-            self._adapters.release(sequence)
-            heapq.heappush(self._free_slots, allocation.slot)
+            self._stop_running(sequence_id)
+        self.adapters.release(sequence_id)
 
     def schedule(self) -> Plan | None:
         """The next step, or None if nothing can run until a step in flight is confirmed."""
@@ -197,19 +195,35 @@ class Scheduler:
         return has_room
 
     def _preempt(self, sequence: Sequence) -> None:
-        self.remove(sequence.id)
-        self.add(sequence)
-        self._waiting.move_to_end(sequence.id, last=False)
+        self._stop_running(sequence.id)
+        self._put_first(sequence)
         self._stats.preemptions += 1
+
+    def _stop_running(self, sequence_id: int) -> None:
+        """Frees its blocks. A step in flight may still use them, as steps run in order."""
+        sequence, allocation = self._running.pop(sequence_id)
+        sequence.allocation = None
+        self.kv_cache.release(allocation)
+        heapq.heappush(self._free_slots, allocation.slot)
+
+    def _put_first(self, sequence: Sequence) -> None:
+        self._awaiting_adapter.discard(sequence.id)
+        self._waiting[sequence.id] = sequence
+        self._waiting.move_to_end(sequence.id, last=False)
 
     def _admit(self, plan: Plan, keep: int, whole_only: bool) -> None:
         """Admit in order of arrival. No request passes one that does not fit, so none starves."""
         size = self.config.block_size
         while self._waiting and len(self._free_slots) > len(plan.deferred) and plan.budget > keep:
-            ready = (s for s in self._waiting.values() if s not in plan.deferred)
-            sequence = next(filter(self._may_start, ready), None)
+            # One that was preempted while its mask is being computed keeps its place.
+            ready = (s for s in self._waiting.values() if not (s.awaits_mask or s in plan.deferred))
+            sequence = next(ready, None)
             if sequence is None or plan.num_admitted_ids >= _MAX_ADMITTED_IDS:
                 return
+            if not self.adapters.claim(sequence, self._put_first):
+                del self._waiting[sequence.id]
+                self._awaiting_adapter.add(sequence.id)
+                continue
             num_tokens = len(sequence.token_ids)
             num_skippable = sequence.num_skippable() // size if self._uses_cache else 0
             num_hits, hits = self.kv_cache.find_prefix(sequence.block_hash, num_skippable)
@@ -232,15 +246,11 @@ class Scheduler:
                 self._plan_snapshots(plan, sequence, states, num_in_kv * size)
             self._grant(plan, sequence, allocation, plan.budget - keep)
 
-    def _may_start(self, sequence: Sequence) -> bool:
-        """One that awaits an adapter slot, or its mask after a preemption, keeps its place."""
-        return not sequence.awaits_mask and self._adapters.can_take(sequence)
-
     def _start(self, plan: Plan, sequence: Sequence, allocation: Allocation) -> None:
         del self._waiting[sequence.id]
         self._running[sequence.id] = sequence, allocation
         sequence.allocation = allocation
-        adapter_slot = self._adapters.take(sequence, plan.adapter_writes)
+        adapter_slot = self.adapters.slot_of(sequence, plan.adapter_writes)
         plan.admits.append(sequence.admit(allocation.slot, adapter_slot))
         plan.num_admitted_ids += sequence.request.num_ids
         if sequence.num_cached_tokens is None:

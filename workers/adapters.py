@@ -23,7 +23,7 @@ class Adapters:
         self._wanted_rows = _RowSlots(backend, limits.max_wanted_rows)
 
     def projection(self, parts: tuple[Part, ...]) -> LowRank:
-        """For parts of one weight, side by side."""
+        """Returns the slots for these parts of one weight, which lie side by side."""
         if parts not in self._projections:
             shape = sum(part.height for part in parts), parts[0].weight.shape[1]
             self._projections[parts] = self._backend.low_rank(self.num_slots, self.max_rank, *shape)
@@ -45,7 +45,7 @@ class Adapters:
             self._by_sequence[admit.slot] = admit.adapter_slot
 
     def set_rows(self, sequences: HostArray, wanted_sequences: HostArray) -> None:
-        """Both give each row's sequence, by its slot in the step's tables."""
+        """Both arrays give each row's sequence, by its slot in the step's tables."""
         self._rows.set(self._by_sequence.take(sequences))
         self._wanted_rows.set(self._by_sequence.take(wanted_sequences))
 
@@ -61,10 +61,10 @@ class Adapters:
 
 
 class EmbeddingSlots:
-    """For a token, Ax is one column of A.
+    """The slots for an embedding table, where Ax is the token's column of A.
 
-    Each row looks its token up in every slot's table, side by side. The A of `low_rank` then picks
-    the columns of the row's own slot, which is exact, as the others are finite.
+    Each row looks its token up in every slot's table, and keeps its own slot's part. The A of
+    `low_rank` is then an identity matrix.
     """
 
     def __init__(self, backend: Backend, table: Weight, num_slots: int, max_rank: int) -> None:
@@ -73,7 +73,7 @@ class EmbeddingSlots:
         self.tables: list[Matrix] = [
             backend.matrix(self._num_ids, max_rank) for _ in range(num_slots)
         ]
-        self.low_rank = backend.low_rank(num_slots, max_rank, self._width, num_slots * max_rank)
+        self.low_rank = backend.low_rank(num_slots, max_rank, self._width, max_rank)
 
     def write(self, slot: int, update: LowRankUpdate) -> None:
         backend, max_rank = self._backend, self._max_rank
@@ -82,8 +82,8 @@ class EmbeddingSlots:
             by_token = np.zeros((self._num_ids, max_rank), a.dtype)
             by_token[:, : update.rank] = a.T
             backend.write_matrix(self.tables[slot], 0, by_token)
-        pick = np.eye(update.rank, len(self.tables) * max_rank, slot * max_rank, np.float32)
-        backend.write_low_rank(self.low_rank, slot, convert(pick, backend.dtype), b, update.scale)
+        identity = convert(np.eye(update.rank, max_rank, dtype=np.float32), backend.dtype)
+        backend.write_low_rank(self.low_rank, slot, identity, b, update.scale)
 
 
 class _RowSlots:

@@ -24,8 +24,8 @@ class _Program:
     ) -> None:
         self._backend = backend = weights.backend
         self._weights, self.adapters = weights, adapters
-        ranks = adapters.num_slots * adapters.max_rank if adapters else 0
-        self.nodes = lower(output, backend.dtype, weights.shard, weights.layout_of, ranks)
+        slots = (adapters.num_slots, adapters.max_rank) if adapters else None
+        self.nodes = lower(output, backend.dtype, weights.shard, weights.layout_of, slots)
         self._places = assign_places(self.nodes)
         self._storages = {
             storage: backend.zeros(
@@ -256,6 +256,9 @@ class Forward(_Program):
                 for slot, factor in enumerate(adapters.embedding(node.table).tables):
                     own = self._buffer(node, slot * adapters.max_rank, adapters.max_rank)
                     yield partial(backend.embed, own, factor, ids, batch.rows)
+            case v.OwnFactors():
+                x, slots = self._buffer(node.x), self._adapter_slots(node)
+                yield partial(backend.take_part, out, x, slots, 1, batch.rows)
             case v.AddLowRankEmbedding() if adapters := self.adapters:
                 x, low_rank = self._buffer(node.factors), adapters.embedding(node.table).low_rank
                 slots = self._adapter_slots(node)

@@ -200,6 +200,7 @@ class OpenRequests:
             # Progress that the core had only gathered would be lost in the next crash too.
             request.urgent |= sequence.crashes > 0
             load.num_suspects += sequence.is_suspect
+            load.count_adapter(sequence, 1)
             self.sent[sequence.id] = load.sent[sequence.id] = sequence
             sequence.replica, sequence.core_bytes = load.index, 0
         texts = request.cache_salt or "", request.grammar.source if request.grammar else ""
@@ -258,6 +259,7 @@ class OpenRequests:
             load = self._router.loads[sequence.replica]
             del load.sent[sequence.id]
             load.num_suspects -= sequence.is_suspect
+            load.count_adapter(sequence, -1)
             load.num_bytes -= sequence.core_bytes
             if in_core:
                 load.to_abort.append(sequence.id)

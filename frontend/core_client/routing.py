@@ -1,6 +1,6 @@
 """Chooses a replica for each request. All give the same bits, so only speed is at stake."""
 
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from itertools import takewhile
@@ -16,6 +16,8 @@ _BATCHES_AHEAD = 3
 _CHUNK_TOKENS = 32
 # A cached prefix of this many chunks is worth sharing a replica with one more sequence.
 _CHUNKS_PER_SEQUENCE = 4
+# Sharing a replica with this many more sequences is better than taking a slot on another.
+_SEQUENCES_PER_SLOT = 4
 
 
 class ReplicaState(Enum):
@@ -33,6 +35,7 @@ class ReplicaLoad:
     state: ReplicaState = ReplicaState.READY
     sent: dict[int, OpenSequence] = field(default_factory=dict)  # by id, oldest first
     to_abort: list[int] = field(default_factory=list)
+    adapters: Counter[str] = field(default_factory=Counter)  # sent sequences, by digest
     num_suspects: int = 0
     num_bytes: int = 0
     # Chained hashes of its recent prompts, oldest first: a guess at its prefix cache.
@@ -43,7 +46,14 @@ class ReplicaLoad:
     def is_ready(self) -> bool:
         return self.state is ReplicaState.READY
 
+    def count_adapter(self, sequence: OpenSequence, change: int) -> None:
+        if digest := sequence.state.adapter_digest:
+            self.adapters[digest] += change
+            if not self.adapters[digest]:
+                del self.adapters[digest]
+
     def clear(self) -> None:
+        self.adapters.clear()
         self.sent, self.to_abort, self.prefixes = {}, [], OrderedDict()
         self.num_suspects = self.num_bytes = 0
 
@@ -53,6 +63,7 @@ class Router:
         self.loads = [ReplicaLoad(index) for index in range(config.num_replicas)]
         self._room = ready.max_num_seqs + max_waiting
         self._max_chunks = 0  # that a replica's prefix cache can hold
+        self._num_slots = config.worker.max_loras
         self._turn = 0
         if config.num_replicas > 1:
             self._room = min(self._room, _BATCHES_AHEAD * ready.max_num_seqs)
@@ -60,14 +71,18 @@ class Router:
             self._max_chunks = num_blocks * config.worker.block_size // _CHUNK_TOKENS
 
     def choose(self, sequence: OpenSequence) -> ReplicaLoad | None:
-        """Returns the replica with the most of the prompt cached and the least to do, if any."""
+        """Prefers a replica with a slot for the adapter, a cached prefix and little to do."""
         if not (loads := [load for load in self.loads if self._has_room(load, sequence)]):
             return None
         hashes = _chunk_hashes(sequence.state) if self._max_chunks else []
+        digest = sequence.state.adapter_digest
 
-        def cost(load: ReplicaLoad) -> tuple[int, int]:
+        def cost(load: ReplicaLoad) -> tuple[int, int, int]:
+            is_new = bool(digest) and digest not in load.adapters
+            slots_short = max(len(load.adapters) + is_new - self._num_slots, 0) if digest else 0
             num_cached = sum(1 for _ in takewhile(load.prefixes.__contains__, hashes))
-            return _CHUNKS_PER_SEQUENCE * len(load.sent) - num_cached, load.last_turn
+            work = _CHUNKS_PER_SEQUENCE * (len(load.sent) + _SEQUENCES_PER_SLOT * is_new)
+            return slots_short, work - num_cached, load.last_turn
 
         best = min(loads, key=cost)
         self._turn = best.last_turn = self._turn + 1

@@ -20,7 +20,7 @@ from samebit.frontend.cli.workloads import WORKLOADS, Workload
 from samebit.kernels.cpu.backend import CpuBackend, available_isas
 from samebit.kernels.dtypes import convert
 from samebit.kernels.interface import Attention
-from samebit.workers.protocol import KVPool, StepResult
+from samebit.workers.protocol import Adapter, KVPool, StepResult
 from scripts.bench.report import Figure, speedup, table
 from scripts.bench.timing import run_offline
 from tests.checkpoints import LARGE_SMOL, SMOL
@@ -116,6 +116,42 @@ def scheduler(bench):
     measured = ", ".join(f"{cost * 1e6:.1f}" for cost in costs) + " µs"
     what = "scheduling, for each request and step, with 100, 1,000 and 10,000 waiting"
     yield Figure(what, measured, "flat, within 25%", max(costs) <= 1.25 * costs[0])
+
+
+def _draining_cost(num_requests, num_adapters, num_slots, seed):
+    """The scheduler's CPU seconds for requests that arrive together, and use adapters in turn."""
+    config = SchedulerConfig(
+        max_num_seqs=32,
+        max_num_batched_tokens=512,
+        block_size=16,
+        kv_pools=(KVPool(None, 4096),),
+        num_adapter_slots=num_slots,
+    )
+    scheduler, adapters = Scheduler(config), [Adapter(str(i), {}) for i in range(num_adapters)]
+    gc.collect()  # so that no run pays for an earlier one's garbage
+    began = time.process_time()
+    for i in range(num_requests):
+        request = CoreRequest(choices=[Choice(i)], prompt_token_ids=[i] * 8, max_tokens=4)
+        scheduler.add(Sequence(request, Choice(i), b"", 16, adapters[i % num_adapters]))
+    while plan := scheduler.schedule():
+        tokens = [[7] * count for count in plan.to_step().num_samples]
+        scheduler.confirm(plan, StepResult(step_id=plan.step_id, token_ids=tokens))
+    assert not scheduler.num_open
+    return time.process_time() - began
+
+
+def adapter_queue(bench):
+    """The scheduler's CPU time for ten times the adapters and waiting requests."""
+    sizes = [(600, 40, 4), (6000, 400, 4), (6000, 400, 40), (6000, 1, 4)]
+    runs = [partial(_draining_cost, *size) for size in sizes]
+    small, large, more_slots, single = (median(each) for each in bench.take_turns(runs))
+    for what, ratio, goal in (
+        ("against 600 over 40", large / small, 12),
+        ("and 40 slots, against 600 over 40 and 4 slots", more_slots / small, 12),
+        ("against 6,000 on one", large / single, 1.5),
+    ):
+        what = f"scheduling 6,000 requests over 400 adapters, {what}"
+        yield Figure(what, f"{ratio:.1f} times the CPU time", f"at most {goal}", ratio <= goal)
 
 
 def threads(bench):
@@ -268,4 +304,4 @@ def _second_turn(bench, llm, length):
     yield Figure(what, str(max(redone)), f"at most {BLOCK_SIZE}", max(redone) <= BLOCK_SIZE)
 
 
-BENCHMARKS = matmul, scheduler, threads, ranks, latent, breakdown, recurrent
+BENCHMARKS = matmul, scheduler, adapter_queue, threads, ranks, latent, breakdown, recurrent

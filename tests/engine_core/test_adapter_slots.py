@@ -55,6 +55,18 @@ def test_every_request_ends_under_its_own_adapter(arrivals, num_slots, depth):
         assert link.tokens(index) == true_output(each.prompt_token_ids, each.max_tokens)
 
 
+def test_a_slot_opens_again_when_the_request_that_closed_it_is_aborted():
+    turns = [[Add([adapted(0, 1, 40)])], [Add([adapted(1, 2)])], [Add([adapted(2, 1)])]]
+    link = Checking(1).run([*turns, [Abort([1])], [Add([adapted(3, 1)])]])
+    assert [update.id for update in link.updates if update.finish_reason] == [2, 3, 0]
+
+
+def test_a_request_takes_no_slot_before_its_turn():
+    requests = [adapted(0, 1), adapted(1, 2), *(adapted(i, 0) for i in range(2, 20))]
+    link = Checking(1, seqs=2).run([[Add([*requests, adapted(20, 1)])]])
+    assert [update.id for update in link.updates if update.finish_reason].index(1) < 4
+
+
 def test_requests_that_alternate_adapters_still_run_in_batches():
     executor = Checking(1, seqs=8, budget=64)
     executor.run([[Add([adapted(i, 1 + i % 2) for i in range(16)])]])

@@ -72,9 +72,9 @@ def test_slow_masks_delay_neither_plain_requests_nor_other_grammars(tiny, monkey
         may_end.set()
         assert [len(output.outputs) for output in await asyncio.gather(*slow)] == sizes
 
-    sizes = [1, 1, 20]  # the last has more choices than the engine has slots
+    sizes = [1] * 20 + [60]  # more than there are threads, and more choices than slots
     monkeypatch.setattr(Constraint, "advance", advance_slowly)
-    with start(tiny(), face=AsyncLLM, max_num_seqs=8) as engine:
+    with start(tiny(), face=AsyncLLM, max_num_seqs=48) as engine:
         slow_token = engine.tokenizer.convert_tokens_to_ids("x")
         try:
             asyncio.run(run())

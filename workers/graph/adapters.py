@@ -29,15 +29,15 @@ def token_tables(output: Value) -> set[v.Weight]:
     return {node.table.weight for node in v.nodes_of(output) if _embeds_tokens(node)}
 
 
-def adapt_embeddings(output: Value, factors_width: int) -> Value:
+def adapt_embeddings(output: Value, num_slots: int, max_rank: int) -> Value:
     """Before sharding, so that every rank adds to whole rows."""
 
     def adapted(node: Value, _: Counter[Value]) -> Value:
         if not _embeds_tokens(node):
             return node
         table = node.table.weight
-        factors = v.EmbedFactors(width=factors_width, table=table, ids=node.ids)
-        rounded = v.Round(width=factors_width, x=factors)
+        factors = v.EmbedFactors(width=num_slots * max_rank, table=table, ids=node.ids)
+        rounded = v.Round(width=max_rank, x=v.OwnFactors(width=max_rank, x=factors))
         return v.AddLowRankEmbedding(width=node.width, base=node, factors=rounded, table=table)
 
     return v.rewrite(output, adapted)

@@ -11,16 +11,20 @@ from samebit.workers.graph.values import Value
 
 
 def lower(
-    output: Value, dtype: FloatType, shard: Shard, layout_of: LayoutOf, adapter_ranks: int = 0
+    output: Value,
+    dtype: FloatType,
+    shard: Shard,
+    layout_of: LayoutOf,
+    adapter_slots: tuple[int, int] | None = None,
 ) -> list[Value]:
     """In the order in which they run. The last is the output.
 
-    `adapter_ranks` is the sum of the ranks that the adapter slots have room for.
+    `adapter_slots` is their number, and the rank that each has room for.
     """
-    if adapter_ranks:
-        output = adapt_embeddings(output, adapter_ranks)
+    if adapter_slots:
+        output = adapt_embeddings(output, *adapter_slots)
     output = stack_linears(stack_convs(shard_graph(fuse(output, layout_of), shard)), layout_of)
-    if adapter_ranks:
+    if adapter_slots:
         output = add_low_ranks(output)
     if dtype == "float32":
         output = drop_rounding(output)

@@ -343,6 +343,13 @@ class EmbedFactors(Value):
 
 
 @_node
+class OwnFactors(Value):
+    """Of `x`, which are EmbedFactors, the part that belongs to each row's adapter slot."""
+
+    x: Value
+
+
+@_node
 class AddLowRankEmbedding(Value):
     """`base`, which are rows of `table`, with the update of each row's adapter added."""
 
