@@ -46,6 +46,7 @@ class BaseLLM:
             revision=self.args.revision,
             weights=self.args.load_format != "dummy",
             code=self.args.trust_remote_code,
+            takes_adapters=self.args.enable_lora,
             **self.args.hub_access,
         )
         draft = find_draft(self.args)
@@ -103,7 +104,13 @@ class BaseLLM:
 
     def get_default_sampling_params(self) -> SamplingParams:
         """Those of a request that brings none: the model's generation_config.json."""
-        return SamplingParams(**self.sampling_defaults)
+        return SamplingParams(**self.default_sampling_fields())
+
+    def default_sampling_fields(self) -> dict[str, Any]:
+        """Returns `sampling_defaults`, or refuses if the model asks for more than they can say."""
+        if refusal := self._processor.files.refusals["sampling_defaults"]:
+            raise RequestError(refusal)
+        return self.sampling_defaults
 
     def shutdown(self) -> None:
         """End every process and thread. Open requests raise EngineDeadError."""

@@ -77,6 +77,7 @@ class SamplingParams:
     repetition_penalty: float = 1.0
     logit_bias: dict[int, float] | None = None
     allowed_token_ids: list[int] | None = None
+    suppress_tokens: list[int] | None = None  # None: those that the model's files list
     bad_words: list[str] | None = None  # a list, once constructed
     structured_outputs: StructuredOutputsParams | None = None
     stop: str | list[str] | None = None  # a list, once constructed
@@ -137,6 +138,8 @@ class SamplingParams:
             )
             if not self.allowed_token_ids:
                 raise validation.refuse("allowed_token_ids", "None or hold at least one id", [])
+        if self.suppress_tokens is not None:
+            self.suppress_tokens = validation.token_ids("suppress_tokens", self.suppress_tokens)
         words = [] if self.bad_words is None else self.bad_words
         words = validation.items("bad_words", words, "a list of strings")
         self.bad_words = [validation.text("bad_words", word) for word in words]

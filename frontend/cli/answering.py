@@ -47,7 +47,7 @@ def opening_messages(args: argparse.Namespace) -> list[dict[str, str]]:
 def print_answer(engine: "AsyncLLM", prompt: Prompt, args: argparse.Namespace) -> RequestOutput:
     import uvloop
 
-    params = _sampling_params(args, engine.sampling_defaults)
+    params = _sampling_params(args, engine.default_sampling_fields())
     output = uvloop.run(_stream(engine, prompt, params))
     print(flush=True)
     if output.outputs[0].finish_reason == "length":

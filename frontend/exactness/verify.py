@@ -206,6 +206,7 @@ def _replay_params(claim: RequestOutput) -> SamplingParams:
     return replace(
         params,
         seed=seed,
+        suppress_tokens=params.suppress_tokens or [],  # a result names all that it suppressed
         output_kind=RequestOutputKind.FINAL_ONLY,
         prompt_logprobs=None if claim.prompt_logprobs is None else params.prompt_logprobs,
         return_logits=params.return_logits and has_logits,

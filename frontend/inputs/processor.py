@@ -61,7 +61,10 @@ class Processor:
             Grammars(files.codec.backend, model.vocab_size, eos_ids) if files.codec else None
         )
         self.adapters = AdapterLibrary(args, model)
-        self._sampling = SamplingChecker(args, ready, self.tokenizer, self.grammars, eos_ids)
+        suppressed = files.sampling_defaults.get("suppress_tokens", [])
+        self._sampling = SamplingChecker(
+            args, ready, self.tokenizer, self.grammars, eos_ids, suppressed
+        )
         self._pooling_prompts = PoolingPrompts(model, self.tokenizer)
         self._warns_of_cosine = "generate" in model.tasks
         self._args = args

@@ -1,6 +1,7 @@
 """Checks sampling parameters against the model and the limits, and fills in their defaults."""
 
 import copy
+import math
 import secrets
 from dataclasses import replace
 from hashlib import sha256
@@ -33,6 +34,7 @@ class SamplingChecker:
         tokenizer: PromptTokenizer,
         grammars: Grammars | None,
         eos_token_ids: tuple[int, ...],
+        suppress_tokens: list[int],
     ) -> None:
         self._args = args
         self._limits = args.limits
@@ -41,6 +43,7 @@ class SamplingChecker:
         self._tokenizer = tokenizer
         self._grammars = grammars
         self._eos_token_ids = eos_token_ids
+        self._suppress_tokens = suppress_tokens
 
     def check(self, given: SamplingParams) -> CheckedSampling:
         """Makes the checks that need no prompt, so that many prompts can share the result."""
@@ -48,6 +51,8 @@ class SamplingChecker:
         params.logprobs_mode = params.logprobs_mode or self._args.logprobs_mode
         if params.logprob_token_ids and params.logprobs is None:
             params.logprobs = 0
+        if params.suppress_tokens is None and self._suppress_tokens:
+            params.suppress_tokens = list(self._suppress_tokens)
         self._check_limits(params)
         for name in ("logit_bias", "allowed_token_ids", "stop_token_ids", "logprob_token_ids"):
             validation.check_in_vocabulary(name, getattr(params, name), self._model.vocab_size)
@@ -130,15 +135,21 @@ class SamplingChecker:
             *(params.stop_token_ids or ()),
             *(() if params.ignore_eos else self._eos_token_ids),
         }
+        vocab_size = self._model.vocab_size
         allowed = params.allowed_token_ids and tuple(sorted(set(params.allowed_token_ids)))
-        if params.min_tokens and stop_ids.issuperset(allowed or range(self._model.vocab_size)):
+        if params.min_tokens and stop_ids.issuperset(allowed or range(vocab_size)):
             message = "min_tokens bans the stop tokens, and allowed_token_ids leaves no others"
             raise RequestError(message, "min_tokens")
+        # Like transformers and llama.cpp, pass over ids that the model could never write.
+        banned = {i: -math.inf for i in params.suppress_tokens or () if 0 <= i < vocab_size}
+        if allowed and banned.keys() >= set(allowed):
+            message = "suppress_tokens bans all of allowed_token_ids; pass suppress_tokens=[]"
+            raise RequestError(message, "suppress_tokens")
         sampling = Sampling(
             presence_penalty=params.presence_penalty,
             frequency_penalty=params.frequency_penalty,
             repetition_penalty=params.repetition_penalty,
-            logit_bias=params.logit_bias or {},
+            logit_bias=(params.logit_bias or {}) | banned,
             allowed_token_ids=allowed or None,
             stop_token_ids=tuple(sorted(stop_ids)),
             min_tokens=params.min_tokens,
@@ -150,7 +161,7 @@ class SamplingChecker:
         return msgspec.structs.replace(
             sampling,
             temperature=params.temperature,
-            top_k=params.top_k if 0 < params.top_k < self._model.vocab_size else 0,
+            top_k=params.top_k if 0 < params.top_k < vocab_size else 0,
             top_p=params.top_p,
             min_p=params.min_p,
         )

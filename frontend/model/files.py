@@ -22,7 +22,7 @@ class ModelFiles:
     sampling_defaults: dict[str, Any]
     pooling_defaults: tuple[object, ...]
     truncation_side: str  # the end that the tokenizer's settings say to cut
-    refusals: Mapping[str, str | None]  # by task: why the files at hand cannot serve it
+    refusals: Mapping[str, str | None]  # by task or use: why the files at hand cannot serve it
 
     @classmethod
     def read(cls, args: EngineArgs, folder: hub.Folder) -> Self:
@@ -40,19 +40,21 @@ class ModelFiles:
         else:
             generation = gguf_tokenizer.generation_config(header_of(folder.path))
             eos_ids = generation["eos_token_id"]
+        defaults, unfollowed = settings.read_sampling_defaults(
+            generation, args.generation_config, args.override_generation_config or {}
+        )
         for_pooling = folder.explain_lack(hub.PIPELINE_FILES)
         return cls(
             codec=None if tokenizer is None else Codec(tokenizer),
             declared_eos_ids=tuple(eos_ids),
-            sampling_defaults=settings.read_sampling_defaults(
-                generation, args.generation_config, args.override_generation_config or {}
-            ),
+            sampling_defaults=defaults,
             pooling_defaults=args.pooler_config.for_fingerprint() if args.pooler_config else (),
             truncation_side="right" if tokenizer is None else tokenizer.truncation_side,
             refusals={
                 "generate": folder.explain_lack(hub.GENERATION_FILES),
                 "embed": for_pooling,
                 "classify": for_pooling,
+                "sampling_defaults": unfollowed,
             },
         )
 

@@ -2,6 +2,7 @@
 
 import fnmatch
 import logging
+import re
 import time
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -22,7 +23,7 @@ from samebit.workers.protocol import CheckpointError
 
 logger = logging.getLogger("samebit")
 
-VOCABULARIES = ("tokenizer.json", "vocab.json", "vocab.txt", "*.model")
+VOCABULARIES = ("tokenizer.json", "vocab.json", "vocab.txt", "*.model", "tekken.json")
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "merges.txt")
 GENERATION_FILES = ("generation_config.json", "chat_template.jinja")
 PIPELINE_FILES = ("modules.json", "sentence_bert_config.json", "config_sentence_transformers.json")
@@ -41,6 +42,7 @@ _SETTINGS = (
 )
 # A pattern's star also matches slashes, and these folders hold exports for other runtimes.
 _EXPORTS = ("onnx/", "openvino/", "coreml/", "original/")
+_HUB_ADDRESS = re.compile(r"^(https?://)?(hf|huggingface)\.co/")  # as Ollama's names start
 _DOWNLOAD_THREADS = 8
 _RETRY_PAUSES = (0.5, 1.0, 2.0)  # seconds
 
@@ -70,12 +72,15 @@ def find_folder(
     cache: str | None = None,
     weights: bool = False,
     code: bool = False,
+    takes_adapters: bool = False,
     token: bool | str | None = None,
 ) -> Folder:
     """Without a network, the hub's cache serves."""
     path = Path(name).expanduser()
     if is_gguf(path):
         return Folder(path.absolute())
+    if not path.exists():
+        name = _HUB_ADDRESS.sub("", name)
     if ":" in name and not path.exists():
         name, wanted = name.rsplit(":", 1)
         if not _is_local(name):
@@ -84,14 +89,15 @@ def find_folder(
         return Folder(path / choose_file(name, wanted, _files_in(path)))
     if name and path.is_dir():
         if weights:
-            _check_for_adapter(name, path, [file.name for file in path.iterdir()])
+            _check_for_adapter(name, path, _files_in(path), takes_adapters)
         return Folder(path.absolute())  # so that a restart finds it wherever the host has moved
     if _is_local(name):
         raise CheckpointError(
             f"{name!r} is not a folder or a GGUF file; give one of those, or a name on the hub"
         )
     logger.info("fetching the files of %s", name)
-    return _Repository(name, cache, token).load(revision, lambda s: _fetch_model(s, weights, code))
+    fetch = partial(_fetch_model, weights=weights, code=code, takes_adapters=takes_adapters)
+    return _Repository(name, cache, token).load(revision, fetch)
 
 
 def find_adapter(name: str, *, cache: str | None, token: bool | str | None) -> Folder:
@@ -110,12 +116,16 @@ def _files_in(folder: Path) -> list[str]:
     return [str(path.relative_to(folder)) for path in [*folder.glob("*"), *folder.glob("*/*")]]
 
 
-def _check_for_adapter(name: str, folder: Path, files: list[str]) -> None:
+def _check_for_adapter(name: str, folder: Path, files: list[str], takes_adapters: bool) -> None:
     if "adapter_config.json" not in files or not fnmatch.filter(files, "adapter_model.*"):
         return
     if "config.json" in files and fnmatch.filter(files, "model*.safetensors"):
-        logger.warning("%s holds a PEFT adapter beside the model, and it is not applied", name)
-        return
+        if takes_adapters:  # and so each request says whether it wants this one
+            return
+        raise CheckpointError(
+            f"{name} holds a PEFT adapter beside the model, and transformers would apply it; load "
+            "the model with enable_lora, and name it again in a LoRARequest or --lora-modules"
+        )
     adapter = read_settings(folder / "adapter_config.json")
     raise CheckpointError(
         f"{name} is a PEFT adapter for {adapter.get('base_model_name_or_path')!r}, not a whole "
@@ -137,9 +147,11 @@ class _Snapshot(NamedTuple):
         return sorted({file for pattern in patterns for file in fnmatch.filter(files, pattern)})
 
 
-def _fetch_model(snapshot: _Snapshot, weights: bool, code: bool) -> Folder:
+def _fetch_model(snapshot: _Snapshot, weights: bool, code: bool, takes_adapters: bool) -> Folder:
     if not (settings := snapshot.matching([*_SETTINGS, *(["*.py"] if code else [])])):
         raise CheckpointError(_explain_no_weights(snapshot.name, snapshot.files))
+    if "tokenizer.json" in settings and "tekken.json" in settings:
+        settings.remove("tekken.json")  # the same vocabulary, and as large
     path = snapshot.fetch([file for file in settings if not snapshot.is_unknown(file)])
     unfetched = set(filter(snapshot.is_unknown, _DECIDING_FILES))
     if (path / "tokenizer.json").exists() or not (path / "vocab.json").exists():
@@ -147,7 +159,7 @@ def _fetch_model(snapshot: _Snapshot, weights: bool, code: bool) -> Folder:
     if not (path / "modules.json").exists():  # without it, the others are not read
         unfetched -= set(PIPELINE_FILES[1:])
     if weights:
-        _check_for_adapter(snapshot.name, path, snapshot.files)
+        _check_for_adapter(snapshot.name, path, snapshot.files, takes_adapters)
         snapshot.fetch([*_shards(snapshot), *snapshot.matching(["[0-9]_*/model.safetensors"])])
     return Folder(path, snapshot.commit, frozenset(unfetched))
 

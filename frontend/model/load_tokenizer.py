@@ -34,6 +34,8 @@ def load_tokenizer(folder: Path, *, trust_remote_code: bool = False) -> Any:
     own_class = _find_class(str(declared)) if declared else of_model
     has_code = "auto_map" in settings
     with _without_byte_order_marks(folder) as clean:
+        if [name for name in VOCABULARIES if any(folder.glob(name))] == ["tekken.json"]:
+            return _load_tekken(clean)
         if not (folder / "tokenizer.json").exists() or (has_code and trust_remote_code):
             if own_class and own_class is of_model and not has_code:  # AutoTokenizer's choice too
                 return _load(own_class, clean)
@@ -51,6 +53,13 @@ def load_tokenizer(folder: Path, *, trust_remote_code: bool = False) -> Any:
     _lower_case_for_pipeline(tokenizer.backend_tokenizer, folder)
     _warn_of_conflicts(tokenizer, settings, folder)
     return tokenizer
+
+
+def _load_tekken(folder: Path) -> Any:
+    """Mistral's own library, which vLLM reads this file with, starts every text with <s>."""
+    from transformers import TokenizersBackend
+
+    return _load(TokenizersBackend, folder, bos_token="<s>", eos_token="</s>", add_bos_token=True)
 
 
 def _load(loader: Any, folder: Path, **options: Any) -> Any:

@@ -1,14 +1,11 @@
 """Reads the small JSON files of a model's folder."""
 
 import json
-import logging
 from pathlib import Path
 from typing import Any
 
 from samebit.frontend.api import validation
 from samebit.workers.protocol import CheckpointError
-
-logger = logging.getLogger("samebit")
 
 _SAMPLING_KEYS = {
     "temperature": "temperature",
@@ -16,23 +13,23 @@ _SAMPLING_KEYS = {
     "top_k": "top_k",
     "min_p": "min_p",
     "repetition_penalty": "repetition_penalty",
+    "presence_penalty": "presence_penalty",
+    "frequency_penalty": "frequency_penalty",
     "max_new_tokens": "max_tokens",
+    "skip_special_tokens": "skip_special_tokens",
+    "stop_strings": "stop",
+    "suppress_tokens": "suppress_tokens",
 }
-# What else steers transformers' `generate`, each with the value at which it does nothing.
+# What else steers transformers' `generate` or llama.cpp, and the value at which it does nothing.
 _UNFOLLOWED_KEYS: dict[str, object] = {
-    "bad_words_ids": [],
-    "begin_suppress_tokens": [],
-    "do_sample": True,
-    "epsilon_cutoff": 0,
-    "eta_cutoff": 0,
-    "min_length": 0,
-    "min_new_tokens": 0,
-    "no_repeat_ngram_size": 0,
-    "num_beams": 1,
-    "sequence_bias": [],
-    "stop_strings": [],
-    "suppress_tokens": [],
-    "typical_p": 1,
+    **dict.fromkeys(("bad_words_ids", "begin_suppress_tokens", "sequence_bias")),
+    **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id", "force_words_ids")),
+    **dict.fromkeys(("exponential_decay_length_penalty", "watermarking_config", "dola_layers")),
+    **dict.fromkeys(("epsilon_cutoff", "eta_cutoff", "penalty_alpha", "token_healing"), 0),
+    **dict.fromkeys(("min_length", "min_new_tokens", "mirostat", "xtc_probability"), 0),
+    **dict.fromkeys(("no_repeat_ngram_size", "encoder_no_repeat_ngram_size"), 0),
+    **dict.fromkeys(("num_beams", "typical_p", "top_h", "guidance_scale"), 1),
+    "encoder_repetition_penalty": 1,
 }
 
 
@@ -65,22 +62,36 @@ def read_eos_token_ids(folder: Path, hf_overrides: dict[str, Any] | None = None)
 
 def read_sampling_defaults(
     own: dict[str, Any], generation_config: str, overrides: dict[str, Any]
-) -> dict[str, Any]:
-    """Keywords for SamplingParams, from the model's `own` or as the engine's arguments say."""
+) -> tuple[dict[str, Any], str | None]:
+    """Returns keywords for SamplingParams, and why they cannot serve as defaults, if they cannot.
+
+    They come from the model's `own` settings, or from where the engine's arguments say.
+    """
     settings = own if generation_config == "auto" else {}
     if generation_config not in ("auto", "vllm"):
         path = Path(generation_config).expanduser() / "generation_config.json"
         if not path.is_file():
             raise ValueError(f"generation_config must be 'auto', 'vllm' or a folder; no {path}")
         settings = read_settings(path)
-    if asked := [k for k, idle in _UNFOLLOWED_KEYS.items() if settings.get(k) not in (None, idle)]:
-        logger.warning("generation_config.json sets %s, which is not applied", ", ".join(asked))
     for key, value in overrides.items():
-        if key not in _UNFOLLOWED_KEYS or value not in (None, _UNFOLLOWED_KEYS[key]):
-            validation.one_of("a key of override_generation_config", key, tuple(_SAMPLING_KEYS))
+        if key not in _UNFOLLOWED_KEYS or _is_in_effect(key, value):
+            known = (*_SAMPLING_KEYS, "do_sample")
+            validation.one_of("a key of override_generation_config", key, known)
     settings = settings | overrides
-    return {
-        ours: settings[theirs]
-        for theirs, ours in _SAMPLING_KEYS.items()
-        if settings.get(theirs) is not None
-    }
+    if settings.get("do_sample") is False and "temperature" not in overrides:
+        settings["temperature"] = 0.0
+    suppressed = settings["suppress_tokens"] = settings.get("suppress_tokens") or None
+    if suppressed and not (isinstance(suppressed, list) and {*map(type, suppressed)} == {int}):
+        raise CheckpointError(f"the model's suppress_tokens is {suppressed!r:.100}, not token ids")
+    defaults = {ours: settings.get(theirs) for theirs, ours in _SAMPLING_KEYS.items()}
+    defaults = {name: value for name, value in defaults.items() if value is not None}
+    if not (asked := [key for key in _UNFOLLOWED_KEYS if _is_in_effect(key, settings.get(key))]):
+        return defaults, None
+    return defaults, (
+        f"the model's generation settings ask for {', '.join(asked)}, which cannot be followed; "
+        f"to go without, start with override_generation_config={json.dumps(dict.fromkeys(asked))}"
+    )
+
+
+def _is_in_effect(key: str, value: object) -> bool:
+    return value not in (None, [], {}, _UNFOLLOWED_KEYS[key])

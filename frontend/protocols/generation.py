@@ -96,7 +96,7 @@ class Generation(ABC):
         request, service, engine = self.request, self._service, self._service.engine
         given: dict[str, Any] = {name: getattr(request, name, None) for name in _SAMPLING_NAMES}
         given = {name: value for name, value in (given | sampling).items() if value is not None}
-        given = {"max_tokens": default_length, **engine.sampling_defaults, **given}
+        given = {"max_tokens": default_length, **engine.default_sampling_fields(), **given}
         kind = RequestOutputKind.DELTA if request.stream else RequestOutputKind.FINAL_ONLY
         params = SamplingParams(**given, output_kind=kind)
         seed_of = self._meta.seed_of_prompt

@@ -201,7 +201,7 @@ def test_a_gguf_file_is_chosen_by_its_type_and_only_its_parts_are_fetched(hub, t
     with pytest.raises(ValueError, match=r"holds GGUF files; choose one.*m-BF16\.gguf"):
         start(NAME)
     hub.failures = 99
-    with start(f"{NAME}:F16") as warm:
+    with start(f"hf.co/{NAME}:F16") as warm:
         assert warm.fingerprint == cold.fingerprint
 
 
@@ -231,6 +231,15 @@ def test_a_peft_adapter_names_its_base_model(hub, has_config):
     for model in (NAME, hub.folder):
         with pytest.raises(ValueError, match="is a PEFT adapter for 'the/base'"):
             start(model)
+
+
+def test_an_adapter_beside_the_weights_is_refused_unless_requests_can_name_it(hub, tiny, llm):
+    adapter = save_adapter(tiny(), hub.folder)
+    for model in (NAME, hub.folder):
+        with pytest.raises(ValueError, match=r"adapter beside the model.*enable_lora"):
+            start(model)
+    with start(NAME, enable_lora=True) as engine:
+        assert engine.fingerprint == llm.fingerprint != engine.fingerprint_with(adapter)
 
 
 def test_an_adapter_is_fetched_by_name_once(hub, tiny, tmp_path):

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from base64 import b64encode
 from pathlib import Path
 
 import pytest
@@ -130,11 +131,25 @@ def test_a_pipeline_that_asks_for_lower_case_gets_it(tiny, tmp_path, reader):
     assert reader_for(folder).encode("The SEA") == reader.encode("the sea")
 
 
-def test_a_generation_setting_that_is_not_applied_is_reported(tiny, tmp_path, caplog):
-    changes = dict(num_beams=1, suppress_tokens=[5], top_k=3)
-    with start(edited(tiny(), tmp_path / "copy", "generation_config.json", **changes)) as llm:
-        assert llm.get_default_sampling_params().top_k == 3
-    assert "sets suppress_tokens, which" in caplog.text
+def test_a_folder_with_only_tekken_json_gets_its_ids_after_a_bos(tiny, tmp_path):
+    folder = shutil.copytree(tiny(), tmp_path / "copy", ignore=shutil.ignore_patterns("tok*"))
+    pieces = [bytes([byte]) for byte in range(256)] + [b"se", b"sea", b" sea"]
+    tekken = {
+        "config": dict(
+            pattern=r" ?\p{L}+|.", default_vocab_size=269, default_num_special_tokens=10
+        ),
+        "vocab": [dict(rank=i, token_bytes=b64encode(p).decode()) for i, p in enumerate(pieces)],
+        "special_tokens": [
+            dict(rank=i, token_str=text) for i, text in enumerate(["<unk>", "<s>", "</s>"])
+        ],
+    }
+    (folder / "tekken.json").write_text(json.dumps(tekken))
+    with start(folder) as llm:
+        (output,) = llm.generate("sea sea!", use_tqdm=False)
+        assert output.prompt_token_ids == [1, 267, 268, 10 + ord("!")]
+        (output,) = llm.chat([{"role": "user", "content": "sea"}], use_tqdm=False)
+        assert output.prompt == "<s><|user|>sea</s><|assistant|>"
+        assert output.prompt_token_ids.count(1) == output.prompt_token_ids.count(2) == 1
 
 
 def test_byte_order_marks_in_a_folders_files_change_nothing(tiny, tmp_path, reader):
