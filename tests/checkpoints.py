@@ -15,6 +15,8 @@ MARCO = "cross-encoder/ms-marco-MiniLM-L6-v2"
 NER = "dslim/bert-base-NER"
 GRANITE = "ibm-granite/granite-4.0-350m"
 GRANITE_MOE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+OLMO = "allenai/OLMo-2-0425-1B-Instruct"
+SMOLLM3 = "HuggingFaceTB/SmolLM3-3B"
 MPNET = "sentence-transformers/all-mpnet-base-v2"
 MODERNBERT = "answerdotai/ModernBERT-base"
 XLMR = "FacebookAI/xlm-roberta-base"
@@ -94,6 +96,9 @@ DECODERS = {
         vocab_size_per_layer_input=VOCAB_SIZE,
         hidden_size_per_layer_input=20,
         final_logit_softcapping=5.0,
+    ),
+    "gemma4_unified_text": dict(
+        _GEMMA, attention_k_eq_v=True, global_head_dim=32, num_global_key_value_heads=1
     ),
     "phi3": dict(
         _DECODER,

@@ -3,6 +3,8 @@
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+
 from samebit.kernels.dtypes import FloatType
 from samebit.kernels.interface import Backend
 from samebit.workers.graph.sharding import Shard
@@ -10,7 +12,7 @@ from samebit.workers.loading import quantizing
 from samebit.workers.loading.dummy_weights import dummy_tensors
 from samebit.workers.loading.names import merge_tied, module_tensors, rename
 from samebit.workers.loading.safetensors_header import find_tensors
-from samebit.workers.loading.tensors import Tensor
+from samebit.workers.loading.tensors import Tensor, picked_rows
 from samebit.workers.loading.weights import Weights
 from samebit.workers.models import describe, open_checkpoint
 from samebit.workers.protocol import CheckpointError, WorkerConfig
@@ -20,19 +22,32 @@ class StoredModel:
     """Building one reads only the config and the headers."""
 
     def __init__(self, config: WorkerConfig) -> None:
-        checkpoint = open_checkpoint(Path(config.model))
-        described = describe(checkpoint, config.max_model_len, config.hf_overrides)
+        checkpoint = open_checkpoint(Path(config.model), config.hf_overrides)
+        described = describe(checkpoint, config.max_model_len)
         self.description = replace(described, head=described.head.overridden(config.pooling))
         self._is_dummy = config.load_format == "dummy"
         self.tensors: dict[str, Tensor] = {}
         if not self._is_dummy:
             modules = module_tensors(checkpoint.path, self.description.module_folders)
-            self.tensors = rename({**checkpoint.find_tensors(), **modules}, self.description.names)
+            stored = checkpoint.find_tensors(described.names.canonical)
+            self.tensors = rename({**stored, **modules}, described.names)
         self._rounds_nothing = config.dtype == "auto"
         self.is_quantized = any(tensor.format for tensor in self.tensors.values())
         self._load_format = quantizing.choose_load_format(
             config.quantization, checkpoint.method, self.is_quantized
         )
+
+    def resize_vocabulary(self, size: int) -> None:
+        """Cuts a draft model's tables to the target's size, or repeats their last row."""
+        model = self.description.model
+        rows = np.minimum(np.arange(size), model.vocab_size - 1)
+        for name, tensor in self.tensors.items():
+            is_table = name.startswith((model.embedding_name, "lm_head."))
+            if is_table and tensor.shape[:1] == (model.vocab_size,) != (size,):
+                self.tensors[name] = picked_rows(tensor, rows)
+        for name in ("vocab_size_per_layer_input", "vocab_size"):
+            if getattr(model, name, None) == model.vocab_size:
+                setattr(model, name, size)
 
     def make_weights(self, backend: Backend, shard: Shard, num_threads: int) -> Weights:
         self.tensors = merge_tied(self.tensors, self.description.names, backend.dtype)

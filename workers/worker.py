@@ -104,12 +104,8 @@ class Worker:
                 raise CheckpointError(
                     f"speculative_config needs a {role} that generates, not {each.architecture}"
                 )
-        ours, theirs = self._description.model.vocab_size, draft.description.model.vocab_size
-        if ours != theirs:
-            raise CheckpointError(
-                f"the draft model has another vocabulary: {theirs:,} tokens, and the model has "
-                f"{ours:,}; choose one with the same tokenizer"
-            )
+        # Models that share a tokenizer often pad their matrices to different sizes.
+        draft.resize_vocabulary(self._description.model.vocab_size)
         return draft
 
     def _require_room(self, draft: StoredModel | None) -> None:

@@ -120,6 +120,8 @@ class _Template:
         # Some templates have no switch, and open a thought whatever they are told.
         if self._variables.get("reasoning_effort") == "none" and self._chat.add_generation_prompt:
             text = _OPEN_THOUGHT.sub(r"<think>\1\1</think>\1\1", text)
+        if opens_with_bos(self._tokenizer) and not text.startswith(self._tokenizer.bos_token):
+            return str(self._tokenizer.bos_token + text)
         return text
 
     def _render(self, messages: list[Message]) -> Any:
@@ -187,6 +189,11 @@ def _marked(message: Message, mark: str) -> Message:
             for place, call in enumerate(message["tool_calls"])
         ]
     return marked
+
+
+def opens_with_bos(tokenizer: Any) -> bool:
+    """Whether a chat starts with one BOS whatever its template writes, as in most GGUF files."""
+    return bool(getattr(tokenizer, "opens_chats_with_bos", False))
 
 
 def thinking_variables(enabled: bool) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from samebit.frontend.api import validation
 from samebit.frontend.api.errors import RequestError
 from samebit.frontend.api.limits import Limits
 from samebit.frontend.api.prompts import ChatPrompt, PairPrompt, Prompt
-from samebit.frontend.chat.template import ChatWriter
+from samebit.frontend.chat.template import ChatWriter, opens_with_bos
 from samebit.frontend.inputs.long_texts import enough_of
 from samebit.frontend.model.tokenizer import Codec
 from samebit.frontend.results.checked import TokenizedPrompt
@@ -84,9 +84,10 @@ class PromptTokenizer:
         if isinstance(prompt, str):
             prompt = {"prompt": prompt}
         elif isinstance(prompt, ChatPrompt):
-            text = self._chat_writer.write(self.codec("messages").chat_tokenizer, prompt)
+            tokenizer = self.codec("messages").chat_tokenizer
+            text = self._chat_writer.write(tokenizer, prompt)
             prompt = {"prompt": text, "cache_salt": prompt.cache_salt}
-            add_special_tokens = bool(options.add_special_tokens)
+            add_special_tokens = bool(options.add_special_tokens) and not opens_with_bos(tokenizer)
         elif not isinstance(prompt, Mapping | PairPrompt):
             if not isinstance(prompt, list):
                 prompt = validation.items(

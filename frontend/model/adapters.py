@@ -19,6 +19,7 @@ from samebit.frontend.api.errors import RequestError
 from samebit.frontend.api.lora import LoRARequest
 from samebit.frontend.model import hub
 from samebit.kernels.dtypes import FloatType
+from samebit.workers.loading.names import TensorNames
 from samebit.workers.loading.peft import WEIGHT_FILES, read_adapter
 from samebit.workers.loading.peft_config import CONFIG_FILE
 from samebit.workers.loading.safetensors_header import find_tensors
@@ -131,7 +132,9 @@ class AdapterLibrary:
     def _find_weights(self) -> Iterator[Mapping[str, Tensor]]:
         assert self._model.adapter_targets is not None
         yield from (find_tensors(Path(folder)) for folder in reversed(self.weight_updates()))
-        yield open_checkpoint(Path(self._model.adapter_targets.checkpoint)).find_tensors()
+        targets = self._model.adapter_targets
+        checkpoint = open_checkpoint(Path(targets.checkpoint), self._args.hf_overrides)
+        yield checkpoint.find_tensors(TensorNames(*targets.names).canonical)
 
     def _remember(self, folder: Path, read: _Read) -> None:
         recent = self._recent

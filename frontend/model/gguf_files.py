@@ -6,8 +6,10 @@ from pathlib import Path
 
 from samebit.workers.protocol import CheckpointError
 
-# Without the parts after the first, and without the vision towers that llama.cpp keeps apart.
-_MODEL_FILE = re.compile(r"(?!.*mmproj)(.*?)(?:-00001-of-\d{5}|(?<!-of-\d{5}))\.gguf", re.I)
+_FIRST_PART = re.compile(r"(.*?)(?:-00001-of-\d{5}|(?<!-of-\d{5}))\.gguf", re.I)
+# llama.cpp keeps vision towers and drafting heads in files of their own, and knows them by these.
+_COMPANION = re.compile(r"mmproj|(^|/)(mtp|dflash|dspark|eagle3)-", re.I)
+_MAYBE_COMPANION = re.compile(r"(mtp|dflash|dspark|eagle3)-[^/]*$")
 
 
 def is_gguf(path: Path) -> bool:
@@ -25,11 +27,13 @@ def is_gguf(path: Path) -> bool:
 
 def choose_file(repository: str, wanted: str, files: Iterable[str]) -> str:
     """`wanted` is how a file's name ends, such as Q4_K_M, or all of it."""
-    stems = {name: match[1].lower() for name in files if (match := _MODEL_FILE.fullmatch(name))}
+    stems = {name: match[1].lower() for name in files if (match := _FIRST_PART.fullmatch(name))}
+    stems = {name: stem for name, stem in stems.items() if not _COMPANION.search(name)}
     if wanted in stems:
         return wanted
     ending = re.compile(rf"(.*[-_./])?{re.escape(wanted.lower())}")
     found = [name for name, stem in stems.items() if ending.fullmatch(stem)]
+    found = [name for name in found if not _MAYBE_COMPANION.search(name)] or found
     if len(found) == 1:
         return found[0]
     if not stems:

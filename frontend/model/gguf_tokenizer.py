@@ -112,8 +112,12 @@ class _Vocabulary(Struct):
     add_bos_token: bool | None = None
     add_eos_token: bool = False
     add_space_prefix: bool = True
+    suppress_tokens: list[int] = []
 
     def __post_init__(self) -> None:
+        if self.model == "llama":  # SentencePiece's own ids, which early files leave out
+            self.bos_token_id = 1 if self.bos_token_id is None else self.bos_token_id
+            self.eos_token_id = 2 if self.eos_token_id is None else self.eos_token_id
         self.token_type = self.token_type or [_Kind.NORMAL] * len(self.tokens)
         self.scores = self.scores or [0.0] * len(self.tokens)
         if not len(self.tokens) == len(self.token_type) == len(self.scores):
@@ -131,6 +135,8 @@ class _Sampling(Struct):
     top_p: float | None = None
     min_p: float | None = None
     penalty_repeat: float | None = None
+    mirostat: int | None = None
+    xtc_probability: float | None = None
 
 
 class _Templates(Struct):
@@ -153,6 +159,9 @@ def generation_config(header: Header) -> dict[str, Any]:
         "top_p": sampling.top_p,
         "min_p": sampling.min_p,
         "repetition_penalty": sampling.penalty_repeat,
+        "mirostat": sampling.mirostat,
+        "xtc_probability": sampling.xtc_probability,
+        "suppress_tokens": vocabulary.suppress_tokens,
     }
 
 
@@ -167,7 +176,7 @@ def load_tokenizer(header: Header) -> Any:
     )
     model_name = str(header.metadata.get("general.name", "")).lower()
     try:
-        _fill(tokenizer.backend_tokenizer, vocabulary, model_name)
+        adds_bos = _fill(tokenizer.backend_tokenizer, vocabulary, model_name)
     except Exception as error:  # the library has no narrower type
         raise CheckpointError(
             f"the tokenizer in {header.path} cannot be loaded: {error}; "
@@ -177,6 +186,8 @@ def load_tokenizer(header: Header) -> Any:
     tokenizer.eos_token = vocabulary.text(vocabulary.eos_token_id)
     tokenizer.unk_token = vocabulary.text(vocabulary.unknown_token_id)
     tokenizer.pad_token = vocabulary.text(vocabulary.padding_token_id)
+    # llama.cpp adds it to a chat as to any text, so some exporters take it out of the template.
+    tokenizer.opens_chats_with_bos = adds_bos
     return tokenizer
 
 
@@ -187,7 +198,8 @@ def _chat_templates(header: Header) -> str | dict[str, str] | None:
     return templates | ({"default": default} if default else {}) if templates else default
 
 
-def _fill(tokenizer: Tokenizer, vocabulary: _Vocabulary, model_name: str) -> None:
+def _fill(tokenizer: Tokenizer, vocabulary: _Vocabulary, model_name: str) -> bool:
+    """Returns whether a text starts with the BOS token."""
     match vocabulary.model:
         case "gpt2":
             if vocabulary.pre is None or vocabulary.pre not in SPLITTINGS:
@@ -210,6 +222,7 @@ def _fill(tokenizer: Tokenizer, vocabulary: _Vocabulary, model_name: str) -> Non
             raise ValueError(f"its kind {other!r} is not one of gpt2, llama, gemma4")
     tokenizer.add_tokens(_added_tokens(vocabulary, "phi-3" in model_name or "phi3" in model_name))
     tokenizer.post_processor = _bos_and_eos(vocabulary, adds_bos)
+    return adds_bos
 
 
 def _ids(vocabulary: _Vocabulary) -> dict[str, int]:

@@ -77,7 +77,7 @@ def _read_graph(model: PreTrainedModel, max_model_len: int | None) -> Graph:
         raise ValueError("a quantized model cannot be followed; load its weights as floats")
     own_class = next(c for c in type(model).__mro__ if c.__module__.startswith("transformers"))
     config["architectures"] = [own_class.__name__]
-    description = describe(Checkpoint(Path(os.devnull), config, None, dict), max_model_len)
+    description = describe(Checkpoint(Path(os.devnull), config, None), max_model_len)
     if "generate" not in description.head.tasks:
         raise ValueError(f"the engine cannot generate with this {own_class.__name__}")
     return Graph(description)

@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from samebit import SamplingParams, StructuredOutputsParams
 from samebit.kernels.cpu.backend import CpuBackend
+from tests.checkpoints import edited
 from tests.engines import bits, generate, start
 
 PROMPTS = [{"prompt_token_ids": list(range(5, 5 + length))} for length in (70, 1, 33, 70)]
@@ -80,9 +81,20 @@ def test_a_draft_that_costs_as_much_as_the_model_is_never_run(tiny, monkeypatch)
     )
 
 
+@pytest.mark.parametrize("rows", [352, 416])
+def test_a_draft_whose_matrices_have_another_padding_is_mostly_right(tiny, tmp_path, rows):
+    path = Path(edited(tiny(), tmp_path / "draft", vocab_size=rows), "model.safetensors")
+    tensors = load_file(path)
+    for name in ("model.embed_tokens.weight", "lm_head.weight"):
+        tensors[name] = tensors[name].repeat(2, 1)[:rows].clone()
+    save_file(tensors, path)
+    prompts = [{"prompt_token_ids": [5, 383, 7]}, *PROMPTS[1:]]
+    drafted, stats = run(tiny(), prompts, speculative_config={"model": path.parent})
+    assert drafted == run(tiny(), prompts)[0]
+    assert stats.draft_tokens_accepted > 20
+
+
 def test_a_draft_with_another_vocabulary_is_refused(tiny, tmp_path):
-    with pytest.raises(ValueError, match="another vocabulary: 400 tokens, and the model has 384"):
-        start(tiny(), speculative_config={"model": tiny(vocab_size=400)})
     path = Path(shutil.copytree(tiny(), tmp_path / "draft"), "tokenizer.json")
     tokenizer = json.loads(path.read_text())
     vocab = tokenizer["model"]["vocab"]

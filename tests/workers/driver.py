@@ -41,6 +41,16 @@ def hub_folder(name):
     return str(find_folder(name, weights=True)[0])
 
 
+def outputs(folder, prompt, **options):
+    """Every token's logits or final state, or a classifier's logits."""
+    with Driver(folder, max_num_seqs=1, **options) as driver:
+        tasks = driver.info.model.tasks
+        if "generate" in tasks:
+            (answer,) = driver.run([request(prompt, Outputs(prompt_logits=True))], chunk=500)
+            return answer.array("prompt_logits")
+        return driver.pool([prompt], tasks[-1], use_activation=False)[0]
+
+
 class Answer:
     """All that came back for one request. Two are equal if every bit is."""
 

@@ -52,6 +52,7 @@ def saved(folder, tensors):
         ("llama", dict(rope_parameters={"partial_rotary_factor": 0.5}), "partial_rotary_factor"),
         ("llama", dict(rope_parameters={"rope_theta": 0}), "rope_theta"),
         ("llama", dict(rope_parameters={"high_freq_factor": 1}), "high_freq_factor"),
+        ("llama", dict(transformers_weights="ema.safetensors"), "transformers_weights='ema"),
         ("llama", dict(rope_interleaved=True), "rope_interleaved"),
         ("llama", dict(hidden_act="relu2"), "relu2"),
         ("llama", dict(hidden_size="72"), "hidden_size"),

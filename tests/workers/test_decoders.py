@@ -9,9 +9,7 @@ import torch
 from msgspec.structs import asdict
 from safetensors.torch import load_file, save_file
 from transformers import (
-    AutoConfig,
     AutoModelForCausalLM,
-    AutoModelForImageTextToText,
     AutoTokenizer,
 )
 
@@ -19,7 +17,7 @@ from samebit.workers.models import describe, open_checkpoint
 from samebit.workers.models.digest import canonical_form
 from samebit.workers.models.granite import Granite
 from samebit.workers.protocol import Outputs
-from tests.checkpoints import DISTILGPT2, GRANITE, SMOL, edited
+from tests.checkpoints import DISTILGPT2, GRANITE, OLMO, SMOL, SMOLLM3, edited
 from tests.workers.driver import EVERYTHING, Driver, hub_folder, request, token_ids
 
 LLAMA3 = dict(
@@ -181,41 +179,11 @@ def test_longrope_takes_its_factors_from_max_model_len_alone(tiny):
     assert start.tobytes() == whole[:20].tobytes()
 
 
-def test_a_yarn_setting_that_transformers_ignores_is_ignored_with_a_warning(tiny, tmp_path, caplog):
+def test_a_yarn_setting_that_transformers_ignores_is_ignored(tiny, tmp_path):
     plain = tiny("qwen2", rope_parameters=YARN)
     odd = edited(plain, tmp_path / "odd", rope_parameters=dict(YARN, attn_factor=0.878))
     with Driver(plain) as a, Driver(odd) as b:
         assert a.info == b.info
-    assert "attn_factor is ignored" in caplog.text
-
-
-@pytest.mark.parametrize(
-    ("wrapper", "family", "vision"),
-    [
-        ("gemma3", "gemma3_text", dict(image_size=8, patch_size=4)),
-        ("gemma4", "gemma4_text", dict(head_dim=8, num_key_value_heads=2, patch_size=4)),
-        ("mistral3", "mistral", dict(model_type="pixtral", head_dim=8, image_size=8, patch_size=4)),
-        ("mistral3", "ministral3", dict(model_type="pixtral", head_dim=8, patch_size=4)),
-    ],
-)
-def test_a_model_with_a_vision_tower_loads_its_text_model(tiny, tmp_path, wrapper, family, vision):
-    text = AutoModelForCausalLM.from_pretrained(tiny(family))
-    small = dict(hidden_size=16, intermediate_size=16, num_hidden_layers=1, num_attention_heads=2)
-    config = AutoConfig.for_model(
-        wrapper,
-        text_config=text.config.to_dict(),
-        vision_config=small | vision,
-        tie_word_embeddings=text.config.tie_word_embeddings,
-    )
-    whole = AutoModelForImageTextToText.from_config(config)
-    whole.model.language_model.load_state_dict(text.model.state_dict())
-    whole.lm_head.load_state_dict(text.lm_head.state_dict())
-    whole.save_pretrained(tmp_path)
-    assert any("vision_tower" in name for name in load_file(tmp_path / "model.safetensors"))
-    with Driver(tmp_path) as wrapped, Driver(tiny(family)) as plain:
-        assert wrapped.info.model.architecture.endswith("ForConditionalGeneration")
-        assert wrapped.info.tensor_digests == plain.info.tensor_digests
-        assert wrapped.info.settings_digest == plain.info.settings_digest
 
 
 def test_gpt2_loads_without_a_prefix_and_with_mask_buffers(tiny, tmp_path):
@@ -243,8 +211,9 @@ def test_distilgpt2_agrees_with_transformers():
 
 
 @pytest.mark.slow
-def test_granite_agrees_with_transformers():
-    folder = hub_folder(GRANITE)
+@pytest.mark.parametrize("name", [GRANITE, OLMO, SMOLLM3])
+def test_real_weights_agree_with_transformers(name):
+    folder = hub_folder(name)
     assert_agrees(folder, AutoTokenizer.from_pretrained(folder).encode(TEXT), dtype="float32")
 
 

@@ -13,9 +13,9 @@ from safetensors.torch import load_file, save_file
 
 from samebit.workers.models import describe, open_checkpoint
 from samebit.workers.models.digest import canonical_form
-from samebit.workers.protocol import CheckpointError, Outputs
+from samebit.workers.protocol import CheckpointError
 from tests.checkpoints import VOCAB_SIZE, edited
-from tests.workers.driver import Driver, request, token_ids
+from tests.workers.driver import outputs, token_ids
 from tests.workers.published import PUBLISHED
 
 # What each wrapper's files put before the text model's names, and a tensor of its tower.
@@ -107,16 +107,6 @@ def save_random(folder, config):
         save_file(tensors | {tower: torch.ones(4)}, folder / "model.safetensors")
     written(folder, config)
     return model
-
-
-def outputs(folder, prompt, **options):
-    """Every token's logits or final state, or a classifier's logits."""
-    with Driver(folder, max_num_seqs=1, **options) as driver:
-        tasks = driver.info.model.tasks
-        if "generate" in tasks:
-            (answer,) = driver.run([request(prompt, Outputs(prompt_logits=True))], chunk=500)
-            return answer.array("prompt_logits")
-        return driver.pool([prompt], tasks[-1], use_activation=False)[0]
 
 
 def assert_agrees(folder, config, length):

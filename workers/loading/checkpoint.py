@@ -2,10 +2,9 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
-from samebit.workers.loading.files import read_json
+from samebit.workers.loading.files import INDEX_FILE, read_json
 from samebit.workers.loading.gguf.header import read_header
 from samebit.workers.loading.gguf.model import Config, GgufModel
 from samebit.workers.loading.packed.methods import join_layers
@@ -14,16 +13,24 @@ from samebit.workers.loading.safetensors_header import find_tensors
 from samebit.workers.loading.tensors import Tensor
 from samebit.workers.protocol import CheckpointError
 
+_IsUsed = Callable[[str], object]
+
 
 @dataclass(frozen=True)
 class Checkpoint:
     path: Path
     config: Config  # in the form of transformers' config.json
     method: str | None  # "gguf", the `quant_method` of quantized safetensors, or None for floats
-    find_tensors: Callable[[], Mapping[str, Tensor]]  # by transformers' names
+    _find: Callable[[_IsUsed], Mapping[str, Tensor]] = lambda _: {}
+
+    def find_tensors(self, is_used: _IsUsed = bool) -> Mapping[str, Tensor]:
+        """By transformers' names. A quantized layer is left out unless its weight `is_used`."""
+        return self._find(is_used)
 
 
-def open_gguf(path: Path, readers: Mapping[str, Callable[[GgufModel], Config]]) -> Checkpoint:
+def open_gguf(
+    path: Path, overrides: Config, readers: Mapping[str, Callable[[GgufModel], Config]]
+) -> Checkpoint:
     """`readers` are the families' functions, by `general.architecture`."""
     header = read_header(path)
     if (kind := header.metadata.get("general.type", "model")) != "model":
@@ -37,18 +44,42 @@ def open_gguf(path: Path, readers: Mapping[str, Callable[[GgufModel], Config]]) 
     # The type that holds the file's float matrices, and float16 if it has none.
     types = {tensor.stored_type for tensor in header.tensors.values() if len(tensor.shape) > 1}
     dtype = "float32" if types == {"F32"} else "bfloat16" if "BF16" in types else "float16"
-    return Checkpoint(path, readers[architecture](file) | {"dtype": dtype}, "gguf", file.tensors)
+    config = readers[architecture](file) | {"dtype": dtype} | overrides
+    if _quantization_config(config):
+        raise CheckpointError("hf_overrides sets quantization_config, but the model is a GGUF file")
+    return Checkpoint(path, config, "gguf", lambda _: file.tensors())
 
 
-def open_folder(path: Path) -> Checkpoint:
+def open_folder(path: Path, overrides: Config) -> Checkpoint:
     if not any(path.glob("*.safetensors")) and (files := sorted(path.glob("*.gguf"))):
         names = ", ".join(file.name for file in files)
         raise CheckpointError(f"{path} holds GGUF files; choose one and give its path: {names}")
-    config = read_json(path / "config.json", Config)
+    config = _overridden(read_json(path / "config.json", Config), overrides)
     if config.get("quantization"):
         raise CheckpointError(f"{path} is quantized for MLX, which is not supported")
-    if not config.get("quantization_config"):
-        return Checkpoint(path, config, None, partial(find_tensors, path))
-    settings = read_settings(config["quantization_config"])
-    method = settings.quant_method
-    return Checkpoint(path, config, method, lambda: join_layers(find_tensors(path), settings))
+    if (name := config.get("transformers_weights")) not in (None, "model.safetensors", INDEX_FILE):
+        raise CheckpointError(f"config.json: transformers_weights={name!r} is not supported")
+    if not (given := _quantization_config(config)):
+        return Checkpoint(path, config, None, lambda _: find_tensors(path))
+    settings = read_settings(given)
+    return Checkpoint(
+        path,
+        config,
+        settings.quant_method,
+        lambda used: join_layers(find_tensors(path), settings, used),
+    )
+
+
+def _quantization_config(config: Config) -> object:
+    """From the places where vLLM looks for it, in its order."""
+    text = config.get("text_config")
+    inner = text.get("quantization_config") if isinstance(text, dict) else None
+    return config.get("quantization_config") or inner or config.get("compression_config")
+
+
+def _overridden(config: Config, overrides: Config) -> Config:
+    """As in vLLM, a value replaces the config's, but `text_config` is changed key by key."""
+    own, given = (each.get("text_config") for each in (config, overrides))
+    if isinstance(own, dict) and isinstance(given, dict):
+        overrides = overrides | {"text_config": own | given}
+    return config | overrides

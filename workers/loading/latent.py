@@ -6,26 +6,16 @@ have made its keys. Its `v_b_proj` takes the attended latent out again.
 
 import re
 
-import numpy as np
-
-from samebit.kernels.block_formats import FORMATS
-from samebit.kernels.dtypes import FloatType, HostArray, convert
-from samebit.workers.loading.tensors import StoredTensor, Tensor, picked_rows, transposed
+from samebit.workers.loading.tensors import (
+    StoredTensor,
+    Tensor,
+    dequantized,
+    picked_rows,
+    transposed,
+)
 from samebit.workers.protocol import CheckpointError
 
 _NAME = re.compile(r"(?P<base>.*)\.(?P<kind>kv|k|v)_b_proj\.weight")
-
-
-def _dequantized(source: Tensor) -> Tensor:
-    """Blocks run along a row, so they cannot be transposed."""
-
-    def read(start: int, stop: int, dtype: FloatType) -> HostArray:
-        values = FORMATS[source.stored_type].decode(source.read(start, stop, dtype)).values()
-        if source.column_order is not None:
-            values = values[:, np.argsort(source.column_order)]
-        return convert(values, dtype)
-
-    return source.view(read, stored_type="F32", column_order=None) if source.format else source
 
 
 def split_heads(name: str, tensor: Tensor, key_dim: int, value_dim: int) -> dict[str, Tensor]:
@@ -48,6 +38,8 @@ def split_heads(name: str, tensor: Tensor, key_dim: int, value_dim: int) -> dict
         rows, head = range(first, first + height), f"head {i} in {tensor.name}"
         keys = picked_rows(tensor, rows[:key_dim], f"the keys of {head}")
         values = picked_rows(tensor, rows[key_dim:], f"the values of {head}")
-        heads[f"{base}.k_b_proj.{i}.weight"] = transposed(_dequantized(keys))
+        heads[f"{base}.k_b_proj.{i}.weight"] = transposed(
+            dequantized(keys)
+        )  # blocks run along rows
         heads[f"{base}.v_b_proj.{i}.weight"] = values
     return heads

@@ -8,11 +8,12 @@ from pathlib import Path
 
 import numpy as np
 
+from samebit.kernels.block_formats import FORMATS
 from samebit.kernels.dtypes import FloatType, convert
 from samebit.workers.loading.names import TensorNames, rename
 from samebit.workers.loading.peft_config import CONFIG_FILE, MERGE, LoraConfig, read_config
 from samebit.workers.loading.safetensors_header import tensors_in
-from samebit.workers.loading.tensors import FLOAT_TYPES, Tensor, View
+from samebit.workers.loading.tensors import FLOAT_TYPES, Tensor, View, dequantized
 from samebit.workers.protocol import Adapter, AdapterTargets, CheckpointError, LowRankUpdate
 
 # The first that exists counts. Older releases of PEFT wrote the second.
@@ -156,7 +157,7 @@ class _Reader:
                 f"{saved.name} has shape {list(saved.shape)}, which the model's has not; an "
                 f"adapter cannot add tokens, so {MERGE}"
             )
-        if own.format is None and not _equal_but_for_rounding(saved, own):
+        if not (_equal_but_for_quantizing if own.format else _equal_but_for_rounding)(saved, own):
             raise CheckpointError(
                 f"{saved.name} differs from the model's own, and an adapter cannot replace a whole "
                 f"weight; {MERGE}"
@@ -169,6 +170,18 @@ def _equal_but_for_rounding(a: Tensor, b: Tensor) -> bool:
         np.allclose(a.read(*rows, "float32"), b.read(*rows, "float32"), rtol=2**-7, atol=2**-24)
         for rows in a.pieces(0, a.shape[0])
     )
+
+
+def _equal_but_for_quantizing(floats: Tensor, blocks: Tensor) -> bool:
+    """Each row may be off by a few times what a quantizer with so many bits usually loses."""
+    bits = 8 * FORMATS[blocks.stored_type].row_bytes(blocks.shape[1]) / blocks.shape[1]
+    share = min(max(2 ** (3 - bits), 0.08), 0.7)
+    for rows in blocks.pieces(0, blocks.shape[0]):
+        ours, theirs = (tensor.read(*rows, "float32") for tensor in (dequantized(blocks), floats))
+        sizes = np.linalg.norm(ours, axis=1)
+        if not (np.linalg.norm(ours - theirs, axis=1) <= share * sizes.clip(sizes.mean())).all():
+            return False
+    return True
 
 
 def _require_floats(tensor: Tensor) -> None:

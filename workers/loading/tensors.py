@@ -160,6 +160,18 @@ def picked_rows(source: Tensor, rows: range | HostArray, name: str | None = None
     return source.view(read, name=name or source.name, shape=(len(rows), *source.shape[1:]))
 
 
+def dequantized(source: Tensor) -> Tensor:
+    """Returns the values of its blocks, or the tensor itself if it holds floats."""
+
+    def read(start: int, stop: int, dtype: FloatType) -> HostArray:
+        values = FORMATS[source.stored_type].decode(source.read(start, stop, dtype)).values()
+        if source.column_order is not None:
+            values = values[:, np.argsort(source.column_order)]
+        return convert(values, dtype)
+
+    return source.view(read, stored_type="F32", column_order=None) if source.format else source
+
+
 def pieces(start: int, stop: int, width: int) -> Iterator[tuple[int, int]]:
     step = max(1, _PIECE_ELEMENTS // (width * _PIECE_ALIGNMENT)) * _PIECE_ALIGNMENT
     for first in range(start, stop, step):

@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from samebit.workers.loading.checkpoint import Checkpoint, open_folder, open_gguf
 from samebit.workers.loading.names import TensorNames
-from samebit.workers.models.config import Config, overridden, parse, require
+from samebit.workers.models.config import Config, parse, require
 from samebit.workers.models.description import Description
 from samebit.workers.models.heads import Purpose
 from samebit.workers.models.model import Model
@@ -25,13 +25,15 @@ _GGUF_READERS = {name: read for module in _MODULES for name, read in module.get(
 WRAPPERS: Mapping[str, str] = {
     "gemma3": "gemma3_text",
     "gemma4": "gemma4_text",
+    "gemma4_unified": "gemma4_unified_text",
     "mistral3": "mistral",
     "qwen3_5": "qwen3_5_text",
     "qwen3_5_moe": "qwen3_5_moe_text",
 }
 _KNOWN_TYPES = (*FAMILIES, *WRAPPERS)
+# transformers keeps a wrapper's names when it loads and saves only the text model.
 _TEXT_MODEL = r"(model\.)?language_model\.(model\.)?|model\."
-_TOWERS = r"((vision|audio)_tower|multi_modal_projector|embed_(vision|audio))\..*"
+_TOWERS = r"((vision|audio)_tower|multi_modal_projector|vision_embedder|embed_(vision|audio))\..*"
 
 _CLASSIFIERS: Mapping[str, Purpose] = {
     "ForSequenceClassification": "classify",
@@ -62,14 +64,15 @@ class _Identity(Struct):
     auto_map: Config | None = None  # the checkpoint comes with code of its own
 
 
-def open_checkpoint(path: Path) -> Checkpoint:
-    return open_gguf(path, _GGUF_READERS) if path.is_file() else open_folder(path)
+def open_checkpoint(path: Path, overrides: Config | None = None) -> Checkpoint:
+    """`overrides` is laid over the config."""
+    if path.is_file():
+        return open_gguf(path, overrides or {}, _GGUF_READERS)
+    return open_folder(path, overrides or {})
 
 
-def describe(
-    checkpoint: Checkpoint, max_model_len: int | None = None, overrides: Config | None = None
-) -> Description:
-    config = overridden(checkpoint.config, overrides or {})
+def describe(checkpoint: Checkpoint, max_model_len: int | None = None) -> Description:
+    config = checkpoint.config
     identity = parse(config, _Identity)
     is_wrapped = identity.model_type in WRAPPERS
     if is_wrapped:
@@ -93,7 +96,7 @@ def describe(
     unused = [model.unused_tensors(head.purpose)]
     unused += [_TOWERS] * is_wrapped + [r"lm_head\.weight"] * (not head.needs_logits)
     names = TensorNames(
-        base=_TEXT_MODEL if is_wrapped else rf"{model.base_name}\.",
+        base=_TEXT_MODEL if model.base_name == "model" else rf"{model.base_name}\.",
         unused="|".join(unused),
         tied=("lm_head.weight", f"{model.embedding_name}.weight") if model.is_tied else None,
         aliases=model.tensor_aliases,

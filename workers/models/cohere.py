@@ -45,7 +45,7 @@ class Cohere(Llama, kw_only=True):
 def _from_gguf(file: GgufModel) -> Config:
     if file.has("blk.0.attn_q_norm.weight"):
         raise file.refuse("Command R+, with its norms on queries and keys,")
-    config = llama_from_gguf(file, "cohere") | {"logit_scale": file.get("logit_scale", 1.0)}
+    config = llama_from_gguf(file, "cohere") | {"logit_scale": file.get("logit_scale", 0.0) or 1.0}
     del config["rms_norm_eps"]
     return config | {"layer_norm_eps": file.typed("attention.layer_norm_epsilon", float)}
 

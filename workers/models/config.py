@@ -37,14 +37,6 @@ def parse(config: Config, shape: type[T], source: str = "config.json") -> T:
         raise CheckpointError(f"{source} is not supported: {error}") from None
 
 
-def overridden(config: Config, overrides: Config) -> Config:
-    """As in vLLM, a value replaces the config's, but `text_config` is changed key by key."""
-    own, given = (each.get("text_config") for each in (config, overrides))
-    if isinstance(own, dict) and isinstance(given, dict):
-        overrides = overrides | {"text_config": own | given}
-    return config | overrides
-
-
 def require(config: Config, source: str = "config.json", /, **only: object) -> None:
     """Refuse settings that change the numbers, unless they are unset or have the given value."""
     for key, value in only.items():

@@ -140,8 +140,23 @@ def _from_gguf(file: GgufModel, model_type: str, period: int, layers_of_27b: int
     }
 
 
+def _gemma2_from_gguf(file: GgufModel) -> Config:
+    # The first files lack these, and llama.cpp assumes them.
+    file.assume({"attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0})
+    file.assume({"attention.sliding_window": 4096})
+    file.require_one_rope()
+    return _from_gguf(file, "gemma2", 2, 46)
+
+
+def _gemma3_from_gguf(file: GgufModel) -> Config:
+    # Ollama's files hold the vision tower too, and lack settings that Ollama then assumes.
+    has_tower, eps = file.drop(("v.", "mm.")), "attention.layer_norm_rms_epsilon"
+    if has_tower or not file.get(eps, 0.0) or file.get("rope.local.freq_base", 0.0):
+        file.assume({eps: 1e-6, "rope.freq_base": 1e6})
+        if file.context_length >= 131072:
+            file.assume({"rope.scaling.factor": 8.0})
+    return _from_gguf(file, "gemma3_text", 6, 62) | file.two_ropes(file.rope())
+
+
 GGUF_NORMS = dict(ffn_norm="pre_feedforward_layernorm", post_ffw_norm="post_feedforward_layernorm")
-GGUF = {
-    "gemma2": lambda file: _from_gguf(file, "gemma2", 2, 46),
-    "gemma3": lambda file: _from_gguf(file, "gemma3_text", 6, 62) | file.two_ropes(file.rope()),
-}
+GGUF = {"gemma2": _gemma2_from_gguf, "gemma3": _gemma3_from_gguf}

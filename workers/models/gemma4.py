@@ -165,12 +165,28 @@ class Gemma4(Gemma3, kw_only=True):
         return Heads(count, own.num_key_value_heads or kv_count, own.head_dim or width)
 
 
+class Gemma4Unified(Gemma4, kw_only=True):
+    """The text model of Gemma 4 12B, which has no embeddings for layers and no experts."""
+
+    model_type: ClassVar[str] = "gemma4_unified_text"
+    class_prefix: ClassVar[str] = "Gemma4Unified"
+
+    max_position_embeddings: Size = 262144
+    sliding_window: int | None = 1024
+    hidden_size_per_layer_input: Count | None = field(default=0, name="_no_layer_inputs")
+    enable_moe_block: bool | None = field(default=False, name="_no_experts")
+
+
 def _from_gguf(file: GgufModel) -> Config:
     file.rename({**GGUF_NAMES, **GGUF_NORMS, **_GGUF_NAMES})
     config = file.sizes("gemma4_text") | file.windows(6)
     widths, kinds = file.by_layer("feed_forward_length"), config["layer_types"]
     kv_heads = file.by_layer("attention.head_count_kv", 1)
+    sliding_dim = file.width("attention.key_length_swa")
     first_full = kinds.index("full_attention") if "full_attention" in kinds else 0
+    for i, kind in enumerate(kinds):
+        head_dim = file.head_dim if kind == "full_attention" else sliding_dim
+        file.split_qkv(i, file.num_heads * head_dim, kv_heads[i] * head_dim)
     # The pairs that do not turn have a huge divisor.
     num_turning = 2 * file.divisors("rope_freqs.weight").count(1.0)
     rope = {
@@ -180,11 +196,13 @@ def _from_gguf(file: GgufModel) -> Config:
     }
     return config | {
         **file.two_ropes(rope),
-        "head_dim": file.width("attention.key_length_swa"),
+        "head_dim": sliding_dim,
         "global_head_dim": file.head_dim,
         "num_key_value_heads": kv_heads[0],
         "num_global_key_value_heads": kv_heads[first_full],
-        "attention_k_eq_v": not file.has(f"blk.{first_full}.attn_v.weight"),
+        "attention_k_eq_v": not any(
+            file.has(f"blk.{first_full}.attn_{x}.weight") for x in ("v", "qkv")
+        ),
         "intermediate_size": widths[0],
         "use_double_wide_mlp": widths[-1] != widths[0],
         "num_kv_shared_layers": file.get("attention.shared_kv_layers", 0),

@@ -63,6 +63,7 @@ class GptOss(Llama, kw_only=True):
 
 
 def _from_gguf(file: GgufModel) -> Config:
+    file.require_one_rope()
     config = llama_from_gguf(file, "gpt_oss") | file.windows(2)
     file.rename({"attn_sinks.weight": "self_attn.sinks", "ffn_gate_inp": "mlp.router"})
     if config["rope_parameters"]["rope_type"] == "yarn":

@@ -75,8 +75,8 @@ def granite_from_gguf(file: GgufModel) -> Config:
     return config | {
         "intermediate_size": shared or config["intermediate_size"],
         "attention_multiplier": file.get("attention.scale", 0.0) or 1 / sqrt(file.head_dim or 1),
-        "embedding_multiplier": file.get("embedding_scale", 1.0),
-        "residual_multiplier": file.get("residual_scale", 1.0),
+        "embedding_multiplier": file.get("embedding_scale", 0.0) or 1.0,
+        "residual_multiplier": file.get("residual_scale", 0.0) or 1.0,
         "logits_scaling": file.get("logit_scale", 1.0),
     }
 

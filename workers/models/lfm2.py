@@ -93,6 +93,8 @@ def _from_gguf(file: GgufModel) -> Config:
     file.rename({**GGUF_NAMES, **_GGUF_NAMES})
     file.restore(r"shortconv\.conv\.weight", unsqueezed)
     config, kv_heads = file.sizes("lfm2"), file.by_layer("attention.head_count_kv")
+    for i, count in enumerate(kv_heads):
+        file.split_qkv(i, file.num_heads * file.head_dim, count * file.head_dim)
     config["norm_eps"] = config.pop("rms_norm_eps")
     return config | {
         "layer_types": ["full_attention" if count else "conv" for count in kv_heads],

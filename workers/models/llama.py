@@ -177,16 +177,22 @@ class Llama(Model, kw_only=True):
 # From GGUF files
 
 
-def llama_from_gguf(file: GgufModel, model_type: str) -> Config:
-    """What most families' files have in common."""
+def llama_from_gguf(file: GgufModel, model_type: str, query_parts: int = 1) -> Config:
+    """What most families' files have in common.
+
+    The queries' matrix has `query_parts` rows for each element. With 0, a joined qkv stays so.
+    """
     file.rename(GGUF_NAMES)
+    kv_heads = file.uniform("attention.head_count_kv", file.num_heads)
     config = file.sizes(model_type) | {
         "intermediate_size": file.uniform("feed_forward_length"),
-        "num_key_value_heads": file.uniform("attention.head_count_kv", file.num_heads),
+        "num_key_value_heads": kv_heads,
         "attention_bias": file.has("blk.0.attn_output.bias"),
         "mlp_bias": file.has("blk.0.ffn_down.bias"),
         "rope_parameters": file.rope(),
     }
+    for i in file.layers if query_parts else ():
+        file.split_qkv(i, query_parts * file.num_heads * file.head_dim, kv_heads * file.head_dim)
     if file.num_experts:
         config["num_local_experts"] = file.num_experts
         config["num_experts_per_tok"] = file.get("expert_used_count", 0)

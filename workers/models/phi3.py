@@ -44,7 +44,7 @@ class Phi3(Llama, kw_only=True):
 
 
 def _from_gguf(file: GgufModel) -> Config:
-    config = llama_from_gguf(file, "phi3")
+    config = llama_from_gguf(file, "phi3", query_parts=0)
     file.rename(dict(attn_qkv="self_attn.qkv_proj", ffn_up="mlp.gate_up_proj"))
     original = file.get("rope.scaling.original_context_length", 0) or file.context_length
     window = file.get("attention.sliding_window", 0) or None

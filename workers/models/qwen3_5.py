@@ -145,7 +145,7 @@ def _from_gguf(file: GgufModel) -> Config:
             f"ssm.group_count={key_heads}"
         )
     file.fitting("ssm.group_count times state_size", key_heads * key_dim)
-    config = llama_from_gguf(file, "qwen3_5_text")
+    config = llama_from_gguf(file, "qwen3_5_text", query_parts=2)  # each with its gate
     config["rope_parameters"].setdefault("partial_rotary_factor", 1.0)
     file.rename(_GGUF_NAMES)
     file.restore(r"(?!ssm).*norm\.weight", less_one)

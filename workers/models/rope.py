@@ -1,6 +1,5 @@
 """Reads rotary settings: transformers 5's `rope_parameters`, or `rope_theta` and `rope_scaling`."""
 
-import logging
 from collections.abc import Mapping
 
 from msgspec import Struct
@@ -18,8 +17,6 @@ from samebit.workers.models.config import (
 )
 from samebit.workers.protocol import CheckpointError
 
-logger = logging.getLogger(__name__)
-
 # The scalings whose angles need not depend on a sequence's length, and what each must be given.
 _TYPES: Mapping[str, tuple[str, ...]] = {
     "default": (),
@@ -29,7 +26,7 @@ _TYPES: Mapping[str, tuple[str, ...]] = {
     "longrope": ("short_factor", "long_factor"),
     "proportional": (),
 }
-# Published configs have these, and transformers reads none of them.
+# Published configs have these, and neither transformers nor vLLM reads them.
 _IGNORED = ("attn_factor", "extrapolation_factor", "finetuned")
 
 
@@ -93,8 +90,7 @@ def read_rotary(
         if key not in given:
             raise CheckpointError(f"{source}: rope_type {kind!r} needs {key}")
     for key in _IGNORED:
-        if given.pop(key, None) is not None:
-            logger.warning("%s: %s is ignored, as transformers ignores it", source, key)
+        given.pop(key, None)
     if (share := config.get("partial_rotary_factor")) is not None:
         given.setdefault("partial_rotary_factor", share)
     if not partial and kind != "proportional":

@@ -16,6 +16,7 @@ from samebit import LoRARequest, RequestError
 from tests.checkpoints import edited
 from tests.engines import bits, generate, one, sampled, start
 from tests.workers.adapters.making import PROMPT, logits, save_adapter
+from tests.workers.loading.files import start_bare, write_gguf
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 Q = "base_model.model.model.layers.0.self_attn.q_proj"
@@ -232,3 +233,23 @@ def test_the_scale_is_part_of_the_fingerprint(llm, adapters, tmp_path):
     louder = LoRARequest("a", 1, edited(adapters[0].path, tmp_path / "copy", CONFIG, lora_alpha=7))
     assert llm.fingerprint_with(louder) != llm.fingerprint_with(adapters[0])
     assert not torch.equal(logits(llm, louder), logits(llm, adapters[0]))
+
+
+@pytest.mark.parametrize("kind", ["Q8_0", "Q4_0"])
+def test_a_copy_of_an_embedding_that_is_stored_quantized_must_be_the_models(
+    model, adapters, tmp_path, kind
+):
+    rows = load_file(Path(model, "model.safetensors"))["model.embed_tokens.weight"].float()
+    floats = shutil.copytree(model, tmp_path / "floats")
+    stored = load_file(floats / "model.safetensors")
+    save_file({name: x.float() for name, x in stored.items()}, floats / "model.safetensors")
+
+    def with_copy(name, values):
+        copy = {"base_model.model.model.embed_tokens.base_layer.weight": values}
+        return with_tensors(adapters[0], tmp_path / name, lambda tensors: tensors | copy)
+
+    with start_bare(write_gguf(floats, tmp_path / "a.gguf", kind), enable_lora=True) as llm:
+        same = LoRARequest("a", 1, with_copy("same", rows))
+        assert llm.fingerprint_with(same) == llm.fingerprint_with(adapters[0])
+        trained = with_copy("trained", torch.cat([rows[:-1], rows[:1]]))
+        assert "differs from the model's own" in refusal(llm, trained)

@@ -46,12 +46,16 @@ def mxfp4_stacks(source, folder):
     return model, plain, values
 
 
-def integer_groups(weight, bits, group):
+def integer_groups(weight, bits, group, symmetric=False):
     """Codes [out, in], float16 scales and zero points [out, groups], and the values."""
     groups = weight.reshape(len(weight), -1, group)
     low, high = groups.amin(-1), groups.amax(-1)
+    if symmetric:
+        high = groups.abs().amax(-1)
+        low = -high
     scales = ((high - low) / (2**bits - 1)).half()
     zeros = (-low / scales).round().clamp(1, 2**bits - 1)
+    zeros = torch.full_like(zeros, 2 ** (bits - 1)) if symmetric else zeros
     codes = (groups / scales[..., None] + zeros[..., None]).round().clamp(0, 2**bits - 1)
     values = (codes - zeros[..., None]) * scales[..., None]
     return codes.reshape(weight.shape).long(), scales, zeros.long(), values.reshape(weight.shape)
@@ -64,11 +68,11 @@ def words(fields, bits, order=None):
     return (fields << torch.arange(0, 32, bits)).sum(-1).int()
 
 
-def gptq(bits, group, version="gptq", act_order=False):
+def gptq(bits, group, version="gptq", act_order=False, symmetric=False):
     def pack(weight):
         width = weight.shape[1]
         order = torch.randperm(width) if act_order else torch.arange(width)
-        codes, scales, zeros, values = integer_groups(weight[:, order], bits, group)
+        codes, scales, zeros, values = integer_groups(weight[:, order], bits, group, symmetric)
         places = order.argsort()
         return {
             "qweight": words(codes[:, places], bits).T,

@@ -104,6 +104,8 @@ def test_a_float32_matrix_in_a_quantized_file_is_not_rounded(source, tmp_path):
 def test_a_file_is_found_by_its_type_or_without_a_suffix(source, tmp_path):
     for name in ("m-Q8_0", "m-Q4_0", "mmproj-m-Q4_0", "m-i1-Q8_0"):
         write_gguf(source, tmp_path / f"{name}.gguf", name[-4:])
+    for name in ("mtp-m-Q4_0", "m-dflash-Q4_0", "eagle3-m-Q8_0", "dflash-m-Q6_K"):
+        (tmp_path / f"{name}.gguf").touch()
     blob = shutil.copy(tmp_path / "m-Q4_0.gguf", tmp_path / "sha256-0123")
     with start(f"{tmp_path}:q4_0") as by_type, start(blob) as by_content:
         assert by_type.fingerprint == by_content.fingerprint
@@ -138,6 +140,12 @@ def test_a_missing_or_misplaced_part_is_named(source, tmp_path):
         ({"general.architecture": "mamba"}, {}, "architecture 'mamba'.*these are: .*llama"),
         ({"general.type": "adapter"}, {}, "is not a model"),
         ({"llama.expert_count": 8}, {}, "llama.expert_count is 8, which does not fit its"),
+        ({"llama.rope.scaling.attn_factor": 1.2}, {}, "attn_factor without YaRN"),
+        (
+            {"llama.rope.scaling.factor": 2.0},
+            {"rope_freqs.weight": np.ones(16, np.float32)},
+            "rope.scaling.factor beside a tensor",
+        ),
         ({"llama.attention.causal": False}, {}, "attention.causal=False"),
         ({"llama.rope.scaling.type": "new"}, {}, "llama.rope.scaling.type"),
         ({"llama.attention.head_count_kv": [1, 2]}, {}, "head_count_kv that differs"),
@@ -181,7 +189,7 @@ def test_sampling_defaults_end_tokens_and_named_templates_come_from_the_file(sou
         assert llm.sampling_defaults == {"temperature": 0.7, "top_k": 20}
         assert llm.eos_token_ids == (1, 2)
         tools = [{"type": "function", "function": {"name": "f"}}]
-        assert llm.chat(CHAT, SEEDED, tools=tools, use_tqdm=False)[0].prompt == "tools"
+        assert llm.chat(CHAT, SEEDED, tools=tools, use_tqdm=False)[0].prompt == "<s>tools"
         assert "<|user|>" in llm.chat(CHAT, SEEDED, use_tqdm=False)[0].prompt
 
 

@@ -81,6 +81,55 @@ def test_every_part_of_a_layer_is_in_the_fingerprint(source, tmp_path, part):
         assert first.fingerprint != second.fingerprint
 
 
+@pytest.mark.parametrize("bits", [4, 8])
+def test_a_symmetric_zero_is_the_middle_code_however_it_is_stored(source, tmp_path, bits):
+    """Qwen3.5's files store it as the second format does, and say that they have the first."""
+    settings = dict(quant_method="gptq", bits=bits, group_size=128, sym=True)
+    method = (settings, gptq(bits, 128, "gptq_v2", symmetric=True)[1])
+    model, _, expected = quantize(source, tmp_path / "a", method)
+    np.testing.assert_equal(loaded_weights(model), expected)
+    usual, _, _ = quantize(source, tmp_path / "b", (settings, gptq(bits, 128, symmetric=True)[1]))
+    asymmetric = dict(hf_overrides={"quantization_config": settings | dict(sym=False)})
+    with (
+        start_bare(model) as right,
+        start_bare(model, **asymmetric) as as_stored,
+        start_bare(usual) as plain,
+        start_bare(usual, **asymmetric) as plain_as_stored,
+    ):
+        assert prompt_logits(right).tobytes() == prompt_logits(plain).tobytes()
+        assert relative_error(prompt_logits(as_stored), prompt_logits(right)) > 0.01
+        assert right.fingerprint != as_stored.fingerprint
+        assert plain.fingerprint == plain_as_stored.fingerprint
+
+
+def test_gptq_s_dynamic_may_make_some_layers_asymmetric(source, tmp_path):
+    settings, pack = METHODS["gptq"]
+    settings = settings | dict(sym=True, dynamic={r"+:.*\.mlp\..*": dict(sym=False)})
+    model, _, stored = quantize(source, tmp_path, (settings, pack))
+    for name, values in loaded_weights(model).items():
+        assert np.array_equal(values, stored[name]) == (".mlp." in name)
+
+
+@pytest.mark.parametrize("place", ["compression_config", "text_config"])
+def test_the_settings_are_found_where_vllm_finds_them(source, tmp_path, place):
+    model, _, expected = quantize(source, tmp_path, METHODS["awq"])
+    settings = METHODS["awq"][0] | dict(quant_method="AWQ")
+    moved = {place: dict(quantization_config=settings) if place == "text_config" else settings}
+    folder = edited(model, tmp_path / "moved", without=["quantization_config"], **moved)
+    np.testing.assert_equal(loaded_weights(folder), expected)
+
+
+def test_an_unused_tower_may_be_quantized_at_a_width_that_we_cannot_run(tiny, tmp_path):
+    def add_tower(tensors):
+        parts, _ = METHODS["fp8-one-scale"][1](torch.randn(8, 4304))
+        tensors |= {f"model.visual.blocks.0.mlp.linear_fc2.{k}": x for k, x in parts.items()}
+
+    source = tiny("qwen3_5_text", **SIZES | dict(head_dim=32), linear_value_head_dim=16)
+    plain = quantize(source, tmp_path / "a", METHODS["fp8-one-scale"])[0]
+    whole = quantize(source, tmp_path / "b", METHODS["fp8-one-scale"], add_tower)[0]
+    assert logits_of(whole).tobytes() == logits_of(plain).tobytes()
+
+
 UP = "model.layers.0.mlp.up_proj"
 
 
@@ -114,6 +163,8 @@ def test_a_broken_layer_is_refused_by_name(source, tmp_path, name, part, change,
         (dict(quant_method="gptq", bits=3), "bits"),
         (dict(quant_method="gptq", checkpoint_format="marlin"), "format='marlin'"),
         (dict(quant_method="awq", version="GEMV"), "version='gemv'"),
+        (dict(quant_method="awq", format="marlin"), "format='marlin'"),
+        (dict(quant_method="awq", checkpoint_format="gemv_fast"), "checkpoint_format='gemv_fast'"),
         (METHODS["compressed-int4"][0] | dict(format="nvfp4-pack-quantized"), "nvfp4"),
         (METHODS["compressed-int4"][0] | dict(transform_config={"u": 1}), "transform_config"),
         (METHODS["compressed-int4"][0] | dict(sparsity_config={"format": "x"}), "sparsity_config"),

@@ -4,6 +4,7 @@ Each family's file has a table `GGUF`, with a function for each `general.archite
 reads. That function returns the config.json, and has the tensors renamed and restored.
 """
 
+import math
 import re
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal, TypeVar
@@ -13,6 +14,7 @@ import numpy as np
 from msgspec import Meta
 
 from samebit.kernels.dtypes import convert
+from samebit.kernels.rotary import yarn_amplitude
 from samebit.workers.loading.gguf.header import Header
 from samebit.workers.loading.tensors import Tensor, picked_rows
 from samebit.workers.protocol import CheckpointError
@@ -30,8 +32,17 @@ _NEUTRAL: Mapping[str, tuple[object, ...]] = {
     "attention.clamp_kqv": (0,),
     "attention.max_alibi_bias": (0,),
     "realtime_delay_tokens": (0,),
-    "rope.scale_linear": (1,),
     "rope.scaling.yarn_ext_factor": (1,),
+}
+# Other names of keys: an older one of llama.cpp's, and those that Ollama's converter writes.
+_SPELLINGS: Mapping[str, str] = {
+    "rope.scaling.factor": "rope.scale_linear",
+    "rope.freq_base": "rope.global.freq_base",
+    "rope.freq_base_swa": "rope.local.freq_base",
+    "rope.scaling.yarn_beta_fast": "rope.scaling.beta_fast",
+    "rope.scaling.yarn_beta_slow": "rope.scaling.beta_slow",
+    "rope.scaling.yarn_log_multiplier": "rope.scaling.mscale_all_dim",
+    "attention.temperature_scale": "rope.scaling_beta",
 }
 _NAME = re.compile(r"(?:blk\.(\d{1,9})\.)?(.*)", re.DOTALL)
 _STACKED = re.compile(r"(_exps|attn_[kv]_b)\.")  # a matrix for each expert or head
@@ -86,12 +97,18 @@ class GgufModel:
     # Keys
 
     def typed(self, key: str, kind: Any, default: Any = None) -> Any:
-        if (value := self._header.metadata.get(self._prefix + key)) is None:
+        metadata, other = self._header.metadata, _SPELLINGS.get(key, key)
+        if (value := metadata.get(self._prefix + key, metadata.get(self._prefix + other))) is None:
             return default
         try:
             return msgspec.convert(value, kind)
         except msgspec.ValidationError as error:
             raise self.refuse(f"{self._prefix}{key} ({error})") from None
+
+    def assume(self, values: Mapping[str, object]) -> None:
+        """Gives values to the keys that the file lacks."""
+        lacking = [key for key in values if self.typed(key, Any) is None]
+        self._header.metadata.update({self._prefix + key: values[key] for key in lacking})
 
     def get(self, key: str, default: T) -> T:
         """The value must have the default's type."""
@@ -147,35 +164,61 @@ class GgufModel:
             rope["partial_rotary_factor"] = self.share_of_head(width)
         kind = self.typed("rope.scaling.type", Literal["none", "linear", "yarn", "longrope"])
         original = self.get("rope.scaling.original_context_length", 0) or self.context_length
+        factor = 0.0 if kind == "none" else self.get("rope.scaling.factor", 0.0)
+        amplitude = self.get("rope.scaling.attn_factor", 0.0) or 1.0
         fixed, short, long = map(self.divisors, _ROTARY_TENSORS)
         if fixed or short or long:
+            if factor not in (0, 1):
+                raise self.refuse("rope.scaling.factor beside a tensor of rotary factors")
             # Llama 3's scaling is stored as its result, which is LongRoPE with one set of factors.
             return rope | {
                 "rope_type": "longrope",
                 "short_factor": fixed or short,
                 "long_factor": fixed or long,
                 "original_max_position_embeddings": self.context_length if fixed else original,
-                "attention_factor": self.get("rope.scaling.attn_factor", 0.0) or 1.0,
+                "attention_factor": amplitude,
             }
-        if not (factor := self.get("rope.scaling.factor", 0.0)) or kind == "none":
-            return rope
-        rope |= {"rope_type": kind or "linear", "factor": factor}
-        if kind == "yarn":
-            log_multiplier = self.get("rope.scaling.yarn_log_multiplier", 0.0)
-            rope |= {
-                "original_max_position_embeddings": original,
-                "attention_factor": self.typed("rope.scaling.yarn_attn_factor", float),
-                "beta_fast": self.typed("rope.scaling.yarn_beta_fast", float),
-                "beta_slow": self.typed("rope.scaling.yarn_beta_slow", float),
-                "truncate": self.typed("rope.scaling.yarn_truncate", bool),
-                **({"mscale": 1.0, "mscale_all_dim": log_multiplier} if log_multiplier else {}),
-            }
-        return {name: value for name, value in rope.items() if value is not None}
+        if factor and kind == "yarn":
+            return rope | self._yarn(factor, amplitude, original)
+        if amplitude != 1:
+            raise self.refuse("rope.scaling.attn_factor without YaRN or LongRoPE")
+        return rope | ({"rope_type": kind or "linear", "factor": factor} if factor else {})
+
+    def _yarn(self, factor: float, multiplier: float, original_length: int) -> Config:
+        yarn = {
+            "rope_type": "yarn",
+            "factor": factor,
+            "original_max_position_embeddings": original_length,
+            "beta_fast": self.typed("rope.scaling.yarn_beta_fast", float),
+            "beta_slow": self.typed("rope.scaling.yarn_beta_slow", float),
+            "truncate": self.typed("rope.scaling.yarn_truncate", bool),
+        }
+        if not 0 < factor < math.inf:
+            raise self.refuse(f"rope.scaling.factor={factor}")
+        if log_multiplier := self.get("rope.scaling.yarn_log_multiplier", 0.0):
+            if multiplier != 1:
+                raise self.refuse("rope.scaling.attn_factor beside yarn_log_multiplier")
+            yarn |= {"mscale": 1.0, "mscale_all_dim": log_multiplier}
+        elif multiplier != 1:
+            yarn["attention_factor"] = multiplier * yarn_amplitude(factor, 1.0)
+        # llama.cpp does not read this key, which the converter fills from either of two settings.
+        # Where it is the default anyway, as in OLMo 3, fingerprints rest on its last digits.
+        elif math.isclose(
+            stated := self.get("rope.scaling.yarn_attn_factor", 0.0),
+            yarn_amplitude(factor, 1.0),
+            rel_tol=1e-6,
+        ):
+            yarn["attention_factor"] = stated
+        return {name: value for name, value in yarn.items() if value is not None}
 
     def two_ropes(self, full: Config, sliding_theta: float = 1e4) -> Config:
         theta = self.get("rope.freq_base_swa", 0.0) or sliding_theta
         sliding = {"rope_type": "default", "rope_theta": theta}
         return {"rope_parameters": {"full_attention": full, "sliding_attention": sliding}}
+
+    def require_one_rope(self) -> None:
+        if self.typed("rope.freq_base_swa", float) not in (None, self.get("rope.freq_base", 1e4)):
+            raise self.refuse(f"{self._prefix}rope.freq_base_swa, other than freq_base,")
 
     def share_of_head(self, width: int) -> float:
         """A factor that gives `width` again when the head's is multiplied and rounded down."""
@@ -214,6 +257,17 @@ class GgufModel:
                         raise self.refuse(f"{whole.name} beside {own}.{kind}")
                     self._tensors[layer, f"{own}.{kind}"] = picked_rows(whole, rows[:height])
                     rows = rows[height:]
+
+    def split_qkv(self, layer: int, query_rows: int, key_rows: int) -> None:
+        """Undoes the converter's --fuse-qkv."""
+        if self.has(f"blk.{layer}.attn_output.weight"):  # a delta net's qkv stays whole
+            self.split(layer, "attn_qkv", dict(attn_q=query_rows, attn_k=key_rows, attn_v=key_rows))
+
+    def drop(self, prefixes: tuple[str, ...]) -> bool:
+        """Leaves out the tensors whose names start so, and returns whether there were any."""
+        count = len(self._tensors)
+        self._tensors = {k: t for k, t in self._tensors.items() if not t.name.startswith(prefixes)}
+        return len(self._tensors) < count
 
     def unpair_rotary_rows(self) -> None:
         """The converter has made neighbours of the two rows of a head that turn together."""

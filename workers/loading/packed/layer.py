@@ -18,6 +18,8 @@ class Layer:
     def __init__(self, name: str, parts: dict[str, StoredTensor], settings: Settings) -> None:
         self.name, self.unused, self.settings = name, parts, settings
         self.used: list[StoredTensor] = []
+        # What decides how they are read, for the fingerprint.
+        self.meaning = f"{settings.quant_method} {settings.zeros_are_less_one}"
 
     def take(self, part: str, *types: str, shape: tuple[int, ...] | None = None) -> StoredTensor:
         """Without a `shape`, any matrix."""
@@ -92,7 +94,7 @@ def join(
             raise layer.refuse(f"g_idx does not put {tile[1]} columns in each group")
     if kind.startswith("INT"):
         kind += "_32" if shape[1] % 128 or tile[1] % 128 else "_128"
-    settings, format = layer.settings, FORMATS[kind]
+    format = FORMATS[kind]
 
     def read(start: int, stop: int, dtype: FloatType) -> HostArray:
         blocks = np.empty((stop - start, shape[1] // format.weights), format.dtype)
@@ -108,7 +110,7 @@ def join(
     def hashed(dtype: FloatType) -> Iterator[HostArray]:
         """The stored parts, after all that decides how they are read."""
         layout = [(part.stored_type, part.shape) for part in layer.used]
-        yield label(f"{settings.quant_method} {settings.zeros_are_less_one} {kind} {tile} {layout}")
+        yield label(f"{layer.meaning} {kind} {tile} {layout}")
         for part in layer.used:
             yield from (part.read_raw(*piece) for piece in part.pieces(0, part.shape[0]))
 

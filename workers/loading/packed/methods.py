@@ -69,11 +69,18 @@ def _gptq(layer: Layer) -> Tensor:
         raise layer.refuse(f"its scales have shape {list(scales.shape)}, not {list(grid[::-1])}")
     groups = _whole(layer.take("g_idx", "I32", shape=(width,))) if "g_idx" in layer.unused else None
     ones = (2**32 - 1) // (2**bits - 1) if layer.settings.zeros_are_less_one else 0
+    middle = 2 ** (bits - 1) if layer.settings.is_symmetric(layer.name) else None
+
+    def stored_points() -> HostArray:
+        return _split(_whole(zeros).view("<u4") + np.uint32(ones), bits).T
+
+    # As in vLLM, a symmetric layer's zero is the middle code. Files store it in either format.
+    if middle and (stored_points() != middle).any():
+        layer.meaning += " symmetric"
 
     def unpack(start: int, stop: int) -> Rows:
-        words = _whole(codes)[:, start:stop]
-        points = _split(_whole(zeros).view("<u4") + np.uint32(ones), bits)
-        return Rows(lambda a, b: _split(words[:, a:b].T, bits), _scales(scales).T, points.T)
+        words, points = _whole(codes)[:, start:stop], middle or stored_points()
+        return Rows(lambda a, b: _split(words[:, a:b].T, bits), _scales(scales).T, points)
 
     return join(layer, f"INT{bits}", (height, width), grid, unpack, groups)
 
@@ -198,8 +205,10 @@ def _parts(name: str, tensor: StoredTensor) -> Iterator[tuple[str, str, StoredTe
             yield f"{match['base']}.{expert}.{match['projection']}", part, stack.entry(expert)
 
 
-def join_layers(stored: Mapping[str, StoredTensor], settings: Settings) -> dict[str, Tensor]:
-    """Each quantized layer becomes one `weight`. All other tensors stay as they are."""
+def join_layers(
+    stored: Mapping[str, StoredTensor], settings: Settings, is_used: Callable[[str], object]
+) -> dict[str, Tensor]:
+    """Each quantized layer becomes one `weight`. Unused ones go, and all other tensors stay."""
     layers: dict[str, dict[str, StoredTensor]] = {}
     for name, tensor in stored.items():
         for module, part, own in _parts(name, tensor):
@@ -207,6 +216,8 @@ def join_layers(stored: Mapping[str, StoredTensor], settings: Settings) -> dict[
                 raise CheckpointError(f"{other.name} and {own.name} name the same weight")
     tensors: dict[str, Tensor] = {}
     for module, parts in layers.items():
+        if not is_used(f"{module}.weight"):  # such as a tower's, whose widths we may not take
+            continue
         for (part, stored_type), reader in _READERS[settings.quant_method].items():
             if part in parts and parts[part].stored_type == stored_type:
                 tensors[f"{module}.weight"] = reader(Layer(module, parts, settings))

@@ -1,5 +1,6 @@
 """Reads `quantization_config`, and refuses the schemes that would be read wrongly."""
 
+import re
 from typing import Any, Literal
 
 import msgspec
@@ -35,6 +36,10 @@ class _Sparsity(Struct):
     format: Literal["dense"] = "dense"
 
 
+class _ModuleSettings(Struct):
+    sym: bool | None = None
+
+
 class Settings(Struct):
     """What `quantization_config` may hold, for all methods."""
 
@@ -44,6 +49,8 @@ class Settings(Struct):
     group_size: int | None = None
     checkpoint_format: str | None = None
     version: str | None = None
+    sym: bool = False
+    dynamic: dict[str, _ModuleSettings] | None = None  # by a pattern for modules' names
     # FP8
     weight_block_size: tuple[int, int] | None = None
     # compressed-tensors
@@ -59,6 +66,16 @@ class Settings(Struct):
         tiles += [scheme.block_structure or (1, scheme.group_size or 0) for scheme in schemes]
         return [tile for tile in tiles if tile and min(tile) > 0]
 
+    def is_symmetric(self, module: str) -> bool:
+        """GPTQ's `sym`. The first pattern of `dynamic` that matches may override it."""
+        for pattern, own in (self.dynamic or {}).items():
+            try:
+                if re.match(pattern.removeprefix("+:").removeprefix("-:"), module):
+                    return self.sym if own.sym is None else own.sym
+            except re.error as error:
+                raise CheckpointError(f"quantization_config: {pattern!r}: {error}") from None
+        return self.sym
+
     @property
     def gptq_format(self) -> str:
         return self.checkpoint_format or self.format or "gptq"
@@ -71,15 +88,17 @@ class Settings(Struct):
 
 def read_settings(quantization_config: object) -> Settings:
     try:
-        method = msgspec.convert(quantization_config, dict[str, Any]).get("quant_method")
+        given = msgspec.convert(quantization_config, dict[str, Any])
+        method = str(given.get("quant_method")).lower()
         _require("quant_method", method, *_METHODS)
-        settings = msgspec.convert(quantization_config, Settings)
+        settings = msgspec.convert(given | {"quant_method": method}, Settings)
     except msgspec.ValidationError as error:
         raise CheckpointError(f"quantization_config is not supported: {error}") from None
     if method == "gptq":
         _require("format", settings.gptq_format, "gptq", "gptq_v2")
     elif method == "awq":
-        _require("version", (settings.version or "gemm").lower(), "gemm")
+        for key in ("version", "format", "checkpoint_format"):  # by AutoAWQ, and by GPTQModel
+            _require(key, (getattr(settings, key) or "gemm").lower(), "gemm")
     elif method == "compressed-tensors":
         for group in settings.config_groups.values():
             _require("format", group.format or settings.format, *_COMPRESSED_FORMATS)
