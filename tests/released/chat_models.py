@@ -20,7 +20,8 @@ TEMPLATE = (
     "</s>{% endfor %}{% if add_generation_prompt %}<s>assistant\n{% endif %}"
 )
 # The declared class drops the file's Digits step. The fingerprint's probe meets only one of these.
-MERGES = {"same_fingerprint": ["Ċ Ċ"], "other_fingerprint": ["Ċ Ċ", "1 2"]}
+# Without merges, that step makes no difference.
+MERGES = {"same_fingerprint": ["Ċ Ċ"], "other_fingerprint": ["Ċ Ċ", "1 2"], "ordinary": []}
 
 
 def save_checkpoint(folder, kind, template=FIRST_TEMPLATE):

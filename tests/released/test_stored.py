@@ -88,6 +88,11 @@ def assert_passes_and_resumes(batch, **settings):
     assert batch.findings(**settings)["new"].outcome is Outcome.VERIFIED
 
 
+def test_a_batch_of_cb0e5a8_passes_in_full_and_resumes(tmp_path):
+    with start(save_checkpoint(tmp_path, "ordinary", TEMPLATE), face=AsyncLLM) as engine:
+        assert_passes_and_resumes(stored_batch(engine, tmp_path, FIRST / "ordinary.results.jsonl"))
+
+
 def test_a_batch_from_before_the_first_release_opens(tmp_path):
     """Its format is that release's, but its numbers are not."""
     batch = stored_batch(None, tmp_path, FIRST / "smollm2.results.jsonl")
