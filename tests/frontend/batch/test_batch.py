@@ -277,6 +277,11 @@ def edit_body(change):
     return lambda result: change(result["response"]["body"])
 
 
+def hide_behind_a_dotted_key(body):
+    body["choices[0].message"] = dict(body["choices"][0]["message"])
+    body["choices"][0]["message"]["content"] = "x"
+
+
 def edit_record_and_body(result):
     result["response"]["body"]["choices"][0]["message"]["content"] += "!"
     result["samebit"]["records"][0]["outputs"][0]["text"] += "!"
@@ -305,6 +310,7 @@ def edit_record_and_body(result):
         (1, lambda result: result["samebit"].update(fingerprint="x"), "fingerprint"),
         (1, edit_body(lambda b: b.update(created="today")), "body.created"),
         (1, edit_record_and_body, "text"),
+        (1, edit_body(hide_behind_a_dotted_key), "message.content"),
         (3, edit_body(lambda b: b["data"][1]["embedding"].reverse()), "data[1].embedding"),
     ],
 )
