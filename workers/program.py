@@ -42,7 +42,7 @@ class _Program:
         return None
 
     def _adapter_slots(self, node: Value) -> Buffer:
-        """Each row's."""
+        """Returns the adapter slot of each row."""
         raise NotImplementedError
 
     def _buffer(self, node: Value, offset: int = 0, width: int | None = None) -> Buffer:
@@ -54,7 +54,7 @@ class _Program:
         return [call for node in self.nodes for call in (*self._copies(node), *self._ops(node))]
 
     def _copies(self, node: Value) -> Iterator[Call]:
-        """Only for the inputs that could not be computed where the node needs them."""
+        """Copies the inputs that could not be computed where the node needs them."""
         storage, start = self._places[node]
         updated = updated_input(node)
         for x, offset in [(updated, 0)] if updated else joined_inputs(node):
@@ -200,7 +200,7 @@ class RowFunction(_Program):
 
 
 class Forward(_Program):
-    """From a step's tokens to the final states of its wanted rows, which are `output`."""
+    """The forward pass: it takes a step's tokens to the wanted rows' final states, `output`."""
 
     def __init__(
         self, output: Value, weights: Weights, inputs: StepInputs, adapters: Adapters | None = None

@@ -1,4 +1,4 @@
-"""Hands one line of a batch file to the server's handler for its route."""
+"""Hands one line of a batch file to the protocol of its route."""
 
 from typing import Any
 

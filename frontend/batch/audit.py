@@ -103,7 +103,7 @@ def _read_verdict(record: RequestOutput, verdict: Verification) -> tuple[Outcome
 async def _check_exchange(
     service: Service, entry: Entry, result: Result, records: list[RequestOutput]
 ) -> tuple[Outcome, str]:
-    """The records' tokens are known to be true. A request without records is simply run again."""
+    """Checks a request and reply against their true records. Without records it runs again."""
     made, own = result.samebit, service.fingerprints(entry.model)
     other_model = f"its fingerprint is {made.fingerprint!r}, and this engine's is {own.engine!r}"
     is_ours, is_same_model = made.release == __version__, made.fingerprint == own.engine

@@ -74,7 +74,7 @@ class InputFile:
         return next(self._select("custom_id = ?", custom_id), None)
 
     def check_off(self, digest: str) -> Entry | None:
-        """The line that a result with this digest answers, unless it has been answered."""
+        """Marks the open line with this digest as answered, and returns it if there is one."""
         entry = next(self._select("digest = ? AND number NOT IN done", digest), None)
         if entry:
             self._write("INSERT INTO done VALUES (?)", entry.number)
@@ -87,7 +87,7 @@ class InputFile:
         return self._select("number NOT IN done")
 
     def explain_stray(self, custom_id: str | None, digest: str) -> str:
-        """Why a result answers no line that still lacks one."""
+        """Returns why a result answers no line that still lacks one."""
         entry = self.find(custom_id)
         if entry is None:
             return f"answers custom_id {custom_id!r}, which {self.path} does not hold"
@@ -155,7 +155,7 @@ class InputFile:
 
 
 def digest_of(value: object) -> str:
-    """Results store these, so the encoding can never change."""
+    """Returns a JSON value's hash. Results store these, so the encoding can never change."""
     return hashlib.sha256(json.dumps(value, separators=(",", ":")).encode()).hexdigest()
 
 

@@ -64,7 +64,7 @@ class _Versioned(Struct):
 
 
 def read_results(path: Path) -> Iterator[tuple[int, Result | None]]:
-    """Each line's number and result. None is a last line that an interrupt cut short."""
+    """Yields each line's number and result. None is a last line that an interrupt cut short."""
     unreadable: tuple[int, str] | None = None
     for line in read_lines(path):
         if unreadable:
@@ -159,7 +159,7 @@ class OutputFile:
             self._rewrite({*dropped_lines, torn_line})
 
     def _mend_end(self, torn_line: int | None) -> bool:
-        """In place, as a disk that has just been full has no room for a second copy."""
+        """Tries to mend the last line in place, as a full disk has no room for a copy."""
         with self.path.open("rb") as raw, mmap.mmap(raw.fileno(), 0, prot=mmap.PROT_READ) as data:
             whole, size = data.rfind(b"\n") + 1, len(data)
             if data.find(b"\r", whole) >= 0:  # saved again by a tool that ends lines so

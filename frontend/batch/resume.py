@@ -114,7 +114,7 @@ def _check_fingerprints(service: Service, output: OutputFile, progress: Progress
 
 
 async def _check_samples(service: Service, output: OutputFile, progress: Progress) -> None:
-    """Fingerprints do not tell whether another release followed today's rules, so this tries it."""
+    """Audits a few lines of other releases, whose fingerprints say nothing of their rules."""
     samples = (stored for kind in progress.samples.values() for stored in kind)
     async for stored, outcome, notes in audit(service, samples):
         if outcome is not Outcome.VERIFIED:

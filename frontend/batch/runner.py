@@ -73,7 +73,7 @@ async def run_batch(
 
 
 def _weigh(entry: Entry) -> int:
-    """A guess at a line's memory while it runs, made before the line is checked."""
+    """Estimates the memory that a line takes while it runs, before the line is checked."""
     fields = msgspec.json.decode(entry.body or b"{}")
     lists = [fields.get(name) for name in ("prompt", "input", "documents", "text_2")]
     prompts = [p for given in lists if isinstance(given, list) for p in given if type(p) is not int]
@@ -110,5 +110,5 @@ async def _run_entry(service: Service, entry: Entry) -> Result:
 
 
 def _derive_seed(engine_seed: int, custom_id: str | None, prompt_index: int) -> int:
-    """The engine would count requests, and the count starts anew when a run is resumed."""
+    """Returns a seed from the line's name. The engine's count of requests restarts on resuming."""
     return int(digest_of([engine_seed, custom_id, prompt_index])[:13], 16)

@@ -236,7 +236,7 @@ def _bits(output: Any) -> object:
 
 @contextmanager
 def _environment(variables: dict[str, str]) -> Iterator[None]:
-    """These settings have no argument. An engine reads them once, as it is built."""
+    """Sets the variables that have no argument. An engine reads them once, as it is built."""
     saved = {name: os.environ.get(name) for name in variables}
     os.environ.update(variables)
     try:

@@ -58,7 +58,7 @@ class _Server:
         self._dialects = list(_DIALECTS)
 
     def first_answer(self, request: dict[str, Any]) -> _Answer:
-        """Also settles the dialect."""
+        """Returns the server's first answer, and keeps the first dialect that it takes."""
         refusals = []
         while self._dialects:
             try:

@@ -102,7 +102,7 @@ def load_outputs(path: str | os.PathLike[str]) -> list[RequestOutput]:
 
 
 def read_records(path: str | os.PathLike[str]) -> Iterator[tuple[int, RequestOutput | ValueError]]:
-    """Each line's number, with its result or with the reason that it has none."""
+    """Yields each line's number, with its result or with the reason that it has none."""
     for line in read_lines(path):
         try:
             if line.error:
@@ -115,7 +115,7 @@ def read_records(path: str | os.PathLike[str]) -> Iterator[tuple[int, RequestOut
 
 
 def to_record(output: RequestOutput) -> dict[str, Any]:
-    """Plain data that any strict JSON writer takes."""
+    """Returns a result as plain data that any strict JSON writer takes."""
     if not isinstance(output, RequestOutput):
         raise ValueError(f"only a RequestOutput can be saved, not a {type(output).__name__}")
     params = output.sampling_params
@@ -138,7 +138,7 @@ def to_record(output: RequestOutput) -> dict[str, Any]:
 
 
 def from_record(data: object) -> RequestOutput:
-    """Keys that the format lacks, such as a reward that a user has added, are passed over."""
+    """Reads a record. Keys that the format lacks, such as a user's reward, are passed over."""
     if not isinstance(data, dict) or _VERSION_KEY not in data:
         is_batch = isinstance(data, dict) and "custom_id" in data
         hint = "; verify a batch with -i INPUT -o OUTPUT" if is_batch else ""
@@ -178,7 +178,7 @@ class EncodedArray(TypedDict):
 
 
 def encode_array(array: Any) -> EncodedArray:
-    """A tensor or a NumPy array, as arrays travel in records and over HTTP."""
+    """Encodes a tensor or a NumPy array as arrays travel in records and over HTTP."""
     values = np.asarray(array, "<f4")
     data = base64.b64encode(values.tobytes()).decode()
     return {"dtype": "float32", "shape": list(values.shape), "data": data}
@@ -231,7 +231,7 @@ def _pack_float(value: float) -> Any:
 
 
 def _pack_logprobs(positions: Iterable[dict[int, Logprob] | None] | None) -> Any:
-    """Lists, as tools that rewrite JSON may sort an object's keys."""
+    """Packs each position as a list, since tools that rewrite JSON may sort an object's keys."""
 
     def pack(position: dict[int, Logprob]) -> list[list[Any]]:
         return [

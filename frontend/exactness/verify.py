@@ -92,14 +92,14 @@ def plan(
 
 
 def _spells(codec: Codec, ids: list[int], text: str) -> bool:
-    """The ids may start with a BOS that the text lacks."""
+    """Returns whether the ids decode to the text. They may start with a BOS that it lacks."""
     if not ids or min(ids) < 0 or max(ids) >= codec.backend.get_vocab_size():
         return False
     return text in (codec.decode(ids), codec.decode(ids[ids[0] == codec.bos_token_id :]))
 
 
 def judge_each(claims: list[Claim], results: list[Any]) -> list[Verification]:
-    """A result is the replay's output or failure, or the verdict that `plan` gave."""
+    """Returns each claim's verdict, from its replay's output or failure, or `plan`'s verdict."""
     return [_judge(claim, result) for claim, result in zip(claims, results, strict=True)]
 
 

@@ -45,7 +45,7 @@ class Attend(Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> Gradients:
-        """torch's own, with a row for each sequence and all the padding at the ends."""
+        """Uses torch's attention, with a row for each sequence and the padding at the ends."""
         heads, counts = ctx.heads, ctx.counts
         shape = len(counts), int(counts.max())
         is_real = np.arange(shape[1]) < counts[:, None]

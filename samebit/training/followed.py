@@ -63,7 +63,7 @@ def _unfollowed(item: Any) -> Iterator[str]:
 
 
 def _defaults(item: Any) -> dict[str, Any]:
-    """By field. A field without one gets something that no value equals."""
+    """Returns each field's default. A field without one gets something that no value equals."""
     if is_dataclass(item):
         return {field.name: field.default for field in fields(item)}
     return {name: item._field_defaults.get(name, object()) for name in item._fields}

@@ -186,7 +186,7 @@ class Pass:
 
 
 def _weights_of(item: Any) -> Iterator[Weight]:
-    """A node's own, and not those of its inputs."""
+    """Finds the weights that a node reads itself, without those of its inputs."""
     parts = [getattr(item, f.name) for f in fields(item)] if isinstance(item, Value) else item
     for part in parts:
         if isinstance(part, Weight):
@@ -196,7 +196,7 @@ def _weights_of(item: Any) -> Iterator[Weight]:
 
 
 def _stages(nodes: list[Value]) -> list[Stage]:
-    """A stage starts with the first weight of another layer."""
+    """Cuts the nodes into stages. Each starts with the first weight of another layer."""
     stages, layer = [Stage([], set(), set())], None
     for node in nodes:
         names = {weight.name for weight in _weights_of(node)}

@@ -13,7 +13,7 @@ from samebit.workers.protocol import Placement, WorkerConfig
 
 
 class Kernels:
-    """For one forward pass. It keeps no weight, so it cannot miss a change to one."""
+    """The backend for one forward pass. It keeps no weight, so it cannot miss a change to one."""
 
     def __init__(self, device: torch.device, dtype: FloatType) -> None:
         if device.type not in ("cpu", "cuda"):
@@ -35,7 +35,7 @@ class Kernels:
         return torch.empty((rows, width), dtype=dtype, device=self.device)
 
     def buffer(self, x: Tensor | None) -> Any:
-        """The same memory, if the columns of `x` are adjacent, and otherwise a copy."""
+        """Returns `x` as a buffer: its own memory if its columns are adjacent, or else a copy."""
         if x is None:
             return None
         x = x.detach()
@@ -49,7 +49,7 @@ class Kernels:
         return torch.as_tensor(values, device=self.device)
 
     def matrix(self, weight: Tensor) -> Matrix:
-        """`weight` in the backend's layout, until the next weight of its shape takes its place."""
+        """Returns `weight` in the backend's layout. The next weight of its shape overwrites it."""
         if weight.shape not in self._matrices:
             self._matrices[weight.shape] = self.backend.matrix(weight.shape[0], weight.shape[1])
         self.backend.write_matrix(self._matrices[weight.shape], 0, self.buffer(weight))

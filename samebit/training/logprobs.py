@@ -17,7 +17,7 @@ _SLICE_BYTES = 8 << 20  # of logits, which then stay in the cache between passes
 
 
 def token_logprobs(logits: Tensor, token_ids: Tensor, temperature: float = 1.0) -> Tensor:
-    """Each token's logprob, with the bits that `processed_logprobs` has at this temperature.
+    """Returns each token's logprob, with the bits of `processed_logprobs` at this temperature.
 
     `logits` is [..., vocab]. `token_ids` and the float32 result are [...]. At a temperature of 0
     the engine scales nothing, and nor does this.

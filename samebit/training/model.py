@@ -71,7 +71,7 @@ def exact(
 
 
 def _read_graph(model: PreTrainedModel, max_model_len: int | None) -> Graph:
-    """From the config.json that `save_pretrained` would write."""
+    """Builds the model's graph from the config.json that `save_pretrained` would write."""
     config = json.loads(model.config.to_json_string())
     if config.get("quantization_config"):
         raise ValueError("a quantized model cannot be followed; load its weights as floats")

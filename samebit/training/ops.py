@@ -144,7 +144,7 @@ class Add(Function):
 
 
 class Rotate(Function):
-    """Its gradient turns back by the same angles."""
+    """Applies rotary positions. The gradient turns back by the same angles."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, table: Tensor, rope: Rope, batch: Batch, k: Kernels) -> Tensor:

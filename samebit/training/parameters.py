@@ -33,7 +33,7 @@ class LowRank(NamedTuple):
 
 
 class Parameters:
-    """All by the names of the graph's weights."""
+    """A torch model's parameters, under the names of the graph's weights."""
 
     def __init__(self, model: nn.Module, weights: Mapping[str, Weight], names: TensorNames) -> None:
         self.tensors: dict[str, Tensor] = {}
@@ -57,7 +57,7 @@ class Parameters:
 
     @property
     def dtype(self) -> FloatType:
-        """One that holds every matrix exactly, but for the routers that transformers widens."""
+        """The dtype that holds every matrix exactly, but for routers that transformers widens."""
         others = (t for name, t in self.tensors.items() if not name.endswith(".mlp.gate.weight"))
         found = {tensor.dtype for tensor in others if tensor.ndim > 1}
         return FLOAT_TYPES[found.pop()] if len(found) == 1 else "float32"
@@ -153,7 +153,7 @@ def _check_module(module: nn.Module, name: str) -> None:
 
 
 def _read_adapter(layer: Any, name: str, is_output: bool) -> LowRank | None:
-    """PEFT's wrapper around a layer. None if it adds nothing now."""
+    """Reads PEFT's wrapper around a layer. Returns None if the wrapper adds nothing now."""
     kind = f"{type(layer).__module__}.{type(layer).__name__}"
     if kind != "peft.tuners.lora.layer.Linear" or is_output:
         raise ValueError(

@@ -64,7 +64,7 @@ class Sequences:
 
     @property
     def positions(self) -> HostArray:
-        """Of each new row."""
+        """The position of each new row in its sequence."""
         return np.asarray(self._positions[:, self.num_past :][self._new])
 
     def last(self, num_columns: int) -> Chunks:
@@ -81,14 +81,14 @@ class Sequences:
         return self._chunks[num_columns]
 
     def kv_cache(self, heads: Attention) -> KVCache:
-        """Room for one layer's keys and values, which the next layer writes over."""
+        """Returns room for one layer's keys and values, which the next layer writes over."""
         if heads not in self._caches:
             backend = self._kernels.backend
             (self._caches[heads],) = backend.kv_caches(1, self._num_blocks, _BLOCK_SIZE, heads)
         return self._caches[heads]
 
     def padded(self, rows: Tensor) -> Tensor:
-        """From [new rows, width] to [batch, columns, width], with zeros for padding."""
+        """Turns [new rows, width] into [batch, columns, width], with zeros for padding."""
         return spread(rows, self.new.places, self.shape)
 
 

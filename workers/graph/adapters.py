@@ -15,7 +15,7 @@ from samebit.workers.graph.values import Value
 
 
 def adaptable_weights(output: Value) -> set[v.Weight]:
-    """The matrices that only plain projections read. No other op would see an adapter's change."""
+    """Returns the matrices that only plain projections read. No other op applies an adapter."""
     projected, others = set(), set()
     for node in v.nodes_of(output):
         if isinstance(node, v.Linear):
@@ -30,7 +30,7 @@ def token_tables(output: Value) -> set[v.Weight]:
 
 
 def adapt_embeddings(output: Value, num_slots: int, max_rank: int) -> Value:
-    """Before sharding, so that every rank adds to whole rows."""
+    """Adds adapters to embeddings. It runs before sharding, so each rank adds to whole rows."""
 
     def adapted(node: Value, _: Counter[Value]) -> Value:
         if not _embeds_tokens(node):

@@ -23,7 +23,7 @@ class Place(NamedTuple):
 
 
 def updated_input(node: Value) -> Value | None:
-    """The input that the node's op changes in place. It is copied first if it lies elsewhere."""
+    """Returns the input that the op changes in place. It is copied first if it lies elsewhere."""
     match node:
         case v.Linear() | v.Norm() | v.Embed() | v.Combine():
             return node.plus
@@ -37,7 +37,7 @@ def updated_input(node: Value) -> Value | None:
 
 
 def joined_inputs(node: Value) -> list[tuple[Value, int]]:
-    """The inputs that are ranges of the node, with their first columns. They are written there."""
+    """Returns the inputs that are written into ranges of the node, with their first columns."""
     match node:
         case v.Gather():
             return [(node.x, node.start)]

@@ -16,7 +16,10 @@ _ACTIVATE, _GATE, _MULTIPLY, _ADD, _ROUND = range(1, 6)
 
 
 def fuse(output: Value, layout_of: LayoutOf) -> Value:
-    """Activation, gate, scale, residual and rounding into the op before; rotary into the cache."""
+    """Folds activations, gates, scales, residuals and rounding into the op before them.
+
+    Rotary is folded into the store to the cache.
+    """
     return v.rewrite(output, partial(_fused, layout_of=layout_of))
 
 
@@ -56,7 +59,7 @@ def stack_convs(output: Value) -> Value:
 
 
 def drop_rounding(output: Value) -> Value:
-    """For a float32 model, in which there is nothing to round."""
+    """Removes the rounding nodes, which a float32 model does not need."""
     return v.rewrite(
         output,
         lambda node, _: node.x if isinstance(node, v.Round) else replace(node, rounded=False),
@@ -121,7 +124,7 @@ def _into_cache_write(node: v.StoreKV, parts: list[Value], uses: Counter[Value])
 
 
 def _side_by_side(left: Value, right: Value, layout_of: LayoutOf) -> v.Linear | None:
-    """`left` with the parts of both, if one matrix can hold them."""
+    """Returns `left` with the parts of both, if one matrix can hold them."""
     if not (isinstance(left, v.Linear) and isinstance(right, v.Linear) and left.x is right.x):
         return None
     parts = left.parts + right.parts

@@ -17,7 +17,7 @@ def lower(
     layout_of: LayoutOf,
     adapter_slots: tuple[int, int] | None = None,
 ) -> list[Value]:
-    """In the order in which they run. The last is the output.
+    """Runs the passes, and returns the nodes in the order of running. The last is the output.
 
     `adapter_slots` is their number, and the rank that each has room for.
     """

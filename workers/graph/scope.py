@@ -29,7 +29,7 @@ class Heads(NamedTuple):
 
     @property
     def widths(self) -> tuple[int, int, int]:
-        """Of the queries, keys and values."""
+        """The widths of the queries, keys and values."""
         keys = self.num_kv_heads * self.head_dim
         return self.num_heads * self.head_dim, keys, keys
 
@@ -50,7 +50,7 @@ class Scope:
         return v.Embed(width=width, table=table, ids=ids)
 
     def unembed(self, name: str, x: Value, vocab_size: int) -> Value:
-        """Logits. `name` may be that of the embedding, whose matrix is then shared."""
+        """Returns logits. `name` may be that of the embedding, whose matrix is then shared."""
         part = Part(self._weight(name, vocab_size, x.width), None, (0, vocab_size), "vocabulary")
         return self._product(x, part)
 

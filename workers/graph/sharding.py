@@ -36,12 +36,12 @@ class Shard:
     size: int = 1
 
     def columns(self, width: int) -> Split:
-        """Each edge is the aligned one nearest to an even division."""
+        """Splits a width among the ranks, at the aligned edges nearest to an even division."""
         edges = [round(width * r / self.size / _ALIGNMENT) * _ALIGNMENT for r in range(self.size)]
         return self._from_starts(width, edges)
 
     def vocabulary(self, width: int) -> Split:
-        """Ranges of one length, until the ids run out, so that a division finds an id's owner."""
+        """Splits the ids into ranges of one length, so that a division finds an id's rank."""
         length = -(-width // (_ALIGNMENT * self.size)) * _ALIGNMENT
         return self._from_starts(width, [length * r for r in range(self.size)])
 
@@ -59,7 +59,7 @@ class Shard:
 
 
 def shard_graph(output: Value, shard: Shard) -> Value:
-    """The result has whole rows, the same on every rank."""
+    """Returns this rank's part of the graph. Its output has whole rows, the same on all ranks."""
     if shard.size == 1:
         return output
     sharder = _Sharder(shard)

@@ -113,7 +113,7 @@ class Value:
         return Pointwise(width=self.width, x=other, plus=self)
 
     def __mul__(self, other: "Value | float") -> "Value":
-        """By a number, by a value of this width, or by one factor a row."""
+        """Multiplies by a number, by a value of this width, or by one factor a row."""
         return self if other == 1 else Pointwise(width=self.width, x=self, times=other)
 
     def __getitem__(self, columns: slice) -> "Value":
@@ -374,7 +374,7 @@ class TakeWanted(Value):
 
 
 def nodes_of(*outputs: Value) -> list[Value]:
-    """All that the outputs are made from, each after its inputs."""
+    """Returns all the nodes that the outputs are made from, each after its inputs."""
     done: dict[Value, None] = {}
     stack = list(outputs)
     while stack:
