@@ -102,6 +102,12 @@ def test_verify_passes_what_generate_saved(samebit, tiny, tmp_path):
     assert status == 1 and out.endswith("0 of 1 verified, 1 from another model\n")
 
 
+def test_a_saved_result_names_the_version_that_the_command_prints(samebit, llm, tmp_path):
+    save_outputs(generate(llm, "hi", SamplingParams(max_tokens=1)), tmp_path / "saved.jsonl")
+    release = json.loads((tmp_path / "saved.jsonl").read_text())["release"]
+    assert samebit("--version")[:2] == (0, f"samebit {release}\n")
+
+
 def test_verify_names_each_bad_line_and_checks_the_rest(samebit, tiny, llm, tmp_path):
     outputs = generate(llm, ["hi"] * 70, SamplingParams(n=2, max_tokens=4, ignore_eos=True))
     outputs[1].outputs[1].token_ids[2] ^= 1
