@@ -3,27 +3,37 @@
 import argparse
 import difflib
 import json
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Mapping
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, NoReturn
+
+from samebit.frontend.cli.llama_cpp_flags import ADVICE, SYNONYMS
 
 BAD_INPUT = 2
 
 
-def with_dashes(parser: argparse.ArgumentParser, args: Iterable[str]) -> list[str]:
+def with_dashes(
+    parser: argparse.ArgumentParser,
+    args: Iterable[str],
+    synonyms: Mapping[str, str] = MappingProxyType({}),
+) -> list[str]:
+    """Respells each flag that the parser knows only with dashes, or under a synonym."""
     words, known = list(args), parser._option_string_actions
     for index, word in enumerate(words):
         if word == "--":
             break
         flag, equals, value = word.partition("=")
-        if flag.startswith("--") and flag not in known and flag.replace("_", "-") in known:
-            words[index] = flag.replace("_", "-") + equals + value
+        ours = synonyms.get(flag, flag.replace("_", "-"))
+        if flag.startswith("-") and flag not in known and ours in known:
+            words[index] = ours + equals + value
     return words
 
 
 class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        """Without the usage, whose forty flags would bury the message."""
+        """Leaves out the usage, whose forty flags would bury the message."""
         self.exit(BAD_INPUT, f"samebit: error: {message}; see `{self.prog} --help`\n")
 
 
@@ -40,13 +50,20 @@ class CommandParser(Parser):
         return parsed, []
 
     def _parse(self, args: Iterable[str], namespace: Any = None) -> Any:
-        parsed, unknown = super().parse_known_args(with_dashes(self, args), namespace)
+        parsed, unknown = super().parse_known_args(with_dashes(self, args, SYNONYMS), namespace)
         if unknown:
             flag = unknown[0].partition("=")[0].replace("_", "-")
             likely = difflib.get_close_matches(flag, self._option_string_actions, n=1, cutoff=0.8)
-            advice = f" (did you mean {likely[0]}?)" if likely else ""
-            self.error(f"unrecognized arguments: {' '.join(unknown)}{advice}")
+            advice = ADVICE.get(flag) or (likely and f"did you mean {likely[0]}?")
+            self.error(
+                f"unrecognized arguments: {' '.join(unknown)}" + (f" ({advice})" if advice else "")
+            )
         return parsed
+
+    def _get_option_tuples(self, option_string: str) -> list[Any]:
+        """Takes -O3 as -O 3. argparse would also take -p for -pp, and -ot for -o t."""
+        is_joined = re.fullmatch(r"-O\d", option_string)
+        return super()._get_option_tuples(option_string) if is_joined else []
 
     def _knows(self, flag: str) -> bool:
         return flag in self._option_string_actions

@@ -11,8 +11,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from samebit import SamplingParams, save_outputs
-from samebit.frontend.cli import COMMANDS
+from samebit import SamplingParams, load_outputs, save_outputs
+from samebit.frontend.cli import COMMANDS, main
 from tests.checkpoints import SMOL, save_tiny
 from tests.engines import generate
 
@@ -72,12 +72,54 @@ def test_chat_remembers_its_turns_until_it_is_reset(samebit, tiny, llm):
     assert (status, out) == (0, f"{first}\n{second}\n{first}\n")
 
 
+@pytest.mark.parametrize("ending", ["/bye", "/exit"])
+def test_chat_takes_ollamas_commands_and_quotes(samebit, tiny, llm, ending):
+    typed = f'/?\n"""a\n\n/bye\n"""\n/clear\n/think\n{ending}\nnever read\n'
+    status, out, err = samebit("chat", tiny(), *SMALL, stdin=typed)
+    answers = [answer(llm, ("user", text)) + "\n" for text in ("a\n\n/bye", "/think")]
+    assert (status, out) == (0, "".join(answers)) and "/clear starts again" in err
+    assert "there is no /set" in samebit("chat", tiny(), stdin="/set verbose")[2]
+
+
+def test_at_a_terminal_a_paste_is_one_turn_and_a_full_context_ends_nothing(
+    tiny, llm, monkeypatch, capsys
+):
+    keyboard, terminal = pty.openpty()
+    pastes = ["one\n\nthree\n", "word " * 99 + "\n", "/bye\n"]
+
+    def type_at_the_prompt(prompt):
+        if prompt == "> ":
+            os.write(keyboard, pastes.pop(0).encode())
+        return sys.stdin.readline().removesuffix("\n")
+
+    monkeypatch.setenv("ENGINE_MULTIPROCESSING", "0")
+    monkeypatch.setattr("builtins.input", type_at_the_prompt)
+    with open(keyboard), open(terminal) as stdin:
+        monkeypatch.setattr(sys, "stdin", stdin)
+        assert main(["chat", tiny(), "-c", "99", "-t", "1", "-n", "12"]) == 0
+    out, err = capsys.readouterr()
+    assert out == answer(llm, ("user", "one\n\nthree")) + "\n"
+    assert "holds 99" in err and "dropped, and /clear" in err and "truncate" not in err
+
+
+def test_sampling_flags_are_followed_under_llama_cpps_names_too(samebit, tiny, llm, tmp_path):
+    flags = "--temp 0.9 --min-p 0.2 --repetition-penalty 1.3 --presence-penalty 0.5 -s 7 -t 1"
+    flags += f" --frequency-penalty 0.25 -n -1 --ctx-size=64 -sys Hm -O3 --save {tmp_path}/saved"
+    assert samebit("generate", tiny(), "hi", *flags.split())[0] == 0
+    [output] = load_outputs(tmp_path / "saved")
+    penalties = dict(repetition_penalty=1.3, presence_penalty=0.5, frequency_penalty=0.25)
+    room = 64 - len(output.prompt_token_ids)
+    params = SamplingParams(temperature=0.9, min_p=0.2, seed=7, max_tokens=room, **penalties)
+    assert output.sampling_params.max_tokens == room
+    assert output.outputs[0].text == answer(llm, ("system", "Hm"), ("user", "hi"), params=params)
+
+
 def test_a_mistake_gets_one_line_and_status_2(samebit, tiny, without_template, tmp_path):
     (tmp_path / "empty.jsonl").touch()
     mistakes = {
         "config.json": ("generate", tmp_path, "hi"),
         "temperature must be": ("generate", tiny(), "hi", "--temperature", -1),
-        "max_model_len is 8": ("generate", tiny(), "a long prompt", "--max-model-len", 8),
+        "holds 8; shorten it, or raise --max-model-len": ("generate", tiny(), "a b c", "-c", 8),
         "--system needs": ("generate", tiny(), "hi", "--raw", "--system", "x"),
         "embed": ("generate", tiny("bert"), "hi"),
         "has no chat template": ("chat", without_template),
@@ -85,7 +127,12 @@ def test_a_mistake_gets_one_line_and_status_2(samebit, tiny, without_template, t
         "holds no results": ("verify", tiny(), tmp_path / "empty.jsonl"),
         "either a FILE": ("verify", tiny(), "-i", tmp_path / "empty.jsonl"),
         "required: PROMPT; see `samebit generate --help`": ("generate", tiny()),
-        "unrecognized arguments: --temp": ("chat", tiny(), "--temp", 1),
+        "unrecognized arguments: --temper": ("chat", tiny(), "--temper", 1),
+        "takes the prompt with no flag": ("generate", tiny(), "-p", "1"),
+        "owner/repo:Q4_K_M, with no flag": ("chat", "-hf", tiny()),
+        "--repetition-penalty counts all": ("chat", tiny(), "--repeat-penalty", 1.1),
+        "unrecognized arguments: -d": ("serve", tiny(), "-d", 2),
+        "unrecognized arguments: -ot": ("verify", tiny(), "-ot"),
         "give a MODEL": ("check",),
     }
     for cause, argv in mistakes.items():
