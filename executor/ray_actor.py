@@ -1,9 +1,11 @@
 """What runs in a Ray actor: one rank, and the copying of files to its node."""
 
+import hashlib
 import os
 import shutil
 import tempfile
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import msgspec
@@ -17,10 +19,24 @@ from samebit.kernels.interface import Communicator
 from samebit.workers.communicators import Store, connect_processes, host_tcp_store, join_tcp_store
 
 
+def file_version(path: Path) -> tuple[int, int]:
+    status = path.stat()
+    return status.st_size, status.st_mtime_ns
+
+
 def list_files(folder: str) -> dict[str, tuple[int, int]]:
     """Returns each file's size and time of change. Nodes with equal results share the folder."""
-    files = {path: path.stat() for path in Path(folder).rglob("*") if path.is_file()}
-    return {str(p.relative_to(folder)): (s.st_size, s.st_mtime_ns) for p, s in files.items()}
+    files = (path for path in Path(folder).rglob("*") if path.is_file())
+    return {str(path.relative_to(folder)): file_version(path) for path in files}
+
+
+def hash_files(folder: str, names: list[str]) -> list[str]:
+    def digest(name: str) -> str:
+        with open(os.path.join(folder, name), "rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+
+    with ThreadPoolExecutor() as threads:
+        return list(threads.map(digest, names))
 
 
 def _own_gpu_index() -> int:
@@ -73,6 +89,13 @@ class RankActor:
 
         paths = [hf_hub_download(hub_name, name, revision=revision) for name in files]
         return paths[0].removesuffix(os.sep + files[0])
+
+    def find_unshared(self, folder: str, files: dict[str, tuple[int, int]]) -> list[str]:
+        """Returns those of the core's `files` that have another size or time of change here."""
+        return [name for name in files if file_version(Path(folder, name)) != files[name]]
+
+    def hash_files(self, folder: str, names: list[str]) -> list[str]:
+        return hash_files(folder, names)
 
     def place_folder(self, folder: str, files: dict[str, tuple[int, int]]) -> str:
         """Returns `folder` if this node shares it, or else a new one to fill with a copy."""

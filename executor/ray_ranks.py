@@ -18,7 +18,7 @@ from samebit.executor.children import SINGLE_THREADED_LIBRARIES
 from samebit.executor.group import RankGroup
 from samebit.executor.interface import ArgumentError, RankError, ReplicaPlace
 from samebit.executor.messages import Answer, Command, RankFailed, Start
-from samebit.executor.ray_actor import RankActor, list_files
+from samebit.executor.ray_actor import RankActor, file_version, hash_files, list_files
 from samebit.executor.ray_watch import Actor, ActorWatch, Call, result_of
 from samebit.workers.communicators import LOOPBACK
 from samebit.workers.loading.gguf.header import part_paths
@@ -191,7 +191,21 @@ class RayRanks(RankGroup):
                 f"the Ray node at {self._addresses[folders.index(None)]} lacks the files of "
                 f"{config.model}; put them at that path on every node, or use a hub name"
             )
+        if config.hub_name is None:  # or else the commit fixes the bytes
+            self._require_equal_files(str(root), files)
         return [str(folder / model.relative_to(root)) for folder in map(Path, folders)]
+
+    def _require_equal_files(self, folder: str, files: list[str]) -> None:
+        """A node with an older copy would mix two models, and might keep the fingerprint of one."""
+        versions = {name: file_version(Path(folder, name)) for name in files}
+        copied = sorted(set().union(*self._ask_nodes("find_unshared", folder, versions)))
+        ours, by_rank = hash_files(folder, copied), self._ask_nodes("hash_files", folder, copied)
+        for address, theirs in zip(self._addresses, by_rank, strict=True):
+            if names := [name for name, a, b in zip(copied, ours, theirs, strict=True) if a != b]:
+                raise ArgumentError(
+                    f"{Path(folder, names[0])} on the Ray node at {address} differs from this "
+                    "machine's; copy the model there again"
+                )
 
     @contextmanager
     def _shipped(self, folder: str) -> Iterator[list[str]]:

@@ -175,6 +175,9 @@ def check_all(root):
     unshared = shutil.copytree(old, root / "head" / "model")
     refused = f"{OTHER} lacks" in refusal(unshared, tensor_parallel_size=3)
     yield check("a folder that one node lacks is refused", refused)
+    run(*enter, "cp", "-r", new, unshared)
+    refused = f"{OTHER} differs" in refusal(unshared, tensor_parallel_size=3)
+    yield check("and so is one that holds other weights there", refused)
     yield from check_replicas(old)
 
 

@@ -1,12 +1,16 @@
-"""A Ray actor's choice of GPU, with a stand-in for Ray. `scripts/ray_two_nodes.py` has the rest."""
+"""Ranks' GPUs and files, with a stand-in for Ray. `scripts/ray_two_nodes.py` has the rest."""
 
+import importlib
 import runpy
+import shutil
 import sys
 from types import SimpleNamespace
+from unittest import mock
 
 import msgspec
 import pytest
 
+from samebit.executor.interface import ArgumentError, ReplicaPlace
 from samebit.executor.messages import Start
 from samebit.executor.rank import Rank
 from samebit.workers.protocol import Placement, WorkerConfig
@@ -32,3 +36,27 @@ def test_a_rank_takes_the_gpu_that_ray_gave_it(monkeypatch, assigned, visible, i
     actor = runpy.run_module("samebit.executor.ray_actor")["RankActor"](1, 2, "127.0.0.1")
     start = Start([WorkerConfig(model="any")] * 2, [Placement(0, 2), Placement(1, 2)])
     assert msgspec.msgpack.decode(actor.handle(msgspec.msgpack.encode(start))) == index
+
+
+def test_a_node_whose_copy_of_the_model_has_other_weights_is_refused(tiny, tmp_path):
+    ray = mock.Mock(method=lambda **options: lambda f: f)
+    with mock.patch.dict(sys.modules, {"ray": ray, "ray.util.scheduling_strategies": ray}):
+        module = importlib.import_module("samebit.executor.ray_ranks")
+    model = tiny()
+
+    def find_models(other_copy):
+        """The second node sees `other_copy` at the model's path."""
+        actor = module.RankActor(0, 2, "")
+        ranks = module.RayRanks(WorkerConfig(model=model), ReplicaPlace(), 30)
+        ranks._addresses = ["first", "second"]
+        ranks._ask_nodes = lambda method, folder, *rest: [
+            getattr(actor, method)(str(seen), *rest) for seen in (folder, other_copy)
+        ]
+        return ranks._find_models()
+
+    copy = shutil.copytree(model, tmp_path / "copy", copy_function=shutil.copyfile)
+    assert find_models(copy) == [model, str(copy)]
+    with pytest.raises(
+        ArgumentError, match=r"model\.safetensors on the Ray node at second differs"
+    ):
+        find_models(tiny(seed=1))
