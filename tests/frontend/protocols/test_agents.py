@@ -12,6 +12,7 @@ import pytest
 
 from samebit.frontend.protocols.service import Service
 from samebit.frontend.server.app import build_app
+from tests.frontend.batch.batches import Batch
 from tests.frontend.chat.templates import FAMILIES
 from tests.frontend.protocols.scripted import (
     CHAT_TOOLS,
@@ -23,7 +24,6 @@ from tests.frontend.protocols.scripted import (
     SCHEMA,
 )
 from tests.frontend.protocols.test_chat import whole_and_streamed
-from tests.frontend.server.test_batch import Batch
 from tests.servers import Server, refusal
 
 ONE_CALL = {"type": "any", "disable_parallel_tool_use": True}
