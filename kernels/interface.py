@@ -88,7 +88,10 @@ class Communicator(Protocol):
         """
 
     def all_gather(self, out: Buffer, part: Buffer) -> None:
-        """`out[r]` becomes rank r's `part`. Contiguous uint8 buffers: [size, n] and [n]."""
+        """`out[r]` becomes rank r's `part`. Contiguous uint8 buffers: [size, n] and [n].
+
+        `part` may be this rank's row of `out`.
+        """
 
 
 @dataclass(frozen=True)
@@ -315,6 +318,11 @@ class Backend(Protocol):
         self, out: Buffer, x: Buffer, rows: Rows | None = None, *, index: Buffer | None = None
     ) -> None:
         """`out[row] = x[index[row]]`, or `x[row]`. Equal dtypes, or float32 to the model dtype."""
+
+    def take_columns(
+        self, out: Buffer, x: Buffer, columns: Sequence[tuple[int, int]], rows: Rows | None = None
+    ) -> None:
+        """`out` becomes those ranges of the columns of `x`, side by side. Equal dtypes."""
 
     def norm(
         self,

@@ -133,6 +133,8 @@ class _Program:
                 yield partial(backend.copy_rows, out, self._buffer(node.x), rows)
             case v.UnitLength():
                 yield partial(backend.activate_rows, out, "normalize")
+            case v.TakeColumns():
+                yield partial(backend.take_columns, out, self._buffer(node.x), node.ranges, rows)
             case v.Gather():
                 yield partial(backend.all_gather, out, node.ranges, rows)
             case _:

@@ -189,6 +189,13 @@ class CpuBackend:
     ) -> None:
         self._device.copy_rows(out, x, rows, index)
 
+    def take_columns(
+        self, out: Buffer, x: Buffer, columns: Sequence[tuple[int, int]], rows: Rows | None = None
+    ) -> None:
+        for start, end in columns:
+            self.copy_rows(out[:, : end - start], x[:, start:end], rows)
+            out = out[:, end - start :]
+
     def norm(
         self,
         out: Buffer,

@@ -215,6 +215,12 @@ class ReferenceBackend(AttentionOps, ExpertOps, LowRankOps, OutputOps, Recurrent
             source = x[row if index is None else index[row]]
             out[row] = source if out.dtype == x.dtype else narrowed(source, self.dtype)
 
+    def take_columns(
+        self, out: Array, x: Array, columns: Sequence[tuple[int, int]], rows: Rows | None = None
+    ) -> None:
+        out = leading(out, rows)
+        out[:] = np.hstack([x[: len(out), start:end] for start, end in columns])
+
     def norm(
         self,
         out: Array,

@@ -63,6 +63,7 @@ class TritonBackend(Launcher):
     store_kv = noted(kv_cache.store_kv)
     attention = noted(attention_ops.attention)
     encoder_attention = noted(attention_ops.encoder_attention)
+    take_columns = noted(gather.take_columns)
     all_gather = gather.all_gather
     route = noted(experts.route)
     clamped_gate = noted(experts.clamped_gate)

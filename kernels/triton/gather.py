@@ -2,6 +2,8 @@
 
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import accumulate
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -14,35 +16,74 @@ ROWS = tl.constexpr(8)
 COLUMNS = tl.constexpr(256)
 
 
-@kernel("x", "parts", "part_width", "x_stride")
-def _exchange_columns(
+class _Move(NamedTuple):
+    out_start: int
+    x_start: int
+    width: int
+
+
+@kernel("out", "x", "out_stride", "x_stride", "x_move_stride")
+def _move_columns(
+    out: tl.tensor,
     x: tl.tensor,
-    parts: tl.tensor,
-    ranges: tl.tensor,
+    moves: tl.tensor,
     count: tl.tensor,
     limit: tl.tensor,
     first_row: tl.tensor,
-    height: tl.tensor,
-    part_width: tl.tensor,
+    out_stride: tl.tensor,
     x_stride: tl.tensor,
+    x_move_stride: tl.tensor,
     UNIT: tl.constexpr,
-    PACK: tl.constexpr,
 ) -> None:
-    """Copy between `parts[r]`, [height, part_width], and the columns `ranges[r]` of `x`."""
-    part, num_rows = tl.program_id(2), live_rows(count, limit)
-    # Every edge is a multiple of UNIT. Showing the compiler so gets vector accesses.
-    start = tl.load(ranges + 2 * part) // UNIT * UNIT
-    end = tl.load(ranges + 2 * part + 1) // UNIT * UNIT
-    rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
-    live = (rows < height) & (first_row + rows < num_rows)
-    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    mask = live[:, None] & (columns < end - start)[None, :]
-    spread = x + (first_row + rows).to(tl.int64)[:, None] * x_stride + (start + columns)[None, :]
-    packed = parts + (part * height + rows)[:, None] * part_width + columns[None, :]
-    if PACK:
-        tl.store(packed, tl.load(spread, mask=mask), mask=mask)
-    else:
-        tl.store(spread, tl.load(packed, mask=mask), mask=mask)
+    """`out` and `x` begin with `first_row`. Move i reads `x_move_stride * i` further on."""
+    move = tl.program_id(2)
+    # All are multiples of UNIT. Showing the compiler so gets vector accesses.
+    out += tl.load(moves + 3 * move) // UNIT * UNIT
+    x += tl.load(moves + 3 * move + 1) // UNIT * UNIT + move * x_move_stride
+    width = tl.load(moves + 3 * move + 2) // UNIT * UNIT
+    rows = (tl.program_id(0) * ROWS + tl.arange(0, ROWS))[:, None].to(tl.int64)
+    columns = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
+    mask = (first_row + rows < live_rows(count, limit)) & (columns < width)
+    values = tl.load(x + rows * x_stride + columns, mask=mask)
+    tl.store(out + rows * out_stride + columns, values, mask=mask)
+
+
+def _move(
+    launcher: Launcher,
+    out: Tensor,
+    x: Tensor,
+    moves: tuple[_Move, ...],
+    count_on_device: Tensor,
+    slab: range,
+) -> None:
+    """`out` and `x` begin with the slab. With three axes, `x` has a buffer for each move."""
+    if moves not in launcher.copy_tables:
+        table = launcher.copy_tables[moves] = launcher.empty((len(moves), 3), torch.int32)
+        # A body runs eagerly before it is captured, so this copy is never part of a graph.
+        launcher.device.upload(table, np.array(moves, np.int32))
+    widest = max(move.width for move in moves)
+    launcher.launch(
+        _move_columns,
+        (ceil_div(len(slab), ROWS.value), ceil_div(widest, COLUMNS.value), len(moves)),
+        *(out, x, launcher.copy_tables[moves], count_on_device, slab.stop, slab.start),
+        *(out.stride(0), x.stride(-2), x.stride(0) if x.ndim == 3 else 0),
+        UNIT=1 if any(number % 16 for move in moves for number in move) else 16,
+    )
+
+
+def take_columns(
+    launcher: Launcher,
+    out: Tensor,
+    x: Tensor,
+    columns: Sequence[tuple[int, int]],
+    rows: AnyRows = None,
+) -> None:
+    count, limit = launcher.extent(rows, out)
+    starts = accumulate((end - start for start, end in columns), initial=0)
+    moves = (
+        _Move(to, start, end - start) for (start, end), to in zip(columns, starts, strict=False)
+    )
+    _move(launcher, out, x, tuple(moves), count, range(limit))
 
 
 @contextmanager
@@ -66,40 +107,30 @@ def all_gather(
     group = launcher.communicator
     if group is None:
         return
-    extent = launcher.extent(rows, x)
+    count, limit = launcher.extent(rows, x)
     if not group.capturable:
         launcher.forbid_capture()
-    ranges = _device_ranges(launcher, tuple(columns), group.rank)
-    width = _padded(max(end - start for start, end in columns))
-    if width == 0:
+    widest, (start, end) = max(end - start for start, end in columns), columns[group.rank]
+    if widest == 0:
         return
-    unit = 1 if any(edge % 16 for span in columns for edge in span) else 16
-    row_bytes = width * x.element_size()
-    max_height = launcher.device.scratch_bytes // ((group.size + 1) * row_bytes)
-    for first_row in range(0, extent.limit, max_height):
-        height = min(max_height, extent.limit - first_row)
-        mine = launcher.borrow((height * row_bytes,), torch.uint8)
-        parts = launcher.borrow((group.size, len(mine)), torch.uint8, offset=len(mine))
-        grid = (ceil_div(height, ROWS.value), ceil_div(width, COLUMNS.value))
-        sizes = (*extent, first_row, height, width, x.stride(0))
-        pack = (x, mine.view(x.dtype), ranges, *sizes)
-        if launcher.scratch_holds != _identity(x[:, slice(*columns[group.rank])], height, width):
-            launcher.launch(_exchange_columns, (*grid, 1), *pack, UNIT=unit, PACK=True)
-        group.all_gather(parts, mine)
-        unpack = (x, parts.view(x.dtype), ranges[1:], *sizes)
-        launcher.launch(_exchange_columns, (*grid, group.size), *unpack, UNIT=unit, PACK=False)
-
-
-def _device_ranges(launcher: Launcher, columns: tuple[tuple[int, int], ...], rank: int) -> Tensor:
-    """This rank's own range, then what to take from each rank: nothing that it has already."""
-    if columns not in launcher.gather_ranges:
-        ranges = [columns[rank]]
-        for span in columns:
-            ranges.append((0, 0) if span in ranges else span)
-        table = launcher.gather_ranges[columns] = launcher.empty((len(ranges), 2), torch.int32)
-        # A body runs eagerly before it is captured, so this copy is never part of a graph.
-        launcher.device.upload(table, np.array(ranges, np.int32))
-    return launcher.gather_ranges[columns]
+    if limit == 1 and list(columns) == [(r * widest, (r + 1) * widest) for r in range(group.size)]:
+        # Such a row is already laid out as the collective's result.
+        shards = x[0, : group.size * widest].view(torch.uint8).view(group.size, -1)
+        group.all_gather(shards, shards[group.rank])
+        return
+    # Of each rank, take nothing that this one has already.
+    is_new = [span not in (*columns[:rank], (start, end)) for rank, span in enumerate(columns)]
+    unpack = tuple(_Move(a, 0, (b - a) * new) for (a, b), new in zip(columns, is_new, strict=True))
+    width = _padded(widest)
+    most = launcher.device.scratch_bytes // ((group.size + 1) * width * x.element_size())
+    for first_row in range(0, limit, most):
+        slab = range(first_row, min(first_row + most, limit))
+        mine = launcher.borrow((len(slab), width), x.dtype)
+        parts = launcher.borrow((group.size, *mine.shape), x.dtype, offset=mine.nbytes)
+        if launcher.scratch_holds != _identity(x[:, start:end], len(slab), width):
+            _move(launcher, mine, x[first_row:], (_Move(0, start, end - start),), count, slab)
+        group.all_gather(parts.view(torch.uint8).flatten(1), mine.view(torch.uint8).flatten())
+        _move(launcher, x[first_row:], parts, unpack, count, slab)
 
 
 def _padded(width: int) -> int:

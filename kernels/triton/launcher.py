@@ -41,7 +41,7 @@ class Launcher:
         self.dtype = dtype
         self.device = device
         self.communicator = communicator if communicator and communicator.size > 1 else None
-        self.gather_ranges: dict[tuple[tuple[int, int], ...], Tensor] = {}
+        self.copy_tables: dict[Hashable, Tensor] = {}
         self._use_graphs = use_graphs
         self._trace: _Trace | None = None
         # Graphs keep addresses, so recorded ops share this and allocate nothing.

@@ -143,7 +143,7 @@ class _Sharder:
                 if len(parts) > 1 and not node.gated:  # a part for each head
                     first, last = (edge * len(parts) // node.width for edge in split.own)
                     parts = node.parts[first:last]
-                plus = node.plus and self._part(node.plus, split)
+                plus = node.plus and self._residual(node.plus, split)
                 return replace(node, x=self.whole(node.x), parts=parts, plus=plus)
             case v.HeadLinear():
                 return self._own_head_linear(node)
@@ -151,7 +151,7 @@ class _Sharder:
                 matrices = tuple(tuple(_own_rows(p, split) for p in each) for each in node.matrices)
                 return replace(node, matrices=matrices).with_inputs(self.whole)
             case v.Combine():
-                x, plus = self._local[node.x][0], node.plus and self._part(node.plus, split)
+                x, plus = self._local[node.x][0], node.plus and self._residual(node.plus, split)
                 return replace(node, x=x, weights=self.whole(node.weights), plus=plus)
             case v.Conv():
                 parts = (_own_rows(node.parts[0], split),)
@@ -212,6 +212,12 @@ class _Sharder:
         local, its_split = self._local[node]
         return local if its_split == split else self.whole(node)[slice(*split.own)]
 
+    def _residual(self, node: Value, split: Split) -> Value:
+        """Once it has been gathered, the whole row is updated and gathered again in place."""
+        if node in self._gathered:
+            return self._gathered[node][slice(*split.own)]
+        return self._part(node, split)
+
     def _embed_tokens(self, node: v.Embed) -> Value:
         """Each rank holds a range of the vocabulary, and every row is taken from its owner."""
         split, width, size = self._split_part(node.table), node.width, self._shard.size
@@ -229,9 +235,10 @@ def _gather(x: Value, split: Split) -> Value:
     )
     if n == 1:
         return by_rank
-    # One gather brings all the parts, rank by rank. Copies then put them in order.
+    # One gather brings all the parts, rank by rank. A copy then puts them in order.
     shares = [(start, (stop - start) // n) for start, stop in ranges if start < stop]
-    return concat([by_rank[at + i * w : at + (i + 1) * w] for i in range(n) for at, w in shares])
+    ranges = tuple((at + i * w, at + (i + 1) * w) for i in range(n) for at, w in shares)
+    return v.TakeColumns(width=by_rank.width, rounded=x.rounded, x=by_rank, ranges=ranges)
 
 
 def _own_rows(part: Part, split: Split) -> Part:

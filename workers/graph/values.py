@@ -326,6 +326,14 @@ class Gather(Value):
 
 
 @_node
+class TakeColumns(Value):
+    """Many ranges of `x`, side by side."""
+
+    x: Value
+    ranges: tuple[Range, ...]
+
+
+@_node
 class AddLowRank(Value):
     """`base`, which is `x @ parts.T + bias`, with the update of each row's adapter added."""
 

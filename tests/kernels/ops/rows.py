@@ -69,6 +69,16 @@ def take_part_picks_the_owners_columns(backend, size=FULL):
         assert_like_reference(backend, run, width, what=f"take_part {width}", exact=True)
 
 
+def take_columns_puts_ranges_side_by_side(backend, size=FULL):
+    device, values = Device(backend), normal(3, 5, 320)
+    x, rows = device.put(values), device.batch([(0, 0, 4)], 5).rows
+    for columns in ([(16, 320), (0, 16)], [(7, 9), (4, 4), (0, 8)]):
+        expected = np.hstack([values[:, start:end] for start, end in columns])
+        out, expected[4] = device.filled(expected.shape, "float32"), -77
+        backend.take_columns(out, x, columns, rows)
+        assert_same_bits(device.get(out), expected, columns)
+
+
 def copy_rows_gathers_and_rounds_to_nearest_even(backend, size=FULL):
     # Halfway between neighbours, for bfloat16 and then float16, below an even and an odd one.
     ties = floats([1 + 2**-8, 1 + 3 * 2**-8, 1 + 2**-11, 1 + 3 * 2**-11, -0.0, np.inf, 7e4])
@@ -204,6 +214,7 @@ CASES = [
     lookup_follows_the_batch,
     embed_copies_or_adds_the_rows_it_has,
     take_part_picks_the_owners_columns,
+    take_columns_puts_ranges_side_by_side,
     copy_rows_gathers_and_rounds_to_nearest_even,
     columns_of_ids_may_be_copied,
     norm_matches_the_reference,

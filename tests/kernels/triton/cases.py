@@ -295,7 +295,7 @@ class Echo:
 
     def all_gather(self, out, part):
         self.calls += 1
-        out[:] = part
+        out[:] = part.clone()
 
 
 def a_matmul_packs_its_shard_for_the_gather_that_follows(backend, size):
@@ -314,6 +314,15 @@ def a_matmul_packs_its_shard_for_the_gather_that_follows(backend, size):
         gathered = device.get(out)
         assert_same_bits(gathered, np.tile(gathered[:, 20:40], 4), f"gathered, spoilt {spoil}")
         assert len(launched) == num_launches
+
+
+def one_row_in_equal_shards_is_gathered_in_place(backend, size):
+    device, values = Device(with_scratch(backend, 1 << 20, Echo())), normal(0, 2, 32)
+    device.backend.device.launch = None  # so a launch would raise
+    x, columns = device.put(values), [(start, start + 8) for start in range(0, 32, 8)]
+    device.backend.all_gather(x[:1], columns)
+    values[0] = np.tile(values[0, 8:16], 4)
+    assert_same_bits(device.get(x), values, "gathered")
 
 
 def a_gather_larger_than_the_scratch_goes_in_slabs(backend, size):
@@ -346,5 +355,6 @@ CASES = [
     a_warm_up_changes_nothing_and_leaves_a_graph_for_every_bucket,
     downloads_keep_their_values_when_more_are_in_flight_than_may_be_pinned,
     a_matmul_packs_its_shard_for_the_gather_that_follows,
+    one_row_in_equal_shards_is_gathered_in_place,
     a_gather_larger_than_the_scratch_goes_in_slabs,
 ]
