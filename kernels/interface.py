@@ -218,6 +218,7 @@ class Backend(Protocol):
     """One rank's device. Calls take effect in order; only a download's result waits for them."""
 
     dtype: FloatType
+    arithmetic: Arithmetic
     cpu_isa: str | None
     pipeline_depth: int  # how many steps are worth having in flight
 

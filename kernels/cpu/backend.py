@@ -14,6 +14,7 @@ from samebit.kernels.cpu import _native
 from samebit.kernels.dtypes import NUMPY_TYPES, DType, FloatType, HostArray, convert
 from samebit.kernels.interface import (
     Activation,
+    Arithmetic,
     Attention,
     Batch,
     Buffer,
@@ -31,6 +32,7 @@ from samebit.kernels.interface import (
     RowActivation,
     Rows,
     Segments,
+    arithmetic_for,
 )
 
 # The interface's `Buffer`, which here is always a NumPy array.
@@ -43,7 +45,6 @@ def available_isas() -> tuple[str, ...]:
 
 
 class CpuBackend:
-    name = "cpu"
     pipeline_depth = 1
 
     def __init__(
@@ -52,12 +53,15 @@ class CpuBackend:
         *,
         num_threads: int,
         isa: str | None = None,
+        arithmetic: Arithmetic = "cpu",
         communicator: Communicator | None = None,
     ) -> None:
         isa = available_isas()[0] if isa is None else isa
         self.dtype = dtype
         self.cpu_isa: str | None = isa
-        self._device = _native.Device(dtype, num_threads, isa)
+        self.arithmetic = arithmetic_for(dtype, arithmetic)
+        self.name: str = self.arithmetic
+        self._device = _native.Device(dtype, num_threads, isa, self.arithmetic)
         self._communicator = communicator
         if communicator and communicator.shared_memory is not None:
             memory = communicator.shared_memory
@@ -150,7 +154,7 @@ class CpuBackend:
 
     def self_check(self) -> None:
         """A row's product alone, in a batch and on the portable path must be the same bits."""
-        portable = CpuBackend(self.dtype, num_threads=1, isa="portable")
+        portable = CpuBackend(self.dtype, num_threads=1, isa="portable", arithmetic=self.arithmetic)
         for format in (None, "Q4_K", "Q8_0"):
             runs = ((self, 1), (self, 14), (portable, 1))
             if len({_first_product(backend, rows, format) for backend, rows in runs}) > 1:

@@ -11,7 +11,7 @@ ROWS, COLUMNS, DEPTH = 7, 37, 88  # none is a whole tile, and the last step of H
 ARCHITECTURES = {"hopper": ("Hopper", "Blackwell"), "ampere": ("Ampere", "Ada Lovelace")}
 KINDS = (
     *("normal", "mixed exponents", "sparse", "cancelling", "denormal operands", "tiny"),
-    *("huge", "infinities", "any bits"),
+    *("huge", "largest fractions", "infinities", "any bits"),
 )
 
 
@@ -44,6 +44,9 @@ def operands(kind, dtype):
             x *= spread(least // 2 - 14, least // 2 + 10, (len(x), 1))
         case "huge":  # in bfloat16, products and sums lie on both sides of 2^128
             x *= spread(most // 2 - 2, most // 2 + 2, (len(x), 1))
+        case "largest fractions":  # of one sign, so that a step's sum needs 33 bits
+            x = np.full(shape, 2 - 2.0**-7) * np.sign(x[:, :1])
+            x[:, :16] *= rng.random((len(x), 1)) / 3
         case "infinities":
             x = np.where(rng.random(shape) < 0.008, x * np.inf, x * (rng.random(shape) < 0.8))
             x[-1, 3] = np.nan

@@ -27,12 +27,12 @@ MEDIUM = dataclasses.replace(
 )
 
 
-def backend_for(isa, dtype, num_threads=1):
+def backend_for(isa, dtype, num_threads=1, arithmetic="cpu"):
     if isa == "reference":
-        return ReferenceBackend(dtype)
+        return ReferenceBackend(dtype, arithmetic=arithmetic)
     if isa not in available_isas():
         pytest.skip(f"this CPU cannot run {isa}")
-    return CpuBackend(dtype, num_threads=num_threads, isa=isa)
+    return CpuBackend(dtype, num_threads=num_threads, isa=isa, arithmetic=arithmetic)
 
 
 @functools.cache

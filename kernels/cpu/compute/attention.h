@@ -70,7 +70,7 @@ class QueryCursor {
   Index group_, dim_, first_head_, head_, row_;
 };
 
-template <class T>
+template <class T, class Softmax>
 void write_results(const Attention& op, const AttentionTask& task, const float* states) {
   const Index dim = op.heads.padded_dim;
   QueryCursor query(op.heads, task);
@@ -78,13 +78,15 @@ void write_results(const Attention& op, const AttentionTask& task, const float* 
     const View out = op.out;  // a copy, which the stores below cannot alias
     const float scale = output_scale(states + dim, op.sinks ? op.sinks + query.head() : nullptr);
     each_vector(op.heads.dim, [&](Index d, Index count) {
-      store_at<T>(out, query.row(), query.column() + d, load(states + d) * scale, count);
+      const Floats y = load(states + d) * scale;
+      store_at<T>(out, query.row(), query.column() + d, Softmax::kKeepsNegativeZero ? y : y + 0.0f,
+                  count);
     });
   }
 }
 
-// A thread's scratch memory, and the steps of one task.
-template <class T>
+// A thread's scratch memory, and the steps of one task. `Softmax` decides the arithmetic.
+template <class T, class Softmax = SoftmaxTile<T>>
 class Attender {
  public:
   static Index scratch_bytes(const Heads& heads) {
@@ -103,12 +105,10 @@ class Attender {
         size_(dim_ + kLanes),
         group_size_(kGroup * key_dim_),
         latent_(op.heads.rope_dim),
-        packed_(op.cache.data && op.cache.block_size % kGroup == 0) {
+        packed_(op.cache.data && op.cache.block_size % kGroup == 0),
+        tile_(op) {
     float* memory = reinterpret_cast<float*>(workspace.scratch);
     const auto take = [&](Index floats) { return (memory += floats) - floats; };
-    const float scale = op.heads.scale, cap = op.heads.soft_cap;
-    tile_.key_dim = key_dim_, tile_.dim = dim_;
-    tile_.soft_cap = cap, tile_.factor = cap != 0 ? scale / cap : scale * kLog2E;
     tile_.scores = take(kMaxTileRows * kSegment);
     tile_.weights = reinterpret_cast<Operand<T>*>(take(kMaxTileRows * kSegment));
     queries_ = reinterpret_cast<Operand<T>*>(take(kMaxTaskQueries * key_dim_));
@@ -132,7 +132,7 @@ class Attender {
       each_tile(task_.count,
                 [&](Index, Index first, Index rows) { attend_tile(number, first, rows); });
     }
-    if (task_.partial < 0) write_results<T>(op_, task_, states_);
+    if (task_.partial < 0) write_results<T, Softmax>(op_, task_, states_);
   }
 
  private:
@@ -295,7 +295,7 @@ class Attender {
   const Index dim_, key_dim_, size_, group_size_;  // elements in a value, key, state and key group
   const bool latent_, packed_;
   const bool followed_ = workspace_.tag == item_;  // this thread has just done the task before
-  SoftmaxTile<T> tile_;
+  Softmax tile_;
   Operand<T>* queries_;
   float *fresh_, *states_;
   T *gathered_keys_, *gathered_values_;
@@ -303,13 +303,13 @@ class Attender {
   BiasRow biases_[kMaxTaskQueries];
 };
 
-template <class T>
+template <class T, class Softmax = SoftmaxTile<T>>
 void attend(const Attention& op, Index item, Workspace& workspace) {
-  Attender<T>(op, item, workspace).run();
+  Attender<T, Softmax>(op, item, workspace).run();
 }
 
 // An item is one task whose segments were shared among threads.
-template <class T>
+template <class T, class Softmax = SoftmaxTile<T>>
 void merge_segments(const Attention& op, Index item, Workspace&) {
   const AttentionTask& task = op.merges[item];
   const Index dim = op.heads.padded_dim, size = dim + kLanes;
@@ -319,7 +319,7 @@ void merge_segments(const Attention& op, Index item, Workspace&) {
       fold_segment(states + query * size, states + (i * task.count + query) * size, dim);
     }
   }
-  write_results<T>(op, task, states);
+  write_results<T, Softmax>(op, task, states);
 }
 
 }  // namespace

@@ -286,16 +286,20 @@ struct Float32 : Stored<32, 128> {
 
 // E4M3
 struct Fp8 : Stored<32, 36> {
+  SAMEBIT_INLINE FloatRegister scale() const { return (FloatRegister)word(0); }
+
+  // The value of code 4 * step + i.
+  SAMEBIT_INLINE FloatRegister code(Index step, int i) const {
+    const WordRegister top = word(1 + step) << (24 - 8 * i);
+    const auto normal = (FloatRegister)((top >> 4 & 0x07F00000) + (120 << 23));
+    // With the lowest exponent there is no leading 1, and only there is this the smaller.
+    const FloatRegister size = smaller(normal, normal + normal - 0x1p-6f);
+    const WordRegister bits = normal == 480.0f ? broadcast(0x7FC00000) : (WordRegister)size;
+    return (FloatRegister)(bits | (top & 0x80000000));
+  }
+
   SAMEBIT_INLINE void read(FloatRegister* weights, Index step) const {
-    const WordRegister codes = word(1 + step);
-    SAMEBIT_UNROLL for (int i = 0; i < 4; ++i) {
-      const WordRegister top = codes << (24 - 8 * i);
-      const auto normal = (FloatRegister)((top >> 4 & 0x07F00000) + (120 << 23));
-      // With the lowest exponent there is no leading 1, and only there is this the smaller.
-      const FloatRegister size = smaller(normal, normal + normal - 0x1p-6f);
-      const WordRegister bits = normal == 480.0f ? broadcast(0x7FC00000) : (WordRegister)size;
-      weights[i] = (FloatRegister)word(0) * (FloatRegister)(bits | (top & 0x80000000));
-    }
+    SAMEBIT_UNROLL for (int i = 0; i < 4; ++i) weights[i] = scale() * code(step, i);
   }
 };
 

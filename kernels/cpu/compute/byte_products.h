@@ -28,15 +28,6 @@ __attribute__((flatten)) SAMEBIT_INLINE void each_sum(Body body) {
 
 SAMEBIT_INLINE WordRegister broadcast(uint32_t word) { return word + WordRegister{}; }
 
-// Stops the compiler from regrouping a chain of additions, which would spill its terms.
-template <class T>
-SAMEBIT_INLINE T settled(T sum) {
-#if defined(__x86_64__)
-  asm("" : "+v"(sum));
-#endif
-  return sum;
-}
-
 SAMEBIT_INLINE WordRegister load_bytes(const char* from) {
 #if SAMEBIT_REGISTER_BYTES == 64
   return (WordRegister)_mm512_cvtepu8_epi32(_mm_loadu_si128((const __m128i*)from));
@@ -81,7 +72,7 @@ SAMEBIT_INLINE WordRegister look_up(const uint8_t (&table)[16], WordRegister ind
 
 #ifdef SAMEBIT_DOT_PRODUCT
 
-constexpr int kTileRows = 4;  // so that eight chains hide the instruction's latency
+constexpr int kByteTileRows = 4;  // so that eight chains hide the instruction's latency
 
 template <int Largest>
 constexpr int kPlanes = 1;
@@ -116,7 +107,7 @@ SAMEBIT_INLINE void add_dots(IntRegister (&sums)[Rows][kTile], const Activations
 
 using PairRegister = Simd<int16_t, 2 * kRegisterLanes>::Type;
 
-constexpr int kTileRows = 2;
+constexpr int kByteTileRows = 2;
 
 // Two products of 8-bit codes can overflow 16 bits. For those, an activation is split in two
 // planes, as low + 16 * high with both from -8 to 8.

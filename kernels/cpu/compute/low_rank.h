@@ -106,26 +106,34 @@ void expand(const View& out, const Index* rows, const Operand<T>* inner, const T
   }
 }
 
+// An item's slot, and the rows of its block that name that slot. An empty slot has none.
+struct SlotRows {
+  const LowRankSlot& slot;
+  Index rows[kLowRankBlockRows], count = 0;
+
+  SlotRows(const AddLowRank& op, Index item) : slot(op.slots[item % op.num_slots]) {
+    const Index number = item % op.num_slots, first = item / op.num_slots * kLowRankBlockRows;
+    for (Index row = first; slot.rank && row < min(op.rows, first + kLowRankBlockRows); ++row) {
+      if (op.slot_of_row[row] == number) rows[count++] = row;
+    }
+  }
+};
+
 template <class T>
 void add_low_rank(const AddLowRank& op, Index item, Workspace& workspace) {
-  const Index number = item % op.num_slots, first_row = item / op.num_slots * kLowRankBlockRows;
-  const LowRankSlot& slot = op.slots[number];
-  if (slot.rank == 0) return;
-  Index rows[kLowRankBlockRows], count = 0;
-  for (Index row = first_row; row < min(op.rows, first_row + kLowRankBlockRows); ++row) {
-    if (op.slot_of_row[row] == number) rows[count++] = row;
-  }
-  if (count == 0) return;
+  const SlotRows chosen(op, item);
+  if (chosen.count == 0) return;
 
+  const LowRankSlot& slot = chosen.slot;
   for (Index at = 0; at < kLowRankAhead; at += 64) prefetch(slot.data, at);
   const Index depth = padded(op.x.columns, kDepth);
   auto* left = reinterpret_cast<Operand<T>*>(workspace.scratch);
   Operand<T>* inner = left + kTileRows * depth;
-  each_tile(count, [&](Index, Index first, Index height) {
-    gather_rows<T>(left, op.x, rows + first, height);
+  each_tile(chosen.count, [&](Index, Index first, Index height) {
+    gather_rows<T>(left, op.x, chosen.rows + first, height);
     with_rows(height, [&]<int Rows>(Constant<Rows>) {
       const T* b = shrink<T, Rows>(inner, left, reinterpret_cast<T*>(slot.data), depth, slot.rank);
-      expand<T, Rows>(op.out, rows + first, inner, b, slot);
+      expand<T, Rows>(op.out, chosen.rows + first, inner, b, slot);
     });
   });
 }

@@ -44,6 +44,11 @@ struct Workspace {
   Fault fault;
 };
 
+// What sets one family of GPUs apart, as in kernels/reference/tensor_cores.py.
+struct Cores {
+  int32_t products, kept_bits, least_exponent;
+};
+
 struct View {
   char* data;
   Index stride;  // bytes from row to row
@@ -106,6 +111,7 @@ struct Linear {  // an item is one panel for one block of rows
   bool accumulate;
   Index rows, row_blocks;
   Finish finish;
+  Cores cores;
 };
 
 // One adapter's two matrices, packed by its own rank: A as [rank / kLanes][padded_depth][kLanes],
@@ -126,6 +132,7 @@ struct AddLowRank {  // an item is one slot for one block of rows
   const LowRankSlot* slots;
   const int32_t* slot_of_row;
   Index num_slots, rows;
+  Cores cores;
 };
 
 struct Pointwise {
@@ -206,6 +213,7 @@ struct Attention {
   const AttentionTask* merges;
   Index num_tasks;
   float* partials;  // [segment][query][padded_dim + kLanes]
+  Cores cores;
 };
 
 struct Route {
@@ -345,6 +353,19 @@ QuantizedKernels avx2_quantized_kernels();
 QuantizedKernels avx_vnni_quantized_kernels();
 QuantizedKernels avx512_quantized_kernels();
 QuantizedKernels avx512_vnni_quantized_kernels();
+
+// The kernels that stand in for their namesakes where a CPU emulates a GPU, in a 16-bit dtype. They
+// alone read an op's `cores`.
+struct TensorCoreKernels {
+  Index operand_bytes;
+  Kernel<Linear> linear, fp8_linear;
+  Kernel<AddLowRank> add_low_rank;
+  Kernel<Attention> attend, merge_segments;
+};
+
+TensorCoreKernels portable_tensor_core_kernels(Type);
+TensorCoreKernels avx2_tensor_core_kernels(Type);
+TensorCoreKernels avx512_tensor_core_kernels(Type);
 
 // The standard algorithms, compiled once for the baseline CPU.
 void sort_descending(uint64_t* keys, Index count);

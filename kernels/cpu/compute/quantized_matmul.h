@@ -167,7 +167,7 @@ template <class F>
 SAMEBIT_INLINE void multiply_slice(float* sums, const Operand<F>* x, Index rows, const F* blocks,
                                    int j) {
   const Slice<F> slice(blocks, j);
-  constexpr int kRows = kTuned ? kTileRows / F::kGroups : 1;  // each group is a chain of its own
+  constexpr int kRows = kTuned ? kByteTileRows / F::kGroups : 1;  // each group is a chain of its own
   for (; rows >= kRows; rows -= kRows, x += kRows, sums += kRows * kPanel) {
     slice.template multiply<kRows>(sums, x);
   }

@@ -10,7 +10,7 @@
 namespace samebit {
 namespace {
 
-void lookup(const Lookup& op, Index row, Workspace&) {
+[[maybe_unused]] void lookup(const Lookup& op, Index row, Workspace&) {
   op.out[row] = row_of<int32_t>(op.table, op.places[row].slot)[op.places[row].position];
 }
 
@@ -19,7 +19,7 @@ SAMEBIT_INLINE Index element_bytes(const View& view) {
 }
 SAMEBIT_INLINE Index row_bytes(const View& view) { return view.columns * element_bytes(view); }
 
-void take_part(const TakePart& op, Index row, Workspace& workspace) {
+[[maybe_unused]] void take_part(const TakePart& op, Index row, Workspace& workspace) {
   if (op.ids[row] < 0) return;
   const Index part = op.ids[row] / op.ids_per_part, bytes = row_bytes(op.out);
   if ((part + 1) * bytes > row_bytes(op.parts)) {
@@ -44,7 +44,7 @@ void copy_rows(const CopyRows& op, Index row, Workspace& workspace) {
   }
 }
 
-float sum_of_squares(const float* x, Index width, float mean) {
+[[maybe_unused]] float sum_of_squares(const float* x, Index width, float mean) {
   Floats sums = 0.0f;
   each_vector(width, [&](Index i, Index count) {
     const Floats difference = load_or(x + i, count, mean) - mean;

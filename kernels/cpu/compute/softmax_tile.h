@@ -80,6 +80,8 @@ SAMEBIT_INLINE Index operand_index(Index depth, Index rows) {
 
 template <class T>
 struct SoftmaxTile {
+  static constexpr bool kKeepsNegativeZero = true;  // in a result
+
   // Fixed for a task.
   Index key_dim, dim;  // padded, of keys and of values
   float factor;  // turns a product into a score in base 2, or into the argument of the cap's tanh
@@ -90,6 +92,12 @@ struct SoftmaxTile {
   const T *keys[kSegmentGroups], *values[kSegmentGroups];  // of each group
   Index origin;                                            // its first position
   FetchList upcoming;
+
+  explicit SoftmaxTile(const Attention& op)
+      : key_dim(op.heads.key_dim),
+        dim(op.heads.padded_dim),
+        factor(op.heads.soft_cap != 0 ? op.heads.scale / op.heads.soft_cap : op.heads.scale * kLog2E),
+        soft_cap(op.heads.soft_cap) {}
 
   // Row r sees `spans[r]` of the segment; later rows never see earlier. Writes a state for each.
   // `biases` has one entry a row, or is null.
@@ -122,7 +130,7 @@ struct SoftmaxTile {
     }
   }
 
- private:
+ protected:
   static constexpr Index kHalfPanel = kLanes * kStep<T>;  // elements in a step of 16 columns
 
   // Two groups at a time, seen or not.

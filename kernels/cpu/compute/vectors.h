@@ -303,6 +303,15 @@ SAMEBIT_INLINE float largest_lane(const Floats& x) {
   return fold_lanes(x, [](auto a, auto b) { return a > b ? a : b; });
 }
 
+// Stops the compiler from regrouping a chain of additions, which would spill its terms.
+template <class T>
+SAMEBIT_INLINE T settled(T sum) {
+#if defined(__x86_64__)
+  asm("" : "+v"(sum));
+#endif
+  return sum;
+}
+
 // Calls `body(first, count)` for each vector of a row. Only the last can be short.
 template <class Body>
 __attribute__((flatten)) SAMEBIT_INLINE void each_vector(Index length, Body body) {

@@ -231,6 +231,7 @@ class AttentionPlan {
 
 Attention read_attention(const Device& device, Buffers& buffers, nb::handle out, nb::handle heads) {
   Attention op{};
+  op.cores = device.cores;
   op.heads = read_heads(heads);
   op.out = buffers.view(out, "out", Types(device.dtype, Type::float32), Access::write);
   require_columns(op.out, "out", op.heads.queries * op.heads.dim);

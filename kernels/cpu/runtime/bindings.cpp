@@ -64,7 +64,7 @@ NB_MODULE(_native, module) {
       .def_prop_ro("count", &Batch::rows);
 
   nb::class_<Device> device(module, "Device");
-  device.def(nb::init<const std::string&, Index, const std::string&>())
+  device.def(nb::init<const std::string&, Index, const std::string&, const std::string&>())
       .def("close", &Device::close)
       .def("start_recording", &Device::start_recording)
       .def("finish_recording", &Device::finish_recording, nb::keep_alive<0, 1>())

@@ -1,5 +1,6 @@
 #include "device.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "instruction_sets.h"
@@ -34,15 +35,29 @@ void Batch::set(nb::handle slot_array, nb::handle start_array, nb::handle count_
   for (Index row = 0; row < rows(); ++row) shown[row] = places[row].position;
 }
 
-Device::Device(const std::string& dtype_name, Index num_threads, const std::string& isa)
+Device::Device(const std::string& dtype_name, Index num_threads, const std::string& isa,
+               const std::string& arithmetic)
     : dtype(parse<Type>(dtype_name, {"bfloat16", "float16", "float32"}, "dtype")),
       threads(num_threads),
       kernels(instruction_set(isa).kernels(dtype)),
       quantized(instruction_set(isa).quantized_kernels()),
-      recurrent(instruction_set(isa).recurrent_kernels()) {
+      formats(quantized.formats, quantized.formats + quantized.num_formats),
+      recurrent(instruction_set(isa).by_width.recurrent()) {
   require_within(threads, 1, 4096, "num_threads");
+  if (arithmetic != "cpu") emulate(arithmetic, instruction_set(isa).by_width.tensor_cores(dtype));
   pool_ = std::make_unique<ThreadPool>(threads);
   schedule_.threads = threads;
+}
+
+void Device::emulate(const std::string& family, const TensorCoreKernels& stand_ins) {
+  constexpr Cores kFamilies[] = {{16, 25, -133}, {8, 24, -132}};
+  cores = kFamilies[parse<int>(family, {"hopper", "ampere"}, "family of GPUs")];
+  require(dtype != Type::float32, "tensor cores take no float32");
+  WeightFormat& fp8 = *std::ranges::find(formats, std::string_view("FP8_32"), &WeightFormat::name);
+  kernels.floats.linear = stand_ins.linear, fp8.linear = stand_ins.fp8_linear;
+  kernels.floats.operand_bytes = fp8.operand_bytes = stand_ins.operand_bytes;
+  kernels.add_low_rank = stand_ins.add_low_rank;
+  kernels.attend = stand_ins.attend, kernels.merge_segments = stand_ins.merge_segments;
 }
 
 void Device::close() {

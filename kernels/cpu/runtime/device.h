@@ -63,7 +63,8 @@ class Batch {
 
 class Device {
  public:
-  Device(const std::string& dtype, Index threads, const std::string& isa);
+  Device(const std::string& dtype, Index threads, const std::string& isa,
+         const std::string& arithmetic);
   ~Device() { close(); }
   void close();
 
@@ -81,8 +82,10 @@ class Device {
 
   const Type dtype;
   const Index threads;
-  const Kernels kernels;
+  Cores cores{};  // of the GPU that this device emulates, if any
+  Kernels kernels;
   const QuantizedKernels quantized;
+  std::vector<WeightFormat> formats;  // the quantized ones, in this device's arithmetic
   const RecurrentKernels recurrent;
   Arena weights;
   Scratch partials;
@@ -90,6 +93,8 @@ class Device {
   std::optional<Exchange> exchange;  // with the other ranks, if they share memory
 
  private:
+  void emulate(const std::string& family, const TensorCoreKernels& stand_ins);
+
   template <class Plan>
   void execute(Plan plan);
 

@@ -150,7 +150,7 @@ void grouped_linear(Device& device, nb::handle out, nb::handle x, nb::sequence g
   }
   op.linear.activation = parse_activation(activation);
   op.linear.scale = 1, op.linear.row_blocks = 1;
-  op.linear.finish = device.kernels.finish;
+  op.linear.finish = device.kernels.finish, op.linear.cores = device.cores;
   const RowCount count(buffers, rows, op.out.rows);
   device.submit(std::move(buffers), [op, count, &first](Schedule& schedule) mutable {
     op.rows = count(op.x.rows, "x");

@@ -18,9 +18,9 @@ Index bytes_of(const Weights& weights, const WeightFormat& format) {
 
 Index find_format(const Device& device, std::string_view name) {
   std::string known;
-  for (Index i = 0; i < device.quantized.num_formats; ++i) {
-    if (name == device.quantized.formats[i].name) return i;
-    known.append(i ? ", " : "").append(device.quantized.formats[i].name);
+  for (Index i = 0; i < std::ssize(device.formats); ++i) {
+    if (name == device.formats[i].name) return i;
+    known.append(i ? ", " : "").append(device.formats[i].name);
   }
   refuse("unknown format '", name, "'; use one of ", known);
 }
@@ -102,7 +102,7 @@ void linear(Device& device, nb::handle out, nb::handle x, nb::handle handle, nb:
   }
   op.activation = parse_activation(activation);
   op.scale = scale;
-  op.finish = device.kernels.finish;
+  op.finish = device.kernels.finish, op.cores = device.cores;
   op.accumulate = accumulate;
   const RowCount count(buffers, rows, op.out.rows);
   device.submit(std::move(buffers), [op, count, &matrix, &device](Schedule& schedule) mutable {

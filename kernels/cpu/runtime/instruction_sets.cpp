@@ -28,7 +28,10 @@ bool has_dot_product() {
 
 std::vector<InstructionSet> supported() {
   std::vector<InstructionSet> sets;
+  const WidthKernels bits128{portable_recurrent_kernels, portable_tensor_core_kernels};
 #if defined(__x86_64__)
+  const WidthKernels bits256{avx2_recurrent_kernels, avx2_tensor_core_kernels};
+  const WidthKernels bits512{avx512_recurrent_kernels, avx512_tensor_core_kernels};
   // The builtin also asks whether the operating system saves the registers. Older compilers do not
   // know F16C or AVX-VNNI by name.
   unsigned eax, ebx, ecx = 0, edx;
@@ -42,28 +45,26 @@ std::vector<InstructionSet> supported() {
   const bool avx_vnni = avx2 && __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && eax & 1 << 4;
   const auto widest = avx512_vnni ? avx512_vnni_quantized_kernels : avx512_quantized_kernels;
   if (avx512 && __builtin_cpu_supports("avx512bf16")) {
-    sets.push_back({"avx512_bf16", avx512_bf16_kernels, widest, avx512_recurrent_kernels});
+    sets.push_back({"avx512_bf16", avx512_bf16_kernels, widest, bits512});
   }
   if (avx512_vnni) {
     // Intel's bfloat16 instruction multiplies at half the rate of its FMA.
     sets.insert(__builtin_cpu_is("intel") ? sets.begin() : sets.end(),
-                {"avx512_vnni", avx512_kernels, widest, avx512_recurrent_kernels});
+                {"avx512_vnni", avx512_kernels, widest, bits512});
   }
   if (avx512) {
-    sets.push_back({"avx512", avx512_kernels, avx512_quantized_kernels, avx512_recurrent_kernels});
+    sets.push_back({"avx512", avx512_kernels, avx512_quantized_kernels, bits512});
   }
   if (avx_vnni) {
-    sets.push_back({"avx_vnni", avx2_kernels, avx_vnni_quantized_kernels, avx2_recurrent_kernels});
+    sets.push_back({"avx_vnni", avx2_kernels, avx_vnni_quantized_kernels, bits256});
   }
-  if (avx2) sets.push_back({"avx2", avx2_kernels, avx2_quantized_kernels, avx2_recurrent_kernels});
+  if (avx2) sets.push_back({"avx2", avx2_kernels, avx2_quantized_kernels, bits256});
 #else
   if (has_dot_product()) {
-    sets.push_back(
-        {"dotprod", portable_kernels, dotprod_quantized_kernels, portable_recurrent_kernels});
+    sets.push_back({"dotprod", portable_kernels, dotprod_quantized_kernels, bits128});
   }
 #endif
-  sets.push_back(
-      {"portable", portable_kernels, portable_quantized_kernels, portable_recurrent_kernels});
+  sets.push_back({"portable", portable_kernels, portable_quantized_kernels, bits128});
   return sets;
 }
 

@@ -9,11 +9,17 @@
 
 namespace samebit {
 
+// The kernels that use nothing of an instruction set but the width of its registers.
+struct WidthKernels {
+  RecurrentKernels (*recurrent)();
+  TensorCoreKernels (*tensor_cores)(Type);
+};
+
 struct InstructionSet {
   const char* name;
   Kernels (*kernels)(Type);
   QuantizedKernels (*quantized_kernels)();
-  RecurrentKernels (*recurrent_kernels)();
+  WidthKernels by_width;
 };
 
 std::vector<std::string> available_isas();  // the fastest first

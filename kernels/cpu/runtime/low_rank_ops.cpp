@@ -62,11 +62,12 @@ void add_low_rank(Device& device, nb::handle out, nb::handle x, nb::handle handl
                 updates.slots.data(),
                 buffers.list<const int32_t>(slots, "slots", 0, &size),
                 Index(updates.slots.size()),
-                0};
+                0,
+                device.cores};
   require_columns(op.out, "out", updates.out_features);
   require_columns(op.x, "x", updates.in_features);
-  const Index scratch = kMaxTileRows * sizeof(float) *
-                        (round_up(op.x.columns, kDepth) + round_up(updates.max_rank, kDepth));
+  const Index scratch = kMaxTileRows * device.kernels.floats.operand_bytes *
+                        (ceil_div(op.x.columns, kDepth) + ceil_div(updates.max_rank, kDepth));
   const RowCount count(buffers, rows, op.out.rows);
   device.submit(std::move(buffers), [=, &updates, &device](Schedule& schedule) mutable {
     op.rows = count(op.x.rows, "x");

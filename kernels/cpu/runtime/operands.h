@@ -30,7 +30,7 @@ class RowCount {
 };
 
 inline const WeightFormat& format_of(const Device& device, const Matrix& matrix) {
-  return matrix.format < 0 ? device.kernels.floats : device.quantized.formats[matrix.format];
+  return matrix.format < 0 ? device.kernels.floats : device.formats[matrix.format];
 }
 
 inline const Matrix& read_matrix(const Device& device, Buffers& buffers, nb::handle handle) {

@@ -162,8 +162,8 @@ def assert_like_reference(backend, run, *arguments, what, tolerance=0.0, exact=F
     """
     actual = run(Device(backend), *arguments, **options)
     oracle = ReferenceBackend if exact else Float64Backend
-    arithmetic = getattr(backend, "arithmetic", "cpu")
-    expected = run(Device(oracle(backend.dtype, arithmetic=arithmetic)), *arguments, **options)
+    device = Device(oracle(backend.dtype, arithmetic=backend.arithmetic))
+    expected = run(device, *arguments, **options)
     pairs = (
         zip(actual, expected, strict=True) if isinstance(actual, tuple) else [(actual, expected)]
     )
