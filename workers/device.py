@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Literal, cast
 
 from samebit.kernels.dtypes import FloatType
-from samebit.kernels.interface import Backend, Communicator
+from samebit.kernels.interface import Backend, Communicator, GpuFamily
 from samebit.workers.protocol import CheckpointError, Placement, WorkerConfig
 
 if TYPE_CHECKING:
@@ -45,6 +45,18 @@ def resolve_device(device: Literal["auto"] | Device) -> Device:
     return "cuda"
 
 
+def gpu_family() -> GpuFamily | None:
+    """Returns the family of the GPU that `device="auto"` would take, if there is one."""
+    if not count_gpus() or _obstacle():
+        return None
+    import torch
+
+    from samebit.kernels.triton.device import family_of
+
+    major, minor = torch.cuda.get_device_capability(0)
+    return family_of(10 * major + minor)
+
+
 def _obstacle() -> str | None:
     """Why the kernels cannot run on the first visible GPU."""
     import torch
@@ -69,7 +81,11 @@ def open_backend(
 
         try:
             return CpuBackend(
-                dtype, num_threads=num_threads, isa=config.cpu_isa, communicator=communicator
+                dtype,
+                num_threads=num_threads,
+                isa=config.cpu_isa,
+                arithmetic=config.emulate or "cpu",
+                communicator=communicator,
             )
         except ValueError as error:  # an instruction set that this CPU lacks
             raise CheckpointError(str(error)) from None

@@ -5,6 +5,7 @@ from typing import Any, Literal
 from msgspec import Struct, field
 
 LogprobsMode = Literal["raw_logprobs", "raw_logits", "processed_logprobs", "processed_logits"]
+GpuFamily = Literal["hopper", "ampere"]  # those whose bits a CPU can compute
 PoolingTask = Literal["embed", "classify", "token_embed", "token_classify"]
 
 MODEL_DRAFT = -1  # in `Step.drafts`: a token for the workers' draft model to choose
@@ -35,6 +36,7 @@ class WorkerConfig(Struct, frozen=True, kw_only=True):
     draft_quantization: str | None = None
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
     device: Literal["auto", "cpu", "cuda", "interpreter"] = "auto"  # Triton's, for tests
+    emulate: GpuFamily | None = None
     tensor_parallel_size: int = 1
     max_model_len: int | None = None
     max_num_seqs: int | None = None
@@ -104,6 +106,7 @@ class ModelInfo(Struct, frozen=True, kw_only=True):
 
     architecture: str
     dtype: str
+    arithmetic: str = "cpu"  # the backend's name: "cpu", a family of GPUs, or one GPU's own
     vocab_size: int
     hidden_size: int
     max_model_len: int

@@ -201,6 +201,7 @@ class Worker:
         return ModelInfo(
             architecture=self._description.architecture,
             dtype=self._backend.dtype,
+            arithmetic=self._backend.name,
             vocab_size=model.vocab_size,
             hidden_size=model.hidden_size,
             max_model_len=self._limits.max_model_len,

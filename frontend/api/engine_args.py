@@ -17,7 +17,7 @@ from samebit.executor.interface import ExecutorKind
 from samebit.frontend.api import flags, validation, vllm_options
 from samebit.frontend.api.limits import Limits
 from samebit.frontend.api.pooler_config import PoolerConfig
-from samebit.workers.protocol import LogprobsMode, WorkerConfig
+from samebit.workers.protocol import GpuFamily, LogprobsMode, WorkerConfig
 
 logger = logging.getLogger("samebit")
 
@@ -149,6 +149,9 @@ class EngineArgs:
     pooler_config: PoolerConfig | None = _argument(
         None, 'JSON, such as {"pooling_type": "MEAN"}', type=json.loads
     )
+    emulate: GpuFamily | None = _argument(
+        None, "compute that family of GPUs' bits on the CPU", choices=get_args(GpuFamily)
+    )
 
     def __post_init__(self) -> None:
         for argument in fields(self):
@@ -178,6 +181,10 @@ class EngineArgs:
             self.pooler_config = PoolerConfig(**self.pooler_config)
         if not isinstance(self.pooler_config, PoolerConfig | None):
             raise validation.refuse("pooler_config", "a PoolerConfig or a dict", self.pooler_config)
+        if self.emulate and self.device not in ("auto", "cpu"):
+            raise ValueError(
+                f"emulate runs on the CPU, but device is {self.device!r}; leave one out"
+            )
         self._check_numbers()
         _parse_speculation(self.speculative_config)
         for name in ("hf_overrides", "override_generation_config"):
@@ -262,7 +269,7 @@ class EngineArgs:
         checked: dict[str, Any] = {
             "load_format": "dummy" if self.load_format == "dummy" else "auto",
             "dtype": _DTYPE_ALIASES.get(self.dtype, self.dtype),
-            "device": self.device,
+            "device": "cpu" if self.emulate else self.device,
         }
         checked |= {} if self.block_size is None else {"block_size": self.block_size}
         if self._is_launched and self.tensor_parallel_size > 1:
@@ -278,6 +285,7 @@ class EngineArgs:
             hf_overrides=self.hf_overrides or {},
             pooling=(self.pooler_config or PoolerConfig()).for_workers(),
             quantization=self.quantization,
+            emulate=self.emulate,
             draft_model=draft_folder,
             draft_quantization=(self.speculative_config or {}).get("quantization"),
             tensor_parallel_size=1 if self._is_launched else self.tensor_parallel_size,

@@ -94,6 +94,8 @@ class RequestOutput(_EqualByBits):
     sampling_params: SamplingParams  # as used: with the seed, max_tokens and logprobs_mode settled
     prompt_logits: torch.Tensor | None = None  # [prompt, vocab]; row i follows token i
     prompt_hidden_states: torch.Tensor | None = None  # [prompt, hidden]
+    # "cpu", or the family of GPUs to `emulate`. None: its record names none.
+    arithmetic: str | None = field(default=None, compare=False)
     release: str | None = field(default=__version__, compare=False)  # None: its record names none
     lora_request: LoRARequest | None = field(default=None, compare=False)  # not in a record
     metrics: RequestMetrics | None = field(default=None, compare=False)

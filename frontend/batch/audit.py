@@ -27,7 +27,7 @@ from samebit.frontend.batch.claims import first_difference
 from samebit.frontend.batch.input_file import Entry
 from samebit.frontend.batch.output_file import Result
 from samebit.frontend.batch.stored import Stored
-from samebit.frontend.exactness.verify import BUILT_OTHERWISE, Verification
+from samebit.frontend.exactness.verify import BUILT_OTHERWISE, Verification, advice_on
 from samebit.frontend.protocols.encoding import encode
 from samebit.frontend.protocols.errors import ApiError
 from samebit.frontend.protocols.generation import Generation
@@ -106,6 +106,8 @@ async def _check_exchange(
     """Checks a request and reply against their true records. Without records it runs again."""
     made, own = result.samebit, service.fingerprints(entry.model)
     other_model = f"its fingerprint is {made.fingerprint!r}, and this engine's is {own.engine!r}"
+    if advice := advice_on(made.arithmetic, service.engine.model_info.arithmetic):
+        other_model += f"; {advice}"
     is_ours, is_same_model = made.release == __version__, made.fingerprint == own.engine
     if is_ours and not is_same_model:
         return Outcome.OTHER_MODEL, other_model

@@ -36,6 +36,7 @@ class Provenance(Struct, omit_defaults=True):
     fingerprint: str  # the engine's, with the line's adapter
     release: str | None = None  # of Samebit; the first results name none
     system_fingerprint: str | None = None  # from version 2: also covers the template and defaults
+    arithmetic: str | None = None  # as in a record
     created: int | None = None  # from version 2: a template may write the date
     settings_sha256: str | None = None  # of the run that gave an error
     records: list[dict[str, Any]] = []  # a generation's outputs, one for each prompt

@@ -85,6 +85,7 @@ def _weigh(entry: Entry) -> int:
 async def _run_entry(service: Service, entry: Entry) -> Result:
     own = service.fingerprints(entry.model)
     provenance = Provenance(FORMAT_VERSION, entry.digest, own.engine, __version__, own.system)
+    provenance.arithmetic = service.engine.model_info.arithmetic
     result = Result(f"batch_req_{reply_id(entry)}", entry.custom_id, None, None, provenance)
     if entry.problem:
         result.error = Failure("invalid_line", f"line {entry.number}: {entry.problem}")

@@ -23,6 +23,18 @@ class Stored:
     problem: str | None = None  # why it is false, whatever the model would say
     is_error: bool = False  # then it claims nothing
 
+    @property
+    def has_claim(self) -> bool:
+        """Whether it takes a model to judge the line."""
+        return bool(self.records or self.exchange)
+
+    @property
+    def arithmetic(self) -> str | None:
+        """The arithmetic that the line says it was made with."""
+        if self.exchange:
+            return self.exchange[1].samebit.arithmetic
+        return self.records[0].arithmetic if self.records else None
+
 
 def read_saved(path: Path) -> Iterator[Stored]:
     """Yields each line of a file from `save_outputs`."""

@@ -8,12 +8,13 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, get_args
 
 from samebit.frontend.api.engine_args import CPU_ISAS, EngineArgs, multiprocessing_is_on
 from samebit.frontend.api.errors import EngineDeadError, RequestFailedError
 from samebit.frontend.api.outputs import EngineStats, RequestOutput
 from samebit.frontend.api.params import PoolingParams, SamplingParams
+from samebit.workers.protocol import GpuFamily
 
 if TYPE_CHECKING:
     from samebit.frontend.llm import LLM
@@ -119,8 +120,9 @@ def check_model(args: EngineArgs) -> Iterator[Row]:
         together = requests.run(llm)
         yield _compare("in one batch", alone, together, _batching_evidence(alone, together))
         yield from _rows_of_one_engine(llm, requests, alone)
+        arithmetic = llm.model_info.arithmetic
         variants = list(_scheduling_variants(requests, llm.model_info.is_encoder, together))
-    for variant in [*variants, *_machine_variants(args, alone.after)]:
+    for variant in [*variants, *_machine_variants(args, alone.after, arithmetic)]:
         try:
             with _environment(variant.environment):
                 llm = LLM.from_engine_args(replace(args, **variant.arguments))
@@ -176,7 +178,7 @@ def _scheduling_variants(
     yield _Variant("speculation", accepted, {"speculative_config": {"method": "ngram"}}, {})
 
 
-def _machine_variants(args: EngineArgs, stats: EngineStats) -> Iterator[_Variant]:
+def _machine_variants(args: EngineArgs, stats: EngineStats, arithmetic: str) -> Iterator[_Variant]:
     def ranks(trial: _Trial) -> str:
         sizes = trial.after.weight_bytes
         shares = " + ".join(f"{size / 2**20:,.1f}" for size in sizes)
@@ -192,6 +194,10 @@ def _machine_variants(args: EngineArgs, stats: EngineStats) -> Iterator[_Variant
         eager = not args.enforce_eager
         setting = _always(f"enforce_eager={eager}")
         yield _Variant("CUDA graphs on against off", setting, {"enforce_eager": eager}, {})
+        if arithmetic in ("cpu", *get_args(GpuFamily)):
+            emulate = None if arithmetic == "cpu" else arithmetic
+            on_cpu = {"device": "cpu", "emulate": emulate, "tensor_parallel_size": 1}
+            yield _Variant("the CPU against the GPU", _always(f"emulate={emulate!r}"), on_cpu, {})
         return
     # Both are run, as one of them may be what the engine chose for itself.
     for threads in (1, 3):

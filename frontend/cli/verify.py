@@ -32,6 +32,7 @@ def run(args: argparse.Namespace) -> int:
     import uvloop
 
     from samebit.frontend.batch.audit import Outcome, audit
+    from samebit.frontend.batch.engines import by_engine
     from samebit.frontend.batch.stored import read_batch, read_saved
 
     paths = [args.input_file, args.output_file] if args.file is None else [args.file]
@@ -39,12 +40,17 @@ def run(args: argparse.Namespace) -> int:
         raise ValueError("give either a FILE of saved results, or a batch's -i and -o")
     for path in paths:
         path.stat()  # a wrong name is reported before the wait for the model
-    with serving.open_service(args, EngineArgs.from_cli_args(args), wait=True) as service:
-        if args.file:
-            lines = read_saved(args.file)
-        else:
-            lines = read_batch(args.input_file, args.output_file, service.engine.args.limits)
-        counts = uvloop.run(_report(audit(service, lines)))
+    given = EngineArgs.from_cli_args(args)
+    if args.file:
+        lines = read_saved(args.file)
+    else:
+        lines = read_batch(args.input_file, args.output_file, given.limits)
+    counts: Counter[Outcome] = Counter()
+    for engine_args, its_lines in by_engine(given, lines):
+        if engine_args.emulate != given.emulate:
+            print(f"emulating {engine_args.emulate} GPUs, as the results name them", flush=True)
+        with serving.open_service(args, engine_args, wait=True) as service:
+            counts += uvloop.run(_report(audit(service, its_lines)))
     num_errors, num_verified = counts.pop(Outcome.ERROR, 0), counts[Outcome.VERIFIED]
     if not counts:
         raise ValueError(f"{paths[-1]} holds no results" + ", only errors" * bool(num_errors))

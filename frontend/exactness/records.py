@@ -53,6 +53,7 @@ class _Record(Struct, kw_only=True, omit_defaults=True):
     release: str | None = None  # of Samebit; the first records name none
     request_id: str
     fingerprint: str
+    arithmetic: str | None = None  # the first records name none
     seed: int
     prompt: str | None
     prompt_token_ids: list[int]
@@ -123,6 +124,7 @@ def to_record(output: RequestOutput) -> dict[str, Any]:
         release=output.release,
         request_id=output.request_id,
         fingerprint=output.fingerprint,
+        arithmetic=output.arithmetic,
         seed=output.seed,
         prompt=output.prompt,
         prompt_token_ids=output.prompt_token_ids,
@@ -158,6 +160,7 @@ def from_record(data: object) -> RequestOutput:
         release=record.release,
         request_id=record.request_id,
         fingerprint=record.fingerprint,
+        arithmetic=record.arithmetic,
         seed=record.seed,
         prompt=record.prompt,
         prompt_token_ids=record.prompt_token_ids,

@@ -12,7 +12,7 @@ import reprlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import takewhile
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 
@@ -21,6 +21,7 @@ from samebit.frontend.api import validation
 from samebit.frontend.api.outputs import CompletionOutput, Logprob, RequestOutput
 from samebit.frontend.api.params import RequestOutputKind, SamplingParams
 from samebit.frontend.model.tokenizer import Codec
+from samebit.workers.protocol import GpuFamily
 
 # Results are plain mutable objects, so a claim can hold anything anywhere.
 _MALFORMED = (AttributeError, LookupError, RuntimeError, TypeError, ValueError)
@@ -49,6 +50,7 @@ class Verification:
 class Claim:
     output: Any  # a RequestOutput, if it is well formed
     fingerprint: str  # the engine's, when it was asked
+    arithmetic: str  # the engine's
     prompt_note: str | None = None  # set by `plan` if the text does not give the ids
 
 
@@ -71,7 +73,7 @@ def plan(
         return _malformed(f"it is a {type(output).__name__}, not a RequestOutput")
     # Another release may have named the same model otherwise, so its ids are replayed all the same.
     if output.fingerprint != claim.fingerprint and output.release == __version__:
-        return _of_another_model(output, claim.fingerprint)
+        return _of_another_model(claim, claim.fingerprint)
     try:
         prompt = validation.token_ids("prompt_token_ids", output.prompt_token_ids)
         # A chat template writes its own special tokens, and a plain prompt is given them.
@@ -112,7 +114,7 @@ def _judge(claim: Claim, result: RequestOutput | Exception | Verification) -> Ve
     if not isinstance(result, RequestOutput):
         verdict = result if isinstance(result, Verification) else unrunnable(result)
     elif claim.fingerprint != result.fingerprint:  # the weights were updated since `plan`
-        return _of_another_model(output, result.fingerprint)
+        return _of_another_model(claim, result.fingerprint)
     elif any(choice.finish_reason == "abort" for choice in result.outputs):
         return Verification(False, reason="the check itself was aborted; verify it again")
     else:
@@ -120,7 +122,7 @@ def _judge(claim: Claim, result: RequestOutput | Exception | Verification) -> Ve
     if not isinstance(output, RequestOutput) or output.fingerprint == claim.fingerprint:
         return verdict
     if not (verdict.ok or verdict.other_release):
-        return _of_another_model(output, claim.fingerprint)
+        return _of_another_model(claim, claim.fingerprint)
     reason = (
         f"the tokens are true, but it has the fingerprint {output.fingerprint!r:.80}, and this "
         f"release gives the model {claim.fingerprint!r}"
@@ -182,13 +184,27 @@ def _malformed(cause: object) -> Verification:
     return Verification(False, reason=f"the result is malformed: {cause}")
 
 
-def _of_another_model(claim: RequestOutput, fingerprint: str) -> Verification:
+def _of_another_model(claim: Claim, fingerprint: str) -> Verification:
+    advice = advice_on(claim.output.arithmetic, claim.arithmetic) or (
+        "verify it with the weights, adapter, tokenizer, dtype and device that made it"
+    )
     reason = (
-        f"it has another fingerprint, {claim.fingerprint!r:.80}, and this engine has "
-        f"{fingerprint!r}; verify it with the weights, adapter, tokenizer, dtype and device that "
-        "made it"
+        f"it has another fingerprint, {claim.output.fingerprint!r:.80}, and this engine has "
+        f"{fingerprint!r}; {advice}"
     )
     return Verification(False, reason=reason, other_fingerprint=True)
+
+
+def advice_on(claimed: str | None, own: str) -> str | None:
+    """Says how to get an engine with a result's arithmetic, if this one has another."""
+    if claimed in (None, own):
+        return None
+    made = f"it was made with the arithmetic {claimed!r:.80}, and not {own!r}, so"
+    if claimed == "cpu":
+        return f"{made} pass device='cpu' and no emulate"
+    if claimed in get_args(GpuFamily):
+        return f"{made} pass emulate={claimed!r}"
+    return f"{made} only the same kind of GPU and version of Triton can verify it"
 
 
 def _choices(output: RequestOutput) -> list[CompletionOutput]:

@@ -176,7 +176,7 @@ class Processor:
         """Claims take no numbers, so verifying moves no later request's seed."""
         self.require("generate")
         given = outputs if isinstance(outputs, Iterable) else [outputs]
-        claims = [verify.Claim(output, fingerprint) for output in given]
+        claims = [verify.Claim(output, fingerprint, self.model.arithmetic) for output in given]
         requests = [RawRequest("verify", 0, f"{self._id_prefix}verify", c, None) for c in claims]
         group: RequestGroup[verify.Verification] = RequestGroup(
             requests, combine=partial(verify.judge_each, claims)

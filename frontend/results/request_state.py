@@ -135,6 +135,7 @@ class GenerationState(RequestState):
         self._streams = params.output_kind is not RequestOutputKind.FINAL_ONLY
         self._codec = codec
         self._eos_token_ids = eos_token_ids
+        self._arithmetic = model.arithmetic
         self._widths = model.vocab_size, model.hidden_size
         self._made_choices: list[CompletionBuilder] = []
         self._num_open = params.n
@@ -225,6 +226,7 @@ class GenerationState(RequestState):
             num_cached_tokens=self._num_cached_tokens,
             seed=self.params.seed,
             fingerprint=self.fingerprint,
+            arithmetic=self._arithmetic,
             sampling_params=self._shown[1],
             lora_request=self._lora_request,
             metrics=self._metrics,

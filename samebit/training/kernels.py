@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from samebit.kernels.dtypes import FloatType
-from samebit.kernels.interface import Matrix
+from samebit.kernels.interface import GpuFamily, Matrix
 from samebit.workers.device import open_backend
 from samebit.workers.protocol import Placement, WorkerConfig
 
@@ -15,15 +15,19 @@ from samebit.workers.protocol import Placement, WorkerConfig
 class Kernels:
     """The backend for one forward pass. It keeps no weight, so it cannot miss a change to one."""
 
-    def __init__(self, device: torch.device, dtype: FloatType) -> None:
+    def __init__(
+        self, device: torch.device, dtype: FloatType, emulate: GpuFamily | None = None
+    ) -> None:
         if device.type not in ("cpu", "cuda"):
             raise ValueError(f"Samebit's kernels run on cpu and cuda, not on {device}; move there")
+        if emulate and device.type != "cpu":
+            raise ValueError(f"emulate runs on the CPU, but the weights are on {device}")
         self.device = device
         self.dtype: torch.dtype = getattr(torch, dtype)
         self.backend = open_backend(
             "cuda" if device.type == "cuda" else "cpu",
             dtype,
-            WorkerConfig(model="", enforce_eager=True),
+            WorkerConfig(model="", emulate=emulate, enforce_eager=True),
             Placement(gpu_index=device.index or 0),
             torch.get_num_threads(),
             communicator=None,

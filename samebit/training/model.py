@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import fields
 from pathlib import Path
 from types import MethodType
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_args
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +16,7 @@ from transformers import DynamicCache, PreTrainedModel
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from samebit.kernels.dtypes import FloatType
+from samebit.kernels.interface import GpuFamily
 from samebit.training.graph import Graph, Pass
 from samebit.training.kernels import Kernels
 from samebit.training.logprobs import check_token_ids
@@ -34,13 +35,18 @@ _REDUNDANT = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", 
 
 
 def exact(
-    model: M, *, dtype: FloatType | torch.dtype | None = None, max_model_len: int | None = None
+    model: M,
+    *,
+    dtype: FloatType | torch.dtype | None = None,
+    max_model_len: int | None = None,
+    emulate: GpuFamily | None = None,
 ) -> M:
     """Makes `model` compute the engine's logits, bit for bit, and returns it.
 
     `model` is a causal language model of transformers, or a wrapper around one such as PEFT's.
     `dtype` is the engine's, if the weights are kept in another. `max_model_len` is the engine's
-    too; it chooses a LongRoPE model's factors.
+    too; it chooses a LongRoPE model's factors. `emulate` gives weights on a CPU the logits of that
+    family of GPUs.
     """
     modules = model.modules() if isinstance(model, nn.Module) else ()
     inner = next((m for m in modules if isinstance(m, PreTrainedModel)), None)
@@ -53,9 +59,13 @@ def exact(
     name = FLOAT_TYPES.get(dtype) if isinstance(dtype, torch.dtype) else dtype
     if dtype is not None and name not in FLOAT_TYPES.values():
         raise ValueError(f"dtype must be one of {', '.join(FLOAT_TYPES.values())}, not {dtype!r}")
+    if emulate not in (None, *get_args(GpuFamily)):
+        raise ValueError(
+            f"emulate must be one of {', '.join(get_args(GpuFamily))}, not {emulate!r}"
+        )
     graph = _read_graph(inner, max_model_len)
     parameters = Parameters(inner, graph.weights, graph.description.names)
-    Kernels(parameters.device, name or parameters.dtype).backend.self_check()
+    Kernels(parameters.device, name or parameters.dtype, emulate).backend.self_check()
 
     original = type(inner).forward
     positional = list(inspect.signature(original).parameters)[1:]
@@ -64,7 +74,8 @@ def exact(
     @functools.wraps(original)
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def forward(self: PreTrainedModel, *args: Any, **kwargs: Any) -> Any:
-        return _forward(self, graph, name, **dict(zip(positional, args, strict=False)), **kwargs)
+        named = dict(zip(positional, args, strict=False))
+        return _forward(self, graph, name, emulate, **named, **kwargs)
 
     inner.forward = MethodType(forward, inner)  # a deep copy binds it to the copy
     return model
@@ -87,6 +98,7 @@ def _forward(
     model: Any,
     graph: Graph,
     dtype: FloatType | None,
+    emulate: GpuFamily | None,
     /,
     input_ids: Tensor | None = None,
     attention_mask: Tensor | None = None,
@@ -104,7 +116,7 @@ def _forward(
     if not isinstance(input_ids, Tensor) or input_ids.ndim != 2 or not input_ids.numel():
         raise ValueError("input_ids must be a tensor of shape [batch, length] with some tokens")
     parameters = Parameters(model, graph.weights, graph.description.names)
-    kernels = Kernels(parameters.device, dtype or parameters.dtype)
+    kernels = Kernels(parameters.device, dtype or parameters.dtype, emulate)
     shape = (input_ids.shape[0], input_ids.shape[1])
     num_past = 0 if cache is None else cache.get_seq_length()
     sequences = Sequences(kernels, shape, attention_mask, position_ids, num_past)
