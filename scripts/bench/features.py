@@ -13,6 +13,7 @@ from samebit import LLM, SamplingParams
 from samebit.frontend.cli.workloads import WORKLOADS, Workload
 from samebit.frontend.model.hub import find_folder
 from scripts.bench.engines import run_streamed, serving
+from scripts.bench.gguf_files import file_of
 from scripts.bench.questions import QUESTIONS, as_chat
 from scripts.bench.report import speedup
 from scripts.bench.timing import run_offline
@@ -133,6 +134,32 @@ def verify(bench):
     yield speedup("verifying 256 sampled tokens against generating them", *seconds, 8)
 
 
+def emulation(bench):
+    """Verifying a Hopper GPU's record of 512 tokens, against verifying the CPU's own."""
+    model = bench.model or LARGE_SMOL
+    # Every position is scored, so verifying costs what it would had all of them been sampled.
+    params = SamplingParams(seed=0, max_tokens=2, ignore_eos=True, prompt_logprobs=0)
+
+    def checker(llm):
+        (prompt,) = bench.scaled(Workload(1, 510, 1)).prompts(llm.model_info.vocab_size, 0)
+        claim = llm.generate({"prompt_token_ids": prompt}, params, use_tqdm=False)
+
+        def check(seed):
+            llm.reset_prefix_cache()
+            if seed:  # making the claim was the warm-up
+                assert llm.verify(claim, use_tqdm=False)[0].ok
+
+        return check
+
+    for what, limit in (("bfloat16", 6), ("Q4_K_M", 1.5)):
+        path = model if what == "bfloat16" else file_of(model, what)
+        args = dict(device="cpu", dtype="bfloat16" if what == "bfloat16" else "auto")
+        with LLM(path, **args) as own, LLM(path, emulate="hopper", **args) as emulating:
+            seconds = bench.take_turns([checker(emulating), checker(own)])
+            what = f"verifying a Hopper record against the CPU's own, {what}, {own.stats().cpu_isa}"
+        yield speedup(what, *seconds, round(1 / limit, 3))
+
+
 def speculation(bench):
     """Drafts that are copied from the text so far, against none."""
     trials = [
@@ -218,4 +245,14 @@ def adapters(bench):
             yield speedup("the same engine, with no request naming an adapter", unused, plain)
 
 
-BENCHMARKS = loglikelihood, embedding, http, verify, speculation, draft, weight_update, adapters
+BENCHMARKS = (
+    loglikelihood,
+    embedding,
+    http,
+    verify,
+    emulation,
+    speculation,
+    draft,
+    weight_update,
+    adapters,
+)
