@@ -41,14 +41,16 @@ def _delta_net(layers, value_heads):
 
 
 def _sizes(hidden, mlp, layers, heads, kv_heads, vocabulary, positions):
-    return dict(
+    sizes = dict(
         hidden_size=hidden,
         intermediate_size=mlp,
         num_hidden_layers=layers,
         num_attention_heads=heads,
         vocab_size=vocabulary,
         max_position_embeddings=positions,
-    ) | ({"num_key_value_heads": kv_heads} if kv_heads else {})
+        num_key_value_heads=kv_heads,
+    )
+    return {name: size for name, size in sizes.items() if size}
 
 
 def _longrope(short, long):
@@ -95,7 +97,6 @@ _GEMMA4 = dict(
     _GEMMA,
     model_type="gemma4_text",
     enable_moe_block=False,
-    expert_intermediate_size=None,
     final_logit_softcapping=30.0,
     global_head_dim=512,
     rope_parameters=dict(
@@ -165,7 +166,77 @@ _MODERNBERT = dict(
     position_embedding_type="absolute",
 )
 
+# Each `quantization_config`, without the lists of modules that stay in floats, but for the last's.
+QUANTIZATIONS = {
+    "Qwen2.5-Coder-1.5B-Instruct-GPTQ-Int4": dict(
+        bits=4,
+        damp_percent=0.01,
+        desc_act=False,
+        exllama_config=dict(version=1),
+        group_size=128,
+        modules_in_block_to_quantize=None,
+        quant_method="gptq",
+        sym=True,
+        true_sequential=True,
+        use_exllama=True,
+    ),
+    "Qwen3.5-35B-A3B-GPTQ-Int4": dict(
+        bits=4,
+        damp_percent=0.01,
+        desc_act=False,
+        dynamic={"lm_head": {}, "model.language_model.embed_tokens": {}}
+        | {f"-:.*{part}.*": {} for part in ("attn", "shared_expert", "mtp", "visual")},
+        group_size=128,
+        modules_to_not_convert=[],
+        quant_method="gptq",
+        static_groups=False,
+        sym=True,
+        true_sequential=True,
+    ),
+    "Qwen3-32B-FP8": dict(
+        activation_scheme="dynamic", fmt="e4m3", quant_method="fp8", weight_block_size=[128, 128]
+    ),
+    "Llama-3.1-405B-Instruct-FP8": dict(activation_scale_ub=1200.0, quant_method="fbgemm_fp8"),
+    "Devstral-Small-2-24B": dict(
+        activation_scheme="static",
+        dequantize=False,
+        modules_to_not_convert=["model.vision_tower", "model.multi_modal_projector", "lm_head"],
+        quant_method="fp8",
+        weight_block_size=None,
+    ),
+}
+
 PUBLISHED = {
+    "Llama-3.1-8B": _named(
+        "LlamaForCausalLM",
+        "llama",
+        **_LLAMA | _sizes(4096, 14336, 32, 32, 8, 128256, 131072),
+        mlp_bias=False,
+        pretraining_tp=1,
+        rms_norm_eps=1e-5,
+        rope_scaling=dict(
+            factor=8.0,
+            high_freq_factor=4.0,
+            low_freq_factor=1.0,
+            original_max_position_embeddings=8192,
+            rope_type="llama3",
+        ),
+        rope_theta=500000.0,
+        tie_word_embeddings=False,
+    ),
+    "Qwen2.5-7B": _named(
+        "Qwen2ForCausalLM",
+        "qwen2",
+        **_sizes(3584, 18944, 28, 28, 4, 152064, 131072),
+        hidden_act="silu",
+        max_window_layers=28,
+        rms_norm_eps=1e-6,
+        rope_theta=1000000.0,
+        sliding_window=131072,
+        tie_word_embeddings=False,
+        torch_dtype="bfloat16",
+        use_sliding_window=False,
+    ),
     "gemma-2-9b": _named(
         "Gemma2ForCausalLM",
         "gemma2",
@@ -223,6 +294,23 @@ PUBLISHED = {
             layer_types=_layers(6, 60),
             num_experts=None,
             num_global_key_value_heads=4,
+            num_kv_shared_layers=0,
+            sliding_window=1024,
+            use_bidirectional_attention="vision",
+            use_double_wide_mlp=False,
+        ),
+    ),
+    "gemma-4-12B-it": _named(
+        "Gemma4UnifiedForConditionalGeneration",
+        "gemma4_unified",
+        tie_word_embeddings=True,
+        text_config=dict(
+            _GEMMA4 | _sizes(3840, 15360, 48, 16, 8, 262144, 262144),
+            model_type="gemma4_unified_text",
+            attention_k_eq_v=True,
+            hidden_size_per_layer_input=0,
+            layer_types=_layers(6, 48),
+            num_global_key_value_heads=1,
             num_kv_shared_layers=0,
             sliding_window=1024,
             use_bidirectional_attention="vision",
@@ -371,6 +459,28 @@ PUBLISHED = {
             tie_word_embeddings=True,
         ),
     ),
+    "Devstral-Small-2-24B": _named(
+        "Mistral3ForConditionalGeneration",
+        "mistral3",
+        quantization_config=QUANTIZATIONS["Devstral-Small-2-24B"],
+        text_config=dict(
+            _MISTRAL | _sizes(5120, 32768, 40, 32, 8, 131072, 393216),
+            model_type="ministral3",
+            rope_parameters=dict(
+                beta_fast=32.0,
+                beta_slow=1.0,
+                factor=48.0,
+                llama_4_scaling_beta=0.1,
+                mscale=1.0,
+                mscale_all_dim=1.0,
+                original_max_position_embeddings=8192,
+                rope_theta=1e8,
+                rope_type="yarn",
+                type="yarn",
+            ),
+        ),
+        tie_word_embeddings=False,
+    ),
     "Mistral-Small-3.1-24B": _named(
         "Mistral3ForConditionalGeneration",
         "mistral3",
@@ -435,7 +545,7 @@ PUBLISHED = {
     "LFM2-1.2B": _named(
         "Lfm2ForCausalLM",
         "lfm2",
-        **_sizes(2048, 12288, 16, 32, 8, 65536, 128000),
+        **_sizes(2048, None, 16, 32, 8, 65536, 128000),
         block_auto_adjust_ff_dim=True,
         block_dim=2048,
         block_ff_dim=12288,

@@ -22,6 +22,7 @@ from tests.workers.published import PUBLISHED
 _PREFIXES = {
     "gemma3": ("language_model.model.", "vision_tower.vision_model.post_layernorm.weight"),
     "gemma4": ("model.language_model.", "model.embed_audio.embedding_projection.weight"),
+    "gemma4_unified": ("model.language_model.", "model.vision_embedder.pos_embedding"),
     "mistral3": ("language_model.model.", "multi_modal_projector.norm.weight"),
     "qwen3_5": ("model.language_model.", "model.visual.merger.norm.weight"),
     "qwen3_5_moe": ("model.language_model.", "mtp.norm.weight"),

@@ -47,8 +47,10 @@ class Glm4Moe(DeepseekMoe, kw_only=True):
 def _from_gguf(file: GgufModel) -> Config:
     config = experts_from_gguf(file, "glm4_moe")
     config["rope_parameters"].setdefault("partial_rotary_factor", 1.0)
-    bias, norm = (file.has(f"blk.0.{name}") for name in ("attn_q.bias", "attn_q_norm.weight"))
-    return config | {"attention_bias": bias, "use_qk_norm": norm}
+    return config | {
+        "attention_bias": file.has("blk.0.attn_q.bias") or file.has("blk.0.attn_qkv.bias"),
+        "use_qk_norm": file.has("blk.0.attn_q_norm.weight"),
+    }
 
 
 GGUF = {"glm4moe": _from_gguf}

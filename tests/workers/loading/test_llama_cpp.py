@@ -35,10 +35,14 @@ def without_vocabulary(self, vocab_only):
     prepare(self, vocab_only)
 TextModel.prepare_metadata = without_vocabulary
 for folder in folders:
-    sys.argv = ["", folder, "--outtype", "f32", "--outfile", folder + ".gguf"]
-    runpy.run_path(source + "/convert_hf_to_gguf.py", run_name="__main__")
+    for ending, flags in ((".gguf", []), ("-fused.gguf", ["--fuse-qkv"])):
+        sys.argv = ["", folder, "--outtype", "f32", "--outfile", folder + ending, *flags]
+        runpy.run_path(source + "/convert_hf_to_gguf.py", run_name="__main__")
 """
 _LLAMA3 = dict(rope_type="llama3", rope_theta=5e3, factor=8.0, original_max_position_embeddings=64)
+_R1_YARN = dict(
+    rope_type="yarn", factor=4.0, attn_factor=0.878, original_max_position_embeddings=256
+)
 _SIX_LAYERS = dict(num_hidden_layers=6, layer_types=["sliding_attention"] * 5 + ["full_attention"])
 _DEEPSEEK_YARN = DECODERS["deepseek_v3"]["rope_parameters"] | dict(mscale=0.7)
 # Changes to each family's tiny config. A file has no room for the settings that they take back.
@@ -58,6 +62,7 @@ CASES = {
     ),
     "qwen2": ("qwen2", dict(tie_word_embeddings=True)),
     "qwen3": ("qwen3", {}),
+    "qwen3_yarn": ("qwen3", dict(rope_parameters=_R1_YARN)),
     "gpt2": ("gpt2", dict(n_ctx=1024)),
     "gemma2": ("gemma2", dict(query_pre_attn_scalar=16)),
     "gemma3": ("gemma3_text", dict(_SIX_LAYERS, query_pre_attn_scalar=16)),
@@ -111,7 +116,10 @@ WIDE_EXPERTS = dict(
     topk_group=1,
     num_nextn_predict_layers=0,
 )
-WIDE_GPT_OSS = dict(head_dim=64, num_local_experts=2, swiglu_limit=7.0)
+# llama.cpp rounds YaRN's range outwards even where a file says not to. In a model that does not
+# ask for that, its logits are 0.32 from the floats before any quantizing.
+_TRUNCATED = DECODERS["gpt_oss"]["rope_parameters"] | dict(truncate=True)
+WIDE_GPT_OSS = dict(head_dim=64, num_local_experts=2, swiglu_limit=7.0, rope_parameters=_TRUNCATED)
 FILE_TYPES = [
     "Q8_0",
     "Q6_K",
@@ -142,7 +150,7 @@ def add_drafting_layer(folder):
 
 @pytest.fixture(scope="module")
 def converted(tiny, tmp_path_factory):
-    """By case: a checkpoint's folder. Its file has the same name, and ".gguf"."""
+    """By case: a checkpoint's folder. Its files' names add ".gguf" and "-fused.gguf"."""
     scratch, folders = tmp_path_factory.mktemp("converted"), {}
     cases = CASES | {
         "wide": ("llama", dict(WIDE, tie_word_embeddings=True)),
@@ -168,6 +176,27 @@ def converted(tiny, tmp_path_factory):
 def test_a_converted_family_gives_the_logits_of_its_folder(converted, name, length):
     ours = logits_of(f"{converted[name]}.gguf", max_model_len=length)
     np.testing.assert_allclose(ours, logits_of(converted[name], max_model_len=length), atol=1e-4)
+
+
+# The others have shapes that llama.cpp does not take, or settings that it does not follow though
+# the file states them: Phi-3's window, SmolLM3's layers without rotary, and gpt-oss's YaRN.
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("llama", "llama3", "mistral", "ministral3", "mixtral", "qwen2", "qwen3", "qwen3_yarn"),
+        *("gpt2", "gemma2", "gemma3", "gemma4", "granite", "granitemoe", "lfm2"),
+    ],
+)
+def test_a_converted_family_gives_the_logits_of_llama_cpp(converted, name):
+    path = f"{converted[name]}.gguf"
+    theirs = gguf_files.logits(path, PROMPT["prompt_token_ids"])
+    assert relative_error(logits_of(path), theirs) < 0.01  # its cache is float16
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_file_with_fused_qkv_gives_the_same_bits(converted, name):
+    plain, fused = (logits_of(f"{converted[name]}{end}.gguf") for end in ("", "-fused"))
+    assert fused.tobytes() == plain.tobytes()
 
 
 @pytest.mark.parametrize("file_type", FILE_TYPES)

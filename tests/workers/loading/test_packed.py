@@ -1,7 +1,8 @@
-"""Quantized safetensors. test_packers.py holds the packing here against GPTQ's and AWQ's own."""
+"""Quantized safetensors. In test_packers.py, AutoGPTQ and AutoAWQ pack the layers."""
 
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -18,6 +19,7 @@ from tests.workers.loading.files import (
     start_bare,
 )
 from tests.workers.loading.packing import awq, compressed, fp8, gptq, quantize
+from tests.workers.published import QUANTIZATIONS
 
 INT4 = dict(type="int", num_bits=4, strategy="group", group_size=128)
 FP8 = dict(type="float", num_bits=8)
@@ -54,6 +56,72 @@ def test_weights_equal_the_dequantized_ones_and_the_model_runs(source, tmp_path,
     np.testing.assert_equal(loaded_weights(model), expected)
     # What is left is the rounding of activations to 8 bits.
     assert relative_error(logits_of(model, dtype="float32"), logits_of(plain)) < 0.06
+
+
+def by_transformers(block):
+    def pack(weight):
+        from transformers import FineGrainedFP8Config
+        from transformers.integrations.finegrained_fp8 import Fp8Dequantize, Fp8Quantize
+
+        owner = SimpleNamespace(quantization_config=FineGrainedFP8Config(weight_block_size=block))
+        codes, scales = Fp8Quantize(owner).convert({"a.weight": weight}).values()
+        parts = {"weight": codes, "weight_scale_inv": scales if block else scales.reshape(())}
+        static = {} if block else {"activation_scale": torch.ones(())}
+        return parts | static, Fp8Dequantize(None)._dequantize_one(codes, scales)
+
+    return pack
+
+
+def by_rows(weight):
+    """FBGEMM's layer, whose own kernels need a GPU."""
+    parts, values = fp8((1, weight.shape[1]))[1](weight)
+    scales = {"weight_scale": parts["weight_scale_inv"], "input_scale_ub": torch.ones(1)}
+    return {"weight": parts["weight"], **scales}, values
+
+
+@pytest.mark.parametrize(
+    ("name", "pack"),
+    [
+        ("Qwen2.5-Coder-1.5B-Instruct-GPTQ-Int4", gptq(4, 128, symmetric=True)[1]),
+        ("Qwen3.5-35B-A3B-GPTQ-Int4", gptq(4, 128, "gptq_v2", symmetric=True)[1]),
+        ("Qwen3-32B-FP8", by_transformers((128, 128))),
+        ("Devstral-Small-2-24B", by_transformers(None)),
+        ("Llama-3.1-405B-Instruct-FP8", by_rows),
+    ],
+)
+def test_layers_are_read_under_published_settings(tiny, tmp_path, name, pack):
+    source = tiny("llama", "bfloat16", **SIZES, num_key_value_heads=4)
+    model, _, expected = quantize(source, tmp_path, (QUANTIZATIONS[name], pack))
+    np.testing.assert_equal(loaded_weights(model), expected)
+    assert np.isfinite(logits_of(model)).all()
+
+
+@pytest.mark.parametrize("scheme", ["W4A16", "W4A16_ASYM", "W8A8", "FP8", "FP8_DYNAMIC"])
+def test_a_whole_folder_that_compressed_tensors_has_saved_loads(source, tmp_path, scheme):
+    from compressed_tensors import ModelCompressor
+    from compressed_tensors import quantization as ct
+    from compressed_tensors.quantization.utils import calculate_qparams
+    from transformers import AutoModelForCausalLM
+
+    model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
+    config = ct.QuantizationConfig(config_groups={scheme: ["Linear"]}, ignore=["lm_head"])
+    ct.apply_quantization_config(model, config)
+    layers = {n: m for n, m in model.named_modules() if hasattr(m, "weight_scale")}
+    for layer in layers.values():  # in place of a calibration
+        tiles = layer.weight.data.reshape(*layer.weight_scale.shape, -1)
+        found = calculate_qparams(tiles.amin(-1), tiles.amax(-1), layer.quantization_scheme.weights)
+        for part, values in zip(("weight_scale", "weight_zero_point"), found, strict=True):
+            if hasattr(layer, part):
+                getattr(layer, part).data.copy_(values)
+    with torch.compiler.set_stance("force_eager"):
+        compressor = ModelCompressor.from_pretrained_model(model)
+        compressor.compress_model(model)
+        model.save_pretrained(tmp_path)
+        compressor.update_config(tmp_path)
+        compressor.decompress_model(model)
+    expected = {f"{name}.weight": layer.weight.detach().numpy() for name, layer in layers.items()}
+    np.testing.assert_equal(loaded_weights(tmp_path), expected)
+    assert relative_error(logits_of(tmp_path), logits_of(source)) < 0.7
 
 
 @pytest.mark.parametrize("name", ["gptq-act-order", "awq", "fp8-blocks"])
