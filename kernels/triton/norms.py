@@ -17,10 +17,12 @@ LANES = tl.constexpr(16)
 
 @inline
 def sum_lanes(sums: tl.tensor) -> tl.tensor:
-    """[height, 16] becomes [height, 1]. Each sum has two terms, so the compiler orders nothing."""
+    """[height, 16] becomes [height, 1]. Every lane ends with the same total."""
+    # Reshaping would be shorter, but its layout spreads, and each thread then holds a whole row.
+    lanes = tl.broadcast_to(tl.arange(0, LANES)[None, :], sums.shape)
     for level in tl.static_range(1, 5):
-        sums = tl.sum(tl.reshape(sums, (sums.shape[0], 2, LANES >> level)), 1)
-    return sums
+        sums += tl.gather(sums, lanes ^ (LANES >> level), 1)
+    return tl.max(sums, 1, keep_dims=True)
 
 
 @inline

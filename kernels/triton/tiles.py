@@ -101,8 +101,8 @@ def attention_tiles(capability: int, dtype: FloatType, head_dim: int) -> dict[st
         rows, value_dims, stages = 64, dims, 5
     elif dims == 128:
         # Only Hopper has the registers for all the values at once.
-        rows, value_dims, stages = 64, dims if capability == 90 else 64, 7
-    elif dims == 256:
+        rows, value_dims, stages = (64, dims, 7) if capability == 90 else (64, 64, 5)
+    elif dims == 256 and capability // 10 not in (10, 11):
         rows, value_dims, stages = 64, 64, 3
     else:
         rows, value_dims, stages = 16, 128, 3
