@@ -30,6 +30,14 @@ for package in ("scripts", "tests"):
 from scripts.gpu.jobs import Job, run_jobs  # noqa: E402
 
 PARTS = ("dense", "experts", "attention", "adapters", "recurrent")
+MODELS = (
+    "Llama-3-8B",
+    "Qwen3-30B-A3B",
+    "Qwen3.5-35B-A3B",
+    "gemma-4-26B-A4B-it",
+    "gemma-4-31B-it",
+    "gpt-oss-20b",
+)
 DTYPES = ("bfloat16", "float16", "float32")
 TARGETS = (80, 89, 90, 100, 120)
 # What Samebit needs that an image with torch and transformers seldom has.
@@ -44,7 +52,7 @@ def parse_arguments():
     mode.add_argument(
         "--compile-only",
         nargs="*",
-        choices=("sample", *PARTS),
+        choices=("sample", *PARTS, *MODELS),
         help="without a GPU: compile the kernels for five architectures, and read the machine code",
     )
     mode.add_argument(
@@ -68,7 +76,6 @@ def parse_arguments():
     parser.add_argument("--job-seconds", type=float, default=600, help="a job's time limit")
     parser.add_argument("--seconds", type=float, default=math.inf, help="the whole run's")
     parser.add_argument("--results", type=Path, help="a file that gets a JSON line for each job")
-    parser.add_argument("--pin", action="store_true", help="add new logit hashes to the tests'")
     parser.add_argument(
         "--targets", nargs="+", type=int, choices=TARGETS, default=TARGETS, help="to compile for"
     )
@@ -105,14 +112,16 @@ def _pip(*arguments):
 
 def compile_jobs(parts, targets, dtypes):
     from scripts.gpu.compiling import compile_kernels
+    from scripts.gpu.mock_driver import compile_published
 
     for dtype, target, part in itertools.product(dtypes, targets, parts):
-        yield Job(f"{part}: sm_{target}, {dtype}", partial(compile_kernels, target, dtype, part))
+        function = compile_published if part in MODELS else compile_kernels
+        yield Job(f"{part}: sm_{target}, {dtype}", partial(function, target, dtype, part))
 
 
 def all_jobs(args):
     if args.compile_only is not None:
-        return compile_jobs(args.compile_only or PARTS, args.targets, args.dtypes)
+        return compile_jobs(args.compile_only or PARTS + MODELS, args.targets, args.dtypes)
     import torch
     import triton
 
@@ -132,10 +141,6 @@ def report(outcome, args):
     if args.results:
         with args.results.open("a") as file:
             print(json.dumps(outcome._asdict()), file=file)
-    if args.pin and outcome.name.startswith("hashes") and outcome.found:
-        from tests.kernels.triton.logit_hashes import pin
-
-        pin(outcome.name.removeprefix("hashes: "), *outcome.found)
 
 
 def main():
@@ -147,6 +152,8 @@ def main():
     started = time.monotonic()
     # Triton reads this once, when it is imported.
     os.environ["TRITON_INTERPRET"] = str(int(args.interpret))
+    if args.compile_only is not None:  # a binary from the cache would not show its time
+        os.environ.setdefault("TRITON_ALWAYS_COMPILE", "1")
     os.environ["HF_HUB_OFFLINE"] = os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
     # torch then looks for a GPU without starting CUDA, which forked processes could not use.
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"

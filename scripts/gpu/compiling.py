@@ -132,13 +132,17 @@ def _dump(cubin, option):
 
 
 def compile_kernels(capability, dtype, part):
-    """Returns a table of the binaries, or raises with what is wrong with them."""
     device = Compiler(capability)
     backend = TritonBackend(dtype, gpu_index=None, device=device)
     for device.label, launch in PARTS[part](backend):
         launch()
+    return judge(device, dtype)
+
+
+def judge(device, dtype):
+    """Returns a table of the device's binaries, or raises with what is wrong with them."""
     lines = [
-        f"sm_{capability}, {dtype}, Triton {triton.__version__}: {len(device.binaries)} variants",
+        f"{device.name}, {dtype}, Triton {triton.__version__}: {len(device.binaries)} variants",
         f"  {'kernel':19}{'first used by':40} registers spills  shared seconds  MMA",
         *map(_line, device.binaries.values()),
     ]

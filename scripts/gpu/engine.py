@@ -31,14 +31,14 @@ GPU_SHAPE = dict(
 GPU_LENGTHS = (1100, 505, 1, 17, *range(2, 70))
 INTERPRETER_LENGTHS = (21, 1, 6)
 # Mean error in a logprob against float32 transformers, over the spread of the logits.
-TOLERANCES = {"float32": 1e-4, "float16": 4e-3, "bfloat16": 3e-2}
+TOLERANCE = 3e-2
 
 
 class EngineChecks:
-    def __init__(self, folder, interpret, dtype="bfloat16", family="llama"):
-        self.interpret, self.dtype = interpret, dtype
+    def __init__(self, folder, interpret):
+        self.interpret = interpret
         self.device = "interpreter" if interpret else "cuda"
-        self.model = _save_model(folder, family, dtype, {} if interpret else GPU_SHAPE)
+        self.model = _save_model(folder, {} if interpret else GPU_SHAPE)
         lengths = INTERPRETER_LENGTHS if interpret else GPU_LENGTHS
         self.prompts = [token_ids(length, seed) for seed, length in enumerate(lengths)]
         self.num_tokens = 3 if interpret else 16
@@ -76,7 +76,7 @@ class EngineChecks:
         with torch.no_grad():
             theirs = oracle(ids).logits[0, -self.num_tokens :]
         error = (ours.logits.log_softmax(1) - theirs.log_softmax(1)).abs().mean() / theirs.std()
-        assert error < TOLERANCES[self.dtype], f"the mean error is {error:.1e} of the spread"
+        assert error < TOLERANCE, f"the mean error is {error:.1e} of the spread"
 
     def the_start_up_check_finds_the_definitions_bits(self):
         with Driver(self.model, device=self.device, num_blocks=1024) as driver:
@@ -171,8 +171,8 @@ def run(folder, name, interpret):
     getattr(EngineChecks(folder, interpret), name)()
 
 
-def _save_model(folder, family, dtype, shape):
-    save_tiny(folder, family, dtype, **shape)
+def _save_model(folder, shape):
+    save_tiny(folder, "llama", "bfloat16", **shape)
     # Weights shrink as the model widens, or attention would pick one key and hide its sums.
     scale = (72 / shape.get("hidden_size", 72)) ** 0.5
     path = Path(folder, "model.safetensors")

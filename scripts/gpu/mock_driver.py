@@ -6,6 +6,8 @@ no memory. That counts launches, and shows what a capture must not do and what a
 
 import tempfile
 from collections import Counter
+from contextlib import contextmanager
+from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
@@ -17,19 +19,25 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from samebit.kernels.triton import backend
 from samebit.kernels.triton.start_up import StartUpCheck
 from samebit.workers import worker
-from scripts.gpu.compiling import Compiler
+from samebit.workers.protocol import Outputs
+from scripts.gpu.compiling import Compiler, judge
 from scripts.gpu.jobs import Job
 from scripts.gpu.speed import LLAMA_3_8B
 from tests.checkpoints import DECODERS, save_tiny
 from tests.workers.driver import Driver, request
+from tests.workers.published import PUBLISHED
+from tests.workers.test_published_configs import shallow, written
 
 # Layers are alike, and the vocabulary only makes loading slow.
 SHAPE = LLAMA_3_8B | dict(num_hidden_layers=2, vocab_size=1024)
+_LLAMA = LLAMA_3_8B | dict(
+    architectures=["LlamaForCausalLM"], model_type="llama", num_hidden_layers=1
+)
 
 
 class MockGpu(Compiler):
-    def __init__(self):
-        super().__init__(90)
+    def __init__(self, capability=90):
+        super().__init__(capability)
         self.loaded, self.captured = set(), set()  # binaries, as (kernel, key)
         self.graphs, self.faults = [], []
         self._capturing = None
@@ -76,6 +84,10 @@ class MockGpu(Compiler):
         """Nothing is held."""
 
 
+class CompilingGpu(MockGpu):
+    launch = Compiler.launch
+
+
 class _TorchWatch(TorchDispatchMode):
     def __init__(self, report):
         super().__init__()
@@ -119,16 +131,38 @@ def _try_without_comparing(check, backend, trials):
         trial(backend)
 
 
-def _rehearse(folder, title, num_ranks, max_rows, **config):
-    gpu = MockGpu()
+@contextmanager
+def _worker_on(gpu, folder, num_ranks, **config):
     group = SimpleNamespace(rank=0, size=num_ranks, capturable=True, all_gather=lambda *_: None)
-    config |= dict(load_format="dummy", dtype="bfloat16", max_num_batched_tokens=max_rows)
     with (
         mock.patch.object(worker, "resolve_device", lambda _: "cuda"),
         mock.patch.object(backend, "Gpu", lambda _: gpu),
         mock.patch.object(StartUpCheck, "_check", _try_without_comparing),
-        Driver(folder, group, **config) as driver,
+        Driver(folder, group, **dict(load_format="dummy", dtype="bfloat16") | config) as driver,
     ):
+        yield driver
+
+
+def compile_published(capability, dtype, name):
+    """Compiles all that a start and a request launch, with one layer of each kind at full size."""
+    config, text = shallow(name) if name in PUBLISHED else (dict(_LLAMA), {})
+    whole = PUBLISHED.get(name, {})
+    text |= {k: v for k, v in whole.get("text_config", whole).items() if k.endswith("_size")}
+    gpu = CompilingGpu(capability)
+    gpu.label = name
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        mock.patch.object(worker.Worker, "_load", lambda _: {}),  # no binary follows a weight
+        _worker_on(gpu, written(Path(folder), config), 1, dtype=dtype, num_blocks=64) as driver,
+    ):
+        asked = request([5], Outputs(logprobs=1), temperature=1.0, top_p=0.9)
+        driver.run([asked], num_tokens=1)
+    return judge(gpu, dtype)
+
+
+def _rehearse(folder, title, num_ranks, max_rows, **config):
+    gpu = MockGpu()
+    with _worker_on(gpu, folder, num_ranks, max_num_batched_tokens=max_rows, **config) as driver:
         at_start, num_graphs = set(gpu.loaded), len(gpu.graphs)
         driver.run([request([5])] * 3, num_tokens=3)
         if len(gpu.graphs) > num_graphs:

@@ -7,7 +7,6 @@ from pathlib import Path
 
 import torch
 
-from samebit.kernels.interface import arithmetic_for
 from samebit.kernels.triton.backend import TritonBackend
 from samebit.kernels.triton.device import family_of
 from scripts.gpu import engine, families, speed
@@ -16,7 +15,6 @@ from scripts.gpu.tracking import tracking
 from tests.checkpoints import DECODERS, ENCODERS
 from tests.kernels import op_cases
 from tests.kernels.triton import cases, definition, logit_hashes
-from tests.released.test_bits import pinned as released
 
 TRAINED = ("llama", "qwen3_moe", "gemma3_text", "gpt2")
 
@@ -37,11 +35,9 @@ def all_jobs(interpret):
     first, *others = (job(f"engine: {name}", engine.run, name) for name in engine.checks(interpret))
     yield first
     yield from op_jobs("definition", definition.CASES, dtypes, op_cases.FULL)
-    for dtype in dtypes:
-        for name in released("cb0e5a8") if dtype == "float32" else logit_hashes.MODELS:
-            yield Job(
-                f"hashes: {name}, {dtype}", partial(_in_folder, _hash, name, dtype, interpret)
-            )
+    for dtype in () if interpret else dtypes:  # their prompts would take the interpreter hours
+        for name in logit_hashes.MODELS:
+            yield Job(f"hashes: {name}, {dtype}", partial(_in_folder, _hash, name, dtype))
     yield job("speed: beside the baseline", speed.measure, alone=True)
     yield from others
     yield from (job(f"families: {name}", families.check, name) for name in DECODERS | ENCODERS)
@@ -66,17 +62,9 @@ def _run_case(folder, case, dtype, size, interpret):
         backend.close()
 
 
-def _hash(folder, name, dtype, interpret):
-    """Compares with the pinned hashes, if there are any: in float32, those of the CPU."""
+def _hash(folder, name, dtype):
     limits = dict(max_num_seqs=8, max_num_batched_tokens=512, num_gpu_blocks_override=128)
-    found = logit_hashes.hashes(
-        folder, name, dtype, device="interpreter" if interpret else "cuda", **limits
-    )
-    major = 9 if interpret else torch.cuda.get_device_capability()[0]
-    arithmetic = arithmetic_for(dtype, family_of(10 * major))
-    if arithmetic == "cpu":
-        expected = released("cb0e5a8")[name][dtype] | {"fingerprint": found["fingerprint"]}
-    else:
-        expected = logit_hashes.pinned(arithmetic).get(f"{name}, {dtype}", found)
-    assert found == expected, f"{found}, where {expected} is pinned"
-    return arithmetic, found
+    found = logit_hashes.hashes(folder, name, dtype, device="cuda", **limits)
+    family = family_of(10 * torch.cuda.get_device_capability()[0])
+    pinned = logit_hashes.PINNED[logit_hashes.key(name, dtype, family)]
+    assert found == pinned, f"the fingerprint and hash are {found}, and a CPU emulates {pinned}"

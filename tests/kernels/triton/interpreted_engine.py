@@ -1,68 +1,69 @@
 """The whole engine on the interpreted kernels. `test_interpreter.py` runs this file."""
 
 import weakref
+from functools import partial
+from unittest import mock
 
-import numpy as np
 import pytest
-import torch
-import transformers
 
+from samebit.kernels.triton import backend
 from samebit.kernels.triton.backend import TritonBackend
-from scripts.gpu import families
-from scripts.gpu.engine import EngineChecks
-from tests.engines import start
-from tests.workers.driver import Driver, request
+from samebit.kernels.triton.interpreter import Interpreter
+from tests.checkpoints import DECODERS, ENCODERS
+from tests.engines import bits, generate, sampled, start
+from tests.released.formats import GGML_TYPES, METHODS
+from tests.released.test_bits import ADDED
+from tests.workers.driver import Driver, request, token_ids
 
-TEXTS = ["a short one", "and then another that is longer than that", "x"]
-
-
-@pytest.fixture(scope="module")
-def llama(tmp_path_factory):
-    return EngineChecks(tmp_path_factory.mktemp("llama"), interpret=True)
+IN_CI = ("llama", "qwen3_5_moe_text", "bert", "Q4_K")
+FORMATS = (*GGML_TYPES, *METHODS)
 
 
-def test_a_bfloat16_llama_is_near_transformers(llama):
-    llama.logprobs_are_near_those_of_transformers()
+def slow_but_for_a_sample(names):
+    return [pytest.param(name, marks=[pytest.mark.slow] * (name not in IN_CI)) for name in names]
 
 
-def test_a_request_gets_the_same_bits_alone_and_batched(llama):
-    llama.a_request_gets_the_same_bits_alone()
+def assert_like_the_emulation(model, num_tokens, family="hopper", **args):
+    """Two prompts share their steps, and the second token of each is decoded."""
+    prompts = [{"prompt_token_ids": token_ids(n, n, vocab_size=90)} for n in (num_tokens, 2)]
+    args |= dict(skip_tokenizer_init=True)
+
+    def results(llm):
+        if "generate" not in llm.model_info.tasks:
+            outputs = llm.encode(prompts, pooling_task="token_embed", use_tqdm=False)
+            return llm.fingerprint, [output.outputs.data.numpy().tobytes() for output in outputs]
+        params = sampled(2, logprobs=1, return_logits=True, return_prompt_logits=True)
+        return bits(generate(llm, prompts, params))
+
+    device = partial(Interpreter, {"hopper": 90, "ampere": 80}[family])
+    with (
+        mock.patch.object(backend, "Interpreter", device),
+        start(model, device="interpreter", **args) as llm,
+    ):
+        interpreted = results(llm)
+    with start(model, emulate=family, **args) as llm:
+        assert interpreted == results(llm)
+
+
+@pytest.mark.parametrize("name", slow_but_for_a_sample(DECODERS | ENCODERS))
+def test_a_family_gives_the_emulations_fingerprint_and_bits(tiny, name):
+    assert_like_the_emulation(tiny(name), 5 if name in IN_CI[1:] else 35, dtype="bfloat16")
+
+
+@pytest.mark.parametrize("name", slow_but_for_a_sample(FORMATS))
+def test_so_does_a_format(tmp_path, name):
+    assert_like_the_emulation(ADDED[name][0](tmp_path), 3)
 
 
 @pytest.mark.slow
-def test_prefill_gives_the_bits_of_decode(llama):
-    llama.prefill_gives_the_bits_of_decode()
-
-
 @pytest.mark.parametrize(
-    ("family", "dtype"),
-    [
-        ("qwen3", "float32"),
-        pytest.param("qwen2", "float16", marks=pytest.mark.slow),
-        pytest.param("gpt2", "float32", marks=pytest.mark.slow),
-    ],
+    ("dtype", "family"), [("float16", "hopper"), ("float32", "hopper"), ("bfloat16", "ampere")]
 )
-def test_other_families_and_types_are_near_transformers(tmp_path, family, dtype):
-    EngineChecks(tmp_path, True, dtype, family).logprobs_are_near_those_of_transformers()
+def test_so_do_the_other_types_and_gpus(tiny, dtype, family):
+    assert_like_the_emulation(tiny("llama"), 35, family, dtype=dtype)
 
 
-@pytest.mark.slow
-def test_adapters_are_near_a_merged_model_and_change_no_other_request(llama):
-    llama.adapters_are_near_a_merged_model_and_change_no_other_request()
-
-
-@pytest.mark.slow
-def test_a_draft_model_changes_no_bit(llama):
-    llama.a_draft_model_changes_no_bit()
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("family", ["gpt_oss", "deepseek_v3", "qwen3_5_moe_text"])
-def test_experts_latents_and_recurrences_are_near_transformers_and_the_same_alone(tmp_path, family):
-    families.check(tmp_path, family, interpret=True)
-
-
-def test_a_worker_lets_go_of_its_pool_before_the_device_hands_memory_back(llama, monkeypatch):
+def test_a_worker_lets_go_of_its_pool_before_the_device_hands_memory_back(tiny, monkeypatch):
     make, pools, still_held = TritonBackend.kv_caches, [], []
 
     def kv_caches(*arguments):
@@ -71,21 +72,8 @@ def test_a_worker_lets_go_of_its_pool_before_the_device_hands_memory_back(llama,
         return caches
 
     monkeypatch.setattr(TritonBackend, "kv_caches", kv_caches)
-    with Driver(llama.model, device="interpreter") as driver:
+    with Driver(tiny("llama"), device="interpreter") as driver:
         driver.run([request([5])], num_tokens=1)
         assert pools[-1]() is not None
         driver.worker._backend.device.close = lambda: still_held.append(pools[-1]() is not None)
     assert still_held == [False]
-
-
-def test_a_classifier_is_near_transformers_and_the_same_alone(tiny):
-    folder = tiny("bert", head="ForSequenceClassification", num_labels=3)
-    with start(folder, device="interpreter") as llm:
-        together = llm.classify(TEXTS, use_tqdm=False)
-        alone = [llm.classify([text], use_tqdm=False)[0] for text in TEXTS]
-    oracle = transformers.AutoModelForSequenceClassification.from_pretrained(folder)
-    for batched, single in zip(together, alone, strict=True):
-        assert batched.outputs.probs == single.outputs.probs
-        with torch.no_grad():
-            expected = oracle(torch.tensor([batched.prompt_token_ids])).logits.softmax(1)[0]
-        np.testing.assert_allclose(batched.outputs.probs, expected, atol=1e-5)

@@ -1,17 +1,23 @@
-"""Tiny checkpoints of every family and format, and the hashes of their results on a real GPU.
+"""Tiny checkpoints of every family and format, and the hashes that a GPU and its emulation give.
 
-`scripts/gpu_check.py --only hashes --pin` writes a family's hashes, on a GPU of that family.
+Run as a module, this adds the emulation's hashes for new checkpoints. It never changes one.
 """
 
+import hashlib
 import json
+import tempfile
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 from samebit import LoRARequest
+from samebit.kernels.interface import arithmetic_for
 from tests.released import checkpoints
 from tests.released.files import all_floats, write_json, write_safetensors
-from tests.released.test_bits import ADDED, measure
+from tests.released.test_bits import ADDED, DTYPES, measure
 
+_FILE = Path(__file__).with_suffix(".json")
+PINNED = json.loads(_FILE.read_text())  # by `key`
 _RANK = 4
 _ADAPTED = {
     "model.layers.0.self_attn.v_proj": (16, checkpoints.HIDDEN),
@@ -27,28 +33,18 @@ MODELS = {
 }
 
 
+def key(name, dtype, family):
+    return f"{name}, {dtype}, {arithmetic_for(dtype, family)}"
+
+
 def hashes(folder, name, dtype, **args):
-    """Returns the fingerprint, and a hash of each kind of result."""
+    """Returns the fingerprint, and a hash of the logits and of every other kind of result."""
     save, own = MODELS[name]
     adapter = _save_adapter(folder / "adapter") if "enable_lora" in own else None
     args |= own | dict(dtype=dtype, skip_tokenizer_init=True)
-    return measure(save(folder), adapter=adapter, **args)
-
-
-def path_of(family):
-    return Path(__file__).with_name(f"{family}.json")
-
-
-def pinned(family):
-    """Returns what `hashes` gave on a GPU, by "name, dtype"."""
-    return json.loads(path_of(family).read_text()) if path_of(family).exists() else {}
-
-
-def pin(key, arithmetic, found):
-    if arithmetic != "cpu":
-        known = sorted((pinned(arithmetic) | {key: found}).items())
-        lines = ",\n".join(f"{json.dumps(k)}: {json.dumps(v)}" for k, v in known)
-        path_of(arithmetic).write_text(f"{{\n{lines}\n}}\n")
+    found = measure(save(folder), adapter=adapter, **args)
+    fingerprint, results = found.pop("fingerprint"), repr(sorted(found.items()))
+    return f"{fingerprint} {hashlib.sha256(results.encode()).hexdigest()[:16]}"
 
 
 def _save_adapter(folder):
@@ -59,3 +55,11 @@ def _save_adapter(folder):
     write_json(folder / "adapter_config.json", dict(r=_RANK, lora_alpha=6))
     write_safetensors(folder / "adapter_model.safetensors", all_floats(shapes))
     return LoRARequest("noise", 1, str(folder))
+
+
+if __name__ == "__main__":
+    for family, dtype, name in product(("hopper", "ampere"), DTYPES, MODELS):
+        if key(name, dtype, family) not in PINNED:
+            with tempfile.TemporaryDirectory() as folder:
+                PINNED[key(name, dtype, family)] = hashes(Path(folder), name, dtype, emulate=family)
+    _FILE.write_text(json.dumps(PINNED, indent=0, sort_keys=True) + "\n")
