@@ -4,12 +4,15 @@ import json
 
 import pytest
 import torch
+from msgspec.structs import replace
 
-from samebit import LLM, load_outputs, save_outputs
+from samebit import LLM, EngineArgs, load_outputs, save_outputs
 from samebit.frontend.batch import engines
+from samebit.frontend.check.engine import check_model
 from samebit.kernels.reference.backend import ReferenceBackend
 from samebit.training import exact
 from samebit.workers import worker
+from samebit.workers.device import open_backend
 from tests.checkpoints import DECODERS, ENCODERS
 from tests.engines import bits, generate, one, sampled, start, verify
 from tests.training.support import bits_of_folder, load, trainer_bits
@@ -145,7 +148,7 @@ def test_a_gpu_verifies_its_own_familys_results_and_leaves_the_others_to_the_cpu
     lines = [engines.Stored(1, records=[output]) for output in outputs.values()]
     chosen = [
         (args.device, args.emulate, [stored.arithmetic for stored in its_lines])
-        for args, its_lines in engines.by_engine(engines.EngineArgs("any"), lines)
+        for args, its_lines in engines.by_engine(EngineArgs("any"), lines)
     ]
     assert chosen == [
         ("cpu", None, ["cpu"]),
@@ -163,6 +166,25 @@ def test_the_command_verifies_an_emulated_batch(samebit, model, tmp_path):
     assert json.loads((tmp_path / "out").read_text())["samebit"]["arithmetic"] == "ampere"
     status, out, _ = samebit("verify", model, *files)
     assert (status, out.splitlines()[-1]) == (0, "1 of 1 verified")
+
+
+@pytest.mark.parametrize(
+    ("computed", "differing"), [("hopper", 0), pytest.param("ampere", 8, marks=pytest.mark.slow)]
+)
+def test_check_compares_a_gpu_with_the_cpu(model, monkeypatch, computed, differing):
+    """The stand-in calls itself a Hopper GPU, whichever sums it computes."""
+
+    def open_stand_in(device, dtype, config, *others):
+        if config.emulate:
+            return open_backend(device, dtype, config, *others)
+        backend = open_backend(device, dtype, replace(config, emulate=computed), *others)
+        backend.name, backend.cpu_isa, backend.self_check = "hopper", None, lambda: None
+        return backend
+
+    monkeypatch.setattr(worker, "open_backend", open_stand_in)
+    monkeypatch.setenv("ENGINE_MULTIPROCESSING", "0")
+    *_, row = check_model(EngineArgs(model, num_threads=1))
+    assert (row.evidence, row.compared, row.differing) == ("emulate='hopper'", 8, differing)
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe"])

@@ -21,29 +21,35 @@ def by_engine(
     is_chosen = given.emulate or given.device not in ("auto", "cpu")
     own = (gpu_family() if given.device == "auto" else None) or "cpu"
 
-    def changes(stored: Stored) -> dict[str, Any]:
+    def changes_for(stored: Stored) -> dict[str, Any]:
         if is_chosen or stored.arithmetic == own:
             return {}
         if stored.arithmetic in get_args(GpuFamily):
             return {"emulate": stored.arithmetic}
         return {"device": "cpu"} if stored.arithmetic == "cpu" else {}
 
-    def sift(lines: Iterable[Stored], wanted: dict[str, Any]) -> Iterator[Stored]:
+    def take(
+        lines: Iterable[Stored], changes: dict[str, Any], others: list[Stored]
+    ) -> Iterator[Stored]:
         for stored in lines:
-            if not stored.has_claim or changes(stored) == wanted:
-                yield stored
+            if stored.has_claim and changes_for(stored) != changes:
+                others.append(stored)
             else:
-                waiting.append(stored)
+                yield stored
 
-    while True:
-        lines, opening = iter(lines), []
-        for stored in lines:
-            opening.append(stored)
-            if stored.has_claim:
-                break
-        if not opening:
-            return
+    rest = iter(lines)
+    while opening := _up_to_a_claim(rest):
+        changes = changes_for(opening[-1])
         waiting: list[Stored] = []
-        wanted = changes(opening[-1])
-        yield replace(given, **wanted), sift(chain(opening, lines), wanted)
-        lines = waiting
+        yield replace(given, **changes), take(chain(opening, rest), changes, waiting)
+        rest = iter(waiting)
+
+
+def _up_to_a_claim(lines: Iterator[Stored]) -> list[Stored]:
+    """Reads lines until one needs a model, and returns them with that one."""
+    opening = []
+    for stored in lines:
+        opening.append(stored)
+        if stored.has_claim:
+            break
+    return opening

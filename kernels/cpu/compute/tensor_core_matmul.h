@@ -43,7 +43,8 @@ void multiply_packed(const Cores& cores, float* sums, const RowFragment* x, Inde
 
 template <class T>
 void multiply_floats(const Linear& op, float* sums, const RowFragment* x, Index rows, Index panel) {
-  const T* w = reinterpret_cast<const T*>(op.weights.data) + panel * op.weights.padded_depth * kPanel;
+  const T* w =
+      reinterpret_cast<const T*>(op.weights.data) + panel * op.weights.padded_depth * kPanel;
   multiply_packed(op.cores, sums, x, rows, w, kLanes * kStep<T>, kPanel, op.weights.depth);
 }
 
@@ -62,7 +63,8 @@ void multiply_fp8(const Linear& op, float* sums, const RowFragment* x, Index row
       columns.open(stored, i * kRegisterLanes);
       scales[i / kParts].part[i % kParts] = columns.scale();
       for (int k = 0; k < kDepth; ++k) {
-        halves[k / kLanes].values[k % kLanes][i / kParts].part[i % kParts] = columns.code(k / 4, k % 4);
+        halves[k / kLanes].values[k % kLanes][i / kParts].part[i % kParts] =
+            columns.code(k / 4, k % 4);
       }
     }
     clear(dots, rows);
@@ -84,7 +86,8 @@ void linear_on_cores(const Linear& op, Index item, Workspace& workspace) {
   float* sums = reinterpret_cast<float*>(workspace.scratch);  // [rows][kPanel]
   auto* x = reinterpret_cast<RowFragment*>(sums + kMaxBlockRows * kPanel);
   for (Index r = 0; workspace.tag != block && r < rows; ++r) {
-    pack_fragments(x + r, rows, row_of<T>(op.x, first_row + r), op.x.columns, op.weights.column_order);
+    pack_fragments(x + r, rows, row_of<T>(op.x, first_row + r), op.x.columns,
+                   op.weights.column_order);
   }
   workspace.tag = block;
   multiply(op, sums, x, rows, panel);
@@ -109,7 +112,8 @@ void add_update(const AddLowRank& op, const LowRankSlot& slot, const Index* rows
     multiply_packed(op.cores, sums, x, count, a + first * depth, second, kLanes, op.x.columns);
     for (Index at = first; at < min(rank, first + kPanel); at += kLanes) {
       for (Index r = 0; r < count; ++r) {
-        const Floats y = keep_lanes(first_lanes(rank - at), load(sums + r * kPanel + at - first), 0.0f);
+        const Floats y =
+            keep_lanes(first_lanes(rank - at), load(sums + r * kPanel + at - first), 0.0f);
         inner[at / kLanes * count + r].set<T>(rounded_to<T>(y));
       }
     }

@@ -39,7 +39,9 @@ class TensorCoreTile : public SoftmaxTile<T> {
         const uint32_t seen[] = {lanes_of(spans[r], at), lanes_of(spans[r], at + kLanes)};
         Floats halves[2];
         soften(halves, states + r * size, this->scores + at * rows + r * kPanel, seen);
-        for (int v = 0; v < 2; ++v) weights[v][r].template set<T>(rounded_to<T>(halves[v]), seen[v]);
+        for (int v = 0; v < 2; ++v) {
+          weights[v][r].template set<T>(rounded_to<T>(halves[v]), seen[v]);
+        }
       }
       for (int v = 0; v < 2; ++v) {
         if (lanes_of(any, at + v * kLanes)) weigh(states, weights[v], rows, at + v * kLanes);
@@ -77,7 +79,9 @@ class TensorCoreTile : public SoftmaxTile<T> {
   void soften(Floats (&weights)[2], float* state, const float* scores,
               const uint32_t (&seen)[2]) const {
     float* const summary = state + this->dim;
-    for (int v = 0; v < 2; ++v) weights[v] = keep_lanes(seen[v], load(scores + v * kLanes), -kInfinity);
+    for (int v = 0; v < 2; ++v) {
+      weights[v] = keep_lanes(seen[v], load(scores + v * kLanes), -kInfinity);
+    }
     const Floats earlier = summary[kLargestScore];
     const Floats largest = largest_lane(larger(weights[0], larger(weights[1], earlier)));
     const Floats decay = exp2(earlier - largest);

@@ -15,8 +15,8 @@ namespace {
 
 // Exponents are kept as 16-bit codes, so that one addition serves two products. A zero has the code
 // 0, and so a product of zero has a code under 2 * kNonzero.
-constexpr int32_t kNonzero = 512;   // plus the exponent's field in a float32
-constexpr int32_t kUnusual = 4096;  // infinity, NaN, or a denormal of bfloat16
+constexpr int32_t kNonzero = 512;                     // plus the exponent's field in a float32
+constexpr int32_t kUnusual = 4096;                    // infinity, NaN, or a denormal of bfloat16
 constexpr int32_t kCodeOfOne = 2 * (kNonzero + 127);  // as a product
 
 template <class T>
@@ -167,7 +167,8 @@ SAMEBIT_INLINE Floats vector_step(int32_t kept_bits, const Floats& sums, const R
   constexpr int32_t kMostQuanta = 62 << 25;  // any sum that wraps around seems larger than this
 
   const Ints size = view_as<int32_t>(abs(sums));
-  Words codes = view_as<uint32_t>(if_less(Ints(0), size, (size >> 23) + (kCodeOfOne - 127), Ints(0)));
+  const Ints carried = if_less(Ints(0), size, (size >> 23) + (kCodeOfOne - 127), Ints(0));
+  Words codes = view_as<uint32_t>(carried);
   SAMEBIT_UNROLL for (Index k = first; k < first + Products; k += 2) {
     uint32_t pair;
     std::memcpy(&pair, x.codes + k, sizeof pair);

@@ -10,8 +10,8 @@ from samebit.kernels.interface import Norm
 from samebit.kernels.reference.backend import ReferenceBackend
 from tests.kernels.ops.float64 import Float64Backend, widen
 
-# Inputs are scaled so that results are near 1. A result may differ from the reference by
-# tolerance * (1 + |reference|): this much for float32 sums, and one last place more if rounded.
+# Inputs are scaled so that results are near 1. A result may differ from float64's by
+# tolerance * (1 + |float64's|): this much for float32 sums, and one last place more if rounded.
 FLOAT32_TOLERANCE = 3e-5
 LAST_PLACE = {"bfloat16": 2.0**-7, "float16": 2.0**-10, "float32": 0.0}
 DTYPE_NAMES = {numpy_type: name for name, numpy_type in NUMPY_TYPES.items()}
