@@ -63,7 +63,7 @@ class StoredModel:
         )
 
     def read(self, weights: Weights) -> dict[str, Tensor]:
-        """A tensor for each parameter that has been declared."""
+        """Returns a tensor for each parameter that has been declared."""
         dtype = weights.backend.dtype
         stored = dummy_tensors(weights.parameters, dtype) if self._is_dummy else self.tensors
         return weights.check(stored, complete=True)

@@ -16,7 +16,7 @@ _NAME = re.compile(
 
 
 def split_experts(name: str, tensor: Tensor, interleaved: bool) -> dict[str, Tensor]:
-    """Any other tensor is returned as it is.
+    """Returns each expert's tensors by name, or any other tensor as it is.
 
     If `interleaved`, gate and up take turns, and a stack is [experts, inputs, outputs].
     """

@@ -19,7 +19,7 @@ _NAME = re.compile(r"(?P<base>.*)\.(?P<kind>kv|k|v)_b_proj\.weight")
 
 
 def split_heads(name: str, tensor: Tensor, key_dim: int, value_dim: int) -> dict[str, Tensor]:
-    """Any other tensor is returned as it is."""
+    """Returns each head's matrices by name, or any other tensor as it is."""
     is_bias = name.endswith(".kv_b_proj.bias") and len(tensor.shape) == 1
     if is_bias and not tensor.read(0, tensor.shape[0], "float32").any():
         return {}  # AutoGPTQ saves zeros for a layer that has none

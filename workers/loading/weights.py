@@ -47,7 +47,7 @@ class Parameter:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """As stored."""
+        """Returns the shape that checkpoints store the weight in."""
         return self.weight.shape[::-1] if self.weight.transposed else self.weight.shape
 
 
@@ -87,7 +87,7 @@ class Weights:
         return Layout(FLOAT32_FORMAT if fits else None)
 
     def matrix(self, parts: Sequence[Part], gated: bool = False) -> Matrix:
-        """The parts, one below another."""
+        """Returns a matrix that holds the parts, one below another."""
         ranges = tuple((part.weight, part.rows) for part in parts)
         if (ranges, gated) not in self._matrices:
             height, width = _height(ranges), parts[0].weight.shape[1]
@@ -115,7 +115,7 @@ class Weights:
         return self._vector(((weight, (0, weight.shape[0])),), offset)
 
     def entries(self, part: Part) -> Buffer:
-        """A range of a vector."""
+        """Returns the part's range of a vector."""
         return self._vector(((part.weight, part.rows),), 0)
 
     def taps(self, parts: Sequence[Part]) -> Buffer:
@@ -133,7 +133,7 @@ class Weights:
         return self._arrays[ranges]
 
     def numbers(self, num_rows: int, count: int) -> Buffer:
-        """0 to `count` - 1 in every row."""
+        """Returns a table with the numbers 0 to `count` - 1 in every row."""
         if (shape := (num_rows, count)) not in self._arrays:
             numbers = np.tile(np.arange(count, dtype=np.float32), (num_rows, 1))
             self.backend.upload(self._array(shape, shape), numbers)
@@ -145,7 +145,7 @@ class Weights:
         return self._arrays[width]
 
     def position_bias(self, bias: PositionBias) -> Buffer:
-        """[heads, distances]"""
+        """Returns each head's bias at each distance, as [heads, distances]."""
         if bias not in self._arrays:
             first, last = bias.heads
             backend, table = self.backend, self._array(bias, (last - first, len(bias.buckets)))

@@ -117,7 +117,7 @@ def describe(checkpoint: Checkpoint, max_model_len: int | None = None) -> Descri
 
 
 def _text_config(config: Config, identity: _Identity) -> Config:
-    """The outer config decides about the head."""
+    """Returns the text model's config, with the wrapper's settings for the head."""
     outer = ("tie_word_embeddings", "id2label", "num_labels", "problem_type")
     text = {"model_type": WRAPPERS[identity.model_type]} | (identity.text_config or {})
     return text | {key: config[key] for key in outer if config.get(key) is not None}
@@ -127,7 +127,7 @@ def _read_model(model_type: str, config: Config, max_model_len: int | None) -> M
     family = FAMILIES[model_type]
     require(config, add_cross_attention=False, pruned_heads={}, **family.unfollowed)
     model = parse(config, family)
-    model.settle(config, max_model_len)
+    model.resolve(config, max_model_len)
     return model
 
 

@@ -132,7 +132,7 @@ class DistilBert(Bert, kw_only=True):
     intermediate_size: Size = field(default=3072, name="hidden_dim")
     hidden_act: str = field(default="gelu", name="activation")
 
-    def settle(self, config: Config, max_model_len: int | None) -> None:
+    def resolve(self, config: Config, max_model_len: int | None) -> None:
         self.layer_norm_eps = 1e-12  # whatever the config says, as in transformers
 
     def layer(self, m: Scope, h: Value) -> Value:

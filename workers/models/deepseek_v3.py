@@ -68,10 +68,10 @@ class DeepseekMoe(Llama, kw_only=True):
         choices = m.route(logits, routing, bias="gate.e_score_correction_bias")
         return m.experts("experts", x, choices, self.moe_intermediate_size, self.activation)
 
-    def settle(self, config: Config, max_model_len: int | None) -> None:
+    def resolve(self, config: Config, max_model_len: int | None) -> None:
         self.n_routed_experts = self.num_local_experts or self.n_routed_experts
         self.num_local_experts = None
-        super().settle(config, max_model_len)
+        super().resolve(config, max_model_len)
 
     def unused_tensors(self, purpose: Purpose) -> str:
         """The layer after the last predicts a second token. No shared experts are saved empty."""
@@ -95,7 +95,7 @@ class DeepseekV3(DeepseekMoe, kw_only=True):
     qk_rope_head_dim: Size = 64
     v_head_dim: Size = 128
     rope_interleave: bool | None = True
-    mscale: float = field(default=1.0, name="_mscale")  # set by `settle`
+    mscale: float = field(default=1.0, name="_mscale")  # set by `resolve`
 
     def attention(self, m: Scope, x: Value, i: int) -> Value:
         """The absorbed form: queries move into the latent's space, and no head's key is made."""
@@ -126,9 +126,9 @@ class DeepseekV3(DeepseekMoe, kw_only=True):
     def latent_head_dims(self) -> tuple[int, int]:
         return self.qk_nope_head_dim, self.v_head_dim
 
-    def settle(self, config: Config, max_model_len: int | None) -> None:
+    def resolve(self, config: Config, max_model_len: int | None) -> None:
         self.head_dim, self.num_key_value_heads = self.qk_rope_head_dim, None
-        super().settle(config, max_model_len)
+        super().resolve(config, max_model_len)
         scaling = parse(rope_settings(config) or {}, _Scaling)
         self.mscale = yarn_amplitude(self.rotary.factor, scaling.mscale_all_dim)
 

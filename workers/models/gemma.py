@@ -91,7 +91,7 @@ class Gemma3(Gemma2, kw_only=True):
     attn_logit_softcapping: Positive | None = None
     use_bidirectional_attention: bool | None = None
     sliding_window_pattern: Size = 6
-    sliding_rotary: Rotary = field(default=Rotary(), name="_sliding_rotary")  # set by `settle`
+    sliding_rotary: Rotary = field(default=Rotary(), name="_sliding_rotary")  # set by `resolve`
 
     def qkv(self, m: Scope, x: Value) -> list[Value]:
         q, k, v = super().qkv(m, x)
@@ -105,8 +105,8 @@ class Gemma3(Gemma2, kw_only=True):
         window = super().window(i)
         return window // 2 + 1 if window and self.is_encoder else window  # half on each side
 
-    def settle(self, config: Config, max_model_len: int | None) -> None:
-        super().settle(config, max_model_len)
+    def resolve(self, config: Config, max_model_len: int | None) -> None:
+        super().resolve(config, max_model_len)
         given = rope_settings(config, "sliding_attention")
         theta = config.get("rope_local_base_freq", 1e4)
         self.sliding_rotary = read_rotary(config, given, theta, self.max_position_embeddings)

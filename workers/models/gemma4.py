@@ -55,7 +55,7 @@ class Gemma4(Gemma3, kw_only=True):
     num_experts: Count | None = None
     top_k_experts: Count | None = None
     moe_intermediate_size: Count | None = None
-    layer_heads: tuple[Heads, ...] = field(default=(), name="_layer_heads")  # set by `settle`
+    layer_heads: tuple[Heads, ...] = field(default=(), name="_layer_heads")  # set by `resolve`
 
     def states(self, m: Scope) -> Value:
         h = self.embed(m)
@@ -126,8 +126,8 @@ class Gemma4(Gemma3, kw_only=True):
         own = rf"layers\.({sharing})\.self_attn\.[kv]_(proj|norm)\..*"
         return f"{super().unused_tensors(purpose)}|{own}"
 
-    def settle(self, config: Config, max_model_len: int | None) -> None:
-        super().settle(config, max_model_len)
+    def resolve(self, config: Config, max_model_len: int | None) -> None:
+        super().resolve(config, max_model_len)
         assert self.layer_types is not None
         self.layer_types[-1] = "full_attention"  # as transformers forces
         layers = range(self.num_hidden_layers)

@@ -45,9 +45,9 @@ class GptOss(Llama, kw_only=True):
         gate = Clamp(self.swiglu_alpha, self.swiglu_limit)
         return m.experts("mlp.experts", x, choices, self.intermediate_size, gate, bias=True)
 
-    def settle(self, config: Config, max_model_len: int | None) -> None:
+    def resolve(self, config: Config, max_model_len: int | None) -> None:
         self.num_local_experts, self.num_experts = self.num_experts or self.num_local_experts, None
-        super().settle(config, max_model_len)
+        super().resolve(config, max_model_len)
 
     def read_rotary(self, config: Config, max_model_len: int | None) -> Rotary:
         if config.get("rope_parameters") is None and config.get("rope_scaling") is None:

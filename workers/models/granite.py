@@ -54,7 +54,7 @@ class GraniteHybrid(Granite, kw_only=True):
     def rope(self, i: int) -> Rope | None:
         return super().rope(i) if self.position_embedding_type == "rope" else None
 
-    def settle(self, config: Config, max_model_len: int | None) -> None:
+    def resolve(self, config: Config, max_model_len: int | None) -> None:
         kinds = set(self.layer_types or ["mamba"]) - {"attention", "full_attention"}
         if kinds:
             raise CheckpointError(
@@ -62,7 +62,7 @@ class GraniteHybrid(Granite, kw_only=True):
                 "supported; Granite 4 models whose layers are all attention are"
             )
         require({"num_local_experts": 8} | config, num_local_experts=0)
-        super().settle(config, max_model_len)
+        super().resolve(config, max_model_len)
 
 
 def granite_from_gguf(file: GgufModel) -> Config:

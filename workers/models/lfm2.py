@@ -28,7 +28,7 @@ class Lfm2(Llama, kw_only=True):
     block_ffn_dim_multiplier: Positive | None = 1.0
     block_multiple_of: Size = 256
     layer_types: list[Literal["conv", "full_attention"]] | None = None  # type: ignore[assignment]
-    # Older spellings, which `settle` folds into the fields above.
+    # Older spellings, which `resolve` folds into the fields above.
     full_attn_idxs: list[int] | None = None
     block_ff_dim: Size | None = None
     tie_embedding: bool | None = None
@@ -64,13 +64,13 @@ class Lfm2(Llama, kw_only=True):
     def norm(self, m: Scope, name: str, x: Value, width: int = 0) -> Value:
         return m.rms_norm(name, x, self.norm_eps, width=width)
 
-    def settle(self, config: Config, max_model_len: int | None) -> None:
+    def resolve(self, config: Config, max_model_len: int | None) -> None:
         layers, attending = range(self.num_hidden_layers), self.full_attn_idxs
         kinds = self.layer_types or [
             "full_attention" if attending is None or i in attending else "conv" for i in layers
         ]
         require_one_a_layer("layer_types", kinds, len(layers))
-        super().settle(config, max_model_len)
+        super().resolve(config, max_model_len)
         self.layer_types = kinds
         self.intermediate_size = self.block_ff_dim or self.intermediate_size
         if self.tie_embedding is not None:

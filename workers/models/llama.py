@@ -60,7 +60,7 @@ class Llama(Model, kw_only=True):
     layer_types: list[LayerType] | None = None
     pad_token_id: int | None = None
     token_classification_bias: bool = True
-    rotary: Rotary = field(default=Rotary(), name="_rotary")  # set by `settle`
+    rotary: Rotary = field(default=Rotary(), name="_rotary")  # set by `resolve`
 
     # Equations
 
@@ -107,7 +107,7 @@ class Llama(Model, kw_only=True):
 
     # Settings
 
-    def settle(self, config: Config, max_model_len: int | None) -> None:
+    def resolve(self, config: Config, max_model_len: int | None) -> None:
         self.num_key_value_heads, self.head_dim = self.heads[1:]
         self.rotary = self.read_rotary(config, max_model_len)
         short = self.rotary.original_max_position_embeddings

@@ -31,8 +31,8 @@ class Model(Struct, kw_only=True):
     hidden_size: Size
     max_position_embeddings: Size
 
-    def settle(self, config: Config, max_model_len: int | None) -> None:
-        """Fill in what the config leaves implicit, or has several spellings for."""
+    def resolve(self, config: Config, max_model_len: int | None) -> None:
+        """Fills in the settings that the config leaves implicit, or has several spellings for."""
 
     def states(self, m: Scope) -> Value:
         """The final state of each token."""
@@ -65,7 +65,7 @@ class Model(Struct, kw_only=True):
 
     @property
     def default_length(self) -> int | None:
-        """The longest that it is meant for, if that is less."""
+        """The longest sequence that the model is meant for, if that is below `max_positions`."""
         return None
 
     @property
@@ -74,5 +74,5 @@ class Model(Struct, kw_only=True):
 
     @property
     def latent_head_dims(self) -> tuple[int, int] | None:
-        """See `split_heads`."""
+        """The sizes of a head's key and value, if latent attention makes them."""
         return None

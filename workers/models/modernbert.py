@@ -50,7 +50,7 @@ class ModernBert(Model, kw_only=True):
     classifier_pooling: Literal["cls", "mean"] = "cls"
     classifier_bias: bool = False
     classifier_activation: str = "gelu"
-    # Set by `settle`.
+    # Set by `resolve`.
     rotary: Rotary = field(default=Rotary(), name="_rotary")
     sliding_rotary: Rotary = field(default=Rotary(), name="_sliding_rotary")
 
@@ -93,7 +93,7 @@ class ModernBert(Model, kw_only=True):
     def unused_tensors(self, purpose: Purpose) -> str:
         return r"(decoder|head)\..*" if purpose == "embed" else r"decoder\..*"
 
-    def settle(self, config: Config, max_model_len: int | None) -> None:
+    def resolve(self, config: Config, max_model_len: int | None) -> None:
         count, period = self.num_hidden_layers, self.global_attn_every_n_layers
         self.layer_types = types_of_layers(self.layer_types, lambda i: i % period, count)
         self.global_attn_every_n_layers = 3  # `layer_types` now says all

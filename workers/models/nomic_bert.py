@@ -52,7 +52,7 @@ class NomicBert(Bert, kw_only=True):
     hidden_act: str = "silu"
     max_position_embeddings: Size = _TRAINED_POSITIONS
     head_dim: Size | None = None
-    rotary: Rotary = field(default=Rotary(), name="_rotary")  # set by `settle`
+    rotary: Rotary = field(default=Rotary(), name="_rotary")  # set by `resolve`
 
     def states(self, m: Scope) -> Value:
         h = m.embed("embeddings.word_embeddings", self.vocab_size, self.hidden_size)
@@ -71,7 +71,7 @@ class NomicBert(Bert, kw_only=True):
         y = m.at("mlp").gated_mlp(h, width, activation, gate_and_up=("fc12", "fc11"), down="fc2")
         return self.norm(m, "norm2", h + y)
 
-    def settle(self, config: Config, max_model_len: int | None) -> None:
+    def resolve(self, config: Config, max_model_len: int | None) -> None:
         published = parse(config, _Published)
         for name in published.__struct_fields__:
             if name not in config and (value := getattr(published, name)) is not None:

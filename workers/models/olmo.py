@@ -39,13 +39,13 @@ class Olmo3(Olmo2, kw_only=True):
     has_sliding_rotary: ClassVar[bool] = True
 
     sliding_window: int | None = 4096
-    sliding_rotary: Rotary = field(default=Rotary(), name="_sliding_rotary")  # set by `settle`
+    sliding_rotary: Rotary = field(default=Rotary(), name="_sliding_rotary")  # set by `resolve`
 
     def rope(self, i: int) -> Rope:
         return rope_of(self.sliding_rotary if self.slides(i) else self.rotary, self.heads.head_dim)
 
-    def settle(self, config: Config, max_model_len: int | None) -> None:
-        super().settle(config, max_model_len)
+    def resolve(self, config: Config, max_model_len: int | None) -> None:
+        super().resolve(config, max_model_len)
         given, theta = rope_settings(config, "sliding_attention"), self.rotary.rope_theta
         self.sliding_rotary = read_rotary(config, given, theta, self.max_position_embeddings)
 

@@ -82,13 +82,13 @@ class Qwen3_5(Llama, kw_only=True):
     def norm(self, m: Scope, name: str, x: Value, width: int = 0) -> Value:
         return m.rms_norm(name, x, self.rms_norm_eps, width=width, offset=1)
 
-    def settle(self, config: Config, max_model_len: int | None) -> None:
+    def resolve(self, config: Config, max_model_len: int | None) -> None:
         layers, interval = range(self.num_hidden_layers), self.full_attention_interval
         kinds = self.layer_types or [
             "linear_attention" if (i + 1) % interval else "full_attention" for i in layers
         ]
         require_one_a_layer("layer_types", kinds, len(layers))
-        super().settle(config, max_model_len)
+        super().resolve(config, max_model_len)
         self.layer_types, self.full_attention_interval = kinds, 4
 
     def read_rotary(self, config: Config, max_model_len: int | None) -> Rotary:

@@ -45,11 +45,11 @@ class Qwen3Moe(Qwen3, kw_only=True):
     def slides_by_default(self, i: int) -> bool:
         return True
 
-    def settle(self, config: Config, max_model_len: int | None) -> None:
+    def resolve(self, config: Config, max_model_len: int | None) -> None:
         if self.num_local_experts is not None:
             self.num_experts, self.num_local_experts = self.num_local_experts, None
         self.mlp_only_layers = self.mlp_only_layers or None
-        super().settle(config, max_model_len)
+        super().resolve(config, max_model_len)
 
 
 def _from_gguf(file: GgufModel) -> Config:

@@ -33,12 +33,12 @@ class SmolLM3(Llama, kw_only=True):
             return (i + 1) % self.no_rope_layer_interval != 0
         return bool(self.no_rope_layers[i])
 
-    def settle(self, config: Config, max_model_len: int | None) -> None:
+    def resolve(self, config: Config, max_model_len: int | None) -> None:
         count = self.num_hidden_layers
         if self.no_rope_layers is not None:
             require_one_a_layer("no_rope_layers", self.no_rope_layers[:count], count)
         self.no_rope_layers = [int(self.has_rope(i)) for i in range(count)]
-        super().settle(config, max_model_len)
+        super().resolve(config, max_model_len)
 
     @property
     def has_windows(self) -> bool:

@@ -108,7 +108,7 @@ def read_header(path: Path) -> Header:
 
 
 def part_paths(path: Path) -> list[Path]:
-    """All the files of the model, by what the name of one says."""
+    """Returns the paths of all parts of a split model, given that of one part."""
     if match := _PART_NAME.fullmatch(path.name):
         stem, _, count = match.groups()
         numbers = range(1, int(count) + 1)

@@ -22,7 +22,7 @@ class Layer:
         self.meaning = f"{settings.quant_method} {settings.zeros_are_less_one}"
 
     def take(self, part: str, *types: str, shape: tuple[int, ...] | None = None) -> StoredTensor:
-        """Without a `shape`, any matrix."""
+        """Returns a part, which must have this `shape`, or else be a matrix."""
         if (tensor := self.unused.pop(part, None)) is None:
             raise CheckpointError(f"the checkpoint lacks {self.name}.{part}")
         if shape is None and len(tensor.shape) < 2 and set(tensor.shape) <= {1}:
