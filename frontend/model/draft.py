@@ -15,7 +15,11 @@ def find_draft(args: EngineArgs) -> hub.Folder | None:
         return None
     weights = args.load_format != "dummy"
     return hub.find_folder(
-        name, revision=config.get("revision"), weights=weights, **args.hub_access
+        name,
+        revision=config.get("revision"),
+        weights=weights,
+        takes_adapters=True,
+        **args.hub_access,
     )
 
 

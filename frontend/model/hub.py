@@ -75,7 +75,7 @@ def find_folder(
     takes_adapters: bool = False,
     token: bool | str | None = None,
 ) -> Folder:
-    """Without a network, the hub's cache serves."""
+    """Returns a local folder or GGUF file, or one that is fetched from the hub or its cache."""
     path = Path(name).expanduser()
     if is_gguf(path):
         return Folder(path.absolute())
@@ -202,15 +202,15 @@ class _Repository:
                 break
             except Exception as error:  # of the network, of HTTP, or of the name
                 is_final = not pauses or not _may_pass(error)
-                with suppress(OSError, ValueError):
+                try:
                     folder = fetch(self._in_cache(revision))
                     if is_final or not folder.unfetched:
                         return folder
-                if is_final:
-                    raise CheckpointError(
-                        f"{self.name!r} is not a folder, is not whole in the cache, and cannot be "
-                        f"fetched from the hub: {error}"
-                    ) from error
+                except (OSError, ValueError) as lack:
+                    cached = f"; by its cache, {lack}" if isinstance(lack, CheckpointError) else ""
+                    message = f"{self.name!r} is not a folder, and cannot be fetched from the hub"
+                    if is_final:
+                        raise CheckpointError(f"{message}: {error}{cached}") from error
             time.sleep(pauses.pop(0))
         commit, files = str(info.sha), [file.rfilename for file in info.siblings or []]
         download = partial(self._download, commit)
@@ -258,8 +258,8 @@ class _Repository:
             return is_listed and try_to_load_from_cache(self.name, file, self.cache, commit) is None
 
         def require(files: Sequence[str]) -> Path:
-            if not all((folder / file).exists() for file in files):
-                raise FileNotFoundError(files)
+            if missing := [file for file in files if not (folder / file).exists()]:
+                raise CheckpointError(f"{missing[0]} is yet to be fetched")
             return folder
 
         return _Snapshot(self.name, commit, tree or _files_in(folder), require, is_unknown)

@@ -179,6 +179,8 @@ def test_asking_for_a_type_that_a_new_commit_lacks_keeps_the_cached_one(hub, cap
         start(f"{NAME}:Q4_0")
     hub.failures = 99
     assert find_folder(f"{NAME}:F16") == cached
+    with pytest.raises(ValueError, match=r"(?s)503.*by its cache, .* one of these: m-F16\.gguf"):
+        find_folder(f"{NAME}:Q4_0")
 
 
 def test_weights_under_any_name_load_from_the_hub_as_from_a_folder(hub, llm):
