@@ -15,7 +15,6 @@ from samebit.kernels.triton import (
     grouped,
     kv_cache,
     logit_edits,
-    matmul,
     matrices,
     norms,
     pooling,
@@ -31,7 +30,7 @@ from samebit.kernels.triton.interpreter import Interpreter
 from samebit.kernels.triton.launcher import Launcher
 from samebit.kernels.triton.notes import Notes, noted
 from samebit.kernels.triton.start_up import StartUpCheck
-from samebit.kernels.triton.tiles import Tile
+from samebit.kernels.triton.tiles import Tile, matmul_tiles
 
 # A passed start-up check is remembered by this. Raise it when the reference or a trial changes.
 REVISION = 3
@@ -97,7 +96,7 @@ class TritonBackend(Launcher):
 
     @property
     def tiles(self) -> tuple[Tile, ...]:
-        return matmul.dense_tiles(self)
+        return matmul_tiles(self.device.capability, self.dtype)
 
     def close(self) -> None:
         gc.collect()  # a program's closures form a cycle, which holds its weights and pool

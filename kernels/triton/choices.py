@@ -1,11 +1,14 @@
-"""Sorting a step's choices by the matrix that they name, on the device.
+"""Finding the choices that name each matrix, on the device.
 
 Choice c is part c % top_k of row c // top_k. Each matrix's choices are cut into tiles of rows. The
 host knows only the most tiles that a step can need: it launches those, and the spare ones return.
+
+A large step sorts its choices first, once for all of a layer's matmuls. A small one does without
+that launch: it has a tile for each choice, which looks through the others by itself.
 """
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton.language as tl
@@ -15,21 +18,39 @@ from samebit.kernels.triton.language import inline, kernel, live_rows
 from samebit.kernels.triton.launcher import Launcher, Tensor
 
 BLOCK = tl.constexpr(1024)
+MAX_UNSORTED = tl.constexpr(128)
 
 
 class Choices(NamedTuple):
-    """Those of `height` rows from `first_row`, which they count as row 0."""
+    """The choices of the rows of `slab`, whose first row they count as row 0."""
 
-    order: Tensor  # int32 [height * top_k]
-    ranges: Tensor  # int32 [matrices, 2]: where a matrix's choices start in `order`, and how many
-    top_k: int
-    first_row: int
-    height: int
+    slab: range
+    ids: Tensor  # [rows, top_k]
+    enabled: Tensor | None  # int32 [matrices]: 0 drops a matrix's choices
+    count_on_device: Tensor
+    num_matrices: int
+    order: Tensor | None = None  # int32 [choices], sorted by matrix
+    ranges: Tensor | None = None  # int32 [matrices, 2]: the start in `order`, and the number
+
+    @property
+    def top_k(self) -> int:
+        return int(self.ids.shape[1])
+
+    @property
+    def size(self) -> int:
+        return len(self.slab) * self.top_k
+
+    @property
+    def arguments(self) -> tuple[Any, ...]:
+        """The arguments that `_sort_choices` takes, and that `find_choices` takes as a tuple."""
+        rows = (self.count_on_device, self.slab.stop, self.slab.start)
+        sizes = (self.top_k, self.ids.stride(0), self.num_matrices)
+        return self.order, self.ranges, self.ids, self.enabled, *rows, *sizes
 
     def most_tiles(self, rows: int) -> int:
         """At worst, every matrix that is chosen ends in a tile of one row."""
-        chosen = min(len(self.ranges), len(self.order))
-        return chosen + (len(self.order) - chosen) // rows
+        chosen = min(self.num_matrices, self.size)
+        return chosen + (self.size - chosen) // rows
 
 
 @inline
@@ -51,6 +72,7 @@ def _sort_choices(
     first_row: tl.tensor,
     top_k: tl.tensor,
     stride: tl.tensor,
+    num_matrices: tl.tensor,
 ) -> None:
     """A program counts the choices of the matrices before its own, and lists its own after them."""
     matrix, end = tl.program_id(0), (live_rows(count, limit) - first_row) * top_k
@@ -72,21 +94,40 @@ def _sort_choices(
 
 @inline
 def find_choices(
-    ranges: tl.tensor,
-    num_matrices: tl.tensor,
-    tile: tl.tensor,
-    PADDED_MATRICES: tl.constexpr,
-    ROWS: tl.constexpr,
+    tile: tl.tensor, arguments: tl.tuple, PADDED_MATRICES: tl.constexpr, ROWS: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
-    """A tile's matrix, and the range of `order` that is left for it: none for a spare tile."""
-    matrices = tl.arange(0, PADDED_MATRICES)
-    firsts = tl.load(ranges + 2 * matrices, mask=matrices < num_matrices, other=0)
-    counts = tl.load(ranges + 2 * matrices + 1, mask=matrices < num_matrices, other=0)
-    tiles = (counts + ROWS - 1) // ROWS
-    nth = tile - (tl.cumsum(tiles, 0) - tiles)
-    own = (nth >= 0) & (nth < tiles)
-    start, end = tl.where(own, firsts + nth * ROWS, 0), tl.where(own, firsts + counts, 0)
-    return tl.sum(tl.where(own, matrices, 0)), tl.sum(start), tl.sum(end)
+    """Returns a tile's matrix, the number of choices that are left for it, and ROWS of them.
+
+    A spare tile has none. Where they are too few, the last one repeats.
+    """
+    order, ranges, ids, enabled, count, limit, first_row, top_k, stride, num_matrices = arguments
+    if order is None:
+        # The tile of a matrix's first choice takes the first ROWS, and so on.
+        end, others = (live_rows(count, limit) - first_row) * top_k, tl.arange(0, MAX_UNSORTED)
+        named = _load_ids(ids, tile, end, top_k, stride)
+        is_valid = (named >= 0) & (named < num_matrices)
+        matrix = tl.where(is_valid, named, 0).to(tl.int32)
+        own = (_load_ids(ids, others, end, top_k, stride) == named).to(tl.int32)
+        before = tl.sum(tl.where(others < tile, own, 0))
+        left = tl.where(is_valid & (before % ROWS == 0), tl.sum(own) - before, 0)
+        if enabled is not None:
+            left *= tl.load(enabled + matrix)
+        # A choice's number is that of the choices which come before it.
+        ranks = before + tl.minimum(tl.arange(0, ROWS), left - 1)
+        choices = tl.sum((tl.cumsum(own, 0)[None, :] <= ranks[:, None]).to(tl.int32), 1)
+    else:
+        matrices = tl.arange(0, PADDED_MATRICES)
+        firsts = tl.load(ranges + 2 * matrices, mask=matrices < num_matrices, other=0)
+        counts = tl.load(ranges + 2 * matrices + 1, mask=matrices < num_matrices, other=0)
+        tiles = (counts + ROWS - 1) // ROWS
+        nth = tile - (tl.cumsum(tiles, 0) - tiles)
+        own = (nth >= 0) & (nth < tiles)
+        matrix = tl.sum(tl.where(own, matrices, 0))
+        left = tl.sum(tl.where(own, counts - nth * ROWS, 0))
+        start = tl.sum(tl.where(own, firsts + nth * ROWS, 0))
+        places = start + tl.minimum(tl.arange(0, ROWS), left - 1)
+        choices = tl.load(order + places, mask=places >= start, other=0)
+    return matrix, left, choices
 
 
 def sort_choices(
@@ -97,17 +138,24 @@ def sort_choices(
     row_bytes: int = 0,
     enabled: Tensor | None = None,
 ) -> Iterator[Choices]:
-    """Slab by slab, so that the scratch memory's second half has `row_bytes` for each row.
+    """Goes slab by slab, so that the scratch memory's second half has `row_bytes` for each row.
 
-    `enabled` is int32, and 0 for a matrix whose choices are to be dropped.
+    The caller's launches must leave the first half alone, where the next op may find the order.
     """
     top_k, half = ids.shape[1], launcher.device.scratch_bytes // 2
     ranges = launcher.borrow((num_matrices, 2), torch.int32)
     most = min((half - ranges.nbytes) // (4 * top_k), half // max(row_bytes, 1))
     for first_row in range(0, extent.limit, most):
-        height = min(most, extent.limit - first_row)
-        order = launcher.borrow((height * top_k,), torch.int32, ranges.nbytes)
-        sizes = (extent.count_on_device, first_row + height, first_row, top_k, ids.stride(0))
-        args = (order, ranges, ids[first_row:], enabled, *sizes)
-        launcher.launch(_sort_choices, (num_matrices,), *args)
-        yield Choices(order, ranges, top_k, first_row, height)
+        slab = range(first_row, min(first_row + most, extent.limit))
+        choices = Choices(slab, ids[first_row:], enabled, extent.count_on_device, num_matrices)
+        if choices.size <= min(num_matrices, MAX_UNSORTED.value):
+            yield choices
+            continue
+        order = launcher.borrow((choices.size,), torch.int32, ranges.nbytes)
+        choices = choices._replace(order=order, ranges=ranges)
+        identity = tuple(x.data_ptr() if torch.is_tensor(x) else x for x in choices.arguments)
+        if launcher.scratch_holds != identity:
+            launcher.launch(_sort_choices, (num_matrices,), *choices.arguments)
+        yield choices
+        # Between the calls of a host program, anything may happen to the ids and the rows.
+        launcher.scratch_holds = identity if launcher.in_recording else None

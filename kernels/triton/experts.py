@@ -185,13 +185,14 @@ def clamped_gate(
     alpha: float,
     limit: float,
 ) -> None:
-    extent, width = launcher.extent(rows, out), out.shape[1]
+    extent, width, held = launcher.extent(rows, out), out.shape[1], launcher.scratch_holds
     launcher.launch(
         _clamped_gate,
         (ceil_div(extent.limit, ROWS.value), ceil_div(width, COLUMNS.value)),
         *(out, gate, up, *extent, width, float(alpha), float(limit)),
         *(out.stride(0), gate.stride(0), up.stride(0)),
     )
+    launcher.scratch_holds = held  # the sorted choices, which the next matmul needs too
 
 
 def combine(

@@ -88,19 +88,22 @@ class Launcher:
         graphs: dict[Hashable, Callable[[], None]] = {}
         used_rows: list[TritonRows] = []
 
+        def run_traced(trace: _Trace) -> None:
+            self._trace = trace
+            try:
+                body()
+            finally:
+                self._trace = self.scratch_holds = None
+
         def run() -> None:
             self.scratch_holds = None
             if replay := graphs.get(tuple(rows.graph_key for rows in used_rows)):
                 replay()
                 return
-            trace = self._trace = _Trace(used_rows)
-            try:
-                body()
-            finally:
-                self._trace = self.scratch_holds = None
+            run_traced(trace := _Trace(used_rows))
             if trace.capturable and trace.num_launches:
-                graphs[tuple(rows.graph_key for rows in used_rows)] = self.device.capture(body)
-                self.scratch_holds = None
+                key = tuple(rows.graph_key for rows in used_rows)
+                graphs[key] = self.device.capture(lambda: run_traced(trace))
 
         return run
 
@@ -113,6 +116,10 @@ class Launcher:
             program()
         for batch in batches:
             batch.set_empty(launched_as=0)
+
+    @property
+    def in_recording(self) -> bool:
+        return self._trace is not None
 
     def forbid_capture(self) -> None:
         if self._trace is not None:

@@ -9,7 +9,7 @@ import numpy as np
 
 from samebit.kernels.dtypes import HostArray
 from samebit.kernels.triton.choices import sort_choices
-from samebit.kernels.triton.grouped import Group, dense_products, matrix_group
+from samebit.kernels.triton.grouped import Group, matrix_group, multiply_chosen
 from samebit.kernels.triton.launcher import TORCH_TYPES, AnyRows, Launcher, Tensor, ceil_div
 from samebit.kernels.triton.matmul import matrix, write_matrix
 
@@ -63,7 +63,9 @@ def add_low_rank(
         return
     ids, filled = slots[:, None], low_rank.filled
     for choices in sort_choices(launcher, ids, extent, len(filled), rank * dtype.itemsize, filled):
-        slab = slice(choices.first_row, None)
-        inner = launcher.borrow((choices.height, rank), dtype, launcher.device.scratch_bytes // 2)
-        dense_products(launcher, inner, x[slab], low_rank.a, choices)
-        dense_products(launcher, out[slab], inner, low_rank.b, choices, scales=low_rank.scales)
+        slab = slice(choices.slab.start, None)
+        inner = launcher.borrow(
+            (len(choices.slab), rank), dtype, launcher.device.scratch_bytes // 2
+        )
+        multiply_chosen(launcher, inner, x[slab], low_rank.a, choices)
+        multiply_chosen(launcher, out[slab], inner, low_rank.b, choices, scales=low_rank.scales)

@@ -8,12 +8,15 @@ residual follow, each rounded to float32 as on the CPU.
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from samebit.kernels.block_formats import FORMATS, BlockFormat
 from samebit.kernels.dtypes import HostArray
 from samebit.kernels.interface import Activation
+from samebit.kernels.reference.float32 import flushed
 from samebit.kernels.triton.elementary import activate
 from samebit.kernels.triton.gather import packed_copy
 from samebit.kernels.triton.language import (
@@ -39,6 +42,16 @@ class DenseMatrix:
     weights: Tensor  # [rows, in_features rounded up to 16]: twice the outputs if gated
     in_features: int
     gated: bool
+    format: BlockFormat | None  # F32_32, whose weights are float32 whatever the model's dtype
+    column_order = None
+
+    @property
+    def num_sums(self) -> int:
+        return len(self.weights)
+
+    @property
+    def depth(self) -> int:
+        return int(self.weights.shape[1])
 
 
 @inline
@@ -63,9 +76,28 @@ def load_tile(
 
 
 @inline
+def add_product(sums: tl.tensor, x: tl.tensor, weights: tl.tensor, SWAP: tl.constexpr) -> tl.tensor:
+    """Adds `x @ weights.T` to `sums`, or with SWAP its transpose."""
+    if x.dtype != weights.dtype:
+        x = widen(x)
+    return dot(weights, tl.trans(x), sums) if SWAP else dot(x, tl.trans(weights), sums)
+
+
+@inline
 def _halves(x: tl.tensor) -> tuple[tl.tensor, ...]:
     left, right = tl.split(tl.permute(tl.reshape(x, (x.shape[0], 2, x.shape[1] // 2)), (0, 2, 1)))
     return left, right
+
+
+@inline
+def split_columns(x: tl.tensor, COUNT: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """Cuts `x` into 1, 2 or 4 strips."""
+    strips = (x,)
+    if COUNT >= 2:
+        strips = _halves(x)
+    if COUNT == 4:
+        strips = _halves(strips[0]) + _halves(strips[1])  # type: ignore[misc]
+    return strips
 
 
 @inline
@@ -123,11 +155,7 @@ def finish(
     ACCUMULATE: tl.constexpr,
 ) -> None:
     """In strips, so that the residual and the activation's temporaries fit beside the sums."""
-    strips = (sums,)
-    if sums.shape[1] >= 128:
-        strips = _halves(sums)
-    if sums.shape[1] >= 256:
-        strips = _halves(strips[0]) + _halves(strips[1])  # type: ignore[misc]
+    strips = split_columns(sums, (sums.shape[1] + 63) // 64)
     for i in tl.static_range(len(strips)):
         _finish_strip(
             strips[i],
@@ -186,19 +214,18 @@ def _matmul(
     row_tile, column_tile = own_tile(
         (limit + ROWS - 1) // ROWS, (num_sums + COLUMNS - 1) // COLUMNS
     )
-    first_row = row_tile * ROWS
+    first_row, first_sum = row_tile * ROWS, column_tile * COLUMNS
     num_rows = live_rows(count, limit)
     if first_row >= num_rows:
         return
 
-    first_sum = column_tile * COLUMNS
     sums = tl.full((COLUMNS if SWAP else ROWS, ROWS if SWAP else COLUMNS), 0.0, tl.float32)
     for k in range(0, in_features, DEPTH):
         a = load_tile(x, x_stride, first_row, num_rows, k, in_features, ROWS, DEPTH)
         b = load_tile(
             weights, weights_stride, first_sum, num_sums, k, weights_stride, COLUMNS, DEPTH
         )
-        sums = dot(b, tl.trans(a), sums) if SWAP else dot(a, tl.trans(b), sums)
+        sums = add_product(sums, a, b, SWAP)
     sums = tl.trans(sums) if SWAP else sums
 
     rows = (first_row + tl.arange(0, ROWS))[:, None].to(tl.int64)
@@ -247,22 +274,29 @@ def _embed(
     tl.store(places, values, mask=mask)
 
 
-def dense_tiles(launcher: Launcher) -> tuple[Tile, ...]:
-    return matmul_tiles(launcher.device.capability, launcher.dtype)
+def dense_tiles(launcher: Launcher, matrix: DenseMatrix) -> tuple[Tile, ...]:
+    return matmul_tiles(launcher.device.capability, "float32" if matrix.format else launcher.dtype)
 
 
 def matrix(
-    launcher: Launcher, out_features: int, in_features: int, gated: bool = False
+    launcher: Launcher,
+    out_features: int,
+    in_features: int,
+    gated: bool = False,
+    format: str | None = None,
 ) -> DenseMatrix:
     shape = (out_features * (2 if gated else 1), 16 * ceil_div(in_features, 16))
-    return DenseMatrix(launcher.zeros(shape, launcher.dtype), in_features, gated)
+    weights = launcher.zeros(shape, "float32" if format else launcher.dtype)
+    return DenseMatrix(weights, in_features, gated, FORMATS[format] if format else None)
 
 
 def write_matrix(
     launcher: Launcher, matrix: DenseMatrix, first_row: int, values: HostArray
 ) -> None:
-    for rows, slab in slabs(launcher, len(matrix.weights), matrix.gated, first_row, values):
-        staged = launcher.zeros(slab.shape, launcher.dtype)
+    if matrix.format:
+        values = flushed(np.ascontiguousarray(values).view(np.float32))
+    for rows, slab in slabs(launcher, matrix.num_sums, matrix.gated, first_row, values):
+        staged = launcher.empty(slab.shape, matrix.weights.dtype)
         launcher.upload(staged, slab)
         matrix.weights[rows, : matrix.in_features] = staged
 
@@ -320,15 +354,10 @@ def linear(
     if limit == 0 or num_sums == 0:
         return
     aligned = is_aligned(out) and is_aligned(x)
-    tile = tile or choose_tile(
-        dense_tiles(launcher), limit, num_sums, launcher.device.num_processors, aligned
-    )
+    tiles, device = dense_tiles(launcher, matrix), launcher.device
+    tile = tile or choose_tile(tiles, limit, num_sums, device.num_processors, aligned)
     strides: tuple[int | None, ...] = (x.stride(0), weights.stride(0))
-    if (
-        launcher.device.capability // 10 in (9, 10)
-        and launcher.dtype != "float32"
-        and is_aligned(x)
-    ):
+    if device.capability // 10 in (9, 10) and weights.dtype != torch.float32 and is_aligned(x):
         # All of `x`, as TMA is slow to fill in rows that are out of bounds.
         x = TensorDescriptor.from_tensor(x, [tile.rows, tile.depth])
         weights = TensorDescriptor.from_tensor(weights, [tile.columns, tile.depth])
@@ -337,16 +366,7 @@ def linear(
         launcher.launch(
             _matmul,
             (ceil_div(limit, tile.rows) * ceil_div(num_sums, tile.columns),),
-            *(
-                out,
-                copy,
-                x,
-                weights,
-                bias,
-                count,
-                limit,
-                num_sums // (2 if matrix.gated else 1),
-            ),
+            *(out, copy, x, weights, bias, count, limit, out.shape[1]),
             *(matrix.in_features, float(scale), out.stride(0), *strides),
             ROWS=tile.rows,
             COLUMNS=tile.columns,

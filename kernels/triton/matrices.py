@@ -21,9 +21,11 @@ def matrix(
     format: str | None = None,
     column_order: HostArray | None = None,
 ) -> Matrix:
-    if format is None:
-        return matmul.matrix(launcher, out_features, in_features, gated)
-    return quantized.matrix(launcher, out_features, in_features, gated, format, column_order)
+    if format is not None and format != "F32_32":
+        return quantized.matrix(launcher, out_features, in_features, gated, format, column_order)
+    if column_order is not None:
+        raise ValueError("only a matrix of integers or FP8 can have a column order")
+    return matmul.matrix(launcher, out_features, in_features, gated, format)
 
 
 def write_matrix(launcher: Launcher, matrix: Matrix, first_row: int, values: HostArray) -> None:

@@ -81,7 +81,7 @@ def _describe(x: Any, name: str = "") -> Hashable:
     if isinstance(x, torch.Tensor):
         is_whole = name in PARAMETERS or (x.ndim == 1 and x.is_floating_point())
         return str(x.dtype), tuple(x.shape[not is_whole :]), x.stride(), x.data_ptr() % 16
-    if name == "format":
+    if name == "format" and x is not None:
         return x.name  # type: ignore[no-any-return]
     if name == "matrices":
         return len(x), _describe(x[0]), any(getattr(m, "column_order", None) is not None for m in x)

@@ -50,17 +50,26 @@ BLACKWELL = (
     Tile(64, 32, 128, num_warps=4, num_stages=8),
 )
 
-# Tensor cores would round float32 to TF32, so these run on FMA units.
+# Tensor cores would round float32 to TF32, so these run on FMA units. The last is for a router,
+# whose few sums are long chains: each thread has one.
 FLOAT32 = (
     Tile(64, 64, 16, num_warps=8, num_stages=3),
     Tile(16, 32, 16, num_warps=4, num_stages=6),
+    Tile(8, 8, 128, num_warps=2, num_stages=5),
 )
+FP8_AS_FLOAT32 = (Tile(16, 32, 128, num_warps=4, num_stages=2),)
 
-# A step along K is one group of 16 or 32 weights, whatever `depth` says.
-QUANTIZED = (
-    Tile(64, 128, 32, num_warps=8, num_stages=4, swap=True),
-    Tile(16, 64, 32, num_warps=4, num_stages=8, swap=True),
-)
+
+def quantized_tiles(capability: int, group: int) -> tuple[Tile, ...]:
+    """A tile that is deeper than one step has its warps share the depth, 32 groups at a time."""
+    small = (
+        Tile(64, 64, 128, num_warps=4, num_stages=4),
+        Tile(16, 64, 128, num_warps=4, num_stages=5),
+        Tile(4, 16, 32 * group, num_warps=4, num_stages=3),
+        Tile(1, 16, 32 * group, num_warps=4, num_stages=4),
+    )
+    # Only Hopper's tensor cores read the rows from shared memory and leave the sums in registers.
+    return (Tile(128, 128, 128, num_warps=8, num_stages=4), *small) if capability == 90 else small
 
 
 def matmul_tiles(capability: int, dtype: FloatType) -> tuple[Tile, ...]:
@@ -70,8 +79,11 @@ def matmul_tiles(capability: int, dtype: FloatType) -> tuple[Tile, ...]:
 
 
 def grouped_tiles(tiles: tuple[Tile, ...]) -> tuple[Tile, ...]:
-    """Gathered rows load through pointers, for which the widest tiles leave no registers."""
-    return tuple(tile for tile in tiles if tile.columns <= 128)
+    """Gathered rows load through pointers, for which the widest tiles leave no registers.
+
+    Experts are shallow, so two programs that share a processor beat one that fetches far ahead.
+    """
+    return tuple(t._replace(depth=min(t.depth, 128)) for t in tiles if t.columns <= 128)
 
 
 def choose_tile(
@@ -84,7 +96,7 @@ def choose_tile(
         loads, products = tile.rows + tile.columns, tile.rows * tile.columns // 128
         return ceil_div(programs, num_processors) * (loads + products)
 
-    tallest = max(power_of_two(rows), tiles[-1].rows)
+    tallest = max(power_of_two(rows), tiles[-1].rows, 16)
     widest = 256 if aligned else 64  # no registers are left for scalar accesses
     return min((t for t in tiles if t.rows <= tallest and t.columns <= widest), key=time)
 

@@ -83,7 +83,7 @@ class Compiler:
 
 
 def _read(compiled, label, seconds):
-    usage = _dump(compiled.asm["cubin"], "--dump-resource-usage")
+    usage = dump(compiled.asm["cubin"], "--dump-resource-usage")
     registers, stack = re.search(r"REG:(\d+) STACK:(\d+)", usage).groups()
     ptx = compiled.asm["ptx"]
     return Binary(
@@ -117,10 +117,10 @@ def count_unasked_fmas(compiled):
     compiler = make_backend(target)
     options = compiler.parse_options({"enable_fp_fusion": compiled.metadata.enable_fp_fusion})
     cubin = compiler.make_cubin(ptx, {}, options, target.arch)
-    return sum(".RZ" not in fma for fma in re.findall(r"\bFFMA\S*", _dump(cubin, "--dump-sass")))
+    return sum(".RZ" not in fma for fma in re.findall(r"\bFFMA\S*", dump(cubin, "--dump-sass")))
 
 
-def _dump(cubin, option):
+def dump(cubin, option):
     tools = triton.knobs.nvidia
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(cubin)

@@ -21,7 +21,7 @@ FRESH = 0xA5  # fills new memory. Four such bytes in a row are taken for a read 
 @contextmanager
 def tracking():
     """Meanwhile, a launch in the interpreter raises AssertionError for any such access."""
-    launch, empty, distances = Interpreter.launch, Launcher.empty, grouped._distances
+    launch, empty, make_group = Interpreter.launch, Launcher.empty, grouped.Group
 
     def fresh(self, shape, dtype):
         x = empty(self, shape, dtype)
@@ -29,17 +29,16 @@ def tracking():
             x.view(-1).view(torch.uint8).fill_(FRESH)
         return x
 
-    def noted_distances(self, tensors):
-        table = distances(self, tensors)
-        table.reaches = [x for own in tensors for x in own]
-        return table
+    def noted_group(matrices, distances, *rest):
+        distances.reaches = [matrix.weights for matrix in matrices]
+        return make_group(matrices, distances, *rest)
 
     def tracked_launch(self, kernel, grid, args, options):
         launch(self, _Tracked(kernel), grid, args, options)
 
     with (
         mock.patch.object(Launcher, "empty", fresh),
-        mock.patch.object(grouped, "_distances", noted_distances),
+        mock.patch.object(grouped, "Group", noted_group),
         mock.patch.object(Interpreter, "launch", tracked_launch),
     ):
         yield

@@ -144,7 +144,7 @@ def _norm(backend, kind, width, dtype):
 
 def _quantized(backend, format):
     matrix = backend.matrix(4096, 4096, gated=True, format=format)
-    for rows in (1, 256):
+    for rows in (1, 4, 16, 64, 2048):
         x = backend.zeros((rows, 4096), backend.dtype)
         backend.linear(x, x, matrix, activation="silu")
     backend.embed(backend.zeros((1, 4096), "float32"), matrix, backend.zeros((1,), "int32"))

@@ -2,20 +2,23 @@
 
 import copy
 from dataclasses import replace
+from functools import partial
 from unittest import mock
 
 import numpy as np
 import torch
 
+from samebit.kernels.block_formats import FORMATS
 from samebit.kernels.interface import Attention, Draws
 from samebit.kernels.reference.backend import ReferenceBackend
 from samebit.kernels.triton import gpu
 from samebit.kernels.triton.backend import TritonBackend
 from samebit.kernels.triton.batch import LONG_CONTEXT
 from samebit.kernels.triton.choices import BLOCK
+from samebit.kernels.triton.quantized import tiles_for
 from samebit.kernels.triton.ranking import PART
 from samebit.kernels.triton.softmax import SEGMENT
-from samebit.kernels.triton.tiles import QUANTIZED, grouped_tiles
+from samebit.kernels.triton.tiles import grouped_tiles
 from tests.kernels.ops.harness import (
     LAST_PLACE,
     Device,
@@ -88,19 +91,45 @@ def splitting_attention_changes_no_bit_whatever_the_scratch_holds(backend, size)
         assert_same_bits(run(with_scratch(backend, two_pieces), heads), whole, "cramped")
 
 
-def quantized_tiles_and_slabs_give_the_bits_of_the_reference(backend, size):
-    def run(device, format, **tile):
-        stored = random_blocks(format, 32, 256)
-        matrix, x = quantized_matrix(device.backend, format, stored), normal(0, 70, 256)
-        out = device.filled((70, 32), "float32")
+def _in_every_quantized_tile(backend, format, stored, x):
+    """Yields each tile, its product of `x` with those blocks, and the definition's."""
+
+    def run(device, **tile):
+        out = device.filled((len(x), len(stored)), "float32")
+        matrix = quantized_matrix(device.backend, format, stored)
         device.backend.linear(out, device.put(x, device.dtype), matrix, **tile)
         return device.get(out)
 
-    cramped = Device(with_scratch(backend, 2 * 64 * 4 * 256))  # holds 64 rows
-    for format in ("Q2_K", "INT4_128"):
-        expected = run(Device(ReferenceBackend(backend.dtype)), format)
-        for tile in QUANTIZED:
-            assert_same_bits(run(cramped, format, tile=tile), expected, f"{format}, {tile}")
+    expected = run(Device(ReferenceBackend(backend.dtype, arithmetic=backend.arithmetic)))
+    for tile in tiles_for(backend, quantized_matrix(backend, format, stored)):
+        yield f"{format}, {tile}", run(Device(backend), tile=tile), expected
+
+
+def quantized_tiles_and_slabs_give_the_bits_of_the_reference(backend, size):
+    """The deepest tiles end in the middle of their second trip."""
+    cramped = with_scratch(backend, 2 * 16 * 4 * 1280)  # holds 16 rows
+    for format, depth in (("Q2_K", 768), ("Q4_K", 1280), ("INT4_128", 1152), ("FP8_32", 1056)):
+        stored, x = random_blocks(format, 20, depth), normal(0, 19, depth)
+        for what, found, expected in _in_every_quantized_tile(cramped, format, stored, x):
+            assert_same_bits(found, expected, what)
+
+
+def the_padding_of_a_step_leaves_a_sum_of_minus_zero_alone(backend, size):
+    """The first group's term is the least normal number, and the second nearly cancels it."""
+    stored, x = np.zeros((1, 2), FORMATS["INT4_32"].dtype), np.full((1, 64), 127, np.float32)
+    stored["codes"][..., 0], stored["scale"] = 1, floats([1, -1.001]) * 2.0**-126
+    for what, found, _ in _in_every_quantized_tile(backend, "INT4_32", stored.view(np.uint8), x):
+        assert_same_bits(found, floats([[-0.0]]), what)
+
+
+def a_nan_among_fp8_codes_spoils_only_its_own_column(backend, size):
+    stored = random_blocks("FP8_32", 3, 64)
+    stored.view(FORMATS["FP8_32"].dtype)["codes"][1, 1, 5] = 0xFF
+    what, found, expected = next(
+        _in_every_quantized_tile(backend, "FP8_32", stored, normal(0, 1, 64))
+    )
+    assert np.isnan(found[0, 1]), what
+    assert_same_bits(found[:, ::2], expected[:, ::2], what)
 
 
 def grouped_tiles_and_slabs_give_the_bits_of_linear(backend, size):
@@ -112,7 +141,7 @@ def grouped_tiles_and_slabs_give_the_bits_of_linear(backend, size):
     packed = [quantized_matrix(backend, "Q4_1", stored, True) for stored in blocks]
     for matrices, tiles, room in (
         (dense, grouped_tiles(backend.tiles), 512),
-        (packed, QUANTIZED, 8192),
+        (packed, tiles_for(backend, packed[0]), 16384),
     ):
         alone = device.filled((3, 40, 80), "float32")
         for own, matrix in zip(alone, matrices, strict=True):
@@ -139,6 +168,29 @@ def one_graph_serves_any_choice_of_experts(backend, size):
         program()
         expected = np.where(np.arange(most)[:, None] < count, values * (chosen + 1), -77)
         assert_same_bits(device.get(out), expected, f"{count} rows")
+
+
+def a_layer_sorts_its_choices_once_and_a_small_step_not_at_all(backend, size):
+    """Matrix i multiplies by i + 1. Matrix 5 has more rows than a tile. Some ids are invalid."""
+    device, launched = Device(with_scratch(backend, 1 << 20)), []
+    own, launch = device.backend, device.backend.device.launch
+    own.device.launch = lambda *call: (launched.append(call[0].__name__), launch(*call))
+    group = own.matrix_group([device.matrix(floats([[i + 1]])) for i in range(6)] * 11)
+    for count, num_sorts in ((22, 0), (40, 1)):
+        chosen = floats([[5, (5, 5, -1, 2, 66)[row % 5]] for row in range(count)])
+        values = floats(np.arange(count)[:, None])
+        x, ids = device.put(values, device.dtype), device.put(chosen)
+        outs = device.filled((2, count, 2), "float32")
+        launched.clear()
+        own.record(partial(_each, own.grouped_linear, outs, x, group, ids))()
+        assert launched.count("_sort_choices") == 2 * num_sorts, "once to run, once to capture"
+        expected = np.where((chosen >= 0) & (chosen < 66), values * (chosen + 1), -77)
+        assert_same_bits(device.get(outs), np.stack([expected] * 2), f"{count} rows")
+
+
+def _each(op, outs, *arguments):
+    for out in outs:
+        op(out, *arguments)
 
 
 def a_convolution_may_reach_past_a_tile_and_write_one_state_from_every_row(backend, size):
@@ -344,7 +396,10 @@ CASES = [
     row_tiles_in_several_bands_cover_every_row,
     splitting_attention_changes_no_bit_whatever_the_scratch_holds,
     quantized_tiles_and_slabs_give_the_bits_of_the_reference,
+    the_padding_of_a_step_leaves_a_sum_of_minus_zero_alone,
+    a_nan_among_fp8_codes_spoils_only_its_own_column,
     grouped_tiles_and_slabs_give_the_bits_of_linear,
+    a_layer_sorts_its_choices_once_and_a_small_step_not_at_all,
     one_graph_serves_any_choice_of_experts,
     a_convolution_may_reach_past_a_tile_and_write_one_state_from_every_row,
     a_program_finds_its_chunk_among_hundreds,

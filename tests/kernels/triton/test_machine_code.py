@@ -1,0 +1,42 @@
+"""What the quantized loops' machine code allows. An H100 has to issue every instruction of it."""
+
+import re
+
+import pytest
+
+pytest.importorskip("triton", reason="Triton runs on Linux only")
+
+import triton
+
+from samebit.kernels.triton.backend import TritonBackend
+from scripts.gpu.compiling import Compiler, dump
+
+# A warp issues one instruction a cycle, in which its tensor core does this many multiply-adds.
+PRODUCTS_A_CYCLE = 512
+
+
+def prefill_loop(format):
+    """Returns the instructions of the longest loop that a prefill's matmul has."""
+    device, binaries = Compiler(90), []
+    triton.runtime.driver.set_active(device)
+    device.launch = lambda kernel, grid, args, options: binaries.append(
+        kernel.warmup(*args, grid=grid, **options)
+    )
+    backend = TritonBackend("bfloat16", gpu_index=None, device=device)
+    x = backend.zeros((2048, 4096), "bfloat16")
+    backend.linear(x, x, backend.matrix(4096, 4096, format=format))
+    code = re.findall(r"/\*(\w{4})\*/\s+(.*?);", dump(binaries[-1].asm["cubin"], "--dump-sass"))
+    loops = [
+        [text for _, text in code[int(target[1], 16) // 16 : int(address, 16) // 16 + 1]]
+        for address, text in code
+        if (target := re.search(r"\bBRA\b.*0x(\w+)", text))
+    ]
+    return max(loops, key=len)
+
+
+@pytest.mark.parametrize(("format", "least"), [("Q4_0", 0.5), ("Q4_K", 0.4), ("FP8_32", 0.8)])
+def test_a_prefill_can_keep_the_tensor_cores_busy_for_this_share_of_the_time(format, least):
+    loop = prefill_loop(format)
+    shapes = re.findall(r"HGMMA\.(\d+)x(\d+)x(\d+)", "\n".join(loop))
+    products = sum(int(m) * int(n) * int(k) for m, n, k in shapes) // 4  # four warps share each
+    assert products / PRODUCTS_A_CYCLE / len(loop) >= least
