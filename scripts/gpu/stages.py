@@ -38,7 +38,8 @@ def all_jobs(interpret):
     for dtype in () if interpret else dtypes:  # their prompts would take the interpreter hours
         for name in logit_hashes.MODELS:
             yield Job(f"hashes: {name}, {dtype}", partial(_in_folder, _hash, name, dtype))
-    yield job("speed: beside the baseline", speed.measure, alone=True)
+    for name in speed.MODELS:
+        yield job(f"speed: {name}", speed.measure, name, alone=True)
     yield from others
     yield from (job(f"families: {name}", families.check, name) for name in DECODERS | ENCODERS)
     if not interpret:  # the trainer's tensors choose its device
