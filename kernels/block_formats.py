@@ -45,6 +45,11 @@ class BlockFormat:
     def bytes(self) -> int:
         return self.dtype.itemsize
 
+    @property
+    def is_integer(self) -> bool:
+        """Whether a product with these weights quantizes its activations."""
+        return self.name not in ("FP8_32", "F32_32")
+
     def row_bytes(self, in_features: int) -> int:
         if in_features % self.weights:
             raise ValueError(

@@ -376,7 +376,8 @@ class Backend(Protocol):
         `x` has the model dtype; `out` has it too or is float32, as it must be to accumulate.
         `bias` is float32, one per row of the matrix. A column's bits do not depend on which other
         columns the matrix has, and it may have none. `reference/quantized.py` defines the product
-        with a quantized matrix, to the bit.
+        with a quantized matrix, to the bit. In a float16 model, one of integers also takes a
+        float32 `x`, and first rounds each value to float16 unless that would make it infinite.
         """
 
     def add_low_rank(

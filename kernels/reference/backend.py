@@ -264,7 +264,10 @@ class ReferenceBackend(AttentionOps, ExpertOps, LowRankOps, OutputOps, Recurrent
         accumulate: bool = False,
     ) -> None:
         out = leading(out, rows)
-        sums = biased(matrix.product(x[: len(out)]), bias)
+        x = x[: len(out)]
+        if self.dtype == "float16" and x.dtype == np.float32:
+            x = np.where(np.isfinite(rounded := narrowed(x, "float16")), rounded, x)
+        sums = biased(matrix.product(x), bias)
         y = activated(sums[:, : out.shape[1]], activation)
         if matrix.gated:
             y = mul(y, sums[:, out.shape[1] :])

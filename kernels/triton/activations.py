@@ -68,6 +68,7 @@ def _quantize(
     x_part_stride: tl.tensor,
     ids_stride: tl.tensor,
     GROUP: tl.constexpr,
+    ROUNDS: tl.constexpr,  # to float16, wherever that is finite
 ) -> None:
     part, height = tl.program_id(0), tl.num_programs(0)
     if first_row + part // num_parts >= live_rows(count, limit):
@@ -83,6 +84,9 @@ def _quantize(
         sources = tl.load(column_orders + columns, mask=real)
     x += part_starts(part, num_parts, x_stride, x_part_stride)
     values = tl.load(x + sources, mask=real, other=0.0)
+    if ROUNDS:
+        halves = widen(values.to(tl.float16))
+        values = tl.where(tl.abs(halves) < INFINITY, halves, values)
     if factors is not None:
         values = flush(widen(values))
         largest = tl.max(tl.where(values == values, tl.abs(values), INFINITY), 1, keep_dims=True)
@@ -129,5 +133,6 @@ def quantize(
         *(0 if column_orders is None else len(column_orders), matrix.in_features, depth),
         *(x.stride(0), part_stride, 0 if ids is None else ids.stride(0)),
         GROUP=group,
+        ROUNDS=launcher.dtype == "float16" and x.dtype == torch.float32,
     )
     return Activations(codes, factors)

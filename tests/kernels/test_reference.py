@@ -9,7 +9,7 @@ import pytest
 from samebit.kernels.cpu.backend import CpuBackend
 from samebit.kernels.reference.backend import ReferenceBackend
 from tests.kernels.op_cases import CASES, SMALL, digest
-from tests.kernels.ops import attention, linear, recurrent, sampling
+from tests.kernels.ops import attention, linear, quantized, recurrent, sampling
 from tests.kernels.ops.extremes import extreme_outputs
 from tests.kernels.ops.harness import Device, bits
 
@@ -17,6 +17,7 @@ from tests.kernels.ops.harness import Device, bits
 BY_DTYPE = [
     linear.linear_matches_the_reference_at_odd_shapes,
     attention.windows_and_soft_caps_match_the_reference,
+    quantized.activations_beyond_float16_stay_finite_and_the_others_are_rounded,
 ]
 
 

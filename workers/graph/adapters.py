@@ -56,7 +56,8 @@ def _adapted(node: Value, _: Counter[Value]) -> Value:
         return node
     width = sum(part.height for part in node.parts)
     sums = v.Linear(width=width, x=node.x, parts=node.parts)
-    return _epilogue(node, v.AddLowRank(width=width, x=node.x, parts=node.parts, base=sums))
+    x = node.x if node.x.rounded else v.Round(width=node.x.width, x=node.x)
+    return _epilogue(node, v.AddLowRank(width=width, x=x, parts=node.parts, base=sums))
 
 
 def _epilogue(node: v.Linear, sums: Value) -> Value:

@@ -1,7 +1,7 @@
 """Passes that fold a node into the op that feeds it. They save memory traffic and change no bit."""
 
 from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
@@ -9,7 +9,7 @@ from samebit.workers.graph import values as v
 from samebit.workers.graph.scope import concat
 from samebit.workers.graph.values import Value
 
-LayoutOf = Callable[[v.Weight], Hashable]  # equal for weights that one matrix can hold
+LayoutOf = Callable[[v.Weight], v.Layout]
 
 # An op ends with these steps, in this order. It can take on one that is later than all it has.
 _ACTIVATE, _GATE, _MULTIPLY, _ADD, _ROUND = range(1, 6)

@@ -1,7 +1,9 @@
 """The passes from a model's equations to the nodes that one rank runs."""
 
+from collections import Counter
 from dataclasses import replace
 
+from samebit.kernels.block_formats import FORMATS
 from samebit.kernels.dtypes import FloatType
 from samebit.workers.graph import values as v
 from samebit.workers.graph.adapters import adapt_embeddings, add_low_ranks
@@ -23,12 +25,32 @@ def lower(
     """
     if adapter_slots:
         output = adapt_embeddings(output, *adapter_slots)
+    if dtype == "float16":
+        output = avoid_overflow(output, layout_of)
     output = stack_linears(stack_convs(shard_graph(fuse(output, layout_of), shard)), layout_of)
     if adapter_slots:
         output = add_low_ranks(output)
     if dtype == "float32":
         output = drop_rounding(output)
     return v.nodes_of(drop_unwanted_rows(output))
+
+
+def avoid_overflow(output: Value, layout_of: LayoutOf) -> Value:
+    """Leaves it to a product with integer weights to round its input, where that is unbounded.
+
+    A gated MLP's product can pass 65,504. The op rounds what fits, and keeps float32 for the rest.
+    """
+
+    def unrounded(node: Value, _: Counter[Value]) -> Value:
+        if not (isinstance(node, v.Linear | v.GroupedLinear) and isinstance(node.x, v.Round)):
+            return node
+        parts = node.parts if isinstance(node, v.Linear) else node.matrices[0]
+        format = layout_of(parts[0].weight).format
+        is_unbounded = isinstance(node.x.x, v.Pointwise)
+        is_integer = format is not None and FORMATS[format].is_integer
+        return replace(node, x=node.x.x) if is_unbounded and is_integer else node
+
+    return v.rewrite(output, unrounded)
 
 
 def drop_unwanted_rows(output: Value) -> Value:

@@ -25,6 +25,13 @@ class Weight(NamedTuple):
     is_scale: bool = False  # it multiplies, so its neutral value is 1
 
 
+class Layout(NamedTuple):
+    """How a matrix is held. Only weights with the same layout can share one."""
+
+    format: str | None = None  # None: floats of the model's dtype
+    column_order: bytes | None = None  # int32
+
+
 class Part(NamedTuple):
     """A range of a matrix's rows, and of its bias."""
 

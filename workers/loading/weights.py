@@ -8,7 +8,6 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import accumulate
-from typing import NamedTuple
 
 import numpy as np
 
@@ -16,7 +15,7 @@ from samebit.kernels.block_formats import FORMATS
 from samebit.kernels.dtypes import NUMPY_TYPES, FloatType, HostArray, convert
 from samebit.kernels.interface import Backend, Buffer, Matrix, MatrixGroup
 from samebit.workers.graph.sharding import Shard
-from samebit.workers.graph.values import Part, PositionBias, Range, Weight
+from samebit.workers.graph.values import Layout, Part, PositionBias, Range, Weight
 from samebit.workers.loading.quantizing import (
     FLOAT32_FORMAT,
     can_quantize,
@@ -28,13 +27,6 @@ from samebit.workers.protocol import CheckpointError
 
 _Write = Callable[[int, HostArray], None]  # (first row, values)
 _MAX_READ_THREADS = 16
-
-
-class Layout(NamedTuple):
-    """How a matrix is held. Only weights with the same layout can share one."""
-
-    format: str | None = None  # None: floats of the model's dtype
-    column_order: bytes | None = None  # int32
 
 
 @dataclass

@@ -52,6 +52,20 @@ struct FloatBlock {
   }
 };
 
+// Rounds kDepth values to float16, but for those that would become infinite. `to` may be `from`.
+SAMEBIT_INLINE void round_where_finite(float* to, const float* from) {
+  Float16 halves[kDepth];
+  float rounded[kDepth];
+  for (Index i = 0; i < kDepth; i += kLanes) {
+    store(halves + i, load(from + i));
+    store(rounded + i, load(halves + i));
+  }
+  for (Index i = 0; i < kDepth; ++i) {
+    const float wide = from[i], narrow = rounded[i];
+    to[i] = __builtin_fabsf(narrow) < kInfinity ? narrow : wide;
+  }
+}
+
 template <class T, class Block>
 void prepare_rows(Block* to, const Linear& op, Index first_row, Index rows, int32_t raised) {
   const int32_t* order = op.weights.column_order;
@@ -61,6 +75,9 @@ void prepare_rows(Block* to, const Linear& op, Index first_row, Index rows, int3
       T gathered[kDepth];
       for (Index i = 0; order && i < kDepth; ++i) gathered[i] = x[order[k + i]];
       const T* from = order ? gathered : x + k;
+      if constexpr (sizeof(T) == sizeof(float)) {
+        if (op.weights.rounds_to_float16) round_where_finite(gathered, from), from = gathered;
+      }
       prefetch(x + k, op.x.stride);
       to[k / kDepth * rows + r].set(load(from), load(from + kLanes), raised);
     }

@@ -63,6 +63,7 @@ struct Weights {
   Index columns, depth, padded_depth, panels;
   bool gated;
   const int32_t* column_order;  // the element of `x` that each of the depth meets, or null
+  bool rounds_to_float16;       // a float32 `x`, wherever that is finite
 };
 
 struct Norm {

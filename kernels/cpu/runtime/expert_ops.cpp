@@ -141,7 +141,7 @@ void grouped_linear(Device& device, nb::handle out, nb::handle x, nb::sequence g
   op.format = &format_of(device, first);
   op.ids = buffers.view(ids, "ids", Type::float32);
   op.out = read_out(device, buffers, out, false);
-  op.x = buffers.view(x, "x", device.dtype);
+  op.x = read_x(device, buffers, x, shape);
   require_columns(op.out, "out", op.ids.columns * shape.columns);
   if (op.x.columns != shape.depth) require_columns(op.x, "x", op.ids.columns * shape.depth);
   if (!bias.is_none()) {

@@ -49,13 +49,15 @@ Matrix matrix(Device& device, Index out_features, Index in_features, bool gated,
     require(format_name.has_value(), "only a quantized matrix may have a column_order");
     matrix.column_order = copy_column_order(column_order, in_features);
   }
+  const bool is_integer = format_name && *format_name != "FP8_32" && *format_name != "F32_32";
   matrix.weights = {nullptr,
                     out_features,
                     in_features,
                     round_up(in_features, kDepth),
                     ceil_div(out_features, gated ? kPanel / 2 : kPanel),
                     gated,
-                    reinterpret_cast<const int32_t*>(matrix.column_order.get())};
+                    reinterpret_cast<const int32_t*>(matrix.column_order.get()),
+                    is_integer && device.dtype == Type::float16};
   matrix.memory = device.weights.allocate(bytes_of(matrix.weights, format));
   matrix.weights.data = matrix.memory.get();
   return matrix;
@@ -93,7 +95,7 @@ void linear(Device& device, nb::handle out, nb::handle x, nb::handle handle, nb:
   const Matrix& matrix = read_matrix(device, buffers, handle);
   op.weights = matrix.weights;
   op.out = read_out(device, buffers, out, accumulate);
-  op.x = buffers.view(x, "x", device.dtype);
+  op.x = read_x(device, buffers, x, op.weights);
   require_columns(op.out, "out", op.weights.columns);
   require_columns(op.x, "x", op.weights.depth);
   if (!bias.is_none()) {

@@ -49,6 +49,11 @@ inline View read_out(const Device& device, Buffers& buffers, nb::handle out, boo
                       Access::write);
 }
 
+inline View read_x(const Device& device, Buffers& buffers, nb::handle x, const Weights& weights) {
+  const Type wider = weights.rounds_to_float16 ? Type::float32 : device.dtype;
+  return buffers.view(x, "x", Types(device.dtype, wider));
+}
+
 inline Index packed_row_bytes(const Weights& weights, const WeightFormat& format) {
   return weights.padded_depth / kDepth * format.operand_bytes;
 }

@@ -6,6 +6,7 @@ import numpy as np
 
 from samebit.kernels.block_formats import FORMATS
 from samebit.kernels.dtypes import convert
+from samebit.kernels.reference.quantized import quantized_product
 from tests.kernels.ops.float64 import widen
 from tests.kernels.ops.harness import (
     FULL,
@@ -67,6 +68,25 @@ def every_format_gives_the_bits_of_the_reference(backend, size=FULL):
         x, stored = normal(0, num_rows, depth), random_blocks(format, columns, depth)
         what = f"{format}, {num_rows} x {columns} x {depth}"
         assert_like_reference(backend, _product, x, format, stored, what=what, exact=True)
+
+
+def activations_beyond_float16_stay_finite_and_the_others_are_rounded(backend, size=FULL):
+    device, x, stored = Device(backend), normal(2, 4, 96), random_blocks("Q8_0", 20, 96)
+    x[0] /= 2**18  # float16's denormals
+    x[2, 5], x[3, [40, 70]] = 150_000.3, (-65_519, 65_520)
+    rounded = convert(convert(x, backend.dtype), "float32")
+    carried = np.where(np.isfinite(rounded), rounded, x)
+    expected = quantized_product(carried, FORMATS["Q8_0"].decode(stored))
+    given = device.put(x, "float32" if backend.dtype == "float16" else backend.dtype)
+    matrix = quantized_matrix(backend, "Q8_0", stored)
+    plain, grouped = (device.filled((4, 20), "float32") for _ in range(2))
+    backend.linear(plain, given, matrix)
+    ids = device.put(np.zeros((4, 1), np.float32))
+    backend.grouped_linear(grouped, given, backend.matrix_group([matrix]), ids)
+    assert np.isfinite(expected).all()
+    assert_same_bits(device.get(plain), expected, "linear")
+    assert_same_bits(device.get(grouped), expected, "grouped_linear")
+    assert_same_bits(_product(device, x[:2], "Q8_0", stored), expected[:2], "rows that fit")
 
 
 def every_format_is_near_the_product_of_its_values(backend, size=FULL):
@@ -161,6 +181,7 @@ def embed_gives_every_formats_values(backend, size=FULL):
 
 CASES = [
     every_format_gives_the_bits_of_the_reference,
+    activations_beyond_float16_stay_finite_and_the_others_are_rounded,
     every_format_is_near_the_product_of_its_values,
     the_largest_codes_overflow_no_sum,
     activations_round_to_even_and_a_row_that_is_not_finite_spoils_only_itself,

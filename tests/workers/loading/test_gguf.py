@@ -19,6 +19,7 @@ from tests.workers.loading.files import (
     logits_of,
     prompt_logits,
     relative_error,
+    start_bare,
     write_gguf,
 )
 
@@ -221,3 +222,15 @@ def test_a_sentencepiece_vocabulary_joins_by_score_and_falls_back_to_bytes(sourc
         assert llm.tokenizer.decode(ids[1:-2]) == "abc abé"
         choice = SamplingParams(structured_outputs=StructuredOutputsParams(choice=["c abé"]))
         assert generate(llm, "a", choice)[0].outputs[0].text == "c abé"
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_an_mlp_product_beyond_float16_is_carried_in_float32(source, tmp_path, ranks):
+    """The first layer's product reaches over 150,000, as in Gemma 3."""
+    stored = load_file(Path(source, "model.safetensors"))
+    up, down = (stored[f"model.layers.0.mlp.{name}_proj.weight"] for name in ("up", "down"))
+    scaled = {"blk.0.ffn_up.weight": up * 2**13, "blk.0.ffn_down.weight": down / 2**4}
+    path = write_gguf(source, tmp_path / "a.gguf", "Q8_0", **scaled)
+    with start_bare(path, tensor_parallel_size=ranks, enable_lora=ranks > 1) as llm:
+        assert llm.model_info.dtype == "float16"
+        assert relative_error(prompt_logits(llm), logits_of(path, dtype="float32")) < 0.05
