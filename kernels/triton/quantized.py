@@ -214,4 +214,5 @@ def linear(
                 GATED=matrix.gated,
                 ACCUMULATE=accumulate,
                 num_warps=tile.num_warps,
+                maxnreg=255,  # told no limit, ptxas spills a little to fit one more program
             )

@@ -62,14 +62,16 @@ FP8_AS_FLOAT32 = (Tile(16, 32, 128, num_warps=4, num_stages=2),)
 
 def quantized_tiles(capability: int, group: int) -> tuple[Tile, ...]:
     """A tile that is deeper than one step has its warps share the depth, 32 groups at a time."""
-    small = (
-        Tile(64, 64, 128, num_warps=4, num_stages=4),
-        Tile(16, 64, 128, num_warps=4, num_stages=5),
+    # Blackwell would keep the dots of 64 columns in tensor memory, and spill as it reads them back.
+    warps = 2 if capability // 10 in (10, 11) else 4
+    tiles = (
+        Tile(64, 16 * warps, 128, num_warps=warps, num_stages=4),
+        Tile(16, 16 * warps, 128, num_warps=warps, num_stages=5),
         Tile(4, 16, 32 * group, num_warps=4, num_stages=3),
         Tile(1, 16, 32 * group, num_warps=4, num_stages=4),
     )
-    # Only Hopper's tensor cores read the rows from shared memory and leave the sums in registers.
-    return (Tile(128, 128, 128, num_warps=8, num_stages=4), *small) if capability == 90 else small
+    # Elsewhere the rows' codes take registers too, or the tile outgrows the shared memory.
+    return (Tile(128, 128, 128, num_warps=8, num_stages=4), *tiles) if capability == 90 else tiles
 
 
 def matmul_tiles(capability: int, dtype: FloatType) -> tuple[Tile, ...]:
