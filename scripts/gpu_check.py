@@ -115,6 +115,8 @@ def compile_jobs(parts, targets, dtypes):
     from scripts.gpu.mock_driver import compile_published
 
     for dtype, target, part in itertools.product(dtypes, targets, parts):
+        if part in MODELS and dtype != dtypes[0]:
+            continue
         function = compile_published if part in MODELS else compile_kernels
         yield Job(f"{part}: sm_{target}, {dtype}", partial(function, target, dtype, part))
 

@@ -85,8 +85,8 @@ def _has_bits_of(x: HostArray, rows: HostArray) -> bool:
 
 
 def _is_near(op: str, x: HostArray, rows: HostArray, dtype: str) -> bool:
-    if rows.dtype == np.int32:
-        return _has_bits_of(x, rows)
+    if (is_equal := _has_bits_of(x, rows)) or rows.dtype == np.int32:
+        return is_equal
     tolerance = TOLERANCE + LAST_PLACE.get(rows.dtype, 0)
     if op.startswith(ROUNDING_INSIDE):
         tolerance += LAST_PLACE.get(NUMPY_TYPES[dtype], 0)  # type: ignore[index]

@@ -114,8 +114,9 @@ def attention_tiles(capability: int, dtype: FloatType, head_dim: int) -> dict[st
     elif dims <= 64:
         rows, value_dims, stages = 64, dims, 5
     elif dims == 128:
-        # Only Hopper has the registers for all the values at once.
-        rows, value_dims, stages = (64, dims, 7) if capability == 90 else (64, 64, 5)
+        # Only Hopper has the registers for 64 rows of whole heads.
+        by_major = {9: (64, 128, 7), 10: (64, 64, 5), 11: (64, 64, 5)}
+        rows, value_dims, stages = by_major.get(capability // 10, (32, 128, 5))
     elif dims == 256 and capability // 10 not in (10, 11):
         rows, value_dims, stages = 64, 64, 3
     else:

@@ -15,8 +15,13 @@ from scripts.gpu.tracking import tracking
 from tests.kernels import op_cases
 from tests.kernels.triton import cases, definition
 
-# These take the interpreter long. Shorter cases cover the same kernels.
+# These take the interpreter long. Shorter cases hold the same kernels to the reference's bits.
 SLOW = {
+    "chunks_and_decoding_give_the_bits_of_one_prefill",
+    "a_long_encoder_window_is_right_and_reads_nothing_outside_it",
+    "filters_keep_exactly_the_right_tokens",
+    "long_latents_and_sinks_are_right_and_equal_in_prefill_and_decode",
+    "a_recurrence_gives_the_same_bits_in_any_chunks_and_company",
     "a_program_finds_its_chunk_among_hundreds",
     "a_quantized_row_has_the_same_bits_in_any_batch",
     "activations_round_to_even_and_a_row_that_is_not_finite_spoils_only_itself",
@@ -39,7 +44,7 @@ TRACKED = {
     "linear_keeps_within_its_views_and_rows",
     "ops_flush_and_overflow_as_the_reference_does",
 }
-CASES = [*op_cases.CASES, *cases.CASES, *definition.CASES]
+CASES = [*map(definition.to_the_bit, op_cases.CASES), *cases.CASES, *definition.CASES]
 assert {case.__name__ for case in CASES} > SLOW | TRACKED
 
 

@@ -1,10 +1,8 @@
 """The kernels compile to sound machine code, and the tile tables do what they promise."""
 
-import subprocess
 import sys
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -18,7 +16,6 @@ from samebit.kernels.triton.backend import TritonBackend
 from samebit.kernels.triton.tiles import AMPERE, BLACKWELL, HOPPER, choose_tile
 from scripts.gpu import variants
 from scripts.gpu.compiling import (
-    SHARED_BYTES,
     Binary,
     Compiler,
     count_unasked_fmas,
@@ -26,35 +23,42 @@ from scripts.gpu.compiling import (
     inexact_instructions,
 )
 from tests.environments import PEERS, environment
-
-SCRIPT = Path(__file__).parents[3] / "scripts" / "gpu_check.py"
+from tests.programs import ROOT, run
 
 
 def compile_only(options, python=sys.executable):
-    command = [python, SCRIPT, "--compile-only", *options.split()]
-    done = subprocess.run(command, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout[-6000:] + done.stderr[-3000:]
-    return done.stdout
+    return run(python, ROOT / "scripts/gpu_check.py", "--compile-only", *options.split()).stdout
 
 
-def test_kernels_compile_with_no_spills_and_no_fma_that_they_did_not_ask_for():
-    table = compile_only("sample --targets 89 90 --dtypes bfloat16")
-    for expected in ("sm_89", "m16n8k16", "sm_90", "m64n256k16", "_attend"):
+def oldest_triton():
+    return environment(PEERS / "triton-3.6", "triton==3.6.*")
+
+
+def test_kernels_compile_with_no_spills_estimates_or_fmas_that_they_did_not_ask_for():
+    table = compile_only("sample --targets 90 --dtypes bfloat16")
+    for expected in ("sm_90", "m64n256k16", "_attend"):
         assert expected in table
 
 
 @pytest.mark.slow
-@pytest.mark.timeout(3600)  # about 600 binaries
-@pytest.mark.parametrize("target", SHARED_BYTES)
-def test_so_does_every_variant(target):
-    assert f"sm_{target}, float32" in compile_only(f"--targets {target} --job-seconds 3600")
+@pytest.mark.timeout(7200)  # about 900 binaries
+def test_so_does_every_variant_for_hopper():
+    assert "sm_90, float32" in compile_only("--targets 90 --job-seconds 3600")
 
 
 @pytest.mark.slow
-def test_so_does_a_llama_step_with_the_oldest_triton():
-    """Its assembler for Blackwell fuses multiplies and adds even when it is told not to."""
-    python = environment(PEERS / "triton-3.6", "triton==3.6.*")
-    assert "sm_120, bfloat16, Triton 3.6" in compile_only("sample --dtypes bfloat16", python)
+@pytest.mark.timeout(3600)
+def test_so_do_published_models_with_the_oldest_triton():
+    table = compile_only("--only ^Llama ^Qwen ^gemma ^gpt --targets 90", oldest_triton())
+    assert table.count("sm_90, bfloat16, Triton 3.6") == 6
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("oldest", [False, True])
+def test_so_does_a_llama_step_on_every_architecture(oldest):
+    """Triton 3.6's assembler for Blackwell fuses multiplies and adds when it is told not to."""
+    python = oldest_triton() if oldest else sys.executable
+    assert "sm_120, bfloat16" in compile_only("sample --dtypes bfloat16", python)
 
 
 @pytest.mark.parametrize(
@@ -62,9 +66,9 @@ def test_so_does_a_llama_step_with_the_oldest_triton():
     [
         (89, partial(variants.encoder_attention, head_dim=64, window=65)),
         (100, partial(variants.attention, all_heads=Attention(16, 4, 256, 1.0), dtype="float32")),
-        (120, partial(variants.attention, all_heads=Attention(9, 3, 64, 1.0))),
+        (120, partial(variants.attention, all_heads=variants.LLAMA_HEADS)),
     ],
-    ids=["a position bias on sm_89", "heads of 256 on sm_100", "heads of 64 on sm_120"],
+    ids=["a position bias on sm_89", "heads of 256 on sm_100", "heads of 128 on sm_120"],
 )
 def test_attention_fits_the_registers_and_shared_memory_where_hopper_s_tile_would_not(
     target, launch

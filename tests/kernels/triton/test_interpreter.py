@@ -1,26 +1,22 @@
 """Runs the interpreted tests in other processes: Triton chooses its mode once, at import."""
 
-import os
-import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parents[3]
+from tests.programs import ROOT, run_python
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Triton runs on Linux only")
 
 
 def run(*arguments):
-    environment = os.environ | {"TRITON_INTERPRET": "1", "OMP_NUM_THREADS": "1"}
-    command = [sys.executable, *arguments]
-    done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout[-8000:] + done.stderr[-2000:]
-    return done.stdout
+    variables = {"TRITON_INTERPRET": "1", "OMP_NUM_THREADS": "1"}
+    return run_python(*arguments, cwd=ROOT, variables=variables)
 
 
-@pytest.mark.parametrize("marks", ["not slow", pytest.param("slow", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "marks", ["not slow", pytest.param("slow", marks=[pytest.mark.slow, pytest.mark.timeout(3600)])]
+)
 @pytest.mark.parametrize("part", ["ops", "engine", "start_up"])
 def test_under_the_interpreter(part, marks):
     run("-m", "pytest", "-q", "-m", marks, f"tests/kernels/triton/interpreted_{part}.py")
