@@ -12,7 +12,7 @@ from typing import NamedTuple
 class Job(NamedTuple):
     name: str
     run: Callable  # raises if the check fails, and may return what it found
-    alone: bool = False  # it is timed, so nothing else may run, and it has no time limit of its own
+    alone: bool = False  # it is timed, so nothing else may run meanwhile
 
 
 class Outcome(NamedTuple):
@@ -42,7 +42,7 @@ def run_jobs(jobs, num_processes, job_seconds, total_seconds):
                 while job.alone and idle:  # they hold the GPU's memory
                     idle.pop().stop()
                 process = idle.pop() if idle else _Process(jobs)
-                process.start(waiting.popleft(), total_seconds if job.alone else job_seconds)
+                process.start(waiting.popleft(), job_seconds)
                 busy[process.pipe] = process
             first_end = min(deadline, *(process.due for process in busy.values()))
             ready = wait(busy, min(first_end - time.monotonic(), 3600))
