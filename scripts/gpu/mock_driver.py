@@ -7,6 +7,7 @@ no memory. That counts launches, and shows what a capture must not do and what a
 import tempfile
 from collections import Counter
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
@@ -22,7 +23,7 @@ from samebit.workers import worker
 from samebit.workers.protocol import Outputs
 from scripts.gpu.compiling import Compiler, judge
 from scripts.gpu.jobs import Job
-from scripts.gpu.speed import LLAMA_3_8B
+from scripts.gpu.speed import LLAMA_3_8B, MODELS
 from tests.checkpoints import DECODERS, save_tiny
 from tests.workers.driver import Driver, request
 from tests.workers.published import PUBLISHED
@@ -40,6 +41,7 @@ class MockGpu(Compiler):
         super().__init__(capability)
         self.loaded, self.captured = set(), set()  # binaries, as (kernel, key)
         self.graphs, self.faults = [], []
+        self.collectives = Counter()  # by the index of the graph
         self._capturing = None
 
     def launch(self, kernel, grid, args, options):
@@ -64,6 +66,9 @@ class MockGpu(Compiler):
     def download(self, x):
         self._outside_capture("downloads")
         return lambda: np.zeros(x.shape, np.float32 if x.is_floating_point() else np.int32)
+
+    def all_gather(self, out, part):
+        self.collectives[len(self.graphs)] += self._capturing is not None
 
     def capture(self, body):
         launches = self._capturing = Counter()
@@ -110,6 +115,10 @@ def all_jobs():
         return Job(name, run)
 
     yield from (job(f"Llama-3-8B on {n} rank(s)", rehearse, num_ranks=n) for n in (1, 2))
+    for name in ("bfloat16", "mixture"):
+        yield from (
+            Job(f"launches: {name}, {n} rank(s)", partial(_counts, name, n)) for n in (1, 2, 8)
+        )
     yield from (job(family, rehearse_family, family=family, max_loras=2) for family in DECODERS)
 
 
@@ -133,7 +142,7 @@ def _try_without_comparing(check, backend, trials):
 
 @contextmanager
 def _worker_on(gpu, folder, num_ranks, **config):
-    group = SimpleNamespace(rank=0, size=num_ranks, capturable=True, all_gather=lambda *_: None)
+    group = SimpleNamespace(rank=0, size=num_ranks, capturable=True, all_gather=gpu.all_gather)
     with (
         mock.patch.object(worker, "resolve_device", lambda _: "cuda"),
         mock.patch.object(backend, "Gpu", lambda _: gpu),
@@ -141,6 +150,30 @@ def _worker_on(gpu, folder, num_ranks, **config):
         Driver(folder, group, **dict(load_format="dummy", dtype="bfloat16") | config) as driver,
     ):
         yield driver
+
+
+def count_decode_step(name, num_ranks, batch):
+    """Returns the launches and the collectives of a forward pass. `batch` is a power of two."""
+    model, counts = MODELS[name], []
+    for layers in (1, 2):  # the rest are as the second
+        gpu = MockGpu()
+        with (
+            tempfile.TemporaryDirectory() as folder,
+            mock.patch.object(worker.Worker, "_load", lambda _: {}),
+        ):
+            model.config(model.shape | dict(num_hidden_layers=layers)).save_pretrained(folder)
+            with _worker_on(gpu, folder, num_ranks, max_num_batched_tokens=batch, num_blocks=64):
+                # The warm-up captures a forward pass for each power of two, the smallest first.
+                passes = [i for i, graph in enumerate(gpu.graphs) if graph["_lookup"]]
+                index = passes[batch.bit_length() - 1]
+                counts.append(np.array([gpu.graphs[index].total(), gpu.collectives[index]]))
+    whole = counts[0] + (counts[1] - counts[0]) * (model.shape["num_hidden_layers"] - 1)
+    return tuple(whole.tolist())
+
+
+def _counts(name, num_ranks):
+    counts = {batch: count_decode_step(name, num_ranks, batch) for batch in (1, 256)}
+    return "; ".join(f"batch {n}: {a} launches, {b} collectives" for n, (a, b) in counts.items())
 
 
 def compile_published(capability, dtype, name):

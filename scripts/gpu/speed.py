@@ -74,6 +74,10 @@ class Model(NamedTuple):
     gib_a_layer: float  # with its share of the cache
     format: str | None = None
 
+    def config(self, shape):
+        kind = getattr(transformers, f"{self.family}Config")
+        return kind(architectures=[f"{self.family}ForCausalLM"], **shape)
+
 
 MODELS = {
     "bfloat16": Model("Llama-3-8B, bfloat16", "Llama", LLAMA_3_8B, 0.72),
@@ -125,9 +129,7 @@ def measure(folder, name, interpret):
 
 
 def _config(model, interpret):
-    config = getattr(transformers, f"{model.family}Config")(
-        architectures=[f"{model.family}ForCausalLM"], **(TINY if interpret else model.shape)
-    )
+    config = model.config(TINY if interpret else model.shape)
     if not interpret:  # smaller cards get fewer layers
         torch.cuda.empty_cache()
         room = int((0.9 * torch.cuda.mem_get_info()[0] / 2**30 - 5) / model.gib_a_layer)
@@ -221,34 +223,37 @@ def _time_engine(llm, workload):
 
 
 def _profile(llm, workload):
-    """Returns the time that each kernel adds to the middle decode step, or to the prefill.
-
-    Kernels overlap, so each is charged from the end of the one before it.
-    """
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
         _generation(llm, workload, 1 + workload.steps // 2)()
     with tempfile.NamedTemporaryFile(suffix=".json") as file:
         profiler.export_chrome_trace(file.name)
-        events = json.loads(Path(file.name).read_text())["traceEvents"]
+        return time_by_kernel(workload, json.loads(Path(file.name).read_text())["traceEvents"])
+
+
+def time_by_kernel(workload, events):
+    """Returns a table of where the time goes in the middle decode step, or in the prefill.
+
+    A kernel's grid and its predecessor tell a layer's matmuls apart.
+    """
     kernels = sorted((e for e in events if e.get("cat") == "kernel"), key=lambda e: e["ts"])
+    starts = [i for i, event in enumerate(kernels) if event["name"].endswith("_embed")]
+    if not starts:
+        return f"  {workload}: the profiler saw no kernels"
     if workload.steps:
-        # The last whole step that has every sequence: the first ones end while others prefill.
-        starts = [i for i, event in enumerate(kernels) if event["name"].endswith("_embed")]
-        first = min(workload.steps // 2 - 2, len(starts) - 2)
-        kernels = kernels[starts[first] : starts[first + 1]]
-    times, launches, now = Counter(), Counter(), kernels[0]["ts"]
+        # The last steps lack the sequences that were prefilled first.
+        step = workload.steps // 2 - 2
+        kernels = kernels[starts[step] : starts[step + 1]]
+    times, launches = Counter(), Counter()
     for event, before in zip(kernels, kernels[-1:] + kernels, strict=False):
         name = f"{event['name'][:24]} {event['args']['grid']} after {before['name'][:18]}"
-        end = max(event["ts"] + event["dur"], now)
-        times["idle"] += max(event["ts"] - now, 0)
-        times[name] += end - max(event["ts"], now)
+        times[name] += event["dur"]
         launches[name] += 1
-        now = end
-    lines = [f"  {workload}: {launches.total()} launches in {times.total():,.0f} microseconds"]
+    whole = kernels[-1]["ts"] + kernels[-1]["dur"] - kernels[0]["ts"]
+    lines = [f"  {workload}: {len(kernels)} launches, {whole:,.0f} microseconds"]
     for name, spent in times.most_common(14):
-        each = f"{launches[name]:5} x {spent / launches[name]:7.1f}" if launches[name] else ""
+        each = f"{launches[name]:5} x {spent / launches[name]:.1f}"
         lines.append(f"    {name:62}{spent:8,.0f}{each}")
-    return "\n".join(lines)
+    return "\n".join([*lines, f"    {'between kernels':62}{whole - times.total():8,.0f}"])
 
 
 def _time_baseline(baseline, workload, place):

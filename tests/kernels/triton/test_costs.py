@@ -1,4 +1,4 @@
-"""What the quantized loops' machine code allows. An H100 has to issue every instruction of it."""
+"""What limits a GPU's speed and can be counted without one: instructions, and launches."""
 
 import re
 
@@ -10,6 +10,8 @@ import triton
 
 from samebit.kernels.triton.backend import TritonBackend
 from scripts.gpu.compiling import Compiler, dump
+from scripts.gpu.mock_driver import count_decode_step
+from scripts.gpu.speed import MODELS, Workload, time_by_kernel
 
 # A warp issues one instruction a cycle, in which its tensor core does this many multiply-adds.
 PRODUCTS_A_CYCLE = 512
@@ -40,3 +42,27 @@ def test_a_prefill_can_keep_the_tensor_cores_busy_for_this_share_of_the_time(for
     shapes = re.findall(r"HGMMA\.(\d+)x(\d+)x(\d+)", "\n".join(loop))
     products = sum(int(m) * int(n) * int(k) for m, n, k in shapes) // 4  # four warps share each
     assert products / PRODUCTS_A_CYCLE / len(loop) >= least
+
+
+@pytest.mark.parametrize(
+    ("model", "launches", "collectives"), [("bfloat16", 9, 4), ("mixture", 15, 4)]
+)
+def test_a_layer_takes_so_few_launches_and_collectives_for_one_row_on_8_ranks(
+    model, launches, collectives
+):
+    layers = MODELS[model].shape["num_hidden_layers"]
+    counted = count_decode_step(model, num_ranks=8, batch=1)
+    assert [count // layers for count in counted] == [launches, collectives]
+
+
+def test_a_profile_adds_up_one_decode_step_by_kernel():
+    step = [("_embed", 0, 2), ("_matmul", 3, 10), ("_norm", 14, 1), ("_matmul", 15, 5)]
+    events = [
+        dict(cat="kernel", name=name, ts=100 * i + start, dur=duration, args=dict(grid=[4]))
+        for i in range(5)
+        for name, start, duration in step
+    ]
+    title, first, *_, last = time_by_kernel(Workload(1, 8, 8), [*events, {}]).splitlines()
+    assert title.endswith("4 launches, 20 microseconds")
+    assert first.split() == ["_matmul", "[4]", "after", "_embed", "10", "1", "x", "10.0"]
+    assert last.split() == ["between", "kernels", "2"]
