@@ -222,7 +222,7 @@ def multiply_chosen(
         ACTIVATION=activation,
         GATED=first.gated,
         num_warps=tile.num_warps,
-        maxnreg=255,  # told no limit, ptxas spills a little to fit one more program
+        maxnreg=tile.maxnreg,
     )
 
 

@@ -195,6 +195,7 @@ def linear(
     tile = tile or choose_tile(tiles, extent.limit, num_sums, processors, is_aligned(out))
     half = launcher.device.scratch_bytes // 2
     most = half // (BYTES_PER_INPUT * matrix.depth)
+    most = most // tile.rows * tile.rows or most
     with packed_copy(launcher, out, extent.limit, half) as copy:
         for first_row in range(0, extent.limit, most):
             slab = range(first_row, min(first_row + most, extent.limit))
@@ -214,5 +215,5 @@ def linear(
                 GATED=matrix.gated,
                 ACCUMULATE=accumulate,
                 num_warps=tile.num_warps,
-                maxnreg=255,  # told no limit, ptxas spills a little to fit one more program
+                maxnreg=tile.maxnreg,
             )

@@ -17,6 +17,11 @@ class Tile(NamedTuple):
     num_stages: int
     swap: bool = False  # weights are the left operand, which wgmma needs 64 rows of
 
+    @property
+    def maxnreg(self) -> int | None:
+        """ptxas spills in a small tile to fit more programs, and in a large one if told a limit."""
+        return 255 if self.rows < 128 else None
+
 
 # Each table runs from the largest tile to the smallest.
 

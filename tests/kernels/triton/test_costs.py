@@ -27,6 +27,7 @@ def prefill_loop(format):
     backend = TritonBackend("bfloat16", gpu_index=None, device=device)
     x = backend.zeros((2048, 4096), "bfloat16")
     backend.linear(x, x, backend.matrix(4096, 4096, format=format))
+    assert "STACK:0 " in dump(binaries[-1].asm["cubin"], "--dump-resource-usage"), "it spills"
     code = re.findall(r"/\*(\w{4})\*/\s+(.*?);", dump(binaries[-1].asm["cubin"], "--dump-sass"))
     loops = [
         [text for _, text in code[int(target[1], 16) // 16 : int(address, 16) // 16 + 1]]
