@@ -78,13 +78,13 @@ def _sums_by_panel(
                 groups = split_columns(run, RUN_DEPTH // GROUP)
             codes = less_zero(groups[k % RUN_DEPTH // GROUP], fields, k, None, LAYOUT)
             scales = load_scales(fields, k, None, LAYOUT)[:, None]
-            if rows.shape[0] > 64:
-                scales = _start_basic_block(scales, step + k)
             if x.dtype == tl.float32:  # FP8 in a float32 model, which has the CPU's chain of FMAs
                 sums = dot(multiply(codes, scales), x, sums)
             elif x_factors is None:
                 sums = tl.fma(dot(codes, x, tl.zeros_like(sums)), scales, sums)
             else:
+                if rows.shape[0] > 64:
+                    scales = _start_basic_block(scales, step + k)
                 dots = dot(codes, x, tl.zeros_like(sums))
                 places = x_factors + by_thread + step * factor_offset(STEP, 0, height, GROUP)
                 x_scales, totals = tl.split(tl.trans(_deal_pairs(tl.load(places + k // GROUP), 4)))
