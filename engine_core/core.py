@@ -115,7 +115,7 @@ class EngineCore:
         return self._scheduler.num_open + self._constraints.num_outside_scheduler
 
     def _step(self) -> None:
-        """At depth 2 this schedules the next step while the workers still run the last one."""
+        """Submits the next step. At depth 2 the workers are still running the last one."""
         began = time.monotonic()
         if plan := self._scheduler.schedule():
             self._executor.submit(plan.to_step())

@@ -91,7 +91,7 @@ class ModelDrafter:
 
 
 def _worthwhile(hit_rate: float, break_even: float, limit: int) -> int:
-    """How many drafts in a row have a chance above `break_even`."""
+    """Returns how many drafts in a row have a chance above `break_even`."""
     length = 0
     while length < limit and hit_rate ** (length + 1) > break_even:
         length += 1

@@ -54,7 +54,7 @@ class AttentionPool(BlockPool):
         return max(position - self.window + 1, 0) // self._block_size
 
     def longest_hit(self, block_hash: BlockHash, end: int) -> BlockTable:
-        """The cached blocks that let a sequence skip the most of its first `end` blocks."""
+        """Returns the cached blocks that let a sequence skip the most of its first `end` blocks."""
         while True:
             start = self.first_block_read(end * self._block_size)
             hit = BlockTable(start, self.find_prefix(map(block_hash, range(start, end))))
@@ -89,12 +89,12 @@ class KVCache:
         return sum(pool.num_free for pool in self._every_pool)
 
     def max_sequence_length(self) -> int | None:
-        """The most positions that a sequence can have if it runs alone. None: there is no limit."""
+        """Returns the most positions that a lone sequence can have, or None for no limit."""
         sizes = [p.num_blocks for p in self._pools if p.span is None or p.num_blocks < p.span]
         return min(sizes) * self._block_size if sizes else None
 
     def find_prefix(self, block_hash: BlockHash, end: int) -> tuple[int, list[BlockTable]]:
-        """How many of its first `end` blocks a sequence can skip, and each pool's hit for that."""
+        """Returns how many of the first `end` blocks are cached, and each pool's hit."""
         while True:
             hits = [pool.longest_hit(block_hash, end) for pool in self._pools]
             end = min((hit.end for hit in hits), default=0)
@@ -102,7 +102,7 @@ class KVCache:
                 return end, hits
 
     def find_snapshot(self, block_hash: BlockHash, end: int) -> tuple[int, list[BlockTable]]:
-        """Like `find_prefix`, for a prefix at whose end a state is cached too."""
+        """Does as `find_prefix`, but the prefix must also end at a cached state."""
         assert self.states
         while True:
             snapshot = self.states.last_snapshot(block_hash, end)
@@ -131,7 +131,7 @@ class KVCache:
         return True
 
     def room(self, allocation: Allocation, num_positions: int) -> int:
-        """How many of a sequence's first `num_positions` positions have a block, or can get one."""
+        """Returns how many of the first `num_positions` positions have a block or can get one."""
         for pool, table in zip(self._pools, allocation.tables, strict=True):
             num_positions = min(num_positions, (table.end + pool.num_free) * self._block_size)
         return num_positions

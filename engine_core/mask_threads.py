@@ -27,7 +27,7 @@ class MaskThreads:
         self._last_start = 0.0
 
     def submit(self, job: Callable[[], None], *, is_slow: bool = False) -> None:
-        """Any thread may call this."""
+        """Queues a job on the slow threads or the quick ones. Any thread may call this."""
         if is_slow:
             self._slow.submit(job)
             return
@@ -36,7 +36,7 @@ class MaskThreads:
         self._queued.append((self._quick.submit(self._run_quick, job), job))
 
     def relieve_stuck(self) -> None:
-        """The core's thread calls this between steps."""
+        """Moves queued jobs to spare threads if the quick ones are stuck. Call between steps."""
         is_stuck = time.monotonic() - self._last_start > SLOW_SECONDS
         while self._queued and (is_stuck or _has_started(self._queued[0][0])):
             future, job = self._queued.popleft()

@@ -122,7 +122,7 @@ class Scheduler:
         self.adapters.release(sequence_id)
 
     def schedule(self) -> Plan | None:
-        """The next step, or None if nothing can run until a step in flight is confirmed."""
+        """Returns the next step, or None if nothing can run until a step in flight is confirmed."""
         plan = Plan(self._stats.steps, self.config.max_num_batched_tokens)
         if self.kv_cache.has_window:
             # Before anything is granted, so that no block changes hands in a step that reads it.

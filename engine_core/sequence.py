@@ -44,7 +44,7 @@ class Sequence:
 
     @cached_property
     def token_ids(self) -> list[int]:
-        """The confirmed tokens. Made on first use, so that choices that wait share one prompt."""
+        """The confirmed tokens. The list is made late, so waiting choices share one prompt."""
         return self.request.prompt_token_ids + self.choice.token_ids
 
     @property
@@ -66,7 +66,7 @@ class Sequence:
         return self.bad_words.narrow(masks, self.token_ids[start:], drafts)
 
     def num_unscheduled(self, allocation: Allocation) -> int:
-        """How many positions could be computed now."""
+        """Returns how many positions could be computed now."""
         if self.awaits_mask:
             return 0
         if allocation.num_in_flight:
@@ -77,11 +77,11 @@ class Sequence:
         return len(self.token_ids) + allocation.num_in_flight - allocation.num_scheduled
 
     def num_final(self, allocation: Allocation) -> int:
-        """How many positions are scheduled with a confirmed token, and so will never be redone."""
+        """Returns how many positions are scheduled with a confirmed token, and so are final."""
         return min(allocation.num_scheduled, len(self.token_ids))
 
     def num_skippable(self) -> int:
-        """How many leading positions may come from the cache, as no output needs their rows."""
+        """Returns how many leading positions no output needs, so that the cache may give them."""
         if self.request.pooling is not None:
             return 0
         if self._outputs.reads_prompt_rows and self.prompt_from < self.num_prompt_tokens:
@@ -96,7 +96,7 @@ class Sequence:
         return self._hashes[index + 1]
 
     def num_shared(self, other: "Sequence") -> int:
-        """How many leading positions, in whole blocks, `other` could take from this sequence."""
+        """Returns how many leading positions, in whole blocks, `other` could share."""
         end = min(len(self.token_ids), other.num_skippable()) // self._block_size
         differing = (i for i in range(end) if self.block_hash(i) != other.block_hash(i))
         return next(differing, end) * self._block_size

@@ -45,13 +45,13 @@ class StatePool(BlockPool):
         self._planned: set[bytes] = set()
 
     def last_snapshot(self, block_hash: BlockHash, end: int) -> int:
-        """How many of its first `end` blocks a sequence can skip."""
+        """Returns how many of its first `end` blocks a sequence can skip."""
         while end and not self.find_prefix([block_hash(end - 1)]):
             end -= 1
         return end
 
     def is_planned(self, block_hash: BlockHash, start: int, end: int) -> bool:
-        """Whether a running sequence is about to leave a snapshot behind one of these blocks."""
+        """Returns whether a running sequence will leave a snapshot after one of these blocks."""
         return not self._planned.isdisjoint(map(block_hash, range(start, end)))
 
     def can_admit(self, block_hash: BlockHash, start: int) -> bool:

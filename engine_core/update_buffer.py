@@ -41,7 +41,7 @@ class UpdateBuffer:
             self._updates, self._tokens_only, self._due = [], {}, float("inf")
 
     def _send(self, updates: list[Update]) -> None:
-        """An update that cannot be sent, for want of memory say, fails its own request alone."""
+        """Sends the updates. One that cannot be sent fails only its own request."""
         try:
             self._link.send(Updates(updates))
         except Exception as error:

@@ -69,7 +69,7 @@ class Inbox(Generic[Incoming]):
         return bool(int(self._socket.get(_EVENTS)) & _POLLIN)
 
     def wait(self, timeout: float | None, watch: Watch | None = None) -> bool:
-        """Whether a message came within `timeout` seconds."""
+        """Returns whether a message came within `timeout` seconds."""
         deadline = math.inf if timeout is None else time.monotonic() + timeout
         sources = [self._socket, *(watch.descriptors if watch else ())]
         items = [(source, _POLLIN) for source in sources]
@@ -83,7 +83,7 @@ class Inbox(Generic[Incoming]):
         return self.has_message()
 
     def take(self) -> Incoming:
-        """The next message, decoded straight from ZMQ's buffer."""
+        """Returns the next message, decoded straight from ZMQ's buffer."""
         return self._decoder.decode(self._socket.recv(copy=False).buffer)
 
     def close(self) -> None:

@@ -118,7 +118,7 @@ class Child:
         return True
 
     def _wait_for_group(self) -> None:
-        """The children of a killed child hold memory, a GPU's too, that a restart will need."""
+        """Waits for a killed child's children, which hold memory that a restart needs."""
         deadline = time.monotonic() + 5 * GRACE_SECONDS
         while self._kill_group() and time.monotonic() < deadline:
             living = any(group == self.pid and s != "Z" for s, group in _read_states("/proc"))
@@ -137,7 +137,7 @@ def is_runnable(pid: int) -> bool:
 
 
 def _read_states(folder: str) -> list[tuple[str, int]]:
-    """The state and the process group of each process or thread in a folder of /proc."""
+    """Returns the state and the process group of each process or thread in a folder of /proc."""
     states = []
     with contextlib.suppress(OSError):
         for name in filter(str.isdigit, os.listdir(folder)):

@@ -55,7 +55,7 @@ class RankGroup(ABC):
 
     @abstractmethod
     def _receive(self) -> Answer:
-        """The next answer from any rank. Raises RankError if one dies or stalls meanwhile."""
+        """Returns any rank's next answer. Raises RankError if one dies or stalls meanwhile."""
 
     def submit(self, step: Step) -> None:
         self._broadcast(Submit(step))

@@ -24,7 +24,7 @@ from samebit.workers.worker import Worker
 
 
 def check_gpus(config: WorkerConfig, placements: list[Placement]) -> bool:
-    """Whether these ranks run on GPUs. Raises if the machine has too few."""
+    """Returns whether these ranks run on GPUs. Raises if the machine has too few."""
     if resolve_device(config.device) != "cuda":
         return False
     if max(placement.gpu_index for placement in placements) >= (count := count_gpus()):

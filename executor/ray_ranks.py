@@ -196,7 +196,7 @@ class RayRanks(RankGroup):
         return [str(folder / model.relative_to(root)) for folder in map(Path, folders)]
 
     def _require_equal_files(self, folder: str, files: list[str]) -> None:
-        """A node with an older copy would mix two models, and might keep the fingerprint of one."""
+        """Refuses a node whose files differ, as its rank would compute with another model."""
         versions = {name: file_version(Path(folder, name)) for name in files}
         copied = sorted(set().union(*self._ask_nodes("find_unshared", folder, versions)))
         ours, by_rank = hash_files(folder, copied), self._ask_nodes("hash_files", folder, copied)

@@ -115,7 +115,7 @@ class AsyncLLM(BaseLLM):
         return self._submit(list(jobs), wait=wait)
 
     async def tokenize(self, prompt: Prompt, tokenization_kwargs: Options = None) -> list[int]:
-        """The ids that a request with this prompt would have, however many they are."""
+        """Returns the ids that a request with this prompt would have, however many they are."""
         side = self._processor.files.truncation_side
         arguments = prompt, Tokenization.parse(tokenization_kwargs, side)
         read = self._processor.tokenizer.read
@@ -186,7 +186,7 @@ class AsyncLLM(BaseLLM):
         return True
 
     async def pin_adapter(self, lora_request: LoRARequest) -> LoRARequest:
-        """A request that keeps the weights that its folder holds now, and needs no id."""
+        """Returns a request that keeps the adapter as it is now, and needs no id."""
         return await asyncio.to_thread(self._processor.adapters.pin, lora_request)
 
     async def remove_lora(self, lora_id: int) -> bool:

@@ -86,7 +86,7 @@ class BaseLLM:
         return self._client.fingerprint
 
     def fingerprint_with(self, lora_request: LoRARequest | None) -> str:
-        """The fingerprint of results under that adapter."""
+        """Returns the fingerprint of results under that adapter."""
         adapter = None if lora_request is None else self._processor.adapters.get(lora_request)
         return fingerprint_with(self.fingerprint, adapter)
 
@@ -103,7 +103,7 @@ class BaseLLM:
         return self.tokenizer
 
     def get_default_sampling_params(self) -> SamplingParams:
-        """Those of a request that brings none: the model's generation_config.json."""
+        """Returns the defaults of a request, from the model's generation_config.json."""
         return SamplingParams(**self.default_sampling_fields())
 
     def default_sampling_fields(self) -> dict[str, Any]:
@@ -159,7 +159,7 @@ class BaseLLM:
         return self._client
 
     def _submit(self, states: list[RequestState], *, wait: bool) -> Stream:
-        """With `wait`, sequences beyond the waiting limit are fed in as room appears."""
+        """Starts the requests. With `wait`, those over the waiting limit wait for room."""
         client = self._living()
         if (pause := client.pausing.pause) and not pause.queues_requests:
             raise client.pausing.refusal()

@@ -159,7 +159,7 @@ class LLM(LLMEngine):
         sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
         lora_request: LoRARequests = None,
     ) -> list[LoglikelihoodOutput]:
-        """How likely each continuation is after its context, to the model or to the sampler."""
+        """Scores each continuation after its context, as the model or the sampler sees it."""
         group = self._processor.loglikelihood_group(pairs, sampling_params)
         return self._run(group.with_lora(lora_request), use_tqdm)
 

@@ -24,7 +24,7 @@ class Decoded:
     offsets: HostArray | None  # likewise
 
     def values(self) -> HostArray:
-        """The weights, as float32 [rows, in_features]."""
+        """Returns the weights, as float32 [rows, in_features]."""
         with np.errstate(over="ignore", invalid="ignore"):
             values: HostArray = self.scales[..., None] * self.codes
             if self.offsets is not None:
@@ -71,7 +71,7 @@ class BlockFormat:
 
 
 def _bit_fields(packed: HostArray, bits: int, run: int) -> HostArray:
-    """Each run of bytes on the last axis gives its lowest fields, then its next, and so on."""
+    """Unpacks bit fields. Each run of bytes gives its lowest fields, then the next, and so on."""
     *outer, length = packed.shape
     runs = packed.reshape(*outer, length // run, 1, run)
     fields = runs >> np.arange(0, 8, bits, dtype=np.uint8)[:, None] & (2**bits - 1)

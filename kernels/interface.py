@@ -36,7 +36,7 @@ LowRank = Any
 
 
 def arithmetic_for(dtype: FloatType, device: Arithmetic) -> Arithmetic:
-    """A float32 model takes no step on tensor cores, so it has the CPU's bits everywhere."""
+    """Returns whose bits a model gets. float32 uses no tensor cores, so it gets the CPU's."""
     return "cpu" if dtype == "float32" else device
 
 
@@ -159,7 +159,7 @@ class DeltaHeads:
 
     @property
     def widths(self) -> tuple[int, int, int]:
-        """Of the queries, keys and values, which is their order in a `qkv` row."""
+        """The widths of the queries, keys and values, in their order in a `qkv` row."""
         keys = self.num_key_heads * self.key_dim
         return keys, keys, self.num_value_heads * self.value_dim
 
@@ -229,7 +229,7 @@ class Backend(Protocol):
     # Memory
 
     def zeros(self, shape: tuple[int, ...], dtype: DType) -> Buffer:
-        """On a CPU, pages cost memory only once they are written."""
+        """Returns a buffer of zeros. On a CPU, its pages cost memory only once written."""
 
     def upload(self, out: Buffer, values: HostArray) -> None:
         """Same shape and dtype. The caller may change `values` as soon as this returns."""
@@ -278,10 +278,10 @@ class Backend(Protocol):
     def kv_caches(
         self, num_layers: int, num_blocks: int, block_size: int, heads: Attention
     ) -> Sequence[KVCache]:
-        """One cache a layer. Any block size works; multiples of 16 are the tuned ones."""
+        """Returns a cache for each layer. Any block size works; multiples of 16 are tuned."""
 
     def spare_device_bytes(self, utilization: float) -> int | None:
-        """What is left of that share of a GPU's memory. None where buffers are host memory."""
+        """Returns the free bytes within that share of a GPU, or None if buffers are on the host."""
 
     def batch(self, max_sequences: int, max_rows: int) -> Batch: ...
 
@@ -627,4 +627,4 @@ class Backend(Protocol):
         """
 
     def activate_rows(self, x: Buffer, activation: RowActivation) -> None:
-        """In place, on float32. "normalize" divides a row by max(its length, 1e-12)."""
+        """Activates float32 rows in place. "normalize" divides by max(a row's length, 1e-12)."""

@@ -158,7 +158,7 @@ def _log(x: float) -> float:
 
 
 def _cosine_and_sine(angles: HostArray) -> tuple[HostArray, HostArray]:
-    """In float64: take out whole quarter turns, sum Taylor's series, and put the turns back."""
+    """Works in float64: takes out quarter turns, sums Taylor's series, and puts the turns back."""
     quarters = np.rint(angles * (2 / math.pi))
     for part in _HALF_PI_PARTS:
         angles = angles - quarters * part

@@ -45,7 +45,7 @@ class Adapters:
             self._by_sequence[admit.slot] = admit.adapter_slot
 
     def set_rows(self, sequences: HostArray, wanted_sequences: HostArray) -> None:
-        """Both arrays give each row's sequence, by its slot in the step's tables."""
+        """Uploads each row's adapter slot. The arrays give each row's slot in the step's tables."""
         self._rows.set(self._by_sequence.take(sequences))
         self._wanted_rows.set(self._by_sequence.take(wanted_sequences))
 

@@ -33,7 +33,7 @@ def _distributed() -> Any:
 
 
 def create_shared_memory(size: int) -> int:
-    """A descriptor. The memory has no name, so it ends with the last process that holds it."""
+    """Returns a descriptor of nameless memory, which ends with the last process that holds it."""
     if hasattr(os, "memfd_create"):
         descriptor = os.memfd_create("samebit-ranks")
     else:
@@ -86,7 +86,7 @@ class ThreadGroup:
 
 
 def _wait_for_gpu(buffer: Any) -> None:
-    """Each thread may have a stream of its own, so only the host can put them in order."""
+    """Waits for this thread's stream, as only the host can order the streams of several threads."""
     if not isinstance(buffer, np.ndarray) and buffer.is_cuda:
         import torch
 
@@ -130,7 +130,7 @@ class GlooCommunicator:
 
 
 def _calm_this_thread() -> None:
-    """Two settings for gloo's socket thread to inherit.
+    """Lowers this thread's priority and timer precision, for gloo's socket thread to inherit.
 
     It spins while a sender holds a lock, so it must not take that sender's core when it wakes. And
     when idle it wakes every 10 ms for nothing, which costs over half a percent of a core.
@@ -185,14 +185,14 @@ def connect_processes(
 
 
 def file_store(path: str, size: int) -> Store:
-    """Where ranks on one machine find each other, with no port to clash or to guard."""
+    """Returns a store for ranks on one machine. As a file, it has no port to clash or to guard."""
     store = _distributed().FileStore(path, size)
     store.set_timeout(_TIMEOUT)
     return store
 
 
 def host_tcp_store(address: str) -> tuple[Store, int]:
-    """The store, and its port. Left to itself, TCPStore would listen on every interface."""
+    """Returns a store and its port. Without our socket, TCPStore listens on every interface."""
     family = socket.AF_INET6 if ":" in address else socket.AF_INET
     listener = socket.create_server((address, 0), family=family)
     port = listener.getsockname()[1]

@@ -58,7 +58,7 @@ def gpu_family() -> GpuFamily | None:
 
 
 def _obstacle() -> str | None:
-    """Why the kernels cannot run on the first visible GPU."""
+    """Returns why the kernels cannot run on the first visible GPU."""
     import torch
 
     if not torch.cuda.is_available():
@@ -100,7 +100,7 @@ def open_backend(
 
 
 def warm_up(device: Device, backend: Backend, program: Callable[[], None]) -> None:
-    """Only a GPU has anything to prepare and to check before the first step."""
+    """Prepares and checks a GPU before the first step. Other devices need nothing."""
     if device == "cuda":
         cast("TritonBackend", backend).warm_up(program)
 

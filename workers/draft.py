@@ -96,7 +96,7 @@ class DraftRunner:
             self._inputs.route_states(starts, counts, reads, writes)
 
     def _backlog(self, slots: HostArray, positions: HostArray) -> Iterator[tuple[int, int, int]]:
-        """The chunks to compute first, so that what is left of all slots fits into one pass."""
+        """Yields the chunks to compute first, so that the rest of all slots fits one pass."""
         max_rows = self._inputs.limits.max_rows
         share = max_rows // len(slots)
         for slot, position in zip(slots.tolist(), positions.tolist(), strict=True):

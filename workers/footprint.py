@@ -16,7 +16,7 @@ from samebit.workers.stored_model import StoredModel
 
 
 def matrix_bytes(stored: StoredModel, weights: Weights) -> int:
-    """What each rank's matrices take at least, on average. All other weights are small."""
+    """Returns the least bytes of a rank's matrices, on average. Other weights are small."""
     model = stored.description.model
     output = model.states(Scope())
     if "generate" in stored.description.head.tasks:

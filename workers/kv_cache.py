@@ -13,7 +13,7 @@ _FEWEST_STATES, _MOST_STATES = 8, 1024  # unless max_num_seqs calls for fewer, o
 
 
 def pool_windows(nodes: list[Value], limits: StepLimits, has_draft: bool) -> list[int | None]:
-    """The widest first. A draft model may start late, so all its layers keep every position."""
+    """Returns the pools' windows, widest first. A draft may start late, so it needs no window."""
     windows = {limits.pool_window(n.heads.window) for n in nodes if isinstance(n, StoreKV)}
     if has_draft or (not windows and any(isinstance(n, Recurrence) for n in nodes)):
         windows.add(None)  # snapshots of states are found by the hashes of blocks
@@ -61,7 +61,10 @@ class KVLayout:
         return tuple(KVPool(window, self._size(window, num_blocks)) for window in self._windows)
 
     def num_states(self, num_blocks: int) -> int:
-        """As many bytes as the blocks take, and two for each longest sequence that those hold."""
+        """Returns how many recurrent states to keep.
+
+        As many bytes as the blocks take, and two for each longest sequence that those hold.
+        """
         if not self._states:
             return 0
         limits = self._limits
@@ -77,7 +80,7 @@ class KVLayout:
         return self._block_bytes(num_blocks) + state_bytes
 
     def _state_counts(self, num_blocks: int) -> list[tuple[_StateLayout, int]]:
-        """A draft model has two for each slot that can be in use."""
+        """Returns each layout with its number of states. A draft has two for each usable slot."""
         count, slots = self.num_states(num_blocks), self._limits.max_sequences
         both = (self._states, count), (self._draft_states, 2 * min(slots, count or slots))
         return [pair for pair in both if pair[0]]
@@ -100,7 +103,7 @@ class KVLayout:
         return allocated
 
     def _size(self, window: int | None, num_blocks: int) -> int:
-        """A narrower pool needs no more than a window for every request, and two steps' rows."""
+        """Returns a pool's blocks. A narrow one needs a window a request, and two steps' rows."""
         if window is None or window == self._windows[0]:
             return num_blocks
         limits = self._limits

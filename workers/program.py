@@ -182,7 +182,7 @@ class RowFunction(_Program):
         del self._storages[self._input]
 
     def __call__(self, x: Buffer, first_row: int = 0) -> Buffer:
-        """The result is the first rows of `output`, or `x` itself if there is nothing to do.
+        """Returns the first rows of `output`, or `x` itself if there is nothing to do.
 
         With adapters, `x` is the step's wanted rows from `first_row` on.
         """

@@ -9,7 +9,7 @@ _ROOT = Path("/")
 
 
 def usable_cores(root: Path = _ROOT) -> int:
-    """The affinity mask, held to the CPU quota: more threads than that are only throttled."""
+    """Returns the affinity mask's cores, held to the CPU quota, as more threads get throttled."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     limits = [cores or 1]
     for group in _control_groups(root, "cpu"):
@@ -22,7 +22,7 @@ def usable_cores(root: Path = _ROOT) -> int:
 
 
 def available_memory(root: Path = _ROOT) -> int:
-    """Bytes that can be taken without swapping, or being killed at a container's limit."""
+    """Returns the bytes that can be taken without swapping or passing a container's limit."""
     host = 1024 * _field(root / "proc/meminfo", "MemAvailable:")
     limits = [host or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2]
     for group in _control_groups(root, "memory"):

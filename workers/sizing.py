@@ -1,4 +1,4 @@
-"""Settles what the user left open: the dtype, the limits of a step, and the KV pool's size."""
+"""Chooses what the user left open: the dtype, the limits of a step, and the KV pool's size."""
 
 from bisect import bisect_right
 from collections.abc import Iterable, Mapping
@@ -39,7 +39,7 @@ _GPU = _Defaults(decoder_rows=8192, encoder_rows=8192, logit_rows=256)
 def choose_dtype(
     config: WorkerConfig, description: Description, tensors: Iterable[Tensor]
 ) -> FloatType:
-    """By default, a type that holds every stored weight exactly. Dummy ones follow the config."""
+    """Returns the dtype: by default one that holds every weight exactly, or a dummy's config's."""
     if config.dtype != "auto":
         return config.dtype
     if description.method == "gguf":  # whose config states it
@@ -80,7 +80,7 @@ def choose_num_blocks(
     limits: StepLimits,
     layout: KVLayout,
 ) -> int:
-    """The pool may hold less than `max_model_len`; a request that it cannot hold is refused."""
+    """Returns the pool's size, which may hold less than `max_model_len` tokens."""
     if config.num_blocks is not None:
         return config.num_blocks
     block_bytes = layout.num_bytes(1)

@@ -34,7 +34,7 @@ class StepLimits:
         return -(-self.max_model_len // self.block_size)
 
     def pool_window(self, window: int | None) -> int | None:
-        """A window that no request can outgrow needs no pool of its own."""
+        """Returns the window of the pool to use. One that no request can outgrow needs no pool."""
         return window if window is not None and window < self.max_model_len else None
 
 
@@ -51,7 +51,7 @@ class StepInputs:
         self._make_own_inputs()
 
     def for_draft(self) -> "StepInputs":
-        """The same tokens and the first pool's blocks, for a model that takes other chunks."""
+        """Returns a draft model's inputs, which share these tokens and the first pool's blocks."""
         inputs = copy(self)
         inputs._windows = self._windows[:1]
         inputs._make_own_inputs()
@@ -68,7 +68,7 @@ class StepInputs:
         self._state_routes: Buffer | None = None
 
     def id_table(self, ids: Ids) -> Buffer | None:
-        """None for plain positions, which a batch knows."""
+        """Returns the table of these ids, or None for plain positions, which a batch knows."""
         if ids != POSITIONS and ids not in self._id_tables:
             self._id_tables[ids] = self._backend.zeros(self.tokens.shape, "int32")
         return self._id_tables.get(ids)
@@ -80,7 +80,7 @@ class StepInputs:
         return self._position_tables[table]
 
     def block_table(self, window: int | None) -> Buffer:
-        """A layer whose window has no pool is in the first, which keeps every position."""
+        """Returns the blocks of that window's pool, or of the first, which keeps every position."""
         pool = self._windows.index(window) if window in self._windows else 0
         slots = self.tokens.shape[0]
         return self._blocks[pool * slots : (pool + 1) * slots]
@@ -93,7 +93,7 @@ class StepInputs:
     def route_states(
         self, starts: HostArray, counts: HostArray, reads: ArrayLike, writes: ArrayLike
     ) -> None:
-        """For the batch's chunks. `reads` and `writes` are as in a Step."""
+        """Uploads the states that the batch's chunks read and write, given as in a Step."""
         first_rows = counts.cumsum() - counts
         routes = np.full((counts.sum(), 2), -1, np.int32)
         entries, positions, states = np.transpose(writes)

@@ -61,7 +61,7 @@ def _argument(default: Any, purpose: str, secret: bool = False, **flag: Any) -> 
 
 
 def _with_more_keywords(cls: type[T]) -> type[T]:
-    """Also take each limit by its own name, as flags give them, and vLLM's other options."""
+    """Lets the class take each limit as a keyword, and vLLM's other options too."""
     construct = vllm_options.accepting(vllm_options.ENGINE_KEYWORDS)(cls.__init__)
 
     @functools.wraps(construct)
@@ -337,7 +337,7 @@ def _read_environment(name: str, options: tuple[str, ...]) -> str | None:
 
 
 def _plain_overrides(name: str, overrides: object) -> dict[str, Any] | None:
-    """A copy as config.json would hold it."""
+    """Returns a copy of the overrides, as config.json would hold them."""
     if overrides is None:
         return None
     with suppress(TypeError, ValueError, RecursionError):

@@ -21,7 +21,7 @@ _UNITS = {"k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30
 def add_flag(
     parser: argparse.ArgumentParser, group: "argparse._ArgumentGroup", name: str, **flag: Any
 ) -> None:
-    """Unless the program has a flag of that name already."""
+    """Adds a flag to the group, unless the program already has one of that name."""
     spellings = ["--" + name.replace("_", "-"), *([_SHORT[name]] if name in _SHORT else [])]
     taken = parser._option_string_actions
     if spellings[0] not in taken:
@@ -29,7 +29,7 @@ def add_flag(
 
 
 def add_hidden_flags(parser: argparse.ArgumentParser, table: Table) -> None:
-    """Only those that are given reach the namespace, for `given` to find."""
+    """Adds flags that --help leaves out, and that reach the namespace only if given."""
     group = parser.add_argument_group()
     for name, option in table.items():
         kind = (
@@ -39,7 +39,7 @@ def add_hidden_flags(parser: argparse.ArgumentParser, table: Table) -> None:
 
 
 def let_later_flags_win(parser: argparse.ArgumentParser) -> None:
-    """A program may go on to add a flag that has the name of one of ours."""
+    """Lets the program add a flag later that has the name of one of ours."""
     for container in (parser, *parser._action_groups):
         container.conflict_handler = "resolve"
 

@@ -41,6 +41,6 @@ class PoolerConfig:
         return PoolingOverride(mode, normalizes=bool(self.use_activation))
 
     def for_fingerprint(self) -> tuple[object, ...]:
-        """What the workers' digest does not cover. Nothing, if it changes no request."""
+        """Returns the settings that change results and that the workers' digest lacks."""
         defaults = (self.task, self.is_per_token, self.use_activation is False, self.dimensions)
         return (("pooling", *defaults),) if any(defaults) else ()

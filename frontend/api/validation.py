@@ -59,7 +59,7 @@ def text(name: str, value: Any) -> str:
 
 
 def items(name: str, value: Any, wanted: str) -> list[Any]:
-    """A new list from any collection, array or tensor."""
+    """Returns a new list, made from any collection, array or tensor."""
     if hasattr(value, "tolist"):
         value = value.tolist()
     if not isinstance(value, Iterable) or isinstance(value, str | bytes | Mapping):

@@ -36,7 +36,7 @@ def _harmless(names: str, *, is_switch: bool = False) -> dict[str, Option]:
 
 
 def _lacking(advice: str, only_empty: str = "", **neutral: object) -> dict[str, Option]:
-    """Each keyword gives an option's neutral value, or a tuple of them."""
+    """Returns options that are refused with `advice`. Keywords give their neutral values."""
     return dict.fromkeys(only_empty.split(), Option((), advice)) | {
         name: Option(value if isinstance(value, tuple) else (value,), advice, type(value) is bool)
         for name, value in neutral.items()
@@ -396,7 +396,7 @@ def no_attribute(owner: object, name: str) -> AttributeError:
 
 
 def accepting(table: Table) -> Callable[[F], F]:
-    """A function or a dataclass also takes these keywords.
+    """Makes a function or a dataclass also take the table's options as keywords.
 
     They stay out of its signature, by which some frameworks choose what to pass.
     """

@@ -64,7 +64,7 @@ def get_tokenizer(
     download_dir: str | None = None,
     **settings: Any,
 ) -> Any:
-    """The one that an engine would use. `settings` are its attributes, such as `add_bos_token`."""
+    """Returns the tokenizer that an engine would use, with `settings` as its attributes."""
     vllm_options.check({"tokenizer_mode": tokenizer_mode}, vllm_options.ENGINE)
     name = str(tokenizer_name)
     folder = hub.find_folder(name, revision=revision, cache=download_dir, code=trust_remote_code)
@@ -90,7 +90,7 @@ def resolve_chat_template(
 
 
 def cleanup_dist_env_and_memory(shutdown_ray: bool = False) -> None:
-    """An engine frees all that it holds when it is collected."""
+    """Collects garbage, as a collected engine frees all that it held."""
     gc.collect()
 
 

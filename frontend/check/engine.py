@@ -83,7 +83,7 @@ class _Requests:
         ]
 
     def run(self, llm: "LLM", calls: Sequence[Sequence[int]] = (), *, cold: bool = True) -> _Trial:
-        """Each call holds the indexes of the requests that it sends together; by default, all."""
+        """Runs the requests. Each of `calls` lists those sent together; by default all are."""
         run: Any = llm.generate if self.generates else llm.encode
         before = llm.stats()
         outputs: dict[int, Any] = {}

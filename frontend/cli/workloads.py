@@ -32,7 +32,7 @@ class Workload:
         return self.requests * (self.tokens_in if self.tokens_out == 1 else self.tokens_out)
 
     def warm_up(self) -> Workload:
-        """The same kind of steps, in a small part of the time."""
+        """Returns a short workload that has the same kind of steps."""
         tokens_in = min(self.tokens_in, max(1, 512 // self.requests))
         return replace(self, tokens_in=tokens_in, tokens_out=min(self.tokens_out, 8))
 

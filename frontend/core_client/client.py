@@ -288,7 +288,7 @@ class CoreClient:
         return {load.state for load in self._router.loads}
 
     def _flush(self, pause: Pause) -> Future[Any]:
-        """Either query also brings the cores' last counts, which sleep would lose."""
+        """Asks the cores for a reset or their stats, as sleep would lose their last counts."""
         (self._ask_reset if pause.clears_cache else self._ask_stats)(flushed := Future[Any]())
         return flushed
 
@@ -352,7 +352,7 @@ class CoreClient:
         self._ask(protocol.GetStats, lambda _: resolve(future, self._stats()))
 
     def _ask_reset(self, future: Future[None]) -> None:
-        """Only the ready cores are asked, as the others have nothing cached."""
+        """Resets the ready cores' prefix caches. The other cores have nothing cached."""
         self._router.forget_prefixes()
         self._ask(protocol.ResetPrefixCache, lambda _: resolve(future, None))
 
@@ -371,7 +371,7 @@ class CoreClient:
         )
 
     def _finish_update(self, update: StagedUpdate, replies: list[Reply]) -> None:
-        """The update holds once any replica has it. No other serves until it has caught up."""
+        """Commits the update if any replica took it. The others catch up before they serve."""
         self._updating = None
         if digests := [reply.model_digest for reply in replies if reply.error is None]:
             self.updates.commit(update)

@@ -78,7 +78,7 @@ class OpenRequests:
         return None
 
     def has_reached(self, pause: Pause) -> bool:
-        """Whether every entry before the pause has ended."""
+        """Returns whether every entry before the pause has ended."""
         return not self.sent and self._next_sequence() is None and self.backlog[0] is pause
 
     def any_has_started(self, entries: Iterable[object]) -> bool:

@@ -59,7 +59,7 @@ class Pausing:
         self.enforce()
 
     def wake(self, tags: Iterable[str], future: Future[bool]) -> None:
-        """The tag "weights" starts the cores. The pause ends once no tag is asleep."""
+        """Wakes these tags. "weights" starts the cores, and the last tag ends the pause."""
         for pause in self._pauses:
             pause.asleep = pause.asleep.difference(tags)
         if not self.asleep:

@@ -54,7 +54,7 @@ class Replica:
             self._resources = stack.pop_all()
 
     def send(self, message: ToCore) -> None:
-        """Any thread may call this. It never blocks; a message to a lost core is dropped."""
+        """Sends from any thread, without blocking. A message to a lost core is dropped."""
         self._post(self._outbox, message)
 
     def wake(self) -> None:
@@ -168,7 +168,7 @@ def _core_environment(config: CoreConfig, folder: Path) -> dict[str, str]:
 
 
 def _import_paths(folder: Path) -> list[str]:
-    """What a child needs on its path to import the packages that this process has imported."""
+    """Returns the paths that a child needs to import this process's packages."""
     sites = {Path(path) for path in [*site.getsitepackages(), site.getusersitepackages()]}
     paths = []
     package = Path(samebit.__file__).absolute().parent

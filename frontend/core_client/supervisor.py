@@ -66,7 +66,7 @@ class Supervisor:
         self.thread = threading.Thread(target=self._run, name="samebit-replica", daemon=True)
 
     def start(self, listener: Listener, *, restarts: bool) -> None:
-        """A core on a thread gets no `restarts`, as a failed one may have left anything behind."""
+        """Starts the thread. A core on a thread never `restarts`: it may leave anything behind."""
         self._listener, self._restarts = listener, restarts
         self.thread.start()
 
@@ -128,7 +128,7 @@ class Supervisor:
         return _PAUSE_SECONDS * max(0, self._num_failed_starts - 1)
 
     def _launch_after(self, pause: float | None) -> None:
-        """A full temporary folder, or a lack of memory or descriptors, may pass in a moment."""
+        """Launches a new core, and retries: a lack of disk, memory or descriptors may pass."""
         tries = 0
         while self._wait_to_launch(pause):
             try:

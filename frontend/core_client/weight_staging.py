@@ -107,7 +107,7 @@ class StagedUpdate:
 
 
 def _module_folders(source: Path) -> list[str]:
-    """The subfolders in which a sentence-transformers pipeline keeps weights of its own."""
+    """Returns the subfolders in which a sentence-transformers pipeline keeps weights."""
     if (source / "modules.json").exists():
         names = [module.path for module in read_json(source / "modules.json", list[_Module])]
     else:

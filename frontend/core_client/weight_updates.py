@@ -56,7 +56,7 @@ class WeightUpdates:
         return None if update is None or update.is_void else update
 
     def check_others_parts(self) -> None:
-        """For calls that end an update, whose caller may expect another thread's to be applied."""
+        """Warns of parts that another thread is staging, or raises if that thread has ended."""
         advice = "only the thread that stages weights can apply them, by reset_prefix_cache()"
         for owner, update in list(self._in_parts.items()):
             if update.is_void or not update.files:

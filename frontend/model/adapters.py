@@ -65,7 +65,7 @@ class AdapterLibrary:
         self._lock = threading.Lock()
 
     def get(self, request: object) -> Adapter:
-        """What `add` has read for this request, or else what its folder holds now."""
+        """Returns the adapter that `add` has read, or else the one that its folder holds now."""
         request = self.check(request)
         if isinstance(request, PinnedLoRA):
             return request.adapter
@@ -147,6 +147,6 @@ class AdapterLibrary:
 
 
 def _version_of(folder: Path) -> _Version:
-    """A copy can keep a file's time of modification, but not the time of its inode's change."""
+    """Identifies the files' contents. A copy can keep a file's mtime, but not its ctime."""
     paths = [path for name in (CONFIG_FILE, *WEIGHT_FILES) if (path := folder / name).exists()]
     return tuple((s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in map(Path.stat, paths))

@@ -13,7 +13,7 @@ _MAYBE_COMPANION = re.compile(r"(mtp|dflash|dspark|eagle3)-[^/]*$")
 
 
 def is_gguf(path: Path) -> bool:
-    """Ollama's files have no suffix."""
+    """Returns whether this is a GGUF file, by its suffix or, for Ollama's, its first bytes."""
     if not path.is_file():
         return False
     if path.suffix.lower() == ".gguf":

@@ -38,13 +38,13 @@ _CJK = "[\u4e00-\u9fa5\u3040-\u30ff]+"
 
 
 def _words(digits: str, letters: str = r"\p{L}") -> str:
-    """The pattern that came with GPT-4."""
+    """Returns GPT-4's pattern for splitting text."""
     word, marks = rf"[^\r\n\p{{L}}\p{{N}}]?[{letters}]+", rf" ?[^\s{letters}\p{{N}}]+[\r\n]*"
     return "|".join((_CONTRACTION, word, digits, marks, _SPACES))
 
 
 def _cased_words(digits: str, ending: str = "") -> str:
-    """The pattern that came with GPT-4o. For llama.cpp, only ASCII letters have a case."""
+    """Returns GPT-4o's pattern for splitting text. In llama.cpp only ASCII letters have a case."""
     lead, upper, lower = r"[^\r\n\p{L}\p{N}]?", r"[\p{L}\p{M}&&[^a-z]]", r"[\p{L}\p{M}&&[^A-Z]]"
     words = f"{lead}{upper}*{lower}+{ending}|{lead}{upper}+{lower}*{ending}"
     return "|".join((words, digits, r" ?[^\s\p{L}\p{N}]+[\r\n/]*", _SPACES))
@@ -144,7 +144,7 @@ class _Templates(Struct):
 
 
 def generation_config(header: Header) -> dict[str, Any]:
-    """What the model's generation_config.json would hold."""
+    """Returns what the model's generation_config.json would hold."""
     vocabulary = header.section("tokenizer.ggml.", _Vocabulary)
     sampling = header.section("general.sampling.", _Sampling)
     ends = {vocabulary.eos_token_id, vocabulary.eot_token_id, vocabulary.eom_token_id}
@@ -166,7 +166,7 @@ def generation_config(header: Header) -> dict[str, Any]:
 
 
 def load_tokenizer(header: Header) -> Any:
-    """A tokenizer of transformers, with the file's special tokens and chat templates."""
+    """Returns a tokenizer of transformers, with the file's special tokens and chat templates."""
     from transformers import TokenizersBackend
 
     vocabulary = header.section("tokenizer.ggml.", _Vocabulary)
@@ -226,7 +226,7 @@ def _fill(tokenizer: Tokenizer, vocabulary: _Vocabulary, model_name: str) -> boo
 
 
 def _ids(vocabulary: _Vocabulary) -> dict[str, int]:
-    """Without the filler at the end, which only rounds the vocabulary up to the matrix."""
+    """Returns each token's id, leaving out the filler that pads the vocabulary's end."""
     size = len(vocabulary.tokens)
     while size and vocabulary.token_type[size - 1] == _Kind.UNUSED:
         size -= 1
@@ -275,7 +275,7 @@ def _use_sentencepiece(
 
 
 def _added_tokens(vocabulary: _Vocabulary, is_phi3: bool) -> list[AddedToken]:
-    """Those that are found in the text before it is split. Phi-3's take the spaces after them."""
+    """Returns the tokens that are matched before splitting. Phi-3's take the spaces after them."""
     return [
         AddedToken(
             token,

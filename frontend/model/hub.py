@@ -54,7 +54,7 @@ class Folder(NamedTuple):
     unfetched: frozenset[str] = frozenset()
 
     def explain_lack(self, names: Sequence[str]) -> str | None:
-        """Why work that depends on these files has to be refused, if it has."""
+        """Returns an error message if any of these files could not be fetched."""
         lacking = [name for name in names if name in self.unfetched]
         if not lacking:
             return None
@@ -165,7 +165,7 @@ def _fetch_model(snapshot: _Snapshot, weights: bool, code: bool, takes_adapters:
 
 
 def _shards(snapshot: _Snapshot) -> list[str]:
-    """The files that a worker would choose in a whole copy of the repository."""
+    """Returns the files that a worker would choose in a whole copy of the repository."""
     if "model.safetensors" in snapshot.files:
         return ["model.safetensors"]
     if INDEX_FILE in snapshot.files:
@@ -192,7 +192,7 @@ class _Repository:
     token: bool | str | None = field(repr=False)
 
     def load(self, revision: str | None, fetch: Callable[[_Snapshot], Folder]) -> Folder:
-        """A passing fault of the hub is waited out, unless the cache is known to be whole."""
+        """Fetches the files. It waits out a hub's passing fault, unless the cache is whole."""
         from huggingface_hub import HfApi
 
         hub, pauses = HfApi(token=self.token), list(_RETRY_PAUSES)
@@ -271,7 +271,7 @@ class _Repository:
         return Path(snapshot_download(local_files_only=True, allow_patterns=[], **options))
 
     def _tree(self, commit: str) -> list[str] | None:
-        """All that the repository holds. None if the hub has never told this cache."""
+        """Returns the repository's files, or None if this cache has never had their list."""
         from huggingface_hub import get_cached_repo_tree
         from huggingface_hub.errors import CachedRepoTreeNotFoundError
 
@@ -288,7 +288,7 @@ class _Repository:
 
 
 def _may_pass(error: Exception) -> bool:
-    """Unless the name is malformed or the hub has answered no, another try may succeed."""
+    """Returns whether a retry may succeed: not if the name is malformed or the hub said no."""
     from huggingface_hub.errors import HfHubHTTPError, HFValidationError, OfflineModeIsEnabled
 
     if isinstance(error, HfHubHTTPError):

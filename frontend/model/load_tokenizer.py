@@ -56,7 +56,7 @@ def load_tokenizer(folder: Path, *, trust_remote_code: bool = False) -> Any:
 
 
 def _load_tekken(folder: Path) -> Any:
-    """Mistral's own library, which vLLM reads this file with, starts every text with <s>."""
+    """Loads tekken.json so that every text starts with <s>, as Mistral's own library does."""
     from transformers import TokenizersBackend
 
     return _load(TokenizersBackend, folder, bos_token="<s>", eos_token="</s>", add_bos_token=True)
@@ -97,7 +97,7 @@ def _has_mark(path: Path) -> bool:
 
 
 def _find_class(wanted: str) -> Any:
-    """The class of transformers with this name, however the name is spelt, or None."""
+    """Returns the class of transformers with this name, however the name is spelt, or None."""
     import transformers
 
     wanted = wanted.removesuffix("Fast").replace("-", "").replace("_", "").lower()

@@ -34,7 +34,7 @@ _UNFOLLOWED_KEYS: dict[str, object] = {
 
 
 def read_settings(path: Path) -> dict[str, Any]:
-    """A JSON object, which is empty if the file is not there."""
+    """Returns a JSON object, which is empty if the file is not there."""
     try:
         settings = json.loads(path.read_bytes())
     except FileNotFoundError:

@@ -40,7 +40,7 @@ Array = Any
 
 
 def available_isas() -> tuple[str, ...]:
-    """The instruction sets that this CPU can run, the fastest first."""
+    """Returns the instruction sets that this CPU can run, the fastest first."""
     return tuple(_native.available_isas())
 
 
@@ -132,7 +132,7 @@ class CpuBackend:
         return _native.Batch(max_sequences, self.zeros((max_rows,), "int32"))
 
     def record(self, body: Callable[[], None]) -> Callable[[], None]:
-        """One native call, unless gathers between machines cut it into several."""
+        """Returns a replay of `body`: one native call, or several if it gathers across machines."""
         steps: list[Callable[[], None]] = []
         self._device.start_recording()
         self._recorded = steps
@@ -153,7 +153,7 @@ class CpuBackend:
             raise ValueError(f"{op} cannot be recorded")
 
     def self_check(self) -> None:
-        """A row's product alone, in a batch and on the portable path must be the same bits."""
+        """Checks that a row's product has equal bits alone, in a batch and on the portable path."""
         portable = CpuBackend(self.dtype, num_threads=1, isa="portable", arithmetic=self.arithmetic)
         for format in (None, "Q4_K", "Q8_0"):
             runs = ((self, 1), (self, 14), (portable, 1))
@@ -444,7 +444,7 @@ class CpuBackend:
     # Measuring
 
     def measure_bandwidth(self, size: int = 512 << 20) -> float:
-        """Bytes a second that the threads read from memory. `size` should exceed the caches."""
+        """Returns the bytes a second that the threads read. `size` should exceed the caches."""
         memory = self.zeros((size // 4,), "float32")
         memory.fill(1)  # untouched pages would all be one page of zeros
         return _best_rate(partial(self._device.probe_memory, memory))
@@ -463,7 +463,7 @@ class CpuBackend:
 
     @contextmanager
     def profile(self) -> Iterator[dict[str, float]]:
-        """On leaving, the dictionary holds the seconds that each kind of op took meanwhile."""
+        """Yields a dictionary, which at the end holds the seconds that each kind of op took."""
         seconds: dict[str, float] = {}
         self._device.start_profile()
         try:
@@ -473,7 +473,7 @@ class CpuBackend:
 
 
 def _first_product(backend: CpuBackend, rows: int, format: str | None) -> bytes:
-    """The first row of a matmul of made-up numbers."""
+    """Returns the first row of a matmul of made-up numbers."""
     columns, depth = 40, 72 if format is None else 256
     integers = np.arange((columns + rows) * 2 * depth).reshape(-1, 2 * depth) * 7919 % 2003
     weights, x = np.split(convert((integers[:, :depth] - 1001) / 613, backend.dtype), [columns])
@@ -507,7 +507,7 @@ def _gather(
 
 
 def _best_rate(probe: Callable[[], int]) -> float:
-    """A limit is the best of several tries: anything else on the machine can only slow one down."""
+    """Returns the best rate of several tries, as other work can only slow a try down."""
     rates = []
     for _ in range(9):
         start = time.perf_counter()

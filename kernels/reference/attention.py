@@ -130,7 +130,7 @@ class AttentionOps:
 
 
 def _split_heads(qkv: HostArray, heads: Attention) -> list[HostArray]:
-    """[rows, width] becomes queries, keys and values, each [rows, heads, head_dim]."""
+    """Splits [rows, width] into queries, keys and values, each [rows, heads, head_dim]."""
     by_head = qkv.reshape(len(qkv), qkv.shape[1] // heads.head_dim, heads.head_dim)
     return np.split(by_head, [heads.num_heads, heads.num_heads + heads.num_kv_heads], axis=-2)
 

@@ -90,13 +90,13 @@ class ReferenceBatch:
             self.positions[row] = position
 
     def places(self) -> Iterator[tuple[int, int]]:
-        """Each row's slot and position."""
+        """Yields each row's slot and position."""
         for slot, start, count in self.chunks:
             for position in range(start, start + count):
                 yield slot, position
 
     def spans(self) -> Iterator[tuple[slice, int, int]]:
-        """Each chunk's rows, slot and first position."""
+        """Yields each chunk's rows, slot and first position."""
         first = 0
         for slot, start, count in self.chunks:
             yield slice(first, first + count), slot, start

@@ -46,7 +46,7 @@ def _as_operand(x: HostArray, partner: HostArray) -> HostArray:
 
 
 def _softmax(scores: HostArray, values: HostArray, seen: HostArray) -> Softmax:
-    """A position that a query cannot see takes no part in its sums, whatever the cache holds."""
+    """Returns one segment's softmax. Unseen positions take no part, whatever the cache holds."""
     largest = np.fmax.reduce(np.where(seen, scores, -np.inf), axis=-1, keepdims=True)
     rough = values.dtype == NUMPY_TYPES["bfloat16"]
     weights = np.where(seen, exp2(sub(scores, largest), rough), np.float32(0))

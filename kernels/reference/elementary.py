@@ -36,7 +36,7 @@ def _power_of_two(rounded: HostArray) -> HostArray:
 
 
 def exp2(x: Floats, rough: bool = False) -> HostArray:
-    """For x <= 127. It is exactly 1 at 0, and exactly 0 below -126.
+    """Returns 2^x for x <= 127. It is exactly 1 at 0, and exactly 0 below -126.
 
     The error is 1e-7, or 1.1e-4 if `rough`, which serves results that round to bfloat16.
     """
@@ -55,7 +55,7 @@ def exp(x: Floats) -> HostArray:
 
 
 def log(x: Floats) -> HostArray:
-    """For finite x > 0. With x = 2^e * m and m near 1, log(m) = 2 atanh((m - 1) / (m + 1))."""
+    """Returns log(x) for finite x > 0. With x = 2^e * m, log(m) = 2 atanh((m - 1) / (m + 1))."""
     root_of_half = 0x3F3504F3
     offset = np.subtract(np.asarray(x, np.float32).view(np.int32), root_of_half)
     m = np.asarray((offset & 0x7FFFFF) + root_of_half).view(np.float32)

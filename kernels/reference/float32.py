@@ -97,7 +97,7 @@ def smaller(a: Floats, b: Floats) -> HostArray:
 
 
 def in_lanes(x: HostArray, fill: float = 0.0, lanes: int = LANES) -> HostArray:
-    """[..., n] becomes [vectors, ..., lanes], with `fill` in the last vector's spare lanes."""
+    """Reshapes [..., n] to [vectors, ..., lanes], with `fill` in the spare lanes at the end."""
     spare = np.full((*x.shape[:-1], -x.shape[-1] % lanes), fill, x.dtype)
     padded = np.concatenate([x, spare], axis=-1)
     return np.moveaxis(padded.reshape(*x.shape[:-1], padded.shape[-1] // lanes, lanes), -2, 0)

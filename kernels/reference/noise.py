@@ -26,7 +26,7 @@ def gumbel_noise(ids: HostArray, seed: int, choice: int, position: int) -> HostA
 def _threefry(
     a: HostArray, b: HostArray, key_low: HostArray, key_high: HostArray
 ) -> tuple[HostArray, HostArray]:
-    """All are uint32 arrays, whose sums wrap."""
+    """Returns the Threefry block of (a, b). All arguments are uint32 arrays, whose sums wrap."""
     keys = key_low, key_high, key_low ^ key_high ^ 0x1BD11BDA
     a, b = a + keys[0], b + keys[1]
     for group in range(1, 6):

@@ -28,7 +28,7 @@ def fma_chain(a: HostArray, b: HostArray) -> HostArray:
 
 
 def chain_order(depth: int, operand: HostArray) -> HostArray:
-    """A chain over bfloat16 takes each pair's second element first, as `vdpbf16ps` does."""
+    """Returns the order of a sum. bfloat16 takes each pair's second first, as `vdpbf16ps` does."""
     return np.arange(depth) ^ int(operand.dtype == NUMPY_TYPES["bfloat16"])
 
 

@@ -52,7 +52,7 @@ def _integer_product(x_codes: HostArray, x_scales: HostArray, weights: Decoded) 
 
 
 def fp8_product(x: HostArray, weights: Decoded, cores: TensorCores) -> HostArray:
-    """A GPU's product of 16-bit `x` with FP8 weights, whose codes widen exactly to its dtype.
+    """Returns a GPU's product of 16-bit `x` with FP8 weights, whose codes widen exactly.
 
     Each group's dot product is a chain of the tensor cores' steps from +0. A column's sum takes
     the groups from left to right, as fma(dot product, scale, sum).

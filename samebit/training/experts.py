@@ -67,7 +67,7 @@ class Combine(Function):
 def project(
     x: Tensor, ids: Tensor, projections: Sequence[Callable[[Tensor], Tensor]], depth: int
 ) -> Tensor:
-    """The engine's grouped matmul has the bits of a plain one over each expert's rows.
+    """Projects each expert's rows by a plain matmul, which has the grouped matmul's bits.
 
     `x` is [rows, depth], or has `depth` columns for each of a row's `ids`.
     """

@@ -64,7 +64,7 @@ class Sequences:
 
     @property
     def positions(self) -> HostArray:
-        """The position of each new row in its sequence."""
+        """Returns the position of each new row in its sequence."""
         return np.asarray(self._positions[:, self.num_past :][self._new])
 
     def last(self, num_columns: int) -> Chunks:

@@ -54,7 +54,7 @@ def avoid_overflow(output: Value, layout_of: LayoutOf) -> Value:
 
 
 def drop_unwanted_rows(output: Value) -> Value:
-    """Every row goes as far as other rows depend on it. Only the wanted ones go on from there."""
+    """Computes all rows only as far as other rows depend on them, and then just the wanted."""
     nodes = v.nodes_of(output)
     shared = [
         node for node in nodes if isinstance(node, v.StoreKV | v.EncoderAttention | v.Recurrence)

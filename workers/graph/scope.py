@@ -98,7 +98,7 @@ class Scope:
         *,
         groups: int = 0,
     ) -> list[Value]:
-        """A value for each of `widths`, from a matrix in which every head has them all in turn.
+        """Projects to a value for each of `widths`. In the matrix, each head has all in turn.
 
         Ranks divide the heads, but keep each of `groups` whole.
         """
@@ -134,7 +134,7 @@ class Scope:
         return self.linear(down, activate(gate, activation) * up, x.width, bias)
 
     def router(self, name: str, x: Value, width: int, bias: bool = False) -> Value:
-        """A projection so narrow that every rank computes all of it."""
+        """Returns a projection that is so narrow that every rank computes all of it."""
         weight, shift = self._weight(name, width, x.width), self._bias(name, width)
         return self._product(x, Part(weight, shift if bias else None, (0, width), split_by=1))
 
@@ -160,7 +160,7 @@ class Scope:
         activation: Activation | v.Clamp,
         bias: bool = False,
     ) -> Value:
-        """The weighted sum of the gated MLPs that each row has chosen."""
+        """Returns the weighted sum of the gated MLPs that each row has chosen."""
         top_k = choices.routing.top_k
         ids, weights = choices[:top_k], choices[top_k:]
 
@@ -223,7 +223,7 @@ class Scope:
         rounded: bool = True,
         sinks: str | None = None,
     ) -> Value:
-        """A query sees keys less than `window` away. Layers with the same keys share a cache."""
+        """Attends to keys less than `window` away. Layers with the same keys share a cache."""
         _check(heads, window)
         scale = 1 / math.sqrt(heads.head_dim) if scale is None else scale
         settings = Attention(*heads, scale=scale, window=window, soft_cap=soft_cap)
@@ -246,7 +246,7 @@ class Scope:
     def latent_attention(
         self, q: Value, q_rope: Value, latent: Value, k_rope: Value, scale: float
     ) -> Value:
-        """All heads have the key `latent, k_rope` and the value `latent`, which is cached once."""
+        """Attends with the key `latent, k_rope` and the value `latent`, which all heads share."""
         for key, size in (("kv_lora_rank", latent.width), ("qk_rope_head_dim", k_rope.width)):
             _check_head_dim(key, size)
         heads = Attention(q.width // latent.width, 1, latent.width, scale, rope_dim=k_rope.width)
@@ -262,7 +262,7 @@ class Scope:
         activation: Activation = "identity",
         bias: bool = False,
     ) -> list[Value]:
-        """Each column over its last few positions. One weight holds the taps of all `xs`."""
+        """Convolves each column over its last positions. One weight holds the taps of all `xs`."""
         if num_taps > MAX_TAPS:
             raise CheckpointError(
                 f"config.json: a convolution takes {num_taps} positions, but may take at most "

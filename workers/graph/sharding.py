@@ -124,7 +124,7 @@ class _Sharder:
         return None
 
     def _kept_split(self, x: Value, group: int) -> Split | None:
-        """An op on groups of columns needs no gather if every rank has some whole groups."""
+        """Returns x's split if each rank has whole groups of columns, and needs no gather."""
         split = self._local[x][1]
         if split and all(start < stop and stop % group == 0 for start, stop in split.ranges):
             return split
@@ -219,7 +219,7 @@ class _Sharder:
         return self._part(node, split)
 
     def _embed_tokens(self, node: v.Embed) -> Value:
-        """Each rank holds a range of the vocabulary, and every row is taken from its owner."""
+        """Splits the vocabulary between the ranks, and takes each row from the rank that has it."""
         split, width, size = self._split_part(node.table), node.width, self._shard.size
         own = replace(node, table=_own_rows(node.table, split), plus=None)
         parts = _gather(own, self._shard.heads(size * width, size))

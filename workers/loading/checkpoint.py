@@ -24,7 +24,7 @@ class Checkpoint:
     _find: Callable[[_IsUsed], Mapping[str, Tensor]] = lambda _: {}
 
     def find_tensors(self, is_used: _IsUsed = bool) -> Mapping[str, Tensor]:
-        """By transformers' names. A quantized layer is left out unless its weight `is_used`."""
+        """Returns tensors by transformers' names, without quantized layers that are not used."""
         return self._find(is_used)
 
 
@@ -71,14 +71,14 @@ def open_folder(path: Path, overrides: Config) -> Checkpoint:
 
 
 def _quantization_config(config: Config) -> object:
-    """From the places where vLLM looks for it, in its order."""
+    """Returns the first quantization config in the places that vLLM searches, in its order."""
     text = config.get("text_config")
     inner = text.get("quantization_config") if isinstance(text, dict) else None
     return config.get("quantization_config") or inner or config.get("compression_config")
 
 
 def _overridden(config: Config, overrides: Config) -> Config:
-    """As in vLLM, a value replaces the config's, but `text_config` is changed key by key."""
+    """Lays overrides over the config as vLLM does: whole values, but `text_config` key by key."""
     own, given = (each.get("text_config") for each in (config, overrides))
     if isinstance(own, dict) and isinstance(given, dict):
         overrides = overrides | {"text_config": own | given}

@@ -16,7 +16,7 @@ _ROW_STRIDE = 400_009
 
 
 def _dummy(name: str, shape: tuple[int, ...], noise: HostArray | None) -> Tensor:
-    """Each row is a window on the noise, so any shard costs only a copy. No noise gives ones."""
+    """Returns a tensor of ones, or whose rows are windows on `noise`, so a shard is only a copy."""
 
     def read(start: int, stop: int, dtype: FloatType) -> HostArray:
         if noise is None:

@@ -62,7 +62,7 @@ def weight_files(folder: Path) -> list[Path]:
 
 
 def _require_all_shards(folder: Path, files: list[Path]) -> None:
-    """The index is saved last. Until then, only the shards' names say how many there will be."""
+    """Refuses missing shards by the others' names, as the index is the last file to be saved."""
     counts = Counter(match.groups() for f in files if (match := _SHARD_NAME.fullmatch(f.name)))
     for (stem, total), count in counts.items():
         if count < int(total):

@@ -33,7 +33,7 @@ class TensorNames(NamedTuple):
 
 
 def module_tensors(folder: Path, subfolders: Iterable[str]) -> dict[str, Tensor]:
-    """A saved pipeline keeps its Dense weights in subfolders."""
+    """Returns the Dense weights, which a saved pipeline keeps in subfolders."""
     return {
         f"{subfolder}.{name}": tensor
         for subfolder in subfolders
@@ -42,7 +42,7 @@ def module_tensors(folder: Path, subfolders: Iterable[str]) -> dict[str, Tensor]
 
 
 def rename(stored: Mapping[str, Tensor], names: TensorNames) -> dict[str, Tensor]:
-    """The tensors that matter, by canonical name: the same however a checkpoint spells it."""
+    """Returns the tensors that are used, by names that do not depend on a checkpoint's spelling."""
     tensors: dict[str, Tensor] = {}
     for stored_name, tensor in stored.items():
         if (name := names.canonical(stored_name)) is None:
@@ -66,7 +66,7 @@ def rename(stored: Mapping[str, Tensor], names: TensorNames) -> dict[str, Tensor
 def merge_tied(
     tensors: dict[str, Tensor], names: TensorNames, dtype: FloatType
 ) -> dict[str, Tensor]:
-    """A tied matrix may come under either name, or under both if they agree."""
+    """Gives a tied matrix one name. It may come under either, or under both if they agree."""
     tensors = dict(tensors)
     if names.tied and (output := tensors.pop(names.tied[0], None)):
         table = tensors.setdefault(names.tied[1], output)

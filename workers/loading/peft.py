@@ -32,7 +32,7 @@ _FindWeights = Callable[[], Iterable[Mapping[str, Tensor]]]
 def read_adapter(
     folder: Path, model: AdapterTargets, dtype: FloatType, find_weights: _FindWeights
 ) -> Adapter:
-    """Its digest covers the numbers that are used, and no name or path."""
+    """Reads an adapter. Its digest covers the numbers that are used, and no name or path."""
     reader = _Reader(read_config(folder), model, dtype, find_weights)
     try:
         projections, embeddings = reader.read(_find_tensors(folder))
@@ -64,7 +64,7 @@ class _Reader:
         self._tied_table = names.tied[1] if names.tied else None
 
     def read(self, tensors: list[Tensor]) -> tuple[dict[str, LowRankUpdate], ...]:
-        """The updates to projections and to embeddings, by the names of the model's weights."""
+        """Returns the updates to projections and to embeddings, by the weights' names."""
         projections: dict[str, _Factors] = defaultdict(dict)
         embeddings: dict[str, _Factors] = defaultdict(dict)
         for tensor in tensors:
@@ -165,7 +165,7 @@ class _Reader:
 
 
 def _equal_but_for_rounding(a: Tensor, b: Tensor) -> bool:
-    """A trainer may have loaded the model in either 16-bit type."""
+    """Compares within 16-bit rounding, as a trainer may have loaded the model in either type."""
     return all(
         np.allclose(a.read(*rows, "float32"), b.read(*rows, "float32"), rtol=2**-7, atol=2**-24)
         for rows in a.pieces(0, a.shape[0])
@@ -173,7 +173,7 @@ def _equal_but_for_rounding(a: Tensor, b: Tensor) -> bool:
 
 
 def _equal_but_for_quantizing(floats: Tensor, blocks: Tensor) -> bool:
-    """Each row may be off by a few times what a quantizer with so many bits usually loses."""
+    """Compares rows within a few times what a quantizer with so many bits usually loses."""
     bits = 8 * FORMATS[blocks.stored_type].row_bytes(blocks.shape[1]) / blocks.shape[1]
     share = min(max(2 ** (3 - bits), 0.08), 0.7)
     for rows in blocks.pieces(0, blocks.shape[0]):

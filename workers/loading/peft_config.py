@@ -84,7 +84,7 @@ def read_config(folder: Path) -> LoraConfig:
 
 
 def _by_pattern(patterns: Mapping[str, T] | None, module: str, default: T) -> T:
-    """The first pattern that matches the end of the module's name, from a dot."""
+    """Returns the first pattern that matches the end of the module's name, from a dot."""
     for pattern, value in (patterns or {}).items():
         if re.fullmatch(rf"(.*\.)?({pattern})", module):
             return value
@@ -92,7 +92,7 @@ def _by_pattern(patterns: Mapping[str, T] | None, module: str, default: T) -> T:
 
 
 def _is_among(module: str, modules: str | list[str]) -> bool:
-    """A string is a pattern for the whole name. A list holds names, or their ends."""
+    """Matches a string as a pattern for the whole name, and a list as names or their ends."""
     if isinstance(modules, str):
         return re.fullmatch(modules, module) is not None
     return any(f".{module}".endswith(f".{end}") for end in modules)

@@ -25,7 +25,7 @@ _KEPT_IN_FLOATS = re.compile(
 def choose_load_format(
     quantization: str | None, method: str | None, is_quantized: bool
 ) -> str | None:
-    """The block format to quantize to. `method` is the checkpoint's own."""
+    """Returns the block format to quantize to, if any. `method` is the checkpoint's own."""
     # vLLM also names a method by its kernel.
     if quantization is None or quantization.removesuffix("_marlin") == method:
         return None
@@ -47,7 +47,7 @@ def can_quantize(matrix: Weight, format: str) -> bool:
 
 
 def few_in_float32(tensors: Iterable[Tensor]) -> set[Tensor]:
-    """The float32 matrices that need not take the model's dtype. None, if most weights are such."""
+    """Returns the float32 matrices that keep their type, or none if they are most of the model."""
     sizes = {tensor: math.prod(tensor.shape) for tensor in tensors if len(tensor.shape) == 2}
     wide = [tensor for tensor in sizes if tensor.stored_type == "F32"]
     if 2 * sum(sizes[tensor] for tensor in wide) >= sum(sizes.values()):
@@ -68,7 +68,7 @@ def quantized(source: Tensor, format: str) -> Tensor:
         return quantize(rows, GGMLQuantizationType[format]).reshape(len(values), -1)
 
     def hashed(dtype: FloatType) -> Iterator[HostArray]:
-        """The floats are much quicker to read than to quantize a second time."""
+        """Yields the floats, which are much quicker to read than to quantize again."""
         yield label(f"float32 to {format}")
         yield from source.contents("float32")
 

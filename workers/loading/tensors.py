@@ -55,16 +55,16 @@ class Tensor(ABC):
 
     @abstractmethod
     def read(self, start: int, stop: int, dtype: FloatType) -> HostArray:
-        """A range of the first dimension: floats rounded to `dtype`, or uint8 rows of blocks."""
+        """Reads a range of rows: floats rounded to `dtype`, or uint8 rows of blocks."""
 
     def pieces(self, start: int, stop: int) -> Iterator[tuple[int, int]]:
-        """The ranges to read: small ones, unless each would take a pass over the whole tensor."""
+        """Yields small ranges to read, or just one if each would pass over the whole tensor."""
         if self.is_scattered and start < stop:
             return iter([(start, stop)])
         return pieces(start, stop, math.prod(self.shape[1:]))
 
     def contents(self, dtype: FloatType) -> Iterator[HostArray]:
-        """The bytes that stand for this tensor in the fingerprint: all that the model is given."""
+        """Yields the bytes that stand for this tensor in the fingerprint: all that a model gets."""
         if self.rows_are_outputs:  # so never for float safetensors, whose digests are frozen
             yield label(f"rows of {self.format or dtype}")
         if self.column_order is not None:
@@ -74,7 +74,7 @@ class Tensor(ABC):
             yield self.read(start, stop, dtype)
 
     def view(self, compute: _Read, **changes: Any) -> "View":
-        """A tensor like this one but for `changes`, whose rows come from `compute`."""
+        """Returns a tensor whose rows come from `compute`, like this one but for `changes`."""
         same = {field.name: getattr(self, field.name) for field in fields(Tensor)}
         return View(compute=compute, **same | changes)
 
@@ -134,7 +134,7 @@ class StoredTensor(Tensor):
 
 
 def transposed(source: Tensor, *, hashed_as_stored: bool = False) -> Tensor:
-    """Only a weight that can be stored in no other way may be `hashed_as_stored`.
+    """Returns a transposed view. Set `hashed_as_stored` only if the weight has no other layout.
 
     Otherwise a square matrix and its transpose could share a digest.
     """

@@ -111,7 +111,7 @@ class Weights:
         return self._vector(((part.weight, part.rows),), 0)
 
     def taps(self, parts: Sequence[Part]) -> Buffer:
-        """A convolution's weights, as [taps, columns]."""
+        """Returns a convolution's weights, as [taps, columns]."""
         ranges = tuple((part.weight, part.rows) for part in parts)
         if ranges not in self._arrays:
             shape = (parts[0].weight.shape[-1], _height(ranges))

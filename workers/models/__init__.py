@@ -132,7 +132,7 @@ def _read_model(model_type: str, config: Config, max_model_len: int | None) -> M
 
 
 def _identify(identity: _Identity, model: Model) -> tuple[str, Purpose]:
-    """As in transformers, `model_type` picks the equations, and the class's name only the head."""
+    """Returns the class's name and purpose. As in transformers, the name picks only the head."""
     suffixes = _ENCODERS if model.is_encoder else _DECODERS
     if not identity.architectures:
         suffix, purpose = next(iter(suffixes.items()))

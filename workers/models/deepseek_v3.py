@@ -74,7 +74,7 @@ class DeepseekMoe(Llama, kw_only=True):
         super().resolve(config, max_model_len)
 
     def unused_tensors(self, purpose: Purpose) -> str:
-        """The layer after the last predicts a second token. No shared experts are saved empty."""
+        """Adds the extra layer that predicts a second token, and shared experts saved empty."""
         unused = [super().unused_tensors(purpose), rf"layers\.{self.num_hidden_layers}\..*"]
         return "|".join(unused + [r".*\.shared_experts\..*"] * (not self.n_shared_experts))
 
@@ -98,7 +98,7 @@ class DeepseekV3(DeepseekMoe, kw_only=True):
     mscale: float = field(default=1.0, name="_mscale")  # set by `resolve`
 
     def attention(self, m: Scope, x: Value, i: int) -> Value:
-        """The absorbed form: queries move into the latent's space, and no head's key is made."""
+        """Uses the absorbed form: queries move into the latent's space, and no key is made."""
         count, rank, bias = self.num_attention_heads, self.kv_lora_rank, self.attention_bias
         q, q_rope = self.queries(m, x)
         kv = m.linear("kv_a_proj_with_mqa", x, rank + self.qk_rope_head_dim, bias)
@@ -134,7 +134,7 @@ class DeepseekV3(DeepseekMoe, kw_only=True):
 
 
 def experts_from_gguf(file: GgufModel, model_type: str) -> Config:
-    """Not every file says that its routers score by sigmoid, but their biases show it."""
+    """Reads the experts' settings. A file that omits sigmoid routing shows it by its biases."""
     gating = file.get("expert_gating_func", 0)  # 1 is softmax, and 2 sigmoid
     has_biases = file.has(f"blk.{file.layers[-1]}.exp_probs_b.bias")
     if gating not in (0, 2) or (file.num_experts and not has_biases):

@@ -43,7 +43,7 @@ def canonical_form(description: Description) -> dict[str, Any]:
 
 
 def _first_release_switches(model: Llama | GPT2 | Bert) -> dict[str, Any]:
-    """None stands for a switch that is left out."""
+    """Returns the settings that the fingerprint hashes, with None for one that is left out."""
     if isinstance(model, Bert):
         return dict(
             is_encoder=True,
@@ -77,7 +77,7 @@ def _first_release_switches(model: Llama | GPT2 | Bert) -> dict[str, Any]:
 
 
 def _plain(value: Any) -> Any:
-    """A field that has its default is left out, so that a later release can add one."""
+    """Returns plain data without fields at their defaults, so that a release can add one."""
     if isinstance(value, Struct):
         given = ((field, getattr(value, field.name)) for field in fields(value))
         return {field.name: _plain(item) for field, item in given if item != field.default}

@@ -118,7 +118,7 @@ class Gemma4(Gemma3, kw_only=True):
         return m.rms_norm(name, x, self.rms_norm_eps, width=width)
 
     def shares(self, i: int) -> bool:
-        """Whether the layer reads the cache of the last one of its kind that has its own."""
+        """Returns whether layer i reads the cache of an earlier layer of its kind."""
         return i >= self.num_hidden_layers - self.num_kv_shared_layers
 
     def unused_tensors(self, purpose: Purpose) -> str:

@@ -123,7 +123,7 @@ def make_head(
 
 
 def token_logit_head(stage: TokenLogit, config: Config) -> Head:
-    """Of `config`, only a cross-encoder's declared activation counts."""
+    """Returns a reranker's head. It takes only the declared activation from `config`."""
     activation = _activation(parse(config, _HeadConfig), num_labels=1)
     return Head(
         purpose="classify",

@@ -178,7 +178,7 @@ class Llama(Model, kw_only=True):
 
 
 def llama_from_gguf(file: GgufModel, model_type: str, query_parts: int = 1) -> Config:
-    """What most families' files have in common.
+    """Reads the settings that most families' files have in common.
 
     The queries' matrix has `query_parts` rows for each element. With 0, a joined qkv stays so.
     """

@@ -35,7 +35,7 @@ class Model(Struct, kw_only=True):
         """Fills in the settings that the config leaves implicit, or has several spellings for."""
 
     def states(self, m: Scope) -> Value:
-        """The final state of each token."""
+        """Returns the final state of each token."""
         raise NotImplementedError
 
     def logits(self, h: Value) -> Value:
@@ -46,7 +46,7 @@ class Model(Struct, kw_only=True):
         raise NotImplementedError
 
     def unused_tensors(self, purpose: Purpose) -> str:
-        """A pattern for the buffers and training heads, which no result depends on."""
+        """Returns a pattern for the buffers and training heads, which no result depends on."""
         raise NotImplementedError
 
     @property

@@ -213,7 +213,7 @@ def _restore_delta_net(file: GgufModel, sizes: DeltaHeads) -> None:
 
 
 def _log_rates(stored: Tensor) -> Tensor:
-    """The file has -exp(A_log). A maths library's logarithm would differ from host to host."""
+    """Recovers A_log from -exp(A_log) in decimal, as a maths library's log differs by host."""
 
     def read(start: int, stop: int, dtype: FloatType) -> HostArray:
         rates, context = -stored.read(start, stop, "float32"), Context(prec=30, traps=[])

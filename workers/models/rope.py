@@ -49,7 +49,7 @@ class _Choices(Struct):
 def rope_settings(
     config: Config, layer_type: LayerType = "full_attention", *, scales_all: bool = False
 ) -> Config | None:
-    """One kind of layer's, in one spelling. None if sliding layers are given none of their own.
+    """Returns a layer type's settings in one spelling, or None if sliding layers have none.
 
     Settings that name no kind of layer are those of full layers, or with `scales_all` of both.
     """

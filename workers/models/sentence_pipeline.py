@@ -200,7 +200,7 @@ def _read_optional(path: Path) -> Config:
 
 
 def _read_transformer(folder: Path) -> tuple[_Transformer, int | None]:
-    """The module's own length limit comes first. Newer files keep it in the tokenizer's config."""
+    """Returns the module and its length limit, which newer files keep in the tokenizer's config."""
     path = min(folder.glob("sentence_*_config.json"), default=folder / "sentence_bert_config.json")
     config = _read_optional(path)
     require(

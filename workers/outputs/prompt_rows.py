@@ -32,7 +32,7 @@ class _Prompt:
 
     @property
     def stop(self) -> int:
-        """The last row scores no token of the prompt, so only the arrays need it."""
+        """Returns the last row scores no token of the prompt, so only the arrays need it."""
         has_arrays = self.outputs.prompt_logits or self.outputs.prompt_hidden_states
         return len(self.token_ids) - (not has_arrays)
 

@@ -34,7 +34,7 @@ class RowReader(Protocol):
     def admit(self, admit: Admit) -> None: ...
 
     def plan(self, step: Step, first_row: int) -> list[Span]:
-        """The positions that it wants of this step, in consecutive rows from `first_row`."""
+        """Returns the positions that it wants of this step, in rows from `first_row` on."""
 
     def run(self, step: Step, spans: list[Span]) -> Finish: ...
 

@@ -242,7 +242,7 @@ def _penalties(rows: list[_Row], places: HostArray) -> Penalties:
 
 
 def _accept(step: Step, chosen: list[int], result: StepResult) -> None:
-    """An entry's tokens hold for as long as the drafts before them were right."""
+    """Keeps each entry's tokens for as long as the drafts before them were right."""
     ends = accumulate(step.num_samples)
     result.token_ids = [
         chosen[end - n : end] for end, n in zip(ends, step.num_samples, strict=True)

@@ -59,7 +59,7 @@ class Header:
     tensors: dict[str, StoredTensor]
 
     def section(self, prefix: str, shape: type[T]) -> T:
-        """The keys that start with `prefix`, without it and with underscores for their dots."""
+        """Reads the keys under `prefix` into `shape`, with underscores for their dots."""
         values = {
             key.removeprefix(prefix).replace(".", "_"): value
             for key, value in self.metadata.items()
@@ -78,7 +78,7 @@ class _Split(msgspec.Struct):
 
 
 def read_header(path: Path) -> Header:
-    """The first part's metadata, and the tensors of all parts."""
+    """Returns the first part's metadata, and the tensors of all parts."""
     header = _read_part(path)
     split = header.section("split.", _Split)
     if split.count <= 1:
@@ -192,7 +192,7 @@ class _Parser:
         return strings
 
     def _tensor(self, name: str) -> StoredTensor:
-        """Its offset counts from the start of the data. The file lists dimensions in reverse."""
+        """Reads a tensor's entry: dimensions in reverse, and an offset from the data's start."""
         if not 1 <= (rank := self._integer(_UINT32)) <= _MAX_DIMENSIONS:
             raise self._broken(f"has {rank} dimensions")
         shape = tuple(self._integer(_UINT64) for _ in range(rank))[::-1]
@@ -222,7 +222,7 @@ class _Parser:
         return -(-self._position // alignment) * alignment
 
     def _check_extents(self, tensors: Mapping[str, StoredTensor], end: int) -> None:
-        """No bytes are shared, so that the weights take no more memory than the file has bytes."""
+        """Refuses tensors that overlap, so that weights take no more memory than the file."""
         for tensor in sorted(tensors.values(), key=lambda tensor: tensor.offset):
             self._place = repr(tensor.name[:100])
             if tensor.offset < end:

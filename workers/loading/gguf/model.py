@@ -111,7 +111,7 @@ class GgufModel:
         self._header.metadata.update({self._prefix + key: values[key] for key in lacking})
 
     def get(self, key: str, default: T) -> T:
-        """The value must have the default's type."""
+        """Returns a key's value, which must have the default's type."""
         value: T = self.typed(key, _Count if type(default) is int else type(default), default)
         return value
 
@@ -150,7 +150,7 @@ class GgufModel:
         }
 
     def windows(self, period: int) -> Config:
-        """Unless the file says otherwise, the last layer of each `period` has no window."""
+        """Returns the window settings. By default each `period`'s last layer has no window."""
         key, window = "attention.sliding_window_pattern", self.get("attention.sliding_window", 0)
         given = self.typed(key, Annotated[int, Meta(gt=0)] | list[bool], period)
         pattern = self.by_layer(key) if isinstance(given, list) else None
@@ -221,7 +221,7 @@ class GgufModel:
             raise self.refuse(f"{self._prefix}rope.freq_base_swa, other than freq_base,")
 
     def share_of_head(self, width: int) -> float:
-        """A factor that gives `width` again when the head's is multiplied and rounded down."""
+        """Returns a factor that, times the head's width and rounded down, gives `width`."""
         whole = self.head_dim or 1
         return width / whole if int(width / whole * whole) == width else (width + 0.5) / whole
 
@@ -248,7 +248,7 @@ class GgufModel:
         tensors |= {key: undo(t) for key, t in tensors.items() if re.fullmatch(pattern, key[1])}
 
     def split(self, layer: int, name: str, heights: Mapping[str, int]) -> None:
-        """If the layer has this module, its weight and bias become those of several."""
+        """Splits a module's weight and bias into several modules', if the layer has it."""
         for kind in ("weight", "bias"):
             if whole := self._tensors.pop((layer, f"{name}.{kind}"), None):
                 rows = range(require_size(whole, 0, sum(heights.values())))
@@ -270,7 +270,7 @@ class GgufModel:
         return len(self._tensors) < count
 
     def unpair_rotary_rows(self) -> None:
-        """The converter has made neighbours of the two rows of a head that turn together."""
+        """Undoes the converter's order, in which the two rows that turn together are neighbours."""
 
         def undo(tensor: Tensor) -> Tensor:
             rows = np.arange(tensor.shape[0])
@@ -280,7 +280,7 @@ class GgufModel:
         self.restore(r"attn_[qk]\.\w+", undo)
 
     def tensors(self) -> dict[str, Tensor]:
-        """By transformers' names. One that has none keeps its own, and so is refused by it."""
+        """Returns tensors by transformers' names. An unknown one keeps its name, to be refused."""
         tensors = {}
         for (layer, name), tensor in self._tensors.items():
             module, _, kind = name.rpartition(".")
@@ -302,12 +302,12 @@ def require_size(tensor: Tensor, dimension: int, size: int) -> int:
 
 
 def less_one(norm: Tensor) -> Tensor:
-    """The converter has added the 1 that the family's equations add."""
+    """Subtracts the 1 that the converter has added, as the family's equations add it again."""
     return norm.view(lambda a, b, dtype: convert(norm.read(a, b, "float32") - np.float32(1), dtype))
 
 
 def unsqueezed(taps: Tensor) -> Tensor:
-    """A convolution's weight, with the dimension of 1 that the converter has dropped."""
+    """Gives a convolution's weight back the dimension of 1 that the converter has dropped."""
     if taps.format or len(taps.shape) != 2:  # and so refused under its own shape
         return taps
     shape = (taps.shape[0], 1, taps.shape[1])

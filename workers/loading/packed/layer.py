@@ -108,7 +108,7 @@ def join(
         return blocks.view(np.uint8)
 
     def hashed(dtype: FloatType) -> Iterator[HostArray]:
-        """The stored parts, after all that decides how they are read."""
+        """Yields all that decides how the parts are read, and then the stored parts."""
         layout = [(part.stored_type, part.shape) for part in layer.used]
         yield label(f"{layer.meaning} {kind} {tile} {layout}")
         for part in layer.used:

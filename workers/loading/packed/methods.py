@@ -51,7 +51,7 @@ def _scales(tensor: StoredTensor) -> HostArray:
 
 
 def _split(words: HostArray, bits: int) -> HostArray:
-    """The 4- or 8-bit fields along each row, the lowest first."""
+    """Returns the 4- or 8-bit fields along each row, the lowest first."""
     data = np.ascontiguousarray(words).view(np.uint8)
     if bits == 8:
         return data
@@ -208,7 +208,7 @@ def _parts(name: str, tensor: StoredTensor) -> Iterator[tuple[str, str, StoredTe
 def join_layers(
     stored: Mapping[str, StoredTensor], settings: Settings, is_used: Callable[[str], object]
 ) -> dict[str, Tensor]:
-    """Each quantized layer becomes one `weight`. Unused ones go, and all other tensors stay."""
+    """Joins each quantized layer's parts into one `weight`, or drops them if it is unused."""
     layers: dict[str, dict[str, StoredTensor]] = {}
     for name, tensor in stored.items():
         for module, part, own in _parts(name, tensor):

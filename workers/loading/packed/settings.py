@@ -60,14 +60,14 @@ class Settings(Struct):
     transform_config: dict[str, Any] | None = None
 
     def tiles(self) -> list[tuple[int, int]]:
-        """The rows and columns that are said to share a scale. The last tile may be cut short."""
+        """Returns the shapes that are said to share a scale. A matrix's last may be cut short."""
         schemes = [group.weights for group in self.config_groups.values() if group.weights]
         tiles = [self.weight_block_size, (1, self.group_size or 0)]
         tiles += [scheme.block_structure or (1, scheme.group_size or 0) for scheme in schemes]
         return [tile for tile in tiles if tile and min(tile) > 0]
 
     def is_symmetric(self, module: str) -> bool:
-        """GPTQ's `sym`. The first pattern of `dynamic` that matches may override it."""
+        """Returns GPTQ's `sym`, or the override of the first matching pattern in `dynamic`."""
         for pattern, own in (self.dynamic or {}).items():
             try:
                 if re.match(pattern.removeprefix("+:").removeprefix("-:"), module):
