@@ -204,6 +204,8 @@ def multiply_chosen(
         rows = (choices.count_on_device, choices.slab)
         x, factors = quantize(launcher, x, first, *rows, group.column_orders, ids)
         layout, tiles = first.layout, tiles_for(launcher, first)
+        if first.is_fp8:  # its tallest tile leaves no registers for the choices
+            tiles = tuple(t._replace(rows=min(t.rows, 64)) for t in tiles)
         strides = (1, 0) if ids is None else (choices.top_k, 1)
     tile = tile or _tile_for(launcher, tiles, choices, first.num_sums, aligned)
     num_tiles = choices.most_tiles(tile.rows)
