@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-from collections.abc import AsyncGenerator, Iterable, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
 from typing import Any, Self, TypeVar
 
 from samebit.frontend.api import vllm_options
@@ -105,6 +105,20 @@ class AsyncLLM(BaseLLM):
         )
         group.streams = True
         return await self._prepare(group.with_lora(lora_request))
+
+    async def prepare_pairs(
+        self,
+        queries: Prompts,
+        documents: Prompts,
+        params: PoolingParams,
+        *,
+        lora_request: LoRARequests = None,
+        tokenization_kwargs: Options = None,
+    ) -> tuple[list[RequestState], Callable[[list[Any]], list[PoolingRequestOutput]]]:
+        """Prepares what `score` runs. The function turns those jobs' outputs into the scores."""
+        options = tokenization_kwargs, lora_request
+        group = self._processor.score_group(queries, documents, params, *options)
+        return await self._prepare(group), group.finish
 
     def check_room(self, count: int = 1) -> None:
         """Raises what `submit` would for `count` sequences, so that none is prepared in vain."""

@@ -123,7 +123,7 @@ class Server:
     def send_unread(self, path, **body):
         """Send a request on a socket of its own, with a small buffer, and read nothing."""
         data = json.dumps(body).encode()
-        head = f"POST {path} HTTP/1.1\r\nHost: test\r\nContent-Length: {len(data)}\r\n"
+        head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(data)}\r\n"
         head += f"Authorization: Bearer {self.key}\r\n\r\n"
         connection = socket.socket()
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)

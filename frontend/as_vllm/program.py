@@ -1,6 +1,5 @@
 """The `vllm` program, and vLLM's modules that `python -m` runs."""
 
-import os
 import sys
 from types import MappingProxyType
 
@@ -17,6 +16,4 @@ COMMANDS = MappingProxyType(
 )
 
 if __name__ == "__main__":
-    if "VLLM_API_KEY" in os.environ:  # or a server that was meant to be guarded would be open
-        os.environ.setdefault("SAMEBIT_API_KEY", os.environ["VLLM_API_KEY"])
     sys.exit(main([*COMMANDS[__package__ or "vllm"], *sys.argv[1:]]))

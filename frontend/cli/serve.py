@@ -1,6 +1,7 @@
 """samebit serve"""
 
 import argparse
+import ipaddress
 import json
 import logging
 import os
@@ -11,15 +12,19 @@ import ssl
 import time
 from contextlib import closing
 from pathlib import Path
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 from samebit.frontend.api import flags, vllm_options
 from samebit.frontend.api.engine_args import EngineArgs
 from samebit.frontend.cli import serving
 
+if TYPE_CHECKING:
+    from samebit.frontend.server.access import Access
+
 logger = logging.getLogger(__name__)
 
 _ORIGIN = re.compile(r"\*|[a-z][a-z0-9+.-]*://[^/*?#\s]+")
+_HOST = re.compile(r"\*|[\w-]+(\.[\w-]+)*")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -44,7 +49,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         action="extend",
         metavar="KEY",
-        help="require one of these on every route but /health (default: $SAMEBIT_API_KEY)",
+        help="require one of these on every route but /health; each has a prefix cache of its own "
+        "(default: $SAMEBIT_API_KEY, or else $VLLM_API_KEY)",
+    )
+    parser.add_argument(
+        "--admin-key",
+        metavar="KEY",
+        help="the only key for the routes that change the server, which need it with several API "
+        "keys or off loopback; 'none' opens them to anyone (default: $SAMEBIT_ADMIN_KEY)",
+    )
+    parser.add_argument(
+        "--allowed-hosts",
+        nargs="+",
+        default=[],
+        metavar="NAME",
+        help="further names by which a keyless server on loopback may be called, as behind a "
+        "proxy, or '*' (default: localhost and IP addresses)",
     )
     parser.add_argument(
         "--allowed-origins",
@@ -81,14 +101,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--allow-runtime-lora-updating",
         action="store_true",
         default=os.environ.get("VLLM_ALLOW_RUNTIME_LORA_UPDATING", "").lower() in ("1", "true"),
-        help="let clients load and unload adapters (default: $VLLM_ALLOW_RUNTIME_LORA_UPDATING)",
+        help="serve routes that load and unload adapters; see --admin-key "
+        "(default: $VLLM_ALLOW_RUNTIME_LORA_UPDATING)",
     )
     parser.add_argument(
         "--enable-control-routes",
         action="store_true",
         default=os.environ.get("VLLM_SERVER_DEV_MODE") == "1",
-        help="let clients pause the engine, put it to sleep and replace its weights "
-        "(default: if VLLM_SERVER_DEV_MODE is 1)",
+        help="serve routes that pause the engine, put it to sleep and replace its weights; "
+        "see --admin-key (default: if VLLM_SERVER_DEV_MODE is 1)",
     )
     serving.add_arguments(parser)
     flags.add_hidden_flags(parser, vllm_options.SERVER)
@@ -98,13 +119,13 @@ def run(args: argparse.Namespace) -> int:
     if args.model is None:
         raise ValueError("name the model to serve, as in `samebit serve MODEL`")
     vllm_options.check(flags.given(args, vllm_options.SERVER), vllm_options.SERVER)
-    api_keys, origins = _api_keys(args), _origins(args.allowed_origins)
     tls = _load_tls(args.ssl_certfile, args.ssl_keyfile)
     engine_args = EngineArgs.from_cli_args(args)
     signal.signal(signal.SIGTERM, _exit_cleanly)
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%F %T")
     logging.getLogger("samebit").setLevel(logging.INFO)
     with closing(_bind(args.host, args.port)) as listener:
+        access = _read_access(args, listener)
         logger.info("loading %r; connections are refused until it is ready", args.model)
         began = time.monotonic()
         with serving.open_service(args, engine_args, wait=False) as service:
@@ -115,8 +136,7 @@ def run(args: argparse.Namespace) -> int:
             about = f"{model.architecture} in {model.dtype}, for {model.max_model_len:,} tokens"
             logger.info("loaded in %.1f s: %s", time.monotonic() - began, about)
             settings = HttpSettings(
-                api_keys=api_keys,
-                allowed_origins=origins,
+                access=access,
                 tls=tls,
                 drain_seconds=args.shutdown_timeout,
                 log_level=args.uvicorn_log_level,
@@ -130,29 +150,55 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _api_keys(args: argparse.Namespace) -> list[str]:
-    from_environment = os.environ.get("SAMEBIT_API_KEY")
-    keys: list[str] = args.api_key or ([] if from_environment is None else [from_environment])
+def _read_access(args: argparse.Namespace, listener: socket.socket) -> "Access":
+    from samebit.frontend.server.access import Access
+
+    api_keys = _keys("--api-key", args.api_key, "SAMEBIT_API_KEY", "VLLM_API_KEY")
+    given = None if args.admin_key is None else [args.admin_key]
+    admin_key = next(iter(_keys("--admin-key", given, "SAMEBIT_ADMIN_KEY")), None)
+    is_loopback = ipaddress.ip_address(listener.getsockname()[0]).is_loopback
+    has_controls = args.enable_control_routes or args.allow_runtime_lora_updating
+    if has_controls and admin_key is None and (len(set(api_keys)) > 1 or not is_loopback):
+        where = "with several API keys" if is_loopback else f"on --host {args.host!r}"
+        raise ValueError(
+            f"{where}, the routes that pause the engine or load weights or adapters need "
+            "--admin-key KEY; `--admin-key none` opens them to anyone who can reach the port"
+        )
+    origins = _names("--allowed-origins", args.allowed_origins, _ORIGIN, "https://host:8443")
+    hosts = _names("--allowed-hosts", args.allowed_hosts, _HOST, "llm.example, with no port")
+    return Access(
+        api_keys=api_keys,
+        admin_key=admin_key,
+        allowed_origins=origins,
+        allowed_hosts=[*hosts, args.host.lower()],
+        checks_host=is_loopback or bool(hosts),
+    )
+
+
+def _keys(flag: str, given: list[str] | None, *variables: str) -> list[str]:
+    """Returns the flag's keys, or else that of the first variable that is set."""
+    source = flag if given else next((name for name in variables if name in os.environ), None)
+    if source is None:
+        return []
+    keys = given or [os.environ[source]]
     # An unset shell variable must not leave the server open.
     if any(not key or key != key.strip() for key in keys):
-        raise ValueError("an API key must not be empty, or begin or end with a space")
+        raise ValueError(f"a key in {source} must not be empty, or begin or end with a space")
     return keys
 
 
-def _origins(given: list[str]) -> list[str]:
-    """As browsers send them. vLLM takes them as one JSON list."""
+def _names(flag: str, given: list[str], form: re.Pattern[str], example: str) -> list[str]:
+    """Returns origins or hosts as browsers spell them. vLLM takes origins as one JSON list."""
     if len(given) == 1 and given[0].startswith("["):
         try:
             given = list(map(str, json.loads(given[0])))
         except json.JSONDecodeError as error:
-            raise ValueError(f"--allowed-origins is not a JSON list: {error}") from None
-    origins = [origin.lower().removesuffix("/") for origin in given]
-    for origin in origins:
-        if not _ORIGIN.fullmatch(origin):
-            raise ValueError(
-                f"--allowed-origins takes '*' or the like of https://host:8443, not {origin!r}"
-            )
-    return origins
+            raise ValueError(f"{flag} is not a JSON list: {error}") from None
+    names = [name.lower().removesuffix("/") for name in given]
+    for name in names:
+        if not form.fullmatch(name):
+            raise ValueError(f"{flag} takes '*' or the like of {example}, not {name!r}")
+    return names
 
 
 def _load_tls(certificate: Path | None, key: Path | None) -> ssl.SSLContext | None:

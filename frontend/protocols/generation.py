@@ -111,7 +111,7 @@ class Generation(ABC):
             },
         )
         growth = BASE64_GROWTH if params.returns_tensors else 1
-        service.check_size(self.states, growth, self._count_repeated_bytes())
+        await service.admit(self.states, self._meta, growth, self._count_repeated_bytes())
 
     async def run(self) -> list[RequestOutput]:
         """Returns the final output of each prompt."""

@@ -1,5 +1,6 @@
 """/v1/embeddings, /classify, /pooling, /score and /rerank"""
 
+import asyncio
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
@@ -12,6 +13,7 @@ from samebit.frontend.protocols import encoding
 from samebit.frontend.protocols.bodies import Reply, RequestBody, Usage
 from samebit.frontend.protocols.errors import ApiError, renaming
 from samebit.frontend.protocols.service import Prompts, ReplyMeta, Service
+from samebit.frontend.results.request_state import RequestState
 from samebit.workers.protocol import PoolingTask
 
 Texts = str | Annotated[list[str], Meta(min_length=1)]
@@ -118,7 +120,7 @@ class Ranking(Reply, kw_only=True):
 
 async def embed(service: Service, request: EmbeddingRequest, meta: ReplyMeta) -> Embeddings:
     """Embed texts."""
-    outputs = await _pool(service, request, "embed", request.dimensions)
+    outputs = await _pool(service, request, meta, "embed", request.dimensions)
     arrays = _encode_arrays(outputs, request)
     data = [Embedding(index, array) for index, array in enumerate(arrays)]
     return Embeddings(**_reply_fields("embd-", service, request, meta, outputs), data=data)
@@ -126,7 +128,7 @@ async def embed(service: Service, request: EmbeddingRequest, meta: ReplyMeta) ->
 
 async def classify(service: Service, request: ClassifyRequest, meta: ReplyMeta) -> Classifications:
     """Classify texts."""
-    outputs = await _pool(service, request, "classify", None)
+    outputs = await _pool(service, request, meta, "classify", None)
     data = [
         Classification(index, result.label, result.probs, result.num_classes)
         for index, result in enumerate(output.outputs for output in outputs)
@@ -137,7 +139,7 @@ async def classify(service: Service, request: ClassifyRequest, meta: ReplyMeta) 
 
 async def pool(service: Service, request: PoolingRequest, meta: ReplyMeta) -> Poolings:
     """Run any pooling task, per text or per token."""
-    outputs = await _pool(service, request, request.task, request.dimensions)
+    outputs = await _pool(service, request, meta, request.task, request.dimensions)
     arrays = _encode_arrays(outputs, request)
     data = [
         Pooled(index, array, list(outputs[index].outputs.array.shape))
@@ -153,7 +155,7 @@ async def score(service: Service, request: ScoreRequest, meta: ReplyMeta) -> Sco
     names = dict.fromkeys(("document", "prompt", "n"), documents_name)
     with renaming(queries=queries_name, query=queries_name, **names):
         service.check_count(max(len(queries), len(documents)), documents_name)
-        outputs = await _score(service, request, queries, documents)
+        outputs = await _score(service, request, meta, queries, documents)
     data = [Score(index, output.outputs.score) for index, output in enumerate(outputs)]
     return Scores(**_reply_fields("score-", service, request, meta, outputs), data=data)
 
@@ -163,7 +165,7 @@ async def rerank(service: Service, request: RerankRequest, meta: ReplyMeta) -> R
     service.check_count(len(request.documents), "documents")
     texts = [text if isinstance(text, str) else text.text for text in request.documents]
     with renaming(document="documents", prompt="documents", n="documents"):
-        outputs = await _score(service, request, [request.query], texts)
+        outputs = await _score(service, request, meta, [request.query], texts)
     results = [
         RankedDocument(
             index, output.outputs.score, {"text": text} if request.return_documents else UNSET
@@ -178,6 +180,7 @@ async def rerank(service: Service, request: RerankRequest, meta: ReplyMeta) -> R
 async def _pool(
     service: Service,
     request: ClassifyRequest,
+    meta: ReplyMeta,
     task: PoolingTask | None,
     dimensions: int | None,
 ) -> list[PoolingRequestOutput]:
@@ -194,27 +197,35 @@ async def _pool(
             },
         )
         growth = encoding.BASE64_GROWTH if _wants_base64(request) else encoding.FLOAT_GROWTH
-        service.check_size(states, growth)
+        await service.admit(states, meta, growth)
+    return await _run(service, states)
+
+
+async def _score(
+    service: Service,
+    request: PooledRequest,
+    meta: ReplyMeta,
+    queries: list[str],
+    documents: list[str],
+) -> list[PoolingRequestOutput]:
+    service.check_room(max(len(queries), len(documents)))
+    states, to_scores = await service.engine.prepare_pairs(
+        queries,
+        documents,
+        _params(request, None, None),
+        lora_request=service.find_model(request),
+        tokenization_kwargs={"truncation_side": request.truncation_side},
+    )
+    await service.admit(states, meta, growth=1)
+    return await asyncio.to_thread(to_scores, await _run(service, states))
+
+
+async def _run(service: Service, states: list[RequestState]) -> list[PoolingRequestOutput]:
     with service.engine.submit(states, wait=service.wait) as stream:
         outputs = {index: output async for index, output in stream}
     if len(outputs) < len(states):
         raise RequestAbortedError("a pause aborted the request; send it again")
     return [outputs[index] for index in range(len(states))]
-
-
-async def _score(
-    service: Service, request: PooledRequest, queries: list[str], documents: list[str]
-) -> list[PoolingRequestOutput]:
-    service.check_room(max(len(queries), len(documents)))
-    params = _params(request, None, None)
-    return await service.engine.score(
-        queries,
-        documents,
-        params,
-        lora_request=service.find_model(request),
-        tokenization_kwargs={"truncation_side": request.truncation_side},
-        wait=service.wait,
-    )
 
 
 def _params(

@@ -38,6 +38,7 @@ class ReplyMeta:
     seed_of_prompt: Callable[[int], int] | None = None  # if the request names no seed
     # Is shown each output of the engine, after the index of its prompt.
     on_output: Callable[[int, Any], None] = lambda index, output: None
+    client: int | None = None  # its key's place among the server's keys, if there are any
 
 
 class Fingerprints(NamedTuple):
@@ -122,9 +123,16 @@ class Service:
                 param=name,
             )
 
-    def check_size(
-        self, states: Sequence[RequestState], growth: float, more_bytes: int = 0
+    async def admit(
+        self, states: Sequence[RequestState], meta: ReplyMeta, growth: float, more_bytes: int = 0
     ) -> None:
+        """Every request passes here between being prepared and being submitted."""
+        self._check_size(states, growth, more_bytes)
+        if meta.client is not None:  # a hit in the cache would confirm a guess at another's prompt
+            for state in states:
+                state.confine_cache(meta.client)
+
+    def _check_size(self, states: Sequence[RequestState], growth: float, more_bytes: int) -> None:
         """Limits a whole reply, which holds every prompt's arrays, `growth` times as large."""
         total = int(growth * sum(state.max_bytes for state in states)) + more_bytes
         if total:

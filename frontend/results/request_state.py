@@ -65,6 +65,10 @@ class RequestState(ABC):
     def set_adapter(self, lora_request: LoRARequest | None, adapter: Adapter | None) -> None:
         self._lora_request, self._adapter = lora_request, adapter
 
+    def confine_cache(self, client: int) -> None:
+        """Makes it share cached blocks only with that client's requests, whatever their salts."""
+        self.cache_salt = f"{client}:{self.cache_salt or ''}"
+
     def mark_submitted(self, fingerprint: str) -> None:
         self.is_submitted, self.fingerprint = True, fingerprint_with(fingerprint, self._adapter)
 

@@ -1,8 +1,6 @@
-"""The ASGI application: its routes, and who may call them."""
+"""The ASGI application: its routes, and what every request passes on its way to them."""
 
 import asyncio
-import hashlib
-import hmac
 from collections.abc import Sequence
 from functools import partial
 
@@ -21,8 +19,9 @@ from samebit.frontend.protocols.errors import ApiError, to_api_error
 from samebit.frontend.protocols.routes import POST_ROUTES, Route
 from samebit.frontend.protocols.service import Service
 from samebit.frontend.server import openapi
+from samebit.frontend.server.access import Access
 from samebit.frontend.server.control import CONTROL_ROUTES, ROUTES_BY_FLAG
-from samebit.frontend.server.exchange import Endpoint, error_response
+from samebit.frontend.server.exchange import CLIENT_NUMBER, Endpoint, error_response
 from samebit.frontend.server.metrics import Metrics
 from samebit.frontend.server.pacing import Pacer
 from samebit.frontend.server.status import STATUS_ROUTES, methods_of
@@ -34,14 +33,13 @@ def build_app(
     service: Service,
     *,
     max_open_requests: int,
-    api_keys: Sequence[str] = (),
-    allowed_origins: Sequence[str] = (),
+    access: Access | None = None,
     more_routes: Sequence[Route] = (),
     pacer: Pacer | None = None,
 ) -> Starlette:
-    metrics, pacer = Metrics(), pacer or Pacer()
+    metrics, access, pacer = Metrics(), access or Access(), pacer or Pacer()
     served = [*POST_ROUTES, *STATUS_ROUTES, Route(metrics.expose, "/metrics"), *more_routes]
-    description = msgspec.json.encode(openapi.describe(served, needs_key=bool(api_keys)))
+    description = msgspec.json.encode(openapi.describe(served, needs_key=bool(access.api_keys)))
     routes = [routing.Route("/openapi.json", lambda _: Response(description, media_type=_JSON))]
     # Requests that a pause keeps waiting must leave room for the one that ends it.
     slots = {is_control: asyncio.Semaphore(max_open_requests) for is_control in (False, True)}
@@ -53,18 +51,17 @@ def build_app(
             pattern = path.replace("}", ":path}")  # a model's name holds a slash
             routes.append(routing.Route(pattern, endpoint, methods=methods_of(route, path)))
     middleware = [Middleware(_EchoRequestId)]
-    if allowed_origins:  # before the key, which a browser's preflight request never carries
+    if access.allowed_origins:  # before the key, which a browser's preflight request never carries
         middleware.append(
             Middleware(
                 CORSMiddleware,
-                allow_origins=allowed_origins,
+                allow_origins=access.allowed_origins,
                 allow_methods=["GET", "POST"],
                 allow_headers=["*"],
                 expose_headers=["Retry-After", "X-Request-Id"],
             )
         )
-    if api_keys:
-        middleware.append(Middleware(_RequireKey, api_keys))
+    middleware.append(Middleware(_Guard, access, served))
     app = Starlette(
         routes=routes, middleware=middleware, exception_handlers={HTTPException: _no_such_route}
     )
@@ -90,29 +87,32 @@ class _EchoRequestId:
         await self._app(scope, receive, send_with_id if header else send)
 
 
-class _RequireKey:
-    def __init__(self, app: ASGIApp, api_keys: Sequence[str]) -> None:
+class _Guard:
+    """Lets in whom `access` admits, and notes the client's number in the scope."""
+
+    def __init__(self, app: ASGIApp, access: Access, routes: Sequence[Route]) -> None:
         self._app = app
-        self._digests = [hashlib.sha256(key.encode()).digest() for key in api_keys]
+        self._access = access
+        self._controls = {
+            path: route
+            for route in routes
+            if any(route in flagged for flagged in ROUTES_BY_FLAG.values())
+            for path in route.paths
+        }
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http" or scope["path"] == "/health" or self._has_key(scope):
-            await self._app(scope, receive, send)
-            return
-        message = "a valid API key is required, as `Authorization: Bearer KEY` or `x-api-key: KEY`"
-        error = ApiError(message, status=401, code="invalid_api_key")
-        await error_response(error, scope["path"])(scope, receive, send)
-
-    def _has_key(self, scope: Scope) -> bool:
-        headers = Headers(scope=scope)
-        scheme, _, key = headers.get("authorization", "").partition(" ")
-        is_bearer = self._is_known(key) and scheme.lower() == "bearer"
-        return is_bearer or ("x-api-key" in headers and self._is_known(headers["x-api-key"]))
-
-    def _is_known(self, key: str) -> bool:
-        # Digests have one length, so the time taken tells nothing of a key, not even its length.
-        digest = hashlib.sha256(key.strip().encode("latin-1")).digest()
-        return sum(hmac.compare_digest(digest, known) for known in self._digests) > 0
+        app, path = self._app, scope["path"]
+        if path != "/health":
+            control = self._controls.get(path)
+            try:
+                scope[CLIENT_NUMBER] = self._access.admit(
+                    Headers(scope=scope),
+                    is_control=control is not None,
+                    changes_server=bool(control and control.request),
+                )
+            except ApiError as error:
+                app = error_response(error, path)
+        await app(scope, receive, send)
 
 
 async def _get(service: Service, route: Route, request: Request) -> Response:

@@ -28,6 +28,7 @@ from samebit.frontend.server.pacing import Pacer
 
 logger = logging.getLogger(__name__)
 
+CLIENT_NUMBER = "samebit.client"  # its key in a request's scope
 LAST_WORDS_SECONDS = 1  # for a stopping server to tell a client so
 _LARGE_BODY_BYTES = 1 << 16
 _BLOCK_BYTES = 1 << 16  # of a reply: other requests get a turn after each
@@ -147,7 +148,11 @@ class _Exchange:
             fields = parse()
         if endpoint.reads_query:
             fields |= _parse_query(self._request.query_params, endpoint.route.request)
-        meta = ReplyMeta(uuid.uuid4().hex, on_output=endpoint.metrics.watch_request())
+        meta = ReplyMeta(
+            uuid.uuid4().hex,
+            on_output=endpoint.metrics.watch_request(),
+            client=self._request.scope[CLIENT_NUMBER],
+        )
         answer = await endpoint.route.answer(endpoint.service, fields, meta)
         if not isinstance(answer, Generation):
             await self._respond(answer)

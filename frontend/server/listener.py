@@ -14,6 +14,7 @@ import uvloop
 
 from samebit.frontend.protocols.routes import Route
 from samebit.frontend.protocols.service import Service
+from samebit.frontend.server.access import Access
 from samebit.frontend.server.app import build_app
 from samebit.frontend.server.connections import KEEP_ALIVE_SECONDS, Connections, make_room
 from samebit.frontend.server.exchange import LAST_WORDS_SECONDS
@@ -28,8 +29,7 @@ _SPARE_CONNECTIONS = 32  # that no generation may take, so that /health and /met
 
 @dataclass(frozen=True, kw_only=True)
 class HttpSettings:
-    api_keys: Sequence[str]
-    allowed_origins: Sequence[str]
+    access: Access
     tls: ssl.SSLContext | None
     drain_seconds: int
     log_level: str  # uvicorn's
@@ -90,8 +90,7 @@ def _build_server(
     app = build_app(
         service,
         max_open_requests=max(capacity - _SPARE_CONNECTIONS, capacity // 2),
-        api_keys=settings.api_keys,
-        allowed_origins=settings.allowed_origins,
+        access=settings.access,
         more_routes=settings.more_routes,
         pacer=pacer,
     )
@@ -113,7 +112,7 @@ def _build_server(
 
 def _announce(service: Service, listener: socket.socket, settings: HttpSettings) -> None:
     host, port = listener.getsockname()[:2]
-    if not settings.api_keys and not ipaddress.ip_address(host).is_loopback:
+    if not settings.access.api_keys and not ipaddress.ip_address(host).is_loopback:
         logger.warning("anyone who can reach this port can use it; --api-key would guard it")
     scheme = "https" if settings.tls else "http"
     url = f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"

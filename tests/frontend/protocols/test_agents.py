@@ -399,7 +399,7 @@ def test_each_family_finishes_a_tool_loop(scripted, name):
         jsonschema.validate(reply["content"][-1]["input"], SCHEMA)
 
     async def run():
-        async with httpx.AsyncClient(transport=transport, base_url="http://test") as http:
+        async with httpx.AsyncClient(transport=transport, base_url="http://localhost") as http:
             await loop(http)
 
     asyncio.run(run())

@@ -170,7 +170,7 @@ def test_a_body_that_never_ends_is_given_up_and_does_not_hold_up_draining(tiny):
         Server(tiny(), "--max-body-seconds=2") as server,
         socket.create_connection(("127.0.0.1", httpx.URL(server.url).port), 60) as connection,
     ):
-        head = f"POST {PATH} HTTP/1.1\r\nHost: test\r\nContent-Length: 99\r\n"
+        head = f"POST {PATH} HTTP/1.1\r\nHost: localhost\r\nContent-Length: 99\r\n"
         connection.sendall(f"{head}Expect: 100-continue\r\n\r\n{{".encode())
         assert b"100 Continue" in connection.recv(25)  # so the request is open
         server.process.send_signal(signal.SIGTERM)
