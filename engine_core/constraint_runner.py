@@ -19,7 +19,7 @@ from samebit.engine_core.constraint import Constraint
 from samebit.engine_core.grammar import GrammarError, GrammarMatcher, Matcher, load_tokenizer
 from samebit.engine_core.mask_threads import SLOW_SECONDS, MaskThreads
 from samebit.engine_core.protocol import Grammar, SetVocabulary, Update
-from samebit.engine_core.reasoning import ReasoningMatcher, Spellings
+from samebit.engine_core.reasoning import BudgetMatcher, ReasoningMatcher, Spellings
 from samebit.engine_core.sequence import Sequence
 from samebit.executor.failures import describe_error
 
@@ -29,6 +29,8 @@ if TYPE_CHECKING:
 MAX_DRAFTS = 64  # masks that a sequence holds ahead of its output
 # A matcher's memory grows with its grammar, so this bounds the copies of one that exist at a time.
 _MAX_LIVE_GRAMMAR_CHARS = 8_000_000
+
+_Spellings = dict[bool, Spellings]  # by whether special tokens are spelled by name
 
 
 @dataclass(eq=False)
@@ -64,7 +66,7 @@ class ConstraintRunner:
         self._adapters = adapters
         self._threads = MaskThreads()
         self._loader = ThreadPoolExecutor(1, thread_name_prefix="samebit-grammar")
-        self._vocabulary: Future[tuple[LLTokenizer, Spellings]] | None = None
+        self._vocabulary: Future[tuple[LLTokenizer, _Spellings]] | None = None
         self._queues: dict[int, _RequestQueue] = {}  # by sequence, for each that is open
         self._with_unstarted: OrderedDict[_RequestQueue, None] = OrderedDict()
         self._may_start = False
@@ -86,9 +88,9 @@ class ConstraintRunner:
         return len(self._outside_scheduler)
 
     def set_vocabulary(self, vocabulary: SetVocabulary) -> None:
-        def load() -> tuple["LLTokenizer", Spellings]:
+        def load() -> tuple["LLTokenizer", _Spellings]:
             tokenizer = load_tokenizer(vocabulary)
-            return tokenizer, Spellings(tokenizer)
+            return tokenizer, {b: Spellings(tokenizer, by_name=b) for b in (False, True)}
 
         self._vocabulary = self._loader.submit(load)
 
@@ -160,7 +162,7 @@ class ConstraintRunner:
         for queue in self._with_unstarted:
             if self._num_live >= 2 * self._max_num_seqs:
                 break
-            copies = max(_MAX_LIVE_GRAMMAR_CHARS // len(queue.grammar.source), 1)
+            copies = max(_MAX_LIVE_GRAMMAR_CHARS // (len(queue.grammar.source) or 1), 1)
             while (
                 queue.unstarted
                 and len(queue.live) < max(self._max_num_seqs // 2, 1)
@@ -233,7 +235,8 @@ class ConstraintRunner:
             return
         tokenizer, spellings = self._vocabulary.result()
         compile_matcher = partial(_compile, tokenizer, spellings, grammar)
-        sequence.constraint = Constraint(compile_matcher, self._vocab_size, tokenizer.eos_tokens)
+        eos = tokenizer.eos_tokens if grammar.source else ()  # a budget alone follows ignore_eos
+        sequence.constraint = Constraint(compile_matcher, self._vocab_size, eos)
         for token in sequence.choice.token_ids:
             if sequence.id in self._queues:
                 sequence.constraint.advance(token)
@@ -251,8 +254,15 @@ class ConstraintRunner:
         sequence.constraint.draft(drafts)
 
 
-def _compile(tokenizer: "LLTokenizer", spellings: Spellings, grammar: Grammar) -> Matcher:
-    matcher = GrammarMatcher.compile(tokenizer, grammar.source)
-    if grammar.reasoning_end is None:
-        return matcher
-    return ReasoningMatcher(matcher, spellings, grammar.reasoning_start, grammar.reasoning_end)
+def _compile(tokenizer: "LLTokenizer", spellings: _Spellings, grammar: Grammar) -> Matcher:
+    matcher: Matcher | None = None
+    if grammar.source:
+        matcher = answer = GrammarMatcher.compile(tokenizer, grammar.source)
+        if grammar.reasoning_end is not None:
+            markers = grammar.reasoning_start, grammar.reasoning_end
+            in_thought = spellings[grammar.spelled_end]
+            matcher = ReasoningMatcher(answer, spellings[False], in_thought, *markers)
+    if grammar.budget is not None:
+        matcher = BudgetMatcher(matcher, spellings[True], grammar.budget)
+    assert matcher is not None
+    return matcher

@@ -37,11 +37,21 @@ class CoreConfig(Struct, frozen=True, kw_only=True):
     host_place: tuple[int, int] = (0, 1)  # (number, total) among the programs of one launcher
 
 
+class ThinkingBudget(Struct, frozen=True):
+    """As in SamplingParams: the thought between these markers is closed after `num_tokens`."""
+
+    num_tokens: int
+    start: str | None
+    end: str
+
+
 class Grammar(Struct, frozen=True):
-    source: str  # in llguidance's form
+    source: str  # in llguidance's form; empty if only the budget constrains the output
     # As in StructuredOutputsParams: the grammar applies to what follows the model's reasoning.
     reasoning_start: str | None = None
     reasoning_end: str | None = None
+    spelled_end: bool = True
+    budget: ThinkingBudget | None = None
 
 
 class Choice(Struct, array_like=True):

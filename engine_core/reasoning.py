@@ -1,7 +1,8 @@
-"""Leaves a model's reasoning free, and applies a grammar to what follows it.
+"""Leaves a model's reasoning free, up to a budget, and applies a grammar to what follows it.
 
-Markers are found in the spelling of the tokens: a character for each byte of an ordinary token, and
-one character of its own for a special token. So text that only spells `</think>` ends no thought.
+Markers are found in the spelling of the tokens, which has a character for each byte. So `</think>`
+ends a thought in whichever tokens it is written, as it does for whoever reads the text. Only the
+token `<think>` opens one, or a model that began its answer with `<` would be forced to think.
 """
 
 import copy
@@ -10,7 +11,9 @@ from collections.abc import Iterable
 from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, Self
 
-from samebit.engine_core.grammar import GrammarMatcher
+from samebit.engine_core.grammar import GrammarMatcher, Matcher
+from samebit.engine_core.protocol import ThinkingBudget
+from samebit.engine_core.thought import ThoughtTracker
 
 if TYPE_CHECKING:
     from llguidance import LLTokenizer
@@ -21,21 +24,28 @@ _GAP = "\n\n"  # as much of it as the model likes may stand between a thought an
 class Spellings:
     """One tokenizer's tokens, and masks over them as integers. Each is built on first use."""
 
-    def __init__(self, tokenizer: "LLTokenizer") -> None:
+    def __init__(self, tokenizer: "LLTokenizer", *, by_name: bool = False) -> None:
+        """A special token is spelled `by_name`, or else as one character that no text has."""
         self._tokenizer = tokenizer
+        self._by_name = by_name
         self.mask_bytes = (tokenizer.vocab_size // 32 + 1) * 4
         # Each looks at the whole vocabulary, and a model has few markers.
         self.in_thought = lru_cache(256)(self._in_thought)
         self.continuing = lru_cache(256)(self._continuing)
         self.within = lru_cache(len(_GAP))(self._within)
         self.of_marker = lru_cache(256)(self._of_marker)
+        self.longest_start = lru_cache(256)(self._longest_start)
+
+    @cached_property
+    def any_token(self) -> bytes:
+        return ((1 << self._tokenizer.vocab_size) - 1).to_bytes(self.mask_bytes, "little")
 
     @cached_property
     def of_token(self) -> list[str]:
         tokenizer = self._tokenizer
         return [
             chr(256 + token)
-            if tokenizer.is_special_token(token)
+            if not self._by_name and tokenizer.is_special_token(token)
             else tokenizer.decode_bytes([token]).decode("latin-1")
             for token in range(tokenizer.vocab_size)
         ]
@@ -49,6 +59,11 @@ class Spellings:
         }
         longest_first = "|".join(map(re.escape, sorted(names, key=len, reverse=True)))
         return re.sub(longest_first, lambda match: names[match[0]], text) if names else text
+
+    def _longest_start(self, rest: str) -> int:
+        """Returns the token that writes the most of a marker's `rest`."""
+        fitting = (token for token, text in enumerate(self.of_token) if rest.startswith(text))
+        return max(fitting, key=lambda token: len(self.of_token[token]))
 
     def _in_thought(self, end: str, begun: str) -> int:
         """All tokens but EOS, and but those that would finish `end` and run on into the answer."""
@@ -78,11 +93,17 @@ class ReasoningMatcher:
     """Without `start`, the output begins inside a thought. With it, the output may open one."""
 
     def __init__(
-        self, grammar: GrammarMatcher, spellings: Spellings, start: str | None, end: str
+        self,
+        grammar: GrammarMatcher,
+        spellings: Spellings,
+        thought_spellings: Spellings,  # those in which `end` is found
+        start: str | None,
+        end: str,
     ) -> None:
         self._grammar = grammar  # stays at its beginning
         self._spellings = spellings
-        self._end = spellings.of_marker(end)
+        self._thought_spellings = thought_spellings
+        self._end = thought_spellings.of_marker(end)
         # What is left to write of `start`, while the output could still be opening a thought.
         self._opening = self._start = "" if start is None else spellings.of_marker(start)
         # Inside a thought: as much of `end` as has just been written.
@@ -93,7 +114,7 @@ class ReasoningMatcher:
     def mask(self) -> bytes:
         spellings = self._spellings
         if self._closing is not None:
-            bits = spellings.in_thought(self._end, self._closing)
+            bits = self._thought_spellings.in_thought(self._end, self._closing)
         elif self._answer is None:
             bits = spellings.continuing(self._opening)
         elif self._opening or self._gap:
@@ -108,7 +129,7 @@ class ReasoningMatcher:
     def consume(self, token: int) -> None:
         text = self._spellings.of_token[token]
         if self._closing is not None:
-            self._think(self._closing + text)
+            self._think(self._closing + self._thought_spellings.of_token[token])
         elif self._opening and _continues(text, self._opening):
             self._open(token, text)
         elif self._gap and self._gap.startswith(text):
@@ -143,3 +164,35 @@ class ReasoningMatcher:
         else:
             suffixes = (text[start:] for start in range(len(text) + 1))
             self._closing = next(filter(self._end.startswith, suffixes))
+
+
+class BudgetMatcher:
+    """Allows only the end of a thought once it has spent its budget, and else what `inner` does."""
+
+    def __init__(self, inner: Matcher | None, spellings: Spellings, budget: ThinkingBudget) -> None:
+        self._inner = inner
+        self._spellings = spellings
+        start = budget.start and spellings.of_marker(budget.start)
+        self._thought = ThoughtTracker(start, spellings.of_marker(budget.end))
+        self._num_left = budget.num_tokens
+
+    def mask(self) -> bytes:
+        spellings = self._spellings
+        mask = self._inner.mask() if self._inner else spellings.any_token
+        if self._num_left > 0 or self._thought.place != "inside":
+            return mask
+        forced = 1 << spellings.longest_start(self._thought.rest_of_end)
+        # A grammar may first need the rest of a character.
+        is_allowed = forced & int.from_bytes(mask, "little")
+        return forced.to_bytes(spellings.mask_bytes, "little") if is_allowed else mask
+
+    def consume(self, token: int) -> None:
+        self._num_left -= self._thought.place == "inside"
+        self._thought.feed(self._spellings.of_token[token])
+        if self._inner:
+            self._inner.consume(token)
+
+    def copy(self) -> Self:
+        other = copy.copy(self)
+        other._inner, other._thought = self._inner and self._inner.copy(), copy.copy(self._thought)
+        return other

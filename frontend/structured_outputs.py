@@ -77,7 +77,11 @@ class Grammars:
         self._vocab_size = vocab_size
         self._eos_token_ids = list(eos_token_ids)
         steps = b"" if tokenizer.decoder is None else tokenizer.decoder.__getstate__()
-        self._can_write_any_byte = b'"ByteLevel"' in steps or b'"ByteFallback"' in steps
+        self.obstacle = ""  # why no token of this model can be masked, if that is so
+        if not self._eos_token_ids:
+            self.obstacle = "the model has no end-of-sequence token"
+        elif b'"ByteLevel"' not in steps and b'"ByteFallback"' not in steps:
+            self.obstacle = "the tokenizer is neither byte-level nor has byte fallback"
         self._compile_cached = functools.lru_cache(_CACHED_GRAMMARS)(self._compile)
 
     def vocabulary(self) -> SetVocabulary:
@@ -87,17 +91,16 @@ class Grammars:
         """Refuses whatever the engine could not enforce."""
         kind = next((k for k in _KINDS if getattr(params, k) is not None), "json_object")
         try:
-            if not self._eos_token_ids:
-                raise ValueError("the model has no end-of-sequence token")
-            if not self._can_write_any_byte:
-                raise ValueError("the tokenizer is neither byte-level nor has byte fallback")
+            if self.obstacle:
+                raise ValueError(self.obstacle)
             source = _source_text(kind, getattr(params, kind))
             if len(source) > MAX_GRAMMAR_CHARS:
                 raise ValueError(
                     f"it has {len(source):,} characters, and the limit is {MAX_GRAMMAR_CHARS:,}"
                 )
             source = self._compile_cached(kind, source, _whitespace(params))
-            return Grammar(source, params.reasoning_start, params.reasoning_end)
+            markers = params.reasoning_start, params.reasoning_end
+            return Grammar(source, *markers, params.spelled_end)
         except (TypeError, ValueError, RecursionError) as error:
             cause = "it is nested too deeply" if isinstance(error, RecursionError) else error
             message = f"structured_outputs.{kind} cannot be used: {cause}"

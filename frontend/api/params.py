@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from enum import Enum
 from typing import Any, Self, get_args
 
@@ -38,6 +38,8 @@ class StructuredOutputsParams:
     # With `reasoning_start` too, it is free only if it opens with that.
     reasoning_start: str | None = None
     reasoning_end: str | None = None
+    # False replays records in which only the special token of `reasoning_end` ended a thought.
+    spelled_end: bool = field(default=True, compare=False, repr=False)
 
     def __post_init__(self) -> None:
         if write_schema := getattr(self.json, "model_json_schema", None):  # a pydantic model
@@ -51,12 +53,8 @@ class StructuredOutputsParams:
                 f"json_object, but got {' and '.join(given) or 'none'}",
                 "structured_outputs",
             )
-        if self.reasoning_start is not None and self.reasoning_end is None:
-            raise RequestError("reasoning_start needs reasoning_end", "structured_outputs")
-        for name in ("reasoning_start", "reasoning_end"):
-            marker = getattr(self, name)
-            if marker is not None and not 0 < len(validation.text(name, marker)) <= _LONGEST_MARKER:
-                raise validation.refuse(name, f"1 to {_LONGEST_MARKER} characters long", marker)
+        _check_markers(self, "structured_outputs")
+        validation.flag("spelled_end", self.spelled_end)
 
 
 @vllm_options.accepting(vllm_options.SAMPLING)
@@ -80,6 +78,11 @@ class SamplingParams:
     suppress_tokens: list[int] | None = None  # None: those that the model's files list
     bad_words: list[str] | None = None  # a list, once constructed
     structured_outputs: StructuredOutputsParams | None = None
+    thinking_token_budget: int | None = None  # None or -1: no limit
+    # The thought that the budget limits, and in which no stop string counts. The output begins
+    # inside it, unless `reasoning_start` is given. With a budget, the default is the model's own.
+    reasoning_start: str | None = None
+    reasoning_end: str | None = None
     stop: str | list[str] | None = None  # a list, once constructed
     stop_token_ids: list[int] | None = None  # likewise
     ignore_eos: bool = False
@@ -98,6 +101,7 @@ class SamplingParams:
 
     def __post_init__(self) -> None:
         self._check_sampling()
+        self._check_thinking()
         self._check_stopping()
         self._check_outputs()
 
@@ -148,6 +152,13 @@ class SamplingParams:
         if self.structured_outputs is not None:
             self.structured_outputs = _copied_constraint(self.structured_outputs)
 
+    def _check_thinking(self) -> None:
+        if self.thinking_token_budget is not None:
+            name = "thinking_token_budget"
+            budget = validation.integer(name, self.thinking_token_budget, -1, 2**63 - 1)
+            self.thinking_token_budget = None if budget == -1 else budget
+        _check_markers(self, "reasoning_start")
+
     def _check_stopping(self) -> None:
         if self.max_tokens is not None:
             self.max_tokens = validation.integer("max_tokens", self.max_tokens, 0, 2**63 - 1)
@@ -183,6 +194,15 @@ class SamplingParams:
 
 
 _FLAGS = tuple(name for name, kind in SamplingParams.__annotations__.items() if kind is bool)
+
+
+def _check_markers(params: SamplingParams | StructuredOutputsParams, blamed: str) -> None:
+    if params.reasoning_start is not None and params.reasoning_end is None:
+        raise RequestError("reasoning_start needs reasoning_end", blamed)
+    for name in ("reasoning_start", "reasoning_end"):
+        marker = getattr(params, name)
+        if marker is not None and not 0 < len(validation.text(name, marker)) <= _LONGEST_MARKER:
+            raise validation.refuse(name, f"1 to {_LONGEST_MARKER} characters long", marker)
 
 
 def _set_afterwards(params: object, table: vllm_options.Table) -> dict[str, Any]:

@@ -264,7 +264,7 @@ SAMPLING = _table(
         "guided_choice guided_decoding guided_decoding_backend guided_grammar guided_json "
         "guided_regex guided_whitespace_pattern",
     ),
-    _lacking("use max_tokens or stop", "repetition_detection thinking_token_budget"),
+    _lacking("use max_tokens or stop", "repetition_detection"),
     _lacking(
         "use logprob_token_ids, or `loglikelihood`",
         "prompt_logprob_token_ids trace_decode_token_ids",

@@ -16,7 +16,10 @@ _BETWEEN_OBJECTS = re.compile(r"[\s;,]*")
 
 
 class CallReader:
-    """For each call, calls `begin` with its name, and then `write` with its arguments in JSON."""
+    """For each call, calls `begin` with its name, and then `write` with its arguments in JSON.
+
+    Their last brace is written only once the call is whole, so those of a broken one never parse.
+    """
 
     def __init__(
         self,
@@ -28,7 +31,8 @@ class CallReader:
         self._cursor = cursor
         self._tools = tools
         self._begin = begin
-        self._write = write
+        self._give = write
+        self._held = ""
 
     def read(self, form: CallForm) -> Parsing[None]:
         if form.is_json:
@@ -44,10 +48,20 @@ class CallReader:
             else:
                 yield from self._read_json_arguments(self._write)
             yield from self._finish(form.tail)
+            self._end_call()
             if form.separator is None:
                 break
             head = yield from self._match(f"{form.separator} {form.head}")
         yield from self._finish(form.closer)
+
+    def _write(self, text: str) -> None:
+        if text:
+            text, self._held = self._held + text.removesuffix("}"), "}" * text.endswith("}")
+            self._give(text)
+
+    def _end_call(self) -> None:
+        self._give(self._held)
+        self._held = ""
 
     def _match(self, pattern: str) -> Parsing[dict[str, str] | None]:
         """Matches a pattern and returns its fields. If it does not match, the cursor stays."""
@@ -180,6 +194,7 @@ class CallReader:
         if not has_name:
             raise MismatchError
         self._write("".join(early) if has_arguments else "{}")
+        self._end_call()
 
     def _read_string(self) -> Parsing[str]:
         pieces: list[str] = []

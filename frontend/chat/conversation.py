@@ -10,7 +10,7 @@ from msgspec import Meta
 from samebit.frontend.api.errors import RequestError
 from samebit.frontend.api.params import StructuredOutputsParams
 from samebit.frontend.api.prompts import ChatPrompt
-from samebit.frontend.chat.formats import Format, find_format
+from samebit.frontend.chat.formats import Format, format_of
 from samebit.frontend.chat.grammar import control_tokens
 from samebit.frontend.chat.template import thinking_variables
 from samebit.frontend.model.tokenizer import Codec
@@ -54,7 +54,6 @@ class Conversation:
     tool_choice: ToolMode = "auto"
     chosen_tools: Sequence[str] = ()  # the only ones that may be called; empty: all
     parallel_tool_calls: bool = True
-    enforces_strict: bool = True  # whether a strict tool's calls are held to its schema
     response_format: StructuredOutputsParams | None = None  # holds the text, and allows calls
     structured_outputs: StructuredOutputsParams | None = None  # holds the whole output
 
@@ -79,9 +78,7 @@ class ChatModel:
 
     @cached_property
     def format(self) -> Format:
-        template = str(self.template or self.codec.chat_template)
-        tokens = {token.content for token in self.codec.backend.get_added_tokens_decoder().values()}
-        return find_format(template, tokens, self.tool_call_parser, self.reasoning_parser)
+        return format_of(self.codec, self.template, self.tool_call_parser, self.reasoning_parser)
 
     @cached_property
     def control_tokens(self) -> dict[str, int]:

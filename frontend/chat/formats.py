@@ -12,6 +12,7 @@ from functools import cache
 from typing import NamedTuple
 
 from samebit.frontend.chat.literals import GEMMA, PYTHON, Notation
+from samebit.frontend.model.tokenizer import Codec
 
 
 class Word(NamedTuple):
@@ -232,6 +233,13 @@ _THOUGHT_SIGNS = {
     "<think>": "qwen3",
     "</think>": "qwen3",
 }
+
+
+def format_of(codec: Codec, template: str | None = None, *parsers: str | None) -> Format:
+    """Returns a model's format. `template` and `parsers` are those that override its own."""
+    return find_format(
+        str(template or codec.chat_template), {*codec.added_tokens.values()}, *parsers
+    )
 
 
 def find_format(

@@ -64,6 +64,36 @@ async def plan_output(
     return replace(plan, constraint=constraint)
 
 
+async def plan_thinking(
+    model: ChatModel,
+    conversation: Conversation,
+    prompt: ChatPrompt,
+    plan: OutputPlan,
+    budget: int | None,
+    *,
+    has_stops: bool,
+) -> dict[str, Any]:
+    """Returns the sampling parameters that limit the thought, and keep stop strings out of it."""
+    if budget is None and not (has_stops and conversation.splits_reasoning):
+        return {}
+    thought, no_thought = model.format.thought, {"thinking_token_budget": -1}
+    may_think = model.format.may_think or thought.closer in model.control_tokens
+    if not may_think or not _leaves_room_for_thought(conversation, plan):
+        return no_thought
+    text = await asyncio.to_thread(render_chat, model.codec.chat_tokenizer, prompt)
+    if (state := _thought_state(conversation, text, thought)) == "closed":
+        return no_thought
+    start = None if state == "open" else thought.opener
+    return {"reasoning_start": start, "reasoning_end": thought.closer}
+
+
+def _leaves_room_for_thought(conversation: Conversation, plan: OutputPlan) -> bool:
+    """A constraint that holds from the first token leaves none, unless it spells a thought."""
+    given = conversation.structured_outputs
+    may_spell_thought = given and given.json is None and not given.json_object
+    return bool(not plan.constraint or plan.constraint.reasoning_end or may_spell_thought)
+
+
 def plan_reading(
     model: ChatModel, conversation: Conversation, plan: OutputPlan, prompt: str
 ) -> ReadingPlan | None:
@@ -71,19 +101,18 @@ def plan_reading(
     functions = callable_functions(conversation)
     if not functions and not conversation.splits_reasoning:
         return None
-    # A constraint that holds from the first token leaves no thought, unless it spells one.
-    given, thought = conversation.structured_outputs, model.format.thought
-    may_spell_thought = given and given.json is None and not given.json_object
-    is_json = plan.constraint and not plan.constraint.reasoning_end and not may_spell_thought
+    thought = model.format.thought
+    is_open = _thought_state(conversation, prompt, thought) == "open"
     return ReadingPlan(
         thought=thought,
-        starts_in_thought=not is_json and _thought_state(conversation, prompt, thought) == "open",
+        starts_in_thought=is_open and _leaves_room_for_thought(conversation, plan),
         splits_reasoning=conversation.splits_reasoning,
         calls=plan.calls,
         tools={name: function.get("parameters") or {} for name, function in functions.items()},
         named_tool=plan.named_tool,
         parallel=conversation.parallel_tool_calls,
         streams_arguments=conversation.streams_arguments,
+        only_calls=conversation.forces_call,
     )
 
 
@@ -96,7 +125,7 @@ def _plan_answer(model: ChatModel, conversation: Conversation) -> OutputPlan:
     if is_forced and given:
         message = f"tool_choice and {field} both constrain the output; send one"
         raise RequestError(message, "tool_choice")
-    strict = {n for n, f in functions.items() if conversation.enforces_strict and f.get("strict")}
+    strict = {name for name, function in functions.items() if function.get("strict")}
     arguments: dict[str, schemas.Schema] = {
         name: schemas.arguments_schema(function.get("parameters") or {})
         if is_forced or name in strict

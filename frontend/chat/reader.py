@@ -29,7 +29,9 @@ class ReadingPlan:
     parallel: bool = True  # False: calls after the first are left out
     # False: a call is held until it is whole, and one that is cut or malformed stays content.
     # True: it is given out once its arguments begin, and they end where it breaks.
+    # It is the same for a whole reply as for a stream, so that the two agree.
     streams_arguments: bool = False
+    only_calls: bool = False  # a constraint sees to it that no text follows a call
 
 
 class _Prose:
@@ -168,6 +170,8 @@ class Reader:
         plan, cursor = self._plan, self._cursor
         held: list[Piece] = []
         given_up_to = None  # the place in the text
+        # With no marker, JSON is a call only if no text follows it.
+        needs_end = not form.opener and not plan.only_calls
 
         def begin(name: str) -> None:
             # With no marker, only a tool's name tells a call from an answer in JSON.
@@ -178,7 +182,7 @@ class Reader:
         def write(text: str) -> None:
             nonlocal given_up_to
             held.append(Piece("arguments", text))
-            if plan.streams_arguments:
+            if plan.streams_arguments and not needs_end:
                 give_held()
                 given_up_to = cursor.at
 
@@ -189,7 +193,7 @@ class Reader:
 
         try:
             yield from CallReader(cursor, plan.tools, begin, write).read(form)
-            if not form.opener and not plan.streams_arguments:
+            if needs_end:
                 yield from cursor.skip_space()
                 if (yield from cursor.peek()):
                     return False

@@ -265,7 +265,8 @@ def _unpack_params(packed: dict[str, Any]) -> SamplingParams:
         if "output_kind" in given:
             given["output_kind"] = RequestOutputKind[given["output_kind"]]
         if given.get("structured_outputs") is not None:
-            given["structured_outputs"] = StructuredOutputsParams(**given["structured_outputs"])
+            constraint = {"spelled_end": False, **given["structured_outputs"]}
+            given["structured_outputs"] = StructuredOutputsParams(**constraint)
         return SamplingParams(**given)
     except (KeyError, TypeError) as error:
         raise ValueError(f"sampling_params is malformed: {error}") from None

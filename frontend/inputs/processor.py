@@ -280,9 +280,7 @@ class Processor:
         return GenerationState(
             given.request_id,
             prompt,
-            self._sampling.for_prompt(
-                checked, len(prompt.token_ids), given.number, given.default_seed
-            ),
+            self._sampling.for_prompt(checked, prompt.token_ids, given.number, given.default_seed),
             model=self.model,
             codec=self.files.codec if params.detokenize else None,
             eos_token_ids=self.eos_token_ids,

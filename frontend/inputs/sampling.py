@@ -9,11 +9,12 @@ from importlib import import_module
 
 import msgspec
 
-from samebit.engine_core.protocol import Grammar, Ready
+from samebit.engine_core.protocol import Grammar, Ready, ThinkingBudget
 from samebit.frontend.api import validation
 from samebit.frontend.api.engine_args import EngineArgs
 from samebit.frontend.api.errors import RequestError
 from samebit.frontend.api.params import SamplingParams
+from samebit.frontend.chat.formats import format_of
 from samebit.frontend.inputs.tokenize import PromptTokenizer
 from samebit.frontend.results.checked import CheckedSampling
 from samebit.frontend.structured_outputs import Grammars
@@ -21,6 +22,7 @@ from samebit.workers.protocol import Outputs, Sampling
 
 GREEDY_BELOW = 1e-5
 _SEED_BITS = 53  # a larger one would not survive JavaScript or jq
+_OPENER_TOKENS = 64  # enough for the marker that opens a thought, and the white space after it
 _LOGPROB_BYTES = 128  # about what one entry takes as Python objects
 
 
@@ -88,16 +90,43 @@ class SamplingChecker:
         return self.check(params)
 
     def for_prompt(
-        self, checked: CheckedSampling, num_tokens: int, number: int, default_seed: int | None
+        self, checked: CheckedSampling, prompt: list[int], number: int, default_seed: int | None
     ) -> CheckedSampling:
-        """Fixes `max_tokens` and the seed for the engine's `number`th prompt, of `num_tokens`."""
-        params = copy.copy(checked.params)
+        """Fixes `max_tokens`, the seed and the thought for the engine's `number`th prompt."""
+        params, num_tokens = copy.copy(checked.params), len(prompt)
         params.max_tokens = self._max_tokens(num_tokens, params)
         max_bytes = self._count_bytes(num_tokens, params.n * params.max_tokens, checked.outputs)
         if params.seed is None:
             params.seed = self._new_seed(number) if default_seed is None else default_seed
         sampling = msgspec.structs.replace(checked.sampling, seed=params.seed % 2**64)
-        return replace(checked, params=params, sampling=sampling, max_bytes=max_bytes)
+        if params.thinking_token_budget is not None and params.reasoning_end is None:
+            params.reasoning_start, params.reasoning_end = self._default_markers(params, prompt)
+        grammar = self._with_budget(checked.grammar, params)
+        return replace(
+            checked, params=params, sampling=sampling, grammar=grammar, max_bytes=max_bytes
+        )
+
+    def _default_markers(
+        self, params: SamplingParams, prompt: list[int]
+    ) -> tuple[str | None, str | None]:
+        if constraint := params.structured_outputs:  # it allows no other thought
+            return constraint.reasoning_start, constraint.reasoning_end
+        codec = self._tokenizer.codec("thinking_token_budget")
+        thought = format_of(codec).thought
+        is_open = codec.decode(prompt[-_OPENER_TOKENS:]).rstrip().endswith(thought.opener)
+        return None if is_open else thought.opener, thought.closer
+
+    def _with_budget(self, grammar: Grammar | None, params: SamplingParams) -> Grammar | None:
+        """A budget that the output is too short to spend costs no masks."""
+        num_tokens, name = params.thinking_token_budget, "thinking_token_budget"
+        if num_tokens is None or not params.reasoning_end or num_tokens >= (params.max_tokens or 0):
+            return grammar
+        self._tokenizer.codec(name)
+        assert self._grammars is not None
+        if self._grammars.obstacle:
+            raise RequestError(f"{name} cannot be enforced: {self._grammars.obstacle}", name)
+        budget = ThinkingBudget(num_tokens, params.reasoning_start, params.reasoning_end)
+        return msgspec.structs.replace(grammar or Grammar(""), budget=budget)
 
     def _check_limits(self, params: SamplingParams) -> None:
         stops, words = params.stop or (), params.bad_words or ()

@@ -1,6 +1,5 @@
 """/v1/chat/completions: OpenAI's protocol for chats."""
 
-import logging
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
@@ -19,7 +18,6 @@ from samebit.frontend.chat.conversation import (
     Tool,
     ToolMode,
 )
-from samebit.frontend.chat.plan import callable_functions
 from samebit.frontend.exactness.records import EncodedArray
 from samebit.frontend.protocols.bodies import Reply, Usage, require
 from samebit.frontend.protocols.choices import Choice, ChoicesGeneration, ChoicesRequest
@@ -27,8 +25,6 @@ from samebit.frontend.protocols.errors import renaming
 from samebit.frontend.protocols.generation import Chunk
 from samebit.frontend.protocols.logprobs import ChatLogprobs, RankedLogprob
 from samebit.frontend.protocols.service import ReplyMeta, Service
-
-logger = logging.getLogger(__name__)
 
 
 class PastFunctionCall(TypedDict):
@@ -129,17 +125,7 @@ async def answer(service: Service, request: ChatRequest, meta: ReplyMeta) -> "Ch
     }
     generation = ChatGeneration(service, request, meta, conversation)
     with renaming(logprobs="top_logprobs", max_tokens=length):
-        try:
-            await generation.prepare_conversation(conversation, **sampling)
-        except RequestError as error:
-            # Clients send `strict` with schemas that cannot be enforced, and rely on an answer.
-            is_strict = any(f.get("strict") for f in callable_functions(conversation).values())
-            may_relax = is_strict and conversation.tool_choice == "auto"
-            if not may_relax or error.field not in ("tools", "response_format"):
-                raise
-            relaxed = replace(conversation, enforces_strict=False)
-            await generation.prepare_conversation(relaxed, **sampling)
-            logger.warning("a strict tool's schema cannot be enforced, so its calls may not fit it")
+        await generation.prepare_conversation(conversation, **sampling)
     return generation
 
 
@@ -168,7 +154,7 @@ def _read(service: Service, request: ChatRequest) -> Conversation:
         structured_outputs=structured_outputs,
         # As in vLLM, these two take a flag. Responses and Messages always do both.
         splits_reasoning=service.reasoning_parser is not None,
-        streams_arguments=request.stream and service.tool_call_parser is not None,
+        streams_arguments=service.tool_call_parser is not None,
     )
 
 

@@ -13,7 +13,7 @@ from samebit.frontend.api.params import RequestOutputKind, SamplingParams, Struc
 from samebit.frontend.api.prompts import Prompt
 from samebit.frontend.chat.answer import AnswerReader, TokenReader
 from samebit.frontend.chat.conversation import Conversation
-from samebit.frontend.chat.plan import plan_output, plan_reading
+from samebit.frontend.chat.plan import plan_output, plan_reading, plan_thinking
 from samebit.frontend.protocols.bodies import Reply, RequestBody, Usage
 from samebit.frontend.protocols.encoding import BASE64_GROWTH
 from samebit.frontend.protocols.errors import ApiError, renaming
@@ -42,6 +42,7 @@ class GenerationRequest(RequestBody, kw_only=True):
     logit_bias: dict[int, float] | None = None
     min_tokens: int | None = None
     ignore_eos: bool | None = None
+    thinking_token_budget: int | None = None
     cache_salt: str | None = None
     return_token_ids: bool = False
 
@@ -79,6 +80,11 @@ class Generation(ABC):
         model = self._service.chat_model
         prompt = model.prompt(conversation, self._meta.created, self.request.cache_salt)
         plan = await plan_output(model, conversation, prompt)
+        given = {name: getattr(self.request, name, None) for name in _SAMPLING_NAMES} | sampling
+        budget, has_stops = given["thinking_token_budget"], bool(given["stop"])
+        sampling |= await plan_thinking(
+            model, conversation, prompt, plan, budget, has_stops=has_stops
+        )
         with renaming(prompt="messages", structured_outputs=plan.field):
             await self.prepare([prompt], None, structured_outputs=plan.constraint, **sampling)
         state, params = self.states[0], self._params()

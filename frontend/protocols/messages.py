@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal, NotRequired, TypedDict
 
 from msgspec import Meta, Struct, structs
 
+from samebit.frontend.api.outputs import RequestOutput
 from samebit.frontend.chat.answer import Block, Event
 from samebit.frontend.chat.conversation import ContentPart, Conversation, ReasoningEffort, ToolMode
 from samebit.frontend.chat.template import thinking_variables
@@ -74,6 +75,7 @@ class ClientTool(TypedDict):
     description: NotRequired[str | None]
     input_schema: NotRequired[dict[str, Any]]
     strict: NotRequired[bool | None]
+    eager_input_streaming: NotRequired[bool | None]
 
 
 class ToolUse(Struct, forbid_unknown_fields=True):
@@ -84,7 +86,7 @@ class ToolUse(Struct, forbid_unknown_fields=True):
 
 class Thinking(Struct, forbid_unknown_fields=True):
     type: Literal["enabled", "adaptive", "disabled"]
-    budget_tokens: int | None = None  # a target, which no open model is trained to meet
+    budget_tokens: Annotated[int, Meta(ge=0)] | None = None
     display: Literal["summarized"] | None = None
 
 
@@ -151,8 +153,11 @@ async def answer(
 ) -> "MessageGeneration":
     """Answer a conversation, in Anthropic's Messages protocol."""
     generation = MessageGeneration(service, request, meta)
+    sampling: dict[str, Any] = {"stop": request.stop_sequences}
+    if request.thinking and request.thinking_token_budget is None:
+        sampling["thinking_token_budget"] = request.thinking.budget_tokens
     with renaming(**_FIELD_NAMES):
-        await generation.prepare_conversation(_read(request), stop=request.stop_sequences)
+        await generation.prepare_conversation(_read(request), **sampling)
     return generation
 
 
@@ -192,7 +197,8 @@ def _read(request: CountTokensRequest) -> Conversation:
         response_format=json_constraint("json_schema", config.format.schema)
         if config.format
         else None,
-        streams_arguments=request.stream,
+        # A `tool_use` block cannot say that it is broken, so a client has to ask for that risk.
+        streams_arguments=any(tool.get("eager_input_streaming") for tool in request.tools or ()),
     )
 
 
@@ -234,6 +240,10 @@ class MessageGeneration(BlocksGeneration):
 
     def _opening_chunks(self) -> list[Chunk]:
         return [{"type": "message_start", "message": self._reply()}]
+
+    def _chunks(self, index: int, output: RequestOutput) -> list[Chunk]:
+        """While a call is held back, pings tell the client that the stream is alive."""
+        return super()._chunks(index, output) or [{"type": "ping"}]
 
     def _event_chunks(self, event: Event) -> list[Chunk]:
         block = event.block

@@ -152,7 +152,7 @@ def _read(request: ResponsesRequest) -> Conversation:
         chosen_tools=chosen_tools,
         parallel_tool_calls=request.parallel_tool_calls,
         response_format=json_constraint(wanted.type, wanted.schema) if wanted else None,
-        streams_arguments=request.stream,
+        streams_arguments=True,
     )
 
 

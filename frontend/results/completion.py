@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from samebit.engine_core.protocol import Update
+from samebit.engine_core.thought import ThoughtTracker
 from samebit.frontend.api.outputs import CompletionOutput, Logprob, to_tensor
 from samebit.frontend.api.params import SamplingParams
 from samebit.frontend.model.tokenizer import Codec
@@ -101,7 +102,9 @@ class CompletionBuilder:
             special = params.skip_special_tokens, params.spaces_between_special_tokens
             self._detokenizer = Detokenizer(codec, prompt_token_ids, *special)
         if params.stop:
-            self._stops = StopFinder(params.stop, params.include_stop_str_in_output)
+            start, end = params.reasoning_start, params.reasoning_end
+            thought = ThoughtTracker(start, end) if end else None
+            self._stops = StopFinder(params.stop, params.include_stop_str_in_output, thought)
         self._logits = Rows(widths[0]) if params.return_logits else None
         self._states = Rows(widths[1]) if params.return_hidden_states else None
 

@@ -7,6 +7,8 @@ that starts earliest wins. Only text that could still become a stop string is he
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from samebit.engine_core.thought import ThoughtTracker
+
 
 class _Match(NamedTuple):
     start: int  # as offsets into the text that is shown
@@ -48,16 +50,34 @@ class _Window:
 class StopFinder:
     """A stop string matches the text as it is shown, and also with its special tokens put back."""
 
-    def __init__(self, stops: Sequence[str], include_stop: bool) -> None:
-        self._shown = _Window(stops)
-        self._whole = _Window(stops)
+    def __init__(
+        self, stops: Sequence[str], include_stop: bool, thought: ThoughtTracker | None = None
+    ) -> None:
+        """With `thought`, stop strings count only in the answer that follows it."""
+        self._stops = stops
         self._include_stop = include_stop
+        self._thought = thought
+        self.found: str | None = None
+        self._begin()
+
+    def _begin(self) -> None:
+        self._shown = _Window(self._stops)
+        self._whole = _Window(self._stops)
         self._held = ""
         self._num_released = 0
-        self.found: str | None = None
 
     def feed(self, piece: str, *, shown: bool = True, may_stop: bool = True) -> str:
         """Returns the text that is now certain. Once `found` is set, that was the last of it."""
+        if self._thought is None:
+            return self._search(piece, shown, may_stop)
+        passed = ""
+        if count := self._thought.feed(piece):
+            passed = self.flush() + piece[:count] * shown
+            self._begin()
+        may_stop &= self._thought.place == "answer"
+        return passed + self._search(piece[count:], shown, may_stop)
+
+    def _search(self, piece: str, shown: bool, may_stop: bool) -> str:
         matches = [self._whole.feed(piece, shown)]
         if shown:
             matches.append(self._shown.feed(piece, shown))

@@ -31,7 +31,9 @@ def first_refused(tiny):
         )
         compiled = GrammarMatcher.compile(tokenizer, grammar.source)
         start, end = grammar.reasoning_start, grammar.reasoning_end
-        matcher = ReasoningMatcher(compiled, Spellings(tokenizer), start, end)
+        matcher = ReasoningMatcher(
+            compiled, Spellings(tokenizer), Spellings(tokenizer, by_name=True), start, end
+        )
         for index, token in enumerate(map(backend.token_to_id, names.split())):
             if not int.from_bytes(matcher.mask(), "little") >> token & 1:
                 return index
@@ -54,7 +56,9 @@ def first_refused(tiny):
         (SPECIAL, "<s> x </s>", 2),
         (SPECIAL, "<s> <pad> Ċ Ċ Ċ", 4),
         (SPECIAL, "<s> <pad> <s>", 2),
-        (SPECIAL, "<s> < p a d > x <pad> x", 8),
+        (SPECIAL, "<s> < p a d > x <pad> x", 6),
+        (SPECIAL, "<s> x < p a d > no </s>", None),
+        (SPECIAL, "< s", 1),
         (PLAIN, "< b </s>", None),
         (PLAIN, "< t > < < / x < / t e </s>", None),
         (PLAIN, "< t b", 2),
@@ -63,7 +67,7 @@ def first_refused(tiny):
         (dict(reasoning_end="<pad>"), "no </s>", 1),
     ],
 )
-def test_only_the_markers_own_tokens_open_and_close_a_thought(
+def test_its_own_token_opens_a_thought_and_any_spelling_closes_it(
     first_refused, markers, names, refused
 ):
     assert first_refused(markers, names) == refused
@@ -93,11 +97,6 @@ def test_a_thought_is_free_and_its_answer_is_constrained_under_any_schedule(tiny
     with start(tiny(), speculative_config=NGRAM, max_num_seqs=3) as other:
         assert bits(generate(other, "a", params)) == bits([output])
         assert all(verify(other, [stored]))
-
-
-def test_a_record_has_no_markers_unless_they_are_used(llm):
-    params = SamplingParams(structured_outputs=StructuredOutputsParams(choice=["a"]))
-    assert "reasoning" not in json.dumps(to_record(generate(llm, "a", params)[0]))
 
 
 @pytest.mark.parametrize(

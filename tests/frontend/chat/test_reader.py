@@ -144,7 +144,7 @@ def test_any_reply_of_ours_is_accepted_as_history(name, arguments):
     assert ("Os" in text) == ("Os" in arguments)
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", [name for name in FAMILIES if name != "llama3"])  # has no marker
 def test_arguments_stream_as_they_are_written(name):
     text = written(name, "", "", CALLS[:1])
     reader = Reader(replace(setting(name)[2], streams_arguments=True))

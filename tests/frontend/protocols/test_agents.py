@@ -115,10 +115,12 @@ def test_under_auto_a_strict_tool_is_held_to_its_schema(plain):
     assert choice.message.content == f"{DRAFT}</think>Wait."
 
 
-def test_a_strict_schema_that_cannot_be_enforced_is_answered_by_chat_and_refused_elsewhere(plain):
-    function = {"name": "weather", "strict": True, "parameters": {"not": {"required": ["a"]}}}
-    assert calls_of(chat(plain, tools=[{"function": function}])) == [("weather", CORK)]
-    assert "cannot be enforced" in plain.log
+def test_a_strict_schema_that_cannot_be_enforced_is_refused(plain):
+    schema = {"properties": {"a": {"type": "array", "uniqueItems": True}}}
+    function = {"name": "weather", "strict": True, "parameters": schema}
+    body = dict(messages=[QUESTION], tools=[{"function": function}])
+    error = refusal(plain.http.post("/v1/chat/completions", json=body))
+    assert error["param"] == "tools" and "uniqueItems" in error["message"]
     body = dict(input="Rain?", tools=[{"type": "function", **function}])
     assert refusal(plain.http.post("/v1/responses", json=body))["param"] == "tools"
 
@@ -205,7 +207,8 @@ def test_responses_take_a_format_a_forced_call_and_a_limit(client):
     forced = respond(client, **options, tool_choice={"type": "function", "name": "weather"})
     assert [item.type for item in forced.output] == ["reasoning", "function_call"]
     cut = client.responses.create(model="tiny", **options, max_output_tokens=6)
-    assert (cut.incomplete_details.reason, cut.output[-1].type) == ("max_output_tokens", "message")
+    assert cut.incomplete_details.reason == "max_output_tokens"
+    assert (cut.output[-1].type, cut.output[-1].status) == ("function_call", "incomplete")
 
 
 def test_a_streamed_call_that_breaks_is_not_reported_as_one_to_run(parsing):

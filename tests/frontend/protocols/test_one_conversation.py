@@ -11,6 +11,7 @@ from samebit.frontend.protocols.service import ReplyMeta, Service
 from tests.frontend.protocols.scripted import (
     CHAT_TOOLS,
     CORK,
+    DRAFT,
     MESSAGES_TOOLS,
     QUESTION,
     RESPONSES_TOOLS,
@@ -63,6 +64,12 @@ NO_THOUGHT = (
     dict(thinking={"type": "disabled"}),
 )
 SHORT = dict(max_tokens=1), dict(max_output_tokens=1), dict(max_tokens=1)
+CUT_CALL = dict(max_tokens=6), dict(max_output_tokens=6), dict(max_tokens=6)
+BUDGET = (
+    dict(thinking_token_budget=0),
+    dict(thinking_token_budget=0),
+    dict(thinking={"type": "enabled", "budget_tokens": 0}),
+)
 QUESTIONS = (
     dict(messages=[QUESTION], max_tokens=20),
     dict(input="Rain?", max_output_tokens=20),
@@ -75,6 +82,9 @@ CASES = {
     "a format": ([FORMAT], "thinking text"),
     "no thought": ([NO_THOUGHT], "text"),
     "a cut thought": ([SHORT], "thinking"),
+    "a cut call": ([TOOLS, CUT_CALL], "thinking text"),
+    "no budget to think": ([BUDGET], "text"),
+    "no budget to think, and a format": ([BUDGET, FORMAT], "text"),
     "a tool's result": ([TOOLS, HISTORY], "text"),
     "noise": ([TOOLS, HISTORY, NOISE], "text"),
 }
@@ -160,6 +170,14 @@ async def ask(service, path, body):
         chunks = [chunk async for item in outputs for chunk in await generation.write(*item)]
     texts = map(encode, chunks + generation.closing_chunks())
     return ["[DONE]" if text == b"[DONE]" else json.loads(text) for text in texts]
+
+
+def test_a_stop_string_does_not_end_a_thought_that_is_split_off(scripted):
+    service = Service(engine=scripted, model_names=("tiny",))
+    body = QUESTIONS[2] | dict(stop_sequences=["."])
+    reply = asyncio.run(ask(service, "/v1/messages", body))
+    thought, text = reply["content"]
+    assert (thought["thinking"], text["text"], reply["stop_sequence"]) == (DRAFT, "Wait", ".")
 
 
 @pytest.mark.parametrize(("parts", "kinds"), CASES.values(), ids=CASES)
