@@ -132,7 +132,7 @@ class Child:
 
 
 def is_runnable(pid: int) -> bool:
-    """Whether one of its threads is running or waiting its turn, as on an overloaded machine."""
+    """Returns whether one of its threads runs or waits its turn, as on an overloaded machine."""
     return any(state == "R" for state, _ in _read_states(f"/proc/{pid}/task"))
 
 

@@ -29,7 +29,7 @@ class ReplicaPlace(NamedTuple):
     def on_this_machine(self, size: int) -> list[Placement]:
         """Places each rank. All ranks divide the cores and memory; each takes a GPU."""
         ranks = range(self.number * size, (self.number + 1) * size)
-        return [Placement(rank, self.total * size, rank) for rank in ranks]
+        return [Placement(self.total * size, gpu_index=rank) for rank in ranks]
 
 
 class Executor(Protocol):

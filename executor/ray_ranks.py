@@ -51,10 +51,7 @@ class RayRanks(RankGroup):
             config = replace(config, device="cuda" if "GPU" in bundle else "cpu")
         # Replicas are taken to spread evenly over the nodes. Each actor fills in its own GPU.
         sharing = -(-self._place.total // sum(node["Alive"] for node in ray.nodes()))
-        placements = [
-            Placement(self._nodes[:rank].count(node), self._nodes.count(node) * sharing)
-            for rank, node in enumerate(self._nodes)
-        ]
+        placements = [Placement(self._nodes.count(node) * sharing) for node in self._nodes]
         models = self._find_models()
         with ExitStack() as stack:
             updates = [stack.enter_context(self._shipped(f)) for f in config.weight_updates]

@@ -53,9 +53,8 @@ class WorkerConfig(Struct, frozen=True, kw_only=True):
 
 
 class Placement(Struct, frozen=True):
-    """Where a rank stands among those that share its machine's cores, memory and GPUs."""
+    """How many ranks share this rank's cores and memory, and which GPU is its own."""
 
-    local_rank: int = 0
     local_size: int = 1
     gpu_index: int = 0
 

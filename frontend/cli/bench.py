@@ -23,7 +23,7 @@ _ROW = "{:<9}{:>9}{:>7}{:>6}{:>11}{:>20}{:>22}"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="a hub name or a folder")
+    parser.add_argument("model", metavar="MODEL", help="a hub name, a folder or a GGUF file")
     parser.add_argument(
         "--workload",
         action="append",

@@ -22,7 +22,7 @@ _PASTE_SECONDS = 0.02  # nobody types a line's first key this soon after the las
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="a hub name or a folder")
+    parser.add_argument("model", metavar="MODEL", help="a hub name, a folder or a GGUF file")
     answering.add_answer_arguments(parser)
 
 

@@ -13,7 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "model",
         metavar="MODEL",
         nargs="?",
-        help="a hub name or a folder; with --url, its name there",
+        help="a hub name, a folder or a GGUF file; with --url, its name there",
     )
     server = parser.add_argument_group("an OpenAI-compatible server, in place of a model here")
     server.add_argument("--url", help="such as http://127.0.0.1:8000/v1; gets 96 short requests")

@@ -8,7 +8,7 @@ from samebit.frontend.cli import answering
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="a hub name or a folder")
+    parser.add_argument("model", metavar="MODEL", help="a hub name, a folder or a GGUF file")
     parser.add_argument("prompt", metavar="PROMPT", help="the text, or - to read standard input")
     parser.add_argument("--raw", action="store_true", help="use no chat template")
     parser.add_argument("--save", metavar="FILE", help="write the result for `samebit verify`")

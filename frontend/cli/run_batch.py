@@ -11,7 +11,7 @@ from samebit.frontend.cli import serving
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--model", required=True, help="a hub name or a folder")
+    parser.add_argument("--model", required=True, help="a hub name, a folder or a GGUF file")
     parser.add_argument(
         "-i", "--input-file", required=True, type=Path, metavar="IN", help="one request a line"
     )

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "Exits with 0 if every result is verified, and with 1 if any is not."
-    parser.add_argument("model", metavar="MODEL", help="a hub name or a folder")
+    parser.add_argument("model", metavar="MODEL", help="a hub name, a folder or a GGUF file")
     parser.add_argument(
         "file", metavar="FILE", nargs="?", type=Path, help="results from save_outputs"
     )

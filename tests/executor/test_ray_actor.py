@@ -34,7 +34,7 @@ def test_a_rank_takes_the_gpu_that_ray_gave_it(monkeypatch, assigned, visible, i
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
     monkeypatch.setattr(Rank, "handle", lambda self, start: start.placements[1].gpu_index)
     actor = runpy.run_module("samebit.executor.ray_actor")["RankActor"](1, 2, "127.0.0.1")
-    start = Start([WorkerConfig(model="any")] * 2, [Placement(0, 2), Placement(1, 2)])
+    start = Start([WorkerConfig(model="any")] * 2, [Placement(2)] * 2)
     assert msgspec.msgpack.decode(actor.handle(msgspec.msgpack.encode(start))) == index
 
 
