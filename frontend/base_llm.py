@@ -53,6 +53,7 @@ class BaseLLM:
         config = self.args.core_config(
             str(folder.path),
             folder.commit,
+            repository=hub.repository_of(self.args.model),
             multiprocess=multiprocess,
             draft_folder=str(draft.path) if draft else None,
         )

@@ -262,10 +262,11 @@ class EngineArgs:
         folder: str,
         commit: str | None,
         *,
+        repository: str,
         multiprocess: bool,
         draft_folder: str | None = None,
     ) -> CoreConfig:
-        """`folder` holds the model, and `commit` is its version if it came from the hub."""
+        """`folder` holds the model, which is that `commit` of the hub's `repository`, if any."""
         checked: dict[str, Any] = {
             "load_format": "dummy" if self.load_format == "dummy" else "auto",
             "dtype": _DTYPE_ALIASES.get(self.dtype, self.dtype),
@@ -280,7 +281,7 @@ class EngineArgs:
             )
         worker = WorkerConfig(
             model=folder,
-            hub_name=self.model.partition(":")[0] if commit else None,
+            hub_name=repository if commit else None,
             revision=commit,
             hf_overrides=self.hf_overrides or {},
             pooling=(self.pooler_config or PoolerConfig()).for_workers(),

@@ -100,6 +100,11 @@ def find_folder(
     return _Repository(name, cache, token).load(revision, fetch)
 
 
+def repository_of(name: str) -> str:
+    """Returns `owner/repo`, without the hub's address before it or a GGUF file's type after it."""
+    return _HUB_ADDRESS.sub("", name).partition(":")[0]
+
+
 def find_adapter(name: str, *, cache: str | None, token: bool | str | None) -> Folder:
     if (path := Path(name).expanduser()).is_dir():
         return Folder(path.absolute())

@@ -33,7 +33,7 @@ class Cores:
 
 class FragileReplica(Replica):
     def __init__(self, cores, config):
-        self.cores, self.is_lost, self.last_message = cores, False, None
+        self.cores, self.config, self.is_lost, self.last_message = cores, config, False, None
         self.added = []  # the lists of requests that this core was given
         self.num_updates = 0
         super().__init__(config, multiprocess=False)

@@ -15,6 +15,7 @@ import pytest
 from samebit import LoRARequest, RequestError, SamplingParams
 from samebit.frontend.model.hub import find_folder
 from tests.engines import generate, start
+from tests.frontend.fragile import Cores
 from tests.workers.adapters.making import save_adapter
 from tests.workers.loading.files import write_gguf
 
@@ -190,7 +191,9 @@ def test_weights_under_any_name_load_from_the_hub_as_from_a_folder(hub, llm):
 
 
 @pytest.mark.parametrize("has_tree", [True, False])
-def test_a_gguf_file_is_chosen_by_its_type_and_only_its_parts_are_fetched(hub, tmp_path, has_tree):
+def test_a_gguf_file_is_chosen_by_its_type_and_only_its_parts_are_fetched(
+    hub, tmp_path, monkeypatch, has_tree
+):
     hub.has_tree = has_tree
     (hub.folder / "F16").mkdir()
     first = write_gguf(hub.folder, hub.folder / "F16/m-F16.gguf", "F16", tensors_per_part=12)
@@ -203,8 +206,11 @@ def test_a_gguf_file_is_chosen_by_its_type_and_only_its_parts_are_fetched(hub, t
     with pytest.raises(ValueError, match=r"holds GGUF files; choose one.*m-BF16\.gguf"):
         start(NAME)
     hub.failures = 99
-    with start(f"hf.co/{NAME}:F16") as warm:
-        assert warm.fingerprint == cold.fingerprint
+    cores = Cores(monkeypatch)
+    for address in ("hf.co", "https://huggingface.co"):
+        with start(f"{address}/{NAME}:F16") as warm:
+            assert warm.fingerprint == cold.fingerprint
+        assert cores.all[-1].config.worker.hub_name == NAME  # which Ray's other nodes fetch
 
 
 def test_a_template_in_chat_template_json_and_an_eos_in_text_config_are_found(hub):
