@@ -268,6 +268,30 @@ def edited(folder, copy, name="config.json", *, without=(), **changes):
     return str(copy)
 
 
+def tensors_of(folder):
+    from safetensors.torch import load_file
+
+    return load_file(Path(folder, "model.safetensors"))
+
+
+def with_tensors(folder, copy, change, **settings):
+    """A copy of a checkpoint, whose dict of tensors `change` has edited in place."""
+    from safetensors.torch import save_file
+
+    change(tensors := tensors_of(folder))
+    save_file(tensors, Path(edited(folder, copy, **settings), "model.safetensors"))
+    return copy
+
+
+def model_of(folder, head="ForCausalLM", dtype="float32"):
+    """The oracle: transformers' own model, with its plainest attention and no gradients."""
+    import transformers
+
+    auto = getattr(transformers, f"AutoModel{head}")
+    model = auto.from_pretrained(folder, dtype=dtype, attn_implementation="eager")
+    return model.requires_grad_(False)
+
+
 def _tiny_tokenizer(is_encoder, with_segments):
     """Byte-level BPE: the special tokens, all 256 bytes, then pairs of common letters."""
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors

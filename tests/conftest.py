@@ -8,6 +8,7 @@ from hypothesis import settings
 from samebit.engine_core import core
 from samebit.frontend.cli import main
 from tests.checkpoints import save_tiny
+from tests.fragile import Cores
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -44,6 +45,12 @@ def cheap_drafts(monkeypatch):
     monkeypatch.setattr(
         core, "_draft_cost", lambda infos: 0.0 if infos[0].draft_weight_bytes else None
     )
+
+
+@pytest.fixture
+def cores(monkeypatch):
+    """Engines that start from now on have cores on threads, which a test can lose on cue."""
+    return Cores(monkeypatch)
 
 
 @pytest.fixture

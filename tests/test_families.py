@@ -6,13 +6,12 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 import torch
-import transformers
 
 from samebit import PoolingParams, SamplingParams
 from samebit.kernels.cpu.backend import available_isas
 from samebit.workers.graph import lowering
 from samebit.workers.models import FAMILIES
-from tests.checkpoints import DECODERS, ENCODERS
+from tests.checkpoints import DECODERS, ENCODERS, model_of
 from tests.engines import bits, generate, start
 
 NUM_TOKENS = 10
@@ -76,11 +75,7 @@ def test_every_family_has_a_row():
 
 
 def oracle(folder, head, token_ids):
-    model = getattr(transformers, f"AutoModel{head}").from_pretrained(
-        folder, dtype=torch.float32, attn_implementation="eager"
-    )
-    with torch.no_grad():
-        return model(torch.tensor([token_ids]), use_cache=False)[0][0]
+    return model_of(folder, head)(torch.tensor([token_ids]), use_cache=False)[0][0]
 
 
 @every_decoder

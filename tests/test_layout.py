@@ -3,11 +3,8 @@ import sys
 from collections import defaultdict
 from graphlib import TopologicalSorter
 
-import psutil
 import pytest
 
-from samebit import SamplingParams
-from tests.engines import generate, start
 from tests.programs import ROOT
 
 LAYERS = ["frontend", "engine_core", "executor", "workers", "kernels"]
@@ -79,15 +76,6 @@ def test_no_modules_and_no_packages_import_each_other_in_a_circle(imports):
         for importer, imported in edges:
             graph[importer].add(imported)
         TopologicalSorter(graph).prepare()  # its error lists the circle
-
-
-def test_a_core_that_has_served_a_request_has_loaded_no_torch(tiny):
-    others = set(psutil.Process().children())
-    with start(tiny(), multiprocess=True) as llm:
-        generate(llm, "a", SamplingParams(max_tokens=2, logprobs=1, return_logits=True))
-        (core,) = set(psutil.Process().children()) - others
-        libraries = " ".join(area.path for area in core.memory_maps())
-    assert "numpy" in libraries and "libtorch" not in libraries
 
 
 def test_the_kernels_folder_does_not_shadow_the_package_that_transformers_uses():

@@ -8,18 +8,16 @@ import shutil
 import subprocess
 import sys
 import textwrap
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
 import pytest
 
 import samebit
-from samebit import LLM, AsyncLLM, SamplingParams
+from samebit import LLM, SamplingParams
 from samebit.kernels.cpu import _native
 from tests.environments import environment
 from tests.processes import engine_processes, has_ended, idle_share, ranks, wait_until
-from tests.traffic import Result, stream
 
 GREEDY = SamplingParams(temperature=0, max_tokens=8, ignore_eos=True, seed=0)
 BOTH_MODES = pytest.mark.parametrize("multiprocessing", ["1", "0"], ids=["process", "thread"])
@@ -229,13 +227,14 @@ def test_ctrl_c_stops_the_call_and_leaves_the_engine_usable(start_host, expected
 def test_a_fork_neither_uses_nor_kills_the_engine(start_host, expected, multiprocessing):
     code = """
         import warnings
+        from samebit import EngineDeadError
         warnings.simplefilter("ignore", DeprecationWarning)  # about forks of threaded programs
         llm = LLM(MODEL, num_threads=1)
         if os.fork() == 0:
             try:
                 answer(llm)
-            except RuntimeError as error:
-                print("fork" in str(error))
+            except EngineDeadError as error:
+                print("forked" in str(error))
             llm.shutdown()
             sys.exit(0)  # runs the handlers and finalizers that it has inherited
         print(os.wait()[1], answer(llm), llm.stats().restarts)
@@ -263,20 +262,6 @@ def test_a_suspended_host_raises_no_false_alarm(start_host, expected):
         process.resume()
     print(file=host.stdin, flush=True)
     assert printed_lines(host) == [f"{expected} 0"]
-
-
-@BOTH_MODES
-def test_one_async_engine_serves_any_loop_and_thread(tiny, monkeypatch, expected, multiprocessing):
-    def ask(_=None):
-        return asyncio.run(stream(engine, "Hello", GREEDY, Result()))[0, "ids"]
-
-    monkeypatch.setenv("ENGINE_MULTIPROCESSING", multiprocessing)
-    # The thread that builds it ends at once, which must not take the core with it.
-    with ThreadPoolExecutor(1) as pool:
-        engine = pool.submit(AsyncLLM, tiny(), num_threads=1).result()
-    with engine, ThreadPoolExecutor(2) as pool:
-        assert [ask(), ask(), *pool.map(ask, range(8))] == [expected] * 10
-        assert asyncio.run(engine.stats()).restarts == 0
 
 
 def test_generate_works_inside_a_running_loop(tiny, expected):

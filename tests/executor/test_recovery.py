@@ -6,10 +6,10 @@ import shutil
 import signal
 
 import pytest
-from safetensors.torch import load_file
 
 from samebit import LLM, AsyncLLM, EngineDeadError, RequestFailedError, SamplingParams
 from scripts.chaos import run_chaos
+from tests.checkpoints import tensors_of
 from tests.processes import cores, has_ended, ranks, wait_until
 from tests.traffic import KINDS, NGRAM, mixed_requests, run_offline, start_all
 
@@ -164,7 +164,7 @@ def test_restarts_that_keep_failing_end_the_engine_with_the_cause(tiny, in_child
 
 @pytest.mark.parametrize("size", [1, slow(2)])
 def test_a_restart_keeps_updated_weights(tiny, calm, own_processes, size):
-    tensors = load_file(f"{tiny(seed=1)}/model.safetensors")
+    tensors = tensors_of(tiny(seed=1))
     with LLM(tiny(seed=1), num_threads=1) as llm:
         expected = run_offline(llm, REQUESTS)
     with LLM(tiny(), tensor_parallel_size=size, **ENGINE) as llm:

@@ -13,6 +13,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+from msgspec.structs import replace
 
 from samebit.engine_core.protocol import (
     Add,
@@ -27,6 +28,7 @@ from samebit.frontend.core_client.replica import CoreLost, Replica
 from samebit.workers.protocol import WorkerConfig
 from tests.checkpoints import edited
 from tests.processes import has_ended, ranks
+from tests.workers.driver import EVERYTHING
 
 BOTH_MODES = pytest.mark.parametrize("multiprocess", [True, False], ids=["process", "thread"])
 REQUEST = Add([CoreRequest(choices=[Choice(1)], prompt_token_ids=[5, 6, 7], max_tokens=1)])
@@ -104,11 +106,11 @@ def test_a_cpu_core_imports_neither_torch_nor_transformers(tiny, monkeypatch, ca
     model = tiny()
     monkeypatch.setenv("PYTHONPROFILEIMPORTTIME", "1")
     with connect(model) as replica:
-        ready(replica).send(REQUEST)
+        ready(replica).send(Add([replace(*REQUEST.requests, outputs=EVERYTHING)]))
         assert replica.receive().updates[0].finish_reason == "length"
     modules = {line.rpartition("|")[2].strip() for line in capfd.readouterr().err.splitlines()}
     assert "samebit.workers.worker" in modules
-    assert not modules & {"torch", "transformers", "samebit.frontend"}
+    assert not modules & {"torch", "transformers", "triton", "samebit.frontend"}
 
 
 @pytest.mark.parametrize(

@@ -6,13 +6,12 @@ from contextlib import ExitStack, closing
 
 import psutil
 import pytest
-from safetensors.torch import load_file
 
 from samebit import LLM, PoolingParams, SamplingParams
 from samebit.engine_core.protocol import Add, Choice, CoreConfig, CoreRequest
 from samebit.frontend.core_client.replica import Replica
 from samebit.workers.protocol import Outputs, Sampling, WorkerConfig
-from tests.checkpoints import SMOL
+from tests.checkpoints import SMOL, tensors_of
 from tests.processes import ranks
 from tests.traffic import KINDS, NGRAM, mixed_requests, run_offline
 
@@ -138,7 +137,7 @@ def test_each_of_two_ranks_holds_about_half_of_the_weights(tiny, as_threads):
 def test_a_weight_update_at_size_two_equals_a_fresh_load(tiny, monkeypatch, multiprocessing):
     monkeypatch.setenv("ENGINE_MULTIPROCESSING", multiprocessing)
     old, new = tiny(), tiny(seed=1)
-    tensors = load_file(f"{new}/model.safetensors")
+    tensors = tensors_of(new)
     last = max(tensors)
     with LLM(old, tensor_parallel_size=2, **ENGINE) as llm:
         with pytest.raises(ValueError, match=last):

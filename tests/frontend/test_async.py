@@ -82,25 +82,22 @@ def test_a_reader_that_takes_nothing_loses_nothing_and_blocks_nobody(async_llm, 
     assert output.outputs == one(llm, "a", sampled(500)).outputs
 
 
-def test_one_engine_serves_many_loops_in_turn_and_at_once(tiny, llm, monkeypatch):
-    monkeypatch.setenv("ENGINE_MULTIPROCESSING", "0")
+@pytest.mark.parametrize("mode", ["1", "0"], ids=["process", "thread"])
+def test_one_engine_serves_many_loops_in_turn_and_at_once(tiny, llm, monkeypatch, mode):
+    monkeypatch.setenv("ENGINE_MULTIPROCESSING", mode)
 
     def answer(run):
         return run(collect(engine.generate("a", sampled(50))))[-1].outputs
 
-    with ThreadPoolExecutor(4) as pool:
+    # The thread that builds it ends at once, which must not take the core with it.
+    with ThreadPoolExecutor(1) as pool:
         args = AsyncEngineArgs(model=tiny(), num_threads=1, device="cpu")
-        with pool.submit(AsyncLLM.from_engine_args, args).result() as engine:
-            answers = [answer(asyncio.run), answer(asyncio.run)]
-            answers += pool.map(answer, [asyncio.run, uvloop.run] * 2)
+        engine = pool.submit(AsyncLLM.from_engine_args, args).result()
+    with engine, ThreadPoolExecutor(4) as pool:
+        answers = [answer(asyncio.run), answer(asyncio.run)]
+        answers += pool.map(answer, [asyncio.run, uvloop.run] * 2)
+        assert asyncio.run(engine.stats()).restarts == 0
     assert answers == [one(llm, "a", sampled(50)).outputs] * 6
-
-
-def test_llm_works_inside_a_running_loop(llm):
-    async def notebook_cell():
-        return one(llm, "a", greedy())
-
-    assert asyncio.run(notebook_cell()).outputs == one(llm, "a", greedy()).outputs
 
 
 async def by_cancelling(engine, params):

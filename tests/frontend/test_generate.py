@@ -2,7 +2,6 @@
 
 import gc
 import math
-import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -21,7 +20,6 @@ from samebit.engine_core.grammar import GrammarError
 from samebit.frontend.core_client.client import CoreClient
 from tests.checkpoints import BOS, EOS, edited
 from tests.engines import bits, chosen, generate, greedy, is_idle, one, sampled, start
-from tests.processes import wait_until
 
 LETTERS = list(range(259, 384))  # tokens of two letters, so that text is plain
 
@@ -258,23 +256,6 @@ def test_threads_share_an_engine(llm):
     with ThreadPoolExecutor(8) as pool:
         outputs = list(pool.map(lambda prompt: one(llm, prompt, sampled()), prompts))
     assert bits(outputs) == bits(generate(llm, prompts, sampled()))
-
-
-def test_ctrl_c_stops_the_call_and_leaves_the_engine_usable(llm):
-    def interrupt():
-        wait_until(lambda: llm.stats().running)
-        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
-
-    expected = bits([one(llm, "a", sampled())])
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
-        with ThreadPoolExecutor(1) as pool, pytest.raises(KeyboardInterrupt):
-            pool.submit(interrupt)
-            generate(llm, ["a"] * 2000, sampled(1000))
-    finally:
-        signal.signal(signal.SIGINT, previous)
-    assert is_idle(llm.stats())
-    assert bits([one(llm, "a", sampled())]) == expected
 
 
 def test_ctrl_c_just_before_a_call_is_handed_over_leaves_the_engine_usable(tiny, monkeypatch):

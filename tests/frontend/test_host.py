@@ -1,14 +1,13 @@
 """The library inside someone's program: what it imports, reads and leaves behind."""
 
 import gc
-import os
 import shutil
 import threading
 
 import pytest
 
 import samebit
-from samebit import EngineDeadError, RequestError
+from samebit import RequestError
 from samebit.frontend.model.hub import find_folder
 from tests.checkpoints import SMOL
 from tests.engines import greedy, one, start
@@ -96,19 +95,3 @@ def test_an_engine_that_is_dropped_shuts_down(tiny):
     del llm
     gc.collect()
     wait_until(lambda: set(threading.enumerate()) <= before)
-
-
-@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
-def test_a_forked_child_can_neither_use_nor_end_the_engine(llm):
-    expected = one(llm, "a", greedy()).outputs
-    if not (child := os.fork()):
-        status = 1
-        try:
-            with pytest.raises(EngineDeadError, match="forked"):
-                one(llm, "a", greedy())
-            llm.shutdown()
-            status = 0
-        finally:
-            os._exit(status)
-    assert os.waitpid(child, 0)[1] == 0
-    assert one(llm, "a", greedy()).outputs == expected

@@ -1,6 +1,7 @@
 """Logprobs, logits, hidden states and likelihoods: labelled right, and the bits of generating."""
 
 import math
+from dataclasses import replace
 
 import pytest
 import torch
@@ -54,16 +55,6 @@ def test_scoring_alone_generates_nothing(llm):
     assert one(llm, [BOS], greedy(0, prompt_logprobs=0)).prompt_logprobs == [None]
 
 
-def test_a_request_that_asks_for_nothing_gets_nothing(llm):
-    params = [greedy(2), greedy(2), greedy(2, return_hidden_states=True)]
-    plain, _, asking = generate(llm, [[5] * 5, [6] * 9, [7] * 13], params)
-    [choice] = plain.outputs
-    assert (plain.prompt_logprobs, plain.prompt_logits, plain.prompt_hidden_states) == (None,) * 3
-    assert (choice.logprobs, choice.cumulative_logprob, choice.logits) == (None,) * 3
-    assert asking.prompt_hidden_states.equal(one(llm, [7] * 13, params[2]).prompt_hidden_states)
-    assert asking.prompt_hidden_states.shape == (13, 72)
-
-
 @pytest.mark.parametrize("budget", [1, 2, 3, 7, 64])
 def test_decoded_tokens_join_to_the_prompt_at_every_chunk_size(tiny, budget):
     text = "<|user|>naïve €5 🙂</s><s> the end"
@@ -103,12 +94,15 @@ def test_prompts_that_share_a_prefix_score_alike_in_either_order_and_uncached(ll
     assert one(llm, b, greedy(1)).num_cached_tokens == 32
 
 
-def test_the_one_prompt_of_a_step_that_asks_for_states_gets_its_own(llm):
+def test_the_one_prompt_of_a_step_that_asks_for_states_gets_its_own_and_the_others_nothing(llm):
     prompts = [list(range(10 * length, 11 * length)) for length in (5, 9, 13)]
     asking, before = greedy(1, seed=0, return_hidden_states=True), llm.stats().steps
     *others, last = generate(llm, prompts, [greedy(1), greedy(1), asking])
     assert llm.stats().steps == before + 1
-    assert [output.prompt_hidden_states for output in others] == [None, None]
+    for plain in others:
+        [choice] = plain.outputs
+        assert plain.prompt_logprobs is plain.prompt_logits is plain.prompt_hidden_states is None
+        assert choice.logprobs is choice.cumulative_logprob is choice.logits is None
     assert last.prompt_hidden_states.shape == (13, 72)
     assert bits([last]) == bits([one(llm, prompts[2], asking)])
 
@@ -217,5 +211,7 @@ def test_outputs_that_hold_arrays_compare_by_their_bits(llm):
     assert first.outputs == second.outputs and first == second
     second.prompt_logits[0, 0] += 1
     assert first.outputs == second.outputs and first != second
-    second.outputs[0].hidden_states = None
+    logits = second.outputs[0].logits
+    logits[0, 0] = torch.nextafter(logits[0, 0], torch.tensor(99.0))
     assert first.outputs != second.outputs
+    assert first.outputs != [replace(first.outputs[0], hidden_states=None)]

@@ -2,8 +2,6 @@
 
 import hashlib
 import json
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +14,7 @@ from samebit.workers.loading import tensors as reading
 from samebit.workers.models import FAMILIES, describe, open_checkpoint
 from samebit.workers.models.digest import canonical_form
 from samebit.workers.protocol import CheckpointError
-from tests.checkpoints import edited
+from tests.checkpoints import edited, tensors_of
 from tests.workers.driver import EVERYTHING, Driver, request, token_ids
 
 NORM = "model.norm.weight"
@@ -26,10 +24,6 @@ EMBEDDING = "model.embed_tokens.weight"
 
 def answer(driver):
     return driver.run([request(token_ids(9), EVERYTHING)], num_tokens=2)[0]
-
-
-def tensors_of(folder):
-    return load_file(f"{folder}/model.safetensors")
 
 
 def saved(folder, tensors):
@@ -321,18 +315,3 @@ def test_a_bad_update_leaves_the_old_weights_whole(tiny, tmp_path, bad, named):
         with pytest.raises(CheckpointError, match=named):
             driver.worker.update_weights(saved(tmp_path, {NORM: torch.zeros(72)} | bad))
         assert answer(driver) == before
-
-
-def test_a_cpu_worker_imports_neither_torch_nor_transformers(tiny):
-    script = (
-        "import sys\n"
-        "from tests.workers.driver import Driver, request\n"
-        "from samebit.workers import device\n"
-        "device._DRIVER_FILES = ()\n"
-        "with Driver(sys.argv[1], device='auto') as driver:\n"
-        "    print(len(driver.run([request([5, 6])], 2)[0].tokens))\n"
-        "print({'torch', 'transformers', 'triton'} & set(sys.modules))"
-    )
-    root = Path(__file__).parents[2]
-    printed = subprocess.check_output([sys.executable, "-c", script, tiny()], cwd=root, text=True)
-    assert printed.split() == ["2", "set()"]

@@ -7,17 +7,23 @@ import numpy as np
 import pytest
 import torch
 from msgspec.structs import asdict
-from safetensors.torch import load_file, save_file
-from transformers import (
-    AutoModelForCausalLM,
-    AutoTokenizer,
-)
+from safetensors.torch import save_file
+from transformers import AutoTokenizer
 
 from samebit.workers.models import describe, open_checkpoint
 from samebit.workers.models.digest import canonical_form
 from samebit.workers.models.granite import Granite
 from samebit.workers.protocol import Outputs
-from tests.checkpoints import DISTILGPT2, GRANITE, OLMO, SMOL, SMOLLM3, edited
+from tests.checkpoints import (
+    DISTILGPT2,
+    GRANITE,
+    OLMO,
+    SMOL,
+    SMOLLM3,
+    edited,
+    model_of,
+    tensors_of,
+)
 from tests.workers.driver import EVERYTHING, Driver, hub_folder, request, token_ids
 
 LLAMA3 = dict(
@@ -75,9 +81,7 @@ TEXT = (
 
 def oracle(folder, ids, dtype=torch.float32):
     """Logits and final states, with a row for each token."""
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, attn_implementation="eager")
-    with torch.no_grad():
-        output = model(torch.tensor([ids]), output_hidden_states=True)
+    output = model_of(folder, dtype=dtype)(torch.tensor([ids]), output_hidden_states=True)
     return output.logits[0].float(), output.hidden_states[-1][0].float()
 
 
@@ -188,11 +192,10 @@ def test_a_yarn_setting_that_transformers_ignores_is_ignored(tiny, tmp_path):
 
 def test_gpt2_loads_without_a_prefix_and_with_mask_buffers(tiny, tmp_path):
     folder = edited(tiny("gpt2"), tmp_path / "old")
-    path = f"{folder}/model.safetensors"
-    tensors = {name.removeprefix("transformer."): t for name, t in load_file(path).items()}
+    tensors = {name.removeprefix("transformer."): t for name, t in tensors_of(folder).items()}
     tensors["h.0.attn.bias"] = torch.ones(1, 1, 8, 8, dtype=torch.bool)
     tensors["h.0.attn.masked_bias"] = torch.tensor(-1e4)
-    save_file(tensors, path)
+    save_file(tensors, f"{folder}/model.safetensors")
     assert_agrees(folder, token_ids(20), oracle_folder=tiny("gpt2"))
 
 

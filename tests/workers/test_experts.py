@@ -1,18 +1,15 @@
 """Mixtures of experts: what routing must get right, and every form in which experts are saved."""
 
-from pathlib import Path
-
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoTokenizer
 
 from samebit import RequestFailedError, SamplingParams
 from samebit.frontend.model.hub import find_folder
 from samebit.workers.protocol import CheckpointError
 from scripts.bench import gguf_files
-from tests.checkpoints import GRANITE_MOE, edited
+from tests.checkpoints import GRANITE_MOE, model_of, tensors_of, with_tensors
 from tests.engines import bits, generate
 from tests.programs import SAMEBIT, run
 from tests.workers.loading.files import (
@@ -31,21 +28,9 @@ from tests.workers.test_sharding import assert_ranks_agree
 IDS = torch.tensor([PROMPT["prompt_token_ids"]])
 
 
-def model_of(folder):
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).requires_grad_(False)
-
-
 def saved(model, folder, **options):
     model.save_pretrained(folder, **options)
     return folder
-
-
-def with_tensors(folder, copy, change, **settings):
-    path = Path(edited(folder, copy, **settings), "model.safetensors")
-    tensors = load_file(path)
-    change(tensors)
-    save_file(tensors, path)
-    return copy
 
 
 def test_a_tie_goes_to_the_lowest_id_and_an_expert_that_no_row_chooses_is_not_read(tiny, tmp_path):
@@ -90,7 +75,7 @@ def test_nan_in_a_row_fails_its_request_alone(tiny, tmp_path):
 )
 def test_published_and_stacked_experts_are_the_same_model(tiny, tmp_path, family):
     stacked = saved(model_of(tiny(family)), tmp_path, save_original_format=False)
-    names = [set(load_file(Path(each, "model.safetensors"))) for each in (tiny(family), stacked)]
+    names = [set(tensors_of(each)) for each in (tiny(family), stacked)]
     assert any(name.endswith("experts.gate_up_proj") for name in names[1] - names[0])
     with start_bare(tiny(family)) as one, start_bare(stacked) as other:
         assert one.fingerprint == other.fingerprint
@@ -120,9 +105,17 @@ def test_gpt_oss_s_fingerprint_follows_its_experts_values_and_not_their_bytes(ti
         assert same.fingerprint == llm.fingerprint != other.fingerprint
 
 
-@pytest.mark.parametrize("quantization", [None, "q4_0"])
-def test_an_update_takes_a_live_models_stacked_experts(tiny, quantization):
-    old, new = (tiny("granitemoe", **SIZES, seed=seed) for seed in (0, 1))
+@pytest.mark.parametrize(
+    ("family", "sizes", "quantization"),
+    [
+        ("granitemoe", SIZES, None),
+        ("granitemoe", SIZES, "q4_0"),
+        ("deepseek_v3", dict(hidden_size=96), None),
+        ("gpt_oss", dict(hidden_size=96), "q8_0"),
+    ],
+)
+def test_an_update_takes_a_live_models_stacked_experts(tiny, family, sizes, quantization):
+    old, new = (tiny(family, **sizes, seed=seed) for seed in (0, 1))
     with (
         start_bare(old, quantization=quantization) as llm,
         start_bare(new, quantization=quantization) as fresh,

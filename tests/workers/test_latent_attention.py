@@ -4,11 +4,10 @@ import pytest
 import torch
 
 from samebit.workers.protocol import CheckpointError
-from tests.checkpoints import DECODERS
+from tests.checkpoints import DECODERS, with_tensors
 from tests.workers.adapters.making import logits, save_adapter
 from tests.workers.driver import Driver
 from tests.workers.loading.files import prompt_logits, start_bare
-from tests.workers.test_experts import model_of, with_tensors
 
 KV_B = "model.layers.0.self_attn.kv_b_proj.weight"
 
@@ -51,18 +50,6 @@ def test_the_fingerprint_tells_a_square_key_matrix_from_its_transpose(tiny, tmp_
         assert prompt_logits(llm).tobytes() == prompt_logits(same).tobytes()
         assert prompt_logits(llm).tobytes() != prompt_logits(other).tobytes()
         assert same.fingerprint == llm.fingerprint != other.fingerprint
-
-
-@pytest.mark.parametrize(("family", "quantization"), [("deepseek_v3", None), ("gpt_oss", "q8_0")])
-def test_an_update_takes_a_live_models_tensors(tiny, family, quantization):
-    old, new = (tiny(family, hidden_size=96, seed=seed) for seed in (0, 1))
-    with (
-        start_bare(old, quantization=quantization) as llm,
-        start_bare(new, quantization=quantization) as fresh,
-    ):
-        llm.update_weights(model_of(new).state_dict())
-        assert llm.fingerprint == fresh.fingerprint
-        assert prompt_logits(llm).tobytes() == prompt_logits(fresh).tobytes()
 
 
 @pytest.mark.parametrize(

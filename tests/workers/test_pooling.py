@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from safetensors.torch import load_file, save_file
 from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 
@@ -24,6 +23,8 @@ from tests.checkpoints import (
     SST2,
     XLMR,
     edited,
+    model_of,
+    with_tensors,
 )
 from tests.workers.driver import EVERYTHING, Driver, hub_folder, request, token_ids
 
@@ -40,11 +41,8 @@ SEQUENCE, TOKEN = "ForSequenceClassification", "ForTokenClassification"
 
 
 def oracle(folder, head, prompts, **inputs):
-    model = getattr(transformers, f"AutoModel{head}").from_pretrained(
-        folder, dtype=torch.float32, attn_implementation="eager"
-    )
-    with torch.no_grad():
-        return [model(torch.tensor([prompt]), **inputs)[0][0] for prompt in prompts]
+    model = model_of(folder, head)
+    return [model(torch.tensor([prompt]), **inputs)[0][0] for prompt in prompts]
 
 
 def assert_close(ours, theirs, tolerance=1e-4):
@@ -164,14 +162,13 @@ def test_segment_ids_count_and_do_not_outlive_their_request(tiny):
 
 
 def test_gamma_and_beta_are_a_norms_weight_and_bias(tiny, tmp_path):
-    folder = edited(tiny("bert", head=""), tmp_path / "old")
-    path = f"{folder}/model.safetensors"
-    tensors = {
-        name.replace("Norm.weight", "Norm.gamma").replace("Norm.bias", "Norm.beta"): tensor
-        for name, tensor in load_file(path).items()
-    }
-    assert "embeddings.LayerNorm.gamma" in tensors
-    save_file(tensors, path)
+    def respell(tensors):
+        for name in list(tensors):
+            old = name.replace("Norm.weight", "Norm.gamma").replace("Norm.bias", "Norm.beta")
+            tensors[old] = tensors.pop(name)
+        assert "embeddings.LayerNorm.gamma" in tensors
+
+    folder = with_tensors(tiny("bert", head=""), tmp_path / "old", respell)
     with Driver(folder) as old, Driver(tiny("bert", head="")) as new:
         assert old.info.tensor_digests == new.info.tensor_digests
 

@@ -9,12 +9,12 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 
 from samebit.workers.models import describe, open_checkpoint
 from samebit.workers.models.digest import canonical_form
 from samebit.workers.protocol import CheckpointError
-from tests.checkpoints import VOCAB_SIZE, edited
+from tests.checkpoints import VOCAB_SIZE, edited, tensors_of
 from tests.workers.driver import outputs, token_ids
 from tests.workers.published import PUBLISHED
 
@@ -103,7 +103,7 @@ def save_random(folder, config):
         outer = "" if config["model_type"].startswith("qwen") else "language_model."
         tensors = {
             outer + name if "lm_head" in name else name.replace("model.", prefix, 1): t
-            for name, t in load_file(folder / "model.safetensors").items()
+            for name, t in tensors_of(folder).items()
         }
         save_file(tensors | {tower: torch.ones(4)}, folder / "model.safetensors")
     written(folder, config)
@@ -230,6 +230,6 @@ def test_a_pipeline_without_a_limit_takes_the_models(tmp_path, name, limit, expe
 def test_nomic_bert_loads_with_its_rotary_buffers(tiny, tmp_path):
     folder = Path(edited(tiny("nomic_bert"), tmp_path / "model"))
     buffer = {"encoder.layers.0.attn.rotary_emb.inv_freq": torch.ones(6)}
-    save_file(load_file(folder / "model.safetensors") | buffer, folder / "model.safetensors")
+    save_file(tensors_of(folder) | buffer, folder / "model.safetensors")
     prompt = token_ids(9)
     assert outputs(folder, prompt).tobytes() == outputs(tiny("nomic_bert"), prompt).tobytes()

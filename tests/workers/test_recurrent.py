@@ -5,16 +5,14 @@ from typing import NamedTuple
 
 import numpy as np
 import pytest
-from safetensors.torch import load_file
 
 from samebit import LLM, SamplingParams, StructuredOutputsParams
 from samebit.engine_core.states import StatePool
 from samebit.kernels.cpu.backend import CpuBackend
 from samebit.workers import sizing
 from samebit.workers.protocol import CheckpointError
-from tests.checkpoints import edited
+from tests.checkpoints import edited, tensors_of
 from tests.engines import bits, generate, start
-from tests.frontend.fragile import Cores
 from tests.programs import SAMEBIT, run
 from tests.workers.driver import Driver
 
@@ -147,8 +145,7 @@ def test_verify_takes_a_true_result_at_once_and_finds_a_forged_token(model):
     assert confirmed.ok and (refuted.ok, refuted.first_mismatch) == (False, 20)
 
 
-def test_states_are_rebuilt_after_a_crash(model, monkeypatch):
-    cores = Cores(monkeypatch)
+def test_states_are_rebuilt_after_a_crash(model, cores):
     cores.lose_on_receive = lambda message: cores.all[-1].num_updates == 12
     stats = model.run(multiprocess=True, max_num_batched_tokens=32)
     resumed = [request for each in cores.all[1:] for added in each.added for request in added]
@@ -159,7 +156,7 @@ def test_no_snapshot_outlives_a_weight_update(tiny):
     old, new = tiny(QWEN), tiny(QWEN, seed=1)
     with start(old) as llm, start(new) as fresh:
         before = generate(llm, PROMPTS[0], SAMPLED)
-        llm.update_weights(load_file(f"{new}/model.safetensors").items())
+        llm.update_weights(tensors_of(new).items())
         after = generate(llm, PROMPTS[0], SAMPLED)
         assert bits(before) != bits(after) == bits(generate(fresh, PROMPTS[0], SAMPLED))
 

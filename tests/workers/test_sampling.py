@@ -3,10 +3,9 @@
 import numpy as np
 import pytest
 from msgspec.structs import replace
-from safetensors.numpy import load_file, save_file
 
 from samebit.workers.protocol import Outputs, Pooling
-from tests.checkpoints import VOCAB_SIZE, edited
+from tests.checkpoints import VOCAB_SIZE, with_tensors
 from tests.workers.driver import EVERYTHING, Answer, Driver, request, token_ids
 
 PROMPT = token_ids(12)
@@ -166,10 +165,10 @@ def test_a_slot_can_be_given_away_before_its_last_step_is_collected(driver):
 
 
 def test_nan_fails_only_the_requests_that_compute_it(tiny, tmp_path):
-    folder = edited(tiny(), tmp_path / "damaged")
-    tensors = load_file(f"{folder}/model.safetensors")
-    tensors["model.embed_tokens.weight"][1] = np.nan
-    save_file(tensors, f"{folder}/model.safetensors")
+    def spoil(tensors):
+        tensors["model.embed_tokens.weight"][1] = np.nan
+
+    folder = with_tensors(tiny(), tmp_path / "damaged", spoil)
     bad, healthy = [5, 1, 6, 7], request(PROMPT, EVERYTHING)
     scorings = [
         request(bad, Outputs(prompt_logprobs=0)),

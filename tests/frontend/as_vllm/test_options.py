@@ -40,6 +40,7 @@ IDLE = dict(
     limit_mm_per_prompt={"image": 0},
     gpu_memory_utilization=None,
     cpu_offload_gb=0,
+    enable_sleep_mode=True,
 )
 
 
@@ -139,15 +140,6 @@ def test_a_program_may_have_its_own_model_flag_before_or_after():
 @pytest.mark.parametrize(("text", "count"), [("4k", 4000), ("4K", 4096), ("auto", None)])
 def test_a_length_may_have_a_unit(text, count):
     assert engine_parser().parse_args(["--max-model-len", text]).max_model_len == count
-
-
-def test_outputs_that_hold_tensors_compare_by_their_bits(llm):
-    params = sampled(return_logits=True, return_hidden_states=True)
-    first, second = (one(llm, "a", params) for _ in range(2))
-    assert first.outputs == second.outputs
-    logits = second.outputs[0].logits
-    logits[0, 0] = torch.nextafter(logits[0, 0], torch.tensor(99.0))
-    assert first.outputs != second.outputs
 
 
 def test_parameters_may_be_changed_after_they_are_built(llm):

@@ -9,7 +9,6 @@ from dataclasses import replace
 import msgspec
 import pytest
 import torch
-from safetensors.torch import load_file
 
 from samebit import (
     AsyncLLM,
@@ -23,18 +22,12 @@ from samebit.engine_core.link import ZmqLink
 from samebit.engine_core.protocol import Add, Reply, Updates, UpdateWeights
 from samebit.frontend.core_client import routing, supervisor
 from samebit.frontend.core_client.replica import Replica
-from tests.checkpoints import EOS, VOCAB_SIZE
+from tests.checkpoints import EOS, VOCAB_SIZE, tensors_of
 from tests.engines import bits, generate, is_idle, one, sampled, start
-from tests.frontend.fragile import Cores
 from tests.processes import wait_until
 
 POISON = 333
 NORM, HEAD = "model.norm.weight", "lm_head.weight"
-
-
-@pytest.fixture
-def cores(monkeypatch):
-    return Cores(monkeypatch)
 
 
 @pytest.fixture
@@ -285,7 +278,7 @@ def test_an_update_that_always_crashes_fails_and_the_old_weights_serve(fragile, 
 
 
 def test_staged_updates_are_kept_only_while_they_are_needed(fragile, cores, tiny):
-    weights = load_file(f"{tiny(seed=1)}/model.safetensors")
+    weights = tensors_of(tiny(seed=1))
     with fragile() as engine:
         scratch, counts = engine._client.updates.scratch, []
         for names in ([NORM, HEAD], [NORM], [NORM], [HEAD], [NORM, HEAD]):

@@ -1,21 +1,15 @@
 """data_parallel_size: routing, losses and weight updates, with cores that are lost on cue."""
 
 import pytest
-from safetensors.torch import load_file
 
 from samebit import EngineDeadError, RequestFailedError, StructuredOutputsParams
 from samebit.engine_core.protocol import Add
 from samebit.frontend.core_client import supervisor
+from tests.checkpoints import tensors_of
 from tests.engines import bits, generate, is_idle, one, sampled, start
-from tests.frontend.fragile import Cores
 from tests.processes import wait_until
 
 PROMPTS = [[5 + i] * (3 + i) for i in range(8)]
-
-
-@pytest.fixture
-def cores(monkeypatch):
-    return Cores(monkeypatch)
 
 
 @pytest.fixture
@@ -92,7 +86,7 @@ def test_a_request_that_kills_every_replica_in_turn_fails_alone(pair, cores, llm
 
 
 def test_updates_reach_every_replica_even_one_that_was_loading_meanwhile(pair, cores, tiny):
-    tensors = load_file(f"{tiny(seed=1)}/model.safetensors")
+    tensors = tensors_of(tiny(seed=1))
     head = {"lm_head.weight": tensors.pop("lm_head.weight")}
     pair.update_weights(tiny(seed=2))
     cores.may_be_ready.clear()

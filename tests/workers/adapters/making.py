@@ -7,6 +7,7 @@ import transformers
 from peft import LoraConfig, PeftModel, get_peft_model
 
 from samebit import LoRARequest, SamplingParams
+from tests.checkpoints import model_of
 from tests.engines import generate
 
 TOKENS = list(range(3, 300, 7))
@@ -22,14 +23,9 @@ def _all_targets(model):
     return "|".join(re.escape(n) for n, m in modules if isinstance(m, kinds) or m in tables)
 
 
-def load_base(model, head):
-    kind = getattr(transformers, f"AutoModel{head}")
-    return kind.from_pretrained(model, dtype=torch.float32, attn_implementation="eager")
-
-
 def save_adapter(model, folder, seed=0, head="ForCausalLM", **config):
     config = {"r": 4, "lora_alpha": 6, "target_modules": "all-linear"} | config
-    base = load_base(model, head)
+    base = model_of(model, head)
     if config["target_modules"] == EVERYTHING:
         config["target_modules"] = _all_targets(base)
     adapted = get_peft_model(base, LoraConfig(**config))
@@ -42,7 +38,7 @@ def save_adapter(model, folder, seed=0, head="ForCausalLM", **config):
 
 
 def peft_output(model, adapter, head="ForCausalLM"):
-    adapted = PeftModel.from_pretrained(load_base(model, head), adapter.path)
+    adapted = PeftModel.from_pretrained(model_of(model, head), adapter.path)
     with torch.no_grad():
         return adapted(input_ids=torch.tensor([TOKENS]), use_cache=False)[0][0]
 

@@ -9,7 +9,6 @@ from samebit import AsyncLLM, StructuredOutputsParams
 from samebit.executor.single import SingleExecutor
 from samebit.kernels.cpu.backend import CpuBackend
 from tests.engines import collect, generate, sampled, start
-from tests.frontend.fragile import Cores
 
 DIGITS = sampled(4, structured_outputs=StructuredOutputsParams(regex="[0-9]{3}"))
 
@@ -58,8 +57,8 @@ def test_structured_requests_that_wait_for_an_adapter_hold_no_matcher(one_slot, 
     assert all(rival.text.isdigit() for rival in rivals)
 
 
-def test_a_request_goes_to_the_replica_that_has_a_slot_for_it(model, adapters, monkeypatch):
-    cores, (a, b, _) = Cores(monkeypatch), adapters
+def test_a_request_goes_to_the_replica_that_has_a_slot_for_it(model, adapters, cores):
+    a, b, _ = adapters
     with start(model, enable_lora=True, data_parallel_size=2) as llm:
         generate(llm, ["a"] * 6, sampled(2), lora_request=[a, a, b, b, b, a])
     digests = [[each.adapter for added in core.added for each in added] for core in cores.all]

@@ -13,7 +13,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from samebit import LoRARequest, RequestError
-from tests.checkpoints import edited
+from tests.checkpoints import edited, tensors_of
 from tests.engines import bits, generate, one, sampled, start
 from tests.workers.adapters.making import PROMPT, logits, save_adapter
 from tests.workers.loading.files import start_bare, write_gguf
@@ -99,7 +99,7 @@ def test_what_peft_really_saves_for_a_feature_that_we_lack(tiny, tmp_path, famil
 def test_a_saved_copy_of_the_embedding_must_be_the_models(
     llm, model, adapters, tmp_path, change, words
 ):
-    rows = load_file(Path(model, "model.safetensors"))["model.embed_tokens.weight"]
+    rows = tensors_of(model)["model.embed_tokens.weight"]
     copy = {"base_model.model.model.embed_tokens.base_layer.weight": change(rows)}
     folder = with_tensors(adapters[2], tmp_path / "copy", lambda tensors: tensors | copy)
     if words:
@@ -119,7 +119,7 @@ def test_after_an_update_a_saved_copy_must_be_of_the_new_weight(model, adapters,
         return with_tensors(adapters[1], tmp_path / folder, change)
 
     key = f"base_model.model.{name}.base_layer.weight"
-    weights = load_file(Path(model, "model.safetensors"))
+    weights = tensors_of(model)
     rows = weights[f"{name}.weight"]
     bare = LoRARequest("bare", 3, holding({}, "bare"))
     old, new = holding({key: rows}, "old"), holding({key: -rows}, "new")
@@ -239,7 +239,7 @@ def test_the_scale_is_part_of_the_fingerprint(llm, adapters, tmp_path):
 def test_a_copy_of_an_embedding_that_is_stored_quantized_must_be_the_models(
     model, adapters, tmp_path, kind
 ):
-    rows = load_file(Path(model, "model.safetensors"))["model.embed_tokens.weight"].float()
+    rows = tensors_of(model)["model.embed_tokens.weight"].float()
     floats = shutil.copytree(model, tmp_path / "floats")
     stored = load_file(floats / "model.safetensors")
     save_file({name: x.float() for name, x in stored.items()}, floats / "model.safetensors")

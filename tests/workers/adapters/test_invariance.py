@@ -5,12 +5,11 @@ import shutil
 from dataclasses import replace
 
 import pytest
-from safetensors.torch import load_file
 
 from samebit import AsyncLLM, LoRARequest, SamplingParams, load_outputs, save_outputs
 from samebit.engine_core.protocol import SetAdapters
+from tests.checkpoints import tensors_of
 from tests.engines import bits, generate, one, sampled, start, streamed
-from tests.frontend.fragile import Cores
 
 STEM = list(range(10, 50))
 PROMPTS = [[*STEM, 5, 6, 5, 6][: 44 - i // 4 * 13] for i in range(12)]
@@ -76,12 +75,11 @@ def test_a_prefix_is_shared_under_equal_weights_and_never_across_adapters(llm, a
 
 
 def test_replicas_and_restarts_use_what_was_read_and_not_the_disk(
-    model, chosen, alone, monkeypatch, tmp_path
+    model, chosen, alone, cores, tmp_path
 ):
     copies = {
         a: replace(a, lora_path=shutil.copytree(a.path, tmp_path / a.name)) for a in chosen[1:4]
     }
-    cores = Cores(monkeypatch)
 
     def crash_with_the_files_gone(message):
         if message is cores.all[0].last_message and cores.all[0].num_updates == 5:
@@ -100,9 +98,11 @@ def test_replicas_and_restarts_use_what_was_read_and_not_the_disk(
         assert llm.stats().restarts == 2 and not tmp_path.exists()
 
 
-def test_a_core_forgets_the_adapters_that_the_frontend_has_let_go(model, adapters, monkeypatch):
+def test_a_core_forgets_the_adapters_that_the_frontend_has_let_go(
+    model, adapters, monkeypatch, cores
+):
     monkeypatch.setattr("samebit.frontend.model.adapters._RECENT_BYTES", 0)
-    cores, held = Cores(monkeypatch), [0]
+    held = [0]
 
     def count(message):
         if isinstance(message, SetAdapters):
@@ -128,7 +128,7 @@ def test_adapters_outlive_a_weight_update(model, adapters, tiny):
         expected = bits([one(fresh, STEM, PARAMS, lora_request=adapters[0])])
     with start(model, enable_lora=True) as llm:
         before = one(llm, STEM, PARAMS, lora_request=adapters[0])
-        llm.update_weights(load_file(f"{other}/model.safetensors"))
+        llm.update_weights(tensors_of(other))
         assert bits([one(llm, STEM, PARAMS, lora_request=adapters[0])]) == expected
         assert llm.verify(before, lora_request=adapters[0])[0].other_fingerprint
 

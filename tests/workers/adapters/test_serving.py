@@ -8,9 +8,7 @@ import psutil
 import pytest
 
 from samebit import save_outputs
-from samebit.frontend.cli import main
 from tests.engines import generate, greedy, one
-from tests.frontend.fragile import Cores
 from tests.processes import wait_until
 from tests.servers import Server, refusal
 
@@ -127,12 +125,11 @@ def test_without_the_flag_there_are_no_routes_that_load(model, adapters):
 
 
 @pytest.fixture
-def samebit(capsys, monkeypatch):
+def samebit(samebit):
     def run(*words):
-        status = main([*map(str, words), "--dtype=bfloat16", "--num-threads=1"])
-        return status, "".join(capsys.readouterr())
+        status, out, err = samebit(*words, "--dtype=bfloat16", "--num-threads=1")
+        return status, out + err
 
-    monkeypatch.setenv("ENGINE_MULTIPROCESSING", "0")
     return run
 
 
@@ -156,16 +153,14 @@ def test_a_batch_runs_resumes_and_verifies_only_with_its_own_adapters(
     for name, adapter in ((model, None), ("a", adapters[0]), ("b", adapters[1])):
         assert answered(bodies[name]) == expected(llm, adapter)
     status, said = samebit("run-batch", "--model", model, *files, *swapped)
-    assert status == 2 and "use the same model, dtype and adapters" in said
+    assert status == 2 and "use the same model, dtype, adapters" in said
 
     assert "4 of 4 verified" in samebit("verify", model, *files, *own)[1]
     status, said = samebit("verify", model, *files, *swapped)
     assert status == 1 and "1 of 4 verified, 3 from another model" in said
 
 
-def test_a_batch_on_two_replicas_gives_the_bodies_of_one(
-    samebit, model, adapters, tmp_path, monkeypatch
-):
+def test_a_batch_on_two_replicas_gives_the_bodies_of_one(samebit, model, adapters, tmp_path, cores):
     with (source := tmp_path / "in.jsonl").open("w") as file:
         for i in range(16):
             body = dict(model=(model, "a")[i % 2], prompt=f"{i} rain", max_tokens=8, logprobs=0)
@@ -181,7 +176,6 @@ def test_a_batch_on_two_replicas_gives_the_bodies_of_one(
         lines = map(json.loads, results.read_text().splitlines())
         return {line["custom_id"]: line["response"]["body"]["choices"] for line in lines}
 
-    cores = Cores(monkeypatch)
     on_two = run(2)
     assert all(core.added for core in cores.all[:2])
     assert on_two == run(1)

@@ -4,15 +4,15 @@ import shutil
 from pathlib import Path
 
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 
-from tests.checkpoints import edited
+from tests.checkpoints import edited, tensors_of
 
 
 def quantize(source, folder, method, change=lambda tensors: None):
     """Save the quantized model, and beside it a float32 one with the values that it stands for."""
     settings, pack = method
-    tensors = load_file(Path(source, "model.safetensors"))
+    tensors = tensors_of(source)
     stored, values = dict(tensors), {}
     with torch.random.fork_rng():
         torch.manual_seed(0)
@@ -31,7 +31,7 @@ def mxfp4_stacks(source, folder):
     """As `quantize`, for gpt-oss's experts: random codes, with transformers' values for them."""
     from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
-    tensors = load_file(Path(source, "model.safetensors"))
+    tensors = tensors_of(source)
     stored, values, generator = dict(tensors), {}, torch.Generator().manual_seed(0)
     for name in (name for name in tensors if name.endswith("_proj")):
         count, width, height = stored.pop(name).shape

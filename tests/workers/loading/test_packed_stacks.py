@@ -1,13 +1,11 @@
 """gpt-oss's MXFP4 and DeepSeek's FP8, which come as stacks of experts or of heads."""
 
-from pathlib import Path
-
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import load_file
 
 from samebit.workers.protocol import CheckpointError
+from tests.checkpoints import tensors_of, with_tensors
 from tests.workers.loading.files import (
     SIZES,
     loaded_weights,
@@ -17,7 +15,6 @@ from tests.workers.loading.files import (
     start_bare,
 )
 from tests.workers.loading.packing import fp8, gptq, mxfp4_stacks, quantize
-from tests.workers.test_experts import with_tensors
 
 DOWN = "model.layers.0.mlp.experts.down_proj"
 
@@ -111,6 +108,6 @@ def test_deepseek_in_gptq_with_reordered_columns_is_near_its_values(deepseek, tm
         for name in [name for name in tensors if name.endswith(".bias")]:
             tensors[name] = biases.get(name, tensors[name])
 
-    biases = load_file(Path(deepseek, "model.safetensors"))
+    biases = tensors_of(deepseek)
     model, plain, _ = quantize(deepseek, tmp_path, gptq(8, 32, act_order=True), with_real_biases)
     assert relative_error(logits_of(model), logits_of(plain)) < 0.06

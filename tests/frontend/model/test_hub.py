@@ -15,7 +15,6 @@ import pytest
 from samebit import LoRARequest, RequestError, SamplingParams
 from samebit.frontend.model.hub import find_folder
 from tests.engines import generate, start
-from tests.frontend.fragile import Cores
 from tests.workers.adapters.making import save_adapter
 from tests.workers.loading.files import write_gguf
 
@@ -192,7 +191,7 @@ def test_weights_under_any_name_load_from_the_hub_as_from_a_folder(hub, llm):
 
 @pytest.mark.parametrize("has_tree", [True, False])
 def test_a_gguf_file_is_chosen_by_its_type_and_only_its_parts_are_fetched(
-    hub, tmp_path, monkeypatch, has_tree
+    hub, tmp_path, cores, has_tree
 ):
     hub.has_tree = has_tree
     (hub.folder / "F16").mkdir()
@@ -206,7 +205,6 @@ def test_a_gguf_file_is_chosen_by_its_type_and_only_its_parts_are_fetched(
     with pytest.raises(ValueError, match=r"holds GGUF files; choose one.*m-BF16\.gguf"):
         start(NAME)
     hub.failures = 99
-    cores = Cores(monkeypatch)
     for address in ("hf.co", "https://huggingface.co"):
         with start(f"{address}/{NAME}:F16") as warm:
             assert warm.fingerprint == cold.fingerprint

@@ -10,16 +10,13 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from samebit import AsyncLLM, SamplingParams
+from tests.checkpoints import tensors_of
 from tests.engines import bits, generate, start, verify
 from tests.released.checkpoints import save
 
 PROMPT = "a prompt that is long enough to fill a few blocks of the prefix cache"
 PARAMS = SamplingParams(seed=1, max_tokens=12, ignore_eos=True, logprobs=1)
 NORM, QUERY = "model.norm.weight", "model.layers.0.self_attn.q_proj.weight"
-
-
-def tensors(folder):
-    return load_file(Path(folder, "model.safetensors"))
 
 
 def state(llm):
@@ -56,7 +53,7 @@ def test_an_update_gives_the_bits_and_fingerprint_of_a_fresh_load(tiny, old, new
     with start(tiny(), **args) as llm:
         [first], [second] = generate(llm, PROMPT, PARAMS), generate(llm, PROMPT, PARAMS)
         assert second.num_cached_tokens
-        llm.update_weights(tensors(tiny(seed=1)))
+        llm.update_weights(tensors_of(tiny(seed=1)))
         assert generate(llm, PROMPT, PARAMS)[0].num_cached_tokens == 0
         assert state(llm) == new
         assert verify(llm, [first])[0].other_fingerprint
@@ -83,14 +80,14 @@ def test_a_torch_module_is_taken_as_it_is(tiny, family, config):
 
 def test_float32_master_weights_update_a_bfloat16_engine(tiny):
     with start(tiny(dtype="bfloat16")) as llm:
-        llm.update_weights(tensors(tiny(seed=1)))
+        llm.update_weights(tensors_of(tiny(seed=1)))
         assert state(llm) == fresh_state(tiny(dtype="bfloat16", seed=1))
 
 
 def test_a_partial_update_changes_only_its_tensors(tiny, old, tmp_path):
-    change = {name: tensors(tiny(seed=1))[name] for name in (NORM, QUERY)}
+    change = {name: tensors_of(tiny(seed=1))[name] for name in (NORM, QUERY)}
     folder = shutil.copytree(tiny(), tmp_path / "mixed")
-    save_file(tensors(tiny()) | change, folder / "model.safetensors")
+    save_file(tensors_of(tiny()) | change, folder / "model.safetensors")
     with start(tiny(), tensor_parallel_size=2) as llm:
         llm.update_weights(change.items())
         assert state(llm) == fresh_state(folder) != old
@@ -108,7 +105,7 @@ def test_an_encoder_is_updated_too(tiny):
 
 @pytest.mark.parametrize("size", [1, 2])
 def test_a_bad_update_leaves_the_old_weights_whole(tiny, old, tmp_path, size):
-    good = tensors(tiny(seed=1))
+    good = tensors_of(tiny(seed=1))
 
     def failing():
         yield from good.items()
@@ -185,7 +182,7 @@ def test_requests_around_an_update_each_see_one_version(tiny):
 
 def test_a_restart_keeps_every_update_though_the_trainer_deleted_its_files(tiny, new, tmp_path):
     folder = shutil.copytree(tiny(seed=1), tmp_path / "checkpoint")
-    weights = tensors(tiny(seed=1))
+    weights = tensors_of(tiny(seed=1))
     save_file(weights | {NORM: weights[NORM] * 2}, folder / "model.safetensors")
     others = set(psutil.Process().children())
     with start(tiny(), multiprocess=True) as llm:

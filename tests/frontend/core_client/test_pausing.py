@@ -4,17 +4,15 @@ import asyncio
 import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
-from safetensors.torch import load_file
 
 from samebit import AsyncLLM, EnginePausedError, RequestError
 from samebit.engine_core.protocol import Add
 from samebit.frontend.core_client.replica import Replica
 from tests import processes
+from tests.checkpoints import tensors_of
 from tests.engines import bits, collect, generate, one, sampled, start
-from tests.frontend.fragile import Cores
 
 PARAMS, LONG = sampled(6, logprobs=1), sampled(900, logprobs=1)
 
@@ -31,7 +29,7 @@ def load_weights(llm, pairs):
 
 @pytest.fixture(scope="module")
 def tensors(tiny):
-    return list(load_file(Path(tiny(seed=1), "model.safetensors")).items())
+    return list(tensors_of(tiny(seed=1)).items())
 
 
 @pytest.fixture(scope="module")
@@ -43,11 +41,6 @@ def old(llm):
 def new(tiny):
     with start(tiny(seed=1)) as fresh:
         return state(fresh)
-
-
-@pytest.fixture
-def cores(monkeypatch):
-    return Cores(monkeypatch)
 
 
 async def under_way(engine):
