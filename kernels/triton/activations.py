@@ -116,10 +116,8 @@ def quantize(
     """
     group, depth, half = matrix.format.group, matrix.depth, launcher.device.scratch_bytes // 2
     num_parts = 1 if ids is None else ids.shape[1]
-    height, part_stride = (
-        len(slab) * num_parts,
-        matrix.in_features * (x.shape[1] > matrix.in_features),
-    )
+    height = len(slab) * num_parts
+    part_stride = 0 if x.shape[1] == matrix.in_features else matrix.in_features
     if matrix.is_fp8:
         codes, factors = launcher.borrow((height, depth), TORCH_TYPES[launcher.dtype], half), None
     else:
