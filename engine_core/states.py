@@ -18,7 +18,7 @@ _LEAST_SAVING = 32  # tokens, for a snapshot at the place where two sequences fo
 
 
 def max_sequences(max_num_seqs: int, num_states: int) -> int:
-    """Running sequences leave a quarter of the states to snapshots and drafts."""
+    """Returns how many sequences may run. A quarter of the states is for snapshots and drafts."""
     return min(max_num_seqs, num_states * 3 // 4) if num_states else max_num_seqs
 
 
@@ -64,7 +64,7 @@ class StatePool(BlockPool):
     def plan_snapshots(
         self, held: HeldStates, start: int, num_prompt_tokens: int, forks: Iterable[int]
     ) -> None:
-        """`forks` are positions up to which other sequences have the same tokens."""
+        """Chooses where to leave snapshots. Other sequences share the tokens up to `forks`."""
         wanted = [num_prompt_tokens - _TEMPLATE_TOKENS]
         if num_prompt_tokens - start >= 2 * _QUESTION_TOKENS:
             wanted.append(num_prompt_tokens - _QUESTION_TOKENS)

@@ -40,7 +40,7 @@ def hash_files(folder: str, names: list[str]) -> list[str]:
 
 
 def _own_gpu_index() -> int:
-    """Ray shows an actor only its own GPU, unless the cluster has told Ray not to hide the rest."""
+    """Returns this actor's GPU, the only visible one unless Ray is told not to hide the rest."""
     if not (own := ray.get_gpu_ids()):
         return 0
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")  # Ray's ids are entries of this list

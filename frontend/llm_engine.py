@@ -120,7 +120,7 @@ class LLMEngine(BaseLLM):
     def reset_prefix_cache(
         self, reset_running_requests: bool = False, reset_connector: bool = False
     ) -> bool:
-        """It always succeeds: what running requests have computed is what they would again."""
+        """Empties the cache. This always succeeds, as running requests would compute the same."""
         self._apply_staged_weights()
         self._client.updates.check_others_parts()
         self._client.reset_prefix_cache().result()

@@ -58,7 +58,7 @@ class BlockFormat:
         return in_features // self.weights * self.bytes
 
     def decode(self, rows: HostArray) -> Decoded:
-        """`rows` is uint8 [rows, row_bytes]."""
+        """Unpacks uint8 [rows, row_bytes] into codes, scales and offsets."""
         blocks = np.ascontiguousarray(rows).view(self.dtype)
         shape = (len(blocks), blocks.shape[1] * self.weights // self.group)
         with np.errstate(invalid="ignore"):
@@ -173,7 +173,7 @@ def _int8(block: HostArray) -> _Parts:
 
 
 def _fp8(block: HostArray) -> _Parts:
-    """E4M3 without infinities: moved into a float16, its bits stand for 2^-8 of its value."""
+    """Decodes E4M3, which has no infinities. In a float16, its bits stand for 2^-8 of its value."""
     bits = block["codes"].astype(np.uint16)
     codes = ((bits & 0x80) << 8 | (bits & 0x7F) << 7).view(np.float16).astype(np.float32) * 256
     return np.where(bits & 0x7F == 0x7F, np.float32("nan"), codes), _wide(block["scale"]), None

@@ -36,7 +36,7 @@ class PositionTable(Protocol):
     def width(self) -> int: ...
 
     def rows(self, start: int, stop: int) -> HostArray:
-        """float32 [stop - start, width]."""
+        """Returns those positions' rows, as float32 [stop - start, width]."""
 
 
 class Rotary(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -129,7 +129,7 @@ def _frequencies(rotary: Rotary, head_dim: int) -> HostArray:
 
 
 def _yarn_ramp(rotary: Rotary, head_dim: int) -> HostArray:
-    """0 for the pairs that turn often within the original context, rising to 1 for slow ones."""
+    """Returns 0 for pairs that turn often within the original context, up to 1 for slow ones."""
 
     def pair_that_turns(times: float) -> float:
         period = rotary.original_max_position_embeddings / (times * 2 * math.pi)

@@ -36,7 +36,7 @@ def matrix_bytes(stored: StoredModel, weights: Weights) -> int:
 
 
 def require_room(needed: int, config: WorkerConfig, placement: Placement, backend: Backend) -> None:
-    """`needed` is one rank's bytes."""
+    """Refuses a model whose weights do not fit. `needed` is one rank's bytes."""
     spare = backend.spare_device_bytes(config.gpu_memory_utilization)
     where = "a GPU's memory"
     remedy = "raise gpu_memory_utilization or tensor_parallel_size"

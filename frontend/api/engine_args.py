@@ -56,7 +56,7 @@ _SIZES = (
 
 
 def _argument(default: Any, purpose: str, secret: bool = False, **flag: Any) -> Any:
-    """`flag` holds what argparse needs besides the default and the help."""
+    """Declares an argument. `flag` holds what argparse needs besides the default and the help."""
     return field(default=default, repr=not secret, metadata={"help": purpose, **flag})
 
 

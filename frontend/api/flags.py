@@ -49,7 +49,7 @@ def given(args: argparse.Namespace, names: Any) -> dict[str, Any]:
 
 
 def count(text: str) -> int | None:
-    """4k is 4,000 and 4K is 4,096. `auto` leaves the choice to the engine."""
+    """Parses a count, where 4k is 4,000 and 4K is 4,096. `auto` leaves it to the engine."""
     if text == "auto":
         return None
     if match := re.fullmatch(r"(\d+(?:\.\d+)?)([kmgKMG])", text):

@@ -25,7 +25,7 @@ def integer(name: str, value: Any, low: int, high: int | None = None) -> int:
 
 
 def number(name: str, value: Any, low: float, high: float, *, above: bool = False) -> float:
-    """`above` leaves out `low` itself. NaN is in no range."""
+    """Checks a number's range. `above` leaves out `low` itself, and NaN is in no range."""
     is_number = type(value) is float or (type(value) is not bool and isinstance(value, Real))
     if not is_number or not low <= value <= high or (above and value == low):
         span = f"above {low:g} and at most" if above else f"from {low:g} to"

@@ -37,7 +37,7 @@ class Workload:
         return replace(self, tokens_in=tokens_in, tokens_out=min(self.tokens_out, 8))
 
     def prompts(self, vocab_size: int, seed: int) -> list[list[int]]:
-        """Random ids. Take a new seed for each round, so that no cache helps."""
+        """Returns random ids. Take a new seed for each round, so that no cache helps."""
         generator = random.Random(f"{self} {seed}")
         return [
             generator.choices(range(vocab_size), k=self.tokens_in) for _ in range(self.requests)

@@ -40,7 +40,7 @@ class CannotRestart(CoreLost):
 
 class Listener(Protocol):
     def on_message(self, index: int, message: FromCore) -> None:
-        """May raise CoreLost."""
+        """Handles a message from the core. It may raise CoreLost."""
 
     def on_loss(self, index: int, cause: str) -> bool:
         """Returns whether the core had any work."""

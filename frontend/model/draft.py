@@ -24,7 +24,7 @@ def find_draft(args: EngineArgs) -> hub.Folder | None:
 
 
 def check_vocabulary(args: EngineArgs, folder: hub.Folder, codec: Codec) -> None:
-    """Added tokens may differ, as they do between a base model and its chat version."""
+    """Refuses a draft with other tokens. Added ones may differ, as in a base and its chat model."""
     own = replace(args, tokenizer=None, tokenizer_revision=None, hf_overrides=None)
     draft = ModelFiles.read(own, folder).codec
     assert draft is not None

@@ -27,7 +27,7 @@ class _Model(Struct):
 
 
 def digest_tokenizer(backend: Any) -> str:
-    """`backend` is a `tokenizers.Tokenizer` that neither pads nor truncates."""
+    """Hashes a `tokenizers.Tokenizer`, which must neither pad nor truncate."""
     model = msgspec.json.decode(backend.model.__getstate__(), type=_Model)
     if isinstance(model.vocab, dict):
         tokens = sorted(model.vocab, key=model.vocab.__getitem__)

@@ -26,7 +26,7 @@ def is_gguf(path: Path) -> bool:
 
 
 def choose_file(repository: str, wanted: str, files: Iterable[str]) -> str:
-    """`wanted` is how a file's name ends, such as Q4_K_M, or all of it."""
+    """Returns the file that is named `wanted`, or whose name ends so, such as Q4_K_M."""
     stems = {name: match[1].lower() for name in files if (match := _FIRST_PART.fullmatch(name))}
     stems = {name: stem for name, stem in stems.items() if not _COMPANION.search(name)}
     if wanted in stems:

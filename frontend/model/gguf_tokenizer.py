@@ -241,7 +241,7 @@ def _listed_merges(vocabulary: _Vocabulary) -> list[tuple[str, str]]:
 
 
 def _merges_by_score(vocabulary: _Vocabulary) -> list[tuple[str, str]]:
-    """SentencePiece joins the neighbours that make the best token, and the leftmost of equals."""
+    """Orders merges as SentencePiece joins: the best token first, and the leftmost of equals."""
     scores = dict(zip(vocabulary.tokens, vocabulary.scores, strict=True))
     # A run of spaces, whose tokens tie, grows from its left if longer left sides go first.
     ranked = sorted(

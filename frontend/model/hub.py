@@ -227,7 +227,7 @@ class _Repository:
         return folder
 
     def _download(self, commit: str, files: Sequence[str]) -> Path:
-        """File by file, which also works on a mirror that lists no trees."""
+        """Fetches the files one by one, which also works on a mirror that lists no trees."""
         from huggingface_hub import hf_hub_download
 
         def download(file: str) -> None:

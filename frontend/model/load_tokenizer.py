@@ -109,7 +109,7 @@ def _find_class(wanted: str) -> Any:
 
 
 def _take_defaults(tokenizer: Any, own_class: Any, settings: dict[str, Any]) -> None:
-    """Older folders leave it to their class to name the EOS, the padding token and so on."""
+    """Takes the EOS, the padding token and so on from the class, where older folders omit them."""
     for name, parameter in inspect.signature(own_class).parameters.items():
         is_unset = name in tokenizer.SPECIAL_TOKENS_ATTRIBUTES and name not in settings
         if is_unset and getattr(tokenizer, name) is None and isinstance(parameter.default, str):
@@ -123,7 +123,7 @@ def _take_defaults(tokenizer: Any, own_class: Any, settings: dict[str, Any]) -> 
 
 
 def _lower_case_for_pipeline(backend: Any, folder: Path) -> None:
-    """sentence-transformers can ask for this on top of what the tokenizer does."""
+    """Adds lower-casing to the tokenizer, if a sentence-transformers pipeline asks for it."""
     from tokenizers import normalizers
 
     paths = folder.glob("sentence_*_config.json") if (folder / "modules.json").exists() else ()

@@ -450,7 +450,7 @@ class CpuBackend:
         return _best_rate(partial(self._device.probe_memory, memory))
 
     def measure_multiply_peak(self) -> float:
-        """FLOP a second of the matmul's multiply instruction, on registers alone."""
+        """Returns the FLOP a second of the matmul's multiply instruction, on registers alone."""
         factors = np.linspace(-0.9, 0.9, 64)
         dtype: FloatType = "bfloat16" if self.dtype == "bfloat16" else "float32"
         bits = convert(factors, dtype).view(np.float32)

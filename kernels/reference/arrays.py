@@ -77,5 +77,5 @@ def normalized(x: HostArray, norm: Norm) -> HostArray:
 
 
 def biased(x: HostArray, bias: Array | None) -> HostArray:
-    """Adding -0 changes no value, not even a zero's sign."""
+    """Adds the bias, or else -0, which changes no value and not even a zero's sign."""
     return add(x, -0.0 if bias is None else bias)

@@ -136,7 +136,7 @@ def _split_heads(qkv: HostArray, heads: Attention) -> list[HostArray]:
 
 
 def _rotated(x: HostArray, angles: HostArray, interleaved: bool) -> HostArray:
-    """`x` is [rows, heads, head_dim], and `angles` has a row for each."""
+    """Rotates `x`, [rows, heads, head_dim], by a row of `angles` for each of its rows."""
     cos, sin = np.split(angles[:, None], 2, axis=-1)
     turning = np.arange(angles.shape[1])
     low, high = (turning[::2], turning[1::2]) if interleaved else np.split(turning, 2)

@@ -47,7 +47,7 @@ def exp2(x: Floats, rough: bool = False) -> HostArray:
 
 
 def exp(x: Floats) -> HostArray:
-    """It is exactly 0 from -88 down, and infinite from 88.4 up."""
+    """Returns e^x, which is exactly 0 from -88 down, and infinite from 88.4 up."""
     x = smaller(88.5, larger(-88.0, x))
     rounded = fma(x, LOG2_E, _ROUNDER)
     fraction = fma(x, _LOG2_E_REST, fma(x, LOG2_E, sub(_ROUNDER, rounded)))

@@ -21,7 +21,7 @@ ACTIVATION_BLOCK = 32
 
 
 def quantized_product(x: HostArray, weights: Decoded) -> HostArray:
-    """float32 [rows, in_features] times the weights' transpose, as float32 [rows, out_features]."""
+    """Multiplies float32 [rows, in_features] by the weights' transpose, to a float32 result."""
     with np.errstate(all="ignore"):
         if weights.codes.dtype == np.float32:
             return fma_chain(x, weights.values())

@@ -78,7 +78,7 @@ def _chain(a: HostArray, b: HostArray, total: Array = 0.0) -> HostArray:
 def _recur(
     advance: Callable[[HostArray, int], HostArray], states: Array, routes: Array, batch: Any
 ) -> None:
-    """`advance` computes one row from a flat state, and returns the next state."""
+    """Runs a recurrence. `advance` computes a row from a flat state, and returns the next state."""
     for rows, _, start in batch.spans():
         state = states[routes[rows.start, 0]] if start else np.zeros(states.shape[1], np.float32)
         for row in range(rows.start, rows.stop):

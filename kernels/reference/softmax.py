@@ -46,7 +46,7 @@ def fold(left: Softmax, right: Softmax) -> Softmax:
 
 
 def result_of(softmax: Softmax, sinks: HostArray | None) -> HostArray:
-    """`sinks` broadcasts against `softmax.total`."""
+    """Divides the sums by the total, which counts `sinks`. They broadcast against it."""
     if sinks is None:
         return mul(softmax.sums, div(1.0, softmax.total))
     sinks = mul(sinks, LOG2_E)

@@ -119,7 +119,7 @@ class Parameters:
 
 
 def _unstacked(name: str, tensor: Tensor) -> dict[str, Tensor]:
-    """transformers stacks a layer's experts, each with its gate above its up projection."""
+    """Splits transformers' stack of a layer's experts, each with its gate above its up matrix."""
     if not (match := _STACK.fullmatch(name)) or tensor.ndim != 3:
         return {name: tensor}
     projections = match[2].split("_")

@@ -82,7 +82,7 @@ def _fused(node: Value, uses: Counter[Value], layout_of: LayoutOf) -> Value:
 
 
 def _into_epilogue(node: v.Pointwise, uses: Counter[Value], layout_of: LayoutOf) -> Value | None:
-    """`node` has a single step, which comes after all those of its input."""
+    """Fuses `node`, which has a single step, after its input's steps. Returns None if it cannot."""
     x = node.x
     if node.plus is not None:
         can_add = isinstance(x, v.Linear | v.Norm | v.Pointwise | v.Embed | v.Combine)

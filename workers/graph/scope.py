@@ -69,7 +69,7 @@ class Scope:
         transposed: bool = False,
         groups: int = 0,
     ) -> list[Value]:
-        """Several projections of `x`: each under its own name, or stored as one matrix.
+        """Returns several projections of `x`, stored under their own names or as one matrix.
 
         With `Heads` they are the queries, keys and values, or as many of those as have names.
         Ranks keep each of `groups` equal ranges of a projection whole.
@@ -141,7 +141,7 @@ class Scope:
     def route(
         self, logits: Value, routing: Routing, *, bias: str | None = None, scales: str | None = None
     ) -> v.Route:
-        """`bias` and `scales` are the full names of vectors with an entry for each expert."""
+        """Chooses experts. `bias` and `scales` name vectors with an entry for each expert."""
         _check_routing(routing, logits.width)
         return v.Route(
             width=2 * routing.top_k,

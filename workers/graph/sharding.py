@@ -46,7 +46,7 @@ class Shard:
         return self._from_starts(width, [length * r for r in range(self.size)])
 
     def heads(self, width: int, num_kv_heads: int) -> Split:
-        """Whole key-value heads stay together. Where they are too few, ranks repeat a shard."""
+        """Splits by whole key-value heads. Where those are too few, ranks repeat a shard."""
         num_shards = math.gcd(self.size, num_kv_heads)
         length = width // num_shards
         shards = [rank * num_shards // self.size for rank in range(self.size)]

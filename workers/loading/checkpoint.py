@@ -31,7 +31,7 @@ class Checkpoint:
 def open_gguf(
     path: Path, overrides: Config, readers: Mapping[str, Callable[[GgufModel], Config]]
 ) -> Checkpoint:
-    """`readers` are the families' functions, by `general.architecture`."""
+    """Opens a GGUF file with the family's reader for its `general.architecture`."""
     header = read_header(path)
     if (kind := header.metadata.get("general.type", "model")) != "model":
         raise CheckpointError(f"{path} is not a model: its general.type is {kind!r}")

@@ -33,7 +33,7 @@ def _dummy(name: str, shape: tuple[int, ...], noise: HostArray | None) -> Tensor
 
 
 def dummy_tensors(parameters: Mapping[str, Parameter], dtype: FloatType) -> dict[str, Tensor]:
-    """Uniform within 1/32 of zero, which is about the spread that training starts from."""
+    """Returns weights uniform within 1/32 of zero, about the spread that training starts from."""
     widest = max(math.prod(parameter.shape[1:]) for parameter in parameters.values())
     bits = np.random.PCG64(0).random_raw(_NUM_WINDOWS + widest)  # fixed across NumPy's versions
     noise = convert(((bits >> 48).astype(np.float32) - 2**15) / 2**20, dtype)

@@ -140,7 +140,7 @@ class _Reader:
         return values.tobytes()
 
     def _check_whole_weight(self, name: str, saved: Tensor) -> None:
-        """PEFT saves copies of the embeddings beside their adapters. They must be the model's."""
+        """Refuses a copy of an embedding, which PEFT may save, unless it is the model's own."""
         if name != self._output and name not in self._model.embeddings:
             bias = self._config.bias
             cause = f" (bias={bias!r})" if bias != "none" and name.endswith(".bias") else ""
@@ -199,7 +199,7 @@ def _find_tensors(folder: Path) -> list[Tensor]:
 
 
 def _torch_tensors(path: Path) -> list[Tensor]:
-    """`weights_only` builds tensors and plain containers, and runs no code from the file."""
+    """Reads a torch file with `weights_only`, which runs no code from the file."""
     import torch
 
     def view(name: object, tensor: torch.Tensor) -> Tensor:

@@ -112,7 +112,7 @@ class StoredTensor(Tensor):
         return math.prod(shape) * element.itemsize
 
     def entry(self, index: int) -> "StoredTensor":
-        """`self[index]`, which has one dimension less."""
+        """Returns `self[index]`, which has one dimension less."""
         offset = self.offset + index * (self.num_bytes // self.shape[0])
         return replace(self, name=f"{self.name}[{index}]", shape=self.shape[1:], offset=offset)
 

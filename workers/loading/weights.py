@@ -248,7 +248,7 @@ def _fitted(tensor: Tensor, parameter: Parameter) -> Tensor:
 
 
 def _is_filler(name: str, tensors: Mapping[str, Tensor]) -> bool:
-    """AutoGPTQ saves a bias of zeros for a layer that has none."""
+    """Returns whether this is the bias of zeros that AutoGPTQ saves for a layer without one."""
     bias, weight = tensors[name], tensors.get(f"{name.removesuffix('.bias')}.weight")
     if not (weight and weight.format and bias.shape == weight.shape[:1]):
         return False

@@ -65,7 +65,7 @@ class _Identity(Struct):
 
 
 def open_checkpoint(path: Path, overrides: Config | None = None) -> Checkpoint:
-    """`overrides` is laid over the config."""
+    """Opens a folder or a GGUF file, and lays `overrides` over its config."""
     if path.is_file():
         return open_gguf(path, overrides or {}, _GGUF_READERS)
     return open_folder(path, overrides or {})

@@ -56,7 +56,7 @@ def activation_named(name: str) -> Activation:
 def types_of_layers(
     given: list[LayerType] | None, slides: Callable[[int], object], num_layers: int
 ) -> list[LayerType]:
-    """`layer_types` if the config has it, or else the family's own pattern."""
+    """Returns `layer_types` if the config has it, or else the family's own pattern."""
     if given is None:
         return ["sliding_attention" if slides(i) else "full_attention" for i in range(num_layers)]
     require_one_a_layer("layer_types", given, num_layers)

@@ -107,7 +107,7 @@ def make_head(
     before: tuple[Stage, ...] = (),
     trailing_pad_id: int | None = None,
 ) -> Head:
-    """`classifier` names the matrix with a row for each label, and `before` leads up to it."""
+    """Builds a head. `classifier` names the labels' matrix, and `before` leads up to it."""
     if purpose in ("generate", "embed"):
         return Head(purpose=purpose, pool_modes=(pool_mode,), activation="normalize")
     parsed = parse(config, _HeadConfig)

@@ -200,7 +200,7 @@ def llama_from_gguf(file: GgufModel, model_type: str, query_parts: int = 1) -> C
 
 
 def _from_gguf(file: GgufModel) -> Config:
-    """llama.cpp also calls Mistral and Mixtral by this name."""
+    """Reads a Llama, or a Mistral or Mixtral, which llama.cpp also calls by that name."""
     config = llama_from_gguf(file, "mixtral" if file.num_experts else "llama")
     file.unpair_rotary_rows()
     return config

@@ -63,7 +63,7 @@ class Ministral3(Mistral, kw_only=True):
 
 
 def _from_gguf(file: GgufModel) -> Config:
-    """Ministral 3, or the text model of Mistral Small, which is a Llama."""
+    """Reads Ministral 3, or the text model of Mistral Small, which is a Llama."""
     beta = file.get("attention.temperature_scale", 0.0)
     config = llama_from_gguf(file, "ministral3" if beta else "llama")
     file.unpair_rotary_rows()

@@ -77,7 +77,7 @@ def read_rotary(
     *,
     partial: bool = False,
 ) -> Rotary:
-    """`given` is from `rope_settings`. `partial`: whether the family can turn part of a head."""
+    """Reads what `rope_settings` has `given`. With `partial`, a part of a head may turn."""
     source = f"config.json's {'rope_scaling' if config.get('rope_scaling') else 'rope_parameters'}"
     given = {"rope_type": "default", "rope_theta": theta} | (given or {})
     kind = given["rope_type"]

@@ -56,7 +56,7 @@ class Logits:
         self._backend.copy_rows(spare, self.values[:first_spare_row], index=self._on_device(rows))
 
     def score(self, queries: Sequence[Query], tokens: Buffer) -> Callable[[], list[TokenScores]]:
-        """`tokens` is int32 [n, 1]. Call the result to wait for one answer a query."""
+        """Scores `tokens`, int32 [n, 1]. Call the result to wait for each query's answer."""
         # Queries of one shape go together, so that none is padded to another's width.
         groups: dict[tuple[int, int], list[int]] = defaultdict(list)
         for index, query in enumerate(queries):

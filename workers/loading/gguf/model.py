@@ -116,7 +116,7 @@ class GgufModel:
         return value
 
     def fitting(self, name: str, size: int) -> int:
-        """Memory is set aside by sizes before any shape is compared, so none may be absurd."""
+        """Refuses an absurd size, as memory is set aside before any shape is compared."""
         if size > self._longest:
             raise CheckpointError(f"{self._header.path}: {name} is {size:,}, which fits no tensor")
         return size

@@ -78,7 +78,7 @@ def join(
     unpack: Callable[[int, int], Rows],
     groups: HostArray | None = None,
 ) -> Tensor:
-    """`grid` is the shape of the scales, and `groups` holds the tile of each column."""
+    """Returns a layer as one tensor. `grid` is the scales' shape, `groups` each column's tile."""
     exact = (shape[0] // grid[0], shape[1] // grid[1])
     for tile in (*layer.settings.tiles(), exact):
         if 0 not in tile and (-(-shape[0] // tile[0]), -(-shape[1] // tile[1])) == grid:

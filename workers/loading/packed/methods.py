@@ -111,7 +111,7 @@ def _by_rows(codes: StoredTensor, start: int, bits: int) -> Callable[[int, int],
 
 
 def _packed_integers(layer: Layer) -> Tensor:
-    """compressed-tensors' pack-quantized. Codes and zero points are stored with an offset."""
+    """Reads compressed-tensors' pack-quantized, whose codes and zero points have an offset."""
     codes, scales = layer.take("weight_packed", "I32"), layer.take("weight_scale", *FLOAT_TYPES)
     height, width = _whole(layer.take("weight_shape", "I64", "I32", shape=(2,))).tolist()
     if height != codes.shape[0] or width <= 0:
@@ -133,7 +133,7 @@ def _packed_integers(layer: Layer) -> Tensor:
 
 
 def _plain_integers(layer: Layer) -> Tensor:
-    """compressed-tensors' int-quantized: a signed byte for each weight."""
+    """Reads compressed-tensors' int-quantized: a signed byte for each weight."""
     codes, scales = layer.take("weight", "I8"), layer.take("weight_scale", *FLOAT_TYPES)
     zeros = layer.take("weight_zero_point", "I8") if "weight_zero_point" in layer.unused else None
     if zeros and zeros.shape != scales.shape:
@@ -187,7 +187,7 @@ _READERS: Mapping[str, Mapping[tuple[str, str], Callable[[Layer], Tensor]]] = {
 
 
 def _parts(name: str, tensor: StoredTensor) -> Iterator[tuple[str, str, StoredTensor]]:
-    """Module, part and tensor. A quantized stack gives them for each of its experts."""
+    """Yields a module, a part and its tensor. A quantized stack gives them for each expert."""
     match = _STACK.fullmatch(name)
     part = match and _STACKED_PARTS.get(match["ending"])
     if not match or not part or (part == "weight" and tensor.stored_type in FLOAT_TYPES):
