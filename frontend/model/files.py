@@ -11,6 +11,7 @@ from samebit.frontend.api.engine_args import EngineArgs
 from samebit.frontend.model import gguf_tokenizer, hub, settings
 from samebit.frontend.model.load_tokenizer import load_tokenizer
 from samebit.frontend.model.tokenizer import Codec
+from samebit.workers.loading.files import read_optional_json
 from samebit.workers.loading.gguf.header import read_header
 from samebit.workers.protocol import CheckpointError
 
@@ -35,7 +36,7 @@ class ModelFiles:
             else:
                 tokenizer = gguf_tokenizer.load_tokenizer(header_of(path))
         if folder.path.is_dir():
-            generation = settings.read_settings(folder.path / "generation_config.json")
+            generation = read_optional_json(folder.path / "generation_config.json")
             eos_ids = settings.read_eos_token_ids(folder.path, args.hf_overrides)
         else:
             generation = gguf_tokenizer.generation_config(header_of(folder.path))

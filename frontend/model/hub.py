@@ -14,8 +14,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from samebit.frontend.model.gguf_files import choose_file, is_gguf
-from samebit.frontend.model.settings import read_settings
-from samebit.workers.loading.files import INDEX_FILE, indexed_shards
+from samebit.workers.loading.files import INDEX_FILE, indexed_shards, read_optional_json
 from samebit.workers.loading.gguf.header import part_paths
 from samebit.workers.loading.peft import WEIGHT_FILES
 from samebit.workers.loading.peft_config import CONFIG_FILE
@@ -131,7 +130,7 @@ def _check_for_adapter(name: str, folder: Path, files: list[str], takes_adapters
             f"{name} holds a PEFT adapter beside the model, and transformers would apply it; load "
             "the model with enable_lora, and name it again in a LoRARequest or --lora-modules"
         )
-    adapter = read_settings(folder / "adapter_config.json")
+    adapter = read_optional_json(folder / "adapter_config.json")
     raise CheckpointError(
         f"{name} is a PEFT adapter for {adapter.get('base_model_name_or_path')!r}, not a whole "
         "model; load that model with enable_lora, and name this in a LoRARequest or --lora-modules"

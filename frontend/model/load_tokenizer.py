@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from samebit.frontend.model.hub import VOCABULARIES
-from samebit.frontend.model.settings import read_settings
+from samebit.workers.loading.files import read_optional_json
 from samebit.workers.protocol import CheckpointError
 
 logger = logging.getLogger("samebit")
@@ -27,8 +27,8 @@ def load_tokenizer(folder: Path, *, trust_remote_code: bool = False) -> Any:
             f"{folder} holds no tokenizer; name one with tokenizer=, or pass "
             "skip_tokenizer_init=True and give prompts as token ids"
         )
-    settings = read_settings(folder / "tokenizer_config.json")
-    config = read_settings(folder / "config.json")
+    settings = read_optional_json(folder / "tokenizer_config.json")
+    config = read_optional_json(folder / "config.json")
     declared = settings.get("tokenizer_class") or config.get("tokenizer_class")
     of_model = _find_class(f"{config.get('model_type')}Tokenizer")
     own_class = _find_class(str(declared)) if declared else of_model
@@ -47,7 +47,9 @@ def load_tokenizer(folder: Path, *, trust_remote_code: bool = False) -> Any:
         tokenizer = _load(TokenizersBackend, clean)
     tokenizer.name_or_path = str(folder)
     if tokenizer.chat_template is None:  # a model that can also read images may keep it apart
-        tokenizer.chat_template = read_settings(folder / "chat_template.json").get("chat_template")
+        tokenizer.chat_template = read_optional_json(folder / "chat_template.json").get(
+            "chat_template"
+        )
     if own_class:
         _take_defaults(tokenizer, own_class, settings)
     _lower_case_for_pipeline(tokenizer.backend_tokenizer, folder)
@@ -127,7 +129,9 @@ def _lower_case_for_pipeline(backend: Any, folder: Path) -> None:
     from tokenizers import normalizers
 
     paths = folder.glob("sentence_*_config.json") if (folder / "modules.json").exists() else ()
-    if any(read_settings(path).get("do_lower_case") for path in paths) and not _lowers(backend):
+    if any(read_optional_json(path).get("do_lower_case") for path in paths) and not _lowers(
+        backend
+    ):
         steps = [backend.normalizer] if backend.normalizer else []
         backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *steps])
 

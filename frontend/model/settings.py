@@ -1,10 +1,11 @@
-"""Reads the small JSON files of a model's folder."""
+"""Reads a model's end-of-sequence tokens and sampling defaults."""
 
 import json
 from pathlib import Path
 from typing import Any
 
 from samebit.frontend.api import validation
+from samebit.workers.loading.files import read_optional_json
 from samebit.workers.protocol import CheckpointError
 
 _SAMPLING_KEYS = {
@@ -33,22 +34,9 @@ _UNFOLLOWED_KEYS: dict[str, object] = {
 }
 
 
-def read_settings(path: Path) -> dict[str, Any]:
-    """Returns a JSON object, which is empty if the file is not there."""
-    try:
-        settings = json.loads(path.read_bytes())
-    except FileNotFoundError:
-        return {}
-    except (OSError, ValueError, RecursionError) as error:
-        raise CheckpointError(f"{path} cannot be read: {error}") from None
-    if not isinstance(settings, dict):
-        raise CheckpointError(f"{path} cannot be read: it is not a JSON object")
-    return settings
-
-
 def read_eos_token_ids(folder: Path, hf_overrides: dict[str, Any] | None = None) -> list[int]:
     for name, overrides in (("generation_config.json", None), ("config.json", hf_overrides)):
-        settings = read_settings(folder / name) | (overrides or {})
+        settings = read_optional_json(folder / name) | (overrides or {})
         eos = settings.get("eos_token_id")
         if eos is None and isinstance(text := settings.get("text_config"), dict):
             eos = text.get("eos_token_id")  # a model that can also read images
@@ -72,7 +60,7 @@ def read_sampling_defaults(
         path = Path(generation_config).expanduser() / "generation_config.json"
         if not path.is_file():
             raise ValueError(f"generation_config must be 'auto', 'vllm' or a folder; no {path}")
-        settings = read_settings(path)
+        settings = read_optional_json(path)
     for key, value in overrides.items():
         if key not in _UNFOLLOWED_KEYS or _is_in_effect(key, value):
             known = (*_SAMPLING_KEYS, "do_sample")

@@ -4,7 +4,7 @@ import json
 import re
 from collections import Counter
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 from msgspec import Struct
@@ -28,6 +28,11 @@ def read_json(path: Path, shape: type[T]) -> T:
         raise CheckpointError(f"cannot read {path}: {error.strerror}") from None
     except (ValueError, RecursionError) as error:
         raise CheckpointError(f"{path} is not valid: {error}") from None
+
+
+def read_optional_json(path: Path) -> dict[str, Any]:
+    """Returns a JSON object, which is empty if the file is not there."""
+    return read_json(path, dict[str, Any]) if path.exists() else {}
 
 
 def path_inside(folder: Path, name: str) -> Path:

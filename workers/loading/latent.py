@@ -38,8 +38,7 @@ def split_heads(name: str, tensor: Tensor, key_dim: int, value_dim: int) -> dict
         rows, head = range(first, first + height), f"head {i} in {tensor.name}"
         keys = picked_rows(tensor, rows[:key_dim], f"the keys of {head}")
         values = picked_rows(tensor, rows[key_dim:], f"the values of {head}")
-        heads[f"{base}.k_b_proj.{i}.weight"] = transposed(
-            dequantized(keys)
-        )  # blocks run along rows
+        # Blocks run along rows, so only floats can be transposed.
+        heads[f"{base}.k_b_proj.{i}.weight"] = transposed(dequantized(keys))
         heads[f"{base}.v_b_proj.{i}.weight"] = values
     return heads

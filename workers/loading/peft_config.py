@@ -84,7 +84,7 @@ def read_config(folder: Path) -> LoraConfig:
 
 
 def _by_pattern(patterns: Mapping[str, T] | None, module: str, default: T) -> T:
-    """Returns the first pattern that matches the end of the module's name, from a dot."""
+    """Returns the value of the first pattern that matches the name's end, from a dot."""
     for pattern, value in (patterns or {}).items():
         if re.fullmatch(rf"(.*\.)?({pattern})", module):
             return value

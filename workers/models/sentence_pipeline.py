@@ -11,7 +11,7 @@ from msgspec import Meta, Struct, field
 from msgspec.structs import replace
 
 from samebit.kernels.interface import Activation, PoolMode
-from samebit.workers.loading.files import path_inside, read_json
+from samebit.workers.loading.files import path_inside, read_json, read_optional_json
 from samebit.workers.models.config import Config, Size, parse, require
 from samebit.workers.models.heads import (
     Dense,
@@ -195,14 +195,10 @@ def _check_order(modules: list[_Module], first: list[str], later: list[str]) -> 
         )
 
 
-def _read_optional(path: Path) -> Config:
-    return read_json(path, Config) if path.exists() else {}
-
-
 def _read_transformer(folder: Path) -> tuple[_Transformer, int | None]:
     """Returns the module and its length limit, which newer files keep in the tokenizer's config."""
     path = min(folder.glob("sentence_*_config.json"), default=folder / "sentence_bert_config.json")
-    config = _read_optional(path)
+    config = read_optional_json(path)
     require(
         config,
         path.name,
@@ -220,7 +216,7 @@ def _read_transformer(folder: Path) -> tuple[_Transformer, int | None]:
             f"{path.name}: the message modality, a chat template, is supported for rerankers only"
         )
     name = "tokenizer_config.json"
-    tokenizer = parse(_read_optional(folder / name), _Tokenizer, name)
+    tokenizer = parse(read_optional_json(folder / name), _Tokenizer, name)
     if not tokenizer.do_lower_case:
         require(config, path.name, do_lower_case=False)
     limit = tokenizer.model_max_length or 0  # -1 and Infinity also stand for none
@@ -231,7 +227,7 @@ def _read_transformer(folder: Path) -> tuple[_Transformer, int | None]:
 
 def _read_model(folder: Path) -> _Model:
     name = "config_sentence_transformers.json"
-    config = _read_optional(folder / name)
+    config = read_optional_json(folder / name)
     model = parse(config, _Model, name)
     require(config, name, truncate_dim=None)
     return model
@@ -251,7 +247,7 @@ def _read_pool_modes(path: Path) -> tuple[PoolMode, ...]:
 def _read_stage(folder: Path, module: _Module) -> Dense | Normalize:
     source = f"{module.path}/config.json"
     path = path_inside(folder, module.path) / "config.json"
-    config = read_json(path, Config) if module.kind == "Dense" else _read_optional(path)
+    config = read_json(path, Config) if module.kind == "Dense" else read_optional_json(path)
     require(
         config,
         source,
