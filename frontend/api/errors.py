@@ -1,6 +1,7 @@
 """What can go wrong with a request, and with the engine."""
 
-from typing import Any
+import copy
+from typing import Any, Self
 
 
 class RequestError(ValueError):
@@ -13,6 +14,28 @@ class RequestError(ValueError):
         super().__init__(message)
         self.field = field
         self.index = index
+
+    def reworded(self, message: str, field: str | None, index: int | None = None) -> Self:
+        """Returns the same kind of error, in the terms of a caller further out."""
+        error = copy.copy(self)
+        error.args, error.field, error.index = (message,), field, index
+        return error
+
+
+class PromptTooLongError(RequestError):
+    """The prompt does not fit, or leaves its output no room. A shorter one would be answered."""
+
+    def __init__(
+        self,
+        message: str,
+        field: str = "prompt",
+        *,
+        num_tokens: int = 0,  # 0: it was refused before its tokens were counted
+        max_tokens: int = 0,  # 0: the prompt is too long for any output
+        limit: int = 0,  # on the sum of the two
+    ) -> None:
+        super().__init__(message, field)
+        self.num_tokens, self.max_tokens, self.limit = num_tokens, max_tokens, limit
 
 
 class UnsupportedOptionError(RequestError, TypeError):

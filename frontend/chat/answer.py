@@ -55,7 +55,8 @@ class AnswerReader:
 
     @property
     def was_cut(self) -> bool:
-        return self.last is not None and self.last.finish_reason in ("length", "abort")
+        """Whether the answer ran into the token limit or the end of the context."""
+        return self.last is not None and self.last.finish_reason == "length"
 
     @property
     def has_whole_call(self) -> bool:

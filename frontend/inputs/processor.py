@@ -14,7 +14,7 @@ from typing import Any
 from samebit.engine_core.protocol import Ready
 from samebit.frontend.api import validation
 from samebit.frontend.api.engine_args import EngineArgs
-from samebit.frontend.api.errors import RequestError
+from samebit.frontend.api.errors import PromptTooLongError, RequestError
 from samebit.frontend.api.lora import LoRARequest, LoRARequests
 from samebit.frontend.api.outputs import LoglikelihoodOutput, PoolingRequestOutput
 from samebit.frontend.api.params import PoolingParams, RequestOutputKind, SamplingParams
@@ -197,7 +197,7 @@ class Processor:
                 made = self._prepare_one(group, given, checked, adapter)
             except RequestError as error:
                 where = f"request at index {index}: " if len(group.requests) > 1 else ""
-                raise RequestError(f"{where}{error}", error.field, index) from error.__cause__
+                raise error.reworded(f"{where}{error}", error.field, index) from error.__cause__
             if isinstance(made, RequestState):
                 made.set_adapter(given.lora_request, adapter)
                 states.append(made)
@@ -331,10 +331,11 @@ class Processor:
             raise RequestError("prompt is empty; it needs at least one token", "prompt")
         self.tokenizer.check_length(num_tokens)
         if num_tokens > (capacity := self._ready.kv_capacity):
-            raise RequestError(
+            raise PromptTooLongError(
                 f"prompt has {num_tokens:,} tokens but the KV cache holds {capacity:,}; "
                 "shorten it or raise kv_cache_memory_bytes",
-                "prompt",
+                num_tokens=num_tokens,
+                limit=capacity,
             )
 
 

@@ -12,7 +12,7 @@ import msgspec
 from samebit.engine_core.protocol import Grammar, Ready, ThinkingBudget
 from samebit.frontend.api import validation
 from samebit.frontend.api.engine_args import EngineArgs
-from samebit.frontend.api.errors import RequestError
+from samebit.frontend.api.errors import PromptTooLongError, RequestError
 from samebit.frontend.api.params import SamplingParams
 from samebit.frontend.chat.formats import format_of
 from samebit.frontend.inputs.tokenize import PromptTokenizer
@@ -221,17 +221,21 @@ class SamplingChecker:
         in_pool = self._kv_capacity - num_tokens + 1  # the last token is never computed
         count = min(in_context, in_pool if params.max_tokens is None else params.max_tokens)
         if not in_context and params.max_tokens != 0:
-            raise RequestError(
+            raise PromptTooLongError(
                 f"prompt has {num_tokens:,} tokens and max_model_len is "
                 f"{self._model.max_model_len:,}, which leaves no room for output; shorten it",
-                "prompt",
+                num_tokens=num_tokens,
+                limit=num_tokens - 1,
             )
         if count > in_pool:
-            raise RequestError(
+            raise PromptTooLongError(
                 f"a prompt of {num_tokens:,} tokens and max_tokens of {count:,} do not fit the KV "
                 f"cache, which holds {self._kv_capacity:,}; lower max_tokens to {in_pool:,} or "
                 "raise kv_cache_memory_bytes",
                 "max_tokens",
+                num_tokens=num_tokens,
+                max_tokens=count,
+                limit=num_tokens + in_pool,
             )
         if params.min_tokens > count:
             wanted = f"at most {count:,}, the room after this prompt"

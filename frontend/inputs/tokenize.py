@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
 from samebit.frontend.api import validation
-from samebit.frontend.api.errors import RequestError
+from samebit.frontend.api.errors import PromptTooLongError, RequestError
 from samebit.frontend.api.limits import Limits
 from samebit.frontend.api.prompts import ChatPrompt, PairPrompt, Prompt
 from samebit.frontend.chat.template import ChatWriter, opens_with_bos
@@ -130,7 +130,7 @@ class PromptTokenizer:
 
     def check_length(self, num_tokens: int) -> None:
         if num_tokens > self._model.max_model_len:
-            raise self._too_long(f"{num_tokens:,}")
+            raise self._too_long(num_tokens)
 
     def codec(self, field: str) -> Codec:
         if self._codec is None:
@@ -189,7 +189,7 @@ class PromptTokenizer:
 
     def _text(self, field: str, text: object) -> str:
         if isinstance(text, str) and len(text) > self._limits.max_prompt_chars:
-            raise RequestError(
+            raise PromptTooLongError(
                 f"{field} has {len(text):,} characters but max_prompt_chars is "
                 f"{self._limits.max_prompt_chars:,}; shorten it or raise the limit",
                 field,
@@ -215,18 +215,21 @@ class PromptTokenizer:
         if rules.limit is not None:
             return part
         if rules.must_fit:
-            raise self._too_long(f"over {most:,}")
+            raise self._too_long()
         raise RequestError(
             f"prompt has over {most:,} tokens, which is the most to list at once; split it or "
             "raise max_prompt_chars",
             "prompt",
         )
 
-    def _too_long(self, count: str) -> RequestError:
-        return RequestError(
-            f"prompt has {count} tokens but max_model_len is {self._model.max_model_len:,}; "
+    def _too_long(self, num_tokens: int = 0) -> PromptTooLongError:
+        limit = self._model.max_model_len
+        count = f"{num_tokens:,}" if num_tokens else f"over {limit:,}"
+        return PromptTooLongError(
+            f"prompt has {count} tokens but max_model_len is {limit:,}; "
             "shorten it, or ask for truncate_prompt_tokens",
-            "prompt",
+            num_tokens=num_tokens,
+            limit=limit,
         )
 
     def _encode(self, texts: list[str], rules: _Rules) -> TokenizedPrompt:

@@ -7,7 +7,7 @@ from typing import Any
 
 from msgspec import UNSET, UnsetType
 
-from samebit.frontend.api.errors import RequestError
+from samebit.frontend.api.errors import RequestAbortedError, RequestError
 from samebit.frontend.api.outputs import RequestOutput
 from samebit.frontend.chat.answer import AnswerReader, Block, Event
 from samebit.frontend.chat.conversation import Conversation, Tool
@@ -65,6 +65,9 @@ class BlocksGeneration(Generation):
     def _read(self, output: RequestOutput) -> list[Event]:
         events = []
         for completion in output.outputs:
+            if completion.finish_reason == "abort":
+                # Neither protocol has such a reason to stop, and their clients retry this error.
+                raise RequestAbortedError("a pause aborted the request; send it again")
             self._token_ids += completion.token_ids
             events += self._answer.read(completion)
         return events

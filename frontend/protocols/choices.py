@@ -75,8 +75,6 @@ class ChoicesRequest(GenerationRequest, kw_only=True):
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
     return_tokens_as_token_ids: bool = False
-    truncate_prompt_tokens: int | None = None
-    truncation_side: Literal["left", "right"] | None = None
 
     def constraints(self) -> tuple[StructuredOutputsParams | None, StructuredOutputsParams | None]:
         """Returns `response_format` and `structured_outputs`. At least one of them is None."""

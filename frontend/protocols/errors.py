@@ -10,6 +10,7 @@ from msgspec import Struct
 from samebit.frontend.api.errors import (
     EngineDeadError,
     EnginePausedError,
+    PromptTooLongError,
     QueueFullError,
     RequestAbortedError,
     RequestError,
@@ -52,6 +53,9 @@ def to_api_error(error: Exception) -> ApiError:
     match error:
         case ApiError():
             return error
+        case PromptTooLongError():
+            message = f"{_overflow_words(error)} ({error})"
+            return ApiError(message, param=error.field, code="context_length_exceeded")
         case RequestError():
             return ApiError(str(error), param=error.field)
         case QueueFullError():
@@ -78,7 +82,21 @@ def renaming(**names: str) -> Iterator[None]:
         if name is None or name == error.field:
             raise
         problem = str(error).removeprefix(f"{error.field}: ")  # from an earlier renaming
-        raise RequestError(f"{name}: {problem}", name) from None
+        raise error.reworded(f"{name}: {problem}", name) from None
+
+
+def _overflow_words(error: PromptTooLongError) -> str:
+    """Returns the words that clients look for. They are part of the protocols, so keep them.
+
+    Claude Code and Inspect know Anthropic's two sentences, and Claude Code reads the numbers: it
+    shortens its history after the one, and lowers `max_tokens` after the other. Clients of vLLM
+    look for "maximum context length". Codex and other clients of OpenAI read the error's code.
+    """
+    if error.max_tokens:
+        sizes = f"{error.num_tokens} + {error.max_tokens} > {error.limit}"
+        return f"input length and `max_tokens` exceed context limit: {sizes} maximum context length"
+    sizes = f": {error.num_tokens} tokens > {error.limit}" if error.num_tokens else " for the"
+    return f"prompt is too long{sizes} maximum context length"
 
 
 def _quotable(text: str) -> str:

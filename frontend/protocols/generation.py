@@ -4,7 +4,7 @@ import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import fields
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 from msgspec import Raw, Struct
 
@@ -45,6 +45,11 @@ class GenerationRequest(RequestBody, kw_only=True):
     thinking_token_budget: int | None = None
     cache_salt: str | None = None
     return_token_ids: bool = False
+    truncate_prompt_tokens: int | None = None
+    truncation_side: Literal["left", "right"] | None = None
+
+    def tokenization_kwargs(self) -> dict[str, Any]:
+        return {name: getattr(self, name, None) for name in _TOKENIZATION_NAMES}
 
 
 def json_constraint(kind: str, schema: dict[str, Any] | None) -> StructuredOutputsParams | None:
@@ -112,9 +117,7 @@ class Generation(ABC):
             params,
             lora_request=service.find_model(request),
             default_seeds=list(map(seed_of, range(len(prompts)))) if seed_of else None,
-            tokenization_kwargs={
-                name: getattr(request, name, None) for name in _TOKENIZATION_NAMES
-            },
+            tokenization_kwargs=request.tokenization_kwargs(),
         )
         growth = BASE64_GROWTH if params.returns_tensors else 1
         await service.admit(self.states, self._meta, growth, self._count_repeated_bytes())

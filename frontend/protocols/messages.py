@@ -49,7 +49,9 @@ _FIELD_NAMES = {
     "reasoning_effort": "thinking",
 }
 
-StopReason = Literal["end_turn", "max_tokens", "stop_sequence", "tool_use"]
+StopReason = Literal[
+    "end_turn", "max_tokens", "model_context_window_exceeded", "stop_sequence", "tool_use"
+]
 
 
 class InputBlock(TypedDict):
@@ -167,7 +169,7 @@ async def count_tokens(
     """Count the tokens of a conversation in Anthropic's Messages protocol."""
     with renaming(**_FIELD_NAMES):
         prompt = service.chat_model.prompt(_read(request), meta.created)
-        return TokenCount(len(await service.engine.tokenize(prompt)))
+        return TokenCount(len(await service.engine.tokenize(prompt, request.tokenization_kwargs())))
 
 
 def _read(request: CountTokensRequest) -> Conversation:
@@ -233,6 +235,7 @@ def _messages(message: InputMessage, path: str) -> list[dict[str, Any]]:
 
 
 class MessageGeneration(BlocksGeneration):
+    request: MessagesRequest
     reply_type, id_prefix = MessageReply, "msg_"
 
     def closing_chunks(self, error: ApiError | None = None) -> list[Chunk]:
@@ -283,7 +286,8 @@ class MessageGeneration(BlocksGeneration):
         if answer.last is None:
             return None
         if answer.was_cut:
-            return "max_tokens"
+            has_all = len(self._token_ids) == self.request.max_tokens
+            return "max_tokens" if has_all else "model_context_window_exceeded"
         if isinstance(answer.last.stop_reason, str):
             return "stop_sequence"
         return "tool_use" if answer.has_whole_call else "end_turn"

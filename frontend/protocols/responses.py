@@ -110,9 +110,9 @@ class ResponseUsage(Struct):
 class Response(BlocksReply, kw_only=True):
     object: Literal["response"] = "response"
     created_at: int
-    status: Literal["in_progress", "completed", "incomplete"]
+    status: Literal["in_progress", "completed", "incomplete", "failed"]
     incomplete_details: dict[str, str] | None
-    error: None = None
+    error: dict[str, str] | None = None
     output: list[dict[str, Any]]  # reasoning, message and function_call items
     usage: ResponseUsage | None
     instructions: str | None
@@ -226,8 +226,14 @@ class ResponseGeneration(BlocksGeneration):
         if error is None:
             return []
         # The protocol has the fields at the top, but OpenAI's client raises only on `error`.
+        # Codex passes over that event, and reads the failed response.
         detail = error.reply().error
-        return [self._chunk("error", **structs.asdict(detail), error=detail)]
+        cause = {"code": error.code or "server_error", "message": detail.message}
+        failed = structs.replace(self._reply(), status="failed", error=cause, output=[])
+        return [
+            self._chunk("error", **structs.asdict(detail), error=detail),
+            self._chunk("response.failed", response=failed),
+        ]
 
     def _opening_chunks(self) -> list[Chunk]:
         response = self._reply()

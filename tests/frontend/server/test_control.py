@@ -1,5 +1,6 @@
 """The routes that stop the engine or change its weights."""
 
+import json
 from concurrent.futures import ThreadPoolExecutor
 
 from tests.engines import generate, sampled, start
@@ -55,14 +56,21 @@ def test_a_pause_that_aborts_requests_answers_each_by_its_kind(tiny):
         "/v1/chat/completions": dict(chat, logprobs=True),
         "/v1/messages": chat,
         "/v1/responses": dict(input="a", max_output_tokens=8),
+        "/v1/messages?beta=true": dict(chat, stream=True),
+        "/v1/responses?streamed": dict(input="a", stream=True),
     }
     with ThreadPoolExecutor(len(bodies)) as pool, Server(tiny(), "--enable-control-routes") as s:
         s.post("/pause", mode="keep")
         sent = [pool.submit(s.http.post, path, json=body) for path, body in bodies.items()]
         wait_until(lambda: s.metric("num_requests_waiting") == len(bodies) + 1)
         s.post("/pause", mode="abort")
-        embedding, score, completion, chat, message, response = (each.result() for each in sent)
-    assert {refusal(each, 503)["code"] for each in (embedding, score)} == {"engine_paused"}
+        embedding, score, completion, chat, message, response, *streams = (
+            each.result() for each in sent
+        )
+    assert {refusal(each, 503)["code"] for each in (embedding, score, response)} == {"engine_paused"}
     assert {each.json()["choices"][0]["finish_reason"] for each in (completion, chat)} == {"abort"}
-    assert message.json()["stop_reason"] == "max_tokens"
-    assert response.json()["status"] == "incomplete"
+    assert (message.status_code, message.json()["error"]["type"]) == (503, "api_error")
+    error, failure = (json.loads(each.text.rpartition("data: ")[2]) for each in streams)
+    assert error == message.json()
+    assert failure["type"] == "response.failed"
+    assert failure["response"]["error"]["code"] == "engine_paused"
