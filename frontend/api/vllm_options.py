@@ -317,7 +317,7 @@ BODY = _table(
     CALL,
     _harmless(
         """
-        cache_control metadata prediction prompt_cache_key prompt_cache_options
+        cache_control client_metadata metadata prediction prompt_cache_key prompt_cache_options
         prompt_cache_retention request_id safety_identifier service_tier store user
         """
     ),

@@ -5,9 +5,9 @@ from typing import Any
 
 # These count wherever they hold a single value. Where they hold more, their own fields decide.
 _VALUES = frozenset(
-    """arguments content count data finish_reason incomplete_details index label name num_classes
-    prompt reason reasoning relevance_score score seed status stop_reason stop_sequence text
-    thinking""".split()  # noqa: SIM905
+    """arguments content count data finish_reason incomplete_details index label name namespace
+    num_classes prompt reason reasoning relevance_score score seed signature status stop_reason
+    stop_sequence text thinking""".split()  # noqa: SIM905
 )
 # These count with all that they hold.
 _TREES = frozenset(

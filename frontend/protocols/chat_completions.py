@@ -1,6 +1,6 @@
 """/v1/chat/completions: OpenAI's protocol for chats."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Annotated, Any, Literal, NotRequired, TypedDict
@@ -226,11 +226,12 @@ class ChatGeneration(ChoicesGeneration):
 
     def _message(self, choice: int, events: list[Event]) -> AssistantMessage:
         """Folds events into a whole message, or into the delta of one chunk."""
-        texts = {"thought": "", "text": ""}
+        texts: dict[str, list[str]] = {"thought": [], "text": []}
         calls: list[ToolCall] = []
+        arguments: dict[int, list[str]] = defaultdict(list)  # by place in `calls`
         for kind, block, delta in events:
             if block.kind != "call":
-                texts[block.kind] += delta
+                texts[block.kind].append(delta)
                 continue
             if kind == "open":
                 call_id = self._call_id(choice, self._num_calls[choice])
@@ -239,11 +240,13 @@ class ChatGeneration(ChoicesGeneration):
                 self._num_calls[choice] += 1
             elif kind == "delta":
                 calls = calls or [ToolCall(function=FunctionCall(arguments=""))]
-                calls[-1].function.arguments += delta
+                arguments[len(calls) - 1].append(delta)
             if calls and self.request.stream:
                 calls[-1].index = self._num_calls[choice] - 1
+        for place, deltas in arguments.items():
+            calls[place].function.arguments = "".join(deltas)
         return AssistantMessage(
-            content=texts["text"] or (None if calls else ""),
-            reasoning=texts["thought"] or None,
+            content="".join(texts["text"]) or (None if calls else ""),
+            reasoning="".join(texts["thought"]) or None,
             tool_calls=calls or UNSET,
         )

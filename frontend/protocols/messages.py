@@ -1,5 +1,6 @@
 """/v1/messages and /v1/messages/count_tokens: Anthropic's protocol."""
 
+import re
 from typing import Annotated, Any, Literal, NotRequired, TypedDict
 
 from msgspec import Meta, Struct, structs
@@ -8,24 +9,18 @@ from samebit.frontend.api.outputs import RequestOutput
 from samebit.frontend.chat.answer import Block, Event
 from samebit.frontend.chat.conversation import ContentPart, Conversation, ReasoningEffort, ToolMode
 from samebit.frontend.chat.template import thinking_variables
-from samebit.frontend.protocols.blocks import (
-    BlocksGeneration,
-    BlocksReply,
-    function_tool,
-    unsupported,
-)
+from samebit.frontend.protocols.blocks import BlocksGeneration, BlocksReply, unsupported
 from samebit.frontend.protocols.bodies import require
 from samebit.frontend.protocols.errors import ApiError, renaming
 from samebit.frontend.protocols.generation import Chunk, GenerationRequest, json_constraint
+from samebit.frontend.protocols.messages_tools import ClientTool, read_tools
 from samebit.frontend.protocols.service import ReplyMeta, Service
 
-_TOOL_KEYS = {
-    "name": "name",
-    "description": "description",
-    "input_schema": "parameters",
-    "strict": "strict",
-    "input_examples": "input_examples",
-}
+# Claude Code opens its system prompt with this line, for Anthropic's accounts and not for the
+# model. Its value changes, so the cache would hold nothing that comes after it.
+_BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n?")
+# A thought that is not to be shown travels in its signature, and comes back in the history.
+_HIDDEN_THOUGHT = "samebit-thought:"
 _TOOL_MODES: dict[str, ToolMode] = {
     "auto": "auto",
     "none": "none",
@@ -54,30 +49,26 @@ StopReason = Literal[
 ]
 
 
+class ResultPart(ContentPart):
+    tool_name: NotRequired[str]  # of a tool_reference
+
+
 class InputBlock(TypedDict):
     type: str  # text, thinking, tool_use or tool_result
     text: NotRequired[str]
     thinking: NotRequired[str]
+    signature: NotRequired[str | None]
     id: NotRequired[str]
     name: NotRequired[str]
     input: NotRequired[dict[str, Any]]
     tool_use_id: NotRequired[str]
-    content: NotRequired[str | list[ContentPart] | None]
+    content: NotRequired[str | list[ResultPart] | None]
     is_error: NotRequired[bool | None]
 
 
 class InputMessage(TypedDict):
     role: Literal["user", "assistant", "system"]
     content: str | list[InputBlock]
-
-
-class ClientTool(TypedDict):
-    name: Annotated[str, Meta(min_length=1)]
-    type: NotRequired[str | None]
-    description: NotRequired[str | None]
-    input_schema: NotRequired[dict[str, Any]]
-    strict: NotRequired[bool | None]
-    eager_input_streaming: NotRequired[bool | None]
 
 
 class ToolUse(Struct, forbid_unknown_fields=True):
@@ -89,7 +80,7 @@ class ToolUse(Struct, forbid_unknown_fields=True):
 class Thinking(Struct, forbid_unknown_fields=True):
     type: Literal["enabled", "adaptive", "disabled"]
     budget_tokens: Annotated[int, Meta(ge=0)] | None = None
-    display: Literal["summarized"] | None = None
+    display: Literal["summarized", "omitted"] | None = None
 
 
 class OutputFormat(Struct, forbid_unknown_fields=True):
@@ -173,13 +164,11 @@ async def count_tokens(
 
 
 def _read(request: CountTokensRequest) -> Conversation:
-    messages = [{"role": "system", "content": request.system}] if request.system else []
+    system = _system_parts(request.system or [])
+    messages = [{"role": "system", "content": system}] if system else []
+    loaded: set[str] = set()
     for index, message in enumerate(request.messages):
-        messages += _messages(message, f"messages[{index}]")
-    for index, tool in enumerate(request.tools or ()):
-        if tool.get("type") not in (None, "custom"):
-            advice = "only tools that the client runs are supported"
-            raise unsupported(f"tools[{index}]", tool["type"], advice)
+        messages += _messages(message, f"messages[{index}]", loaded)
     use, config = request.tool_choice or ToolUse(), request.output_config or OutputConfig()
     chosen = [require(structs.asdict(use), "tool_choice", "name")] if use.type == "tool" else []
     effort, variables = config.effort, request.chat_template_kwargs
@@ -189,7 +178,7 @@ def _read(request: CountTokensRequest) -> Conversation:
         variables = thinking_variables(True) | (variables or {})
     return Conversation(
         messages=messages,
-        tools=[function_tool(tool, _TOOL_KEYS) for tool in request.tools or ()],
+        tools=read_tools(request.tools or (), loaded.union(chosen)),
         reasoning_effort=effort,
         template_variables=variables,
         continue_final_message=request.messages[-1]["role"] == "assistant",
@@ -204,8 +193,22 @@ def _read(request: CountTokensRequest) -> Conversation:
     )
 
 
-def _messages(message: InputMessage, path: str) -> list[dict[str, Any]]:
-    """Each tool result becomes a message of its own, before the rest."""
+def _system_parts(system: str | list[ContentPart]) -> list[ContentPart]:
+    parts: list[ContentPart] = []
+    for part in [ContentPart(type="text", text=system)] if isinstance(system, str) else system:
+        text, found = _BILLING_LINE.subn("", part.get("text", ""))
+        if not found:
+            parts.append(part)
+        elif text:
+            parts.append({**part, "text": text})
+    return parts
+
+
+def _messages(message: InputMessage, path: str, loaded: set[str]) -> list[dict[str, Any]]:
+    """Each tool result becomes a message of its own, before the rest.
+
+    The names of the tools that a result refers to are added to `loaded`.
+    """
     role, blocks = message["role"], message["content"]
     if isinstance(blocks, str):
         return [{"role": role, "content": blocks}]
@@ -215,7 +218,8 @@ def _messages(message: InputMessage, path: str) -> list[dict[str, Any]]:
         if kind == "text":
             texts.append(require(block, place, "text"))
         elif kind == "thinking" and role == "assistant":
-            thoughts.append(require(block, place, "thinking"))
+            _, _, hidden = (block.get("signature") or "").partition(_HIDDEN_THOUGHT)
+            thoughts.append(require(block, place, "thinking") or hidden)
         elif kind == "tool_use" and role == "assistant":
             function = {"name": require(block, place, "name"), "arguments": block.get("input")}
             calls.append(
@@ -224,7 +228,8 @@ def _messages(message: InputMessage, path: str) -> list[dict[str, Any]]:
         elif kind == "tool_result" and role == "user":
             result = {"role": "tool", "tool_call_id": require(block, place, "tool_use_id")}
             failure = {"is_error": True} if block.get("is_error") else {}
-            results.append({**result, "content": block.get("content") or "", **failure})
+            content = _result_content(block.get("content") or "", place, loaded)
+            results.append({**result, "content": content, **failure})
         else:
             advice = "a user has text and tool_result, and an assistant text, thinking and tool_use"
             raise unsupported(place, kind, advice)
@@ -232,6 +237,17 @@ def _messages(message: InputMessage, path: str) -> list[dict[str, Any]]:
         return results
     rest = {"content": texts, "reasoning": "\n".join(thoughts) or None, "tool_calls": calls}
     return [*results, {"role": role, **rest}]
+
+
+def _result_content(content: str | list[ResultPart], path: str, loaded: set[str]) -> Any:
+    if isinstance(content, str):
+        return content
+    parts = list(content)
+    for index, part in enumerate(content):
+        if part["type"] == "tool_reference":
+            loaded.add(name := require(part, f"{path}.content[{index}]", "tool_name"))
+            parts[index] = {"type": "text", "text": f"The tool {name} can now be called."}
+    return parts
 
 
 class MessageGeneration(BlocksGeneration):
@@ -258,10 +274,13 @@ class MessageGeneration(BlocksGeneration):
                 ]
             case "delta":
                 kind, key = _DELTAS[block.kind]
-                delta: dict[str, Any] = {"type": kind, key: event.delta}
-                return [{"type": "content_block_delta", "index": block.index, "delta": delta}]
+                return [] if self._hides(block) else [_delta(block, kind, key, event.delta)]
             case "close":
-                return [{"type": "content_block_stop", "index": block.index}]
+                stop = {"type": "content_block_stop", "index": block.index}
+                if not self._hides(block):
+                    return [stop]
+                signature = self._content_block(block)["signature"]
+                return [_delta(block, "signature_delta", "signature", signature), stop]
             case "end":
                 reply = self._reply()
                 delta = {"stop_reason": reply.stop_reason, "stop_sequence": reply.stop_sequence}
@@ -292,10 +311,20 @@ class MessageGeneration(BlocksGeneration):
             return "stop_sequence"
         return "tool_use" if answer.has_whole_call else "end_turn"
 
+    def _hides(self, block: Block) -> bool:
+        thinking = self.request.thinking
+        return block.kind == "thought" and thinking is not None and thinking.display == "omitted"
+
     def _content_block(self, block: Block) -> dict[str, Any]:
+        if self._hides(block) and block.deltas:
+            return {"type": "thinking", "thinking": "", "signature": _HIDDEN_THOUGHT + block.text}
         if block.kind == "thought":
             return {"type": "thinking", "thinking": block.text, "signature": ""}
         if block.kind == "text":
             return {"type": "text", "text": block.text}
         call = {"id": self._block_call_id(block), "name": block.name}
         return {"type": "tool_use", **call, "input": block.arguments or {}}  # or still to come
+
+
+def _delta(block: Block, kind: str, key: str, text: str) -> Chunk:
+    return {"type": "content_block_delta", "index": block.index, "delta": {"type": kind, key: text}}

@@ -5,21 +5,16 @@ from typing import Annotated, Any, Literal, NotRequired, TypedDict
 
 from msgspec import Meta, Struct, structs
 
-from samebit.frontend.api.errors import RequestError
 from samebit.frontend.chat.answer import Block, Event
-from samebit.frontend.chat.conversation import ContentPart, Conversation, ReasoningEffort, ToolMode
-from samebit.frontend.protocols.blocks import (
-    BlocksGeneration,
-    BlocksReply,
-    function_tool,
-    unsupported,
-)
+from samebit.frontend.chat.conversation import Conversation, ReasoningEffort, ToolMode
+from samebit.frontend.protocols.blocks import BlocksGeneration, BlocksReply
 from samebit.frontend.protocols.bodies import require
 from samebit.frontend.protocols.errors import ApiError, renaming
 from samebit.frontend.protocols.generation import Chunk, GenerationRequest, json_constraint
+from samebit.frontend.protocols.responses_input import InputItem, read_items
+from samebit.frontend.protocols.responses_tools import SEARCH, ResponsesTool, Toolbox, function_name
 from samebit.frontend.protocols.service import ReplyMeta, Service
 
-_TOOL_KEYS = {key: key for key in ("name", "description", "parameters", "strict")}
 _TEXT_EVENTS = {
     "thought": "response.reasoning_text",
     "text": "response.output_text",
@@ -33,36 +28,18 @@ _FIELD_NAMES = {
 }
 
 
-class InputItem(TypedDict, total=False):
-    type: str | None  # message (the default), reasoning, function_call or function_call_output
-    role: str
-    content: str | list[ContentPart] | None
-    summary: list[ContentPart] | None
-    encrypted_content: str | None
-    call_id: str
-    name: str | None
-    arguments: str
-    output: str | list[ContentPart]
-
-
-class FunctionTool(TypedDict):
-    type: str
-    name: NotRequired[Annotated[str, Meta(min_length=1)]]
-    description: NotRequired[str | None]
-    parameters: NotRequired[dict[str, Any] | None]
-    strict: NotRequired[bool | None]
-
-
-class NamedFunction(TypedDict):
-    type: Literal["function"]
+class NamedTool(TypedDict):
+    type: Literal["function", "custom"]
     name: str
+    namespace: NotRequired[str | None]
 
 
-class ChosenFunctions(TypedDict):
-    type: Literal["function", "allowed_tools"]
+class ToolChoice(TypedDict):
+    type: Literal["function", "custom", "allowed_tools"]
     name: NotRequired[str]
+    namespace: NotRequired[str | None]
     mode: NotRequired[Literal["auto", "required"]]
-    tools: NotRequired[Annotated[list[NamedFunction], Meta(min_length=1)]]
+    tools: NotRequired[Annotated[list[NamedTool], Meta(min_length=1)]]
 
 
 class TextFormat(Struct, forbid_unknown_fields=True):
@@ -88,8 +65,8 @@ class ResponsesRequest(GenerationRequest, kw_only=True):
     input: str | Annotated[list[InputItem], Meta(min_length=1)]
     instructions: str | None = None
     max_output_tokens: int | None = None
-    tools: list[FunctionTool] | None = None
-    tool_choice: Literal["none", "auto", "required"] | ChosenFunctions = "auto"
+    tools: list[ResponsesTool] | None = None
+    tool_choice: Literal["none", "auto", "required"] | ToolChoice = "auto"
     parallel_tool_calls: bool = True
     text: TextOptions | None = None
     reasoning: ReasoningOptions | None = None
@@ -113,14 +90,14 @@ class Response(BlocksReply, kw_only=True):
     status: Literal["in_progress", "completed", "incomplete", "failed"]
     incomplete_details: dict[str, str] | None
     error: dict[str, str] | None = None
-    output: list[dict[str, Any]]  # reasoning, message and function_call items
+    output: list[dict[str, Any]]  # reasoning, messages and calls
     usage: ResponseUsage | None
     instructions: str | None
     max_output_tokens: int | None
     temperature: float
     top_p: float
-    tools: list[FunctionTool]
-    tool_choice: str | ChosenFunctions
+    tools: list[ResponsesTool]
+    tool_choice: str | ToolChoice
     parallel_tool_calls: bool
     metadata: dict[str, Any]
     store: bool = False
@@ -132,20 +109,22 @@ async def answer(
     """Answer a conversation, in OpenAI's Responses protocol."""
     generation = ResponseGeneration(service, request, meta)
     with renaming(**_FIELD_NAMES):
-        await generation.prepare_conversation(_read(request), max_tokens=request.max_output_tokens)
+        conversation = _read(request, generation.toolbox)
+        await generation.prepare_conversation(conversation, max_tokens=request.max_output_tokens)
     return generation
 
 
-def _read(request: ResponsesRequest) -> Conversation:
-    for index, tool in enumerate(request.tools or ()):
-        if tool["type"] != "function":
-            raise unsupported(f"tools[{index}]", tool["type"], "only functions are supported")
-        require(tool, f"tools[{index}]", "name")
+def _read(request: ResponsesRequest, toolbox: Toolbox) -> Conversation:
+    messages = [{"role": "system", "content": request.instructions}] if request.instructions else []
+    if isinstance(request.input, str):
+        messages.append({"role": "user", "content": request.input})
+    else:
+        messages += read_items(request.input, toolbox)
     tool_choice, chosen_tools = _tool_choice(request.tool_choice)
     wanted = request.text.format if request.text else None
     return Conversation(
-        messages=_messages(request),
-        tools=[function_tool(tool, _TOOL_KEYS) for tool in request.tools or ()],
+        messages=messages,
+        tools=toolbox.functions,
         reasoning_effort=request.reasoning.effort if request.reasoning else None,
         template_variables=request.chat_template_kwargs,
         tool_choice=tool_choice,
@@ -156,62 +135,15 @@ def _read(request: ResponsesRequest) -> Conversation:
     )
 
 
-def _tool_choice(choice: ToolMode | ChosenFunctions) -> tuple[ToolMode, list[str]]:
+def _tool_choice(choice: ToolMode | ToolChoice) -> tuple[ToolMode, list[str]]:
     if isinstance(choice, str):
         return choice, []
-    if choice["type"] == "function":
-        return "named", [require(choice, "tool_choice", "name")]
-    names = [tool["name"] for tool in require(choice, "tool_choice", "tools")]
+    if choice["type"] != "allowed_tools":
+        name = require(choice, "tool_choice", "name")
+        return "named", [function_name(name, choice.get("namespace"))]
+    allowed = require(choice, "tool_choice", "tools")
+    names = [function_name(tool["name"], tool.get("namespace")) for tool in allowed]
     return choice.get("mode", "auto"), names
-
-
-def _messages(request: ResponsesRequest) -> list[dict[str, Any]]:
-    """The items of one reply, from its reasoning to its calls, become one message."""
-    messages: list[dict[str, Any]] = []
-    if request.instructions:
-        messages.append({"role": "system", "content": request.instructions})
-    if isinstance(request.input, str):
-        return [*messages, {"role": "user", "content": request.input}]
-
-    def reply(*, joins_text: bool) -> dict[str, Any]:
-        last = messages[-1] if messages else {}
-        if last.get("role") != "assistant" or (
-            last["content"] and not joins_text and "tool_calls" not in last
-        ):
-            messages.append({"role": "assistant", "content": []})
-        return messages[-1]
-
-    for index, item in enumerate(request.input):
-        path, kind = f"input[{index}]", item.get("type") or "message"
-        if kind == "message":
-            role, content = require(item, path, "role"), require(item, path, "content")
-            if role == "assistant":
-                parts = [content] if isinstance(content, str) else content
-                reply(joins_text=False)["content"] += parts
-            else:
-                messages.append({"role": role, "content": content})
-        elif kind == "reasoning":
-            message = reply(joins_text=False)
-            thoughts = (message.get("reasoning"), _reasoning_text(item, path))
-            message["reasoning"] = "\n".join(filter(None, thoughts))
-        elif kind == "function_call":
-            function = {key: require(item, path, key) for key in ("name", "arguments")}
-            call = {"id": require(item, path, "call_id"), "type": "function", "function": function}
-            reply(joins_text=True).setdefault("tool_calls", []).append(call)
-        elif kind == "function_call_output":
-            call_id, output = require(item, path, "call_id"), require(item, path, "output")
-            messages.append({"role": "tool", "tool_call_id": call_id, "content": output})
-        else:
-            advice = "only messages, reasoning, function calls and their outputs are supported"
-            raise unsupported(path, kind, advice)
-    return messages
-
-
-def _reasoning_text(item: InputItem, path: str) -> str:
-    parts = item.get("content") or item.get("summary") or ""
-    if not parts and item.get("encrypted_content"):
-        raise RequestError(f"{path} holds only encrypted reasoning; remove it", path)
-    return parts if isinstance(parts, str) else "\n".join(part.get("text", "") for part in parts)
 
 
 class ResponseGeneration(BlocksGeneration):
@@ -220,6 +152,7 @@ class ResponseGeneration(BlocksGeneration):
 
     def __init__(self, service: Service, request: ResponsesRequest, meta: ReplyMeta) -> None:
         super().__init__(service, request, meta)
+        self.toolbox = Toolbox(request.tools or ())
         self._sequence_numbers = count()
 
     def closing_chunks(self, error: ApiError | None = None) -> list[Chunk]:
@@ -249,13 +182,14 @@ class ResponseGeneration(BlocksGeneration):
                     self._item_chunk("added", block),
                     self._part_chunk("response.content_part.added", block, part=_part(block)),
                 ]
+            case "delta" | "close" if block.kind == "call" and not self._calls_function(block):
+                return self._held_call_chunks(block) if event.kind == "close" else []
             case "delta":
                 return [self._part_chunk(f"{text_event}.delta", block, delta=event.delta)]
             case "close" if block.kind == "call":
+                name = self.toolbox.callee(block.name).name
                 return [
-                    self._part_chunk(
-                        f"{text_event}.done", block, name=block.name, arguments=block.text
-                    ),
+                    self._part_chunk(f"{text_event}.done", block, name=name, arguments=block.text),
                     self._item_chunk("done", block),
                 ]
             case "close":
@@ -267,6 +201,17 @@ class ResponseGeneration(BlocksGeneration):
             case "end":
                 response = self._reply()
                 return [self._chunk(f"response.{response.status}", response=response)]
+
+    def _calls_function(self, block: Block) -> bool:
+        return self.toolbox.callee(block.name).kind == "function"
+
+    def _held_call_chunks(self, block: Block) -> list[Chunk]:
+        """Any other call is sent once it is whole, as the client takes its arguments parsed."""
+        chunks, event = [], "response.custom_tool_call_input"
+        if (text := self._call_fields(block).get("input")) is not None:
+            chunks.append(self._part_chunk(f"{event}.delta", block, delta=text))
+            chunks.append(self._part_chunk(f"{event}.done", block, input=text))
+        return [*chunks, self._item_chunk("done", block)]
 
     def _chunk(self, kind: str, /, **fields: Any) -> Chunk:
         return fields | {"type": kind, "sequence_number": next(self._sequence_numbers)}
@@ -318,16 +263,23 @@ class ResponseGeneration(BlocksGeneration):
         status = "in_progress" if not is_done else "incomplete" if is_cut else "completed"
         item = {"id": self._item_id(block), "status": status}
         if block.kind == "call":
-            call = {
-                "call_id": self._block_call_id(block),
-                "name": block.name,
-                "arguments": block.text,
-            }
-            return {"type": "function_call", **item, **call}
+            return item | self._call_fields(block)
         content = [_part(block)] if is_done else []
         if block.kind == "thought":
             return {"type": "reasoning", **item, "summary": [], "content": content}
         return {"type": "message", **item, "role": "assistant", "content": content}
+
+    def _call_fields(self, block: Block) -> dict[str, Any]:
+        kind, name, namespace = self.toolbox.callee(block.name)
+        call = {"call_id": self._block_call_id(block)}
+        if kind == SEARCH:
+            arguments = block.arguments or {}
+            return {"type": f"{SEARCH}_call", **call, "execution": "client", "arguments": arguments}
+        call |= {"name": name, "namespace": namespace} if namespace else {"name": name}
+        if kind == "custom":
+            text = (block.arguments or {}).get("input", "")
+            return {"type": "custom_tool_call", **call, "input": text}
+        return {"type": "function_call", **call, "arguments": block.text}
 
     def _item_id(self, block: Block) -> str:
         prefix = {"thought": "rs", "text": "msg", "call": "fc"}[block.kind]

@@ -1,5 +1,6 @@
 """A tiny Llama wired to say fixed texts: each token decides the next one, and nothing else does."""
 
+import json
 import shutil
 from itertools import pairwise
 from pathlib import Path
@@ -40,6 +41,12 @@ RESPONSES_TOOLS = [{"type": "function", **WEATHER}]
 MESSAGES_TOOLS = [{"name": "weather", "description": "Today's", "input_schema": SCHEMA}]
 QUESTION = {"role": "user", "content": "Rain?"}
 CORK = '{"city": "Cork"}'
+
+
+def calling(name, arguments):
+    """The end of a script that calls a tool."""
+    call = json.dumps({"name": name, "arguments": arguments})
+    return [f"<tool_call>\n{call}\n", "</tool_call>", "</s>"]
 
 
 def save_scripted(model, folder, scripts, template, special_tokens=()):

@@ -67,7 +67,9 @@ def test_a_pause_that_aborts_requests_answers_each_by_its_kind(tiny):
         embedding, score, completion, chat, message, response, *streams = (
             each.result() for each in sent
         )
-    assert {refusal(each, 503)["code"] for each in (embedding, score, response)} == {"engine_paused"}
+    assert {refusal(each, 503)["code"] for each in (embedding, score, response)} == {
+        "engine_paused"
+    }
     assert {each.json()["choices"][0]["finish_reason"] for each in (completion, chat)} == {"abort"}
     assert (message.status_code, message.json()["error"]["type"]) == (503, "api_error")
     error, failure = (json.loads(each.text.rpartition("data: ")[2]) for each in streams)
