@@ -167,10 +167,8 @@ def main():
     for outcome in run_jobs(jobs, args.jobs, args.job_seconds, seconds):
         report(outcome, args)
         outcomes.append(outcome)
-    failed, left = (
-        [outcome.name for outcome in outcomes if outcome.error],
-        len(jobs) - len(outcomes),
-    )
+    failed = [outcome.name for outcome in outcomes if outcome.error]
+    left = len(jobs) - len(outcomes)
     print("", *(f"FAIL {name}" for name in failed), sep="\n")
     print(f"{len(outcomes) - len(failed)} passed, {len(failed)} failed, {left} were left undone")
     return int(bool(failed or left))

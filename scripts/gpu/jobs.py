@@ -50,7 +50,8 @@ def run_jobs(jobs, num_processes, job_seconds, total_seconds):
                 p for p in busy.values() if p.pipe in ready or p.due < time.monotonic()
             ]:
                 outcome = busy.pop(process.pipe).finish()
-                if outcome.error:  # one error of CUDA's would fail all later work in that process
+                # One error of CUDA's would fail all later work in that process.
+                if outcome.error or jobs[process.index].alone:
                     process.stop()
                 else:
                     idle.append(process)
