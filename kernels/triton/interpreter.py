@@ -9,6 +9,7 @@ from unittest import mock
 import numpy as np
 import torch
 import triton
+import triton.language as tl
 from triton.runtime.interpreter import TensorHandle, interpreter_builder
 
 from samebit.kernels.dtypes import HostArray, convert
@@ -44,6 +45,8 @@ class Interpreter:
         for x in args:
             if isinstance(x, torch.Tensor) and x.shape[-1] > 1 and x.stride(-1) != 1:
                 raise ValueError(f"{kernel.__name__} needs buffers whose columns are adjacent")
+
+        args = [_as_float32(x) if isinstance(x, float) else x for x in args]
 
         def run() -> None:
             # Kernels compute on lanes that they then discard, where NumPy would warn.
@@ -102,6 +105,11 @@ class Interpreter:
 
     def close(self) -> None:
         """Nothing is held but tensors."""
+
+
+def _as_float32(x: float) -> tl.tensor:
+    """A GPU gets a float argument as float32. The interpreter would compute on it in float64."""
+    return tl.tensor(TensorHandle(np.array([x], np.float32), tl.float32), tl.float32)
 
 
 @contextmanager

@@ -15,7 +15,7 @@ from tests.released.formats import GGML_TYPES, METHODS
 from tests.released.test_bits import ADDED
 from tests.workers.driver import Driver, request, token_ids
 
-IN_CI = ("llama", "qwen3_5_moe_text", "bert", "Q4_K")
+IN_CI = ("granite", "qwen3_5_moe_text", "bert", "Q4_K")
 FORMATS = (*GGML_TYPES, *METHODS)
 
 
