@@ -89,7 +89,7 @@ class Grammars:
 
     def compile(self, params: StructuredOutputsParams) -> Grammar:
         """Refuses whatever the engine could not enforce."""
-        kind = next((k for k in _KINDS if getattr(params, k) is not None), "json_object")
+        kind = _kind_of(params)
         try:
             if self.obstacle:
                 raise ValueError(self.obstacle)
@@ -142,6 +142,10 @@ class Grammars:
         return LLTokenizer(tokenizer.to_str(), n_vocab=size, eos_token=count - 1, slices=[])
 
 
+def _kind_of(params: StructuredOutputsParams) -> str:
+    return next((kind for kind in _KINDS if getattr(params, kind) is not None), "json_object")
+
+
 def _whitespace(params: StructuredOutputsParams) -> str:
     """Returns the pattern of white space between JSON tokens, or "" if none is allowed."""
     pattern = params.whitespace_pattern
@@ -171,19 +175,34 @@ def _source_text(kind: str, value: Any) -> str:
 
 
 def _translate(kind: str, source: str, whitespace: str) -> str:
-    from llguidance import LLMatcher, regex_to_lark
+    from llguidance import LLMatcher
+
+    if kind.startswith("json"):
+        return json.dumps({"grammars": [{"json_schema": _prepare_schema(source, whitespace)}]})
+    return LLMatcher.grammar_from_lark(_lark_of(kind, source))
+
+
+def as_lark_rule(params: StructuredOutputsParams) -> str:
+    """Returns the constraint as the body of a rule, for a larger Lark grammar."""
+    kind = _kind_of(params)
+    source = _source_text(kind, getattr(params, kind))
+    if kind.startswith("json"):
+        return f"%json {json.dumps(_prepare_schema(source, _whitespace(params)))}"
+    return f"%lark {{\n{_lark_of(kind, source)}\n}}"
+
+
+def _lark_of(kind: str, source: str) -> str:
+    from llguidance import regex_to_lark
 
     if kind == "regex":
         # Whoever writes \d means 0 to 9, and a sampled model would find every script's digits.
-        return LLMatcher.grammar_from_lark(f"start: /{regex_to_lark(source, 'd')}/")
+        return f"start: /{regex_to_lark(source, 'd')}/"
     if kind == "choice":
         literals = (json.dumps(choice, ensure_ascii=False) for choice in json.loads(source))
         # Lark's strings are JSON's, but for the one control character that JSON leaves bare.
         options = " | ".join(literals).replace("\x7f", r"\u007f")
-        return LLMatcher.grammar_from_lark(f"start: CHOICE\nCHOICE: {options}")
-    if kind == "grammar":
-        return LLMatcher.grammar_from_lark(_to_lark(source))
-    return json.dumps({"grammars": [{"json_schema": _prepare_schema(source, whitespace)}]})
+        return f"start: CHOICE\nCHOICE: {options}"
+    return _to_lark(source)
 
 
 def checked_schema(schema: dict[str, Any]) -> dict[str, Any]:

@@ -128,5 +128,6 @@ class TokenReader:
         self._text = text[at:]
         if is_last:
             reader.feed(self._text)
-            reader.end()
+            is_eos = completion.finish_reason == "stop" and completion.stop_reason is None
+            reader.end(was_cut=not is_eos)
         return reader.take()

@@ -34,7 +34,8 @@ class CallReader:
         self._give = write
         self._held = ""
 
-    def read(self, form: CallForm) -> Parsing[None]:
+    def read(self, form: CallForm, name: str = "") -> Parsing[None]:
+        """`name` is the tool's, for a form whose head does not hold it."""
         if form.is_json:
             yield from self._read_objects()
             yield from self._finish(form.closer.removeprefix("]"))
@@ -42,9 +43,9 @@ class CallReader:
         yield from self._expect(form.start)
         head: dict[str, str] | None = yield from self._expect(form.head)
         while head is not None:
-            self._begin(head["name"])
+            self._begin(name := head.get("name", name))
             if form.pairs:
-                yield from self._read_pairs(form.pairs, self._tools.get(head["name"], {}))
+                yield from self._read_pairs(form.pairs, self._tools.get(name, {}))
             else:
                 yield from self._read_json_arguments(self._write)
             yield from self._finish(form.tail)
@@ -134,14 +135,20 @@ class CallReader:
     def _read_bare_value(self, pairs: Pairs, types: set[str]) -> Parsing[None]:
         """A string, unless it spells a value of another type that the schema allows."""
         cursor, is_string = self._cursor, types == {"string"}
-        ends = (pairs.padding + pairs.value_end, pairs.value_end)
-        yield from cursor.take(pairs.padding)
+        start = cursor.at
+        is_padded = bool(pairs.padding) and (yield from cursor.take(pairs.padding))
+        ends = [pairs.padding + pairs.value_end, pairs.value_end]
+        overruns = [f"\n{marker}" for marker in pairs.overruns]
+        if not is_padded:
+            overruns += pairs.overruns
+        elif (yield from cursor.sees_any(pairs.overruns)):  # the padding is all there is
+            cursor.at = start
         pieces: list[str] = []
         if is_string:
             self._write('"')
         write: Write = (lambda t: self._write(literals.escaped(t))) if is_string else pieces.append
-        end = yield from cursor.until(ends, write)
-        yield from cursor.expect(end or pairs.value_end)
+        if (end := (yield from cursor.until(ends + overruns, write))) not in overruns:
+            yield from cursor.expect(end or pairs.value_end)
         if is_string:
             self._write('"')
             return

@@ -105,7 +105,7 @@ class ChatModel:
     def _variables(self, conversation: Conversation) -> dict[str, Any]:
         variables = dict(self.template_variables or {})
         if (effort := conversation.reasoning_effort) is not None:
-            if effort == "none" and self.format.thought.answer:
+            if effort == "none" and self.format.thought.is_harmony:
                 message = 'this model always reasons; ask for the effort "low"'
                 raise RequestError(message, "reasoning_effort")
             variables |= {"reasoning_effort": effort, **thinking_variables(effort != "none")}

@@ -52,6 +52,12 @@ class Cursor:
             yield
         return self.text.startswith(literal, self.at)
 
+    def sees_any(self, literals: Sequence[str]) -> Parsing[str | None]:
+        for literal in literals:
+            if (yield from self.sees(literal)):
+                return literal
+        return None
+
     def ends_within(self, literal: str) -> bool:
         return len(self.text) - self.at < len(literal) and literal.startswith(self.text[self.at :])
 
@@ -85,8 +91,7 @@ class Cursor:
         while (yield from self.peek()):
             self.copy(next(stops.finditer(self.text, self.at)).start(), write)
             if self.at < len(self.text):
-                for marker in markers:
-                    if (yield from self.sees(marker)):
-                        return marker
+                if marker := (yield from self.sees_any(markers)):
+                    return marker
                 self.copy(self.at + 1, write)
         return None

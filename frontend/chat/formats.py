@@ -43,6 +43,9 @@ class Pairs:
     # ...or bare text up to this marker, whose type only the tool's schema tells.
     value_end: str = ""
     padding: str = ""  # on both sides of bare text
+    # What follows a value: the next key, and the end of the call. Bare text ends there too, as
+    # models leave `value_end` out. Padded text ends there only at the start of a line.
+    overruns: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -57,6 +60,12 @@ class CallForm:
     separator: str | None = None  # None: each call has its own opener
     closer: str = ""
     is_json: bool = False  # then JSON call objects are read in any layout and order of keys
+    is_slip: bool = False  # the model has left out the real opener, so this one may be prose
+
+    @property
+    def is_marked(self) -> bool:
+        """Whether its opener alone tells a call from text."""
+        return bool(self.opener) and not self.is_slip
 
 
 @dataclass(frozen=True)
@@ -64,7 +73,7 @@ class ThoughtForm:
     opener: str
     closer: str
     layout: tuple[str, ...] = ()  # markers around the answer, which are no part of it
-    answer: str = ""  # the marker that has to come before an answer, if any
+    is_harmony: bool = False  # then thoughts, texts and calls are messages; see harmony.py
 
 
 @dataclass(frozen=True)
@@ -90,10 +99,12 @@ def _json(opener: str, closer: str = "", key: str = "arguments", array: bool = F
 
 
 def _dsml(group: str) -> CallForm:
+    tag = "｜DSML｜ " if group.startswith(" ") else "｜DSML｜"
     pairs = Pairs(
         '<｜DSML｜ parameter name="{key}" string="{string}">',
         "</｜DSML｜ invoke>",
-        value_end="</｜DSML｜ parameter>" if group.startswith(" ") else "</｜DSML｜parameter>",
+        value_end=f"</{tag}parameter>",
+        overruns=(f"<{tag}parameter", f"</{tag}invoke>"),
     )
     head = '<｜DSML｜ invoke name="{name}">'
     return CallForm(f"<｜DSML｜{group}>", head, pairs, separator="", closer=f"</｜DSML｜{group}>")
@@ -109,31 +120,40 @@ def _deepseek(head: str, tail: str = "") -> CallForm:
     )
 
 
-def _harmony(opener: str) -> CallForm:
-    head = "{name} <|channel|>commentary? <|constrain|>json? json? <|message|>"
-    return CallForm(opener, head, closer="<|call|>?")
-
-
 _HERMES = _json("<tool_call>", "</tool_call>")
 _BARE = replace(_json("", key="parameters"), separator=";")
 _PYTHON_TAG = replace(_BARE, opener="<|python_tag|>")
 _KEYWORDS = Pairs("{key}=", ")", PYTHON)
 _PYTHONIC = CallForm("", "{name}(", _KEYWORDS, start="[", separator=",", closer="]")
+_PARAMETERS = Pairs(
+    "<parameter={key}>",
+    "</function>",
+    value_end="</parameter>",
+    padding="\n",
+    overruns=("<parameter=", "</function>\n</tool_call>"),
+)
+_QWEN_XML = CallForm("<tool_call>", "<function={name}>", _PARAMETERS, closer="</tool_call>")
+_ARG_TAGS = Pairs(
+    "<arg_key>{key}</arg_key> <arg_value>",
+    "</tool_call>",
+    value_end="</arg_value>",
+    overruns=("<arg_key>", "</tool_call>"),
+)
 _LFM2_OPEN, _LFM2_CLOSE = "<|tool_call_start|>", "<|tool_call_end|>"
 
 # What `required` makes any model write.
 JSON_ARRAY = _json("", array=True)
+# What follows the header of a Harmony message that names a tool.
+HARMONY_CALL = CallForm("<|message|>", "", closer="<|call|>?")
 
 CALL_FORMS: dict[str, tuple[CallForm, ...]] = {
     "hermes": (_HERMES,),
     "llama3_json": (_PYTHON_TAG, _BARE, CallForm("<|python_tag|>", "{name}.call(", _KEYWORDS)),
     "pythonic": (_PYTHONIC,),
     "qwen3_coder": (
-        CallForm(
-            "<tool_call>",
-            "<function={name}>",
-            Pairs("<parameter={key}>", "</function>", value_end="</parameter>", padding="\n"),
-            closer="</tool_call>",
+        _QWEN_XML,
+        replace(
+            _QWEN_XML, opener="<function=", head="{name}>", separator="<function=", is_slip=True
         ),
     ),
     "mistral": (
@@ -146,13 +166,7 @@ CALL_FORMS: dict[str, tuple[CallForm, ...]] = {
         ),
     ),
     "granite": (_json("<|tool_call|>", array=True), _HERMES),
-    "glm45": (
-        CallForm(
-            "<tool_call>",
-            "{name}",
-            Pairs("<arg_key>{key}</arg_key> <arg_value>", "</tool_call>", value_end="</arg_value>"),
-        ),
-    ),
+    "glm45": (CallForm("<tool_call>", "{name}", _ARG_TAGS),),
     "lfm2": (
         replace(_PYTHONIC, opener=_LFM2_OPEN, closer=f"] {_LFM2_CLOSE}"),
         _json(_LFM2_OPEN, _LFM2_CLOSE, array=True),
@@ -167,11 +181,7 @@ CALL_FORMS: dict[str, tuple[CallForm, ...]] = {
         _deepseek("{name}<｜tool▁sep｜>"),
     ),
     "deepseek_v32": (_dsml("function_calls"), _dsml("tool_calls"), _dsml(" calls")),
-    "openai": (
-        _harmony("<|channel|>commentary to=functions."),
-        _harmony("<|channel|>analysis to=functions."),
-        _harmony("to=functions."),
-    ),
+    "openai": (HARMONY_CALL,),
 }
 CALL_FORMS |= {
     alias: CALL_FORMS[name]
@@ -187,7 +197,12 @@ CALL_FORMS |= {
 }
 
 _THINK = ThoughtForm("<think>", "</think>")
-_FINAL = "<|channel|>final<|message|>"
+HARMONY_THOUGHT = ThoughtForm(
+    "<|channel|>analysis<|message|>",
+    "<|end|>",
+    layout=("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>", "<|call|>"),
+    is_harmony=True,
+)
 THOUGHT_FORMS: dict[str, ThoughtForm] = {
     **dict.fromkeys(("deepseek_r1", "deepseek_v3", "deepseek_v4", "glm45", "olmo3"), _THINK),
     "qwen3": _THINK,
@@ -195,18 +210,7 @@ THOUGHT_FORMS: dict[str, ThoughtForm] = {
     "gemma4": ThoughtForm("<|channel>thought", "<channel|>"),
     "granite": ThoughtForm("Here is my thought process:", "Here is my response:"),
     "granite33": replace(_THINK, layout=("<response>", "</response>")),
-    "openai_gptoss": ThoughtForm(
-        "<|channel|>analysis<|message|>",
-        "<|end|>",
-        layout=(
-            "<|start|>assistant",
-            "<|channel|>commentary<|message|>",
-            "<|channel|>final <|constrain|>json<|message|>",
-            _FINAL,
-            "<|end|>",
-        ),
-        answer=_FINAL,
-    ),
+    "openai_gptoss": HARMONY_THOUGHT,
 }
 
 # The first sign that a template holds decides, and else the first that is an added token.
@@ -253,6 +257,8 @@ def find_format(
     def find(signs: dict[str, str], *places: Collection[str]) -> str | None:
         return next((signs[sign] for place in places for sign in signs if sign in place), None)
 
+    # A model writes Harmony's headers only if its template does.
+    added_tokens = {*added_tokens} - {*HARMONY_THOUGHT.layout}
     named = CALL_FORMS.get(tool_call_parser or "")
     calls = named or CALL_FORMS.get(find(_CALL_SIGNS, template, added_tokens) or "")
     calls = calls or (_HERMES, _BARE)
@@ -262,4 +268,7 @@ def find_format(
     thought = THOUGHT_FORMS.get(reasoning_parser or "")
     may_think = bool(thought or find(_THOUGHT_SIGNS, template))
     thought = thought or THOUGHT_FORMS[find(_THOUGHT_SIGNS, template, added_tokens) or "qwen3"]
+    # One header tells Harmony's thoughts and calls, so a model has both or neither.
+    if HARMONY_CALL in calls or thought.is_harmony:
+        return Format((HARMONY_CALL,), HARMONY_THOUGHT, may_think=True)
     return Format(calls, thought, may_think, others)

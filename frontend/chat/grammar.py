@@ -71,7 +71,7 @@ class CallGrammar:
             starts.append(f"{self._any_of(first_calls)} {self._after_call(form)}")
         return self._grammar(starts)
 
-    def or_answer(self, answer: Schema | None) -> str:
+    def or_answer(self, answer: Schema) -> str:
         """Nothing but calls, or else JSON that fits `answer`."""
         runs = [
             self._rule(f"SPACE? {self._literal(form.opener)} {self._run(form)}")
@@ -81,11 +81,11 @@ class CallGrammar:
         starts = [self._any_of(runs) + ("+" if self._parallel else "")] if runs else []
         # Two rules cannot both begin with a brace, so bare calls share the answer's schema.
         has_bare = any(form.is_json and not form.opener for form in self._forms)
-        if answer is not None and has_bare:
+        if has_bare:
             calls, definitions = schemas.call_schemas(self._arguments, "parameters")
             definitions["answer"] = schemas.moved(answer, "#/$defs/answer")
             answer = {"$defs": definitions, "anyOf": [{"$ref": "#/$defs/answer"}, *calls]}
-        starts += [] if answer is None else [self._json(answer)]
+        starts.append(self._json(answer))
         layout = f"{self._any_of(self._layout)}? " * 2 if self._layout else ""
         return self._grammar([layout + self._any_of(starts)])
 
@@ -115,15 +115,23 @@ class CallGrammar:
             if part
         )
 
-    def _up_to(self, marker: str) -> str:
-        """Any text and then the marker, which the reader also takes if it is spelled out."""
-        spelled = self._rule(f"TEXT? {_quoted(marker)}", "[lazy]")
+    def _up_to(self, marker: str, text: str = "TEXT") -> str:
+        """Any `text` and then the marker, which the reader also takes if it is spelled out."""
+        spelled = self._rule(f"{text}? {_quoted(marker)}", "[lazy]")
         if not self._token.search(marker):
             return spelled
         # The lexer never goes back, so what the marker has before its token is one with the text.
         lead = self._token.split(marker)[0]
-        before = self._rule(f"TEXT? {_quoted(lead)}", kind="LEXEME") if lead else "TEXT?"
+        before = self._rule(f"{text}? {_quoted(lead)}", kind="LEXEME") if lead else f"{text}?"
         return self._any_of([spelled, f"{before} {self._literal(marker[len(lead) :])}"])
+
+    def _bare_text(self, pairs: Pairs) -> str:
+        """Any text at no place of which the reader would end the value."""
+        if not pairs.overruns:
+            return "TEXT"
+        before = r'(TEXT? "\n")?' if pairs.padding else "TEXT?"
+        overruns = " | ".join(map(_quoted, pairs.overruns))
+        return self._rule(f"TEXT & ~({before} ({overruns}) TEXT?)", kind="LEXEME")
 
     def _words(self, pattern: str, space: str = "SPACE", **fields: str) -> str:
         """`fields` are in Lark."""
@@ -175,18 +183,40 @@ class CallGrammar:
         needed = set(required)
         # From the last property back: what may come first from here on, and what may come later.
         first = later = '""'
+        keyed: list[str] = []  # what may come later, if a value has run on into the next key's tag
         for key, part in reversed(properties.items()):
             pair = self._pair(pairs, key, part, schema)
             if pair is None:
                 return None
             skips = key not in needed
-            first = self._any_of([f"{pair} {later}", *[first] * skips])
-            later = self._rule(f"({comma} {pair}){'?' * skips} {later}")
+            if pairs.padding:
+                rests = self._rests_of_padded(pairs, key, part, schema, later, keyed)
+                keyed = [self._any_of([*rests, *keyed * skips])]
+                tagged = f"SPACE? {_quoted(pairs.overruns[0])} {self._any_of(rests)}"
+                first = later = self._any_of([tagged, *[later] * skips])
+            else:
+                first = self._any_of([f"{pair} {later}", *[first] * skips])
+                later = self._rule(f"({comma} {pair}){'?' * skips} {later}")
         return first
+
+    def _rests_of_padded(
+        self, pairs: Pairs, key: str, part: Schema, root: Schema, later: str, keyed: list[str]
+    ) -> list[str]:
+        """Returns the ways from a key to the last value. A string may lack its closing tag.
+
+        Were that slip forbidden, the model would learn so only at the tag's end, too late to mend.
+        """
+        tag, head = pairs.overruns[0], _quoted(key + words(pairs.key)[0].suffix)
+        rests = [f"{head} {self._value(pairs, part, root)} {later}"]
+        if keyed and _strings_of(part, root) == "any":
+            text = self._up_to(pairs.padding + tag, self._bare_text(pairs))
+            rests.append(f"{head} {_quoted(pairs.padding)} {text} {keyed[0]}")
+        return rests
 
     def _any_pair(self, pairs: Pairs) -> str:
         opening, closing = _around_text(pairs)
-        values = [f"{self._literal(opening)} {self._up_to(closing)}"] if closing else []
+        text = self._bare_text(pairs)
+        values = [f"{self._literal(opening)} {self._up_to(closing, text)}"] if closing else []
         values += [self._json({})] if pairs.notation else []
         head = self._words(pairs.key, key="KEY", string='("true" | "false")')
         return self._rule(f"{head} {self._any_of(values)}")
@@ -194,23 +224,26 @@ class CallGrammar:
     def _pair(self, pairs: Pairs, key: str, part: object, root: Schema) -> str | None:
         if not isinstance(part, dict) or not _PLAIN_KEY.fullmatch(key):
             return None
+        is_string = _around_text(pairs)[1] and _strings_of(part, root) is not None
+        head = self._words(pairs.key, key=_quoted(key), string='"true"' if is_string else '"false"')
+        value = self._value(pairs, part, root)
+        return value and self._rule(f"{head} {value}")
+
+    def _value(self, pairs: Pairs, part: Schema, root: Schema) -> str | None:
         opening, closing = _around_text(pairs)
         strings = _strings_of(part, root) if closing else None
-        is_string = '"false"' if strings is None else '"true"'
-        head = self._words(pairs.key, key=_quoted(key), string=is_string)
-        end = self._literal(pairs.padding + closing)
+        start, end = self._literal(opening), self._literal(pairs.padding + closing)
         if strings == "any":
-            return self._rule(f"{head} {self._literal(opening)} {self._up_to(closing)}")
+            return f"{start} {self._up_to(closing, self._bare_text(pairs))}"
         if strings is not None:
-            choices = self._any_of(list(map(_quoted, strings)))
-            return self._rule(f"{head} {self._literal(opening)} {choices} {end}")
+            return f"{start} {self._any_of(list(map(_quoted, strings)))} {end}"
         value = self._json(_standing_alone(part, root))
         if pairs.notation:
-            return self._rule(f"{head} {value}")
+            return value
         # Bare text is read as a string wherever the schema allows one.
         if "string" in schemas.types_of(part, root) and "{string}" not in pairs.key:
             return None
-        return self._rule(f"{head} {self._literal(opening)} {value} {end}")
+        return f"{start} {value} {end}"
 
 
 def _quoted(text: str) -> str:

@@ -24,6 +24,7 @@ GEMMA = Notation(verbatim_quote='<|"|>')
 _MAX_DEPTH = 100
 _SCALAR = re.compile(r"[\w.+-]*")
 _BARE_KEY = re.compile(r"[^:,{}\n]*")
+_NEXT_ARGUMENT = re.compile(r",\s*\w+\s*=\s*[\[{(]*'\Z")
 _PYTHON_CONSTANTS = {"True": "true", "False": "false", "None": "null"}
 _ESCAPES = dict(zip('"\\/bfnrt', '"\\/\b\f\n\r\t', strict=True))
 _HEX_DIGITS = {"u": 4, "x": 2, "U": 8}
@@ -72,6 +73,8 @@ def read_string(cursor: Cursor, quote: str, notation: Notation, write: Write) ->
             write((yield from _read_escape(cursor, notation)))
         elif quote == '"' or (yield from _ends_a_value(cursor)):
             return
+        elif _NEXT_ARGUMENT.search(cursor.text, max(cursor.at - 100, 0), cursor.at):
+            raise MismatchError  # the string was never closed, and this quote opens the next
         else:
             write(quote)  # some templates do not escape an apostrophe
 

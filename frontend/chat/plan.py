@@ -11,9 +11,12 @@ from samebit.frontend.chat import schemas
 from samebit.frontend.chat.conversation import ChatModel, Conversation, Function
 from samebit.frontend.chat.formats import JSON_ARRAY, CallForm, ThoughtForm
 from samebit.frontend.chat.grammar import CallGrammar
+from samebit.frontend.chat.harmony import HarmonyGrammar, Place
 from samebit.frontend.chat.messages import plain_message
 from samebit.frontend.chat.reader import ReadingPlan
 from samebit.frontend.chat.template import render_chat
+
+ThoughtState = Literal["open", "closed", "undecided"]
 
 
 @dataclass(frozen=True)
@@ -22,8 +25,7 @@ class OutputPlan:
     field: str  # of the request, to blame for the constraint
     calls: tuple[CallForm, ...] = ()
     named_tool: str | None = None  # the whole answer is its arguments
-    allows_prose: bool = False  # the constraint holds only the calls
-    writes_markers: bool = False  # the constraint has the markers that go before an answer
+    has_thoughts: bool = False  # the constraint itself lets the model think
 
 
 def callable_functions(conversation: Conversation) -> dict[str, Function]:
@@ -45,23 +47,9 @@ async def plan_output(
     model: ChatModel, conversation: Conversation, prompt: ChatPrompt
 ) -> OutputPlan:
     """Returns the constraint on the output, which starts where the model's thought ends."""
-    if conversation.tools:
-        plan = await asyncio.to_thread(_plan_answer, model, conversation)
-    else:
-        plan = _plan_answer(model, conversation)
-    # Where thoughts stay in the text, one would spoil a text that has to be JSON.
-    allows_thought = conversation.splits_reasoning or plan.allows_prose
-    if plan.constraint is None or not (allows_thought and model.format.may_think):
-        return plan
-    thought = model.format.thought
-    text = await asyncio.to_thread(render_chat, model.codec.chat_tokenizer, prompt)
-    if (state := _thought_state(conversation, text, thought)) == "closed":
-        return plan
-    start, end = None if state == "open" else thought.opener, thought.closer
-    if thought.answer and not plan.writes_markers:
-        start, end = None, thought.answer
-    constraint = replace(plan.constraint, reasoning_start=start, reasoning_end=end)
-    return replace(plan, constraint=constraint)
+    if conversation.tools or conversation.response_format or conversation.structured_outputs:
+        return await asyncio.to_thread(_plan_output, model, conversation, prompt)
+    return _plan_output(model, conversation, prompt)
 
 
 async def plan_thinking(
@@ -74,14 +62,13 @@ async def plan_thinking(
     has_stops: bool,
 ) -> dict[str, Any]:
     """Returns the sampling parameters that limit the thought, and keep stop strings out of it."""
-    if budget is None and not (has_stops and conversation.splits_reasoning):
+    if budget is None and not (has_stops and _splits_reasoning(model, conversation)):
         return {}
     thought, no_thought = model.format.thought, {"thinking_token_budget": -1}
     may_think = model.format.may_think or thought.closer in model.control_tokens
     if not may_think or not _leaves_room_for_thought(conversation, plan):
         return no_thought
-    text = await asyncio.to_thread(render_chat, model.codec.chat_tokenizer, prompt)
-    if (state := _thought_state(conversation, text, thought)) == "closed":
+    if (state := await asyncio.to_thread(_state_after, model, conversation, prompt)) == "closed":
         return no_thought
     start = None if state == "open" else thought.opener
     return {"reasoning_start": start, "reasoning_end": thought.closer}
@@ -91,7 +78,14 @@ def _leaves_room_for_thought(conversation: Conversation, plan: OutputPlan) -> bo
     """A constraint that holds from the first token leaves none, unless it spells a thought."""
     given = conversation.structured_outputs
     may_spell_thought = given and given.json is None and not given.json_object
-    return bool(not plan.constraint or plan.constraint.reasoning_end or may_spell_thought)
+    if plan.constraint is None or plan.has_thoughts:
+        return True
+    return bool(plan.constraint.reasoning_end or may_spell_thought)
+
+
+def _splits_reasoning(model: ChatModel, conversation: Conversation) -> bool:
+    """Harmony's headers would make no sense in a reply's text."""
+    return conversation.splits_reasoning or model.format.thought.is_harmony
 
 
 def plan_reading(
@@ -99,7 +93,7 @@ def plan_reading(
 ) -> ReadingPlan | None:
     """Returns None if the answer is all text, as no thought or call is to be found in it."""
     functions = callable_functions(conversation)
-    if not functions and not conversation.splits_reasoning:
+    if not functions and not _splits_reasoning(model, conversation):
         return None
     thought = model.format.thought
     is_open = _thought_state(conversation, prompt, thought) == "open"
@@ -116,56 +110,102 @@ def plan_reading(
     )
 
 
-def _plan_answer(model: ChatModel, conversation: Conversation) -> OutputPlan:
+def _plan_output(model: ChatModel, conversation: Conversation, prompt: ChatPrompt) -> OutputPlan:
     given = conversation.response_format or conversation.structured_outputs
     field = "response_format" if conversation.response_format else "structured_outputs"
-    if not (functions := callable_functions(conversation)):
-        return OutputPlan(given, field)
-    is_forced, is_named = conversation.forces_call, conversation.tool_choice == "named"
-    if is_forced and given:
+    arguments = _argument_schemas(conversation)
+    if conversation.forces_call and given:
         message = f"tool_choice and {field} both constrain the output; send one"
         raise RequestError(message, "tool_choice")
-    strict = {name for name, function in functions.items() if function.get("strict")}
-    arguments: dict[str, schemas.Schema] = {
+    format_, field = model.format, field if given else "tools"
+    plan = OutputPlan(given, field, format_.calls + format_.other_calls if arguments else ())
+    if not given and not _holds_calls(conversation):
+        return plan
+    # Where thoughts stay in the text, one would spoil a text that has to be JSON.
+    thinks = conversation.splits_reasoning or not (given or conversation.forces_call)
+    arguments = {} if conversation.structured_outputs else arguments  # it holds calls too
+    state: ThoughtState = "closed"
+    if thinks and format_.may_think:
+        state = _state_after(model, conversation, prompt)
+    try:
+        if format_.thought.is_harmony and (arguments or thinks):
+            lark = _harmony_grammar(model, conversation, arguments, state, thinks=thinks)
+            constraint = StructuredOutputsParams(grammar=lark)
+            return replace(plan, constraint=constraint, has_thoughts=thinks)
+        if arguments:
+            plan = _plan_calls(model, conversation, arguments, field)
+    except (ValueError, RecursionError) as error:
+        raise RequestError(f"{field} holds a schema that cannot be used: {error}", field) from None
+    if plan.constraint is None or state == "closed":
+        return plan
+    start, end = None if state == "open" else format_.thought.opener, format_.thought.closer
+    constraint = replace(plan.constraint, reasoning_start=start, reasoning_end=end)
+    return replace(plan, constraint=constraint)
+
+
+def _holds_calls(conversation: Conversation) -> bool:
+    functions = callable_functions(conversation).values()
+    is_strict = any(function.get("strict") for function in functions)
+    return conversation.forces_call or is_strict or 0 < len(functions) < len(conversation.tools)
+
+
+def _argument_schemas(conversation: Conversation) -> dict[str, schemas.Schema]:
+    return {
         name: schemas.arguments_schema(function.get("parameters") or {})
-        if is_forced or name in strict
+        if conversation.forces_call or function.get("strict")
         else {"type": "object"}
-        for name, function in functions.items()
+        for name, function in callable_functions(conversation).items()
     }
-    format_, parallel = model.format, conversation.parallel_tool_calls and not is_named
-    # A forced call is plain JSON, but a model with channels can only call in its own way.
-    if is_forced and not format_.thought.answer:
-        if is_named:
-            ((name, schema),) = arguments.items()
-            return OutputPlan(StructuredOutputsParams(json=schema), "tools", named_tool=name)
+
+
+def _plan_calls(
+    model: ChatModel, conversation: Conversation, arguments: dict[str, schemas.Schema], field: str
+) -> OutputPlan:
+    """A forced call is plain JSON. Others are in the model's own form."""
+    format_, parallel = model.format, conversation.parallel_tool_calls
+    if conversation.tool_choice == "named":
+        ((name, schema),) = arguments.items()
+        return OutputPlan(StructuredOutputsParams(json=schema), field, named_tool=name)
+    if conversation.forces_call:
         schema = schemas.array_of_calls(arguments, parallel=parallel)
-        return OutputPlan(StructuredOutputsParams(json=schema), "tools", (JSON_ARRAY,))
-    allows_prose = not (given or is_forced)
-    holds_calls = strict or len(functions) < len(conversation.tools)
-    if conversation.structured_outputs or (allows_prose and not holds_calls):
-        return OutputPlan(given, field, format_.calls + format_.other_calls)
-    forms = format_.exact_calls() if allows_prose else format_.calls
+        return OutputPlan(StructuredOutputsParams(json=schema), field, (JSON_ARRAY,))
+    wanted = conversation.response_format
+    forms = format_.calls if wanted else format_.exact_calls()
     grammar = CallGrammar(
         forms, format_.thought.layout, arguments, model.control_tokens, parallel=parallel
     )
-    field = field if given else "tools"
-    try:
-        lark = grammar.among_text() if allows_prose else grammar.or_answer(_schema_of(given))
-    except ValueError as error:
-        raise RequestError(f"{field} holds a schema that cannot be used: {error}", field) from None
-    constraint = StructuredOutputsParams(grammar=lark)
-    return OutputPlan(constraint, field, forms, allows_prose=allows_prose, writes_markers=True)
+    lark = grammar.or_answer(_schema_of(wanted)) if wanted else grammar.among_text()
+    return OutputPlan(StructuredOutputsParams(grammar=lark), field, forms)
 
 
-def _schema_of(wanted: StructuredOutputsParams | None) -> Any:
-    if wanted is None:
-        return None
+def _harmony_grammar(
+    model: ChatModel,
+    conversation: Conversation,
+    arguments: dict[str, schemas.Schema],
+    state: ThoughtState,
+    *,
+    thinks: bool,
+) -> str:
+    """The model can call only in its own way, and its headers tell where the answer begins."""
+    place: Place = "text" if conversation.continue_final_message else "header"
+    place = "thought" if state == "open" else place
+    given = conversation.response_format or conversation.structured_outputs
+    grammar = HarmonyGrammar(arguments, model.control_tokens)
+    return grammar.messages(
+        None if conversation.forces_call else given or "text", place, thinks=thinks
+    )
+
+
+def _schema_of(wanted: StructuredOutputsParams) -> Any:
     return {"type": "object"} if wanted.json_object else wanted.json
 
 
-def _thought_state(
-    conversation: Conversation, prompt: str, thought: ThoughtForm
-) -> Literal["open", "closed", "undecided"]:
+def _state_after(model: ChatModel, conversation: Conversation, prompt: ChatPrompt) -> ThoughtState:
+    text = render_chat(model.codec.chat_tokenizer, prompt)
+    return _thought_state(conversation, text, model.format.thought)
+
+
+def _thought_state(conversation: Conversation, prompt: str, thought: ThoughtForm) -> ThoughtState:
     """Tells whether the prompt leaves the model inside a thought, after one, or free to choose."""
     begun_reply = ""
     if conversation.continue_final_message:

@@ -5,12 +5,15 @@ from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Literal, NamedTuple
 
+from samebit.frontend.chat import harmony
 from samebit.frontend.chat.calls import CallReader
 from samebit.frontend.chat.cursor import Cursor, MismatchError, Parsing
-from samebit.frontend.chat.formats import CallForm, ThoughtForm
+from samebit.frontend.chat.formats import HARMONY_CALL, CallForm, ThoughtForm
 from samebit.frontend.chat.schemas import Schema
 
 Kind = Literal["thought", "text", "call", "arguments"]
+
+_JSON_LINE = "\n{"
 
 
 class Piece(NamedTuple):
@@ -22,7 +25,7 @@ class Piece(NamedTuple):
 class ReadingPlan:
     thought: ThoughtForm
     starts_in_thought: bool = False  # the prompt has opened one
-    splits_reasoning: bool = True  # False: a thought stays in the content, with its markers
+    splits_reasoning: bool = True  # False: a thought stays in the content, but for Harmony's
     calls: tuple[CallForm, ...] = ()
     tools: Mapping[str, Schema] = field(default_factory=dict)  # the parameters of each
     named_tool: str | None = None  # then the whole answer is this tool's arguments
@@ -67,14 +70,19 @@ class Reader:
         self._content = _Prose(lambda text: self._give("text", text), trims=False)
         self._reasoning = _Prose(lambda text: self._give("thought", text), trims=True)
         self._num_calls = 0
-        self._parser = self._read()
+        self._was_cut = False
+        self._openers = sorted({form.opener for form in plan.calls if form.opener})
+        # JSON that one of these follows is a call whose opener the model has left out.
+        self._json_closers = [f.closer for f in plan.calls if f.is_json and f.closer[:1] == "<"]
+        self._parser = self._read_messages() if plan.thought.is_harmony else self._read()
 
     def feed(self, text: str, *, shown: bool = True) -> None:
         self._cursor.append(text, shown=shown)
         next(self._parser, None)
 
-    def end(self) -> None:
-        self._cursor.has_ended = True
+    def end(self, *, was_cut: bool = False) -> None:
+        """`was_cut` tells that it was not the model that ended its turn."""
+        self._cursor.has_ended, self._was_cut = True, was_cut
         next(self._parser, None)
 
     def take(self) -> list[Piece]:
@@ -119,9 +127,31 @@ class Reader:
         prose.write((yield from cursor.skip_space()))
         if (yield from cursor.sees(form.opener)):
             self._pass_marker(form.opener)
-        if (yield from cursor.until([form.closer], prose.write)):
-            self._pass_marker(form.closer)
+        while marker := (yield from cursor.until([form.closer, *self._openers], prose.write)):
+            if marker == form.closer:
+                self._pass_marker(form.closer)
+                self.is_thinking = False
+                return
+            yield from self._read_drafts(prose)
+
+    def _read_drafts(self, prose: _Prose) -> Parsing[None]:
+        """Calls inside a thought are a part of it, unless the model ends its turn with them."""
+        cursor, start, closer = self._cursor, self._cursor.at, self._plan.thought.closer
+        calls: list[Piece] = []
+        are_whole = True
+        while are_whole and (opener := (yield from cursor.sees_any(self._openers))):
+            are_whole = yield from self._read_any_form(opener, calls)
+            yield from cursor.skip_space()
+        is_last = are_whole and not (yield from cursor.peek()) and not self._was_cut
+        end = cursor.at
+        if is_last and closer not in cursor.text[start:]:
             self.is_thinking = False
+            self._give_calls(calls)
+            self._content.trim()
+            return
+        cursor.at = start
+        while cursor.at < end and not (yield from cursor.sees(closer)):
+            cursor.copy(cursor.at + 1, prose.write)
 
     def _pass_marker(self, marker: str) -> None:
         end = self._cursor.at + len(marker)
@@ -132,75 +162,138 @@ class Reader:
             self._cursor.copy(end, self._content.write)
 
     def _read_answer(self) -> Parsing[None]:
-        cursor, thought = self._cursor, self._plan.thought
+        cursor, layout = self._cursor, self._plan.thought.layout
         self._content.write((yield from cursor.skip_space()))
-        yield from self._read_calls("")
-        markers = {form.opener for form in self._plan.calls if form.opener} | {*thought.layout}
-        if thought.answer:  # a model that marks its answers can think again after one
-            markers.add(thought.opener)
-        longest_first = sorted(markers, key=lambda marker: (-len(marker), marker))
-        while marker := (yield from cursor.until(longest_first, self._content.write)):
-            if marker == thought.opener:
-                yield from self._read_thought()
-            elif marker in thought.layout:
+        yield from self._read_calls("", self._read_bare(may_end=True))
+        has_bare_json = any(form.is_json and not form.opener for form in self._plan.calls)
+        markers = [*self._openers, *layout, *[_JSON_LINE] * has_bare_json]
+        while marker := (yield from cursor.until(markers, self._content.write)):
+            if marker in layout:
                 self._pass_marker(marker)
+            elif marker == _JSON_LINE:
+                cursor.copy(cursor.at + 1, self._content.write)
+                yield from self._read_calls("", self._read_bare(may_end=False))
             else:
-                yield from self._read_calls(marker)
+                yield from self._read_calls(marker, self._read_any_form(marker))
         self._content.flush()
 
-    def _read_calls(self, opener: str) -> Parsing[None]:
+    def _read_calls(self, opener: str, reading: Parsing[bool]) -> Parsing[None]:
         """What turns out to be no call is content, as far as it was read.
 
         So nothing is read over and over, and a call quoted inside a broken one is not run.
         """
         cursor, start = self._cursor, self._cursor.at
-        end = start + len(opener)
+        if (yield from reading):
+            self._content.trim()
+        else:
+            # Not for a bare call, whose bracket may have been the start of a marker.
+            end, cursor.at = cursor.at if opener else start, start
+            cursor.copy(end, self._content.write)
+
+    def _read_bare(self, *, may_end: bool) -> Parsing[bool]:
+        """With no opener, calls count only if a closer follows them or, with `may_end`, nothing."""
+        if self._plan.only_calls:
+            return (yield from self._read_any_form(""))
+        cursor = self._cursor
+        calls: list[Piece] = []
+        if not (yield from self._read_any_form("", calls)):
+            return False
+        yield from cursor.skip_space()
+        if closer := (yield from cursor.sees_any(self._json_closers)):
+            cursor.at += len(closer)
+        elif not may_end or (yield from cursor.peek()):
+            return False
+        self._give_calls(calls)
+        return True
+
+    def _read_any_form(self, opener: str, kept: list[Piece] | None = None) -> Parsing[bool]:
+        """If no form fits, the cursor is left where the furthest one broke."""
+        cursor = self._cursor
+        start = end = cursor.at + len(opener)
         for form in self._plan.calls:
             if form.opener == opener:
-                cursor.at = start + len(opener)
-                if (yield from self._read_form(form)):
-                    self._content.trim()
-                    return
-                # Not for a bare call, whose bracket may have been the start of a marker.
-                end = max(end, cursor.at) if opener else end
-        cursor.at = start
-        cursor.copy(end, self._content.write)
+                cursor.at = start
+                if (yield from self._read_form(form, kept)):
+                    return True
+                end = max(end, cursor.at)
+        cursor.at = end
+        return False
 
-    def _read_form(self, form: CallForm) -> Parsing[bool]:
+    def _read_form(
+        self, form: CallForm, kept: list[Piece] | None = None, name: str = ""
+    ) -> Parsing[bool]:
+        """Gives out the calls, or else adds them to `kept`."""
         plan, cursor = self._plan, self._cursor
+        streams = plan.streams_arguments and kept is None and not form.is_slip
         held: list[Piece] = []
         given_up_to = None  # the place in the text
-        # With no marker, JSON is a call only if no text follows it.
-        needs_end = not form.opener and not plan.only_calls
 
         def begin(name: str) -> None:
-            # With no marker, only a tool's name tells a call from an answer in JSON.
-            if not form.opener and name not in plan.tools:
+            # With no marker, only a tool's name tells a call from text.
+            if not form.is_marked and name not in plan.tools:
                 raise MismatchError
             held.append(Piece("call", name))
 
         def write(text: str) -> None:
             nonlocal given_up_to
             held.append(Piece("arguments", text))
-            if plan.streams_arguments and not needs_end:
-                give_held()
+            if streams:
+                self._give_calls(held)
                 given_up_to = cursor.at
 
-        def give_held() -> None:
-            for piece in held:
-                self._give(*piece)
-            held.clear()
-
         try:
-            yield from CallReader(cursor, plan.tools, begin, write).read(form)
-            if needs_end:
-                yield from cursor.skip_space()
-                if (yield from cursor.peek()):
-                    return False
+            yield from CallReader(cursor, plan.tools, begin, write).read(form, name)
         except MismatchError:
             if given_up_to is None:
                 return False
             cursor.at = given_up_to  # the rest is content
             return True
-        give_held()
+        if kept is None:
+            self._give_calls(held)
+        else:
+            kept += held
         return True
+
+    def _give_calls(self, pieces: list[Piece]) -> None:
+        for piece in pieces:
+            self._give(*piece)
+        pieces.clear()
+
+    def _read_messages(self) -> Parsing[None]:
+        """Reads Harmony. Its thoughts are always split off, as its headers are no text."""
+        cursor, ends = self._cursor, (harmony.END, harmony.CALL)
+        if not self.is_thinking:
+            self._content.write((yield from cursor.skip_space()))
+            if (yield from cursor.sees("to=")):  # the prompt has begun this header
+                yield from self._read_header()
+        markers = (harmony.START, harmony.CHANNEL, *ends)
+        while True:
+            prose = self._reasoning if self.is_thinking else self._content
+            if not (marker := (yield from cursor.until(markers, prose.write))):
+                break
+            self.is_thinking = False
+            if marker in ends:
+                cursor.at += len(marker)
+                self._content.trim()
+            else:
+                yield from self._read_header()
+        self._content.flush()
+
+    def _read_header(self) -> Parsing[None]:
+        """Reads a call's arguments too."""
+        plan, cursor, start = self._plan, self._cursor, self._cursor.at
+        marker = yield from cursor.until((harmony.MESSAGE, harmony.END), lambda _: None)
+        header = harmony.parse_header(cursor.text[start : cursor.at])
+        if header and marker is None and self._was_cut:
+            return
+        if header and marker == harmony.MESSAGE:
+            cursor.at += len(marker)
+            name = header.recipient.removeprefix(harmony.FUNCTIONS)
+            is_call = name and plan.calls and (name != header.recipient or name in plan.tools)
+            if not is_call or (yield from self._read_form(HARMONY_CALL, name=name)):
+                # A message to a tool that the caller lacks, such as a browser, is no answer.
+                self.is_thinking = not is_call and (header.channel == "analysis" or bool(name))
+                self._content.trim()
+                return
+        end, cursor.at = cursor.at, start
+        cursor.copy(end, self._content.write)

@@ -13,11 +13,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from samebit import ChatPrompt, CompletionOutput, SamplingParams
+from samebit import ChatPrompt, CompletionOutput, SamplingParams, StructuredOutputsParams
 from samebit.frontend.chat import schemas
 from samebit.frontend.chat.answer import TokenReader
 from samebit.frontend.chat.formats import CALL_FORMS, THOUGHT_FORMS, find_format
 from samebit.frontend.chat.grammar import CallGrammar, control_tokens
+from samebit.frontend.chat.harmony import HarmonyGrammar
 from samebit.frontend.chat.reader import Reader, ReadingPlan
 from samebit.frontend.chat.template import render_chat
 from samebit.frontend.model.tokenizer import Codec
@@ -313,7 +314,7 @@ def test_damaged_text_never_raises_and_reads_the_same_at_any_cuts(reply, size, s
     _, content, calls = whole
     if not streams:
         assert all(isinstance(json.loads(arguments), dict) for _, arguments in calls)
-    if not calls and not splits:
+    if not calls and not splits and name != "harmony":  # whose thoughts are always split off
         assert content == text
 
 
@@ -341,7 +342,11 @@ def matcher_for(name, answer=None):
     tokens = control_tokens(codec)
     grammar = CallGrammar(forms, format_.thought.layout, STRICT, tokens, parallel=True)
     tokenizer = llguidance.LLTokenizer(codec.backend.to_str(), eos_token=EOS)
-    lark = grammar.or_answer(answer) if answer else grammar.among_text()
+    if name == "harmony":
+        wanted = StructuredOutputsParams(json=answer) if answer else "text"
+        lark = HarmonyGrammar(STRICT, tokens).messages(wanted)
+    else:
+        lark = grammar.or_answer(answer) if answer else grammar.among_text()
     matcher = llguidance.LLMatcher(tokenizer, lark, log_level=0)
     assert not matcher.is_error(), matcher.get_error()
     return matcher, replace(plan, calls=forms, tools=STRICT)
