@@ -62,6 +62,9 @@ async def plan_thinking(
     has_stops: bool,
 ) -> dict[str, Any]:
     """Returns the sampling parameters that limit the thought, and keep stop strings out of it."""
+    # A model may open a thought of its own, whatever the template was told.
+    if budget is None and conversation.reasoning_effort == "none" and model.format.may_think:
+        budget = 0
     if budget is None and not (has_stops and _splits_reasoning(model, conversation)):
         return {}
     thought, no_thought = model.format.thought, {"thinking_token_budget": -1}
@@ -71,7 +74,7 @@ async def plan_thinking(
     if (state := await asyncio.to_thread(_state_after, model, conversation, prompt)) == "closed":
         return no_thought
     start = None if state == "open" else thought.opener
-    return {"reasoning_start": start, "reasoning_end": thought.closer}
+    return dict(thinking_token_budget=budget, reasoning_start=start, reasoning_end=thought.closer)
 
 
 def _leaves_room_for_thought(conversation: Conversation, plan: OutputPlan) -> bool:

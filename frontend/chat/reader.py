@@ -9,6 +9,7 @@ from samebit.frontend.chat import harmony
 from samebit.frontend.chat.calls import CallReader
 from samebit.frontend.chat.cursor import Cursor, MismatchError, Parsing
 from samebit.frontend.chat.formats import HARMONY_CALL, CallForm, ThoughtForm
+from samebit.frontend.chat.literals import to_json
 from samebit.frontend.chat.schemas import Schema
 
 Kind = Literal["thought", "text", "call", "arguments"]
@@ -115,9 +116,22 @@ class Reader:
         elif plan.named_tool is None:
             yield from self._read_answer()
         else:
-            yield from cursor.skip_space()
-            self._give("call", plan.named_tool)
+            yield from self._read_named(plan.named_tool)
+
+    def _read_named(self, tool: str) -> Parsing[None]:
+        """A constraint makes the answer this tool's arguments, so only a cut breaks them."""
+        cursor = self._cursor
+        yield from cursor.skip_space()
+        if self._plan.streams_arguments:
+            self._give("call", tool)
             yield from cursor.until((), lambda text: self._give("arguments", text))
+            return
+        texts: list[str] = []
+        yield from cursor.until((), texts.append)
+        if to_json(text := "".join(texts)) is None:
+            self._give("text", text)
+        else:
+            self._give_calls([Piece("call", tool), Piece("arguments", text)])
 
     def _read_thought(self) -> Parsing[None]:
         cursor, form = self._cursor, self._plan.thought

@@ -154,7 +154,7 @@ def _read(service: Service, request: ChatRequest) -> Conversation:
         structured_outputs=structured_outputs,
         # As in vLLM, these two take a flag. Responses and Messages always do both.
         splits_reasoning=service.reasoning_parser is not None,
-        streams_arguments=service.tool_call_parser is not None,
+        streams_arguments=service.tool_call_parser is not None or tool_choice == "named",
     )
 
 

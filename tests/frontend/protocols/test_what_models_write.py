@@ -266,3 +266,17 @@ def test_a_call_in_a_thought_counts_only_if_the_model_ends_its_turn_there(script
     assert read(f"Hm.\n{call}</think>No.")[1:] == ("No.", [])
     assert read(f"Hm.\n{call[: call.index('calm')]}</think>No.")[1:] == ("No.", [])
     assert read(f"Hm.\n{call} No.")[2] == read(f"Hm.\n{call}", "length")[2] == []
+
+
+def test_a_named_call_that_is_cut_is_no_tool_use(scripted):
+    tools, named = [{"name": "write", "input_schema": PARAMETERS}], dict(type="tool", name="write")
+    body = dict(messages=[QUESTION], tools=tools, tool_choice=named, max_tokens=9)
+    service = service_for(scripted, "granite3")
+    message = reply_to(service, "/v1/messages", body, ARGUMENTS[:-3], "length")
+    assert message["content"] == [{"type": "text", "text": ARGUMENTS[:-3]}]
+
+
+def test_a_model_that_opens_its_own_thought_closes_it_if_it_is_not_to_think(scripted, masks):
+    service = service_for(scripted, "hermes")
+    assert allows(masks, service, "<think></think>No.", reasoning_effort="none")
+    assert not allows(masks, service, "<think>Hm.</think>No.", reasoning_effort="none")
