@@ -69,6 +69,8 @@ def _with_more_keywords(cls: type[T]) -> type[T]:
         limits = {name: keywords.pop(name) for name in _LIMIT_NAMES if name in keywords}
         if override_pooler_config is not None:
             keywords["pooler_config"] = override_pooler_config
+        if keywords.get("convert") == "embed" and keywords.get("runner", "auto") == "auto":
+            keywords["runner"] = "pooling"  # as in vLLM
         construct(self, *args, **keywords)
         self.limits = replace(self.limits, **limits)
 
@@ -123,7 +125,9 @@ class EngineArgs:
     max_logprobs: int = _argument(20, "best tokens for each position; -1: any number", type=int)
     stall_timeout: float = _argument(30.0, "seconds until a silent process is lost", type=float)
     runner: str = _argument(
-        "auto", "refuse a model that cannot do this", choices=("auto", "generate", "pooling")
+        "auto",
+        "pooling also lets a generative model score",
+        choices=("auto", "generate", "pooling"),
     )
     task: str | None = _argument(None, "refuse a model that cannot do this", choices=_TASKS)
     disable_log_requests: bool = _argument(True, "prompts are never logged, whatever this says")
@@ -216,6 +220,12 @@ class EngineArgs:
     @property
     def draft_model(self) -> str | None:
         return _draft_model_of(self.speculative_config or {})
+
+    @property
+    def pools(self) -> bool:
+        """Whether the caller asked for a pooling model."""
+        is_task = self.task in ("embed", "embedding", "score")
+        return self.runner == "pooling" or is_task or self.pooler_config is not None
 
     @property
     def hub_access(self) -> dict[str, Any]:

@@ -4,7 +4,6 @@ It takes two steps, and neither starts any work. The first numbers the call's re
 of the calls. `prepare` then tokenizes and checks them, which `AsyncLLM` may do on another thread.
 """
 
-import logging
 import threading
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -38,8 +37,6 @@ from samebit.frontend.results.request_state import (
 from samebit.frontend.structured_outputs import Grammars
 from samebit.workers.protocol import Adapter, Pooling, PoolingTask
 
-logger = logging.getLogger(__name__)
-
 Options = Mapping[str, Any] | None  # tokenization_kwargs
 
 
@@ -66,7 +63,6 @@ class Processor:
             args, ready, self.tokenizer, self.grammars, eos_ids, suppressed
         )
         self._pooling_prompts = PoolingPrompts(model, self.tokenizer)
-        self._warns_of_cosine = "generate" in model.tasks
         self._args = args
         self._ready = ready
         self._id_prefix = id_prefix
@@ -124,7 +120,7 @@ class Processor:
         lora_request: LoRARequests = None,
         chat_template: str | None = None,
     ) -> RequestGroup[PoolingRequestOutput]:
-        """A cross-encoder reads each pair together. Any other model gives the cosine of the two."""
+        """A cross-encoder reads each pair together. An embedding model gives their cosine."""
         queries, documents = listed(queries), listed(documents)
         if not queries or len(queries) not in (1, len(documents)):
             raise RequestError(
@@ -150,11 +146,12 @@ class Processor:
         if (pooler := self._args.pooler_config) and pooler.is_per_token:
             message = "score compares one embedding with another, and pooler_config asks for one "
             raise RequestError(f"{message}for each token; compare those of `encode`", "task")
-        if self._warns_of_cosine:
-            self._warns_of_cosine = False
-            logger.warning(
-                "this is a generative model, so score gives the cosine of two embeddings; if it "
-                "is a yes/no reranker, pass hf_overrides={'classifier_from_token': ['no', 'yes']}"
+        if "generate" in self.model.tasks and not (self.files.names_pooling or self._args.pools):
+            raise RequestError(
+                "this is a generative model, and the cosine of its embeddings does not rank texts; "
+                "for a yes/no reranker pass hf_overrides={'classifier_from_token': ['no', 'yes']}, "
+                "and for a model that was trained to embed, runner='pooling'",
+                "task",
             )
         if isinstance(lora_request, list | tuple):  # a query is embedded under each pair's adapter
             queries, query_of = [queries[q] for q in query_of], list(range(len(documents)))

@@ -23,6 +23,7 @@ class ModelFiles:
     sampling_defaults: dict[str, Any]
     pooling_defaults: tuple[object, ...]
     truncation_side: str  # the end that the tokenizer's settings say to cut
+    names_pooling: bool  # the files say how to pool, so the model was trained to embed
     refusals: Mapping[str, str | None]  # by task or use: why the files at hand cannot serve it
 
     @classmethod
@@ -38,9 +39,14 @@ class ModelFiles:
         if folder.path.is_dir():
             generation = read_optional_json(folder.path / "generation_config.json")
             eos_ids = settings.read_eos_token_ids(folder.path, args.hf_overrides)
+            names_pooling = (folder.path / "modules.json").exists()
         else:
             generation = gguf_tokenizer.generation_config(header_of(folder.path))
             eos_ids = generation["eos_token_id"]
+            metadata = header_of(folder.path).metadata
+            names_pooling = bool(
+                metadata.get(f"{metadata.get('general.architecture')}.pooling_type")
+            )
         defaults, unfollowed = settings.read_sampling_defaults(
             generation, args.generation_config, args.override_generation_config or {}
         )
@@ -51,6 +57,7 @@ class ModelFiles:
             sampling_defaults=defaults,
             pooling_defaults=args.pooler_config.for_fingerprint() if args.pooler_config else (),
             truncation_side="right" if tokenizer is None else tokenizer.truncation_side,
+            names_pooling=names_pooling,
             refusals={
                 "generate": folder.explain_lack(hub.GENERATION_FILES),
                 "embed": for_pooling,

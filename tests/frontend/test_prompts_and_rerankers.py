@@ -125,12 +125,12 @@ def test_a_template_that_knows_no_pairs_is_passed_over(tiny, tmp_path):
         assert_close(score(llm), model.predict(PAIRS))
 
 
-def test_a_bare_generative_model_keeps_its_cosine_and_warns_once(tiny, caplog):
-    with start(tiny("qwen3")) as llm:
+def test_a_bare_generative_model_scores_only_if_pooling_was_asked_for(llm, tiny):
+    with pytest.raises(ValueError, match=r"generative model.*classifier_from_token.*'pooling'"):
+        score(llm)
+    with start(tiny("qwen3"), convert="embed") as llm:
         query, *documents = embed(llm, [QUERY, *TEXTS])
         assert_close(score(llm), np.array(documents) @ query)
-        score(llm)
-    assert caplog.text.count("classifier_from_token") == 1
 
 
 def test_overrides_count_as_if_the_config_had_them(tiny):

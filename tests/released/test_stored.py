@@ -36,7 +36,7 @@ def engines(tmp_path_factory):
         yield {
             "same_fingerprint": started("same_fingerprint"),
             "other_fingerprint": started("other_fingerprint"),
-            "chat": started("same_fingerprint", TEMPLATE, enable_lora=True),
+            "chat": started("same_fingerprint", TEMPLATE, enable_lora=True, runner="pooling"),
         }
 
 
@@ -89,7 +89,8 @@ def assert_passes_and_resumes(batch, **settings):
 
 
 def test_a_batch_of_cb0e5a8_passes_in_full_and_resumes(tmp_path):
-    with start(save_checkpoint(tmp_path, "ordinary", TEMPLATE), face=AsyncLLM) as engine:
+    folder = save_checkpoint(tmp_path, "ordinary", TEMPLATE)
+    with start(folder, face=AsyncLLM, runner="pooling") as engine:
         assert_passes_and_resumes(stored_batch(engine, tmp_path, FIRST / "ordinary.results.jsonl"))
 
 

@@ -49,7 +49,9 @@ LINES = [
 def engine(tiny):
     """Its queue is far shorter than a batch."""
     limits = Limits(max_waiting_requests=2)
-    engine = AsyncLLM(tiny(), num_threads=1, max_num_seqs=4, seed=1, limits=limits)
+    engine = AsyncLLM(
+        tiny(), num_threads=1, max_num_seqs=4, seed=1, limits=limits, runner="pooling"
+    )
     yield engine
     engine.shutdown()
 

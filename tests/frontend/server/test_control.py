@@ -59,7 +59,8 @@ def test_a_pause_that_aborts_requests_answers_each_by_its_kind(tiny):
         "/v1/messages?beta=true": dict(chat, stream=True),
         "/v1/responses?streamed": dict(input="a", stream=True),
     }
-    with ThreadPoolExecutor(len(bodies)) as pool, Server(tiny(), "--enable-control-routes") as s:
+    flags = "--enable-control-routes", "--runner=pooling"
+    with ThreadPoolExecutor(len(bodies)) as pool, Server(tiny(), *flags) as s:
         s.post("/pause", mode="keep")
         sent = [pool.submit(s.http.post, path, json=body) for path, body in bodies.items()]
         wait_until(lambda: s.metric("num_requests_waiting") == len(bodies) + 1)

@@ -122,9 +122,10 @@ for name, field in LARGE_FIELDS.items():
 def fresh_server(tiny):
     """Gives a running server that holds little memory: the last one, if that still does."""
     model = tiny(vocab_size=VOCAB, max_position_embeddings=CONTEXT)
-    # The template leaves out the tools, so that the context does not bound their size.
+    # The template only names the tools, so that the context does not bound their size.
     template = "{% for message in messages %}{{ message.content }}{% endfor %}"
-    flags = f"--chat-template={template}", "--kv-cache-memory-bytes=200000000"
+    template += "{% for tool in tools or [] %}{{ tool.function.name[:20] }}{% endfor %}"
+    flags = f"--chat-template={template}", "--runner=pooling", "--kv-cache-memory-bytes=200000000"
     server = None
 
     def get():

@@ -26,5 +26,5 @@ def adapters(model, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def llm(model):
-    with start(model, dtype="bfloat16", enable_lora=True, max_loras=3) as engine:
+    with start(model, dtype="bfloat16", enable_lora=True, max_loras=3, runner="pooling") as engine:
         yield engine

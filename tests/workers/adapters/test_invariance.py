@@ -172,7 +172,7 @@ def test_every_call_takes_an_adapter(llm, model, adapters):
         assert scored.logprob == scores[0].logprob and paired.outputs == pairs[0].outputs
         assert embedded.outputs == encoded.outputs == embeddings[0].outputs
 
-    with start(model, face=AsyncLLM, dtype="bfloat16", enable_lora=True) as engine:
+    with start(model, face=AsyncLLM, dtype="bfloat16", enable_lora=True, task="score") as engine:
         asyncio.run(through(engine))
         last = streamed(engine, STEM, output.sampling_params, lora_request=adapter)[-1]
         assert bits([last]) == bits([output])

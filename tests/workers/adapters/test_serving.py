@@ -48,7 +48,8 @@ def answers_at_once(server, names):
 
 @pytest.fixture(scope="module")
 def server(model, adapters):
-    flags = *FLAGS, *modules(a=adapters[0]), json.dumps({"name": "b/c", "path": adapters[1].path})
+    flags = *FLAGS, "--runner=pooling", *modules(a=adapters[0])
+    flags += (json.dumps({"name": "b/c", "path": adapters[1].path}),)
     with Server(model, *flags, environment={"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "True"}) as server:
         yield server
 
