@@ -84,6 +84,8 @@ class RequestOutput(_EqualByBits):
 
     request_id: str
     prompt: str | None
+    # Each (start, end) at which `prompt` spells a control token that was read as ordinary text.
+    prompt_literal_spans: list[tuple[int, int]] = field(default_factory=list)
     prompt_token_ids: list[int]
     prompt_logprobs: list[dict[int, Logprob] | None] | None = None
     outputs: list[CompletionOutput]

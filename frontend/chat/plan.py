@@ -8,13 +8,13 @@ from samebit.frontend.api.errors import RequestError
 from samebit.frontend.api.params import StructuredOutputsParams
 from samebit.frontend.api.prompts import ChatPrompt
 from samebit.frontend.chat import schemas
+from samebit.frontend.chat.control_tokens import write_chat
 from samebit.frontend.chat.conversation import ChatModel, Conversation, Function
 from samebit.frontend.chat.formats import JSON_ARRAY, CallForm, ThoughtForm
 from samebit.frontend.chat.grammar import CallGrammar
 from samebit.frontend.chat.harmony import HarmonyGrammar, Place
 from samebit.frontend.chat.messages import plain_message
 from samebit.frontend.chat.reader import ReadingPlan
-from samebit.frontend.chat.template import render_chat
 
 ThoughtState = Literal["open", "closed", "undecided"]
 
@@ -204,7 +204,7 @@ def _schema_of(wanted: StructuredOutputsParams) -> Any:
 
 
 def _state_after(model: ChatModel, conversation: Conversation, prompt: ChatPrompt) -> ThoughtState:
-    text = render_chat(model.codec.chat_tokenizer, prompt)
+    text = write_chat(model.codec, prompt).text
     return _thought_state(conversation, text, model.format.thought)
 
 

@@ -1,9 +1,7 @@
 """Writes a conversation out as text, in the sandbox that transformers keeps for chat templates."""
 
 import inspect
-import logging
 import re
-import secrets
 import time
 from collections.abc import Mapping
 from contextlib import suppress
@@ -14,16 +12,10 @@ from typing import Any
 from samebit.frontend.api import validation
 from samebit.frontend.api.errors import RequestError
 from samebit.frontend.api.prompts import ChatPrompt
-from samebit.frontend.chat.messages import (
-    ADAPTATIONS,
-    Adaptation,
-    Message,
-    plain_message,
-    refuse,
-    write_arguments_as_text,
-)
-
-logger = logging.getLogger(__name__)
+from samebit.frontend.chat import adaptations
+from samebit.frontend.chat.formats import find_format
+from samebit.frontend.chat.losses import Marks
+from samebit.frontend.chat.messages import Message, plain_messages
 
 _THINKING_SWITCHES = ("enable_thinking", "thinking")
 _OPEN_THOUGHT = re.compile(r"<think>(\s*)\Z")
@@ -35,26 +27,8 @@ _FIXED_CLOCK = (
     "{{ fixed_dates[format] if format in fixed_dates else real_clock(format) }}{% endmacro %}"
     "{{ '' }}"
 )
-
-
-class ChatWriter:
-    """`render_chat`, with one warning for each template that ignores tools."""
-
-    def __init__(self) -> None:
-        self._checked_templates: set[str] = set()
-
-    def write(self, tokenizer: Any, chat: ChatPrompt) -> str:
-        text = render_chat(tokenizer, chat)
-        template = str(chat.chat_template or tokenizer.chat_template)
-        if chat.tools and template not in self._checked_templates:
-            self._checked_templates.add(template)
-            with suppress(RequestError):
-                if text == render_chat(tokenizer, replace(chat, tools=None)):
-                    logger.warning(
-                        "the chat template ignores tools, so the model is not told of them; "
-                        "give a template that writes them, or describe them in a message"
-                    )
-        return text
+# transformers takes a null content out of its message, so such messages travel as a variable.
+_KEEP_NULLS = "{% set messages = with_nulls + messages[with_nulls | length:] %}{{ '' }}"
 
 
 def render_chat(tokenizer: Any, chat: ChatPrompt) -> str:
@@ -67,42 +41,56 @@ def render_chat(tokenizer: Any, chat: ChatPrompt) -> str:
     if chat.add_generation_prompt and chat.continue_final_message:
         message = "continue_final_message needs add_generation_prompt=False"
         raise RequestError(message, "continue_final_message")
-    given = validation.items("messages", chat.messages, "a list of messages")
-    if not given:
-        raise RequestError("messages must hold at least one message", "messages")
-    messages = [plain_message(message, index) for index, message in enumerate(given)]
+    messages, source = plain_messages(chat.messages), template_source(tokenizer, chat)
     # OpenAI's newer name for "system". Qwen's template drops a message whose role it does not know.
-    if "developer" not in str(chat.chat_template or tokenizer.chat_template):
+    if "developer" not in source:
         messages = [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
-    template = _Template(tokenizer, chat)
+    if "is_error" not in source:
+        messages = [
+            m | {"content": f"Error: {m['content']}"} if m.get("is_error") else m for m in messages
+        ]
+    template = _Template(tokenizer, replace(chat, messages=messages))
     try:
         return template.write(messages)
-    except RequestError:
-        if (text := _write_adapted(template, messages)) is None:
-            raise
+    except RequestError as error:
+        return _write_adapted(template, messages, source, error)
+
+
+def template_source(tokenizer: Any, chat: ChatPrompt) -> str:
+    """Returns the template's text, to search in. It holds all of a model's named templates."""
+    return str(chat.chat_template or tokenizer.chat_template)
+
+
+def _write_adapted(
+    template: "_Template", messages: list[Message], source: str, error: RequestError
+) -> str:
+    """Makes all changes of the first plan that works, and takes back each one that is not needed.
+
+    `error` is why the messages cannot be written as they are.
+    """
+    tried: list[tuple[list[Message], str | RequestError]] = [(messages, error)]
+
+    def attempt(changes: list[adaptations.Adaptation]) -> str | RequestError:
+        changed = reduce(lambda given, change: change(given), changes, messages)
+        for earlier, result in tried:  # most changes find nothing to change
+            if earlier == changed:
+                return result
+        try:
+            tried.append((changed, template.write(changed)))
+        except RequestError as refusal:
+            tried.append((changed, refusal))
+        return tried[-1][1]
+
+    for changes, by_harm in adaptations.plans(find_format(source, ())):
+        if isinstance(text := attempt(changes), RequestError):
+            continue
+        for change in by_harm:
+            fewer = [other for other in changes if other is not change]
+            if isinstance(plainer := attempt(fewer), str):
+                changes, text = fewer, plainer
         return text
-
-
-def _write_adapted(template: "_Template", messages: list[Message]) -> str | None:
-    """Make every change, and then take back each one that the template can do without."""
-
-    def attempt(changes: list[Adaptation]) -> str | None:
-        with suppress(RequestError):
-            return template.write(reduce(lambda given, change: change(given), changes, messages))
-        return None
-
-    useful = [change for change in ADAPTATIONS if change(messages) != messages]
-    # Arguments as text are the one change that another template can refuse.
-    for changes in ([c for c in useful if c is not write_arguments_as_text], useful):
-        if changes and (text := attempt(changes)) is not None:
-            break
-    else:
-        return None
-    for change in tuple(changes):
-        fewer = [other for other in changes if other is not change]
-        if fewer and (plainer := attempt(fewer)) is not None:
-            changes, text = fewer, plainer
-    return text
+    # The last plan leaves the plainest messages, so it shows what no change to them can mend.
+    raise text if isinstance(text, RequestError) and text.field != "messages" else error
 
 
 class _Template:
@@ -114,38 +102,42 @@ class _Template:
         self._variables = _template_variables(tokenizer, chat.chat_template_kwargs)
 
     def write(self, messages: list[Message]) -> str:
-        text = validation.text("messages", self._render(messages))
-        if len(messages) > 1 or messages[0]["role"] != "user":
-            self._check_nothing_is_dropped(messages)
+        tools, variables = self._chat.tools, self._variables
+        text = validation.text("messages", self._render(messages, tools, variables))
+        is_one_question = [message["role"] for message in self._chat.messages] == ["user"]
+        if not is_one_question or tools or variables.get("documents"):
+            self._check_nothing_is_lost(messages)
         # Some templates have no switch, and open a thought whatever they are told.
-        if self._variables.get("reasoning_effort") == "none" and self._chat.add_generation_prompt:
+        if variables.get("reasoning_effort") == "none" and self._chat.add_generation_prompt:
             text = _OPEN_THOUGHT.sub(r"<think>\1\1</think>\1\1", text)
         if opens_with_bos(self._tokenizer) and not text.startswith(self._tokenizer.bos_token):
             return str(self._tokenizer.bos_token + text)
         return text
 
-    def _render(self, messages: list[Message]) -> Any:
-        variables = self._variables
+    def _render(self, messages: list[Message], tools: Any, variables: dict[str, Any]) -> Any:
         if variables.get("reasoning_effort") == "none":
             with suppress(RequestError):
-                return self._apply(messages, variables)
+                return self._apply(messages, tools, variables)
             # Some templates check the effort against a list that lacks "none".
             variables = {
                 key: value for key, value in variables.items() if key != "reasoning_effort"
             }
-        return self._apply(messages, variables)
+        return self._apply(messages, tools, variables)
 
-    def _apply(self, messages: list[Message], variables: dict[str, Any]) -> Any:
+    def _apply(self, messages: list[Message], tools: Any, variables: dict[str, Any]) -> Any:
         chat = self._chat
         try:
-            source = self._tokenizer.get_chat_template(chat.chat_template, chat.tools or None)
+            source = self._tokenizer.get_chat_template(chat.chat_template, tools or None)
             if chat.now is not None and "strftime_now" in source:
                 now = time.localtime(chat.now)
                 dates = {form: time.strftime(form, now) for form in _DATE_FORMAT.findall(source)}
                 source, variables = _FIXED_CLOCK + source, variables | {"fixed_dates": dates}
+            if any(message["content"] is None for message in messages):
+                with_nulls = messages[:-1] if chat.continue_final_message else messages
+                source, variables = _KEEP_NULLS + source, variables | {"with_nulls": with_nulls}
             return self._tokenizer.apply_chat_template(
                 messages,
-                tools=chat.tools or None,
+                tools=tools or None,
                 chat_template=source,
                 add_generation_prompt=chat.add_generation_prompt,
                 continue_final_message=chat.continue_final_message,
@@ -156,39 +148,17 @@ class _Template:
             message = f"the chat template cannot write these messages: {str(error)[:500]}"
             raise RequestError(message, "messages") from error
 
-    def _check_nothing_is_dropped(self, messages: list[Message]) -> None:
-        """Write the conversation again with a mark in each message, and look for the marks."""
-        mark = f"{secrets.randbelow(10**12):012}"
-        marked = [_marked(message, f"{mark}{index}.") for index, message in enumerate(messages)]
+    def _check_nothing_is_lost(self, messages: list[Message]) -> None:
+        marks, variables = Marks(), dict(self._variables)
+        if isinstance(documents := variables.get("documents"), list | tuple):
+            variables["documents"] = [marks.in_document(d, i) for i, d in enumerate(documents)]
+        tools = [marks.in_tool(tool, i) for i, tool in enumerate(self._chat.tools or ())]
+        messages = [marks.in_message(message, i) for i, message in enumerate(messages)]
         try:
-            found = set(re.findall(rf"{mark}(\d+\.\d*)", self._render(marked)))
+            text = self._render(messages, tools, variables)
         except RequestError:
             return  # the template reads the contents, and a mark is not what it expects
-        for index, message in enumerate(messages):
-            calls = {f"{index}.{place}" for place in range(len(message.get("tool_calls", ())))}
-            # Many templates write a reply's calls or its text, and not both.
-            if not found & {f"{index}.", *calls} and not (calls and message["role"] == "assistant"):
-                raise refuse(
-                    index,
-                    f"has the role {message['role']!r}, and the chat template would drop it; "
-                    "give it a role and a place that the template knows",
-                )
-            if found & calls and calls - found:
-                raise refuse(index, "has several tool calls, and the chat template would drop some")
-
-
-def _marked(message: Message, mark: str) -> Message:
-    marked = dict(message)
-    if message["content"] or "tool_calls" not in message:
-        marked["content"] = f"{mark}_{message['content']} {mark}_"
-    if "tool_calls" in message:
-        marked["tool_calls"] = [
-            {**call, "function": {**call["function"], "name": f"{mark}{place}_"}}
-            if isinstance(call, Mapping) and isinstance(call.get("function"), Mapping)
-            else call
-            for place, call in enumerate(message["tool_calls"])
-        ]
-    return marked
+        marks.check(text)
 
 
 def opens_with_bos(tokenizer: Any) -> bool:

@@ -24,7 +24,8 @@ from samebit.frontend.exactness.jsonl import read_lines
 if TYPE_CHECKING:
     import torch
 
-FORMAT_VERSION = 1
+# Version 2 adds literal spans. A record without any is written as 1, which every release reads.
+FORMAT_VERSION = 2
 _VERSION_KEY = "samebit_record"
 
 _Float = float | Literal["-inf", "inf", "nan"]  # JSON has no numbers for these three
@@ -56,6 +57,7 @@ class _Record(Struct, kw_only=True, omit_defaults=True):
     arithmetic: str | None = None  # the first records name none
     seed: int
     prompt: str | None
+    prompt_literal_spans: list[tuple[int, int]] = []
     prompt_token_ids: list[int]
     sampling_params: dict[str, Any]  # every field, so that no later default can alter a record
     finished: bool
@@ -127,6 +129,7 @@ def to_record(output: RequestOutput) -> dict[str, Any]:
         arithmetic=output.arithmetic,
         seed=output.seed,
         prompt=output.prompt,
+        prompt_literal_spans=output.prompt_literal_spans,
         prompt_token_ids=output.prompt_token_ids,
         sampling_params=asdict(params) | {"output_kind": params.output_kind.name},
         finished=output.finished,
@@ -136,7 +139,8 @@ def to_record(output: RequestOutput) -> dict[str, Any]:
         prompt_logits=_pack_array(output.prompt_logits),
         prompt_hidden_states=_pack_array(output.prompt_hidden_states),
     )
-    return {_VERSION_KEY: FORMAT_VERSION, **msgspec.to_builtins(record, str_keys=True)}
+    version = FORMAT_VERSION if record.prompt_literal_spans else 1
+    return {_VERSION_KEY: version, **msgspec.to_builtins(record, str_keys=True)}
 
 
 def from_record(data: object) -> RequestOutput:
@@ -147,10 +151,10 @@ def from_record(data: object) -> RequestOutput:
         raise ValueError(f'this is not a saved result, as it has no "{_VERSION_KEY}" key{hint}')
     if type(version := data[_VERSION_KEY]) is not int:
         raise ValueError(f'the record is malformed: "{_VERSION_KEY}" must be an integer')
-    if version != FORMAT_VERSION:
+    if not 1 <= version <= FORMAT_VERSION:
         raise ValueError(
             f"the record has format version {version}, and this release reads "
-            f"version {FORMAT_VERSION}; upgrade Samebit"
+            f"versions 1 to {FORMAT_VERSION}; upgrade Samebit"
         )
     try:
         record = msgspec.convert(data, _Record)
@@ -163,6 +167,7 @@ def from_record(data: object) -> RequestOutput:
         arithmetic=record.arithmetic,
         seed=record.seed,
         prompt=record.prompt,
+        prompt_literal_spans=record.prompt_literal_spans,
         prompt_token_ids=record.prompt_token_ids,
         sampling_params=_unpack_params(record.sampling_params),
         finished=record.finished,

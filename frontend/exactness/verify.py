@@ -20,6 +20,7 @@ from samebit import __version__
 from samebit.frontend.api import validation
 from samebit.frontend.api.outputs import CompletionOutput, Logprob, RequestOutput
 from samebit.frontend.api.params import RequestOutputKind, SamplingParams
+from samebit.frontend.model.literal_text import Span
 from samebit.frontend.model.tokenizer import Codec
 from samebit.workers.protocol import GpuFamily
 
@@ -62,11 +63,14 @@ class Replay:
 
 
 def plan(
-    claim: Claim, vocab_size: int, encode: Callable[[str, bool], list[int]], codec: Codec | None
+    claim: Claim,
+    vocab_size: int,
+    encode: Callable[[str, bool, list[Span]], list[int]],
+    codec: Codec | None,
 ) -> Replay | Verification:
     """Returns the request that tests a claim, or the verdict if none is needed.
 
-    `encode(text, add_special_tokens)` gives a prompt's ids, as the engine does for a request.
+    `encode(text, add_special_tokens, literal_spans)` gives a prompt's ids, as for a request.
     """
     output = claim.output
     if not isinstance(output, RequestOutput):
@@ -78,7 +82,8 @@ def plan(
         prompt = validation.token_ids("prompt_token_ids", output.prompt_token_ids)
         # A chat template writes its own special tokens, and a plain prompt is given them.
         if output.prompt is not None and all(
-            encode(validation.text("prompt", output.prompt), special) != prompt
+            encode(validation.text("prompt", output.prompt), special, _literal_spans(output))
+            != prompt
             for special in (True, False)
         ):
             is_spelt = codec is not None and _spells(codec, prompt, output.prompt)
@@ -91,6 +96,14 @@ def plan(
         return Replay(prompt, params, expected)
     except _MALFORMED as error:
         return _malformed(error)
+
+
+def _literal_spans(output: RequestOutput) -> list[Span]:
+    spans = [(start, end) for start, end in output.prompt_literal_spans]
+    edges = [0, *(edge for span in spans for edge in span), len(output.prompt or "")]
+    if edges != sorted(edges):
+        raise ValueError("its prompt_literal_spans are not slices of its prompt, in order")
+    return spans
 
 
 def _spells(codec: Codec, ids: list[int], text: str) -> bool:

@@ -4,6 +4,7 @@ A cut changes only the tokens near it. So the tokens of a text's windows, less a
 seam, are a lower bound on the tokens of the whole.
 """
 
+from samebit.frontend.model.literal_text import LiteralTokenizer
 from samebit.frontend.model.tokenizer import Codec
 
 # A multiple of every short period, so that a run of digits or of one letter is cut in step.
@@ -12,7 +13,9 @@ _TOKENS_PER_SEAM = 128  # WordPiece reads a word of over 100 characters as one u
 _CHEAP_CHARS = 4 * _WINDOW_CHARS
 
 
-def enough_of(codec: Codec, text: str, num_tokens: int, *, from_end: bool) -> str | None:
+def enough_of(
+    codec: Codec | LiteralTokenizer, text: str, num_tokens: int, *, from_end: bool
+) -> str | None:
     """A part of `text` whose first or last `num_tokens` tokens are those of the whole.
 
     It has more tokens than that. None if the text is about as cheap to tokenize whole.

@@ -1,6 +1,6 @@
 """The one path from a prompt, in any of its forms, to checked token ids."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
@@ -8,8 +8,10 @@ from samebit.frontend.api import validation
 from samebit.frontend.api.errors import PromptTooLongError, RequestError
 from samebit.frontend.api.limits import Limits
 from samebit.frontend.api.prompts import ChatPrompt, PairPrompt, Prompt
-from samebit.frontend.chat.template import ChatWriter, opens_with_bos
+from samebit.frontend.chat.control_tokens import write_chat
+from samebit.frontend.chat.template import opens_with_bos
 from samebit.frontend.inputs.long_texts import enough_of
+from samebit.frontend.model.literal_text import LiteralTokenizer, Span
 from samebit.frontend.model.tokenizer import Codec
 from samebit.frontend.results.checked import TokenizedPrompt
 from samebit.workers.protocol import ModelInfo
@@ -57,6 +59,7 @@ class _Rules(NamedTuple):
     limit: int | None  # cut the prompt to this many tokens
     keep_end: bool
     must_fit: bool  # in the model's context
+    literal_spans: Sequence[Span] = ()  # where the text only spells a control token
 
 
 class PromptTokenizer:
@@ -65,7 +68,6 @@ class PromptTokenizer:
         self._model = model
         self._limits = limits
         self._last_salt: str | None = None
-        self._chat_writer = ChatWriter()
 
     def read(
         self, prompt: Prompt, options: Tokenization, *, reserve: int | None = None
@@ -81,11 +83,12 @@ class PromptTokenizer:
         elif limit is not None:
             validation.integer("truncate_prompt_tokens", limit, 1, length)
         add_special_tokens = options.add_special_tokens is not False
+        spans: list[Span] = []
         if isinstance(prompt, str):
             prompt = {"prompt": prompt}
         elif isinstance(prompt, ChatPrompt):
             tokenizer = self.codec("messages").chat_tokenizer
-            text = self._chat_writer.write(tokenizer, prompt)
+            text, spans = write_chat(self.codec("messages"), prompt)
             prompt = {"prompt": text, "cache_salt": prompt.cache_salt}
             add_special_tokens = bool(options.add_special_tokens) and not opens_with_bos(tokenizer)
         elif not isinstance(prompt, Mapping | PairPrompt):
@@ -94,7 +97,8 @@ class PromptTokenizer:
                     "prompt", prompt, "a string, a list of token ids or a dict"
                 )
             prompt = {"prompt_token_ids": prompt}
-        rules = _Rules(add_special_tokens, limit, options.side != "right", reserve is not None)
+        keep_end, must_fit = options.side != "right", reserve is not None
+        rules = _Rules(add_special_tokens, limit, keep_end, must_fit, spans)
         if isinstance(prompt, PairPrompt):
             texts = [self._text("query", prompt.query), self._text("document", prompt.document)]
             result = self._encode(texts, rules)
@@ -103,8 +107,13 @@ class PromptTokenizer:
         validation.check_in_vocabulary("prompt", result.token_ids, self._model.vocab_size)
         return result
 
-    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        return self.read(text, Tokenization(add_special_tokens)).token_ids
+    def encode(
+        self, text: str, add_special_tokens: bool = True, literal_spans: Sequence[Span] = ()
+    ) -> list[int]:
+        rules = _Rules(add_special_tokens, None, True, False, literal_spans)
+        token_ids = self._encode([self._text("prompt", text)], rules).token_ids
+        validation.check_in_vocabulary("prompt", token_ids, self._model.vocab_size)
+        return token_ids
 
     def read_continuation(self, pair: Any) -> tuple[list[int], list[int]]:
         """Returns the ids of a context and its continuation, split as lm-eval splits them."""
@@ -204,12 +213,12 @@ class PromptTokenizer:
             )
         return ids
 
-    def _bound(self, text: str, rules: _Rules) -> str:
+    def _bound(self, encoder: Codec | LiteralTokenizer, text: str, rules: _Rules) -> str:
         """Tokenizing takes some 200 bytes a token, so a huge text is refused or cut beforehand."""
         most = self._model.max_model_len
         if not rules.must_fit:
             most = max(most, _MAX_TOKENS_TO_LIST, self._limits.max_prompt_chars // 2)
-        part = enough_of(self.codec("prompt"), text, rules.limit or most, from_end=rules.keep_end)
+        part = enough_of(encoder, text, rules.limit or most, from_end=rules.keep_end)
         if part is None:
             return text
         if rules.limit is not None:
@@ -235,9 +244,15 @@ class PromptTokenizer:
     def _encode(self, texts: list[str], rules: _Rules) -> TokenizedPrompt:
         codec, given = self.codec("prompt"), texts[0] if len(texts) == 1 else None
         limit, keep_end = rules.limit, rules.keep_end
-        texts = [self._bound(text, rules) for text in texts]
-        encoding = codec.encode(*texts, add_special_tokens=rules.add_special_tokens)
-        result = TokenizedPrompt(encoding.ids, given)
+        encoder: Codec | LiteralTokenizer = codec
+        if rules.literal_spans:
+            encoder, texts = (
+                codec.literal,
+                [codec.literal.with_aliases(texts[0], rules.literal_spans)],
+            )
+        texts = [self._bound(encoder, text, rules) for text in texts]
+        encoding: Any = encoder.encode(*texts, add_special_tokens=rules.add_special_tokens)
+        result = TokenizedPrompt(encoding.ids, given, literal_spans=list(rules.literal_spans))
         if len(texts) == 2 and codec.gives_token_types and self._model.num_token_types > 1:
             result.token_type_ids = self._checked_types(encoding.type_ids)
         # Text that a chat template wrote brings its own BOS.
@@ -279,4 +294,4 @@ def _keep(prompt: TokenizedPrompt, positions: list[int], is_cut: bool = True) ->
     if prompt.token_type_ids is not None:
         prompt.token_type_ids = [prompt.token_type_ids[position] for position in positions]
     if is_cut:
-        prompt.text = None  # it no longer says what the model read
+        prompt.text, prompt.literal_spans = None, []  # it no longer says what the model read

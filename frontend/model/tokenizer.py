@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from samebit.frontend.model.fingerprint import digest_tokenizer
+from samebit.frontend.model.literal_text import LiteralTokenizer
 from samebit.workers.protocol import CheckpointError
 
 if TYPE_CHECKING:
@@ -63,6 +64,10 @@ class Codec:
         self.has_byte_tokens = b'"ByteFallback"' in steps
         # A token's own bytes. An id that the model has and the tokenizer lacks has none.
         self.token_bytes: Callable[[int], bytes] = _Table(self._find_bytes).__getitem__
+
+    @cached_property
+    def literal(self) -> LiteralTokenizer:
+        return LiteralTokenizer(self.backend)
 
     def lend(self) -> Any:
         """A copy for the user, because calling it sets padding and truncation on its backend."""

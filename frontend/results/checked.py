@@ -1,6 +1,6 @@
 """What a request's state is built from, once `inputs` has checked it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from samebit.engine_core.protocol import Grammar
 from samebit.frontend.api.params import SamplingParams
@@ -13,6 +13,7 @@ class TokenizedPrompt:
     text: str | None = None
     token_type_ids: list[int] | None = None
     cache_salt: str | None = None
+    literal_spans: list[tuple[int, int]] = field(default_factory=list)  # of `text`
 
 
 @dataclass(frozen=True)

@@ -42,6 +42,7 @@ class RequestState(ABC):
     ) -> None:
         self.request_id = request_id
         self.prompt = prompt.text
+        self.prompt_literal_spans = prompt.literal_spans
         self.prompt_token_ids = prompt.token_ids
         self.num_choices = num_choices
         self.max_bytes = max_bytes  # the most that its logprobs and arrays can take
@@ -224,6 +225,7 @@ class GenerationState(RequestState):
         output = RequestOutput(
             request_id=self.request_id,
             prompt=self.prompt,
+            prompt_literal_spans=self.prompt_literal_spans,
             prompt_token_ids=self._shown[0],
             outputs=[self._choices[index].take(delta=delta) for index in indices],
             finished=self.finished,

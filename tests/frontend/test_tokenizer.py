@@ -354,9 +354,9 @@ def test_messages_in_openai_form_reach_the_template_plain(reader):
         {"role": "assistant", "content": None, "tool_calls": [call]},
     ]
     template = "{{ messages[0].content }} {{ messages[1].tool_calls[0].function.arguments.x }}"
-    template += " {{ tools[0].name }} {{ mood }}"
+    template += " {{ tools[0].name }} {{ mood }}|{{ messages[1].tool_calls }}"
     options = {"tools": [{"name": "f"}], "chat_template_kwargs": {"mood": "calm"}}
-    assert render(reader, messages, chat_template=template, **options) == "a\nb 1 f calm"
+    assert render(reader, messages, chat_template=template, **options).startswith("a\nb 1 f calm|")
     assert call["function"]["arguments"] == '{"x": 1}'
 
 

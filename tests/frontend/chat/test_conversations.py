@@ -1,11 +1,10 @@
 """What reaches a chat template. test_reader.py has each family's history."""
 
-import logging
 import time
 
 import pytest
 
-from samebit import LLM, ChatPrompt, SamplingParams
+from samebit import LLM, ChatPrompt, RequestError, SamplingParams
 from tests.frontend.chat.templates import FAMILIES
 
 HERMES = FAMILIES["hermes"].template
@@ -17,6 +16,8 @@ LOOP = [
     {"role": "tool", "tool_call_id": "call_1", "content": "wet"},
 ]
 TOOLS = [{"type": "function", "function": {"name": "weather"}}]
+AS_JSON = '{"name": "weather", "arguments": {"a": 1}}'
+AS_TEXT = f"<tool_call>\n{AS_JSON}\n</tool_call>"
 EACH = "{% for m in messages %}{{ m.content }}{% endfor %}"
 
 
@@ -31,11 +32,10 @@ def prompt_of(llm, messages, template, **options):
     return llm.chat(messages, params, False, chat_template=template, **options)[0].prompt
 
 
-@pytest.mark.parametrize("role", ["function", "User"])
-def test_a_message_that_the_template_drops_is_refused(llm, role):
+def test_a_role_of_no_protocol_is_refused_if_the_template_drops_it(llm):
     # Its text stands in the prompt anyway, as another message has the same.
-    messages = [QUESTION, {"role": role, "content": "Rain?"}]
-    with pytest.raises(ValueError, match=rf"messages\[1\] has the role '{role}'.* drop"):
+    messages = [QUESTION, {"role": "User", "content": "Rain?"}]
+    with pytest.raises(ValueError, match=r"would drop messages\[1\]; give it a role"):
         prompt_of(llm, messages, HERMES)
     assert prompt_of(llm, messages, EACH) == "Rain?Rain?"
 
@@ -70,7 +70,7 @@ def test_a_system_message_that_is_written_only_beside_the_last_question_is_not_l
     )
     messages = [{"role": "system", "content": "Be brief."}, *LOOP]
     assert prompt_of(llm, messages[:2], template) == "Be brief.\n\nRain?"
-    assert prompt_of(llm, messages, template) == "Be brief.\n\nRain?wet"
+    assert prompt_of(llm, messages, template) == f"Be brief.\n\nRain?{AS_TEXT}wet"
 
 
 def test_instructions_are_joined_for_a_template_that_takes_one_system_message(llm):
@@ -79,11 +79,91 @@ def test_instructions_are_joined_for_a_template_that_takes_one_system_message(ll
     assert prompt_of(llm, messages, template) == "system\n\ndeveloperuser"
 
 
-def test_a_template_that_ignores_tools_gets_one_warning(llm, caplog):
-    with caplog.at_level(logging.WARNING):
-        for template in (HERMES, EACH + "!", EACH + "!"):
-            assert "Rain?" in prompt_of(llm, [QUESTION], template, tools=TOOLS)
-    assert ["ignores tools" in message for message in caplog.messages] == [True]
+def test_smol_refuses_the_tools_and_documents_that_its_template_ignores(smol):
+    def weather():
+        """Tells the weather."""
+
+    for tools in (TOOLS, [weather]):
+        with pytest.raises(RequestError, match=r"does not write tools\[0\]") as refusal:
+            prompt_of(smol, LOOP, None, tools=tools)
+        assert refusal.value.field == "tools"
+    with pytest.raises(RequestError, match=r"does not write documents\[0\]"):
+        prompt_of(smol, [QUESTION], None, chat_template_kwargs={"documents": [{"text": "a"}]})
+
+
+def test_one_document_that_the_template_would_lose_is_refused(llm):
+    template = "{% for d in documents %}{{ d.doc_id }}{{ d.text }}{% endfor %}" + EACH
+    documents = [{"doc_id": "1", "text": "Wet."}]
+    options = dict(chat_template_kwargs={"documents": documents})
+    assert prompt_of(llm, [QUESTION], template, **options) == "1Wet.Rain?"
+    documents.append({"doc_id": "2", "content": "Dry."})
+    with pytest.raises(RequestError, match=r"does not write documents\[1\]"):
+        prompt_of(llm, [QUESTION], template, **options)
+
+
+def test_a_failed_result_says_so_unless_the_template_does(llm):
+    messages = [*LOOP[:2], LOOP[2] | {"is_error": True}]
+    assert "<|tool|>Error: wet</s>" in prompt_of(llm, messages, HERMES)
+    own = HERMES.replace("{{ m.content }}</s>", "{{ '!' if m.is_error }}{{ m.content }}</s>")
+    assert "<|tool|>!wet</s>" in prompt_of(llm, messages, own)
+
+
+@pytest.mark.parametrize(
+    ("template", "expected"),
+    [
+        (EACH, f"Rain?{AS_TEXT}wet"),
+        ("{# <|tool_call|> #}" + EACH, f"Rain?<|tool_call|>[{AS_JSON}]wet"),
+        (EACH.replace("m.content", "m.content ~ m.tool_calls[0].function.name if m.tool_calls "
+                      "else m.content"), f"Rain?{AS_TEXT}wet"),
+        (EACH.replace("m.content", "m.tool_calls[0].function | tojson if m.content is none "
+                      "else m.content"), f"Rain?{AS_JSON}wet"),
+        (EACH.replace("messages", "messages if m.role != 'tool'"),
+         f"Rain?{AS_TEXT}<tool_response>\nwet\n</tool_response>"),
+    ],
+    ids=["no calls", "Granite's form", "no arguments", "null content", "no results"],
+)  # fmt: skip
+def test_calls_and_results_reach_a_template_that_would_lose_them(llm, template, expected):
+    assert prompt_of(llm, LOOP, template) == expected
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_the_text_beside_a_call_reaches_every_template(llm, name):
+    messages = [QUESTION, LOOP[1] | {"content": "Let me look."}, LOOP[2]]
+    prompt = prompt_of(llm, messages, FAMILIES[name].template)
+    assert prompt.index("Let me look.") < prompt.index("weather") < prompt.index("wet")
+
+
+def test_a_refusal_and_a_call_in_the_older_form_reach_the_template(llm):
+    replies = [{"refusal": "No."}, {"function_call": CALL["function"]}]
+    messages = [QUESTION, *({"role": "assistant", **reply} for reply in replies)]
+    assert prompt_of(llm, messages, EACH) == f"Rain?No.{AS_TEXT}"
+    prompt = prompt_of(llm, [*messages, {"role": "function", "content": "wet"}], HERMES)
+    assert prompt.endswith("<|user|><tool_response>\nwet\n</tool_response></s><|assistant|>")
+
+
+@pytest.mark.parametrize("role", ["system", "developer"])
+def test_a_later_instruction_keeps_its_place_and_all_that_came_before(llm, role):
+    picky = (
+        "{% for m in messages[1:] if m.role == 'system' %}{{ raise_exception('first only') }}"
+        "{% endfor %}" + FAMILIES["qwen3.5"].template
+    )
+    later, answer = {"role": role, "content": "Hurry."}, {"role": "assistant", "content": "Yes."}
+    for before, added in [(LOOP, "\n\nHurry."), ([QUESTION, answer], "</s><|user|>Hurry.")]:
+        messages = [{"role": "system", "content": "Be brief."}, *before]
+        cached = prompt_of(llm, messages, picky, add_generation_prompt=False).removesuffix("</s>")
+        assert prompt_of(llm, [*messages, later], picky).startswith(f"{cached}{added}</s>")
+    assert "<|system|>Hurry.</s>" in prompt_of(llm, [QUESTION, later], HERMES)
+
+
+def test_any_history_reaches_a_template_that_wants_two_roles_in_turn(llm):
+    template = (
+        "{% for m in messages %}{% if m.role != loop.cycle('user', 'assistant') %}"
+        "{{ raise_exception('take turns') }}{% endif %}[{{ m.content }}]{% endfor %}"
+    )
+    messages = [{"role": "system", "content": "Be brief."}, *LOOP, QUESTION]
+    assert prompt_of(llm, messages, template) == (
+        f"[Be brief.\n\nRain?][{AS_TEXT}][<tool_response>\nwet\n</tool_response>\n\nRain?]"
+    )
 
 
 def test_the_effort_none_ends_a_thought_that_the_template_always_opens(llm):

@@ -138,7 +138,7 @@ def test_a_line_that_cannot_be_read_costs_only_itself(tmp_path):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"samebit_record":1', '"samebit_record":2', "format version 2"),
+        ('"samebit_record":1', '"samebit_record":3', "format version 3"),
         ('"samebit_record":1', '"custom_id":"a"', "-i INPUT -o OUTPUT"),
         ('"token_ids":[1,2]', '"token_ids":[1,"2"]', r"outputs\[0\].token_ids\[1\]"),
         ('"top_k":0', '"top_kk":0', "top_kk"),

@@ -1,0 +1,127 @@
+"""Sees to it that only the template writes control tokens.
+
+While the template runs, a number stands in for each control token that the caller's text spells.
+The spelling is then put back, and its place is noted as a literal span for the tokenizer.
+"""
+
+import hashlib
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from samebit.frontend.api.errors import RequestError
+from samebit.frontend.api.prompts import ChatPrompt
+from samebit.frontend.chat.formats import find_format
+from samebit.frontend.chat.messages import REASONING_KEYS, Arguments, Message, plain_messages
+from samebit.frontend.chat.template import render_chat, template_source
+from samebit.frontend.model.literal_text import Span
+from samebit.frontend.model.tokenizer import Codec
+
+# A template can build these from a role's name, and some tokenizers do not flag them as special.
+_BETWEEN_BARS = re.compile(r"<[|｜].*[|｜]>")
+_ROLES_WITH_MARKERS = ("system", "developer", "assistant")
+_FIRST_MARK = "918273645091"  # digits, which pass through a template's filters unchanged
+_INDEX_DIGITS = 6
+
+
+class WrittenChat(NamedTuple):
+    text: str
+    literal_spans: list[Span]
+
+
+def write_chat(codec: Codec, chat: ChatPrompt) -> WrittenChat:
+    """Returns the prompt, and the places where it only spells a control token."""
+    try:
+        chat = replace(chat, messages=plain_messages(chat.messages))
+        stand_ins = _StandIns(codec, chat, _FIRST_MARK)
+        hidden = stand_ins.hide()
+        if stand_ins.tokens and _FIRST_MARK in (sent := ascii(chat)):
+            # No text holds its own hash.
+            mark = str(int.from_bytes(hashlib.sha256(sent.encode()).digest()[:12]))
+            stand_ins = _StandIns(codec, chat, mark)
+            hidden = stand_ins.hide()
+    except RecursionError:
+        raise RequestError("the conversation is nested too deeply", "messages") from None
+    return stand_ins.restore(render_chat(codec.chat_tokenizer, hidden))
+
+
+class _StandIns:
+    def __init__(self, codec: Codec, chat: ChatPrompt, mark: str) -> None:
+        self._codec = codec
+        self._chat = chat
+        self._mark = mark
+        self._tags = codec.literal.tags
+        self._written_as: dict[tuple[str, bool], str] = {}
+        self.tokens: list[str] = []  # those that are hidden, by their stand-in's index
+
+    def hide(self) -> ChatPrompt:
+        chat = self._chat
+        messages = [self._hide_in_message(dict(message)) for message in chat.messages]
+        if chat.continue_final_message and messages[-1]["role"] == "assistant":
+            messages[-1] = dict(chat.messages[-1])  # it is the start of the model's own output
+        variables = chat.chat_template_kwargs
+        if isinstance(variables, Mapping) and "documents" in variables:
+            variables = {**variables, "documents": self._hide(variables["documents"])}
+        tools = self._hide(chat.tools)
+        return replace(chat, messages=messages, tools=tools, chat_template_kwargs=variables)
+
+    def restore(self, text: str) -> WrittenChat:
+        if not self.tokens:
+            return WrittenChat(text, [])
+        indices = "|".join(f"{index:0{_INDEX_DIGITS}}" for index in range(len(self.tokens)))
+        parts = re.split(f"{self._mark}({indices})", text)
+        spans, position = [], 0
+        for place in range(1, len(parts), 2):
+            parts[place] = token = self.tokens[int(parts[place])]
+            start = position + len(parts[place - 1])
+            spans.append((start, position := start + len(token)))
+        return WrittenChat("".join(parts), spans)
+
+    def _hide_in_message(self, message: Message) -> Message:
+        own_words = ("content", *REASONING_KEYS) if message["role"] in _ROLES_WITH_MARKERS else ()
+        return {self._hide(k): self._hide(value, k in own_words) for k, value in message.items()}
+
+    def _hide(self, value: Any, keeps_markers: bool = False) -> Any:
+        if isinstance(value, str):
+            return self._tags.sub(lambda tag: self._stand_in(tag[0], keeps_markers), value)
+        if isinstance(value, list | tuple):
+            items = [self._hide(item) for item in value]
+            return items if isinstance(value, list) else tuple(items)
+        if isinstance(value, Mapping):
+            hidden = {self._hide(key): self._hide(item) for key, item in value.items()}
+            if isinstance(value, Arguments):
+                return Arguments(hidden, self._hide(value.sent))
+            return hidden
+        return value
+
+    def _stand_in(self, tag: str, keeps_markers: bool) -> str:
+        if (tag, keeps_markers) not in self._written_as:
+            written = tag
+            if self._is_literal(tag, keeps_markers):
+                written = f"{self._mark}{len(self.tokens):0{_INDEX_DIGITS}}"
+                self.tokens.append(tag)
+            self._written_as[tag, keeps_markers] = written
+        return self._written_as[tag, keeps_markers]
+
+    def _is_literal(self, tag: str, keeps_markers: bool) -> bool:
+        """A tag that neither the template nor the format knows, such as HTML's, is a mere word."""
+        if tag in self._thought_and_call_markers:
+            return not keeps_markers
+        if self._codec.backend.token_to_id(tag) in self._codec.special_ids:
+            return True
+        if _BETWEEN_BARS.fullmatch(tag):
+            return True
+        listed = getattr(self._codec.chat_tokenizer, "chat_control_tokens", None) or ()
+        return not keeps_markers and (tag in self._source or tag in listed)
+
+    @cached_property
+    def _source(self) -> str:
+        return template_source(self._codec.chat_tokenizer, self._chat)
+
+    @cached_property
+    def _thought_and_call_markers(self) -> str:
+        """A text that spells them all."""
+        format_ = find_format(self._source, set(self._codec.added_tokens.values()))
+        return f"{format_.thought.opener} {format_.thought.closer} {format_.calls}"
