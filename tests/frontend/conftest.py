@@ -18,7 +18,8 @@ def llm(tiny):
 @pytest.fixture(scope="package")
 def server(tiny):
     """Serves the model of `llm`, with the default limits but for the count of logprobs."""
-    with Server(tiny(), "--max-logprobs=-1", "--served-model-name", "tiny", "alias") as server:
+    flags = "--max-logprobs=-1", "--runner=pooling", "--served-model-name", "tiny", "alias"
+    with Server(tiny(), *flags) as server:
         yield server
 
 
