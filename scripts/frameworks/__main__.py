@@ -15,7 +15,7 @@ from pathlib import Path
 
 import samebit
 from samebit.frontend.model.hub import find_folder
-from scripts.frameworks import vllm_examples
+from scripts.frameworks import clients, vllm_examples
 from tests.checkpoints import DISTILGPT2, GRANITE, SMOL
 from tests.environments import OFFLINE, PEERS, environment, install_wheel, run_without_network
 from tests.programs import ROOT
@@ -26,6 +26,8 @@ LANGCHAIN = "langchain==1.7.1", "langchain-openai==1.8.11", "langchain-anthropic
 CHECKS = {
     "lm-eval": (DISTILGPT2, ["lm-eval[api,hf]==0.4.13"]),
     "agents": (GRANITE, ["openai-agents==0.28.0", *LANGCHAIN]),
+    # This Inspect imports a module that later versions of the protocol's package have dropped.
+    "clients": (None, ["inspect-ai==0.3.285", "agent-client-protocol==0.12.1", "anthropic"]),
     "trl": (SMOL, ["trl==1.16.0"]),
     "langchain": (SMOL, ["langchain-community==0.4.2"]),
     "vllm-examples": (None, ["requests", "unearth==0.19.0"]),
@@ -43,6 +45,8 @@ def run_outside(name, model):
             Path(folder, package).symlink_to(ROOT / package)
         if default:
             model = find_folder(model or default, weights=True).path
+        elif name == "clients":
+            model = clients.prepare(Path(folder))
         else:
             variables["HF_HUB_CACHE"] = vllm_examples.prepare(python, Path(folder), model)
         command = [python.with_name("samebit"), "as-vllm", python, "-m", __package__, name]
