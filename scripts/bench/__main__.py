@@ -11,12 +11,21 @@ import inspect
 import os
 from pathlib import Path
 
-from scripts.bench import comparisons, features, frontend, internals, machine, report, training
+from scripts.bench import (
+    comparisons,
+    features,
+    frontend,
+    histories,
+    internals,
+    machine,
+    report,
+    training,
+)
 from scripts.bench.timing import Bench
 
 BENCHMARKS = {
     benchmark.__name__: benchmark
-    for module in (comparisons, features, training, internals, frontend)
+    for module in (comparisons, features, training, internals, frontend, histories)
     for benchmark in module.BENCHMARKS
 }
 
