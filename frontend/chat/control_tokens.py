@@ -22,7 +22,8 @@ from samebit.frontend.model.tokenizer import Codec
 # A template can build these from a role's name, and some tokenizers do not flag them as special.
 _BETWEEN_BARS = re.compile(r"<[|｜].*[|｜]>")
 _ROLES_WITH_MARKERS = ("system", "developer", "assistant")
-_FIRST_MARK = "918273645091"  # digits, which pass through a template's filters unchanged
+# Digits pass through a template's filters unchanged. With one 9, no two marks can overlap.
+_FIRST_MARK = "918273645001"
 _INDEX_DIGITS = 6
 
 
@@ -54,7 +55,7 @@ class _StandIns:
         self._mark = mark
         self._tags = codec.literal.tags
         self._written_as: dict[tuple[str, bool], str] = {}
-        self.tokens: list[str] = []  # those that are hidden, by their stand-in's index
+        self.tokens: dict[str, str] = {}  # those that are hidden, by their stand-ins
 
     def hide(self) -> ChatPrompt:
         chat = self._chat
@@ -70,11 +71,11 @@ class _StandIns:
     def restore(self, text: str) -> WrittenChat:
         if not self.tokens:
             return WrittenChat(text, [])
-        indices = "|".join(f"{index:0{_INDEX_DIGITS}}" for index in range(len(self.tokens)))
-        parts = re.split(f"{self._mark}({indices})", text)
+        parts = re.split(f"({self._mark}[0-9]{{{_INDEX_DIGITS}}})", text)
         spans, position = [], 0
         for place in range(1, len(parts), 2):
-            parts[place] = token = self.tokens[int(parts[place])]
+            # A template can cut a stand-in short, or join two texts into what looks like one.
+            parts[place] = token = self.tokens.get(parts[place], parts[place])
             start = position + len(parts[place - 1])
             spans.append((start, position := start + len(token)))
         return WrittenChat("".join(parts), spans)
@@ -101,7 +102,7 @@ class _StandIns:
             written = tag
             if self._is_literal(tag, keeps_markers):
                 written = f"{self._mark}{len(self.tokens):0{_INDEX_DIGITS}}"
-                self.tokens.append(tag)
+                self.tokens[written] = tag
             self._written_as[tag, keeps_markers] = written
         return self._written_as[tag, keeps_markers]
 

@@ -11,6 +11,7 @@ from tokenizers import AddedToken, Tokenizer, models, pre_tokenizers
 from transformers import TokenizersBackend
 
 from samebit import ChatPrompt, Limits, SamplingParams, load_outputs, save_outputs
+from samebit.frontend.api.prompts import PairPrompt
 from samebit.frontend.inputs.tokenize import PromptTokenizer, Tokenization
 from samebit.frontend.model.tokenizer import Codec
 from tests.checkpoints import BOS, EOS
@@ -66,6 +67,13 @@ def test_a_raw_prompt_and_a_continued_reply_keep_their_control_tokens(llm):
         assert one(llm, chat, NO_OUTPUT).prompt_token_ids.count(EOS) == count
 
 
+def test_text_that_looks_like_a_stand_in_stays_as_it_is(llm):
+    for text in ("918273645001000000</s>", "91827364500</s>000000"):
+        output = one(llm, ChatPrompt([user(text)]), NO_OUTPUT)
+        assert output.prompt == f"<s><|user|>{text}</s><|assistant|>"
+        assert output.prompt_token_ids.count(EOS) == 1
+
+
 def conversation(texts, turns, arguments_as_text):
     """Every text that a caller chooses comes from `texts`."""
     tool = {"type": "function", "function": {"name": "f", "description": next(texts)}}
@@ -105,7 +113,7 @@ def test_control_tokens_stay_text_and_other_conversations_keep_their_ids(name, d
     assert plain == oracle.input_ids
 
     tokens = ("<s>", "</s>", *family.tokens, *family.special_tokens)
-    messages, tools = conversation(drawn(*words, *tokens, "918273645091000000"), turns, False)
+    messages, tools = conversation(drawn(*words, *tokens, "918273645001000000"), turns, False)
     for message in messages:
         if message["role"] in ("system", "assistant") and message["content"]:
             message["content"] = next(drawn(*words, "<s>", "</s>"))
@@ -181,3 +189,9 @@ def test_a_batch_line_with_control_tokens_verifies(async_llm, tmp_path):
     assert [r["samebit"]["records"][0]["prompt_token_ids"].count(EOS) for r in results] == [1, 1]
     assert [finding.notes for finding in batch.findings().values()] == [[], []]
     assert batch.problems() == dict.fromkeys(urls, "")
+
+
+def test_a_rerankers_template_reads_its_query_and_document_as_text(llm):
+    template = "{% for m in messages %}{{ m.content }}</s>{% endfor %}"
+    [output] = llm.embed(PairPrompt("a</s>", "</s>yes", template), use_tqdm=False)
+    assert output.prompt_token_ids.count(EOS) == 2
