@@ -28,6 +28,7 @@ def bearer(key):
 @pytest.fixture(scope="module")
 def shared(tiny):
     flags = "--api-key", "ann", "bob", "--enable-control-routes", "--allow-runtime-lora-updating"
+    flags += ("--runner=pooling",)
     with Server(tiny(), *flags, key="ann", environment={"SAMEBIT_ADMIN_KEY": "root"}) as server:
         yield server
 

@@ -184,13 +184,13 @@ def test_sampling_defaults_end_tokens_and_named_templates_come_from_the_file(sou
         "general.sampling.temp": 0.7,
         "general.sampling.top_k": 20,
         "tokenizer.ggml.eot_token_id": 1,
-        "tokenizer.chat_template.tool_use": "tools",
+        "tokenizer.chat_template.tool_use": "{{ tools[0].function.name }}{{ messages[0].content }}",
     }
     with start(write_gguf(source, tmp_path / "a.gguf", "Q8_0", keys)) as llm:
         assert llm.sampling_defaults == {"temperature": 0.7, "top_k": 20}
         assert llm.eos_token_ids == (1, 2)
         tools = [{"type": "function", "function": {"name": "f"}}]
-        assert llm.chat(CHAT, SEEDED, tools=tools, use_tqdm=False)[0].prompt == "<s>tools"
+        assert llm.chat(CHAT, SEEDED, tools=tools, use_tqdm=False)[0].prompt.startswith("<s>f")
         assert "<|user|>" in llm.chat(CHAT, SEEDED, use_tqdm=False)[0].prompt
 
 
