@@ -16,6 +16,7 @@ from samebit.frontend.chat.messages import REASONING_KEYS, Arguments, Message, w
 
 Adaptation = Callable[[list[Message]], list[Message]]
 
+RESULT_TAGS = ("<tool_response>", "</tool_response>")  # the usual ones, around a tool's result
 _SHORT_ID_CHARS = 9
 _INSTRUCTING = ("system", "developer")
 
@@ -201,8 +202,9 @@ def _write_calls_as_text(format_: Format, messages: list[Message]) -> list[Messa
 
 
 def _give_results_to_user(messages: list[Message]) -> list[Message]:
+    opener, closer = RESULT_TAGS
     return [
-        {"role": "user", "content": f"<tool_response>\n{m['content']}\n</tool_response>"}
+        {"role": "user", "content": f"{opener}\n{m['content']}\n{closer}"}
         if m["role"] in ("tool", "function")
         else m
         for m in messages

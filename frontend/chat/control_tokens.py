@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from samebit.frontend.api.errors import RequestError
 from samebit.frontend.api.prompts import ChatPrompt
+from samebit.frontend.chat.adaptations import RESULT_TAGS
 from samebit.frontend.chat.formats import find_format
 from samebit.frontend.chat.messages import REASONING_KEYS, Arguments, Message, plain_messages
 from samebit.frontend.chat.template import render_chat, template_source
@@ -115,7 +116,7 @@ class _StandIns:
         if _BETWEEN_BARS.fullmatch(tag):
             return True
         listed = getattr(self._codec.chat_tokenizer, "chat_control_tokens", None) or ()
-        return not keeps_markers and (tag in self._source or tag in listed)
+        return not keeps_markers and (tag in self._source or tag in (*listed, *RESULT_TAGS))
 
     @cached_property
     def _source(self) -> str:

@@ -135,8 +135,8 @@ def test_system_and_assistant_messages_keep_their_thought_and_call_markers(name,
 
 
 def test_an_added_token_that_is_not_special_is_text_only_if_it_is_a_marker():
-    tokenizer = FAMILIES["hermes"]._replace(result="{# <tool_response> #}").tokenizer()
-    markers, words = ["<tool_response>", "<｜User｜>"], ["<table>", "    ", "samebit"]
+    tokenizer = FAMILIES["hermes"]._replace(result="{# [RESULT] #}").tokenizer()
+    markers, words = ["[RESULT]", "</tool_response>", "<｜User｜>"], ["<table>", "    ", "samebit"]
     tokenizer.add_tokens(markers + words)
     ids = ids_of(reader_of(tokenizer), [user("".join(markers + words))])
     assert [t for t in markers + words if tokenizer.convert_tokens_to_ids(t) in ids] == words
