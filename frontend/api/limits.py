@@ -25,6 +25,7 @@ class Limits:
     max_stop_chars: int = _limit(1024, "characters in one stop string")
     max_bad_word_chars: int = _limit(2**16, "characters in all bad_words of one request")
     max_array_bytes: int = _limit(2**30, "bytes of logits, states and logprobs for one prompt")
+    max_memory_bytes: int = _limit(2**30, "bytes that all open HTTP requests take in the server")
     max_waiting_requests: int = _limit(16384, "sequences that wait, beyond max_num_seqs")
 
     def __post_init__(self) -> None:

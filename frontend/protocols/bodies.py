@@ -6,7 +6,8 @@ may be UNSET is ours or vLLM's, and is sent only on request.
 
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any, Self, TypeVar
 
 import msgspec
@@ -16,11 +17,14 @@ from msgspec import Struct
 from samebit.frontend.api import vllm_options
 from samebit.frontend.api.errors import RequestError, UnsupportedOptionError
 from samebit.frontend.protocols.errors import ApiError
+from samebit.frontend.results.request_state import TOKEN_ID_BYTES
 
 # Parsing holds the GIL, and a value costs up to 30 times its bytes once parsed.
 MAX_CONTAINERS = MAX_STRINGS = 1 << 19
 MAX_VALUES = 10_000_000
 
+_TOKENIZER_GROWTH = 320  # its peak for each byte of text, if each byte is a token
+_KEYS_ABOVE_ARGUMENTS = frozenset(("body", "messages", "input", "tool_calls", "function"))
 _BLOCK_BYTES = 1 << 18
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
 _LOCATION = re.compile(r"(.*) - at (?:`key` in )?`\$\.?(.*)`", re.DOTALL)
@@ -57,9 +61,40 @@ class Usage(Struct):
 R = TypeVar("R", bound=RequestBody)
 
 
+@dataclass
+class JsonSize:
+    """What a body holds, as far as that decides the cost of parsing it."""
+
+    text_bytes: int  # what its characters take as Python's strings
+    containers: int = 0
+    strings: int = 0
+    values: int = 1
+
+    @property
+    def parsed_bytes(self) -> int:
+        """Includes the copies that checking it and writing a chat make."""
+        return 3 * self.text_bytes + 400 * self.containers + 100 * self.strings + 56 * self.values
+
+    def add(self, containers: int, strings: int, values: int) -> None:
+        self.containers += containers
+        self.strings += strings
+        self.values += values
+        for count, limit, what in (
+            (self.containers, MAX_CONTAINERS, "arrays and objects"),
+            (self.strings, MAX_STRINGS, "strings"),
+            (self.values, MAX_VALUES, "values, such as token ids"),
+        ):
+            if count > limit:
+                raise ApiError(f"the JSON holds over {limit:,} {what}; split it up")
+
+
 def parse_json(data: bytes, max_depth: int) -> dict[str, Any]:
+    return decode_json(data, measure_json(data, max_depth))
+
+
+def decode_json(data: bytes, size: JsonSize) -> dict[str, Any]:
+    """Adds to `size` the JSON inside calls' `arguments` strings, which a chat parses later."""
     data = data.removeprefix(b"\xef\xbb\xbf")
-    _check_structure(data, max_depth)
     try:
         fields = msgspec.json.decode(data)
     except UnicodeDecodeError:
@@ -68,7 +103,30 @@ def parse_json(data: bytes, max_depth: int) -> dict[str, Any]:
         raise ApiError(f"not valid JSON: {error}") from None
     if not isinstance(fields, dict):
         raise ApiError("a request must be a JSON object")
+    for text in _find_arguments(fields):
+        size.add(text.count("[") + text.count("{"), text.count('"') // 2, text.count(","))
     return fields
+
+
+def _find_arguments(holder: dict[str, Any]) -> Iterator[str]:
+    if isinstance(text := holder.get("arguments"), str):
+        yield text
+    for key in holder.keys() & _KEYS_ABOVE_ARGUMENTS:
+        for item in holder[key] if isinstance(holder[key], list) else [holder[key]]:
+            if isinstance(item, dict):
+                yield from _find_arguments(item)
+
+
+def tokenizing_bytes(fields: dict[str, Any], body_bytes: int) -> int:
+    """Estimates the peak of tokenizing. A chat is one text, and listed prompts take turns."""
+    at_once, kept = body_bytes, 0
+    for name in ("prompt", "input", "documents", "tokens"):
+        listed = fields.get(name)
+        if isinstance(listed, list) and dict not in (kinds := set(map(type, listed))):
+            lengths = [len(x.encode()) for x in listed if type(x) is str] if str in kinds else [0]
+            at_once += max(lengths) - len(msgspec.json.encode(listed))
+            kept += sum(lengths)
+    return _TOKENIZER_GROWTH * max(at_once, 0) + TOKEN_ID_BYTES * kept
 
 
 def parse_request(fields: dict[str, Any], request_type: type[R]) -> R:
@@ -100,11 +158,14 @@ def require(holder: Mapping[str, Any], path: str, key: str) -> Any:
     return holder[key]
 
 
-def _check_structure(data: bytes, max_depth: int) -> None:
+def measure_json(data: bytes, max_depth: int) -> JsonSize:
     """Count without parsing, a block at a time, so other threads run and refusals are quick."""
-    if len(data) <= _BLOCK_BYTES and data.count(b"[") + data.count(b"{") <= max_depth:
-        return
-    depth = deepest = num_containers = num_quotes = num_commas = 0
+    # One emoji makes every character of its string take four bytes.
+    size = JsonSize(len(data) * (1 if data.isascii() and b"\\u" not in data else 4))
+    if len(data) <= _BLOCK_BYTES and (opened := data.count(b"[") + data.count(b"{")) <= max_depth:
+        size.add(opened, data.count(b'"') // 2, data.count(b","))
+        return size
+    depth = deepest = num_quotes = 0
     escape = b""
     for start in range(0, len(data), _BLOCK_BYTES):
         block = (escape + data[start : start + _BLOCK_BYTES]).replace(b"\\\\", b"")
@@ -118,21 +179,14 @@ def _check_structure(data: bytes, max_depth: int) -> None:
         steps = np.where(opens, 1, -1)
         deepest = max(deepest, depth + steps.cumsum().max(initial=0))
         depth += steps.sum()
-        num_containers += int(opens.sum())
         num_quotes += int(is_quote.sum())
-        num_commas += len(marks) - len(brackets)
         if deepest > max_depth:
             raise ApiError(
                 f"the JSON is nested {deepest:,} deep but the limit is {max_depth}; "
                 "flatten it or raise --max-json-depth"
             )
-        for count, limit, what in (
-            (num_containers, MAX_CONTAINERS, "arrays and objects"),
-            (num_quotes // 2, MAX_STRINGS, "strings"),
-            (num_commas + 1, MAX_VALUES, "values, such as token ids"),
-        ):
-            if count > limit:
-                raise ApiError(f"the JSON holds over {limit:,} {what}; split it up")
+        size.add(int(opens.sum()), num_quotes // 2 - size.strings, len(marks) - len(brackets))
+    return size
 
 
 def _check_other(name: str, value: object, known: Iterable[str]) -> None:

@@ -1,7 +1,7 @@
 """Logprobs in the shapes of completions, of chat and of vLLM."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from msgspec import Struct
 
@@ -11,7 +11,7 @@ from samebit.frontend.protocols.encoding import LazyList
 
 FLOOR = -9999.0  # stands for -inf, which JSON lacks; OpenAI uses the same number
 
-Position = dict[int, Logprob]
+Position = Mapping[int, Logprob]
 
 
 class RankedLogprob(Struct):
@@ -67,10 +67,10 @@ class LogprobWriter:
         asked_ids: Collection[int],
     ) -> ChatLogprobs:
         def write(token_id: int, position: Position) -> TokenLogprob:
-            ranked = sorted((-entry.logprob, other) for other, entry in position.items())
+            ranked = sorted((-entry.logprob, other, entry) for other, entry in position.items())
             top = [
-                TopLogprob(self._name(other), _value(position[other]), list(self._bytes(other)))
-                for place, (_, other) in enumerate(ranked)
+                TopLogprob(self._name(other), _value(entry), list(self._bytes(other)))
+                for place, (_, other, entry) in enumerate(ranked)
                 if place < num_best or other in asked_ids
             ]
             name, value = self._name(token_id), _value(position[token_id])

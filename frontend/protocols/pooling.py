@@ -13,7 +13,7 @@ from samebit.frontend.protocols import encoding
 from samebit.frontend.protocols.bodies import Reply, RequestBody, Usage
 from samebit.frontend.protocols.errors import ApiError, renaming
 from samebit.frontend.protocols.service import Prompts, ReplyMeta, Service
-from samebit.frontend.results.request_state import RequestState
+from samebit.frontend.results.request_state import TOKEN_ID_BYTES, RequestState
 from samebit.workers.protocol import PoolingTask
 
 Texts = str | Annotated[list[str], Meta(min_length=1)]
@@ -209,6 +209,9 @@ async def _score(
     documents: list[str],
 ) -> list[PoolingRequestOutput]:
     service.check_room(max(len(queries), len(documents)))
+    # A cross-encoder's prompt for each document repeats the query.
+    longest = min(max(len(q.encode()) for q in queries), service.engine.model_info.max_model_len)
+    await meta.memory.hold(queries=TOKEN_ID_BYTES * longest * len(documents))
     states, to_scores = await service.engine.prepare_pairs(
         queries,
         documents,

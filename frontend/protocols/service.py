@@ -18,6 +18,7 @@ from samebit.frontend.protocols.adapters import ServedAdapters
 from samebit.frontend.protocols.bodies import RequestBody
 from samebit.frontend.protocols.encoding import FLOAT_GROWTH
 from samebit.frontend.protocols.errors import ApiError
+from samebit.frontend.protocols.memory import Lease
 from samebit.frontend.results.request_state import RequestState
 
 # One text, one list of token ids, or a list of either.
@@ -27,6 +28,8 @@ Prompts = str | list[str | int | list[int]]
 PROMPT_RULES = 1
 _ENVELOPE_BYTES = 512  # the other fields of a reply, or of one of its choices
 _MAX_SALT_CHARS = 1024
+# Most answers end long before their max_tokens, so memory is set aside only this far ahead.
+_TOKENS_AHEAD = 1024
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,7 @@ class ReplyMeta:
     # Is shown each output of the engine, after the index of its prompt.
     on_output: Callable[[int, Any], None] = lambda index, output: None
     client: int | None = None  # its key's place among the server's keys, if there are any
+    memory: Lease = field(default_factory=Lease)
 
 
 class Fingerprints(NamedTuple):
@@ -128,9 +132,13 @@ class Service:
     ) -> None:
         """Every request passes here between being prepared and being submitted."""
         self._check_size(states, growth, more_bytes)
-        if meta.client is not None:  # a hit in the cache would confirm a guess at another's prompt
-            for state in states:
+        for state in states:
+            state.make_compact()
+            if meta.client is not None:  # a hit would confirm a guess at another's prompt
                 state.confine_cache(meta.client)
+        await meta.memory.hold_results(
+            lambda: more_bytes + sum(state.memory_bytes(_TOKENS_AHEAD) for state in states)
+        )
 
     def _check_size(self, states: Sequence[RequestState], growth: float, more_bytes: int) -> None:
         """Limits a whole reply, which holds every prompt's arrays, `growth` times as large."""

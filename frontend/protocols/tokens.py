@@ -13,6 +13,8 @@ from samebit.frontend.protocols.chat_completions import Message, read_prompt
 from samebit.frontend.protocols.errors import ApiError
 from samebit.frontend.protocols.service import ReplyMeta, Service
 
+_DECODING_BYTES = 128  # for each token, at the tokenizer's peak
+
 
 class TokenizeRequest(RequestBody, kw_only=True):
     """Takes `prompt` or `messages`."""
@@ -81,6 +83,7 @@ async def detokenize(service: Service, request: DetokenizeRequest, meta: ReplyMe
             param="tokens",
         )
     validation.check_in_vocabulary("tokens", request.tokens, service.engine.model_info.vocab_size)
+    await meta.memory.hold(preparing=_DECODING_BYTES * len(request.tokens))
     return Detokenized(await asyncio.to_thread(service.require_codec().decode, request.tokens))
 
 

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import math
 import sys
-from collections.abc import Collection
+from collections.abc import Collection, ItemsView, Iterator, Mapping
 from functools import cache
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
+from msgspec import msgpack
 
 from samebit.engine_core.protocol import Update
 from samebit.engine_core.thought import ThoughtTracker
 from samebit.frontend.api.outputs import CompletionOutput, Logprob, to_tensor
-from samebit.frontend.api.params import SamplingParams
+from samebit.frontend.api.params import RequestOutputKind, SamplingParams
 from samebit.frontend.model.tokenizer import Codec
 from samebit.frontend.results.detokenizer import Detokenizer
 from samebit.frontend.results.stop_strings import StopFinder
@@ -28,24 +30,66 @@ def as_numpy(array: Array) -> HostArray:
     return np.frombuffer(array.data, "<f4").reshape(array.shape)
 
 
+_Columns = tuple[list[int], list[float], list[int], list[str | None]]
+
+
 @cache
 def _shared(number: int) -> int:
-    """Interns an id or a rank, which keeps a Logprob near the size that it is counted at."""
+    """Interns an id or a rank, as many positions hold the same ones."""
     return number
 
 
-def label_scores(scores: TokenScores, labeller: Detokenizer | None) -> dict[int, Logprob]:
-    """Returns one position's logprobs, and moves `labeller` past the position's own token."""
+def _as_dict(columns: _Columns) -> dict[int, Logprob]:
     entries: dict[int, Logprob] = {}
-    for token_id, value, rank in zip(scores.ids, scores.values, scores.ranks, strict=True):
-        if value != value:
-            raise ArithmeticError("the model gave NaN for a logprob")
+    for token_id, value, rank, text in zip(*columns, strict=True):
         if token_id not in entries:
-            text = sys.intern(labeller.peek(token_id)) if labeller else None
-            entries[_shared(token_id)] = Logprob(value, _shared(rank), text)
-    if labeller is not None:
-        labeller.push(scores.ids[0])
+            entries[_shared(token_id)] = Logprob(value, _shared(rank), text and sys.intern(text))
     return entries
+
+
+class PackedLogprobs(Mapping[int, Logprob]):
+    """One position's logprobs in a sixth of a dict's memory, for a reply that only reads them."""
+
+    __slots__ = ("_data",)
+
+    POSITION_BYTES, ENTRY_BYTES = 100, 32  # about what it takes
+
+    def __init__(self, columns: _Columns) -> None:
+        self._data = msgpack.encode(columns)
+
+    def __getitem__(self, token_id: int) -> Logprob:
+        ids, values, ranks, texts = msgpack.decode(self._data)
+        if token_id not in ids:
+            raise KeyError(token_id)
+        place = ids.index(token_id)
+        return Logprob(values[place], ranks[place], texts[place])
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(dict.fromkeys(msgpack.decode(self._data)[0]))
+
+    def __len__(self) -> int:
+        return len(set(msgpack.decode(self._data)[0]))
+
+    def __bool__(self) -> bool:
+        return True  # it has its own token
+
+    def items(self) -> ItemsView[int, Logprob]:
+        ids, *rest = msgpack.decode(self._data)
+        return dict(zip(ids, map(Logprob, *rest), strict=True)).items()
+
+
+def label_scores(
+    scores: TokenScores, labeller: Detokenizer | None, *, packed: bool = False
+) -> dict[int, Logprob]:
+    """Returns one position's logprobs, and moves `labeller` past the position's own token."""
+    if any(map(math.isnan, scores.values)):
+        raise ArithmeticError("the model gave NaN for a logprob")
+    texts: list[str | None] = [None] * len(scores.ids)
+    if labeller is not None:
+        texts = list(map(labeller.peek, scores.ids))
+        labeller.push(scores.ids[0])
+    columns = scores.ids, scores.values, scores.ranks, texts
+    return cast(dict[int, Logprob], PackedLogprobs(columns)) if packed else _as_dict(columns)
 
 
 class Rows:
@@ -82,6 +126,7 @@ class CompletionBuilder:
         codec: Codec | None,
         eos_token_ids: Collection[int],
         widths: tuple[int, int],  # of logits and of hidden states
+        is_compact: bool = False,
     ) -> None:
         self.token_ids: list[int] = []
         self.finish_reason: str | None = None
@@ -94,6 +139,7 @@ class CompletionBuilder:
         self._pieces: list[str] = []
         self._detokenizer = self._labeller = self._stops = None
         self._logprobs: list[dict[int, Logprob]] | None = None
+        self._is_compact = is_compact
         self._cumulative_logprob = 0.0
         if params.logprobs is not None:
             self._logprobs = []
@@ -105,8 +151,11 @@ class CompletionBuilder:
             start, end = params.reasoning_start, params.reasoning_end
             thought = ThoughtTracker(start, end) if end else None
             self._stops = StopFinder(params.stop, params.include_stop_str_in_output, thought)
-        self._logits = Rows(widths[0]) if params.return_logits else None
-        self._states = Rows(widths[1]) if params.return_hidden_states else None
+        # Growing by copies would take twice the memory, and rows that stay unwritten take none.
+        is_whole = is_compact and params.output_kind is RequestOutputKind.FINAL_ONLY
+        num_rows = (params.max_tokens or 0) if is_whole else 0
+        self._logits = Rows(widths[0], num_rows) if params.return_logits else None
+        self._states = Rows(widths[1], num_rows) if params.return_hidden_states else None
 
     def extend(self, update: Update) -> int:
         """Returns how many of the update's tokens count: those up to a stop string."""
@@ -174,7 +223,7 @@ class CompletionBuilder:
     def _keep_extras(self, extras: Extras, count: int) -> None:
         if self._logprobs is not None:
             for scores in (extras.logprobs or [])[:count]:
-                self._logprobs.append(label_scores(scores, self._labeller))
+                self._logprobs.append(label_scores(scores, self._labeller, packed=self._is_compact))
                 self._cumulative_logprob += scores.values[0]
         for rows, array in ((self._logits, extras.logits), (self._states, extras.hidden_states)):
             if rows is not None and array is not None:

@@ -7,6 +7,7 @@ its fields.
 
 import copy
 import math
+import sys
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Collection
@@ -29,9 +30,19 @@ from samebit.frontend.api.params import PoolingParams, RequestOutputKind, Sampli
 from samebit.frontend.model.adapters import fingerprint_with
 from samebit.frontend.model.tokenizer import Codec
 from samebit.frontend.results.checked import CheckedSampling, TokenizedPrompt
-from samebit.frontend.results.completion import CompletionBuilder, Rows, as_numpy, label_scores
+from samebit.frontend.results.completion import (
+    CompletionBuilder,
+    PackedLogprobs,
+    Rows,
+    as_numpy,
+    label_scores,
+)
 from samebit.frontend.results.detokenizer import Detokenizer
 from samebit.workers.protocol import Adapter, Extras, ModelInfo, Outputs, Pooling, TokenScores
+
+TOKEN_ID_BYTES = 40  # an int in a list
+_OUTPUT_TOKEN_BYTES = TOKEN_ID_BYTES + 64  # and its piece of text
+_CHOICE_BYTES = 4096
 
 
 class RequestState(ABC):
@@ -53,6 +64,7 @@ class RequestState(ABC):
         self.has_output = False  # whether `take` has something new
         self.has_started = False
         self._failure: str | None = None
+        self._is_compact = False
         self.cache_salt = prompt.cache_salt
         self._lora_request: LoRARequest | None = None
         self._adapter: Adapter | None = None  # held, so that any new core can be sent it
@@ -69,6 +81,18 @@ class RequestState(ABC):
     def confine_cache(self, client: int) -> None:
         """Makes it share cached blocks only with that client's requests, whatever their salts."""
         self.cache_salt = f"{client}:{self.cache_salt or ''}"
+
+    def make_compact(self) -> None:
+        """Saves memory for a caller that only reads its results: logprobs are not dicts."""
+        self._is_compact = True
+
+    def memory_bytes(self, num_ahead: int) -> int:
+        """Estimates what it takes, if compact, once each choice is `num_ahead` tokens further."""
+        prompt = TOKEN_ID_BYTES * len(self.prompt_token_ids) + sys.getsizeof(self.prompt)
+        return prompt + _CHOICE_BYTES * self.num_choices + self._result_bytes(num_ahead)
+
+    def _result_bytes(self, num_ahead: int) -> int:
+        return self.max_bytes
 
     def mark_submitted(self, fingerprint: str) -> None:
         self.is_submitted, self.fingerprint = True, fingerprint_with(fingerprint, self._adapter)
@@ -156,9 +180,27 @@ class GenerationState(RequestState):
         if not self._made_choices:
             shared = self.prompt_token_ids, self._codec, self._eos_token_ids, self._widths
             self._made_choices = [
-                CompletionBuilder(i, self.params, *shared) for i in range(self.num_choices)
+                CompletionBuilder(i, self.params, *shared, is_compact=self._is_compact)
+                for i in range(self.num_choices)
             ]
         return self._made_choices
+
+    def _result_bytes(self, num_ahead: int) -> int:
+        outputs, (vocab_size, hidden_size) = self._outputs, self._widths
+
+        def logprob_bytes(best: int | None) -> int:
+            if best is None:
+                return 0
+            num_entries = 1 + best + len(outputs.logprob_token_ids)
+            return PackedLogprobs.POSITION_BYTES + PackedLogprobs.ENTRY_BYTES * num_entries
+
+        num_prompt = len(self.prompt_token_ids)
+        most = self.num_choices * (self.params.max_tokens or 0)
+        soon = min(most, self.num_generated + self.num_choices * num_ahead)
+        floats = vocab_size * (outputs.logits * most + outputs.prompt_logits * num_prompt)
+        floats += hidden_size * outputs.hidden_states * (num_prompt + most)
+        tokens = soon * (_OUTPUT_TOKEN_BYTES + logprob_bytes(outputs.logprobs))
+        return 4 * floats + tokens + num_prompt * logprob_bytes(outputs.prompt_logprobs)
 
     def request(self, core_ids: dict[int, int]) -> CoreRequest:
         outputs, rows, expected = self._outputs, self._prompt_rows, self._expected
@@ -190,7 +232,7 @@ class GenerationState(RequestState):
         if choice == 0 and not completion.token_ids:
             self._num_cached_tokens = update.num_cached_tokens
             if self._prompt_rows is not None and update.extras is not None:
-                self._prompt_rows.extend(update.extras)
+                self._prompt_rows.extend(update.extras, packed=self._is_compact)
         if not update.token_ids and update.finish_reason is None:
             return False
         self.num_generated += completion.extend(update)
@@ -268,10 +310,12 @@ class _PromptRows:
     def is_whole(self) -> bool:
         return self.count >= self._total
 
-    def extend(self, extras: Extras) -> None:
+    def extend(self, extras: Extras, *, packed: bool) -> None:
         self.count += extras.num_prompt_rows
         if self.logprobs is not None:
-            self.logprobs += [label_scores(s, self._labeller) for s in extras.prompt_logprobs or ()]
+            self.logprobs += [
+                label_scores(s, self._labeller, packed=packed) for s in extras.prompt_logprobs or ()
+            ]
         arrays = (self.logits, extras.prompt_logits), (self.states, extras.prompt_hidden_states)
         for rows, array in arrays:
             if rows is not None and array is not None:

@@ -16,6 +16,7 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from samebit.frontend.protocols.errors import ApiError, to_api_error
+from samebit.frontend.protocols.memory import MemoryBudget
 from samebit.frontend.protocols.routes import POST_ROUTES, Route
 from samebit.frontend.protocols.service import Service
 from samebit.frontend.server import openapi
@@ -37,15 +38,25 @@ def build_app(
     more_routes: Sequence[Route] = (),
     pacer: Pacer | None = None,
 ) -> Starlette:
-    metrics, access, pacer = Metrics(), access or Access(), pacer or Pacer()
+    # Requests that a pause keeps waiting must leave room for the one that ends it.
+    slots = {is_control: asyncio.Semaphore(max_open_requests) for is_control in (False, True)}
+    limit = service.engine.args.limits.max_memory_bytes
+    budgets = {is_control: MemoryBudget(limit) for is_control in (False, True)}
+    metrics, access, pacer = Metrics(budgets[False]), access or Access(), pacer or Pacer()
     served = [*POST_ROUTES, *STATUS_ROUTES, Route(metrics.expose, "/metrics"), *more_routes]
     description = msgspec.json.encode(openapi.describe(served, needs_key=bool(access.api_keys)))
     routes = [routing.Route("/openapi.json", lambda _: Response(description, media_type=_JSON))]
-    # Requests that a pause keeps waiting must leave room for the one that ends it.
-    slots = {is_control: asyncio.Semaphore(max_open_requests) for is_control in (False, True)}
     for route in served:
         is_control = route in CONTROL_ROUTES
-        post = Endpoint(service, route, metrics, pacer, slots[is_control], reads_query=is_control)
+        post = Endpoint(
+            service,
+            route,
+            metrics,
+            pacer,
+            slots[is_control],
+            budgets[is_control],
+            reads_query=is_control,
+        )
         endpoint = post if route.request else partial(_get, service, route)
         for path in route.paths:
             pattern = path.replace("}", ":path}")  # a model's name holds a slash

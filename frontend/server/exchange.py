@@ -2,13 +2,13 @@
 
 import asyncio
 import logging
+import traceback
 import uuid
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 from itertools import chain
-from typing import Any, get_args, get_origin
+from typing import Any, TypeVar, get_args, get_origin
 
 import msgspec
 from starlette.datastructures import QueryParams
@@ -17,16 +17,24 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from samebit.frontend.protocols import messages
-from samebit.frontend.protocols.bodies import RequestBody, parse_json
+from samebit.frontend.protocols.bodies import (
+    RequestBody,
+    decode_json,
+    measure_json,
+    tokenizing_bytes,
+)
 from samebit.frontend.protocols.encoding import encode_in_pieces
 from samebit.frontend.protocols.errors import ApiError, to_api_error
 from samebit.frontend.protocols.generation import Chunk, Generation
+from samebit.frontend.protocols.memory import Lease, MemoryBudget
 from samebit.frontend.protocols.routes import Route, is_anthropic
 from samebit.frontend.protocols.service import ReplyMeta, Service
 from samebit.frontend.server.metrics import Metrics
 from samebit.frontend.server.pacing import Pacer
 
 logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 CLIENT_NUMBER = "samebit.client"  # its key in a request's scope
 LAST_WORDS_SECONDS = 1  # for a stopping server to tell a client so
@@ -54,32 +62,39 @@ class Endpoint:
     metrics: Metrics
     pacer: Pacer
     slots: asyncio.Semaphore  # fewer than the connections that fit, so that /health finds one
+    budget: MemoryBudget
     reads_query: bool  # whether fields may come in the query, and the body be empty
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        exchange = _Exchange(self, Request(scope, receive), send)
+        with Lease(self.budget) as memory:
+            await _Exchange(self, Request(scope, receive), send, memory).run()
+
+
+class _Exchange:
+    def __init__(self, endpoint: Endpoint, request: Request, send: Send, memory: Lease) -> None:
+        self._endpoint = endpoint
+        self._limits = endpoint.service.engine.args.limits
+        self._request = request
+        self._send = send
+        self._memory = memory
+        self._has_started = False
+        self._streaming: Generation | None = None
+
+    async def run(self) -> None:
         try:
-            await exchange.run()
+            await self._read_and_answer()
         except ClientDisconnect:
             pass
         except asyncio.CancelledError:  # by uvicorn, when draining has run out of time
             error = ApiError("the server is stopping", status=503, code="server_stopping")
             with suppress(TimeoutError):
-                await asyncio.wait_for(exchange.fail(error), LAST_WORDS_SECONDS)
+                await asyncio.wait_for(self._fail(error), LAST_WORDS_SECONDS)
         except Exception as error:
-            await exchange.fail(to_api_error(error))
+            # The frames and the error refer to each other, and would keep the body until a GC.
+            traceback.clear_frames(error.__traceback__)
+            await self._fail(to_api_error(error))
 
-
-class _Exchange:
-    def __init__(self, endpoint: Endpoint, request: Request, send: Send) -> None:
-        self._endpoint = endpoint
-        self._limits = endpoint.service.engine.args.limits
-        self._request = request
-        self._send = send
-        self._has_started = False
-        self._streaming: Generation | None = None
-
-    async def run(self) -> None:
+    async def _read_and_answer(self) -> None:
         body, slots = await self._read_body_in_time(), self._endpoint.slots
         if slots.locked():
             message = "too many requests are open; try again later, or raise the server's ulimit -n"
@@ -87,15 +102,23 @@ class _Exchange:
         async with slots:
             work = asyncio.create_task(self._answer(body))
             hang_up = asyncio.create_task(self._wait_for_disconnect())
+            eviction: asyncio.Future[ApiError] = asyncio.Future()
+            self._memory.on_eviction = eviction.set_result
             try:
-                await asyncio.wait((work, hang_up), return_when=asyncio.FIRST_COMPLETED)
+                await asyncio.wait((work, hang_up, eviction), return_when=asyncio.FIRST_COMPLETED)
+                if not work.done() and self._memory.is_preparing_much:
+                    # A thread cannot be cancelled, so its memory counts until its step has ended.
+                    self._endpoint.budget.abandon(self._memory)
+                    await asyncio.wait([work])
             finally:
                 hang_up.cancel()
                 work.cancel()
         if work.done():
             work.result()
+        elif eviction.done():
+            raise eviction.result()
 
-    async def fail(self, error: ApiError) -> None:
+    async def _fail(self, error: ApiError) -> None:
         path = self._endpoint.route.paths[0]
         # The message stays out of the log, as it may quote a prompt.
         logger.info("%s: %d %.80a", path, error.status, error.param or error.code)
@@ -114,6 +137,8 @@ class _Exchange:
             async with asyncio.timeout(limit):
                 return await self._read_body()
         except TimeoutError:
+            if self._memory.held < self._memory.wanted:  # the wait was ours
+                raise self._endpoint.budget.refusal() from None
             message = f"the body took over {limit:,} s to arrive; retry or raise --max-body-seconds"
             raise ApiError(message, status=408, code="body_too_slow") from None
 
@@ -125,6 +150,8 @@ class _Exchange:
                 body += piece
                 if len(body) > limit:
                     break
+                if piece:  # counted as it comes, so that a mere promise holds nothing
+                    await self._memory.hold(body=len(body))
             else:
                 return bytes(body)
         raise ApiError(
@@ -139,19 +166,14 @@ class _Exchange:
 
     async def _answer(self, body: bytes) -> None:
         endpoint = self._endpoint
-        body = body or b"{}" if endpoint.reads_query else body
-        parse = partial(parse_json, body, self._limits.max_json_depth)
-        if len(body) > _LARGE_BODY_BYTES:
-            fields = await asyncio.to_thread(parse)
-            await asyncio.sleep(0.01)  # parsing held the GIL and checking will, so serve the others
-        else:
-            fields = parse()
+        fields = await self._parse(body or b"{}" if endpoint.reads_query else body)
         if endpoint.reads_query:
             fields |= _parse_query(self._request.query_params, endpoint.route.request)
         meta = ReplyMeta(
             uuid.uuid4().hex,
             on_output=endpoint.metrics.watch_request(),
             client=self._request.scope[CLIENT_NUMBER],
+            memory=self._memory,
         )
         answer = await endpoint.route.answer(endpoint.service, fields, meta)
         if not isinstance(answer, Generation):
@@ -160,6 +182,22 @@ class _Exchange:
             await self._stream(answer)
         else:
             await self._respond(await answer.render(await answer.run()))
+
+    async def _parse(self, body: bytes) -> dict[str, Any]:
+        """Holds the memory for parsing a body, and then for preparing its request."""
+        is_large = len(body) > _LARGE_BODY_BYTES
+
+        async def call(step: Callable[..., T], *arguments: Any) -> T:
+            return await asyncio.to_thread(step, *arguments) if is_large else step(*arguments)
+
+        size = await call(measure_json, body, self._limits.max_json_depth)
+        await self._memory.hold(fields=size.parsed_bytes)
+        fields = await call(decode_json, body, size)
+        preparing = await call(tokenizing_bytes, fields, len(body))
+        await self._memory.hold(fields=size.parsed_bytes, preparing=preparing)
+        if is_large:
+            await asyncio.sleep(0.01)  # parsing held the GIL and checking will, so serve the others
+        return fields
 
     async def _respond(self, reply: msgspec.Struct) -> None:
         pieces, held = encode_in_pieces(reply), b""

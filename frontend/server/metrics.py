@@ -23,6 +23,7 @@ from samebit.frontend.api import metrics
 from samebit.frontend.api.errors import EngineDeadError
 from samebit.frontend.api.outputs import EngineStats, RequestOutput
 from samebit.frontend.async_llm import AsyncLLM
+from samebit.frontend.protocols.memory import MemoryBudget
 from samebit.frontend.protocols.service import Service
 
 logger = logging.getLogger(__name__)
@@ -50,7 +51,8 @@ class Histogram:
 class Metrics:
     """Touched by the event loop alone, so nothing here takes a lock."""
 
-    def __init__(self) -> None:
+    def __init__(self, budget: MemoryBudget) -> None:
+        self._budget = budget
         self.first_token = Histogram()
         self.between_tokens = Histogram()
         self.request = Histogram()
@@ -97,10 +99,17 @@ class Metrics:
         return generate_latest(_Snapshot(list(self._families(service.model_names[0], stats))))
 
     def _families(self, model_name: str, stats: EngineStats | None) -> Iterator[Metric]:
-        meaning, labels = "0 once the engine is lost for good", {"model_name": model_name}
-        alive = metrics.Gauge("samebit:engine_alive", labels, float(stats is not None), meaning)
+        labels, budget = {"model_name": model_name}, self._budget
+        own = [
+            metrics.Gauge(f"samebit:{name}", labels, float(value), meaning)
+            for name, value, meaning in (
+                ("engine_alive", stats is not None, "0 once the engine is lost for good"),
+                ("request_memory_bytes", budget.used, "What counts against max_memory_bytes"),
+                ("num_requests_waiting_for_memory", budget.num_waiting, "Not yet in the queue"),
+            )
+        ]
         for each in [
-            alive,
+            *own,
             *(metrics.engine_metrics(stats, "samebit", model_name) if stats else ()),
         ]:
             kind = GaugeMetricFamily if isinstance(each, metrics.Gauge) else CounterMetricFamily

@@ -1,6 +1,7 @@
 """Each limit at its maximum, and `n` at its maximum with each large field, under default limits.
 
 Each gets an answer or a quick refusal, no process passes 1.5 GB, and another client is served.
+The same holds for 32 of them at once, if a 429 is followed by a retry.
 """
 
 import json
@@ -35,6 +36,10 @@ EVERY_ID = list(range(VOCAB))
 
 def text(unit, length=MOST.max_prompt_chars):
     return (unit * (length // len(unit) + 1))[:length]
+
+
+def compact(body):
+    return json.dumps(body, ensure_ascii=False, separators=(",", ":")).encode()
 
 
 def completion(**fields):
@@ -160,8 +165,8 @@ class Watched:
         statuses = [Path(f"/proc/{process.pid}/status").read_text() for process in self.processes]
         return [1024 * int(re.search(r"VmHWM:\s*(\d+)", status)[1]) for status in statuses]
 
-    def enforce_caps(self):
-        deadline = time.monotonic() + DEADLINE_SECONDS
+    def enforce_caps(self, seconds=DEADLINE_SECONDS):
+        deadline = time.monotonic() + seconds
         while not self.is_over.wait(0.1):
             if max(peaks := self.peak_bytes()) > MEMORY_CAP or time.monotonic() > deadline:
                 seconds = self.cpu_seconds()
@@ -191,6 +196,10 @@ class Watched:
                 self.is_streaming.set()
                 yield chunk
 
+    def endless_chunks(self):
+        while True:
+            yield from self.chunks()
+
     def ask(self, path, content):
         """The status, length and end of a reply that is too large to keep."""
         length, end = 0, b""
@@ -205,7 +214,7 @@ def test_an_extreme_request_is_answered_or_quickly_refused_and_harms_nobody(fres
     watched = Watched(fresh_server())
     watched.forget_peaks()
     path, body = CASES[name]()
-    content = json.dumps(body, ensure_ascii=False, separators=(",", ":")).encode()
+    content = compact(body)
     with ThreadPoolExecutor(3) as pool:
         cap = pool.submit(watched.enforce_caps)
         health = pool.submit(watched.longest_stall, watched.health_checks())
@@ -227,3 +236,51 @@ def test_an_extreme_request_is_answered_or_quickly_refused_and_harms_nobody(fres
     assert seconds < QUICK_SECONDS if status == 400 else b'"error"' not in end
     assert max(peaks) < MEMORY_CAP and max(stalls) < STALL_SECONDS
     assert watched.server.metric("engine_restarts_total") == 0
+
+
+CASES_AT_ONCE = {
+    "count_tokens": lambda: (
+        "/v1/messages/count_tokens",
+        dict(messages=[{"role": "user", "content": text("a.", 2_000_000)}]),
+    ),
+    **{
+        name: CASES[name]
+        for name in (
+            "body",
+            "values, cut",
+            "messages",
+            "characters, cut",
+            "ids to detokenize",
+            "prompt logits",
+            "n, cache_salt",
+        )
+    },
+}
+
+
+def test_32_extreme_requests_at_once_are_all_answered_under_the_cap(fresh_server):
+    def ask_until_answered(path, content):
+        while (reply := watched.ask(path, content))[0] == 429:
+            assert b"memory_full" in reply[2]
+            time.sleep(1)
+        return reply[0]
+
+    watched = Watched(fresh_server())
+    watched.forget_peaks()
+    requests = [(path, compact(body)) for path, body in (make() for make in CASES_AT_ONCE.values())]
+    with ThreadPoolExecutor(35) as pool:
+        cap = pool.submit(watched.enforce_caps, 4 * DEADLINE_SECONDS)
+        health = pool.submit(watched.longest_stall, watched.health_checks())
+        stream = pool.submit(watched.longest_stall, watched.endless_chunks())
+        try:
+            assert watched.is_streaming.wait(60)
+            asked = [pool.submit(ask_until_answered, *request) for request in 4 * requests]
+            statuses = [each.result() for each in asked]
+        finally:
+            watched.is_over.set()
+            cap.result()
+    peaks, stalls = watched.peak_bytes(), (health.result(), stream.result())
+    print(f"{statuses}, {peaks[0] >> 20} and {peaks[1] >> 20} MiB, stall {max(stalls):.1f} s")
+    # Only the 131,063 messages do not fit the model's context.
+    assert statuses == 4 * [400 if name == "messages" else 200 for name in CASES_AT_ONCE]
+    assert max(peaks) < MEMORY_CAP and max(stalls) < STALL_SECONDS
