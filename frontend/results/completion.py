@@ -110,8 +110,10 @@ class Rows:
         self._buffer[self._count : end] = rows
         self._count = end
 
-    def take(self, *, clear: bool) -> torch.Tensor:
-        tensor = to_tensor(self._buffer[: self._count])
+    def take(self, *, clear: bool, is_compact: bool) -> torch.Tensor:
+        """A compact result keeps numpy's array, as importing torch takes 180 MB."""
+        rows = self._buffer[: self._count]
+        tensor = cast("torch.Tensor", rows) if is_compact else to_tensor(rows)
         if clear:
             self._buffer, self._count = np.empty_like(self._buffer[:0]), 0
         return tensor
@@ -188,8 +190,12 @@ class CompletionBuilder:
             self.token_ids[self._num_taken :],
             finish_reason=self.finish_reason,
             stop_reason=self._stop_reason,
-            logits=self._logits.take(clear=delta) if self._logits else None,
-            hidden_states=self._states.take(clear=delta) if self._states else None,
+            logits=self._logits.take(clear=delta, is_compact=self._is_compact)
+            if self._logits
+            else None,
+            hidden_states=self._states.take(clear=delta, is_compact=self._is_compact)
+            if self._states
+            else None,
         )
         self._pieces = [] if delta else [text]
         if self._logprobs is not None:

@@ -83,7 +83,7 @@ class RequestState(ABC):
         self.cache_salt = f"{client}:{self.cache_salt or ''}"
 
     def make_compact(self) -> None:
-        """Saves memory for a caller that only reads its results: logprobs are not dicts."""
+        """Saves memory if results are only read: logprobs are packed, and arrays are numpy's."""
         self._is_compact = True
 
     def memory_bytes(self, num_ahead: int) -> int:
@@ -280,9 +280,10 @@ class GenerationState(RequestState):
             metrics=self._metrics,
         )
         if (rows := self._prompt_rows) is not None and rows.is_whole:
+            how = dict(clear=False, is_compact=self._is_compact)
             output.prompt_logprobs = rows.logprobs
-            output.prompt_logits = rows.logits.take(clear=False) if rows.logits else None
-            output.prompt_hidden_states = rows.states.take(clear=False) if rows.states else None
+            output.prompt_logits = rows.logits.take(**how) if rows.logits else None
+            output.prompt_hidden_states = rows.states.take(**how) if rows.states else None
             if delta:
                 self._prompt_rows = None
         return output
