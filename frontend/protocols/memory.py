@@ -7,6 +7,8 @@ overtake it, and those whose waiting would block it are refused.
 
 import asyncio
 import ctypes
+import math
+import time
 from collections.abc import Callable
 from itertools import count
 from typing import Self
@@ -19,6 +21,7 @@ _ONE_REQUEST = 0.75  # a request that may take more counts as this much, so it g
 _WHEN_LARGE_ONES_WAIT = 0.85
 _WHEN_SMALL_ONES_WAIT = 0.95
 _WAIT_SECONDS = 120
+_UNREAD_SECONDS = 60  # for which a client that reads nothing may keep others waiting
 _MEASURE_SECONDS = 1
 
 
@@ -31,6 +34,7 @@ class Lease:
         self.measure: Callable[[], int] | None = None  # its results' bytes, once it is admitted
         self.on_eviction: Callable[[ApiError], object] = lambda error: None
         self.is_abandoned = False
+        self.sending_since = math.inf  # while its reply waits for the client to read
         self._budget = budget
         self._shares: dict[str, int] = {}
 
@@ -51,6 +55,10 @@ class Lease:
     def is_preparing_much(self) -> bool:
         return self.measure is None and self.held > _LARGE_BYTES
 
+    @property
+    def is_large_and_unread(self) -> bool:
+        return self.held > _LARGE_BYTES and time.monotonic() - self.sending_since > _UNREAD_SECONDS
+
     async def hold(self, **shares: int) -> None:
         """Sets these shares, in bytes, and keeps the others. Waits for room, or raises a 429."""
         self._shares |= shares
@@ -62,9 +70,11 @@ class Lease:
         self.measure = measure
         await self.hold(preparing=0, results=measure())
 
-    def measure_again(self) -> None:
+    def measure_again(self) -> bool:
+        """Returns whether it has results to measure."""
         if self.measure:
             self._shares["results"] = self.measure()
+        return self.measure is not None
 
 
 class MemoryBudget:
@@ -171,20 +181,18 @@ class MemoryBudget:
 
     def _measure(self) -> None:
         """Counts answers as they grow. They cannot wait, so past the limit the largest ends."""
-        running = [
-            each
-            for each in self._leases
-            if each.measure and not each.is_abandoned and each not in self._waiting
-        ]
+        running = [each for each in self._leases - self._waiting.keys() if not each.is_abandoned]
         for lease in running:
-            lease.measure_again()
-            self._grant(lease)
-        excess = sum(each.held for each in self._leases if not each.is_abandoned) - self._limit
-        for lease in sorted(running, key=lambda lease: -lease.held) if excess > 0 else ():
-            lease.is_abandoned = True
-            lease.on_eviction(self.refusal())
-            if (excess := excess - lease.held) <= 0:
-                break
+            if lease.measure_again():
+                self._grant(lease)
+        excess = sum(each.held for each in (*running, *self._waiting)) - self._limit
+        if excess > 0 or self._waiting:
+            for lease in sorted(running, key=lambda lease: -lease.held):
+                has_grown = excess > 0 and lease.measure is not None
+                if has_grown or (self._waiting and lease.is_large_and_unread):
+                    excess -= lease.held
+                    lease.is_abandoned = True
+                    lease.on_eviction(self.refusal())
         self._timer = None
         if self._leases:
             self._measure_soon()

@@ -2,6 +2,8 @@
 
 import asyncio
 import logging
+import math
+import time
 import traceback
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -37,7 +39,7 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 CLIENT_NUMBER = "samebit.client"  # its key in a request's scope
-LAST_WORDS_SECONDS = 1  # for a stopping server to tell a client so
+LAST_WORDS_SECONDS = 1  # to tell a client why its request is cut off
 _LARGE_BODY_BYTES = 1 << 16
 _BLOCK_BYTES = 1 << 16  # of a reply: other requests get a turn after each
 _UNCHUNKED_BYTES = 1 << 20  # a longer reply is sent as it is written, so its length is not known
@@ -87,8 +89,7 @@ class _Exchange:
             pass
         except asyncio.CancelledError:  # by uvicorn, when draining has run out of time
             error = ApiError("the server is stopping", status=503, code="server_stopping")
-            with suppress(TimeoutError):
-                await asyncio.wait_for(self._fail(error), LAST_WORDS_SECONDS)
+            await self._fail_quickly(error)
         except Exception as error:
             # The frames and the error refer to each other, and would keep the body until a GC.
             traceback.clear_frames(error.__traceback__)
@@ -106,7 +107,7 @@ class _Exchange:
             self._memory.on_eviction = eviction.set_result
             try:
                 await asyncio.wait((work, hang_up, eviction), return_when=asyncio.FIRST_COMPLETED)
-                if not work.done() and self._memory.is_preparing_much:
+                if hang_up.done() and self._memory.is_preparing_much:
                     # A thread cannot be cancelled, so its memory counts until its step has ended.
                     self._endpoint.budget.abandon(self._memory)
                     await asyncio.wait([work])
@@ -116,7 +117,12 @@ class _Exchange:
         if work.done():
             work.result()
         elif eviction.done():
-            raise eviction.result()
+            await self._fail_quickly(eviction.result())
+
+    async def _fail_quickly(self, error: ApiError) -> None:
+        """Does not wait for a client that reads nothing."""
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._fail(error), LAST_WORDS_SECONDS)
 
     async def _fail(self, error: ApiError) -> None:
         path = self._endpoint.route.paths[0]
@@ -230,11 +236,16 @@ class _Exchange:
         await self._send({"type": "http.response.start", "status": 200, "headers": headers})
 
     async def _write(self, pieces: Iterable[bytes], *, is_last: bool = False) -> None:
-        pieces = iter(pieces)
-        while len(block := _take_block(pieces)) >= _BLOCK_BYTES:
-            await self._send({"type": "http.response.body", "body": block, "more_body": True})
-            await asyncio.sleep(0)
-        await self._send({"type": "http.response.body", "body": block, "more_body": not is_last})
+        pieces, is_full = iter(pieces), True
+        while is_full:
+            block = _take_block(pieces)
+            is_full = len(block) >= _BLOCK_BYTES
+            more = is_full or not is_last
+            self._memory.sending_since = time.monotonic()
+            await self._send({"type": "http.response.body", "body": block, "more_body": more})
+            self._memory.sending_since = math.inf
+            if is_full:
+                await asyncio.sleep(0)
 
 
 def _take_block(pieces: Iterator[bytes]) -> bytes:

@@ -5,15 +5,19 @@ import json
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from dataclasses import replace
 
+import httpx
 import pytest
 
 from samebit.frontend.protocols import memory
 from samebit.frontend.protocols.bodies import MAX_CONTAINERS
 from samebit.frontend.protocols.errors import ApiError
 from samebit.frontend.protocols.memory import Lease, MemoryBudget
+from samebit.frontend.protocols.service import Service
 from samebit.frontend.results.completion import PackedLogprobs, label_scores
 from samebit.frontend.results.detokenizer import Detokenizer
+from samebit.frontend.server.app import build_app
 from samebit.workers.protocol import TokenScores
 from tests.processes import wait_until
 from tests.servers import Server, refusal
@@ -130,3 +134,36 @@ def test_a_wait_ends_in_a_429_and_so_does_the_largest_answer_that_outgrows_the_b
         assert await asyncio.wait_for(evicted.get(), 60) == (larger, 429) and evicted.empty()
 
     check()
+
+
+def test_a_client_that_reads_nothing_loses_its_memory_to_one_that_waits(async_llm, monkeypatch):
+    monkeypatch.setattr(memory, "_UNREAD_SECONDS", 0)
+    monkeypatch.setattr(memory, "_MEASURE_SECONDS", 0.01)
+    limits = replace(async_llm.args.limits, max_memory_bytes=50 * MB)
+    monkeypatch.setattr(async_llm, "args", replace(async_llm.args, limits=limits))
+    app = build_app(Service(engine=async_llm, model_names=("tiny",)), max_open_requests=9)
+    body = dict(prompt="the sea " * 20_000)
+
+    async def main():
+        is_stuck = asyncio.Event()
+
+        async def app_of_a_stuck_client(scope, receive, send):
+            async def send_head_only(message):
+                await send(message | {"more_body": True})
+                if message["type"] == "http.response.body":
+                    is_stuck.set()
+                    await asyncio.Future()
+
+            await app(scope, receive, send_head_only)
+            await send({"type": "http.response.body"})
+
+        async def ask(app):
+            async with httpx.AsyncClient(transport=httpx.ASGITransport(app)) as http:
+                return await http.post("http://localhost/tokenize", json=body)
+
+        stuck = asyncio.create_task(ask(app_of_a_stuck_client))
+        await is_stuck.wait()
+        assert (await ask(app)).json()["count"] > 20_000
+        await asyncio.wait_for(stuck, 60)
+
+    asyncio.run(main())
