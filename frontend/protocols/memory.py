@@ -193,6 +193,8 @@ class MemoryBudget:
                     excess -= lease.held
                     lease.is_abandoned = True
                     lease.on_eviction(self.refusal())
+        if self.used > self._limit / 2:  # steps free memory as they go, and some after they end
+            _trim_heap()
         self._timer = None
         if self._leases:
             self._measure_soon()
