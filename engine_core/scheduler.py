@@ -286,6 +286,7 @@ class Scheduler:
         if (chunk := plan.chunks.get(sequence)) is None:
             chunk = plan.chunks[sequence] = Chunk(sequence, allocation, allocation.num_scheduled)
         wanted = sequence.num_unscheduled(allocation)
+        limit = min(limit, sequence.max_step_rows - chunk.count)
         count = self.kv_cache.reserve(allocation, min(wanted, limit), plan.block_writes)
         chunk.count += count
         chunk.is_last = count == wanted

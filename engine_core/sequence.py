@@ -1,5 +1,6 @@
 """One choice's state inside the core, and the rules that end it."""
 
+import sys
 from functools import cached_property
 
 from msgspec.structs import replace
@@ -10,7 +11,20 @@ from samebit.engine_core.constraint import Constraint
 from samebit.engine_core.drafts import Drafter
 from samebit.engine_core.kv_cache import Allocation
 from samebit.engine_core.protocol import Choice, CoreRequest, FinishReason
-from samebit.workers.protocol import Adapter, Admit
+from samebit.workers.protocol import Adapter, Admit, Outputs
+
+# A step's results are held whole in each process, and every other request waits for them.
+_MAX_STEP_LOGPROBS = 1 << 19
+_MAX_STEP_LOGIT_ROWS = 128
+
+
+def _max_step_rows(outputs: Outputs) -> int:
+    """Returns how many of a sequence's positions one step may take, given what each returns."""
+    most = _MAX_STEP_LOGIT_ROWS if outputs.prompt_logits else sys.maxsize
+    if outputs.prompt_logprobs is not None:
+        num_entries = 1 + outputs.prompt_logprobs + len(outputs.logprob_token_ids)
+        most = min(most, max(1, _MAX_STEP_LOGPROBS // num_entries))
+    return most
 
 
 class Sequence:
@@ -39,6 +53,7 @@ class Sequence:
             self._outputs = replace(
                 self._outputs, prompt_logprobs=None, prompt_logits=False, prompt_hidden_states=False
             )
+        self.max_step_rows = _max_step_rows(self._outputs)
         self._hashes = [root_hash]
         self._block_size = block_size
 

@@ -17,7 +17,8 @@ class UpdateBuffer:
         self._due = float("inf")
 
     def put(self, update: Update, urgent: bool) -> None:
-        if urgent or update.finish_reason:
+        # A prompt's rows can be large, and gathering them would hold several steps' at once.
+        if urgent or update.finish_reason or (update.extras and update.extras.num_prompt_rows):
             self._due = 0.0
         elif not self._updates:
             self._due = time.monotonic() + _MAX_DELAY_SECONDS
