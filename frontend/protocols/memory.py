@@ -6,20 +6,20 @@ overtake it, and those whose waiting would block it are refused.
 """
 
 import asyncio
-import ctypes
 import math
 import time
 from collections.abc import Callable
 from itertools import count
 from typing import Self
 
+from samebit.frontend.protocols import heap
 from samebit.frontend.protocols.errors import ApiError
 
 _LARGE_BYTES = 8 << 20
 # Shares of the budget. Each leaves room for the next, and the last for answers that grow.
-_ONE_REQUEST = 0.75  # a request that may take more counts as this much, so it gets its turn
-_WHEN_LARGE_ONES_WAIT = 0.85
-_WHEN_SMALL_ONES_WAIT = 0.95
+_ONE_REQUEST = 0.8  # a request that may take more counts as this much, so it gets its turn
+_WHEN_LARGE_ONES_WAIT = 0.87
+_WHEN_SMALL_ONES_WAIT = 0.91
 _WAIT_SECONDS = 120
 _UNREAD_SECONDS = 60  # for which a client that reads nothing may keep others waiting
 _MEASURE_SECONDS = 1
@@ -151,7 +151,7 @@ class MemoryBudget:
         lease.held += growth
         if growth > 0 and self._freed and self.used + self._freed > self._limit:
             self._freed = 0
-            _trim_heap()
+            heap.trim()
 
     def _end_wait(self, lease: Lease, *, has_room: bool) -> None:
         if (outcome := self._waiting.pop(lease, None)) and not outcome.cancelled():
@@ -194,7 +194,7 @@ class MemoryBudget:
                     lease.is_abandoned = True
                     lease.on_eviction(self.refusal())
         if self.used > self._limit / 2:  # steps free memory as they go, and some after they end
-            _trim_heap()
+            heap.trim()
         self._timer = None
         if self._leases:
             self._measure_soon()
@@ -206,9 +206,3 @@ class MemoryBudget:
             status=429,
             code="memory_full",
         )
-
-
-def _trim_heap() -> None:
-    """glibc keeps what a thread has freed for that thread, so each would hold its own peak."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 import uvicorn
 import uvloop
 
+from samebit.frontend.protocols import heap
 from samebit.frontend.protocols.routes import Route
 from samebit.frontend.protocols.service import Service
 from samebit.frontend.server.access import Access
@@ -38,6 +39,7 @@ class HttpSettings:
 
 
 def serve(service: Service, listener: socket.socket, settings: HttpSettings) -> None:
+    heap.keep_little()
     uvloop.run(_run(service, listener, settings))
 
 

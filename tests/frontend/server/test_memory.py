@@ -97,11 +97,11 @@ async def test_younger_requests_pass_one_that_waits_only_while_they_leave_it_roo
     running, oldest, modest, greedy = lease(), lease(), lease(), lease()
     await ask(running, 400)
     waits = await ask(oldest, 5000)
-    assert (await ask(modest, 90)).done()
-    overtakes = await ask(greedy, 90)
+    assert (await ask(modest, 60)).done()
+    overtakes = await ask(greedy, 60)
     assert not waits.done() and not overtakes.done()
     await ask(running, 0)
-    assert waits.done() and not overtakes.done() and budget.used == 840 * MB
+    assert waits.done() and not overtakes.done() and budget.used == 860 * MB
     await ask(oldest, 1)
     assert overtakes.result() is None
 
