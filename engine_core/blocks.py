@@ -10,7 +10,7 @@ BlockHash = Callable[[int], bytes]  # of a sequence's block, by index
 
 
 def hash_block(parent: bytes, token_ids: list[int]) -> bytes:
-    """Hashes chain, so one stands for its block and for every token before it."""
+    """Hashes a block with its parent's hash, so the result covers every token before it too."""
     return blake2b(parent + array("i", token_ids).tobytes(), digest_size=20).digest()
 
 

@@ -43,7 +43,7 @@ class _Job:
     drafts: list[int] = field(default_factory=list)
 
     def __lt__(self, other: "_Job") -> bool:
-        """The oldest choice goes first, so that few of a costly request's matchers grow at once."""
+        """Orders the oldest choice first, so that few of a request's matchers grow at once."""
         return self.sequence.id < other.sequence.id
 
 
@@ -58,7 +58,7 @@ class _RequestQueue:
 
 
 class ConstraintRunner:
-    """Its public methods are for the core's thread."""
+    """Keeps each constrained sequence's masks up to date. Only the core's thread calls it."""
 
     def __init__(self, vocab_size: int, max_num_seqs: int, adapters: AdapterSlots) -> None:
         self._vocab_size = vocab_size
@@ -104,7 +104,7 @@ class ConstraintRunner:
         self._may_start = True
 
     def advance(self, sequence: Sequence, update: Update, drafts: list[int]) -> None:
-        """Holds the update back: tokens that came from drafts count only if their masks succeed."""
+        """Starts on the next mask, and holds the update back until its tokens' masks succeed."""
         sequence.awaits_mask = True
         if update.finish_reason:
             self._outside_scheduler.add(sequence.id)
@@ -155,7 +155,7 @@ class ConstraintRunner:
         self._loader.shutdown()
 
     def _start_some(self) -> None:
-        """Build matchers only shortly before they are needed, and leave slots to other requests."""
+        """Builds the matchers that are needed soon, and leaves room for other requests'."""
         if not self._may_start:
             return
         self._may_start, started = False, []
@@ -242,7 +242,7 @@ class ConstraintRunner:
                 sequence.constraint.advance(token)
 
     def _advance(self, sequence: Sequence, update: Update, drafts: list[int]) -> None:
-        """If a mask fails, the update is left with the tokens that came before it."""
+        """Feeds the update's tokens. If a mask fails, the update keeps only those before it."""
         assert sequence.constraint is not None
         tokens, update.token_ids = update.token_ids, []
         for token in tokens:

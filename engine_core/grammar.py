@@ -9,23 +9,23 @@ if TYPE_CHECKING:
 
 
 class GrammarError(Exception):
-    """Fails one request."""
+    """A grammar could not be applied. Only its own request fails."""
 
 
 class Matcher(Protocol):
     """A position in a constraint."""
 
     def mask(self) -> bytes:
-        """A bit for each token that may come next. Raises GrammarError."""
+        """Returns a bit for each token that may come next, or raises GrammarError."""
 
     def consume(self, token: int) -> None: ...
 
     def copy(self) -> Self:
-        """The copy shares this one's lexer: what either does changes the other's costs."""
+        """Returns a copy. It shares this one's lexer, so each changes the other's costs."""
 
 
 def work_budget() -> "LLParserLimits":
-    """Counted in work and never in time, so that load cannot decide whether a request fails."""
+    """Returns limits in work and not in time, so load cannot decide whether a request fails."""
     from llguidance import LLParserLimits
 
     return LLParserLimits(
@@ -70,7 +70,7 @@ class GrammarMatcher:
 
 
 def load_tokenizer(vocabulary: SetVocabulary) -> "LLTokenizer":
-    """Tokens past the tokenizer's own, which pad many models' vocabularies, stay masked."""
+    """Builds llguidance's tokenizer. The ids that pad a model's vocabulary stay masked."""
     from llguidance import LLTokenizer, TokenizerWrapper
 
     eos = vocabulary.eos_token_ids

@@ -113,7 +113,7 @@ class KVCache:
     def admit(
         self, allocation: Allocation, block_hash: BlockHash, num_tokens: int, writes: BlockWrites
     ) -> bool:
-        """Takes the hits in the allocation's tables and new blocks, or nothing if any lack."""
+        """Takes the allocation's cache hits and new blocks. If any are missing it takes none."""
         end = -(-num_tokens // self._block_size)
         wanted = [
             (pool, table, pool.num_new_to_admit(table, end))
@@ -137,7 +137,7 @@ class KVCache:
         return num_positions
 
     def reserve(self, allocation: Allocation, count: int, writes: BlockWrites) -> int:
-        """Get blocks for the next `count` positions, or for as many as can be. Returns how many."""
+        """Takes blocks for up to `count` more positions, and returns how many got one."""
         if (stop := allocation.num_scheduled + count) <= allocation.num_reserved:
             return count
         stop = self.room(allocation, stop)
@@ -151,14 +151,14 @@ class KVCache:
         return stop - allocation.num_scheduled
 
     def publish(self, allocation: Allocation, block_hash: BlockHash, end: int) -> None:
-        """Offer the prefix cache a sequence's blocks up to index `end`."""
+        """Offers the prefix cache a sequence's blocks up to index `end`."""
         for pool, table in zip(self._pools, allocation.tables, strict=True):
             for index in range(allocation.num_published, end):
                 pool.publish(table.blocks[index - table.start], block_hash(index))
         allocation.num_published = end
 
     def release_behind(self, allocation: Allocation, position: int) -> None:
-        """Free the blocks that neither `position` nor any later one reads. They stay cached."""
+        """Frees the blocks that neither `position` nor any later one reads. They stay cached."""
         for pool, table in zip(self._pools, allocation.tables, strict=True):
             pool.release_behind(table, position)
 

@@ -31,7 +31,7 @@ def run_in_process(lifeline: Lifeline) -> NoReturn:
 
 
 def run_core(config: CoreConfig, link: ZmqLink, lifeline: Lifeline | None = None) -> None:
-    """Serve until Shutdown, or until an error, which becomes the last message."""
+    """Serves until Shutdown, or until an error, which becomes the last message."""
     with ExitStack() as stack:
         try:
             executor = _start_executor(config, link, lifeline, stack)

@@ -66,7 +66,7 @@ class Spellings:
         return max(fitting, key=lambda token: len(self.of_token[token]))
 
     def _in_thought(self, end: str, begun: str) -> int:
-        """All tokens but EOS, and but those that would finish `end` and run on into the answer."""
+        """Returns the mask inside a thought: no EOS, and no token that runs on past `end`."""
         eos = set(self._tokenizer.eos_tokens)
         return self._mask(
             bool(text) and token not in eos and _GAP.startswith((begun + text).partition(end)[2])
@@ -90,7 +90,7 @@ def _continues(text: str, rest: str) -> bool:
 
 
 class ReasoningMatcher:
-    """Without `start`, the output begins inside a thought. With it, the output may open one."""
+    """Applies a grammar after a thought, which `start` may open or else is open already."""
 
     def __init__(
         self,
@@ -148,7 +148,7 @@ class ReasoningMatcher:
         return other
 
     def _open(self, token: int, text: str) -> None:
-        """The first characters of `start` may begin an answer as well, so both stay possible."""
+        """Consumes a part of `start`. It may begin an answer too, so both stay possible."""
         self._opening = self._opening[len(text) :]
         if not self._opening:
             self._closing, self._answer = "", None
@@ -167,7 +167,7 @@ class ReasoningMatcher:
 
 
 class BudgetMatcher:
-    """Allows only the end of a thought once it has spent its budget, and else what `inner` does."""
+    """Forces a thought's end once its budget is spent, and otherwise follows `inner`."""
 
     def __init__(self, inner: Matcher | None, spellings: Spellings, budget: ThinkingBudget) -> None:
         self._inner = inner

@@ -37,7 +37,7 @@ class HeldStates:
 
 
 class StatePool(BlockPool):
-    """A snapshot is a cached state. It stands at the end of a KV block, and has that one's hash."""
+    """The pool of states. A cached one is a snapshot, under the hash of the KV block before it."""
 
     def __init__(self, num_states: int, block_size: int) -> None:
         super().__init__(num_states)
@@ -90,13 +90,13 @@ class StatePool(BlockPool):
         return source, writes
 
     def rewind(self, held: HeldStates, position: int) -> int:
-        """Drop what rejected drafts went into. Returns the position to go on from."""
+        """Drops the states that hold rejected drafts, and returns the position to go on from."""
         for later in [each for each in held.copies if each > position]:
             self.release([held.copies.pop(later)])
         return max([held.own_position, *held.copies])
 
     def publish_and_trim(self, held: HeldStates, num_final: int) -> None:
-        """Publish the snapshots whose tokens are confirmed, and let go of what no step will read.
+        """Publishes the snapshots whose tokens are confirmed, and frees what no step will read.
 
         Call it after all chunks of a step are routed, so that no state changes hands in a step.
         """

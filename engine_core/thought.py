@@ -9,7 +9,7 @@ _CHANNEL, _END_OF_HEADER = "<|channel|>", "<|message|>"
 
 @dataclass
 class ThoughtTracker:
-    """Without `start`, the output begins inside a thought. With it, the output may open one."""
+    """Tracks a thought, which `start` may open. Without `start`, it is open already."""
 
     start: str | None
     end: str

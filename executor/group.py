@@ -31,7 +31,7 @@ FromEveryRank = TypeVar("FromEveryRank", Started, WeightsLoaded)
 
 
 class RankGroup(ABC):
-    """It is an Executor once `start` has returned. Call `close` even if `start` raises."""
+    """The ranks, as an Executor once `start` has returned. Call `close` even if `start` raises."""
 
     def __init__(self, config: WorkerConfig, place: ReplicaPlace) -> None:
         self.infos: list[WorkerInfo] = []

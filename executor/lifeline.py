@@ -45,7 +45,7 @@ class Lifeline:
             self._socket.send(data, SEND_FLAGS)
 
     def wait(self) -> NoReturn:
-        """Stay until dismissed, so that a last message is sure to arrive before the end does."""
+        """Waits to be ended by the parent, so that a last message arrives before the exit does."""
         while True:
             signal.pause()
 

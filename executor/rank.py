@@ -47,7 +47,7 @@ class Rank:
         self._has_failed = False
 
     def handle(self, command: Command) -> Answer | None:
-        """Never raises. After a failure it ignores commands, as it is out of step with the rest."""
+        """Runs a command and never raises. After one failure it ignores all, being out of step."""
         if self._has_failed:
             return None
         try:

@@ -67,7 +67,7 @@ class RankActor:
 
     @ray.method(concurrency_group="health")  # type: ignore[untyped-decorator]
     def ping(self) -> tuple[int, Activity]:
-        """Ray runs this on a thread of its own, so it answers during a long step too."""
+        """Returns the pid and the step thread's activity. It answers during a long step too."""
         return os.getpid(), read_activity(self._thread_id)
 
     def host_store(self) -> int:

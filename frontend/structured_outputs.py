@@ -238,7 +238,7 @@ def _subschemas(schema: Any) -> Iterator[dict[str, Any]]:
 
 
 def _close_narrow_range(schema: dict[str, Any]) -> None:
-    """In a range narrower than 1, llguidance allows an excluded whole bound: 0 in (0, 0.5]."""
+    """Adds inclusive bounds to a range narrower than 1, as llguidance allows 0 in (0, 0.5]."""
     given = {key: schema[key] for key in _BOUNDS if type(schema.get(key)) in (int, float)}
     low = max((given[key] for key in _BOUNDS[:2] if key in given), default=None)
     high = min((given[key] for key in _BOUNDS[2:] if key in given), default=None)
@@ -294,7 +294,7 @@ def _count_parts(kind: str, source: str) -> int:
 
 
 def _why_too_deep(kind: str, source: str) -> str:
-    """llguidance descends a level for each property of an object, as for each reference."""
+    """Explains a stack overflow. llguidance recurses for each property and each reference."""
     parts = _subschemas(json.loads(source)) if kind == "json" else ()
     names = (part.get(key) for part in parts for key in ("properties", "required"))
     widest = max((len(n) for n in names if isinstance(n, dict | list)), default=0)

@@ -12,7 +12,7 @@ _UNTOUCHED = LowRankUpdate(rank=0, scale=0.0, a=b"", b=b"")
 
 
 class Adapters:
-    """Every rank holds all of each A, and the rows of B for its own columns: no sum is split."""
+    """The adapters on one rank: all of each A, and its columns' rows of B, so no sum is split."""
 
     def __init__(self, backend: Backend, limits: StepLimits, num_slots: int, max_rank: int) -> None:
         self._backend, self.num_slots, self.max_rank = backend, num_slots, max_rank

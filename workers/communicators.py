@@ -57,7 +57,7 @@ class SharedMemoryCommunicator:
 
 
 class ThreadGroup:
-    """Ranks that are threads. On GPUs, the last to reach the barrier copies for all."""
+    """The shared state of ranks that are threads. On GPUs, the last to arrive copies for all."""
 
     def __init__(self, size: int) -> None:
         self.size = size
@@ -73,7 +73,7 @@ class ThreadGroup:
         self._barrier.wait()
 
     def abort(self) -> None:
-        """Make every gather raise, those that wait now and those to come."""
+        """Makes every gather raise, those that wait now and those to come."""
         self.shared_memory[0] = 1
         self._barrier.abort()
 
@@ -142,7 +142,7 @@ def _calm_this_thread() -> None:
 
 
 class NcclCommunicator:
-    """Takes the default process group, so it is for processes that are ours alone."""
+    """Gathers through NCCL. It takes the default process group, so the process must be ours."""
 
     capturable = True
     shared_memory = None
@@ -178,7 +178,7 @@ class NcclCommunicator:
 def connect_processes(
     store: Store, rank: int, size: int, gpu_index: int | None, address: str = LOOPBACK
 ) -> Communicator:
-    """Wait for all ranks. gloo listens at `address`; NCCL goes by NCCL_SOCKET_IFNAME."""
+    """Waits for all ranks. gloo listens at `address`, and NCCL goes by NCCL_SOCKET_IFNAME."""
     if gpu_index is None:
         return GlooCommunicator(store, rank, size, address)
     return NcclCommunicator(store, rank, size, gpu_index)

@@ -44,7 +44,7 @@ class DraftRunner:
         self._is_recurrent = any(isinstance(node, Recurrence) for node in model.forward.nodes)
 
     def run(self, step: Step) -> Finish:
-        """Write the step's drafts into the token table. The result puts them into `step` too."""
+        """Writes the drafts into the token table. The returned call copies them into `step`."""
         self._num_computed[[admit.slot for admit in step.admits]] = 0
         # Where a step starts, the drafts that were rejected end.
         self._num_computed[step.slots] = np.minimum(self._num_computed[step.slots], step.starts)
@@ -68,7 +68,7 @@ class DraftRunner:
         return fill_in
 
     def _draw(self, slots: HostArray, positions: HostArray, nth: int) -> None:
-        """Choose the token at each slot's position, from all before it: `nth` are guesses."""
+        """Draws each slot's token at `positions`. The last `nth` tokens before it are drafts."""
         inputs, backend = self._inputs, self._backend
         inputs.reach(int(positions.max()))
         for chunk in list(self._backlog(slots, positions)):

@@ -41,7 +41,7 @@ class _StateLayout:
 
 
 class KVLayout:
-    """All sizes follow from one number: the blocks in the pool with the widest window."""
+    """Sizes and allocates the caches, all from the number of blocks in the widest window's pool."""
 
     def __init__(
         self, backend: Backend, limits: StepLimits, nodes: list[Value], draft_nodes: list[Value]
@@ -103,7 +103,7 @@ class KVLayout:
         return allocated
 
     def _size(self, window: int | None, num_blocks: int) -> int:
-        """Returns a pool's blocks. A narrow one needs a window a request, and two steps' rows."""
+        """Returns a pool's size. A narrow one holds each request's window, and two steps' rows."""
         if window is None or window == self._windows[0]:
             return num_blocks
         limits = self._limits

@@ -17,7 +17,7 @@ Call = Callable[[], None]
 
 
 class _Program:
-    """Building one declares its weights, which may be filled in later."""
+    """A lowered graph with its buffers. It declares its weights, which may be filled in later."""
 
     def __init__(
         self, output: Value, weights: Weights, max_rows: int, adapters: Adapters | None

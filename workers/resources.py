@@ -43,7 +43,7 @@ def available_memory(root: Path = _ROOT) -> int:
 
 
 def _control_groups(root: Path, controller: str) -> Iterator[Path]:
-    """This process's group and all above it, in version 1 or 2: a limit on any of them holds.
+    """Yields this process's cgroup and all above it, in version 1 or 2, as each one's limit holds.
 
     A container may see its own group as the mount's root, and then the deeper ones do not exist.
     """

@@ -112,7 +112,7 @@ class Runner:
         starts: HostArray,
         counts: HostArray,
     ) -> tuple[HostArray, HostArray]:
-        """Set the wanted chunks, and return the slot and position of each of their rows.
+        """Sets the wanted chunks, and returns the slot and position of each of their rows.
 
         Entry e's position p is row `p + row_offsets[e]` of the whole batch.
         """

@@ -26,7 +26,7 @@ class StepLimits:
 
     @property
     def max_wanted_rows(self) -> int:
-        """A prompt's last row may be wanted twice: to sample from, and as a row of the prompt."""
+        """The most rows to output. A prompt's last may count twice: sampled, and as a prompt's."""
         return self.max_rows + min(self.max_sequences, self.max_rows)
 
     @property
@@ -39,7 +39,7 @@ class StepLimits:
 
 
 class StepInputs:
-    """Tables of ids and blocks have a row for each slot. Most are made when a model asks."""
+    """The device's tables of ids and blocks, with a row for each slot. Most are made lazily."""
 
     def __init__(self, backend: Backend, limits: StepLimits, windows: Sequence[int | None]) -> None:
         """`windows` are those of the KV pools, in their order."""
@@ -111,7 +111,7 @@ class StepInputs:
         self._backend.scatter(self._blocks, pools * self.tokens.shape[0] + slots, indices, blocks)
 
     def reach(self, length: int) -> None:
-        """Fill in the positions below `length`, so that a long context costs nothing until used."""
+        """Fills in the positions below `length`, so a long context costs nothing until used."""
         limit = self.limits.max_model_len
         while (start := self._num_positions) < min(length, limit):
             self._num_positions = stop = min(start + _POSITIONS_AT_ONCE, limit)

@@ -19,7 +19,7 @@ from samebit.workers.protocol import CheckpointError, WorkerConfig
 
 
 class StoredModel:
-    """Building one reads only the config and the headers."""
+    """An opened checkpoint. Opening it reads only the config and the headers."""
 
     def __init__(self, config: WorkerConfig) -> None:
         checkpoint = open_checkpoint(Path(config.model), config.hf_overrides)

@@ -75,11 +75,11 @@ class Worker:
         self._runner.submit(step)
 
     def collect(self) -> StepResult:
-        """Wait for the oldest step in flight."""
+        """Waits for the oldest step in flight."""
         return self._runner.collect()
 
     def update_weights(self, folder: str) -> dict[str, str]:
-        """Replace the weights that the folder has, and return the digest of each.
+        """Replaces the weights that the folder has, and returns the digest of each.
 
         A CheckpointError means that nothing has changed. Any other error may leave a mixture.
         """

@@ -55,7 +55,7 @@ class RequestFailedError(RuntimeError):
 
 
 class RequestAbortedError(RequestFailedError):
-    """It was aborted, as by a pause, and has no partial result to give."""
+    """A request was aborted, as by a pause, and has no partial result to give."""
 
 
 class QueueFullError(RuntimeError):

@@ -31,7 +31,7 @@ class Block:
 
     @property
     def arguments(self) -> dict[str, Any] | None:
-        """None for a call that was cut short, or that broke after a stream had begun to send it."""
+        """The call's parsed arguments, or None if it was cut short or broke in mid-stream."""
         try:
             return msgspec.json.decode(self.text, type=dict[str, Any])
         except (msgspec.DecodeError, RecursionError):
@@ -48,7 +48,7 @@ class AnswerReader:
     """Reads one choice's outputs, and keeps the answer that its events add up to."""
 
     def __init__(self, tokens: "TokenReader | None") -> None:
-        """Without `tokens` the answer is all text."""
+        """Without `tokens`, the whole output is read as text."""
         self.blocks: list[Block] = []
         self.last: CompletionOutput | None = None  # the output that ended the answer
         self._tokens = tokens

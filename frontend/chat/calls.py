@@ -35,7 +35,7 @@ class CallReader:
         self._held = ""
 
     def read(self, form: CallForm, name: str = "") -> Parsing[None]:
-        """`name` is the tool's, for a form whose head does not hold it."""
+        """Reads the calls. `name` names the tool if the form's head does not."""
         if form.is_json:
             yield from self._read_objects()
             yield from self._finish(form.closer.removeprefix("]"))
@@ -80,7 +80,7 @@ class CallReader:
         return fields
 
     def _finish(self, pattern: str) -> Parsing[None]:
-        """The call is whole already, so the output may end anywhere in this pattern."""
+        """Matches the pattern after a whole call. The output may end anywhere inside it."""
         for word in words(pattern):
             if (yield from self._match_word(word, {})) or word.is_optional:
                 continue
@@ -133,7 +133,7 @@ class CallReader:
         self._write("{}" if before == "{" else "}")
 
     def _read_bare_value(self, pairs: Pairs, types: set[str]) -> Parsing[None]:
-        """A string, unless it spells a value of another type that the schema allows."""
+        """Reads unquoted text as a string, or as a value of another type that the schema allows."""
         cursor, is_string = self._cursor, types == {"string"}
         start = cursor.at
         is_padded = bool(pairs.padding) and (yield from cursor.take(pairs.padding))
@@ -159,7 +159,7 @@ class CallReader:
         self._write(value or f'"{literals.escaped(text)}"')
 
     def _read_objects(self) -> Parsing[None]:
-        """JSON calls in a row or in arrays."""
+        """Reads JSON calls, one after another or in arrays."""
         cursor, num_calls, in_array = self._cursor, 0, False
         while True:
             start = cursor.at
@@ -210,7 +210,7 @@ class CallReader:
         return "".join(pieces)
 
     def _read_json_arguments(self, write: Write) -> Parsing[None]:
-        """An object, or a string that holds one, as Granite writes."""
+        """Reads an object, or a string that holds one, as Granite writes."""
         if (yield from self._match('"')) is None:
             yield from _read_json_object(self._cursor, write)
             return

@@ -1,4 +1,4 @@
-"""Sees to it that only the template writes control tokens.
+"""Keeps the caller's text literal, so that only the template writes control tokens.
 
 While the template runs, a number stands in for each control token that the caller's text spells.
 The spelling is then put back, and its place is noted as a literal span for the tokenizer.
@@ -108,7 +108,7 @@ class _StandIns:
         return self._written_as[tag, keeps_markers]
 
     def _is_literal(self, tag: str, keeps_markers: bool) -> bool:
-        """A tag that neither the template nor the format knows, such as HTML's, is a mere word."""
+        """Returns whether to hide this tag. Unknown ones, such as HTML's, need no hiding."""
         if tag in self._thought_and_call_markers:
             return not keeps_markers
         if self._codec.backend.token_to_id(tag) in self._codec.special_ids:
@@ -124,6 +124,6 @@ class _StandIns:
 
     @cached_property
     def _thought_and_call_markers(self) -> str:
-        """A text that spells them all."""
+        """The markers of thoughts and calls, in one string to search in."""
         format_ = find_format(self._source, set(self._codec.added_tokens.values()))
         return f"{format_.thought.opener} {format_.thought.closer} {format_.calls}"

@@ -87,7 +87,7 @@ class ChatModel:
     def prompt(
         self, conversation: Conversation, now: float, cache_salt: str | None = None
     ) -> ChatPrompt:
-        """`now` is the time that the template sees, so that a result verifies on any day."""
+        """Returns the prompt. The template sees the time `now`, so a result verifies any day."""
         add_generation_prompt = conversation.add_generation_prompt
         if add_generation_prompt is None:
             add_generation_prompt = not conversation.continue_final_message

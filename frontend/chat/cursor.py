@@ -28,7 +28,7 @@ class Cursor:
         self._is_shown = bytearray()  # for each character
 
     def append(self, piece: str, *, shown: bool = True) -> None:
-        """A special token is not shown: markers match it, but it is never copied out."""
+        """Adds text. Markers match text that is not `shown`, but it is never copied out."""
         # With only one reference, the string grows in place.
         text, self.text = self.text, ""
         text += piece
@@ -36,7 +36,7 @@ class Cursor:
         self._is_shown += bytes([shown]) * len(piece)
 
     def copy(self, end: int, write: Write) -> None:
-        """Move on to `end`, and write the text on the way."""
+        """Moves on to `end`, and writes the text on the way."""
         start, self.at = self.at, end
         if text := "".join(compress(self.text[start:end], self._is_shown[start:end])):
             write(text)
@@ -71,7 +71,7 @@ class Cursor:
             raise MismatchError
 
     def span(self, run: re.Pattern[str]) -> Parsing[str]:
-        """Take what `run` matches, which is any number of some class of characters."""
+        """Takes and returns what `run` matches: any number of one class of characters."""
         start = self.at
         while match := run.match(self.text, self.at):
             self.at = match.end()
@@ -85,7 +85,7 @@ class Cursor:
         return self.span(_SPACE)
 
     def until(self, markers: Sequence[str], write: Write) -> Parsing[str | None]:
-        """Write the text before the first marker, and return that marker, still to be taken."""
+        """Writes the text before the first marker, and returns that marker without taking it."""
         initials = "".join(marker[0] for marker in markers)
         stops = re.compile(f"[{re.escape(initials)}]|\\Z" if initials else r"\Z")
         while (yield from self.peek()):

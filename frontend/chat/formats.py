@@ -252,7 +252,7 @@ def find_format(
     tool_call_parser: str | None = None,
     reasoning_parser: str | None = None,
 ) -> Format:
-    """A parser's name overrides what the checkpoint shows; `auto` does not."""
+    """Finds the format from the template and tokens. A named parser overrides it."""
 
     def find(signs: dict[str, str], *places: Collection[str]) -> str | None:
         return next((signs[sign] for place in places for sign in signs if sign in place), None)

@@ -32,7 +32,7 @@ def control_tokens(codec: Codec) -> dict[str, int]:
 
 
 class CallGrammar:
-    """`arguments` holds each tool's schema. `tokens` are the control tokens."""
+    """Builds the grammar. `arguments` has each tool's schema, and `tokens` the control tokens."""
 
     def __init__(
         self,
@@ -54,7 +54,7 @@ class CallGrammar:
         self._layout = [self._literal(marker) for marker in layout]
 
     def among_text(self) -> str:
-        """Any text, which becomes a call where it opens one."""
+        """Returns the grammar of free text in which every call fits its schema."""
         filler = f"{self._any_of([f'TEXT? {x}' for x in self._layout])}*" if self._layout else ""
         runs = [
             f"{self._up_to(form.opener)} {self._run(form)}" for form in self._forms if form.opener
@@ -72,7 +72,7 @@ class CallGrammar:
         return self._grammar(starts)
 
     def or_answer(self, answer: Schema) -> str:
-        """Nothing but calls, or else JSON that fits `answer`."""
+        """Returns the grammar of an output that is only calls, or JSON that fits `answer`."""
         runs = [
             self._rule(f"SPACE? {self._literal(form.opener)} {self._run(form)}")
             for form in self._forms
@@ -116,7 +116,7 @@ class CallGrammar:
         )
 
     def _up_to(self, marker: str, text: str = "TEXT") -> str:
-        """Any `text` and then the marker, which the reader also takes if it is spelled out."""
+        """Returns the rule for any `text` and then the marker, as a token or spelled out."""
         spelled = self._rule(f"{text}? {_quoted(marker)}", "[lazy]")
         if not self._token.search(marker):
             return spelled
@@ -126,7 +126,7 @@ class CallGrammar:
         return self._any_of([spelled, f"{before} {self._literal(marker[len(lead) :])}"])
 
     def _bare_text(self, pairs: Pairs) -> str:
-        """Any text at no place of which the reader would end the value."""
+        """Returns the rule for an unquoted value: text without a marker that would end it."""
         if not pairs.overruns:
             return "TEXT"
         before = r'(TEXT? "\n")?' if pairs.padding else "TEXT?"
@@ -134,7 +134,7 @@ class CallGrammar:
         return self._rule(f"TEXT & ~({before} ({overruns}) TEXT?)", kind="LEXEME")
 
     def _words(self, pattern: str, space: str = "SPACE", **fields: str) -> str:
-        """`fields` are in Lark."""
+        """Returns a pattern in Lark. `fields` has the Lark for each of its fields."""
         parts = []
         for prefix, field, suffix, is_optional in words(pattern):
             value = {"": "", "id": "ID", **fields}[field]

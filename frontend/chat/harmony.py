@@ -33,7 +33,7 @@ class Header(NamedTuple):
 
 
 def parse_header(text: str) -> Header | None:
-    """The last channel counts: gpt-oss-20b may put a stray `commentary to=assistant` before it."""
+    """Parses a header. The last channel counts, as gpt-oss-20b may write a stray one first."""
     if not _HEADER.fullmatch(text):
         return None
     channels = _CHANNEL.findall(text) or [""]
@@ -52,7 +52,7 @@ class HarmonyGrammar(CallGrammar):
         *,
         thinks: bool = True,
     ) -> str:
-        """Thoughts, and then one call or the answer. With no `answer` there has to be a call."""
+        """Returns the grammar of thoughts and then one call, or the `answer` if one is allowed."""
         markers = " | ".join(map(json.dumps, HARMONY_THOUGHT.layout))
         text = self._rule(f"TEXT & ~(TEXT? ({markers}) TEXT?)", kind="LEXEME")
         body = self._up_to(END, text)
@@ -78,7 +78,7 @@ class HarmonyGrammar(CallGrammar):
         return f"{self._any_of(headers)} SPACE? {arguments} {self._literal(CALL)}?"
 
     def _header(self, channel: str, recipient: str = "") -> str:
-        """Both are in Lark. The lexer never goes back, so each text between tokens is a lexeme."""
+        """Returns a header's rule from two pieces of Lark. Text between tokens is one lexeme."""
 
         def lexeme(body: str) -> str:
             return self._rule(body, kind="LEXEME")

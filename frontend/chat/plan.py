@@ -1,4 +1,4 @@
-"""From a conversation's tools and constraints: what the model may write, and how to read it."""
+"""Plans what the model may write under a conversation's tools, and how to read it."""
 
 import asyncio
 from dataclasses import dataclass, replace
@@ -78,7 +78,7 @@ async def plan_thinking(
 
 
 def _leaves_room_for_thought(conversation: Conversation, plan: OutputPlan) -> bool:
-    """A constraint that holds from the first token leaves none, unless it spells a thought."""
+    """Returns whether the model can still think under the plan's constraint."""
     given = conversation.structured_outputs
     may_spell_thought = given and given.json is None and not given.json_object
     if plan.constraint is None or plan.has_thoughts:
@@ -87,7 +87,7 @@ def _leaves_room_for_thought(conversation: Conversation, plan: OutputPlan) -> bo
 
 
 def _splits_reasoning(model: ChatModel, conversation: Conversation) -> bool:
-    """Harmony's headers would make no sense in a reply's text."""
+    """Returns whether thoughts are split off. Harmony's always are, as its headers are no text."""
     return conversation.splits_reasoning or model.format.thought.is_harmony
 
 
@@ -164,7 +164,7 @@ def _argument_schemas(conversation: Conversation) -> dict[str, schemas.Schema]:
 def _plan_calls(
     model: ChatModel, conversation: Conversation, arguments: dict[str, schemas.Schema], field: str
 ) -> OutputPlan:
-    """A forced call is plain JSON. Others are in the model's own form."""
+    """Constrains the calls: a forced one to plain JSON, and others to the model's own form."""
     format_, parallel = model.format, conversation.parallel_tool_calls
     if conversation.tool_choice == "named":
         ((name, schema),) = arguments.items()
@@ -189,7 +189,7 @@ def _harmony_grammar(
     *,
     thinks: bool,
 ) -> str:
-    """The model can call only in its own way, and its headers tell where the answer begins."""
+    """Returns the grammar of Harmony's messages, whose headers mark the calls and the answer."""
     place: Place = "text" if conversation.continue_final_message else "header"
     place = "thought" if state == "open" else place
     given = conversation.response_format or conversation.structured_outputs

@@ -61,7 +61,7 @@ class _Prose:
 
 
 class Reader:
-    """Joined, the pieces are the same wherever the text was cut. No text makes it raise."""
+    """Parses text into pieces. How the text was cut changes nothing, and no text makes it raise."""
 
     def __init__(self, plan: ReadingPlan) -> None:
         self.is_thinking = plan.starts_in_thought
@@ -82,7 +82,7 @@ class Reader:
         next(self._parser, None)
 
     def end(self, *, was_cut: bool = False) -> None:
-        """`was_cut` tells that it was not the model that ended its turn."""
+        """Ends the text. `was_cut` says that a limit or a stop ended it, and not the model."""
         self._cursor.has_ended, self._was_cut = True, was_cut
         next(self._parser, None)
 
@@ -119,7 +119,7 @@ class Reader:
             yield from self._read_named(plan.named_tool)
 
     def _read_named(self, tool: str) -> Parsing[None]:
-        """A constraint makes the answer this tool's arguments, so only a cut breaks them."""
+        """Reads the whole answer as this tool's arguments, which only a cut can break."""
         cursor = self._cursor
         yield from cursor.skip_space()
         if self._plan.streams_arguments:
@@ -149,7 +149,7 @@ class Reader:
             yield from self._read_drafts(prose)
 
     def _read_drafts(self, prose: _Prose) -> Parsing[None]:
-        """Calls inside a thought are a part of it, unless the model ends its turn with them."""
+        """Reads calls inside a thought. They stay thought unless the model ends its turn there."""
         cursor, start, closer = self._cursor, self._cursor.at, self._plan.thought.closer
         calls: list[Piece] = []
         are_whole = True
@@ -192,7 +192,7 @@ class Reader:
         self._content.flush()
 
     def _read_calls(self, opener: str, reading: Parsing[bool]) -> Parsing[None]:
-        """What turns out to be no call is content, as far as it was read.
+        """Runs `reading`. If that finds no call, what it has read becomes content.
 
         So nothing is read over and over, and a call quoted inside a broken one is not run.
         """
@@ -205,7 +205,7 @@ class Reader:
             cursor.copy(end, self._content.write)
 
     def _read_bare(self, *, may_end: bool) -> Parsing[bool]:
-        """With no opener, calls count only if a closer follows them or, with `may_end`, nothing."""
+        """Reads calls without an opener. A closer must follow, or with `may_end` the end."""
         if self._plan.only_calls:
             return (yield from self._read_any_form(""))
         cursor = self._cursor
@@ -221,7 +221,7 @@ class Reader:
         return True
 
     def _read_any_form(self, opener: str, kept: list[Piece] | None = None) -> Parsing[bool]:
-        """If no form fits, the cursor is left where the furthest one broke."""
+        """Tries each form. If none fits, the cursor stays where the furthest one broke."""
         cursor = self._cursor
         start = end = cursor.at + len(opener)
         for form in self._plan.calls:
@@ -294,7 +294,7 @@ class Reader:
         self._content.flush()
 
     def _read_header(self) -> Parsing[None]:
-        """Reads a call's arguments too."""
+        """Reads a Harmony header and, if it names a tool, the call's arguments."""
         plan, cursor, start = self._plan, self._cursor, self._cursor.at
         marker = yield from cursor.until((harmony.MESSAGE, harmony.END), lambda _: None)
         header = harmony.parse_header(cursor.text[start : cursor.at])

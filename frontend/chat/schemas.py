@@ -62,7 +62,7 @@ def property_types(parameters: Schema, key: str) -> set[str]:
 
 
 def arguments_schema(parameters: Schema) -> Schema:
-    """An object that lists its properties takes no others, unless it says so.
+    """Returns the schema to enforce. An object takes no unlisted keys, unless it says so.
 
     JSON Schema would allow any, and a model that is held to a schema then invents them for ever.
     """
@@ -84,7 +84,7 @@ def _lists_all_properties(schema: Schema) -> bool:
 
 
 def _closed(schema: Any, *, in_definitions: bool) -> Any:
-    """A part of an intersection stays open, or it would rule out the other part's properties."""
+    """Forbids unlisted keys, except under `allOf`, where each part would forbid the others'."""
     if isinstance(schema, list):
         return [_closed(item, in_definitions=in_definitions) for item in schema]
     if not isinstance(schema, dict):
@@ -104,7 +104,7 @@ def _closed(schema: Any, *, in_definitions: bool) -> Any:
 
 
 def moved(schema: Any, home: str) -> Any:
-    """A schema's references count from its root, which now lies at `home`."""
+    """Returns the schema with its references rewritten for a root that now lies at `home`."""
     if isinstance(schema, list):
         return [moved(item, home) for item in schema]
     if not isinstance(schema, dict):

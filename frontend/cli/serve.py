@@ -222,7 +222,7 @@ def _load_tls(certificate: Path | None, key: Path | None) -> ssl.SSLContext | No
 
 
 def _bind(host: str, port: int) -> socket.socket:
-    """Before the model loads, so that a busy port costs no time. Until then, nobody can connect."""
+    """Binds the port before the model loads, so a busy one fails early. It does not listen yet."""
     listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
     try:
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)

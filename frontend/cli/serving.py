@@ -33,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def add_reply_arguments(parser: argparse.ArgumentParser) -> None:
-    """The flags that change an answer, and so its `system_fingerprint`."""
+    """Adds the flags that change an answer, and so its `system_fingerprint`."""
     parser.add_argument(
         "--chat-template",
         type=read_chat_template,
@@ -99,7 +99,7 @@ def open_service(
 
 
 def build_service(engine: "AsyncLLM", args: argparse.Namespace, *, wait: bool) -> "Service":
-    """`args` holds the model, and the flags of `add_reply_arguments`."""
+    """Builds the service from `args`: the model, and the flags of `add_reply_arguments`."""
     from samebit.frontend.protocols.service import Service
 
     variables = args.default_chat_template_kwargs
@@ -118,7 +118,7 @@ def build_service(engine: "AsyncLLM", args: argparse.Namespace, *, wait: bool) -
 
 
 def _check_template(tokenizer: Any, template: str | None, variables: dict[str, Any] | None) -> None:
-    """A template may refuse this conversation. One that cannot be parsed would refuse them all."""
+    """Refuses a template that cannot be parsed, or variables that it may not be given."""
     from jinja2 import TemplateSyntaxError
 
     from samebit.frontend.chat.template import render_chat

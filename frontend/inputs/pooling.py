@@ -41,7 +41,7 @@ def output_width(model: ModelInfo, task: PoolingTask) -> int:
 
 
 def cosine_scores(query_of: list[int], results: list[Any]) -> list[PoolingRequestOutput]:
-    """`results` embed each document and then each query. `query_of` pairs them."""
+    """Scores each document against its query. `results` embed the documents, then the queries."""
     documents, queries = results[: len(query_of)], results[len(query_of) :]
     return raise_failures(
         [_cosine(queries[q], d) for q, d in zip(query_of, documents, strict=True)]

@@ -34,7 +34,7 @@ class PoolingPrompts:
     def read(
         self, given: Any, name: str | None, options: Tokenization
     ) -> tuple[TokenizedPrompt, int]:
-        """Also returns how many leading tokens pooling leaves out."""
+        """Returns the tokenized prompt, and how many leading tokens pooling leaves out."""
         prefix = self.text_of(name)
         if isinstance(given, PairPrompt) and (given.chat_template or self._pairs_are_chats):
             return self._read_chat(given, prefix, options), 0
@@ -79,7 +79,7 @@ class PoolingPrompts:
     def _read_chat(
         self, pair: PairPrompt, instruction: str, options: Tokenization
     ) -> TokenizedPrompt:
-        """A cut takes from the document, as the score is read at the end of the template."""
+        """Tokenizes a pair as a chat. A cut spares the template's end, where the score is read."""
         read = self._tokenizer.read
         prompt = read(self._chat(pair, instruction), replace(options, side="right"), reserve=0)
         if prompt.text is not None:  # it was not cut
@@ -93,7 +93,7 @@ class PoolingPrompts:
 
 
 def _prefixed(given: Any, prefix: str) -> Any:
-    """None if it is not plain text. Token ids are taken to be all that the model is to read."""
+    """Returns the prompt with `prefix` before its text, or None for token ids and chats."""
     if isinstance(given, str):
         return prefix + given
     if isinstance(given, PairPrompt) and isinstance(given.query, str):

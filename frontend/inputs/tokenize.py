@@ -72,7 +72,7 @@ class PromptTokenizer:
     def read(
         self, prompt: Prompt, options: Tokenization, *, reserve: int | None = None
     ) -> TokenizedPrompt:
-        """With `reserve` the prompt is for the model to read, so one far too long is refused early.
+        """Tokenizes a prompt. With `reserve` it is meant for the model, so a huge one is refused.
 
         One that is cut to fit the model leaves that many positions for the output.
         """
@@ -182,7 +182,7 @@ class PromptTokenizer:
         return result
 
     def _read_ids(self, ids: list[Any], types: Any, rules: _Rules) -> TokenizedPrompt:
-        """A list is measured and cut before anything looks at each of its entries."""
+        """Reads token ids. It measures and cuts the list before it checks each entry."""
         if rules.limit is None and rules.must_fit:
             self.check_length(len(ids))
         if types is not None:
@@ -214,7 +214,7 @@ class PromptTokenizer:
         return ids
 
     def _bound(self, encoder: Codec | LiteralTokenizer, text: str, rules: _Rules) -> str:
-        """Tokenizing takes some 200 bytes a token, so a huge text is refused or cut beforehand."""
+        """Refuses or cuts a huge text beforehand, as tokenizing takes some 200 bytes a token."""
         most = self._model.max_model_len
         if not rules.must_fit:
             most = max(most, _MAX_TOKENS_TO_LIST, self._limits.max_prompt_chars // 2)
@@ -270,7 +270,7 @@ class PromptTokenizer:
 
 
 def _cut_texts(sources: list[int | None], first: int, limit: int, keep_end: bool) -> list[int]:
-    """The positions that remain. `sources` names each token's text: None for added tokens.
+    """Returns the positions to keep. `sources` names each token's text, or None if it was added.
 
     Added tokens all stay. Of two texts the longer is cut first, as in transformers.
     """

@@ -52,7 +52,7 @@ def fingerprint_with(fingerprint: str, adapter: Adapter | None) -> str:
 
 
 class AdapterLibrary:
-    """Safe on any thread."""
+    """Reads adapters and keeps those in use. Any thread may call it."""
 
     def __init__(self, args: EngineArgs, model: ModelInfo) -> None:
         self._args, self._model = args, model

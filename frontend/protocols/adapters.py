@@ -12,7 +12,7 @@ logger = logging.getLogger(__name__)
 
 
 class ServedAdapters:
-    """An adapter is read once. Open requests keep theirs when its name is given to another."""
+    """The served adapters, each read once. Open requests keep theirs when its name is reused."""
 
     def __init__(self) -> None:
         self.by_name: dict[str, LoRARequest] = {}
@@ -21,7 +21,7 @@ class ServedAdapters:
     async def load(
         self, engine: AsyncLLM, name: str, path: str, taken: Collection[str], replace: bool = False
     ) -> None:
-        """`taken` are the base model's names."""
+        """Serves the adapter at `path` as `name`. `taken` holds the base model's names."""
         if not name or name in taken:
             message = f"an adapter needs a name of its own, and {name!r} means the base model"
             raise ApiError(message, param="lora_name")

@@ -130,7 +130,7 @@ def tokenizing_bytes(fields: dict[str, Any], body_bytes: int) -> int:
 
 
 def parse_request(fields: dict[str, Any], request_type: type[R]) -> R:
-    """Null means absent, as clients send it for every option that they were not given."""
+    """Parses a request. Null means absent, as clients send it for options that are not set."""
     known = {}
     for name, value in fields.items():
         if value is None:

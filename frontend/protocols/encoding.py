@@ -69,7 +69,7 @@ def encode(reply: object) -> bytes:
 
 
 def encode_in_pieces(reply: object) -> Iterator[bytes]:
-    """Each piece is quick to make, and ends between two characters."""
+    """Yields a reply's JSON in pieces that are quick to make, and end between characters."""
     deferred: list[object] = []
 
     def leave_hole(part: object) -> msgspec.Raw:

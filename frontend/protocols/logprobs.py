@@ -79,7 +79,7 @@ class LogprobWriter:
         return ChatLogprobs(LazyList(write, token_ids, positions))
 
     def _by_name(self, position: Position | None) -> dict[str, float] | None:
-        """The position's own token comes first, so it is never the one to be renamed."""
+        """Returns logprobs by token name. Of two alike, the later is named by its id."""
         if not position:
             return None
         named: dict[str, float] = {}

@@ -78,7 +78,7 @@ class Lease:
 
 
 class MemoryBudget:
-    """Touched by the event loop alone, so nothing here takes a lock."""
+    """Grants, delays and evicts leases. Only the event loop calls it, so it takes no lock."""
 
     def __init__(self, limit: int) -> None:
         self.used = 0

@@ -206,7 +206,7 @@ class ResponseGeneration(BlocksGeneration):
         return self.toolbox.callee(block.name).kind == "function"
 
     def _held_call_chunks(self, block: Block) -> list[Chunk]:
-        """Any other call is sent once it is whole, as the client takes its arguments parsed."""
+        """Returns the chunks of a call that is sent whole, as the client takes it parsed."""
         chunks, event = [], "response.custom_tool_call_input"
         if (text := self._call_fields(block).get("input")) is not None:
             chunks.append(self._part_chunk(f"{event}.delta", block, delta=text))

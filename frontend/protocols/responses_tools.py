@@ -72,7 +72,7 @@ class Toolbox:
         return f"These tools can now be called: {', '.join(names)}" if names else "No tool found."
 
     def callee(self, name: str) -> Callee:
-        """A model may call a function that it was never given; the client then tells it so."""
+        """Returns the tool behind a name. An unknown name passes, for the client to refuse."""
         return self._callees.get(name) or Callee("function", name)
 
     def _add(self, callee: Callee, function: Tool) -> None:
@@ -116,7 +116,7 @@ def _as_function(
 
 
 def _one_string(wanted: InputFormat | None, path: str) -> dict[str, Any]:
-    """A Lark grammar cannot hold text that is escaped inside a call, so the model only reads it."""
+    """Returns a custom tool's schema: one string. A Lark grammar is only shown to the model."""
     text = {"type": "string"}
     if wanted and wanted["type"] == "grammar":
         definition = require(wanted, path, "definition")

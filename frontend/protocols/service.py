@@ -68,7 +68,7 @@ class Service:
         return self.fingerprints(None).system
 
     def fingerprints(self, model: str | None) -> Fingerprints:
-        """Any `model` that is no adapter's name means the base model."""
+        """Returns the fingerprints of the adapter named `model`, or else of the base model."""
         engine = self.engine.fingerprint_with(self.adapters.by_name.get(model or ""))
         return Fingerprints(engine, f"{engine}-{self._settings_digest}")
 
@@ -130,7 +130,7 @@ class Service:
     async def admit(
         self, states: Sequence[RequestState], meta: ReplyMeta, growth: float, more_bytes: int = 0
     ) -> None:
-        """Every request passes here between being prepared and being submitted."""
+        """Checks a prepared request's size, confines its cache hits, and waits for its memory."""
         self._check_size(states, growth, more_bytes)
         for state in states:
             state.make_compact()

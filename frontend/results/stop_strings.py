@@ -48,7 +48,7 @@ class _Window:
 
 
 class StopFinder:
-    """A stop string matches the text as it is shown, and also with its special tokens put back."""
+    """Finds stop strings in the text as it is shown, and with its special tokens put back."""
 
     def __init__(
         self, stops: Sequence[str], include_stop: bool, thought: ThoughtTracker | None = None

@@ -65,7 +65,7 @@ class OutputCollector:
 
 
 def wake(waiters: Iterable[Waiter | None]) -> None:
-    """Each event loop is woken once, however many of its streams have outputs."""
+    """Wakes the readers, with one call for each event loop however many streams it has."""
     by_loop: defaultdict[asyncio.AbstractEventLoop, list[asyncio.Future[None]]] = defaultdict(list)
     for waiter in waiters:
         if isinstance(waiter, SimpleQueue):
@@ -103,12 +103,12 @@ class Stream:
         return not self._collector.num_unread
 
     def poll(self, wake_ups: SimpleQueue[None]) -> Any:
-        """Returns the next output or failure, or else None and tells `wake_ups` of the next."""
+        """Returns the next output or failure, or None. Then `wake_ups` is told when one comes."""
         item = self._collector.take(lambda: wake_ups)
         return item[1] if isinstance(item, tuple) else None
 
     def wait_for_each(self) -> Iterator[tuple[int, Any]]:
-        """Blocks this thread. A request that failed yields its RequestFailedError."""
+        """Yields each output, blocking this thread. A failed request yields its error."""
         while (item := self._collector.take(SimpleQueue)) is not None:
             if isinstance(item, SimpleQueue):
                 item.get()

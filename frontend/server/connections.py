@@ -102,7 +102,7 @@ class _Connection(HttpToolsProtocol):
         return not cycle or cycle.response_complete or cycle.more_body or self.flow.write_paused
 
     def drop(self) -> None:
-        """Through the socket: a transport may not exist yet, or may be waiting to flush."""
+        """Shuts the socket down, as a transport may not exist yet or may be waiting to flush."""
         self._forget()
         with suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)

@@ -137,7 +137,7 @@ class _Exchange:
             )
 
     async def _read_body_in_time(self) -> bytes:
-        """A client that never ends its body would hold its memory, and hold up draining."""
+        """Reads the body within its time limit, so that no client holds memory for ever."""
         limit = self._limits.max_body_seconds
         try:
             async with asyncio.timeout(limit):

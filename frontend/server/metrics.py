@@ -49,7 +49,7 @@ class Histogram:
 
 
 class Metrics:
-    """Touched by the event loop alone, so nothing here takes a lock."""
+    """The server's own counts. Only the event loop calls it, so it takes no lock."""
 
     def __init__(self, budget: MemoryBudget) -> None:
         self._budget = budget

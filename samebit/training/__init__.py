@@ -1,4 +1,4 @@
-"""Train with the engine's bits: a second reader of the model graph, under torch's autograd.
+"""Training with the engine's bits: runs the engine's model graph under torch's autograd.
 
 Unlike the rest of Samebit, this package imports torch.
 """

@@ -17,7 +17,7 @@ from samebit.workers.graph.values import CausalAttention
 
 
 class Attend(Function):
-    """`q` has the new rows. `keys` and `values` have the rows of `seen`, which may start sooner."""
+    """Attention of the new rows `q` over the `keys` and `values` of all rows in `seen`."""
 
     @staticmethod
     def forward(
@@ -82,7 +82,7 @@ def _attention(q: Tensor, keys: Tensor, values: Tensor, heads: Attention) -> Ten
 def remember(
     cache: Cache, layer: int, keys: Tensor, values: Tensor, heads: Attention, sequences: Sequences
 ) -> tuple[Tensor, Tensor, Chunks]:
-    """Add a layer's new rows to transformers' cache, and return all that the layer can see."""
+    """Adds a layer's new rows to transformers' cache, and returns all that the layer can see."""
     new = [
         sequences.padded(x.detach()).unflatten(2, (-1, heads.head_dim)).transpose(1, 2)
         for x in (keys, values)

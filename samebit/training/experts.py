@@ -13,7 +13,7 @@ from samebit.training.ops import Gradients
 
 
 class Route(Function):
-    """A row has the ids of its experts, then their weights."""
+    """Chooses experts. Each row of the result has their ids, and then their weights."""
 
     @staticmethod
     def forward(

@@ -1,4 +1,4 @@
-"""What of a graph has a backward formula. Any other node, or setting of a node, is refused.
+"""Lists the nodes and settings that have a backward formula, and refuses all others.
 
 So a model that uses something new in the graph is refused until it is listed here.
 """
@@ -70,7 +70,7 @@ def _defaults(item: Any) -> dict[str, Any]:
 
 
 def _settings_in(value: Any) -> Iterator[Any]:
-    """Inputs are checked as nodes, and a table computes its own rows."""
+    """Yields the settings nested in a field, but not nodes or tables, which need no check here."""
     if type(value) is tuple:
         for each in value:
             yield from _settings_in(each)

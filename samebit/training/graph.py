@@ -1,4 +1,4 @@
-"""Runs a model's equations node by node under autograd. Fusing would change no bit, so none is."""
+"""Runs a model's graph node by node under autograd. Fusion changes no bit, so it is left out."""
 
 import re
 from collections.abc import Iterator
@@ -52,7 +52,7 @@ class Graph:
 
 @dataclass
 class Pass:
-    """One batch's way through a graph."""
+    """One forward pass of a batch through a graph."""
 
     graph: Graph
     parameters: Parameters

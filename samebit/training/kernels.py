@@ -1,4 +1,4 @@
-"""A backend, as torch sees it: its ops read and write tensors where they lie."""
+"""Wraps a backend so that its ops read and write torch tensors in place."""
 
 from typing import Any
 

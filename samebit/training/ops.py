@@ -115,7 +115,7 @@ class Activate(Function):
 
 
 class Multiply(Function):
-    """`factor` is [rows, width], [rows, 1] or [1]."""
+    """Multiplies by `factor`, which is [rows, width], [rows, 1] or [1]."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, factor: Tensor, k: Kernels) -> Tensor:

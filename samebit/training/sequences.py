@@ -1,4 +1,4 @@
-"""From transformers' padded batches to the engine's: rows of real tokens, each with a position."""
+"""Turns transformers' padded batches into the engine's: real tokens, each with a position."""
 
 from typing import NamedTuple
 
@@ -23,7 +23,7 @@ class Chunks(NamedTuple):
 
 
 class Sequences:
-    """Padding takes no position, wherever it is. A `position_ids` of 0 starts a new sequence."""
+    """A batch's sequences. Padding takes no position, and a position id of 0 starts a new one."""
 
     def __init__(
         self,

@@ -24,7 +24,7 @@ def fuse(output: Value, layout_of: LayoutOf) -> Value:
 
 
 def stack_linears(output: Value, layout_of: LayoutOf) -> Value:
-    """Projections of one input that lie side by side, such as q, k and v, become one matmul."""
+    """Makes one matmul of adjacent projections of one input, such as q, k and v."""
 
     def stacked(node: Value, uses: Counter[Value]) -> Value:
         if not isinstance(node, v.Concat):
@@ -43,7 +43,7 @@ def stack_linears(output: Value, layout_of: LayoutOf) -> Value:
 
 
 def stack_convs(output: Value) -> Value:
-    """Convolutions that lie side by side, with taps from one weight, become one."""
+    """Makes one convolution of adjacent ones whose taps come from one weight."""
 
     def stacked(node: Value, uses: Counter[Value]) -> Value:
         if not isinstance(node, v.Concat):

@@ -114,7 +114,7 @@ class Scope:
         return products
 
     def each_head(self, name: str, x: Value, num_heads: int, width: int) -> Value:
-        """Head i goes through the matrix `name.i`, and comes out `width` wide."""
+        """Multiplies head i by the matrix `name.i`, which gives it `width` columns."""
         shape = (width, x.width // num_heads)
         weights = [self._weight(f"{name}.{head}", *shape) for head in range(num_heads)]
         matrices = tuple(Part(weight, None, (0, width)) for weight in weights)
@@ -186,7 +186,7 @@ class Scope:
     def rms_norm(
         self, name: str | None, x: Value, eps: float, *, width: int = 0, offset: float = 0
     ) -> Value:
-        """Norms each `width` columns by themselves, or else whole rows. No name: no weight."""
+        """Norms each `width` columns, or else whole rows. Without a `name` it has no weight."""
         width = width or x.width
         weight = None if name is None else self._weight(name, width, is_scale=not offset)
         return v.Norm(
@@ -278,7 +278,7 @@ class Scope:
         ]
 
     def delta_rule(self, qkv: Sequence[Value], gates: Sequence[Value], heads: DeltaHeads) -> Value:
-        """`gates` set how much each value head forgets, and how strongly it writes."""
+        """Runs the gated delta rule. `gates` set how much each value head forgets and writes."""
         _check_delta(heads)
         count = heads.num_value_heads
         log_rates, step_biases = (
@@ -305,7 +305,7 @@ class Scope:
         return v.Linear(width=part.rows[1] - part.rows[0], x=self._round(x), parts=(part,))
 
     def _round(self, x: Value) -> Value:
-        """Values take the model's dtype only where they enter a product."""
+        """Rounds `x` to the model's dtype, as is done only where a value enters a product."""
         return x if x.rounded else self._rounded.setdefault(x, v.Round(width=x.width, x=x))
 
 

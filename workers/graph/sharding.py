@@ -203,7 +203,7 @@ class _Sharder:
         return replace(node, x=x, matrices=tuple(parts))
 
     def _own_latent(self, node: v.StoreKV) -> Value:
-        """Ranks divide the queries. Each caches the one key, which all heads need."""
+        """Returns this rank's queries and the whole latent key, which all heads need."""
         parts, count = node.qkv.inputs, node.heads.num_heads
         queries = [self._part(x, self._shard.heads(x.width, count)) for x in parts[:2]]
         return concat([*queries, *map(self.whole, parts[2:])])
@@ -213,7 +213,7 @@ class _Sharder:
         return local if its_split == split else self.whole(node)[slice(*split.own)]
 
     def _residual(self, node: Value, split: Split) -> Value:
-        """Once it has been gathered, the whole row is updated and gathered again in place."""
+        """Returns this rank's part of a residual, inside the gathered row if there is one."""
         if node in self._gathered:
             return self._gathered[node][slice(*split.own)]
         return self._part(node, split)

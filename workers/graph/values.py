@@ -258,7 +258,7 @@ class Route(Value):
 
 @_node
 class GroupedLinear(Value):
-    """For each of a row's `ids`, side by side: its product with that one of the matrices."""
+    """A row's products with the matrices that its `ids` name, side by side."""
 
     x: Value  # with a part for each id, or one for all
     ids: Value
@@ -359,7 +359,7 @@ class EmbedFactors(Value):
 
 @_node
 class OwnFactors(Value):
-    """Of `x`, which are EmbedFactors, the part that belongs to each row's adapter slot."""
+    """The part of `x`, an EmbedFactors, that belongs to each row's adapter slot."""
 
     x: Value
 
@@ -375,7 +375,7 @@ class AddLowRankEmbedding(Value):
 
 @_node
 class TakePart(Value):
-    """Of the embeddings that all ranks looked up, the one from the rank that holds the token."""
+    """Each token's embedding, taken from the lookup of the rank that holds the token."""
 
     x: Value
     ids: Ids
@@ -406,7 +406,7 @@ def count_uses(nodes: list[Value]) -> Counter[Value]:
 
 
 def rewrite(output: Value, rule: Callable[[Value, Counter[Value]], Value]) -> Value:
-    """Rebuild a graph, inputs first. `rule` gets each node, and how often each value is used."""
+    """Rebuilds a graph, inputs first. `rule` gets each node, and how often each value is used."""
     nodes = nodes_of(output)
     uses = count_uses(nodes)
     new: dict[Value, Value] = {}

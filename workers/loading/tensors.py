@@ -179,7 +179,7 @@ def pieces(start: int, stop: int, width: int) -> Iterator[tuple[int, int]]:
 
 
 def label(text: str) -> HostArray:
-    """Goes before bytes that are hashed, to say what they mean. It fills SHA-256's blocks."""
+    """Returns a label for the hashed bytes that follow it, padded to whole SHA-256 blocks."""
     return np.frombuffer(text.encode().ljust(len(text) // 64 * 64 + 64), np.uint8)
 
 

@@ -44,7 +44,7 @@ class Parameter:
 
 
 class Weights:
-    """Programs ask here for device memory, which `write` fills. Equal requests share it."""
+    """Allocates the weights that programs declare, once each, and fills them in `write`."""
 
     def __init__(
         self,
@@ -150,7 +150,7 @@ class Weights:
         return self._arrays[bias]
 
     def check(self, tensors: Mapping[str, Tensor], *, complete: bool) -> dict[str, Tensor]:
-        """Return each tensor as its parameter takes it, or raise CheckpointError."""
+        """Returns each tensor as its parameter takes it, or raises CheckpointError."""
         if complete and (missing := [name for name in self.parameters if name not in tensors]):
             raise CheckpointError(f"the checkpoint lacks {_listed(missing)}")
         others = [name for name in tensors if name not in self.parameters]
@@ -163,7 +163,7 @@ class Weights:
         }
 
     def write(self, tensors: Mapping[str, Tensor], hashing: Shard | None) -> dict[str, str]:
-        """Write this rank's rows in place, while other threads hash its share of the tensors."""
+        """Writes this rank's rows in place, and returns the digests of its share of the tensors."""
         by_size = sorted(tensors, key=lambda name: (-math.prod(tensors[name].shape), name))
         share = by_size[hashing.rank :: hashing.size] if hashing else []
         hashers = ThreadPoolExecutor(-(-self._num_threads // 2), "samebit-hash")

@@ -38,7 +38,7 @@ def parse(config: Config, shape: type[T], source: str = "config.json") -> T:
 
 
 def require(config: Config, source: str = "config.json", /, **only: object) -> None:
-    """Refuse settings that change the numbers, unless they are unset or have the given value."""
+    """Refuses settings that change the numbers, unless they are unset or have the given value."""
     for key, value in only.items():
         if config.get(key) not in (None, value):
             raise CheckpointError(f"{source}: {key}={config[key]!r} is not supported")

@@ -24,7 +24,7 @@ class _Scaling(Struct):
 
 
 class DeepseekMoe(Llama, kw_only=True):
-    """The layers, which GLM-4-MoE has too."""
+    """The layers of experts that DeepSeek-V3 and GLM-4-MoE share."""
 
     unfollowed: ClassVar[Mapping[str, object]] = dict(
         Llama.unfollowed,

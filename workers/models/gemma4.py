@@ -25,7 +25,7 @@ class _LayerHeads(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class _Overrides(Struct):
-    """Published configs describe the full layers. transformers saves an entry for each layer."""
+    """The full layers' heads, as published configs or transformers' per-layer entries give them."""
 
     global_head_dim: Size = 512
     num_global_key_value_heads: Size | None = None

@@ -12,7 +12,7 @@ from samebit.workers.models.heads import Head, Purpose
 
 
 class Model(Struct, kw_only=True):
-    """Fields have transformers' names and defaults, as a config may leave a default out.
+    """A family. Its fields have transformers' names and defaults, as a config may omit a default.
 
     The fingerprint covers each field that is not at its default. So a field may be added, but none
     may be renamed, and no default may change.

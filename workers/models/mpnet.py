@@ -14,7 +14,7 @@ _BUCKET_STARTS = (*range(1, 9), 12, 16, 23, 32, 46, 64, 91)
 
 
 def _bucket(distance: int) -> int:
-    """Keys after the query have the second half of the buckets."""
+    """Returns a distance's bucket. Keys after the query get the second half of the buckets."""
     return sum(abs(distance) >= start for start in _BUCKET_STARTS) + 16 * (distance > 0)
 
 

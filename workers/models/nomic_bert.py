@@ -17,7 +17,7 @@ _TRAINED_POSITIONS = 2048
 
 
 class _Published(Struct):
-    """The names that its authors' own code reads. They count where transformers' are absent."""
+    """The settings under the model's original names, which count where transformers' are absent."""
 
     hidden_size: Size | None = field(default=None, name="n_embd")
     num_hidden_layers: Size | None = field(default=None, name="n_layer")

@@ -164,7 +164,7 @@ def _from_gguf(file: GgufModel) -> Config:
 
 def _moe_from_gguf(file: GgufModel) -> Config:
     def as_row(gate: Tensor) -> Tensor:
-        """Files have the shared expert's gate as a vector, or as a matrix of one row."""
+        """Returns the shared expert's gate as a matrix of one row. Some files hold a vector."""
         shape = (1, width := gate.shape[0])
         row = gate.view(lambda _, __, dtype: gate.read(0, width, dtype)[None], shape=shape)
         return row if len(gate.shape) == 1 else gate

@@ -56,7 +56,7 @@ class _Module(Struct):
 
     @property
     def kind(self) -> str:
-        """The library's classes have moved between its versions, but kept their names."""
+        """The class's bare name, as the library has moved its classes between versions."""
         ours = self.type.startswith("sentence_transformers.")
         return self.type.rpartition(".")[2] if ours else self.type
 

@@ -41,7 +41,7 @@ class Logits:
         self.values = self._compute.output
 
     def slices(self, start: int, stop: int) -> Iterator[tuple[int, int]]:
-        """Yield ranges of the final states. Meanwhile their logits are the first `values`."""
+        """Yields ranges of the final states, each while its logits lie at the start of `values`."""
         for first in range(start, stop, self.slice_rows):
             last = min(first + self.slice_rows, stop)
             self._compute(self._states[first:last], first)

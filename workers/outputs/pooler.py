@@ -159,7 +159,7 @@ class Pooler:
     def _activate(
         self, x: Buffer, pooling: Pooling, activation: RowActivation | None
     ) -> tuple[Download, Download | None]:
-        """Cut, then activate. Returns the values, and a classifier's logits."""
+        """Cuts to `dimensions` and activates. Returns the values, and a classifier's logits."""
         x = x[:, : pooling.dimensions]
         logits = self._backend.download(x) if self._head.labels else None
         if pooling.use_activation and activation:

@@ -32,7 +32,7 @@ class _Prompt:
 
     @property
     def stop(self) -> int:
-        """Returns the last row scores no token of the prompt, so only the arrays need it."""
+        """The end of the wanted rows. The last scores no prompt token, so only arrays need it."""
         has_arrays = self.outputs.prompt_logits or self.outputs.prompt_hidden_states
         return len(self.token_ids) - (not has_arrays)
 

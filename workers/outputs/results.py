@@ -40,7 +40,7 @@ class RowReader(Protocol):
 
 
 def lay_out(step: Step, wanted: Sequence[tuple[int, int, int]], first_row: int) -> Iterator[Span]:
-    """Give rows to each (entry, start, stop), cut down to the positions that the step computes."""
+    """Gives rows to each (entry, start, stop), cut down to the positions that the step computes."""
     for entry, start, stop in wanted:
         start = max(start, step.starts[entry])
         length = max(0, min(stop, step.starts[entry] + step.counts[entry]) - start)

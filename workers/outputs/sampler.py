@@ -124,7 +124,7 @@ class Sampler:
         self._write_back[slot] = request.scores_processed
 
     def run(self, step: Step, slots: HostArray, positions: HostArray) -> Finish:
-        """Row i of the final states chooses the token at `positions[i]` of `slots[i]`."""
+        """Samples from row i of the final states the token at `positions[i]` of `slots[i]`."""
         backend, special = self._backend, self._special_rows(step)
         scores: list[_Scores] = []
         for first, last in self._logits.slices(0, len(slots)):
@@ -171,7 +171,7 @@ class Sampler:
         return rows
 
     def _prepare(self, rows: list[_Row], first: int, last: int) -> list[Query]:
-        """Take what is wanted raw from this slice, then change it. Returns what to score later."""
+        """Saves this slice's raw outputs, edits its logits, and returns what to score later."""
         queries, changed = [], []
         kept: list[int] = []
         for row in rows:

@@ -49,7 +49,7 @@ _STACKED = re.compile(r"(_exps|attn_[kv]_b)\.")  # a matrix for each expert or h
 
 
 class GgufModel:
-    """Keys are named without the architecture, and a layer's tensors without `blk.N.`."""
+    """A GGUF file. Keys are named without the architecture, and layer tensors without `blk.N.`."""
 
     def __init__(self, header: Header, architecture: str) -> None:
         self._header, self._prefix = header, f"{architecture}."

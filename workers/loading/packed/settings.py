@@ -82,7 +82,7 @@ class Settings(Struct):
 
     @property
     def zeros_are_less_one(self) -> bool:
-        """GPTQ's first format subtracts 1 from every field of a word of zero points."""
+        """Whether zero points are stored less 1, as in GPTQ's first format."""
         return self.quant_method == "gptq" and self.gptq_format == "gptq"
 
 
