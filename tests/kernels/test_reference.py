@@ -15,8 +15,8 @@ from tests.kernels.ops.harness import Device, bits
 
 # These cases reach every place where the order of a sum depends on the dtype.
 BY_DTYPE = [
-    linear.linear_matches_the_reference_at_odd_shapes,
-    attention.windows_and_soft_caps_match_the_reference,
+    linear.linear_matches_float64_at_odd_shapes,
+    attention.windows_and_soft_caps_match_float64,
     quantized.activations_beyond_float16_stay_finite_and_the_others_are_rounded,
 ]
 
@@ -73,7 +73,7 @@ class NoiseFollowsTheRow(ReferenceBackend):
     ("faulty", "case"),
     [
         (OneRowIsSpecial, linear.linear_gives_a_row_the_same_bits_in_any_batch),
-        (WindowIsOneTooLong, attention.windows_and_soft_caps_match_the_reference),
+        (WindowIsOneTooLong, attention.windows_and_soft_caps_match_float64),
         (MultipliesUnusedCacheByZero, attention.block_size_order_and_unused_cache_change_no_bit),
         (SeedsAreCutTo32Bits, sampling.draws_follow_the_distribution_along_every_key),
         (NoiseFollowsTheRow, sampling.a_draw_is_the_same_alone_and_among_others),

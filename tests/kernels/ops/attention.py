@@ -119,13 +119,13 @@ def attention_into_float32_leaves_out_only_the_last_rounding(backend, size=FULL)
     assert backend.dtype == "float32" or (widen(narrow) != wide).any()
 
 
-def attention_matches_the_reference(backend, size=FULL):
+def attention_matches_float64(backend, size=FULL):
     for heads in map(_heads, size.heads):
         sequences, tolerance = _sequences(heads, size.lengths), _tolerance(backend)
         assert_like_reference(backend, _attend, heads, sequences, what=heads, tolerance=tolerance)
 
 
-def windows_and_soft_caps_match_the_reference(backend, size=FULL):
+def windows_and_soft_caps_match_float64(backend, size=FULL):
     half = size.lengths[0] // 2
     for window, cap in ((1, None), (4, None), (16, None), (half, 1.5), (10**6, None), (None, 30.0)):
         heads = _heads(size.heads[0], window=window, soft_cap=cap)
@@ -133,7 +133,7 @@ def windows_and_soft_caps_match_the_reference(backend, size=FULL):
         assert_like_reference(backend, _attend, heads, sequences, what=heads, tolerance=tolerance)
 
 
-def head_norms_and_rotary_match_the_reference(backend, size=FULL):
+def head_norms_and_rotary_match_float64(backend, size=FULL):
     def run(device, heads, kind, op):
         sequences = _sequences(heads, size.lengths[1:])
         transforms = _transforms(device, heads, max(size.lengths), kind)
@@ -248,7 +248,7 @@ def _encode(device, heads, sequences, reach=None):
     return device.get(out)
 
 
-def encoder_attention_matches_the_reference(backend, size=FULL):
+def encoder_attention_matches_float64(backend, size=FULL):
     for _, num_heads, head_dim in size.heads:
         heads = _heads((num_heads, num_heads, head_dim))
         sequences, tolerance = _sequences(heads, size.lengths), _tolerance(backend)
@@ -264,7 +264,7 @@ def encoder_attention_gives_a_sequence_the_same_bits_alone(backend, size=FULL):
     assert_same_bits(together[3:-3], alone, "sequences packed between NaN")
 
 
-def encoder_windows_and_position_biases_match_the_reference(backend, size=FULL):
+def encoder_windows_and_position_biases_match_float64(backend, size=FULL):
     half = size.lengths[0] // 2
     variants = [  # window, soft cap, reach
         (1, None, None),
@@ -296,7 +296,7 @@ def a_long_encoder_window_is_right_and_reads_nothing_outside_it(backend, size=FU
     assert np.isnan(widen(spoilt[near])).all(), "rows that see a NaN hid it"
 
 
-def the_widest_heads_match_the_reference(backend, size=FULL):
+def the_widest_heads_match_float64(backend, size=FULL):
     heads = _heads((2, 1, MAX_HEAD_DIM))
     rows = normal(8, size.lengths[0], 4 * MAX_HEAD_DIM)
 
@@ -309,10 +309,10 @@ def the_widest_heads_match_the_reference(backend, size=FULL):
 
 
 CASES = [
-    attention_matches_the_reference,
+    attention_matches_float64,
     attention_into_float32_leaves_out_only_the_last_rounding,
-    windows_and_soft_caps_match_the_reference,
-    head_norms_and_rotary_match_the_reference,
+    windows_and_soft_caps_match_float64,
+    head_norms_and_rotary_match_float64,
     huge_scores_do_not_overflow,
     chunks_and_decoding_give_the_bits_of_one_prefill,
     a_sequence_gets_the_same_bits_alone,
@@ -321,9 +321,9 @@ CASES = [
     block_size_order_and_unused_cache_change_no_bit,
     a_later_nan_in_the_chunk_spoils_no_earlier_row,
     long_contexts_are_right_and_equal_in_prefill_and_decode,
-    encoder_attention_matches_the_reference,
+    encoder_attention_matches_float64,
     encoder_attention_gives_a_sequence_the_same_bits_alone,
-    encoder_windows_and_position_biases_match_the_reference,
+    encoder_windows_and_position_biases_match_float64,
     a_long_encoder_window_is_right_and_reads_nothing_outside_it,
-    the_widest_heads_match_the_reference,
+    the_widest_heads_match_float64,
 ]

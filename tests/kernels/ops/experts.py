@@ -42,7 +42,7 @@ def routed(device, logits, routing, **vectors):
     return found[:-1, 1 : k + 1].astype(np.int32), found[:-1, k + 1 : -1]
 
 
-def routing_matches_the_reference(backend, size=FULL):
+def routing_matches_float64(backend, size=FULL):
     for (experts, routing), has_vectors in itertools.product(ROUTINGS, (False, True)):
         logits = normal(0, 7, experts)
         vectors = dict(bias=normal(1, experts) / 4 - 1, scales=normal(2, experts))
@@ -162,7 +162,7 @@ def a_rank_may_hold_no_column_of_the_experts(backend, size=FULL):
     assert (device.get(out) == -77).all()
 
 
-def the_clamped_gate_matches_the_reference(backend, size=FULL):
+def the_clamped_gate_matches_float64(backend, size=FULL):
     def run(device, width, dtype):
         both = 4 * normal(10, 3, 2 * width)
         both[0, 0], both[1, -1] = np.nan, np.nan
@@ -176,7 +176,7 @@ def the_clamped_gate_matches_the_reference(backend, size=FULL):
         assert_like_reference(backend, run, *variant, what=f"clamped gate {variant}")
 
 
-def combining_matches_the_reference_and_its_unfused_steps(backend, size=FULL):
+def combining_matches_float64_and_its_unfused_steps(backend, size=FULL):
     def run(device, width, k, fused):
         parts, weights = device.put(normal(11, 4, k * width)), device.put(normal(12, 4, k + 1))
         out, rows = device.put(normal(13, 4, width)), device.batch([(0, 0, 3)], 4).rows
@@ -194,13 +194,13 @@ def combining_matches_the_reference_and_its_unfused_steps(backend, size=FULL):
 
 
 CASES = [
-    routing_matches_the_reference,
+    routing_matches_float64,
     ties_go_to_the_lowest_id_and_a_bias_only_selects,
     a_row_that_is_not_finite_gets_valid_ids_and_spoils_only_itself,
     a_grouped_matmul_gives_the_bits_of_linear_in_any_batch,
     a_grouped_matmul_takes_every_format,
     an_id_outside_the_group_leaves_its_part_alone,
     a_rank_may_hold_no_column_of_the_experts,
-    the_clamped_gate_matches_the_reference,
-    combining_matches_the_reference_and_its_unfused_steps,
+    the_clamped_gate_matches_float64,
+    combining_matches_float64_and_its_unfused_steps,
 ]

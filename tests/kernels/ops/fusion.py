@@ -15,7 +15,7 @@ from tests.kernels.ops.harness import (
 )
 
 
-def pointwise_matches_the_reference_within_its_views_and_rows(backend, size=FULL):
+def pointwise_matches_float64_within_its_views_and_rows(backend, size=FULL):
     def run(device, width, times, plus, out_dtype):
         x, factors, added = (device.put(normal(seed, 6, width + 3)) for seed in range(3))
         named = {"x": x, "times": factors, "plus": added}
@@ -83,7 +83,7 @@ def _rotary_widths(head_dim):
     return sorted({2, max(2, head_dim // 8 * 6), head_dim})
 
 
-def rotate_matches_the_reference(backend, size=FULL):
+def rotate_matches_float64(backend, size=FULL):
     def run(device, head_dim, turned, interleaved, out_dtype):
         x = device.put(normal(6, 6, 3 * head_dim + 2))
         out = x if out_dtype == "in place" else device.filled(x.shape, out_dtype)
@@ -126,9 +126,9 @@ def store_kv_has_the_bits_of_norm_then_rotate_then_a_plain_store(backend, size=F
 
 
 CASES = [
-    pointwise_matches_the_reference_within_its_views_and_rows,
+    pointwise_matches_float64_within_its_views_and_rows,
     a_fused_epilogue_has_the_bits_of_pointwise,
     a_norm_of_groups_has_the_bits_of_each_alone_and_then_an_addition,
-    rotate_matches_the_reference,
+    rotate_matches_float64,
     store_kv_has_the_bits_of_norm_then_rotate_then_a_plain_store,
 ]

@@ -22,13 +22,13 @@ def _latent(num_heads, head_dim, rope_dim):
     return Attention(num_heads, 1, head_dim, 2 / (head_dim + rope_dim) ** 0.5, rope_dim=rope_dim)
 
 
-def latent_attention_matches_the_reference(backend, size=FULL):
+def latent_attention_matches_float64(backend, size=FULL):
     for heads in (_latent(3, 6, 2), _latent(5, 40, 34)):
         sequences, tolerance = _sequences(heads, size.lengths), _tolerance(backend)
         assert_like_reference(backend, _attend, heads, sequences, what=heads, tolerance=tolerance)
 
 
-def deepseeks_latent_matches_the_reference_and_is_all_that_is_cached(backend, size=FULL):
+def deepseeks_latent_matches_float64_and_is_all_that_is_cached(backend, size=FULL):
     heads = _latent(128 if size is FULL else 4, 512, 64)
     sequences, tolerance = _sequences(heads, [19]), _tolerance(backend)
     assert_like_reference(backend, _attend, heads, sequences, what=heads, tolerance=tolerance)
@@ -65,7 +65,7 @@ def a_later_nan_in_a_latent_spoils_no_earlier_row(backend, size=FULL):
     assert np.isnan(widen(spoilt[9:])).all(), "rows that see a NaN hid it"
 
 
-def sinks_match_the_reference_at_any_size(backend, size=FULL):
+def sinks_match_float64_at_any_size(backend, size=FULL):
     usual, extreme = 3 * normal(1, 4), floats([-np.inf, -500, 0, 500])
     for sinks, options in ((usual, {}), (usual, dict(window=3, soft_cap=1.5)), (extreme, {})):
         heads = _heads((4, 2, 16), **options)
@@ -92,11 +92,11 @@ def long_latents_and_sinks_are_right_and_equal_in_prefill_and_decode(backend, si
 
 
 CASES = [
-    latent_attention_matches_the_reference,
-    deepseeks_latent_matches_the_reference_and_is_all_that_is_cached,
+    latent_attention_matches_float64,
+    deepseeks_latent_matches_float64_and_is_all_that_is_cached,
     latent_attention_has_the_same_bits_in_any_chunks_and_blocks,
     a_latent_head_gets_the_same_bits_in_any_shard,
     a_later_nan_in_a_latent_spoils_no_earlier_row,
-    sinks_match_the_reference_at_any_size,
+    sinks_match_float64_at_any_size,
     long_latents_and_sinks_are_right_and_equal_in_prefill_and_decode,
 ]

@@ -35,14 +35,14 @@ def _linear(device, x, weights, bias=None, *, out_dtype="float32", gated=False, 
     return device.get(out)
 
 
-def linear_matches_the_reference_at_odd_shapes(backend, size=FULL):
+def linear_matches_float64_at_odd_shapes(backend, size=FULL):
     for shape, out_dtype in itertools.product(size.matmuls, out_dtypes(backend)):
         x, weights, _ = _operands(*shape)
         what = f"linear {shape} to {out_dtype}"
         assert_like_reference(backend, _linear, x, weights, out_dtype=out_dtype, what=what)
 
 
-def linear_epilogues_match_the_reference(backend, size=FULL):
+def linear_epilogues_match_float64(backend, size=FULL):
     outputs = [{"out_dtype": backend.dtype}, {"accumulate": True}]
     for activation, gated, output in itertools.product(
         typing.get_args(Activation), (False, True), outputs
@@ -52,7 +52,7 @@ def linear_epilogues_match_the_reference(backend, size=FULL):
         assert_like_reference(backend, _linear, *operands, what=f"linear {options}", **options)
 
 
-def gated_linear_matches_the_reference_at_odd_shapes(backend, size=FULL):
+def gated_linear_matches_float64_at_odd_shapes(backend, size=FULL):
     for shape in size.matmuls:
         x, weights, _ = _operands(*shape, gated=True)
         options = {"gated": True, "activation": "silu", "tolerance": 5e-5}
@@ -130,9 +130,9 @@ def a_matrix_may_be_written_in_pieces(backend, size=FULL):
 
 
 CASES = [
-    linear_matches_the_reference_at_odd_shapes,
-    linear_epilogues_match_the_reference,
-    gated_linear_matches_the_reference_at_odd_shapes,
+    linear_matches_float64_at_odd_shapes,
+    linear_epilogues_match_float64,
+    gated_linear_matches_float64_at_odd_shapes,
     activations_are_accurate_over_their_whole_range,
     linear_gives_a_row_the_same_bits_in_any_batch,
     linear_gives_a_column_the_same_bits_in_any_shard,

@@ -49,7 +49,7 @@ def _mixed(num_rows):
     return np.arange(1, num_rows + 1) * 5 % 6 - 1
 
 
-def low_rank_matches_the_reference_at_odd_shapes(backend, size=FULL):
+def low_rank_matches_float64_at_odd_shapes(backend, size=FULL):
     def run(device, num_rows, *shape):
         base, x = normal(0, num_rows, shape[0]), normal(1, num_rows, shape[1])
         slots = np.arange(num_rows) % len(RANKS)
@@ -137,7 +137,7 @@ def a_recorded_low_rank_sees_a_slot_rewritten_and_emptied(backend, size=FULL):
 
 
 CASES = [
-    low_rank_matches_the_reference_at_odd_shapes,
+    low_rank_matches_float64_at_odd_shapes,
     low_rank_has_the_bits_of_two_linears,
     low_rank_gives_a_row_the_same_bits_in_any_batch_slot_and_capacity,
     low_rank_gives_a_column_the_same_bits_in_any_shard,

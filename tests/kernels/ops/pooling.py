@@ -40,7 +40,7 @@ def _sequences(size, width):
     return [normal(seed, length, width) - 2 for seed, length in enumerate(size.lengths)]
 
 
-def pooling_matches_the_reference(backend, size=FULL):
+def pooling_matches_float64(backend, size=FULL):
     for mode, width in itertools.product(typing.get_args(PoolMode), size.widths[1::2]):
         what = f"{mode} pooling of width {width}"
         assert_like_reference(backend, _pool, _sequences(size, width), mode, 10**6, what=what)
@@ -62,7 +62,7 @@ def _activate(device, x, activation):
     return device.get(buffer)
 
 
-def row_activations_match_the_reference_and_ignore_the_batch(backend, size=FULL):
+def row_activations_match_float64_and_ignore_the_batch(backend, size=FULL):
     for activation, width in itertools.product(typing.get_args(RowActivation), size.widths):
         x, what = normal(3, 4, width) * floats([[1], [200], [0], [3]]), f"{activation} of {width}"
         together = assert_like_reference(backend, _activate, x, activation, what=what)
@@ -71,7 +71,7 @@ def row_activations_match_the_reference_and_ignore_the_batch(backend, size=FULL)
 
 
 CASES = [
-    pooling_matches_the_reference,
+    pooling_matches_float64,
     pooling_by_chunks_changes_no_bit,
-    row_activations_match_the_reference_and_ignore_the_batch,
+    row_activations_match_float64_and_ignore_the_batch,
 ]

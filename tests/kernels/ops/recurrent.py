@@ -105,7 +105,7 @@ def _whole(device, layer, sequences):
     return tuple(run.step([(rows, 0, len(rows), 0, {}) for rows in sequences]))
 
 
-def recurrences_match_the_reference(backend, size=FULL):
+def recurrences_match_float64(backend, size=FULL):
     for layer in _layers(size):
         assert_like_reference(backend, _whole, layer, _inputs(layer, size.lengths), what=layer)
 
@@ -168,7 +168,7 @@ def nan_spoils_only_what_follows_it_in_its_own_sequence(backend, size=FULL):
 
 
 CASES = [
-    recurrences_match_the_reference,
+    recurrences_match_float64,
     a_recurrence_gives_the_same_bits_in_any_chunks_and_company,
     a_state_from_within_a_chunk_is_gone_on_from_with_the_same_bits,
     the_delta_rule_takes_extreme_gates_and_keys_of_zeros,

@@ -114,7 +114,7 @@ def _norm(device, x, kind, bias, out_dtype):
     return device.get(out)
 
 
-def norm_matches_the_reference(backend, size=FULL):
+def norm_matches_float64(backend, size=FULL):
     kinds = (("rms", False), ("layer", True), ("layer", False))
     for width, kind, out in itertools.product(
         size.widths, kinds, [*out_dtypes(backend), "in place"]
@@ -217,7 +217,7 @@ CASES = [
     take_columns_puts_ranges_side_by_side,
     copy_rows_gathers_and_rounds_to_nearest_even,
     columns_of_ids_may_be_copied,
-    norm_matches_the_reference,
+    norm_matches_float64,
     norm_gives_a_row_the_same_bits_in_any_batch,
     all_gather_with_one_rank_does_nothing,
     a_recorded_program_equals_direct_calls_as_rows_and_weights_change,

@@ -230,7 +230,7 @@ def _logprobs(device, logits, rows, given, num_top, normalize):
     return tuple(np.where(used, device.get(part), 0) for part in (ids, values, ranks))
 
 
-def logprobs_and_ranks_match_the_reference(backend, size=FULL):
+def logprobs_and_ranks_match_float64(backend, size=FULL):
     for vocab in size.vocabs:
         logits = np.vstack([normal(11, 2, vocab) * 4, _tied(12, 2, vocab)])
         logits[1] += 500
@@ -261,6 +261,6 @@ CASES = [
     draws_follow_the_distribution_along_every_key,
     noise_belongs_to_the_token_id_not_its_rank,
     a_draw_is_the_same_alone_and_among_others,
-    logprobs_and_ranks_match_the_reference,
+    logprobs_and_ranks_match_float64,
     a_logprob_has_the_same_bits_however_it_is_asked_for,
 ]

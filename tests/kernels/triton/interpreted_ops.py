@@ -28,7 +28,7 @@ SLOW = {
     "every_format_is_near_the_product_of_its_values",
     "a_quantized_matrix_may_be_gated_written_in_pieces_and_used_on_views",
     "quantized_tiles_and_slabs_give_the_bits_of_the_reference",
-    "the_widest_heads_match_the_reference",
+    "the_widest_heads_match_float64",
     "a_grouped_matmul_gives_the_bits_of_linear_in_any_batch",
     "a_grouped_matmul_takes_every_format",
     "grouped_tiles_and_slabs_give_the_bits_of_linear",
