@@ -119,7 +119,7 @@ class ResetPrefixCache(Struct, tag=True):
 
 
 class UpdateWeights(Struct, tag=True):
-    """The core refuses this while any request is open, so that no result mixes two versions."""
+    """The core refuses this while any request is open, whose keys and values would be stale."""
 
     call_id: int
     folder: str

@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from samebit.frontend.api.outputs import RequestOutput as RequestOutput
     from samebit.frontend.api.outputs import ScoringOutput as ScoringOutput
     from samebit.frontend.api.outputs import ScoringRequestOutput as ScoringRequestOutput
+    from samebit.frontend.api.outputs import WeightSpan as WeightSpan
     from samebit.frontend.api.params import PoolingParams as PoolingParams
     from samebit.frontend.api.params import RequestOutputKind as RequestOutputKind
     from samebit.frontend.api.params import SamplingParams as SamplingParams
@@ -78,6 +79,7 @@ _NAMES_BY_MODULE = {
         "RequestOutput",
         "ScoringOutput",
         "ScoringRequestOutput",
+        "WeightSpan",
     ),
     "api.params": (
         "PoolingParams",

@@ -43,6 +43,14 @@ class RequestMetrics:
     last_token_time: float | None = None
 
 
+@dataclass(frozen=True, slots=True)
+class WeightSpan:
+    """A run of tokens under one set of weights. It lasts until the next span's start."""
+
+    start: int  # an index into the choice's whole output
+    fingerprint: str
+
+
 class _EqualByBits:
     """A dataclass's own `==` would ask a tensor for its truth value, which raises."""
 
@@ -73,6 +81,7 @@ class CompletionOutput(_EqualByBits):
     stop_reason: int | str | None = None  # the stop string or stop token; None for an EOS
     logits: torch.Tensor | None = None  # [tokens, vocab]; row j chose token j
     hidden_states: torch.Tensor | None = None  # [tokens, hidden], after the final norm
+    spans: list[WeightSpan] = field(default_factory=list)  # one, unless an update came in between
 
     def finished(self) -> bool:
         return self.finish_reason is not None
@@ -92,7 +101,7 @@ class RequestOutput(_EqualByBits):
     finished: bool
     num_cached_tokens: int = 0
     seed: int
-    fingerprint: str
+    fingerprint: str  # of the weights that it began under, and that gave the prompt's rows
     sampling_params: SamplingParams  # as used: with the seed, max_tokens and logprobs_mode settled
     prompt_logits: torch.Tensor | None = None  # [prompt, vocab]; row i follows token i
     prompt_hidden_states: torch.Tensor | None = None  # [prompt, hidden]
@@ -101,6 +110,16 @@ class RequestOutput(_EqualByBits):
     release: str | None = field(default=__version__, compare=False)  # None: its record names none
     lora_request: LoRARequest | None = field(default=None, compare=False)  # not in a record
     metrics: RequestMetrics | None = field(default=None, compare=False)
+
+    def __post_init__(self) -> None:
+        for choice in self.outputs:
+            if choice.token_ids and not choice.spans:
+                choice.spans = [WeightSpan(0, self.fingerprint)]
+
+    @property
+    def has_one_fingerprint(self) -> bool:
+        """Whether every token came from the weights that `fingerprint` names."""
+        return all(span.fingerprint == self.fingerprint for c in self.outputs for span in c.spans)
 
 
 @dataclass(eq=False)

@@ -6,7 +6,7 @@ Only a holder of the core client's lock uses this.
 import itertools
 import time
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -81,9 +81,21 @@ class OpenRequests:
         """Returns whether every entry before the pause has ended."""
         return not self.sent and self._next_sequence() is None and self.backlog[0] is pause
 
-    def any_has_started(self, entries: Iterable[object]) -> bool:
-        sequences = (entry for entry in entries if isinstance(entry, OpenSequence))
-        return any(each.state.has_started and not each.is_done for each in sequences)
+    def put_ahead_of(self, pause: Pause, update: StagedUpdate) -> None:
+        """Lets an update pass the generations that a pause keeps, to go on under its weights.
+
+        A call that pools, scores or verifies has no spans, so it finishes first if it has begun.
+        """
+        entries = list(self.backlog)
+        place = entries.index(pause)
+        kept = [each for each in entries[place:] if isinstance(each, OpenSequence)]
+        bound = {each.collector for each in kept if not each.state.can_change_weights}
+        begun = {each for each in bound if any(state.has_started for state in each.states)}
+        first = dict.fromkeys(
+            each for each in kept if each.collector in begun and not each.state.can_change_weights
+        )
+        entries[place:] = [*first, update, *(each for each in entries[place:] if each not in first)]
+        self.backlog = deque(entries)
 
     def wake_readers(self) -> None:
         if self._waiters:

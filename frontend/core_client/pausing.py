@@ -89,16 +89,10 @@ class Pausing:
             return
         if "weights" in self.asleep:
             raise self.refusal()
-        place = backlog.index(self._in_backlog)
-        held = list(backlog)[place + 1 :]
+        held = list(backlog)[backlog.index(self._in_backlog) :]
         if any(isinstance(entry, StagedUpdate) and not entry.is_void for entry in held):
             raise EnginePausedError("an earlier update waits for kept requests; resume them first")
-        if self._requests.any_has_started(held):
-            raise EnginePausedError(
-                "the pause keeps requests that began under the present weights, and no result may "
-                "mix two versions; pause with mode='abort' or 'wait', and update then"
-            )
-        backlog.insert(place, update)
+        self._requests.put_ahead_of(self._in_backlog, update)
 
     def advance(self, states: set[ReplicaState], *, is_updating: bool) -> None:
         """Answers the callers whose pause or wake-up is complete, given the replicas' states."""

@@ -8,7 +8,7 @@ from typing import Any
 from msgspec import UNSET, UnsetType
 
 from samebit.frontend.api.errors import RequestAbortedError, RequestError
-from samebit.frontend.api.outputs import RequestOutput
+from samebit.frontend.api.outputs import RequestOutput, WeightSpan
 from samebit.frontend.chat.answer import AnswerReader, Block, Event
 from samebit.frontend.chat.conversation import Conversation, Tool
 from samebit.frontend.protocols.bodies import Reply
@@ -20,6 +20,7 @@ class BlocksReply(Reply, kw_only=True):
     seed: int
     prompt_token_ids: list[int] | UnsetType = UNSET
     token_ids: list[int] | UnsetType = UNSET
+    spans: list[WeightSpan] | UnsetType = UNSET  # if the weights were updated meanwhile
 
 
 def function_tool(tool: Mapping[str, Any], names: Mapping[str, str]) -> Tool:
@@ -38,6 +39,7 @@ class BlocksGeneration(Generation):
     def __init__(self, service: Service, request: GenerationRequest, meta: ReplyMeta) -> None:
         super().__init__(service, request, meta)
         self._token_ids: list[int] = []
+        self._spans_so_far: list[WeightSpan] | UnsetType = UNSET
 
     async def prepare_conversation(self, conversation: Conversation, **sampling: Any) -> None:
         if conversation.forces_call:  # a format is about text, and there will be none
@@ -69,11 +71,12 @@ class BlocksGeneration(Generation):
                 # Neither protocol has such a reason to stop, and their clients retry this error.
                 raise RequestAbortedError("a pause aborted the request; send it again")
             self._token_ids += completion.token_ids
+            self._spans_so_far = self._spans(completion)
             events += self._answer.read(completion)
         return events
 
     def _reply_fields(self) -> dict[str, Any]:
-        fields = super()._reply_fields()
+        fields = super()._reply_fields() | {"spans": self._spans_so_far}
         if self.request.return_token_ids:
             fields["prompt_token_ids"] = self.states[0].prompt_token_ids
             fields["token_ids"] = list(self._token_ids)

@@ -7,7 +7,7 @@ from typing import Any, Literal
 from msgspec import UNSET, Raw, Struct, UnsetType, structs
 
 from samebit.frontend.api.errors import RequestError
-from samebit.frontend.api.outputs import CompletionOutput, RequestOutput
+from samebit.frontend.api.outputs import CompletionOutput, RequestOutput, WeightSpan
 from samebit.frontend.api.params import StructuredOutputsParams
 from samebit.frontend.exactness.records import EncodedArray
 from samebit.frontend.protocols.bodies import Reply, Usage
@@ -96,6 +96,7 @@ class Choice(Struct, kw_only=True):
     finish_reason: str | None = None
     stop_reason: int | str | None = None
     token_ids: list[int] | UnsetType = UNSET
+    spans: list[WeightSpan] | UnsetType = UNSET  # if the weights were updated meanwhile
     logits: EncodedArray | UnsetType = UNSET
     hidden_states: EncodedArray | UnsetType = UNSET
 
@@ -141,7 +142,7 @@ class ChoicesGeneration(Generation):
 
     def _full_choice(self, prompt_index: int, completion: CompletionOutput) -> Choice:
         choice = self._choice(prompt_index, completion)
-        choice.stop_reason = completion.stop_reason
+        choice.stop_reason, choice.spans = completion.stop_reason, self._spans(completion)
         if self.request.return_token_ids:
             choice.token_ids = completion.token_ids
         if completion.logits is not None:

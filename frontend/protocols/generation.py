@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from dataclasses import fields
 from typing import Any, ClassVar, Literal
 
-from msgspec import Raw, Struct
+from msgspec import UNSET, Raw, Struct, UnsetType
 
-from samebit.frontend.api.outputs import RequestOutput
+from samebit.frontend.api.outputs import CompletionOutput, RequestOutput, WeightSpan
 from samebit.frontend.api.params import RequestOutputKind, SamplingParams, StructuredOutputsParams
 from samebit.frontend.api.prompts import Prompt
 from samebit.frontend.chat.answer import AnswerReader, TokenReader
@@ -164,8 +164,8 @@ class Generation(ABC):
 
     def _count(self, index: int, output: RequestOutput) -> int:
         """Adds an output to the usage. Returns about how many tokens are to be written for it."""
-        self._fingerprint = output.fingerprint
         if index not in self._firsts:
+            self._fingerprint = self._fingerprint or output.fingerprint
             self._firsts[index] = output
             self._num_prompt_tokens += len(output.prompt_token_ids)
             self._num_cached_tokens += output.num_cached_tokens
@@ -176,6 +176,13 @@ class Generation(ABC):
     def _params(self, index: int = 0) -> SamplingParams:
         params: SamplingParams = self.states[index].params
         return params
+
+    def _spans(self, completion: CompletionOutput) -> list[WeightSpan] | UnsetType:
+        """Returns a choice's spans, unless the reply's fingerprint says all that they would."""
+        for span in completion.spans:
+            if span.fingerprint != self._fingerprint:
+                return completion.spans
+        return UNSET
 
     def _usage(self) -> Usage:
         return Usage.of(self._num_prompt_tokens, self._num_tokens, self._num_cached_tokens)

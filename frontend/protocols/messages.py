@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, Any, Literal, NotRequired, TypedDict
 
-from msgspec import Meta, Struct, structs
+from msgspec import UNSET, Meta, Struct, structs
 
 from samebit.frontend.api.outputs import RequestOutput
 from samebit.frontend.chat.answer import Block, Event
@@ -284,9 +284,10 @@ class MessageGeneration(BlocksGeneration):
             case "end":
                 reply = self._reply()
                 delta = {"stop_reason": reply.stop_reason, "stop_sequence": reply.stop_sequence}
-                ids = {"token_ids": reply.token_ids} if self.request.return_token_ids else {}
+                ours = {"token_ids": reply.token_ids, "spans": reply.spans}
+                ours = {name: value for name, value in ours.items() if value is not UNSET}
                 return [
-                    {"type": "message_delta", "delta": delta, "usage": reply.usage, **ids},
+                    {"type": "message_delta", "delta": delta, "usage": reply.usage, **ours},
                     {"type": "message_stop"},
                 ]
 

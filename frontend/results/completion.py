@@ -13,7 +13,7 @@ from msgspec import msgpack
 
 from samebit.engine_core.protocol import Update
 from samebit.engine_core.thought import ThoughtTracker
-from samebit.frontend.api.outputs import CompletionOutput, Logprob, to_tensor
+from samebit.frontend.api.outputs import CompletionOutput, Logprob, WeightSpan, to_tensor
 from samebit.frontend.api.params import RequestOutputKind, SamplingParams
 from samebit.frontend.model.tokenizer import Codec
 from samebit.frontend.results.detokenizer import Detokenizer
@@ -132,6 +132,7 @@ class CompletionBuilder:
     ) -> None:
         self.token_ids: list[int] = []
         self.finish_reason: str | None = None
+        self._spans: list[WeightSpan] = []
         self._index = index
         self._params = params
         self._codec = codec
@@ -158,6 +159,11 @@ class CompletionBuilder:
         num_rows = (params.max_tokens or 0) if is_whole else 0
         self._logits = Rows(widths[0], num_rows) if params.return_logits else None
         self._states = Rows(widths[1], num_rows) if params.return_hidden_states else None
+
+    def note_weights(self, fingerprint: str) -> None:
+        """Notes that the next tokens come from the weights with this fingerprint."""
+        if not self._spans or self._spans[-1].fingerprint != fingerprint:
+            self._spans.append(WeightSpan(len(self.token_ids), fingerprint))
 
     def extend(self, update: Update) -> int:
         """Returns how many of the update's tokens count: those up to a stop string."""
@@ -190,6 +196,7 @@ class CompletionBuilder:
             self.token_ids[self._num_taken :],
             finish_reason=self.finish_reason,
             stop_reason=self._stop_reason,
+            spans=self._spans[:],
             logits=self._logits.take(clear=delta, is_compact=self._is_compact)
             if self._logits
             else None,

@@ -47,6 +47,7 @@ _CHOICE_BYTES = 4096
 
 class RequestState(ABC):
     params: Any = None  # as used
+    can_change_weights = False  # in mid-request, which only a result with spans can tell
 
     def __init__(
         self, request_id: str, prompt: TokenizedPrompt, num_choices: int = 1, max_bytes: int = 0
@@ -58,7 +59,7 @@ class RequestState(ABC):
         self.num_choices = num_choices
         self.max_bytes = max_bytes  # the most that its logprobs and arrays can take
         self.num_generated = 0
-        self.fingerprint = ""  # final once it has started, as weights can change until then
+        self.fingerprint = ""  # it follows the weights until there is something to show
         self.is_submitted = False
         self.finished = False
         self.has_output = False  # whether `take` has something new
@@ -170,9 +171,27 @@ class GenerationState(RequestState):
         self._num_open = params.n
         self._changed: set[int] = set()
         self._shown: tuple[list[int], SamplingParams] | None = None
-        self._prompt_rows = None
-        if outputs.reads_prompt_rows:
-            self._prompt_rows = _PromptRows(prompt.token_ids, outputs, codec, self._widths)
+        self._prompt_rows = self._new_prompt_rows()
+        self._present_fingerprint = ""  # of the weights that its sequences run under now
+        self.can_change_weights = bool(params.max_tokens) and expected_token_ids is None
+
+    def _new_prompt_rows(self) -> "_PromptRows | None":
+        if not self._outputs.reads_prompt_rows:
+            return None
+        return _PromptRows(self.prompt_token_ids, self._outputs, self._codec, self._widths)
+
+    @property
+    def _has_prompt(self) -> bool:
+        """The prompt's rows come with the first choice, and go out whole in the first output."""
+        return self._prompt_rows is None or self._prompt_rows.is_whole
+
+    def start(self, fingerprint: str) -> bool:
+        is_first = super().start(fingerprint)
+        self._present_fingerprint = present = fingerprint_with(fingerprint, self._adapter)
+        if present != self.fingerprint and not (self.num_generated and self._has_prompt):
+            # Nothing has been shown, so the prompt's rows start again and never mix two versions.
+            self.fingerprint, self._prompt_rows = present, self._new_prompt_rows()
+        return is_first
 
     @property
     def _choices(self) -> list[CompletionBuilder]:
@@ -235,6 +254,8 @@ class GenerationState(RequestState):
                 self._prompt_rows.extend(update.extras, packed=self._is_compact)
         if not update.token_ids and update.finish_reason is None:
             return False
+        if update.token_ids:
+            completion.note_weights(self._present_fingerprint)
         self.num_generated += completion.extend(update)
         self._changed.add(choice)
         self._metrics.last_token_time = now
@@ -243,9 +264,7 @@ class GenerationState(RequestState):
         has_ended = completion.finish_reason is not None
         self._num_open -= has_ended
         self.finished = not self._num_open
-        # The prompt's rows come with the first choice, and go out whole in the first output.
-        has_prompt = self._prompt_rows is None or self._prompt_rows.is_whole
-        self.has_output = self.finished or (self._streams and has_prompt)
+        self.has_output = self.finished or (self._streams and self._has_prompt)
         return has_ended
 
     def abort(self) -> None:

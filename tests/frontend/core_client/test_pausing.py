@@ -264,19 +264,6 @@ def test_an_update_that_is_cancelled_while_it_is_copied_is_never_applied(async_l
     assert not os.listdir(async_llm._client.updates.scratch)
 
 
-def test_a_kept_request_never_meets_other_weights(async_llm, tensors):
-    async def run():
-        task = await under_way(async_llm)
-        await async_llm.pause_generation(mode="keep")
-        with pytest.raises(EnginePausedError, match="mix two versions"):
-            await async_llm.update_weights(tensors)
-        await async_llm.pause_generation(mode="abort")
-        await async_llm.resume_generation()
-        return (await task)[-1]
-
-    assert asyncio.run(run()).fingerprint == async_llm.fingerprint
-
-
 def test_a_check_that_a_pause_aborts_blames_no_token(async_llm, llm):
     async def run(claim):
         await async_llm.pause_generation(mode="keep")
