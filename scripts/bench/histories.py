@@ -8,16 +8,15 @@ from statistics import median
 from unittest.mock import patch
 
 from samebit import AsyncLLM, CompletionOutput
-from samebit.frontend.protocols.routes import POST_ROUTES
-from samebit.frontend.protocols.service import ReplyMeta, Service
+from samebit.frontend.protocols.service import Service
 from scripts.bench.frontend import FakeReplica
 from scripts.bench.report import Figure
 from tests.checkpoints import SMOL
 from tests.frontend.chat.templates import FAMILIES
 from tests.frontend.protocols.scripted import CORK, QUESTION, RESPONSES_TOOLS
+from tests.frontend.protocols.services import prepared
 
 ITEMS, GOAL = 3000, 13
-ROUTES = {route.paths[0]: route for route in POST_ROUTES}
 
 
 def _requests(count):
@@ -54,7 +53,7 @@ def _cpu_seconds(work):
 
 def _prepare(service, path, body):
     """The prompt is cut, so that one of any length is read and written to its end."""
-    return ROUTES[path].answer(service, body | {"truncate_prompt_tokens": 64}, ReplyMeta("1"))
+    return prepared(service, path, body | {"truncate_prompt_tokens": 64})
 
 
 def _reading_cost(service, path, body, seed):

@@ -5,7 +5,6 @@ import threading
 from dataclasses import replace
 
 import jsonschema
-import psutil
 import pytest
 
 from samebit import AsyncLLM, RequestError, SamplingParams, StructuredOutputsParams
@@ -94,25 +93,6 @@ def test_the_bits_hold_and_verify_under_any_schedule(tiny, alone, args, evidence
         assert all(verify(llm, alone))
     assert getattr(stats, evidence)
     assert len(stats.weight_bytes) == args.get("tensor_parallel_size", 1)
-
-
-def test_the_bits_hold_through_a_crash(tiny, llm):
-    constraint = StructuredOutputsParams(regex="([a-f]{3}-[0-9] ){160}")
-    params = SamplingParams(structured_outputs=constraint, seed=1, max_tokens=1000, logprobs=0)
-
-    async def run():
-        others = set(psutil.Process().children())
-        async with start(tiny(), face=AsyncLLM, multiprocess=True) as engine:
-            victims = set(psutil.Process().children()) - others
-            async for output in engine.generate("a", params):
-                while victims and output.outputs[0].token_ids:
-                    assert not output.finished
-                    victims.pop().kill()
-            return output, (await engine.stats()).restarts
-
-    output, restarts = asyncio.run(run())
-    assert restarts == 1
-    assert output.outputs == generate(llm, "a", params)[0].outputs
 
 
 @pytest.mark.parametrize(

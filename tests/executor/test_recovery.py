@@ -144,7 +144,7 @@ def test_changed_files_end_the_engine_with_the_cause(tiny, tmp_path, own_process
             if change == "replaced":
                 shutil.copy(f"{tiny(seed=1)}/model.safetensors", folder)
             own_processes(cores)[0].kill()
-            cause = "changed" if change == "replaced" else "safetensors"
+            cause = "files have changed" if change == "replaced" else "cannot load.*safetensors"
             with pytest.raises(EngineDeadError, match=cause):
                 await start_all(engine, REQUESTS[:1])[1]
             with pytest.raises(EngineDeadError, match=cause):
@@ -194,17 +194,6 @@ def test_a_crash_during_an_update_never_goes_back_silently(tiny, calm, in_childr
             expected = calm
         assert run_offline(llm, REQUESTS) == expected
         assert llm.stats().restarts == 1
-
-
-def test_a_core_on_a_thread_is_not_restarted(tiny, monkeypatch):
-    from samebit.workers.worker import Worker
-
-    monkeypatch.setenv("ENGINE_MULTIPROCESSING", "0")
-    with LLM(tiny(), num_threads=1) as llm:
-        monkeypatch.setattr(Worker, "collect", lambda self: 1 / 0)
-        for _ in range(2):
-            with pytest.raises(EngineDeadError, match="ZeroDivisionError"):
-                llm.generate("Hello", use_tqdm=False)
 
 
 @pytest.mark.parametrize(("size", "requests", "faults"), [(1, 120, 6), slow(2, 60, 4)])

@@ -3,7 +3,6 @@
 import asyncio
 import errno
 import os
-import shutil
 from dataclasses import replace
 
 import msgspec
@@ -22,6 +21,7 @@ from samebit.engine_core.link import ZmqLink
 from samebit.engine_core.protocol import Add, Reply, Updates, UpdateWeights
 from samebit.frontend.core_client import routing, supervisor
 from samebit.frontend.core_client.replica import Replica
+from samebit.workers.worker import Worker
 from tests.checkpoints import EOS, VOCAB_SIZE, tensors_of
 from tests.engines import bits, generate, is_idle, one, sampled, start
 from tests.processes import wait_until
@@ -215,26 +215,12 @@ def test_restarts_that_keep_failing_end_in_the_cause(fragile, cores):
     assert len(cores.all) <= 1 + supervisor.MAX_FAILED_STARTS
 
 
-@pytest.mark.parametrize(
-    ("replace_them", "said"), [(True, "files have changed"), (False, "cannot load")]
-)
-def test_a_model_that_changed_meanwhile_is_not_served(
-    fragile, cores, tiny, tmp_path, replace_them, said
-):
-    folder = shutil.copytree(tiny(), tmp_path / "model")
-    with fragile(folder) as engine:
-        (folder / "model.safetensors").unlink()
-        if replace_them:
-            shutil.copy(f"{tiny(seed=1)}/model.safetensors", folder)
-        cores.kill()
-        with pytest.raises(EngineDeadError, match=said):
-            one(engine, "a", sampled())
-
-
-def test_a_core_on_a_thread_is_not_restarted(cores, tiny):
-    cores.lose_on_send = lambda message: isinstance(message, Add)
-    with start(tiny()) as engine, pytest.raises(EngineDeadError, match="killed on cue"):
-        one(engine, "a", sampled())
+def test_a_core_on_a_thread_is_not_restarted(cores, tiny, monkeypatch):
+    with start(tiny()) as engine:
+        monkeypatch.setattr(Worker, "collect", lambda self: 1 / 0)
+        for _ in range(2):
+            with pytest.raises(EngineDeadError, match="ZeroDivisionError"):
+                one(engine, "a", sampled())
     assert len(cores.all) == 1
 
 

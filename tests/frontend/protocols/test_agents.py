@@ -1,17 +1,13 @@
 """Reasoning and tool calls through chat, Responses and Messages, with each protocol's client."""
 
-import asyncio
 import json
 import socket
 
 import anthropic
-import httpx
 import jsonschema
 import openai
 import pytest
 
-from samebit.frontend.protocols.service import Service
-from samebit.frontend.server.app import build_app
 from tests.frontend.batch.batches import Batch
 from tests.frontend.chat.templates import FAMILIES
 from tests.frontend.protocols.scripted import (
@@ -23,6 +19,7 @@ from tests.frontend.protocols.scripted import (
     RESPONSES_TOOLS,
     SCHEMA,
 )
+from tests.frontend.protocols.services import App
 from tests.frontend.protocols.test_chat import whole_and_streamed
 from tests.servers import Server, refusal
 
@@ -367,42 +364,25 @@ def test_a_batch_of_responses_and_messages_verifies(scripted, tmp_path):
 @pytest.mark.parametrize("name", FAMILIES)
 def test_each_family_finishes_a_tool_loop(scripted, name):
     """One engine has every family's tokens, and each gets an app with its own template."""
-    family = FAMILIES[name]._replace(opening="")
-    service = Service(engine=scripted, model_names=("tiny",), chat_template=family.template)
-    transport = httpx.ASGITransport(build_app(service, max_open_requests=9))
+    app = App(scripted, chat_template=FAMILIES[name]._replace(opening="").template)
     call = {"id": "123456789", "function": {"name": "weather", "arguments": CORK}}
     written = [QUESTION, {"role": "assistant", "tool_calls": [call]}]
+    before = app.post("/tokenize", dict(messages=[QUESTION]))["tokens"]
+    after = app.post("/tokenize", dict(messages=written, add_generation_prompt=False))["tokens"]
+    script = "start: " + " ".join(f"<[{token}]>" for token in after[len(before) : -1])
+    path, body = "/v1/chat/completions", dict(tools=CHAT_TOOLS, messages=[QUESTION])
+    reply = app.post(path, dict(body, structured_outputs={"grammar": script}))
+    message = reply["choices"][0]["message"]
+    (made,) = message["tool_calls"]
+    assert (made["function"], message["content"]) == (call["function"], None)
+    body["messages"] += [message, dict(role="tool", tool_call_id=made["id"], content="wet")]
+    app.post(path, dict(body, max_tokens=1))
 
-    async def loop(http):
-        async def post(path, **body):
-            response = await http.post(path, json=body)
-            assert response.status_code == 200, response.text
-            return response.json()
-
-        before = (await post("/tokenize", messages=[QUESTION]))["tokens"]
-        after = (await post("/tokenize", messages=written, add_generation_prompt=False))["tokens"]
-        script = "start: " + " ".join(f"<[{token}]>" for token in after[len(before) : -1])
-        path, options = "/v1/chat/completions", dict(tools=CHAT_TOOLS, messages=[QUESTION])
-        reply = await post(path, **options, structured_outputs={"grammar": script})
-        message = reply["choices"][0]["message"]
-        (made,) = message["tool_calls"]
-        assert (made["function"], message["content"]) == (call["function"], None)
-        options["messages"] += [message, dict(role="tool", tool_call_id=made["id"], content="wet")]
-        await post(path, **options, max_tokens=1)
-
-        # A prompt that opens a thought, which the model is pushed to close.
-        thought = service.chat_model.format.thought
-        closer = scripted.codec.backend.token_to_id(thought.closer)
-        options = dict(max_tokens=200, seed=1, logit_bias={closer: 6}, tools=MESSAGES_TOOLS)
-        begun = {"role": "assistant", "content": thought.opener + "Hm"}
-        if service.chat_model.format.may_think and name != "harmony":
-            options["messages"] = [QUESTION, begun]
-        options.setdefault("messages", [QUESTION])
-        reply = await post("/v1/messages", **options, tool_choice=ONE_CALL)
-        jsonschema.validate(reply["content"][-1]["input"], SCHEMA)
-
-    async def run():
-        async with httpx.AsyncClient(transport=transport, base_url="http://localhost") as http:
-            await loop(http)
-
-    asyncio.run(run())
+    # A prompt that opens a thought, which the model is pushed to close.
+    format_ = app.service.chat_model.format
+    closer = scripted.codec.backend.token_to_id(format_.thought.closer)
+    body = dict(messages=[QUESTION], max_tokens=200, seed=1, logit_bias={closer: 6})
+    if format_.may_think and name != "harmony":
+        body["messages"] += [{"role": "assistant", "content": format_.thought.opener + "Hm"}]
+    reply = app.post("/v1/messages", dict(body, tools=MESSAGES_TOOLS, tool_choice=ONE_CALL))
+    jsonschema.validate(reply["content"][-1]["input"], SCHEMA)

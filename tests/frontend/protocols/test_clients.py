@@ -1,21 +1,18 @@
 """Requests in the shapes that Claude Code 2.1, Codex 0.169 and Inspect 0.3 send, in our words."""
 
-import asyncio
 import json
 import re
 
-import httpx
 import pytest
 from openai.types.responses import ResponseStreamEvent
 from pydantic import TypeAdapter
 
 from samebit import AsyncLLM
-from samebit.frontend.protocols.service import Service
-from samebit.frontend.server.app import build_app
 from tests.engines import start
 from tests.frontend.batch.batches import Batch
 from tests.frontend.chat.templates import FAMILIES
 from tests.frontend.protocols.scripted import QUESTION, ROOM, calling, save_scripted
+from tests.frontend.protocols.services import App
 
 CALLS = {
     "<|function|>": ("crew__hire", {"role": "cook"}),
@@ -27,6 +24,7 @@ SCRIPTS += [["<think>", "Clouds, so yes.", "</think>", "Yes.", "</s>"]]
 FAILURE = "{% if m.is_error %}<|failed|>{% endif %}"
 TEMPLATE = FAMILIES["hermes"]._replace(opening="{{ cue or '<think>' }}", result=FAILURE).template
 CONTEXT, POOL = 4096, 3072
+GREEDY = {"temperature": 0}
 
 ROLE = {"type": "object", "properties": {"role": {"type": "string"}}}
 HIRE = {"type": "function", "name": "hire", "strict": False, "parameters": ROLE}
@@ -36,40 +34,13 @@ PATCH = {"type": "custom", "name": "patch", "description": "Edits a recipe.", "f
 SEARCH = {"type": "tool_search", "execution": "client", "parameters": {"type": "object"}}
 
 
-class App:
-    def __init__(self, engine):
-        self.engine = engine
-        self._app = build_app(Service(engine=engine, model_names=("tiny",)), max_open_requests=9)
-
-    def send(self, path, body):
-        async def send():
-            transport = httpx.ASGITransport(self._app)
-            async with httpx.AsyncClient(transport=transport, base_url="http://localhost") as http:
-                return await http.post(path, json={"temperature": 0, **body})
-
-        return asyncio.run(send())
-
-    def post(self, path, body):
-        response = self.send(path, body)
-        assert response.status_code == 200, response.text
-        return response.json()
-
-    def stream(self, path, body):
-        text = self.send(path, body | {"stream": True}).text
-        return [json.loads(data) for data in re.findall("^data: (.*)", text, re.MULTILINE)]
-
-    def prompt(self, path, body):
-        ids = self.post(path, body | {"return_token_ids": True})["prompt_token_ids"]
-        return self.engine.codec.backend.decode(ids, skip_special_tokens=False)
-
-
 @pytest.fixture(scope="module")
 def app(tiny, tmp_path_factory):
     model = tiny(vocab_size=ROOM, max_position_embeddings=CONTEXT)
     model = save_scripted(model, tmp_path_factory.mktemp("clients") / "model", SCRIPTS, TEMPLATE)
     token_bytes = 2 * 2 * 2 * 32 * 4  # keys and values, layers, heads, padded width, float32
     with start(model, face=AsyncLLM, kv_cache_memory_bytes=POOL * token_bytes) as engine:
-        yield App(engine)
+        yield App(engine, GREEDY)
 
 
 def codex(*items, tools=(), cue=None):
@@ -242,7 +213,7 @@ def test_what_a_reply_hides_or_renames_is_still_verified(app, tmp_path):
         "/v1/responses": codex(tools=[CREW], cue="<|function|>"),
         "/v1/messages": claude_code(),
     }
-    batch = Batch(app.engine, tmp_path)
+    batch = Batch(app.service.engine, tmp_path)
     batch.run(
         json.dumps(dict(custom_id=url, url=url, body=body | {"model": None}))
         for url, body in bodies.items()
@@ -291,5 +262,5 @@ def test_claude_code_is_told_how_far_to_lower_max_tokens(app):
 def test_the_end_of_the_context_is_told_apart_from_max_tokens(scripted):
     body = {"messages": [{"role": "user", "content": "~" * 2000}], "ignore_eos": True}
     body["truncate_prompt_tokens"] = scripted.model_info.max_model_len - 2
-    replies = [App(scripted).post("/v1/messages", body | {"max_tokens": n}) for n in (2, 3)]
+    replies = [App(scripted, GREEDY).post("/v1/messages", body | {"max_tokens": n}) for n in (2, 3)]
     assert [r["stop_reason"] for r in replies] == ["max_tokens", "model_context_window_exceeded"]

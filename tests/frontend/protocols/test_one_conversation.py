@@ -5,9 +5,7 @@ import json
 
 import pytest
 
-from samebit.frontend.protocols.encoding import encode
-from samebit.frontend.protocols.routes import POST_ROUTES
-from samebit.frontend.protocols.service import ReplyMeta, Service
+from samebit.frontend.protocols.service import Service
 from tests.frontend.protocols.scripted import (
     CHAT_TOOLS,
     CORK,
@@ -17,6 +15,7 @@ from tests.frontend.protocols.scripted import (
     RESPONSES_TOOLS,
     SCHEMA,
 )
+from tests.frontend.protocols.services import as_read, prepared
 
 CALL = {"id": "1", "type": "function", "function": {"name": "weather", "arguments": CORK}}
 TOOLS = dict(tools=CHAT_TOOLS), dict(tools=RESPONSES_TOOLS), dict(tools=MESSAGES_TOOLS)
@@ -162,14 +161,12 @@ FOLDS = {
 
 async def ask(service, path, body):
     """Returns the whole reply, or the chunks of a stream, as a client reads them."""
-    (route,) = (route for route in POST_ROUTES if path in route.paths)
-    generation = await route.answer(service, body, ReplyMeta("id", created=0))
+    generation = await prepared(service, path, body)
     if not body.get("stream"):
-        return json.loads(encode(await generation.render(await generation.run())))
+        return as_read(await generation.render(await generation.run()))
     with service.engine.submit(generation.states) as outputs:
         chunks = [chunk async for item in outputs for chunk in await generation.write(*item)]
-    texts = map(encode, chunks + generation.closing_chunks())
-    return ["[DONE]" if text == b"[DONE]" else json.loads(text) for text in texts]
+    return list(map(as_read, chunks + generation.closing_chunks()))
 
 
 def test_a_stop_string_does_not_end_a_thought_that_is_split_off(scripted):

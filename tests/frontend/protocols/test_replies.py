@@ -11,12 +11,12 @@ import pytest
 
 from samebit import AsyncLLM, Limits, RequestError, SamplingParams
 from samebit.frontend.cli import serving
-from samebit.frontend.protocols.encoding import encode, encode_in_pieces
+from samebit.frontend.protocols.encoding import encode_in_pieces
 from samebit.frontend.protocols.errors import ApiError
 from samebit.frontend.protocols.generation import Generation
-from samebit.frontend.protocols.routes import POST_ROUTES
-from samebit.frontend.protocols.service import ReplyMeta
 from tests.checkpoints import VOCAB_SIZE
+from tests.engines import streamed
+from tests.frontend.protocols.services import as_read, prepared
 
 LIMIT = 1_000_000
 CHAT = dict(messages=[{"role": "user", "content": "hello"}], seed=7, max_tokens=12)
@@ -35,10 +35,9 @@ def answer(engine, path, body, *flags):
     serving.add_reply_arguments(parser)
     args = parser.parse_args(flags, argparse.Namespace(model="tiny"))
     service = serving.build_service(engine, args, wait=True)
-    (route,) = (route for route in POST_ROUTES if path in route.paths)
 
     async def ask():
-        reply = await route.answer(service, body, ReplyMeta("id"))
+        reply = await prepared(service, path, body)
         return await reply.render(await reply.run()) if isinstance(reply, Generation) else reply
 
     return asyncio.run(ask())
@@ -96,7 +95,7 @@ def test_the_largest_reply_that_passes_fits_the_limit_and_is_never_held_whole(
 def test_whatever_changes_an_answer_changes_its_fingerprint(engine, tiny, tmp_path):
     def ask(engine, *flags):
         body = dict(CHAT, logprobs=True, return_token_ids=True)
-        reply = json.loads(encode(answer(engine, "/v1/chat/completions", body, *flags)))
+        reply = as_read(answer(engine, "/v1/chat/completions", body, *flags))
         return reply["system_fingerprint"], json.dumps(reply["choices"])
 
     clean, marked = tmp_path / "clean.jinja", tmp_path / "marked.jinja"
@@ -130,11 +129,7 @@ def test_ranks_are_the_same_for_a_few_listed_ids_and_for_all(engine):
             logprobs_mode="processed_logprobs",
             seed=1,
         )
-
-        async def last_output():
-            return [output async for output in engine.generate("the sea", params)][-1]
-
-        (position,) = asyncio.run(last_output()).outputs[0].logprobs
+        (position,) = streamed(engine, "the sea", params)[-1].outputs[0].logprobs
         return {token_id: entry.rank for token_id, entry in position.items()}
 
     assert ranks(range(VOCAB_SIZE)) == ranks(range(200)) | ranks(range(200, VOCAB_SIZE))

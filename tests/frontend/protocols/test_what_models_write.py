@@ -10,12 +10,11 @@ from samebit import CompletionOutput
 from samebit.engine_core.constraint_runner import _compile
 from samebit.engine_core.grammar import load_tokenizer
 from samebit.engine_core.reasoning import Spellings
-from samebit.frontend.protocols.encoding import encode
-from samebit.frontend.protocols.routes import POST_ROUTES
-from samebit.frontend.protocols.service import ReplyMeta, Service
+from samebit.frontend.protocols.service import Service
 from tests.checkpoints import EOS
 from tests.frontend.chat.templates import FAMILIES
 from tests.frontend.protocols.scripted import QUESTION
+from tests.frontend.protocols.services import as_read, prepared
 from tests.frontend.protocols.test_one_conversation import FOLDS
 
 TEXT = {"type": "string"}
@@ -59,11 +58,6 @@ def service_for(engine, family, parser="auto"):
     return Service(engine=engine, model_names=("tiny",), chat_template=template, **parsers)
 
 
-async def prepared(service, path, body):
-    (route,) = (route for route in POST_ROUTES if path in route.paths)
-    return await route.answer(service, body, ReplyMeta("id", created=0))
-
-
 def reply_to(service, path, body, text, finish_reason="stop"):
     """The reply if the model writes `text`, once its stream is known to add up to the same."""
     codec = service.engine.codec
@@ -83,10 +77,7 @@ def reply_to(service, path, body, text, finish_reason="stop"):
         stream = await prepared(service, path, body | usage | dict(stream=True))
         outputs = [*(output_of([token]) for token in ids[:-1]), output_of(ids[-1:], finish_reason)]
         chunks = [chunk for output in outputs for chunk in await stream.write(0, output)]
-        texts = map(encode, chunks + stream.closing_chunks())
-        return json.loads(encode(whole)), [
-            "[DONE]" if t == b"[DONE]" else json.loads(t) for t in texts
-        ]
+        return as_read(whole), list(map(as_read, chunks + stream.closing_chunks()))
 
     whole, chunks = asyncio.run(run())
     assert FOLDS[path](chunks) == whole
