@@ -11,12 +11,14 @@ NGRAM = {"method": "ngram"}
 
 
 def start(model, *, face=LLM, multiprocess=False, isa=None, **args):
-    """An engine on one CPU thread, with no child process unless one is asked for."""
+    """An engine on one CPU thread, with no child process or drafts unless they are asked for."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("ENGINE_MULTIPROCESSING", str(int(multiprocess)))
         if isa:
             patch.setenv("SAMEBIT_CPU_ISA", isa)
-        return face(model, **{"num_threads": 1, "device": "cpu"} | args)
+        return face(
+            model, **{"num_threads": 1, "device": "cpu", "speculative_config": False} | args
+        )
 
 
 def generate(llm, prompts, params, **options):

@@ -10,7 +10,7 @@ import os
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, fields, replace
-from typing import Any, Self, TypeVar, cast, get_args
+from typing import Any, Literal, Self, TypeVar, cast, get_args
 
 from samebit.engine_core.protocol import CoreConfig, Speculation
 from samebit.executor.interface import ExecutorKind
@@ -113,8 +113,8 @@ class EngineArgs:
     num_gpu_blocks_override: int | None = _argument(None, "KV blocks, on any device", type=int)
     gpu_memory_utilization: float = _argument(0.9, "the share of a GPU to use", type=float)
     enforce_eager: bool = _argument(False, "use no CUDA graphs")
-    speculative_config: dict[str, Any] | None = _argument(
-        None, 'JSON, such as {"method": "ngram"} or {"model": "a draft model"}', type=json.loads
+    speculative_config: dict[str, Any] | Literal[False] | None = _argument(
+        None, 'JSON, such as {"model": "a draft model"}; false: no drafts', type=json.loads
     )
     generation_config: str = _argument(
         "auto", "sampling defaults: auto (the model's), vllm (neutral ones) or a folder"
@@ -365,10 +365,10 @@ def _draft_model_of(config: Mapping[str, Any]) -> str | None:
 
 
 def _parse_speculation(config: object) -> Speculation | None:
-    if config is None or config == {}:
+    if config is None or config is False or config == {}:
         return None
     if not isinstance(config, Mapping):
-        raise validation.refuse("speculative_config", "a dict", config)
+        raise validation.refuse("speculative_config", "a dict or False", config)
     sizes = ("num_speculative_tokens", "prompt_lookup_min", "prompt_lookup_max")
     of_model = ("model", "quantization", "revision")
     for key in (key for key in config if key not in _DRAFT_TUNING):

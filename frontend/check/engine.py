@@ -114,6 +114,7 @@ def check_model(args: EngineArgs) -> Iterator[Row]:
     """Yields each row as it is done. One engine runs at a time, so memory for one is enough."""
     from samebit.frontend.llm import LLM
 
+    drafts, args = args.speculative_config, replace(args, speculative_config=False)
     with LLM.from_engine_args(args) as llm:
         requests = _Requests(llm)
         alone = requests.run(llm, [[index] for index in range(len(PROMPTS))])
@@ -121,7 +122,7 @@ def check_model(args: EngineArgs) -> Iterator[Row]:
         yield _compare("in one batch", alone, together, _batching_evidence(alone, together))
         yield from _rows_of_one_engine(llm, requests, alone)
         arithmetic = llm.model_info.arithmetic
-        variants = list(_scheduling_variants(requests, llm.model_info.is_encoder, together))
+        variants = list(_scheduling_variants(requests, llm.model_info.is_encoder, together, drafts))
     for variant in [*variants, *_machine_variants(args, alone.after, arithmetic)]:
         try:
             with _environment(variant.environment):
@@ -158,7 +159,7 @@ def _rows_of_one_engine(llm: "LLM", requests: _Requests, alone: _Trial) -> Itera
 
 
 def _scheduling_variants(
-    requests: _Requests, is_encoder: bool, together: _Trial
+    requests: _Requests, is_encoder: bool, together: _Trial, drafts: object
 ) -> Iterator[_Variant]:
     def more_steps(trial: _Trial) -> str:
         steps, usual = trial.count("steps"), together.count("steps")
@@ -175,7 +176,8 @@ def _scheduling_variants(
     small_pool = {"num_gpu_blocks_override": blocks, "block_size": _SMALL_BLOCK}
     yield _Variant("preemption", _counted("preemptions", "preemptions"), small_pool, {})
     accepted = _counted("draft_tokens_accepted", "drafts accepted")
-    yield _Variant("speculation", accepted, {"speculative_config": {"method": "ngram"}}, {})
+    drafting = {"speculative_config": drafts or {"method": "ngram"}}
+    yield _Variant("speculation", accepted, drafting, {})
 
 
 def _machine_variants(args: EngineArgs, stats: EngineStats, arithmetic: str) -> Iterator[_Variant]:

@@ -39,7 +39,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     validation.integer("--rounds", args.rounds, 1)
-    engine = samebit.AsyncLLM.from_engine_args(EngineArgs.from_cli_args(args))
+    engine_args = EngineArgs.from_cli_args(args)
+    # Random prompts make a model repeat itself, which would flatter the default drafts.
+    engine_args.speculative_config = engine_args.speculative_config or False
+    engine = samebit.AsyncLLM.from_engine_args(engine_args)
     return asyncio.run(_bench(engine, args))
 
 

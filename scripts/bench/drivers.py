@@ -15,11 +15,12 @@ from xml.etree import ElementTree
 
 
 class Samebit:
-    """The default settings, so the engine core is a second process."""
+    """The default settings, so the engine core is a second process, but with no drafts."""
 
     def __init__(self, model, threads, dtype):
         self.api = import_module("samebit")
-        self.llm = self.api.LLM(model, device="cpu", num_threads=threads)
+        # An empty config means no drafts in every release.
+        self.llm = self.api.LLM(model, device="cpu", num_threads=threads, speculative_config={})
 
     def describe(self):
         return {

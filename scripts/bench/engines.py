@@ -110,7 +110,7 @@ def assert_alike(engines, threads, vocab_size):
 
 def serving(python, model, threads):
     flags = f"--num-threads={threads}", "--served-model-name=m", "--disable-log-stats"
-    return Server(model, *flags, program=[python, "-P", "-m", "samebit"])
+    return Server(model, *flags, "--speculative-config={}", program=[python, "-P", "-m", "samebit"])
 
 
 def run_streamed(server, workload, vocab_size, seed):

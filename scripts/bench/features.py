@@ -9,14 +9,14 @@ from statistics import median
 
 import numpy as np
 
-from samebit import LLM, SamplingParams
+from samebit import SamplingParams
 from samebit.frontend.cli.workloads import WORKLOADS, Workload
 from samebit.frontend.model.hub import find_folder
 from scripts.bench.engines import run_streamed, serving
 from scripts.bench.gguf_files import file_of
 from scripts.bench.questions import QUESTIONS, as_chat
 from scripts.bench.report import speedup
-from scripts.bench.timing import run_offline
+from scripts.bench.timing import run_offline, start_llm
 from tests.checkpoints import LARGE_SMOL, MINILM, MODERNBERT, MPNET, SMOL
 from tests.programs import ROOT
 
@@ -61,7 +61,7 @@ def loglikelihood(bench):
         scores["pairs", seed] = [result.token_logprobs for result in results]
 
     model = bench.model or SMOL
-    with LLM(model) as llm, LLM(model, enable_prefix_caching=False) as uncached:
+    with start_llm(model) as llm, start_llm(model, enable_prefix_caching=False) as uncached:
         seconds = bench.take_turns([by_loglikelihood, by_prompt_logprobs])
     assert scores["prompt", 1] == scores["pairs", 1]
     yield speedup("`loglikelihood` against uncached `prompt_logprobs`", *seconds, 3)
@@ -100,7 +100,7 @@ def _time_embeddings(bench, model, sentences):
 
     with tempfile.TemporaryDirectory() as folder:
         peer.save(folder, create_model_card=False)  # with a pipeline, which ModernBERT lacks
-        with LLM(folder, dtype="float32") as llm:
+        with start_llm(folder, dtype="float32") as llm:
             fast, *slow = bench.take_turns([ours, partial(theirs, 32), partial(theirs, 128)])
     norms = np.linalg.norm(vectors["theirs"], axis=1, keepdims=True)  # 1, if the model normalises
     np.testing.assert_allclose(vectors["ours"] / norms, vectors["theirs"] / norms, atol=1e-4)
@@ -110,7 +110,7 @@ def _time_embeddings(bench, model, sentences):
 def http(bench):
     """The batch workload streamed over HTTP, against offline."""
     model, workload = bench.model or SMOL, bench.scaled(WORKLOADS["batch"])
-    with serving(sys.executable, model, bench.threads) as server, LLM(model) as llm:
+    with serving(sys.executable, model, bench.threads) as server, start_llm(model) as llm:
         streamed = partial(run_streamed, server, workload, llm.model_info.vocab_size)
         seconds = bench.take_turns([streamed, partial(run_offline, llm, workload)])
     yield speedup("the batch workload, streamed over HTTP against offline", *seconds, 0.9)
@@ -128,7 +128,7 @@ def verify(bench):
         llm.reset_prefix_cache()
         assert llm.verify(claim, use_tqdm=False)[0].ok
 
-    with LLM(bench.model or SMOL) as llm:
+    with start_llm(bench.model or SMOL) as llm:
         claim = generate(0)
         seconds = bench.take_turns([check, generate])
     yield speedup("verifying 256 sampled tokens against generating them", *seconds, 8)
@@ -154,7 +154,7 @@ def emulation(bench):
     for what, limit in (("bfloat16", 6), ("Q4_K_M", 1.5)):
         path = model if what == "bfloat16" else file_of(model, what)
         args = dict(device="cpu", dtype="bfloat16" if what == "bfloat16" else "auto")
-        with LLM(path, **args) as own, LLM(path, emulate="hopper", **args) as emulating:
+        with start_llm(path, **args) as own, start_llm(path, emulate="hopper", **args) as emulating:
             seconds = bench.take_turns([checker(emulating), checker(own)])
             what = f"verifying a Hopper record against the CPU's own, {what}, {own.stats().cpu_isa}"
         yield speedup(what, *seconds, round(1 / limit, 3))
@@ -194,7 +194,7 @@ def _against_no_drafts(bench, model, config, trials):
         outputs = [llm.chat(list(map(as_chat, call)), params, use_tqdm=False) for call in calls]
         answers[llm] = [out.outputs[0].token_ids for call in outputs for out in call]
 
-    with LLM(model) as plain, LLM(model, speculative_config=config) as drafting:
+    with start_llm(model) as plain, start_llm(model, speculative_config=config) as drafting:
         for what, calls, max_tokens, goal in trials:
             runs = [partial(answer, llm, calls, max_tokens) for llm in (drafting, plain)]
             yield speedup(f"drafts against none, on {what}", *bench.take_turns(runs), goal)
@@ -213,7 +213,7 @@ def weight_update(bench):
             llm.llm_engine.model_executor.driver_worker.model_runner.model.load_weights([pair])
         llm.reset_prefix_cache()
 
-    with LLM(model) as llm:
+    with start_llm(model) as llm:
         seconds = bench.take_turns([singly, lambda seed: llm.update_weights(tensors)])
     yield speedup(f"{len(tensors)} calls of `load_weights` against one update", *seconds, 0.8)
 
@@ -238,7 +238,10 @@ def adapters(bench):
         saved = [save_adapter(model, f"{folder}/{seed}", seed, r=16) for seed in range(4)]
         for what, name, max_loras, args, goal in trials:
             workload, lora = bench.scaled(WORKLOADS[name]), dict(max_loras=max_loras)
-            with LLM(model, **args) as base, LLM(model, enable_lora=True, **lora, **args) as llm:
+            with (
+                start_llm(model, **args) as base,
+                start_llm(model, enable_lora=True, **lora, **args) as llm,
+            ):
                 ways = (run_offline, base), (adapted, llm), (run_offline, llm)
                 plain, used, unused = bench.take_turns([partial(*way, workload) for way in ways])
             yield speedup(what, used, plain, goal)

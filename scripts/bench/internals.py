@@ -12,7 +12,6 @@ from statistics import median
 
 import numpy as np
 
-from samebit import LLM
 from samebit.engine_core.protocol import Choice, CoreRequest
 from samebit.engine_core.scheduler import Scheduler, SchedulerConfig
 from samebit.engine_core.sequence import Sequence
@@ -22,7 +21,7 @@ from samebit.kernels.dtypes import convert
 from samebit.kernels.interface import Attention
 from samebit.workers.protocol import Adapter, KVPool, StepResult
 from scripts.bench.report import Figure, speedup, table
-from scripts.bench.timing import run_offline
+from scripts.bench.timing import run_offline, start_llm
 from tests.checkpoints import LARGE_SMOL, SMOL
 from tests.engines import greedy, one, start
 
@@ -176,7 +175,7 @@ def _against_one_rank(bench, model, workloads, variants):
     """A variant is an engine's arguments and its goal."""
     model, settings = bench.model or model, [{}, *(args for args, _ in variants)]
     with contextlib.ExitStack() as stack:
-        engines = [stack.enter_context(LLM(model, **args)) for args in settings]
+        engines = [stack.enter_context(start_llm(model, **args)) for args in settings]
         for name, workload in workloads.items():
             runs = [partial(run_offline, llm, bench.scaled(workload)) for llm in engines]
             usual, *others = bench.take_turns(runs)

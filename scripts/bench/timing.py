@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from samebit import RequestOutputKind
+from samebit import LLM, RequestOutputKind
 from samebit.frontend.cli.workloads import WORKLOADS
 from scripts.bench import machine
 
@@ -64,6 +64,11 @@ class Bench:
     def chosen(self, workloads):
         """Those of the named workloads that were asked for, scaled."""
         return {name: self.scaled(w) for name, w in workloads.items() if name in self.workloads}
+
+
+def start_llm(model, **args):
+    """An engine with no drafts unless they are asked for, as random prompts would flatter them."""
+    return LLM(model, **{"speculative_config": False} | args)
 
 
 def for_round(workload, seed):

@@ -157,6 +157,7 @@ def _engine(folder, format, interpret):
             load_format="dummy",
             dtype="bfloat16",
             enable_prefix_caching=False,
+            speculative_config=False,
             num_gpu_blocks_override=64 if interpret else 4400,
         ) as llm,
     ):

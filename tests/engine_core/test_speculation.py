@@ -86,7 +86,7 @@ def test_a_real_model_copies_code_in_fewer_steps_with_the_same_bits():
     prompt = f"{code}# The same functions again:\n\ndef get_a("
     params = [SamplingParams(temperature=t, seed=1, max_tokens=60, logprobs=1) for t in (0, 0.6)]
     runs = []
-    for config in (None, NGRAM):
+    for config in (False, NGRAM):
         with start(SMOL, speculative_config=config) as llm:
             runs.append((bits(generate(llm, [prompt] * 2, params)), llm.stats().steps))
     assert runs[0][0] == runs[1][0]

@@ -62,7 +62,7 @@ def test_decoders_give_equal_bits_at_every_size(tiny, as_threads, family, dtype)
 def test_pooling_gives_equal_bits_at_every_size(tiny, as_threads, family, head, tasks):
     model = tiny(family, head=head, num_labels=3)
     requests = [(text[:50], PoolingParams(task=task)) for text, _ in REQUESTS[:4] for task in tasks]
-    options = dict(speculative_config=None, max_num_batched_tokens=None)
+    options = dict(speculative_config=False, max_num_batched_tokens=None)
     alone = run(model, 1, requests, **options)
     assert len({result["pooled"] for result in alone}) > 1
     for size in SIZES:
