@@ -77,6 +77,8 @@ class EngineCore:
                 speculation=config.speculation,
                 # Roughly the multiply rate over the memory bandwidth, on a CPU and on a GPU.
                 step_cost_in_rows=12 if info.cpu_isa else 128,
+                # With drafts in flight, a sequence cannot join the step that is queued behind them.
+                least_draft_gain=self._depth - 1,
                 draft_cost=_draft_cost(executor.infos),
                 num_adapter_slots=config.worker.max_loras,
             )
@@ -129,9 +131,7 @@ class EngineCore:
         plan = self._in_flight.popleft()
         for sequence, update in self._scheduler.confirm(plan, self._executor.collect()):
             if sequence.constraint is not None and update.token_ids:
-                drafts = (
-                    [] if update.finish_reason else self._scheduler.propose(sequence, MAX_DRAFTS)
-                )
+                drafts = [] if update.finish_reason else sequence.drafts[:MAX_DRAFTS]
                 self._constraints.advance(sequence, update, drafts)
                 continue
             if update.finish_reason:

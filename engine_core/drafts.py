@@ -10,8 +10,8 @@ class Drafter(Protocol):
     def propose(self, limit: int, break_even: float) -> list[int]:
         """Returns up to `limit` tokens, each with a chance above `break_even` of being accepted."""
 
-    def observe(self, token_ids: list[int]) -> None:
-        """Learns from the tokens that the model really chose."""
+    def observe(self, token_ids: list[int], num_drafts: int) -> None:
+        """Learns from the tokens that the model really chose, in a step with that many drafts."""
 
 
 class ClaimDrafter:
@@ -25,45 +25,70 @@ class ClaimDrafter:
         # The claim's last token only has to be sampled, not computed.
         return self._claim[self._num_done : min(self._num_done + limit, len(self._claim) - 1)]
 
-    def observe(self, token_ids: list[int]) -> None:
+    def observe(self, token_ids: list[int], num_drafts: int) -> None:
         self._num_done += len(token_ids)
 
 
 class NgramDrafter:
-    """Proposes what followed the last time that the sequence ended as it does now."""
+    """Proposes what followed the last time that the sequence ended as it does now.
 
-    _LEARNING_RATE = 0.2
+    The longer that match is, the likelier it goes on. Two words recur by accident in any text,
+    and twelve mean that it is being copied. So the drafter keeps a chance for each length.
+    """
 
-    def __init__(self, settings: Speculation, token_ids: list[int]) -> None:
-        self._settings = settings
-        self._history = _as_text(token_ids)
-        self._guess: list[int] = []
-        self._hit_rate = 0.5
+    _USUAL_CHANCES = (0.2, 0.35, 0.5, 0.6, 0.7, 0.75, 0.8, 0.85)  # from a match of one token on
+    _LEARNING_RATE = 0.1
+    _SEARCHED_PER_TOKEN = 4096  # a longer history is searched less often, to cost no more
+
+    def __init__(self, settings: Speculation, token_ids: list[int], least_gain: float) -> None:
+        """`token_ids` grows with the sequence. Drafts must promise over `least_gain` tokens."""
+        self._settings, self._token_ids, self._least_gain = settings, token_ids, least_gain
+        self._chances = list(self._USUAL_CHANCES)
+        self._text = ""  # the tokens up to the last search, each as a character, for `str.rfind`
+        self._match_end = self._match_length = 0  # the match's end is the index of the guess
+        self._search()
 
     def propose(self, limit: int, break_even: float) -> list[int]:
-        self._guess = self._continuation()
-        return self._guess[: _worthwhile(self._hit_rate, break_even, max(0, limit))]
-
-    def observe(self, token_ids: list[int]) -> None:
-        # A guess counts even if it was not sent, so drafting resumes when it would pay again.
-        for guessed, chosen in zip(self._guess, token_ids, strict=False):
-            self._hit_rate += self._LEARNING_RATE * ((guessed == chosen) - self._hit_rate)
-        self._guess = []
-        self._history += _as_text(token_ids)
-
-    def _continuation(self) -> list[int]:
-        history, start = self._history, None
-        for size in range(self._settings.min_ngram, self._settings.max_ngram + 1):
-            found = history.rfind(history[-size:], 0, -1)
-            if found < 0:
+        if not self._match_length:
+            return []
+        count, chance, gain = 0, 1.0, 0.0
+        while count < min(limit, self._settings.max_draft_tokens):
+            chance *= self._chances[self._rank(self._match_length + count)]
+            if chance <= break_even:
                 break
-            start = found + size
-        if start is None:
+            count, gain = count + 1, gain + chance - break_even
+        if gain <= self._least_gain:
             return []
         # A match near the end means a loop, which is likely to go round again.
-        wanted = self._settings.max_draft_tokens
-        following = history[start : start + wanted]
-        return [ord(following[i % len(following)]) for i in range(wanted)]
+        following = self._token_ids[self._match_end : self._match_end + count]
+        return (following * count)[:count]
+
+    def observe(self, token_ids: list[int], num_drafts: int) -> None:
+        # A guess counts even if it was not sent, so drafting resumes when it would pay again.
+        for token in token_ids:
+            if self._match_length:
+                rank, is_hit = (
+                    self._rank(self._match_length),
+                    token == self._token_ids[self._match_end],
+                )
+                self._chances[rank] += self._LEARNING_RATE * (is_hit - self._chances[rank])
+                self._match_end += 1
+                self._match_length = self._match_length + 1 if is_hit else 0
+        num_new = len(self._token_ids) - len(self._text)
+        is_due = num_new * self._SEARCHED_PER_TOKEN >= len(self._text)
+        if is_due and self._match_length < self._settings.max_ngram:
+            self._search()
+
+    def _rank(self, match_length: int) -> int:
+        return min(match_length, len(self._chances)) - 1
+
+    def _search(self) -> None:
+        text = self._text = self._text + "".join(map(chr, self._token_ids[len(self._text) :]))
+        shortest = max(self._settings.min_ngram, self._match_length + 1)
+        for size in range(shortest, min(self._settings.max_ngram, len(text)) + 1):
+            if (found := text.rfind(text[-size:], 0, -1)) < 0:
+                break
+            self._match_end, self._match_length = found + size, size
 
 
 class ModelDrafter:
@@ -75,29 +100,16 @@ class ModelDrafter:
     def __init__(self, settings: Speculation, cost: float) -> None:
         """`cost` is a step of the draft model, as a share of one of the model."""
         self._max_drafts, self._cost = settings.max_draft_tokens, cost
-        self._num_proposed = 0
         self._hit_rate = self._USUAL_HIT_RATE
 
     def propose(self, limit: int, break_even: float) -> list[int]:
-        limit = min(limit, self._max_drafts)
-        self._num_proposed = _worthwhile(self._hit_rate, break_even + self._cost, limit)
-        return [MODEL_DRAFT] * self._num_proposed
+        count, limit = 0, min(limit, self._max_drafts)
+        while count < limit and self._hit_rate ** (count + 1) > break_even + self._cost:
+            count += 1
+        return [MODEL_DRAFT] * count
 
-    def observe(self, token_ids: list[int]) -> None:
+    def observe(self, token_ids: list[int], num_drafts: int) -> None:
         hits = [1.0] * (len(token_ids) - 1) + [0.0]
         # With no drafts to learn from, the rate drifts back, so that drafting is tried again.
-        for hit in hits[: self._num_proposed] or [self._USUAL_HIT_RATE]:
+        for hit in hits[:num_drafts] or [self._USUAL_HIT_RATE]:
             self._hit_rate += self._LEARNING_RATE * (hit - self._hit_rate)
-
-
-def _worthwhile(hit_rate: float, break_even: float, limit: int) -> int:
-    """Returns how many drafts in a row have a chance above `break_even`."""
-    length = 0
-    while length < limit and hit_rate ** (length + 1) > break_even:
-        length += 1
-    return length
-
-
-def _as_text(token_ids: list[int]) -> str:
-    """Spells each token as one character, so that `str.rfind` can do the search."""
-    return "".join(map(chr, token_ids))

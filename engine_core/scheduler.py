@@ -35,6 +35,7 @@ class SchedulerConfig:
     speculation: Speculation | None = None
     # The fixed cost of a step (reading the weights) as a number of rows. It prices a draft.
     step_cost_in_rows: int = 12
+    least_draft_gain: float = 0.0  # the tokens that a sequence forgoes by drafting at all
     draft_cost: float | None = None  # a step of the draft model, if any, as a share of a step
     num_adapter_slots: int = 0
 
@@ -163,15 +164,6 @@ class Scheduler:
                 updates.append((sequence, update))
         return updates
 
-    def propose(self, sequence: Sequence, limit: int) -> list[int]:
-        """Returns up to `limit` drafts that are likely enough to pay for their rows."""
-        if sequence.drafter is None:
-            return []
-        # A draft adds one row's time to the step, and a token if it is right. That pays when its
-        # chance is above the tokens that a row's time brings anyway.
-        break_even = len(self._running) / (len(self._running) + self.config.step_cost_in_rows)
-        return sequence.drafter.propose(min(limit, sequence.num_tokens_left - 1), break_even)
-
     def _advance_each_by_one(self, plan: Plan) -> bool:
         """Give every running request a position first, so that no stream waits for a prefill.
 
@@ -256,6 +248,7 @@ class Scheduler:
         if sequence.num_cached_tokens is None:
             sequence.num_cached_tokens = min(allocation.num_scheduled, sequence.num_prompt_tokens)
             sequence.drafter = self._drafter_for(sequence)
+            self._propose(sequence)
             self._stats.prefix_query_tokens += sequence.num_prompt_tokens
             self._stats.prefix_hit_tokens += sequence.num_cached_tokens
 
@@ -279,8 +272,18 @@ class Scheduler:
             return None
         # Masks follow from the drafts, so the core has to know those beforehand.
         if cost is None or sequence.has_masks:
-            return NgramDrafter(settings, sequence.token_ids)
+            return NgramDrafter(settings, sequence.token_ids, self.config.least_draft_gain)
         return ModelDrafter(settings, cost)
+
+    def _propose(self, sequence: Sequence) -> None:
+        """Gives a sequence the drafts that are likely enough to pay for their rows."""
+        if sequence.drafter is None:
+            return
+        # A draft adds one row's time to the step, and a token if it is right. That pays when its
+        # chance is above the tokens that a row's time brings anyway.
+        break_even = len(self._running) / (len(self._running) + self.config.step_cost_in_rows)
+        limit = min(self.config.max_num_batched_tokens, sequence.num_tokens_left) - 1
+        sequence.drafts = sequence.drafter.propose(limit, break_even)
 
     def _grant(self, plan: Plan, sequence: Sequence, allocation: Allocation, limit: int) -> None:
         if (chunk := plan.chunks.get(sequence)) is None:
@@ -308,13 +311,13 @@ class Scheduler:
         """Sample from the chunk's last row, and from drafts if rows and blocks are to spare."""
         sequence, allocation = chunk.sequence, chunk.allocation
         limit = 0
-        if sequence.drafter is not None:
+        if sequence.drafts:
             stop = self.kv_cache.room(allocation, allocation.num_scheduled + plan.budget)
             limit = stop - allocation.num_scheduled
         if sequence.constraint is not None:
             chunk.drafts, chunk.mask = sequence.constraint.masks(limit)
-        elif sequence.drafter is not None:
-            chunk.drafts = self.propose(sequence, limit)
+        else:
+            chunk.drafts = sequence.drafts[:limit]
         chunk.mask = sequence.without_bad_words(chunk.mask, chunk.drafts)
         if num_drafts := len(chunk.drafts):
             self.kv_cache.reserve(allocation, num_drafts, plan.block_writes)
@@ -345,7 +348,8 @@ class Scheduler:
             self._stats.draft_tokens += len(chunk.drafts)
             self._stats.draft_tokens_accepted += len(update.token_ids) - 1
         if sequence.drafter is not None and not update.finish_reason:
-            sequence.drafter.observe(token_ids)
+            sequence.drafter.observe(token_ids, len(chunk.drafts))
+            self._propose(sequence)
 
 
 def _route_states(plan: Plan, states: StatePool) -> None:

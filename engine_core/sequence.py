@@ -45,6 +45,7 @@ class Sequence:
         self.bad_words: BadWords | None = None
         self.awaits_mask = False  # while its constraint is with another thread
         self.drafter: Drafter | None = None
+        self.drafts: list[int] = []  # worth trying after the confirmed tokens
         self.allocation: Allocation | None = None
         self.num_cached_tokens: int | None = None  # at its first admission
         self.prompt_from = request.outputs.prompt_from
@@ -84,12 +85,11 @@ class Sequence:
         """Returns how many positions could be computed now."""
         if self.awaits_mask:
             return 0
-        if allocation.num_in_flight:
-            # Masks and drafts follow from a token's value, so they have to wait for it.
-            must_wait = self.has_masks or self.drafter is not None
-            if must_wait or allocation.num_in_flight >= self.num_tokens_left:
-                return 0
-        return len(self.token_ids) + allocation.num_in_flight - allocation.num_scheduled
+        in_flight = allocation.num_in_flight
+        # Masks and drafts follow from a token's value, so they have to wait for it.
+        if in_flight and (self.has_masks or self.drafts or in_flight >= self.num_tokens_left):
+            return 0
+        return len(self.token_ids) + in_flight - allocation.num_scheduled
 
     def num_final(self, allocation: Allocation) -> int:
         """Returns how many positions are scheduled with a confirmed token, and so are final."""

@@ -365,8 +365,10 @@ def _draft_model_of(config: Mapping[str, Any]) -> str | None:
 
 
 def _parse_speculation(config: object) -> Speculation | None:
-    if config is None or config is False or config == {}:
+    if config is False or config == {}:
         return None
+    if config is None:
+        config = {"method": "ngram"}
     if not isinstance(config, Mapping):
         raise validation.refuse("speculative_config", "a dict or False", config)
     sizes = ("num_speculative_tokens", "prompt_lookup_min", "prompt_lookup_max")
