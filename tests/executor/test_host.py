@@ -90,11 +90,12 @@ def test_a_script_runs_once_beside_modules_with_our_folders_names(
 ):
     for name in ("workers", "frontend", "executor", "engine_core"):
         (tmp_path / f"{name}.py").write_text("print('the host imports this')")
-    # Only a core needs this one, so it would break a child that looked in the host's folder.
-    (tmp_path / "pkgutil.py").write_text("raise SystemExit('shadowed')")
     code = """
         import workers
         sys.path[0] = os.devnull
+        # This would break a child that looked in the host's folder.
+        with open("pkgutil.py", "w") as file:
+            file.write("raise SystemExit('shadowed')")
         print(answer(LLM(MODEL, num_threads=1)))
     """
     lines = printed_lines(start_host(code, from_stdin=from_stdin))

@@ -244,6 +244,7 @@ def test_metrics_count_tokens_and_time_them(server, stream):
 def test_throughput_is_logged_only_while_busy(tiny, caplog):
     async def idle_then_busy():
         async with samebit.AsyncLLM(tiny(), num_threads=1) as engine:
+            caplog.clear()
             reporter = asyncio.create_task(log_throughput(engine, interval=0.01))
             await asyncio.sleep(0.1)
             assert not caplog.messages
