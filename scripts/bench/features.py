@@ -161,13 +161,13 @@ def emulation(bench):
 
 
 def speculation(bench):
-    """Drafts that are copied from the text so far, against none."""
+    """The default drafts, which are copied from the text so far, against none."""
     trials = [
-        ("a copy-and-edit prompt", [[EDIT]], 200, 1.8),
-        ("open questions, one at a time", [[question] for question in QUESTIONS[::7]], 64, 0.97),
-        ("a batch of 32 open questions", [QUESTIONS[:32]], 64, 0.97),
+        ("a copy-and-edit prompt", [[EDIT]], 200, 2),
+        ("open questions, one at a time", [[question] for question in QUESTIONS[::7]], 64, 0.98),
+        ("a batch of 32 open questions", [QUESTIONS[:32]], 64, 0.98),
     ]
-    return _against_no_drafts(bench, bench.model or SMOL, {"method": "ngram"}, trials)
+    return _against_no_drafts(bench, bench.model or SMOL, None, trials)
 
 
 def draft(bench):

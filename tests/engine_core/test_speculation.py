@@ -72,6 +72,14 @@ def test_a_mixed_batch_keeps_its_bits(tiny, plain, args):
     assert bool(stats.preemptions) == ("num_gpu_blocks_override" in args)
 
 
+@pytest.mark.parametrize(("config", "does_draft"), [(None, True), (False, False)])
+def test_drafts_are_the_default_and_false_turns_them_off(tiny, config, does_draft):
+    params = SamplingParams(allowed_token_ids=[9], max_tokens=20)
+    with start(tiny(), speculative_config=config) as llm:
+        generate(llm, {"prompt_token_ids": [9] * 7}, params)
+        assert bool(llm.stats().draft_tokens_accepted) == does_draft
+
+
 def test_drafts_stop_at_the_end_of_the_context(tiny):
     params = SamplingParams(temperature=0, allowed_token_ids=[9], max_tokens=None, seed=0)
     with start(tiny(), speculative_config=NGRAM, max_model_len=50) as llm:
