@@ -37,8 +37,6 @@ class NgramDrafter:
     """
 
     _USUAL_CHANCES = (0.15, 0.3, 0.45, 0.55, 0.6, 0.7, 0.75, 0.85)  # from a match of one token on
-    # Longer odds gain little, and lose where rows cost more, as with experts or recurrent layers.
-    _LEAST_CHANCE = 0.5
     _LEARNING_RATE = 0.1
     _SEARCHED_PER_TOKEN = 4096  # a longer history is searched less often, to cost no more
 
@@ -56,7 +54,7 @@ class NgramDrafter:
         count, chance, gain = 0, 1.0, 0.0
         while count < min(limit, self._settings.max_draft_tokens):
             chance *= self._chances[self._rank(self._match_length + count)]
-            if chance <= max(break_even, self._LEAST_CHANCE):
+            if chance <= max(break_even, self._settings.least_chance):
                 break
             count, gain = count + 1, gain + chance - break_even
         if gain <= self._least_gain:

@@ -23,6 +23,7 @@ class Speculation(Struct, frozen=True):
     max_draft_tokens: int
     min_ngram: int
     max_ngram: int
+    least_chance: float = 0.0  # of an n-gram draft, however little its row costs
 
 
 class CoreConfig(Struct, frozen=True, kw_only=True):

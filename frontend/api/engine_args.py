@@ -44,6 +44,8 @@ _DRAFT_TUNING = (
     "enforce_eager",
     "max_model_len",
 )
+# Longer odds gain a few percent on dense models, and lose where a row costs more, as with experts.
+_DEFAULT_SPECULATION = Speculation(max_draft_tokens=8, min_ngram=2, max_ngram=4, least_chance=0.5)
 _SIZES = (
     "max_model_len",
     "max_num_seqs",
@@ -368,7 +370,7 @@ def _parse_speculation(config: object) -> Speculation | None:
     if config is False or config == {}:
         return None
     if config is None:
-        config = {"method": "ngram"}
+        return _DEFAULT_SPECULATION
     if not isinstance(config, Mapping):
         raise validation.refuse("speculative_config", "a dict or False", config)
     sizes = ("num_speculative_tokens", "prompt_lookup_min", "prompt_lookup_max")
@@ -390,6 +392,8 @@ def _parse_speculation(config: object) -> Speculation | None:
         None if config.get(key) is None else validation.integer(key, config[key], 1, 64)
         for key in sizes
     )
-    longest = longest or max(4, shortest or 0)
-    shortest = validation.integer("prompt_lookup_min", shortest or min(2, longest), 1, longest)
-    return Speculation(max_draft_tokens=drafts or 8, min_ngram=shortest, max_ngram=longest)
+    usual = _DEFAULT_SPECULATION
+    longest = longest or max(usual.max_ngram, shortest or 0)
+    shortest = shortest or min(usual.min_ngram, longest)
+    validation.integer("prompt_lookup_min", shortest, 1, longest)
+    return Speculation(drafts or usual.max_draft_tokens, shortest, longest)

@@ -3,7 +3,7 @@ import random
 from samebit.engine_core.drafts import NgramDrafter
 from samebit.engine_core.protocol import Speculation
 
-SETTINGS = Speculation(max_draft_tokens=4, min_ngram=2, max_ngram=8)
+SETTINGS = Speculation(max_draft_tokens=4, min_ngram=2, max_ngram=8, least_chance=0.5)
 TEXT = list(range(100, 120))
 
 
