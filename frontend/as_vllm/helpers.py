@@ -73,7 +73,7 @@ def get_tokenizer(
     if folder.path.is_dir():
         tokenizer = load_tokenizer(folder.path, trust_remote_code=trust_remote_code)
     else:
-        tokenizer = gguf_tokenizer.load_tokenizer(read_header(folder.path))
+        tokenizer = gguf_tokenizer.load_tokenizer(read_header(folder.path)).for_transformers()
     for setting, value in {"name_or_path": name, **settings}.items():
         if not hasattr(tokenizer, setting):
             raise vllm_options.unknown(setting, dir(tokenizer))

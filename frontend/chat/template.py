@@ -1,12 +1,12 @@
-"""Writes a conversation out as text, in the sandbox that transformers keeps for chat templates."""
+"""Writes a conversation out as text, with a chat template."""
 
-import inspect
 import re
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import reduce
+from inspect import isfunction, ismethod
 from typing import Any
 
 from samebit.frontend.api import validation
@@ -15,20 +15,18 @@ from samebit.frontend.api.prompts import ChatPrompt
 from samebit.frontend.chat import adaptations
 from samebit.frontend.chat.formats import find_format
 from samebit.frontend.chat.losses import Marks
-from samebit.frontend.chat.messages import Message, plain_messages
+from samebit.frontend.chat.messages import REASONING_KEYS, Message, plain_messages
 
 _THINKING_SWITCHES = ("enable_thinking", "thinking")
 _OPEN_THOUGHT = re.compile(r"<think>(\s*)\Z")
-
-# A template cannot be handed a function, so a macro looks up each date format that it spells.
-_DATE_FORMAT = re.compile(r"""(?=["']([^"'\n]*%-?[a-zA-Z][^"'\n]*)["'])""")
-_FIXED_CLOCK = (
-    "{% set real_clock = strftime_now %}{% macro strftime_now(format) %}"
-    "{{ fixed_dates[format] if format in fixed_dates else real_clock(format) }}{% endmacro %}"
-    "{{ '' }}"
+_FINAL_MARK = "CONTINUE_FINAL_MESSAGE_TAG"  # the name that transformers uses
+# The request has fields of its own for these, or they would be taken for options that do nothing.
+_RESERVED_VARIABLES = (
+    *("messages", "conversation", "conversations", "tools", "chat_template"),
+    *("add_generation_prompt", "continue_final_message", "sanitize_control_tokens"),
+    *("tokenize", "tokenizer_kwargs", "padding", "truncation", "max_length"),
+    *("return_tensors", "return_dict", "return_assistant_tokens_mask"),
 )
-# transformers takes a null content out of its message, so such messages travel as a variable.
-_KEEP_NULLS = "{% set messages = with_nulls + messages[with_nulls | length:] %}{{ '' }}"
 
 
 def render_chat(tokenizer: Any, chat: ChatPrompt) -> str:
@@ -99,7 +97,7 @@ class _Template:
     def __init__(self, tokenizer: Any, chat: ChatPrompt) -> None:
         self._tokenizer = tokenizer
         self._chat = chat
-        self._variables = _template_variables(tokenizer, chat.chat_template_kwargs)
+        self._variables = _template_variables(chat.chat_template_kwargs)
 
     def write(self, messages: list[Message]) -> str:
         tools, variables = self._chat.tools, self._variables
@@ -125,25 +123,24 @@ class _Template:
         return self._apply(messages, tools, variables)
 
     def _apply(self, messages: list[Message], tools: Any, variables: dict[str, Any]) -> Any:
+        from samebit.frontend.chat.sandbox import run_template  # only a chat pays for Jinja
+
         chat = self._chat
+        functions = {"strftime_now": lambda form: time.strftime(form, time.localtime(chat.now))}
+
+        def run(messages: list[Message]) -> str:
+            given = {
+                "messages": list(map(_with_reasoning_names, messages)),
+                "tools": list(map(_describe_tool, tools)) if tools else None,
+                "documents": _check_documents(variables.get("documents")),
+                "add_generation_prompt": chat.add_generation_prompt,
+            }
+            source = _choose_source(self._tokenizer.chat_template, chat.chat_template, bool(tools))
+            special_tokens = self._tokenizer.special_tokens_map
+            return run_template(source, special_tokens | variables | given, functions)
+
         try:
-            source = self._tokenizer.get_chat_template(chat.chat_template, tools or None)
-            if chat.now is not None and "strftime_now" in source:
-                now = time.localtime(chat.now)
-                dates = {form: time.strftime(form, now) for form in _DATE_FORMAT.findall(source)}
-                source, variables = _FIXED_CLOCK + source, variables | {"fixed_dates": dates}
-            if any(message["content"] is None for message in messages):
-                with_nulls = messages[:-1] if chat.continue_final_message else messages
-                source, variables = _KEEP_NULLS + source, variables | {"with_nulls": with_nulls}
-            return self._tokenizer.apply_chat_template(
-                messages,
-                tools=tools or None,
-                chat_template=source,
-                add_generation_prompt=chat.add_generation_prompt,
-                continue_final_message=chat.continue_final_message,
-                tokenize=False,
-                **variables,
-            )
+            return _continue_final(messages, run) if chat.continue_final_message else run(messages)
         except Exception as error:  # a template is a program, and can fail in any way
             message = f"the chat template cannot write these messages: {str(error)[:500]}"
             raise RequestError(message, "messages") from error
@@ -161,6 +158,53 @@ class _Template:
         marks.check(text)
 
 
+def _choose_source(own: str | dict[str, str], given: str | None, has_tools: bool) -> str:
+    """A model may have several templates. `given` is then a template or the name of one."""
+    named = own if isinstance(own, dict) else {"default": own}
+    if given is not None:
+        return own.get(given, given) if isinstance(own, dict) else given
+    name = "tool_use" if has_tools and "tool_use" in named else "default"
+    if name not in named:
+        raise ValueError(f"the model has no default one; set chat_template to one of {list(named)}")
+    return named[name]
+
+
+def _continue_final(messages: list[Message], run: Callable[[list[Message]], str]) -> str:
+    """Writes the messages, and cuts off all that follows the last one's content."""
+    *earlier, final = messages
+    if final["content"] is None:
+        raise ValueError("the final message has no content to continue")
+    text = run([*earlier, final | {"content": f"{final['content']}{_FINAL_MARK} "}])
+    if _FINAL_MARK not in text or final["content"].strip() not in text:
+        raise ValueError("it does not write the whole final message, which is to be continued")
+    before, _, after = text.rpartition(_FINAL_MARK)
+    return before if after.startswith(" ") else before.rstrip()  # as the template trims it
+
+
+def _with_reasoning_names(message: Message) -> Message:
+    """Puts a thought, even an empty one, under both of the names that templates read."""
+    thought = next((message[key] for key in REASONING_KEYS if key in message), None)
+    if thought is None:
+        return message
+    return {"thinking": thought} | message | {"reasoning_content": thought}
+
+
+def _describe_tool(tool: Any) -> Any:
+    if isfunction(tool) or ismethod(tool):
+        from transformers.utils import get_json_schema
+
+        return get_json_schema(tool)
+    if not isinstance(tool, dict):
+        raise ValueError("a tool must be a dict, or a function with type hints and a docstring")
+    return tool
+
+
+def _check_documents(documents: Any) -> Any:
+    if documents is not None and not all(isinstance(each, dict) for each in documents):
+        raise ValueError("documents must be a list of dicts")
+    return documents
+
+
 def opens_with_bos(tokenizer: Any) -> bool:
     """Whether a chat starts with one BOS whatever its template writes, as in most GGUF files."""
     return bool(getattr(tokenizer, "opens_chats_with_bos", False))
@@ -170,16 +214,13 @@ def thinking_variables(enabled: bool) -> dict[str, Any]:
     return dict.fromkeys(_THINKING_SWITCHES, enabled)
 
 
-def _template_variables(tokenizer: Any, variables: object) -> dict[str, Any]:
+def _template_variables(variables: object) -> dict[str, Any]:
     if not variables:
         return {}
     if not isinstance(variables, Mapping):
         raise validation.refuse("chat_template_kwargs", "a dict", variables)
-    # These would reach the renderer as its own arguments, and one of them replaces the template.
-    arguments = inspect.signature(tokenizer.apply_chat_template).parameters
-    reserved = {*arguments, "messages", "conversations"} - {"documents"}
     for name in variables:
-        if name in reserved:
+        if name in _RESERVED_VARIABLES:
             raise RequestError(f"chat_template_kwargs cannot set {name}", "chat_template_kwargs")
     is_off = variables.get("reasoning_effort") == "none"
     return (thinking_variables(False) if is_off else {}) | dict(variables)

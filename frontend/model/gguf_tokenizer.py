@@ -1,6 +1,7 @@
 """Builds the tokenizer that a GGUF file describes, so that it gives llama.cpp's token ids."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any, NamedTuple
 
@@ -165,30 +166,74 @@ def generation_config(header: Header) -> dict[str, Any]:
     }
 
 
-def load_tokenizer(header: Header) -> Any:
-    """Returns a tokenizer of transformers, with the file's special tokens and chat templates."""
-    from transformers import TokenizersBackend
+@dataclass
+class GgufTokenizer:
+    """Has what the engine reads of a tokenizer of transformers, which takes long to import."""
 
+    backend_tokenizer: Tokenizer
+    chat_template: str | dict[str, str] | None
+    bos_token: str | None
+    eos_token: str | None
+    unk_token: str | None
+    pad_token: str | None
+    # llama.cpp adds it to a chat as to any text, so some exporters take it out of the template.
+    opens_chats_with_bos: bool
+    model_input_names = ("input_ids", "attention_mask")
+    truncation_side = "right"
+
+    @property
+    def special_tokens_map(self) -> dict[str, str]:
+        names = ("bos_token", "eos_token", "unk_token", "pad_token")
+        return {name: text for name in names if (text := getattr(self, name)) is not None}
+
+    @property
+    def bos_token_id(self) -> int | None:
+        return self._find_id(self.bos_token)
+
+    @property
+    def eos_token_id(self) -> int | None:
+        return self._find_id(self.eos_token)
+
+    def for_transformers(self) -> Any:
+        """Returns a copy, as a tokenizer of transformers."""
+        from transformers import TokenizersBackend
+
+        tokenizer = TokenizersBackend(
+            tokenizer_object=self.backend_tokenizer, chat_template=self.chat_template
+        )
+        # As arguments, these would also become added tokens, and change the ids.
+        for name, text in self.special_tokens_map.items():
+            setattr(tokenizer, name, text)
+        tokenizer.opens_chats_with_bos = self.opens_chats_with_bos
+        return tokenizer
+
+    def _find_id(self, token: str | None) -> int | None:
+        """A token that the vocabulary lacks counts as the unknown one, as in transformers."""
+        found: int | None = None if token is None else self.backend_tokenizer.token_to_id(token)
+        is_lacking = found is None and token not in (None, self.unk_token)
+        return self._find_id(self.unk_token) if is_lacking else found
+
+
+def load_tokenizer(header: Header) -> GgufTokenizer:
     vocabulary = header.section("tokenizer.ggml.", _Vocabulary)
-    # It copies the object that it is given, which is slow unless that is still empty.
-    tokenizer = TokenizersBackend(
-        tokenizer_object=Tokenizer(BPE()), chat_template=_chat_templates(header)
-    )
+    backend, templates = Tokenizer(BPE()), _chat_templates(header)
     model_name = str(header.metadata.get("general.name", "")).lower()
     try:
-        adds_bos = _fill(tokenizer.backend_tokenizer, vocabulary, model_name)
+        adds_bos = _fill(backend, vocabulary, model_name)
     except Exception as error:  # the library has no narrower type
         raise CheckpointError(
             f"the tokenizer in {header.path} cannot be loaded: {error}; "
             "name the original model with tokenizer="
         ) from error
-    tokenizer.bos_token = vocabulary.text(vocabulary.bos_token_id)
-    tokenizer.eos_token = vocabulary.text(vocabulary.eos_token_id)
-    tokenizer.unk_token = vocabulary.text(vocabulary.unknown_token_id)
-    tokenizer.pad_token = vocabulary.text(vocabulary.padding_token_id)
-    # llama.cpp adds it to a chat as to any text, so some exporters take it out of the template.
-    tokenizer.opens_chats_with_bos = adds_bos
-    return tokenizer
+    return GgufTokenizer(
+        backend_tokenizer=backend,
+        chat_template=templates,
+        bos_token=vocabulary.text(vocabulary.bos_token_id),
+        eos_token=vocabulary.text(vocabulary.eos_token_id),
+        unk_token=vocabulary.text(vocabulary.unknown_token_id),
+        pad_token=vocabulary.text(vocabulary.padding_token_id),
+        opens_chats_with_bos=adds_bos,
+    )
 
 
 def _chat_templates(header: Header) -> str | dict[str, str] | None:

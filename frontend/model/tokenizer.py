@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from samebit.frontend.model.fingerprint import digest_tokenizer
+from samebit.frontend.model.gguf_tokenizer import GgufTokenizer
 from samebit.frontend.model.literal_text import LiteralTokenizer
 from samebit.workers.protocol import CheckpointError
 
@@ -38,7 +39,7 @@ class _Table(dict[int, bytes]):
 
 
 class Codec:
-    """Safe on any thread. It takes over `tokenizer`, a tokenizer of transformers."""
+    """Safe on any thread. It takes over `tokenizer`: one of transformers, or a GGUF file's."""
 
     def __init__(self, tokenizer: Any) -> None:
         if not hasattr(tokenizer, "backend_tokenizer"):
@@ -72,7 +73,9 @@ class Codec:
     def lend(self) -> Any:
         """A copy for the user, because calling it sets padding and truncation on its backend."""
         if self._lent is None:
-            self._lent = copy.deepcopy(self._tokenizer)
+            own = self._tokenizer
+            is_gguf = isinstance(own, GgufTokenizer)
+            self._lent = own.for_transformers() if is_gguf else copy.deepcopy(own)
         return self._lent
 
     @property

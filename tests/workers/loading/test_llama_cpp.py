@@ -248,7 +248,7 @@ def vocabulary(name):
 )
 def test_llama_cpp_s_test_texts_get_their_expected_ids(name):
     path = vocabulary(name)
-    tokenizer = gguf_tokenizer.load_tokenizer(read_header(path))
+    tokenizer = gguf_tokenizer.load_tokenizer(read_header(path)).for_transformers()
     end = "\n__ggml_vocab_test__\n"  # which one file leaves out after its last text
     texts = Path(f"{path}.inp").read_bytes().decode().removesuffix(end).split(end)
     lines = Path(f"{path}.out").read_text().splitlines()
@@ -280,7 +280,8 @@ def assert_like_llama_cpp(path, pre_tokenizers=(None,)):
     answers = gguf_files.ask("tokenize", path=path, texts=texts, pre_tokenizers=pre_tokenizers)
     for name, expected in zip(pre_tokenizers, answers, strict=True):
         header.metadata.update({"tokenizer.ggml.pre": name} if name else {})
-        ours = gguf_tokenizer.load_tokenizer(header)(texts).input_ids
+        backend = gguf_tokenizer.load_tokenizer(header).backend_tokenizer
+        ours = [encoding.ids for encoding in backend.encode_batch(texts)]
         assert [t for t, a, b in zip(texts, ours, expected, strict=True) if a != b] == [], name
 
 
