@@ -39,6 +39,7 @@ nanobind_add_module(_native NOMINSIZE NOSTRIP NB_SUPPRESS_WARNINGS
   ${runtime}/low_rank_ops.cpp
   ${runtime}/memory.cpp
   ${runtime}/output_ops.cpp
+  ${runtime}/quantize.cpp
   ${runtime}/recurrent_ops.cpp
   ${runtime}/thread_pool.cpp)
 target_compile_options(_native PRIVATE ${options})

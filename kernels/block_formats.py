@@ -5,6 +5,7 @@ comes down to `weight = scale * code + offset` in float32, where 16 or 32 neighb
 group, share the scale and the offset. The formats with GGML's names have GGML's bytes.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -225,3 +226,15 @@ _ALL = (
     _format("F32_32", 32, _f32, floats="32f4"),  # for a float32 matrix in a 16-bit model
 )
 FORMATS = {format.name: format for format in _ALL}
+
+
+def quantize(values: HostArray, format: str) -> HostArray:
+    """Turns float32 [rows, in_features] into uint8 [rows, row_bytes] of Q8_0 or Q4_0."""
+    import gguf
+
+    # NaN and infinity have no code, and which one they would get differs between machines.
+    if not np.isfinite(values).all():
+        raise ValueError("NaN or infinity cannot be quantized")
+    # It takes 16 rows at a time, and blocks are independent, so give it rows of a good length.
+    rows = values.reshape(-1, math.gcd(values.size, 4096))
+    return gguf.quantize(rows, gguf.GGMLQuantizationType[format]).reshape(len(values), -1)

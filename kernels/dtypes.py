@@ -23,7 +23,7 @@ def convert(values: HostArray, dtype: FloatType) -> HostArray:
     if values.dtype == NUMPY_TYPES[dtype]:
         return values
     if values.dtype == np.uint16:
-        values = (values.astype(np.uint32) << 16).view(np.float32)
+        values = np.left_shift(values, 16, dtype=np.uint32).view(np.float32)
     if dtype != "bfloat16":
         with np.errstate(over="ignore"):
             return values.astype(NUMPY_TYPES[dtype], copy=False)

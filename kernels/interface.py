@@ -257,6 +257,9 @@ class Backend(Protocol):
         `values` is [n, in_features] in the model dtype, or if quantized, uint8 [n, row_bytes].
         """
 
+    def quantize(self, values: HostArray, format: str) -> HostArray:
+        """Returns what `block_formats.quantize` does. Any threads may call this, and at once."""
+
     def matrix_group(self, matrices: Sequence[Matrix]) -> MatrixGroup:
         """Matrices of one shape and format, for `grouped_linear`. They can still be written."""
 

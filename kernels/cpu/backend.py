@@ -104,6 +104,11 @@ class CpuBackend:
             values = np.ascontiguousarray(values)
         self._device.write_matrix(matrix, first_row, values)
 
+    def quantize(self, values: HostArray, format: str) -> HostArray:
+        blocks = np.empty((len(values), FORMATS[format].row_bytes(values.shape[1])), np.uint8)
+        _native.quantize(blocks, values, format)
+        return blocks
+
     def matrix_group(self, matrices: Sequence[Matrix]) -> MatrixGroup:
         return tuple(matrices)
 

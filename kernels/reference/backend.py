@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from samebit.kernels import block_formats
 from samebit.kernels.block_formats import FORMATS, BlockFormat
 from samebit.kernels.dtypes import NUMPY_TYPES, DType, FloatType, HostArray
 from samebit.kernels.interface import (
@@ -153,6 +154,9 @@ class ReferenceBackend(AttentionOps, ExpertOps, LowRankOps, OutputOps, Recurrent
 
     def write_matrix(self, matrix: ReferenceMatrix, first_row: int, values: HostArray) -> None:
         self.upload(matrix.stored[first_row : first_row + len(values)], values)
+
+    def quantize(self, values: HostArray, format: str) -> HostArray:
+        return block_formats.quantize(values, format)
 
     def kv_block_bytes(self, num_layers: int, block_size: int, heads: Attention) -> int:
         return num_layers * block_size * heads.kv_width * NUMPY_TYPES[self.dtype].itemsize

@@ -44,6 +44,7 @@ class TritonBackend(Launcher):
 
     matrix = matrices.matrix
     write_matrix = matrices.write_matrix
+    quantize = matrices.quantize
     embed = noted(matrices.embed)
     linear = noted(matrices.linear)
     matrix_group = grouped.matrix_group

@@ -2,6 +2,7 @@
 
 from types import ModuleType
 
+from samebit.kernels import block_formats
 from samebit.kernels.dtypes import HostArray
 from samebit.kernels.interface import Activation, Matrix
 from samebit.kernels.triton import matmul, quantized
@@ -30,6 +31,11 @@ def matrix(
 
 def write_matrix(launcher: Launcher, matrix: Matrix, first_row: int, values: HostArray) -> None:
     _module_of(matrix).write_matrix(launcher, matrix, first_row, values)
+
+
+def quantize(launcher: Launcher, values: HostArray, format: str) -> HostArray:
+    """Runs in NumPy, as a GPU's host may lack the CPU library."""
+    return block_formats.quantize(values, format)
 
 
 def embed(

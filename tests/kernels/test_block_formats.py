@@ -58,3 +58,42 @@ def test_a_zero_point_is_taken_from_each_code(backend, format, zero, byte, low, 
     block["scale"], block["zero"], block["codes"] = 0.1, zero, byte
     expected = np.float32(0.1) * np.resize(np.repeat(np.float32([low, high]), 16), (1, width))
     assert_same_bits(embedded(backend, format, block.view(np.uint8), width), expected, format)
+
+
+def awkward_blocks():
+    """Blocks of every size that float32 has, with ties, zeros of both signs and equal extremes."""
+    random = np.random.default_rng(0)
+    sizes = 2.0 ** random.uniform(-118, 124, (4096, 1))
+    sizes[::2] = 2.0 ** random.uniform(-22, 24, (2048, 1))  # where a scale is a float16
+    halves = random.integers(-254, 255, (512, 32)) / 2
+    halves[:, 7] = 127
+    below = np.nextafter(halves.astype(np.float32), np.float32(0))
+    below[:, 7] = 127
+    steps = random.integers(-16, 17, (512, 32)) / 2
+    between_float16s = np.arange(1, 4097)[:, None] * np.ones(32)
+    scales = [between_float16s * factor * 2.0**power for factor in (8, 127) for power in (-25, 4)]
+    zeros = [np.zeros(32), -np.zeros(32)]
+    normal = random.standard_normal((4096, 32)) * sizes
+    return np.vstack([normal, halves, below, steps, *scales, *zeros], dtype=np.float32)
+
+
+@pytest.mark.filterwarnings("ignore:overflow encountered in cast")
+@pytest.mark.parametrize("format", ["Q8_0", "Q4_0"])
+def test_quantizing_gives_the_bytes_of_the_gguf_package(backend, format):
+    values = awkward_blocks().reshape(-1, 64)
+    expected = gguf.quantize(values, gguf.GGMLQuantizationType[format])
+    np.testing.assert_array_equal(backend.quantize(values, format), expected)
+
+
+@pytest.mark.parametrize("format", ["Q8_0", "Q4_0"])
+def test_a_block_whose_scale_has_no_inverse_gets_zeros(format):
+    values = np.linspace(-1e-39, 0, 32, dtype=np.float32)[None]
+    assert not CpuBackend("float32", num_threads=1).quantize(values, format).any()
+
+
+@pytest.mark.parametrize("bad", [np.nan, -np.inf])
+def test_quantizing_refuses_what_has_no_code(backend, bad):
+    values = np.ones((2, 64), np.float32)
+    values[1, 40] = bad
+    with pytest.raises(ValueError, match="NaN or infinity"):
+        backend.quantize(values, "Q8_0")

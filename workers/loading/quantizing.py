@@ -3,13 +3,15 @@
 import math
 import re
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, fields
 
 import numpy as np
 
 from samebit.kernels.block_formats import FORMATS
 from samebit.kernels.dtypes import FloatType, HostArray
+from samebit.kernels.interface import Backend
 from samebit.workers.graph.values import Weight
-from samebit.workers.loading.tensors import Tensor, label
+from samebit.workers.loading.tensors import HashPart, Piece, Tensor, label
 from samebit.workers.protocol import CheckpointError
 
 FLOAT32_FORMAT = "F32_32"
@@ -55,35 +57,44 @@ def few_in_float32(tensors: Iterable[Tensor]) -> set[Tensor]:
     return {tensor for tensor in wide if tensor.shape[1] % FORMATS[FLOAT32_FORMAT].weights == 0}
 
 
-def quantized(source: Tensor, format: str) -> Tensor:
-    def read(start: int, stop: int, dtype: FloatType) -> HostArray:
-        values = source.read(start, stop, "float32")
-        if format == FLOAT32_FORMAT:
-            return np.ascontiguousarray(values).view(np.uint8)
-        from gguf import GGMLQuantizationType, quantize
+@dataclass(frozen=True, eq=False, kw_only=True)
+class _InBlocks(Tensor):
+    source: Tensor
+    backend: Backend
 
-        _require_finite(source.name, values)
-        # It takes 16 rows at a time, and blocks are independent, so give it rows of a good length.
-        rows = values.reshape(-1, math.gcd(values.size, 4096))
-        return quantize(rows, GGMLQuantizationType[format]).reshape(len(values), -1)
+    def read(self, start: int, stop: int, dtype: FloatType) -> HostArray:
+        return self._to_blocks(self.source.read(start, stop, "float32"))
 
-    def hashed(dtype: FloatType) -> Iterator[HostArray]:
-        """Yields the floats, which are much quicker to read than to quantize again."""
-        yield label(f"float32 to {format}")
-        yield from source.contents("float32")
+    def scan(self, dtype: FloatType, hash_part: HashPart) -> Iterator[Piece]:
+        """The floats stand for the blocks in the fingerprint."""
+        hash_part(label(f"float32 to {self.stored_type}"))
+        for start, values in self.source.scan("float32", hash_part):
+            yield start, self._to_blocks(values)
 
-    return source.view(read, stored_type=format, hashed=hashed)
+    def _to_blocks(self, values: HostArray) -> HostArray:
+        values = np.ascontiguousarray(values)
+        if self.stored_type == FLOAT32_FORMAT:
+            return values.view(np.uint8)
+        try:
+            return self.backend.quantize(values, self.stored_type)
+        except ValueError:
+            _require_finite(self.name, values)
+            raise
+
+
+def quantized(source: Tensor, format: str, backend: Backend) -> Tensor:
+    same = {field.name: getattr(source, field.name) for field in fields(Tensor)}
+    return _InBlocks(**same | {"stored_type": format}, source=source, backend=backend)
 
 
 def check_values(tensors: Iterable[Tensor]) -> None:
     """Refuses now what would be refused halfway through writing these float tensors."""
     for tensor in tensors:
-        if tensor.format in _LOAD_FORMATS.values():
-            for values in tensor.contents("float32"):
+        if isinstance(tensor, _InBlocks) and tensor.format != FLOAT32_FORMAT:
+            for _, values in tensor.source.read_pieces(0, tensor.shape[0], "float32"):
                 _require_finite(tensor.name, values)
 
 
 def _require_finite(name: str, values: HostArray) -> None:
-    # NaN and infinity have no code, and which one they would get differs between machines.
     if not np.isfinite(values).all():
         raise CheckpointError(f"{name} holds NaN or infinity, so it cannot be quantized")

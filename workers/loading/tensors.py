@@ -36,6 +36,8 @@ _PIECE_ALIGNMENT = 64  # rows: whole panels are quicker to pack
 _MAX_SKIPPED_ROWS = 256  # fewer are read and dropped, which is quicker than another read
 
 _Read = Callable[[int, int, FloatType], HostArray]
+Piece = tuple[int, HostArray]  # the number of its first row, and the rows
+HashPart = Callable[[HostArray], object]
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -63,15 +65,22 @@ class Tensor(ABC):
             return iter([(start, stop)])
         return pieces(start, stop, math.prod(self.shape[1:]))
 
-    def contents(self, dtype: FloatType) -> Iterator[HostArray]:
-        """Yields the bytes that stand for this tensor in the fingerprint: all that a model gets."""
+    def read_pieces(self, start: int, stop: int, dtype: FloatType) -> Iterator[Piece]:
+        return ((a, self.read(a, b, dtype)) for a, b in self.pieces(start, stop))
+
+    def scan(self, dtype: FloatType, hash_part: HashPart) -> Iterator[Piece]:
+        """Yields all rows, and gives `hash_part` the bytes that stand for them in the fingerprint.
+
+        Those are all that a model gets, so one reading serves both.
+        """
         if self.rows_are_outputs:  # so never for float safetensors, whose digests are frozen
-            yield label(f"rows of {self.format or dtype}")
+            hash_part(label(f"rows of {self.format or dtype}"))
         if self.column_order is not None:
-            yield label("in this order of columns")
-            yield np.ascontiguousarray(self.column_order, "<i4")
-        for start, stop in self.pieces(0, self.shape[0]):
-            yield self.read(start, stop, dtype)
+            hash_part(label("in this order of columns"))
+            hash_part(np.ascontiguousarray(self.column_order, "<i4"))
+        for start, rows in self.read_pieces(0, self.shape[0], dtype):
+            hash_part(rows)
+            yield start, rows
 
     def view(self, compute: _Read, **changes: Any) -> "View":
         """Returns a tensor whose rows come from `compute`, like this one but for `changes`."""
@@ -81,7 +90,7 @@ class Tensor(ABC):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class View(Tensor):
-    """Rows that are computed as they are read: picked, transposed, unpacked or quantized."""
+    """Rows that are computed as they are read: picked, transposed or unpacked."""
 
     compute: _Read
     # What stands for it in the fingerprint, if not its rows.
@@ -90,8 +99,13 @@ class View(Tensor):
     def read(self, start: int, stop: int, dtype: FloatType) -> HostArray:
         return self.compute(start, stop, dtype)
 
-    def contents(self, dtype: FloatType) -> Iterator[HostArray]:
-        return iter(self.hashed(dtype)) if self.hashed else super().contents(dtype)
+    def scan(self, dtype: FloatType, hash_part: HashPart) -> Iterator[Piece]:
+        if self.hashed is None:
+            yield from super().scan(dtype, hash_part)
+            return
+        for part in self.hashed(dtype):
+            hash_part(part)
+        yield from self.read_pieces(0, self.shape[0], dtype)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -138,13 +152,20 @@ def transposed(source: Tensor, *, hashed_as_stored: bool = False) -> Tensor:
 
     Otherwise a square matrix and its transpose could share a digest.
     """
+
+    def as_stored(dtype: FloatType) -> list[HostArray]:
+        parts: list[HostArray] = []
+        for _ in source.scan(dtype, parts.append):
+            pass
+        return parts
+
     return View(
         name=source.name,
         shape=source.shape[::-1],
         stored_type=source.stored_type,
         is_scattered=True,
         compute=lambda a, b, dtype: source.read(0, source.shape[0], dtype)[:, a:b].T.copy(),
-        hashed=source.contents if hashed_as_stored else None,
+        hashed=as_stored if hashed_as_stored else None,
     )
 
 

@@ -2,9 +2,8 @@
 
 import hashlib
 import math
-from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import accumulate
@@ -22,7 +21,8 @@ from samebit.workers.loading.quantizing import (
     few_in_float32,
     quantized,
 )
-from samebit.workers.loading.tensors import Tensor, transposed
+from samebit.workers.loading.tensors import HashPart, Tensor, transposed
+from samebit.workers.loading.threads import side_by_side
 from samebit.workers.protocol import CheckpointError
 
 _Write = Callable[[int, HostArray], None]  # (first row, values)
@@ -157,7 +157,7 @@ class Weights:
         if extra := [tensors[name].name for name in others if not _is_filler(name, tensors)]:
             raise CheckpointError(f"the model has no place for {_listed(extra)}")
         return {
-            name: _fitted(tensor, self.parameters[name])
+            name: _fitted(tensor, self.parameters[name], self.backend)
             for name, tensor in tensors.items()
             if name in self.parameters
         }
@@ -166,33 +166,18 @@ class Weights:
         """Writes this rank's rows in place, and returns the digests of its share of the tensors."""
         by_size = sorted(tensors, key=lambda name: (-math.prod(tensors[name].shape), name))
         share = by_size[hashing.rank :: hashing.size] if hashing else []
-        hashers = ThreadPoolExecutor(-(-self._num_threads // 2), "samebit-hash")
-        readers = ThreadPoolExecutor(self._num_threads, "samebit-read")
-        try:
-            digests = {n: hashers.submit(_sha256, tensors[n], self.parameters[n]) for n in share}
-            # A backend takes one caller, so only reading and unpacking are spread over threads.
-            ahead: deque[tuple[Callable[[HostArray], None], Future[HostArray]]] = deque()
-            for read, write in self._pieces(tensors):
-                ahead.append((write, readers.submit(read)))
-                if len(ahead) > self._num_threads:
-                    write, values = ahead.popleft()
-                    write(values.result())
-            for write, values in ahead:
-                write(values.result())
-            return {name: digest.result() for name, digest in digests.items()}
-        finally:
-            readers.shutdown(cancel_futures=True)
-            hashers.shutdown(cancel_futures=True)
-
-    def _pieces(
-        self, tensors: Mapping[str, Tensor]
-    ) -> Iterator[tuple[Callable[[], HostArray], Callable[[HostArray], None]]]:
-        for name, tensor in tensors.items():
-            parameter = self.parameters[name]
-            for (first, last), target_row, write in parameter.targets:
-                for start, stop in tensor.pieces(first, last):
-                    read = partial(tensor.read, start, stop, parameter.dtype)
-                    yield read, partial(write, target_row + start - first)
+        digests = {name: hashlib.sha256() for name in share}
+        loads = (
+            _load(tensors[name], self.parameters[name], digests[name].update)
+            if name in digests
+            else _load(tensors[name], self.parameters[name])
+            for name in by_size
+        )
+        # A backend takes one caller, so only reading, hashing and unpacking are spread over threads.
+        with closing(side_by_side(loads, self._num_threads)) as writes:
+            for write in writes:
+                write()
+        return {name: digest.hexdigest() for name, digest in digests.items()}
 
     def _vector(self, ranges: tuple[tuple[Weight, Range], ...], offset: float) -> Buffer:
         if (ranges, offset) not in self._arrays:
@@ -225,15 +210,22 @@ class Weights:
             parameter.targets.append((rows, target_row, write))
 
 
-def _sha256(tensor: Tensor, parameter: Parameter) -> str:
-    """Returns the tensor's part of the fingerprint."""
-    digest = hashlib.sha256()
-    for array in tensor.contents(parameter.dtype):
-        digest.update(array.data)
-    return digest.hexdigest()
+def _load(
+    tensor: Tensor, parameter: Parameter, hash_part: HashPart | None = None
+) -> Iterator[Callable[[], None]]:
+    """Reads a tensor, and yields the calls that write it. To hash it, all rows are read."""
+    if hash_part is None:
+        for (first, last), target_row, write in parameter.targets:
+            for start, rows in tensor.read_pieces(first, last, parameter.dtype):
+                yield partial(write, target_row + start - first, rows)
+        return
+    for start, rows in tensor.scan(parameter.dtype, hash_part):
+        for (first, last), target_row, write in parameter.targets:
+            if (low := max(first, start)) < (high := min(last, start + len(rows))):
+                yield partial(write, target_row + low - first, rows[low - start : high - start])
 
 
-def _fitted(tensor: Tensor, parameter: Parameter) -> Tensor:
+def _fitted(tensor: Tensor, parameter: Parameter, backend: Backend) -> Tensor:
     shape = parameter.weight.shape if tensor.rows_are_outputs else parameter.shape
     if tensor.shape != shape:
         raise CheckpointError(
@@ -244,7 +236,9 @@ def _fitted(tensor: Tensor, parameter: Parameter) -> Tensor:
         raise CheckpointError(f"{tensor.name} is stored as {tensor.format}, but must be floats")
     if parameter.weight.transposed and not tensor.rows_are_outputs:
         tensor = transposed(tensor, hashed_as_stored=True)  # GPT-2's digests are frozen
-    return quantized(tensor, parameter.format) if parameter.format and not tensor.format else tensor
+    if parameter.format and not tensor.format:
+        return quantized(tensor, parameter.format, backend)
+    return tensor
 
 
 def _is_filler(name: str, tensors: Mapping[str, Tensor]) -> bool:

@@ -6,6 +6,7 @@
 
 #include "device.h"
 #include "instruction_sets.h"
+#include "quantize.h"
 
 namespace samebit {
 namespace {
@@ -53,6 +54,7 @@ NB_MODULE(_native, module) {
   using namespace samebit;
   nb::set_leak_warnings(false);  // a host may exit with an engine open
   module.def("available_isas", available_isas).def("zeros", zeros);
+  bind_quantize(module);
   nb::class_<Matrix>(module, "Matrix");
   nb::class_<KvCache>(module, "KvCache");
   nb::class_<Program>(module, "Program");
