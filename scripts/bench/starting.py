@@ -1,0 +1,98 @@
+"""The time from starting Python to the first token of a text prompt, as a user's script sees it."""
+
+import os
+import subprocess
+import sys
+import time
+from functools import partial
+from statistics import median
+
+from samebit.frontend.model.hub import find_folder
+from scripts.bench import gguf_files
+from scripts.bench.report import Figure, paired_ratio
+from tests.checkpoints import LARGE_SMOL
+from tests.environments import OFFLINE
+
+PROMPT = "Once upon a time, in a small village by the sea, there lived an old fisherman who"
+
+# A program gets a model, a number of threads, the prompt and one more word. It prints the token.
+SAMEBIT = """
+import sys
+from samebit import LLM, SamplingParams
+model, threads, prompt, quantization = sys.argv[1:]
+llm = LLM(model, device="cpu", num_threads=int(threads), quantization=quantization or None)
+(output,) = llm.generate(prompt, SamplingParams(max_tokens=1, temperature=0), use_tqdm=False)
+print(repr(output.outputs[0].text), flush=True)
+"""
+# Repacking its weights is llama.cpp's default. Without it, it starts sooner and then runs slower.
+LLAMA_CPP = """
+import sys, llama_cpp
+model, threads, prompt, repacks = sys.argv[1:]
+params = llama_cpp.llama_model_default_params()
+params.use_extra_bufts = bool(repacks)
+llama_cpp.llama_cpp.llama_model_default_params = lambda: params
+threads = dict(n_threads=int(threads), n_threads_batch=int(threads))
+llm = llama_cpp.Llama(model, flash_attn=True, verbose=False, **threads)
+print(repr(llm(prompt, max_tokens=1, temperature=0)["choices"][0]["text"]), flush=True)
+"""
+
+
+def first_token(bench):
+    """SmolLM2-1.7B at Q4_K_M, against llama-cpp-python. Both tokenize a text."""
+    path = gguf_files.file_of(_folder(bench), "Q4_K_M")
+    peer = bench.llama_cpp_python or gguf_files.python()
+    entrants = {
+        "Samebit": (sys.executable, SAMEBIT, path, ""),
+        "llama-cpp-python": (peer, LLAMA_CPP, path, "repack"),
+        "llama-cpp-python without repacking": (peer, LLAMA_CPP, path, ""),
+    }
+    if bench.against:
+        entrants["the other"] = bench.other_python, SAMEBIT, path, ""
+    (_, ours), *others = _time_all(bench, entrants).items()
+    for title, theirs in others:
+        yield _slowdown(f"against {title}", ours, theirs, 1.1 if "llama" in title else None)
+
+
+def quantizing(bench):
+    """The same from SmolLM2-1.7B's own checkpoint, with `quantization` and without."""
+    entrants = {
+        kind: (sys.executable, SAMEBIT, _folder(bench), kind) for kind in ("", "q8_0", "q4_0")
+    }
+    (_, plain), *others = _time_all(bench, entrants).items()
+    for kind, seconds in others:
+        yield _slowdown(f"{kind}, against floats", seconds, plain, 2 if kind == "q8_0" else None)
+
+
+def _folder(bench):
+    return find_folder(bench.model or LARGE_SMOL, weights=True).path
+
+
+def _time_all(bench, entrants):
+    """The warm-up brings each engine's files into the page cache."""
+    runs = [partial(_time_program, bench.threads, *entrant) for entrant in entrants.values()]
+    return dict(zip(entrants, bench.take_turns(runs), strict=True))
+
+
+def _time_program(threads, python, program, model, word, seed):
+    command = [python, "-P", "-c", program, model, str(threads), PROMPT, word]
+    began = time.perf_counter()
+    with subprocess.Popen(command, stdout=subprocess.PIPE, env=os.environ | OFFLINE) as process:
+        token = process.stdout.readline()
+        seconds = time.perf_counter() - began
+    if process.returncode or token.strip() == b"''":
+        raise RuntimeError(f"{python} printed {token}, and exited with {process.returncode}")
+    return seconds
+
+
+def _slowdown(what, ours, theirs, most):
+    ratio, low, high = paired_ratio(theirs, ours)
+    measured = f"{ratio:.2f}× the time ({low:.2f} to {high:.2f}, {len(ours)} rounds)"
+    measured += f": {median(ours):.2f} s against {median(theirs):.2f} s"
+    return (
+        Figure(what, measured, f"at most {most}×", ratio <= most)
+        if most
+        else Figure(what, measured)
+    )
+
+
+BENCHMARKS = first_token, quantizing
