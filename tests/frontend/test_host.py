@@ -2,7 +2,9 @@
 
 import gc
 import shutil
+import sys
 import threading
+from importlib.util import find_spec
 
 import pytest
 
@@ -13,7 +15,8 @@ from tests.checkpoints import SMOL
 from tests.engines import greedy, one, start
 from tests.environments import OFFLINE
 from tests.processes import wait_until
-from tests.programs import run_python
+from tests.programs import run, run_python
+from tests.workers.loading.files import SIZES, write_gguf
 
 
 def test_every_public_name_resolves():
@@ -95,3 +98,24 @@ def test_an_engine_that_is_dropped_shuts_down(tiny):
     del llm
     gc.collect()
     wait_until(lambda: set(threading.enumerate()) <= before)
+
+
+def test_a_chat_from_a_gguf_file_imports_few_libraries_in_any_process(tiny, tmp_path):
+    script = """
+import sys
+from samebit import LLM, SamplingParams
+with LLM(sys.argv[1], num_threads=1, device="cpu", quantization="q8_0") as llm:
+    llm.chat([{"role": "user", "content": "Hi"}], SamplingParams(max_tokens=2), use_tqdm=False)
+"""
+    path = write_gguf(tiny("llama", **SIZES), tmp_path / "a.gguf")
+    variables = {"PYTHONPROFILEIMPORTTIME": "1", "ENGINE_MULTIPROCESSING": "1"}
+
+    def imported(*arguments):
+        lines = run(sys.executable, "-c", *arguments, variables=variables).stderr.splitlines()
+        return {line.rpartition("|")[2].strip() for line in lines}
+
+    modules = imported(script, path) - imported("")
+    assert {"samebit.frontend.chat.sandbox", "samebit.workers.worker"} <= modules
+    tops = {name.partition(".")[0] for name in modules} - sys.stdlib_module_names
+    installed = {name for name in tops - {"samebit"} if find_spec(name) and name[0] != "_"}
+    assert installed == {"jinja2", "markupsafe", "msgspec", "numpy", "tokenizers", "zmq"}

@@ -173,7 +173,7 @@ class Weights:
             else _load(tensors[name], self.parameters[name])
             for name in by_size
         )
-        # A backend takes one caller, so only reading, hashing and unpacking are spread over threads.
+        # A backend takes one caller, so the threads only read, hash and unpack.
         with closing(side_by_side(loads, self._num_threads)) as writes:
             for write in writes:
                 write()
