@@ -19,13 +19,14 @@ from scripts.bench import (
     internals,
     machine,
     report,
+    starting,
     training,
 )
 from scripts.bench.timing import Bench
 
 BENCHMARKS = {
     benchmark.__name__: benchmark
-    for module in (comparisons, features, training, internals, frontend, histories)
+    for module in (comparisons, starting, features, training, internals, frontend, histories)
     for benchmark in module.BENCHMARKS
 }
 
@@ -45,6 +46,7 @@ def parse_arguments(words):
     add("--against", type=Path, metavar="PATH", help="another checkout, or a Python with Samebit")
     add("--peers", nargs="*", choices=Bench.peers)
     add("--vllm-python", metavar="PYTHON", help="also measure the vLLM that this Python has")
+    add("--llama-cpp-python", metavar="PYTHON", help="for first_token, in place of compiling it")
     add("--types", nargs="+", help="of GGUF files, by llama.cpp's names")
     add("--workloads", nargs="+", choices=Bench.workloads)
     add("--rounds", type=int, help=f"after a warm-up (default: {Bench.rounds})")

@@ -122,8 +122,7 @@ def _with_peers(bench, folder):
 def checkout(bench):
     """This checkout against another, on the five workloads and streamed HTTP."""
     folder, goal = _folder(bench, SMOL), 0.97
-    other = bench.against / ".venv/bin/python" if bench.against.is_dir() else bench.against
-    entrants = [_samebit(folder), ("samebit", other.absolute(), folder, "the other")]
+    entrants = [_samebit(folder), ("samebit", bench.other_python, folder, "the other")]
     with Race(bench, folder, entrants) as race:
         ours, theirs = (engine.describe()["package"] for engine in race.engines)
         yield f"Samebit is {ours}, and the other is {theirs}.\n"

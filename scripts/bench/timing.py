@@ -21,6 +21,7 @@ class Bench:
     against: Path | None = None
     peers: Sequence[str] = ("llama.cpp", "openvino", "transformers")
     vllm_python: str | None = None
+    llama_cpp_python: str | None = None
     types: Sequence[str] = ("Q4_K_M", "Q4_0", "Q8_0", "F16")
     workloads: Sequence[str] = (*WORKLOADS, "http")
     rounds: int = 3
@@ -28,6 +29,11 @@ class Bench:
     scale: float = 1.0
     out: Path = Path("build/bench")
     noisy_turns: int = 0  # since the last section of the report
+
+    @property
+    def other_python(self):
+        python = self.against / ".venv/bin/python" if self.against.is_dir() else self.against
+        return python.absolute()
 
     def take_turns(self, runs):
         """Returns the seconds that each `run(seed)` took in each round.

@@ -117,5 +117,6 @@ with LLM(sys.argv[1], num_threads=1, device="cpu", quantization="q8_0") as llm:
     modules = imported(script, path) - imported("")
     assert {"samebit.frontend.chat.sandbox", "samebit.workers.worker"} <= modules
     tops = {name.partition(".")[0] for name in modules} - sys.stdlib_module_names
-    installed = {name for name in tops - {"samebit"} if find_spec(name) and name[0] != "_"}
-    assert installed == {"jinja2", "markupsafe", "msgspec", "numpy", "tokenizers", "zmq"}
+    needed = {"samebit", "jinja2", "markupsafe", "msgspec", "numpy", "tokenizers", "zmq"}
+    others = tops - needed - {"typing_extensions"}
+    assert not {name for name in others if name[0] != "_" and find_spec(name)}

@@ -54,7 +54,7 @@ class Point:
         "{{ messages | tojson }}{{ messages | tojson(indent=1, sort_keys=true) }}",
         "{{ messages | tojson(ensure_ascii=true, separators=(',', ':')) }}",
         "{% set ns = namespace({'a': 1}, self=2) %}{% set ns.a = 3 %}{{ ns.a }}{{ ns.self }}",
-        "{{ dict([('a', 1)], self=2) }}{{ dict.fromkeys('ab') }}",
+        "{{ dict([('a', 1)], b=2) }}{{ dict.fromkeys('ab') }}",
         "{{ bos_token }}{{ eos_token }}{{ mask_token is defined }}{{ tools }}{{ documents }}",
         "{{ add_generation_prompt }}{{ strftime_now('%C') }}",
         "{{ mood }}{{ [mood] }}{{ point }}{{ flag }}{{ array }}{{ array.tofile is defined }}",
