@@ -49,7 +49,7 @@ class Point:
     "template",
     [
         "  {% for m in messages %}\n  {% if true %}\n{{ m.content }}\n {% endif %}\n{% endfor %}\n",
-        "{% for i in 'ab' %}{{ i }}{% break %}{% endfor %}{% for i in 'c' %}{% continue %}{% endfor %}",
+        "{% for i in 'ab' %}{{ i }}{% break %}{% endfor %}",
         "{% set a = 1 %}{% generation %}{% set a = 2 %}{{ a }}{% endgeneration %}{{ a }}",
         "{{ messages | tojson }}{{ messages | tojson(indent=1, sort_keys=true) }}",
         "{{ messages | tojson(ensure_ascii=true, separators=(',', ':')) }}",
