@@ -38,7 +38,7 @@ _MASK_WAIT_SECONDS = 0.002
 
 
 def serve(config: CoreConfig, link: Link, executor: Executor) -> None:
-    """Send Ready, then run until Shutdown."""
+    """Sends Ready, and then runs until Shutdown."""
     core = EngineCore(config, link, executor)
     try:
         core.run()
@@ -53,7 +53,7 @@ def _draft_cost(infos: list[WorkerInfo]) -> float | None:
 
 
 def _common_pools(ranks: Iterable[WorkerInfo]) -> tuple[KVPool, ...]:
-    """Ranks share their block tables, so each pool is as large as on the rank with least memory."""
+    """Returns each pool at its smallest size on any rank, as ranks share their block tables."""
     by_pool = zip(*(rank.kv_pools for rank in ranks), strict=True)
     return tuple(min(pools, key=lambda pool: pool.num_blocks) for pools in by_pool)
 

@@ -28,7 +28,7 @@ _BYTE_OF_CHAR = {chr(byte): byte for byte in _PRINTABLE} | {
 
 
 class _Table(dict[int, bytes]):
-    """Filled as ids are looked up: most of a vocabulary never is."""
+    """Each token's bytes, computed on first lookup, as most of a vocabulary is never used."""
 
     def __init__(self, compute: Callable[[int], bytes]) -> None:
         self._compute = compute
@@ -39,7 +39,7 @@ class _Table(dict[int, bytes]):
 
 
 class Codec:
-    """Safe on any thread. It takes over `tokenizer`: one of transformers, or a GGUF file's."""
+    """Encodes and decodes, on any thread, with a tokenizer of transformers that it takes over."""
 
     def __init__(self, tokenizer: Any) -> None:
         if not hasattr(tokenizer, "backend_tokenizer"):
@@ -71,7 +71,7 @@ class Codec:
         return LiteralTokenizer(self.backend)
 
     def lend(self) -> Any:
-        """A copy for the user, because calling it sets padding and truncation on its backend."""
+        """Returns a copy for the user, as calling a tokenizer sets its padding and truncation."""
         if self._lent is None:
             own = self._tokenizer
             is_gguf = isinstance(own, GgufTokenizer)

@@ -205,7 +205,7 @@ def _system_parts(system: str | list[ContentPart]) -> list[ContentPart]:
 
 
 def _messages(message: InputMessage, path: str, loaded: set[str]) -> list[dict[str, Any]]:
-    """Each tool result becomes a message of its own, before the rest.
+    """Turns a message into chat messages: one for each tool result, and then the rest.
 
     The names of the tools that a result refers to are added to `loaded`.
     """
@@ -261,7 +261,7 @@ class MessageGeneration(BlocksGeneration):
         return [{"type": "message_start", "message": self._reply()}]
 
     def _chunks(self, index: int, output: RequestOutput) -> list[Chunk]:
-        """While a call is held back, pings tell the client that the stream is alive."""
+        """Returns the output's chunks, or else a ping, as while a call is held back."""
         return super()._chunks(index, output) or [{"type": "ping"}]
 
     def _event_chunks(self, event: Event) -> list[Chunk]:
