@@ -78,6 +78,7 @@ class CoreRequest(Struct, kw_only=True, omit_defaults=True):
     grammar: Grammar | None = None  # a SetVocabulary must have come first
     adapter: str | None = None  # its digest; a SetAdapters must have brought it
     bad_words: list[list[int]] = []  # runs of token ids that no output may hold
+    priority: int = 0  # a lower number is admitted sooner and preempted later
     urgent: bool = True  # False lets the core gather its updates for a moment
 
     @property
@@ -161,6 +162,7 @@ class Update(Struct, array_like=True, gc=False):
     finish_reason: FinishReason | None = None
     extras: Extras | None = None
     error: str | None = None
+    scheduled_time: float | None = None  # in the first update: `time.monotonic()` at its admission
 
 
 class Updates(Struct, tag=True):

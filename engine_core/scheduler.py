@@ -5,7 +5,7 @@ No decision here can change a result, only how soon it comes.
 """
 
 import heapq
-from collections import OrderedDict
+import time
 from dataclasses import dataclass, field
 from itertools import islice
 
@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from samebit.engine_core.adapter_slots import AdapterSlots
 from samebit.engine_core.drafts import ClaimDrafter, Drafter, ModelDrafter, NgramDrafter
 from samebit.engine_core.kv_cache import Allocation, BlockWrites, KVCache
+from samebit.engine_core.priorities import PriorityQueue
 from samebit.engine_core.protocol import CoreStats, Speculation, Update
 from samebit.engine_core.sequence import Sequence
 from samebit.engine_core.states import StatePool
@@ -92,9 +93,9 @@ class Scheduler:
         self.config = config
         self.kv_cache = KVCache(config.kv_pools, config.block_size, config.num_states)
         self._uses_cache = config.enable_prefix_caching and not config.is_encoder
-        self._waiting: OrderedDict[int, Sequence] = OrderedDict()
+        self._waiting = PriorityQueue()
         self._awaiting_adapter: set[int] = set()  # ids that have left `_waiting` for a slot
-        self._running: dict[int, tuple[Sequence, Allocation]] = {}  # oldest first
+        self._running = PriorityQueue()  # each has an allocation
         self._free_slots = list(range(config.max_num_seqs))  # a heap
         self.adapters = AdapterSlots(config.num_adapter_slots)
         self._stats = CoreStats(kv_blocks_total=self.kv_cache.num_blocks)
@@ -112,14 +113,13 @@ class Scheduler:
         )
 
     def add(self, sequence: Sequence) -> None:
-        self._waiting[sequence.id] = sequence
+        self._waiting.add(sequence)
         self.adapters.note_arrival(sequence)
 
     def remove(self, sequence_id: int) -> None:
-        self._waiting.pop(sequence_id, None)
+        self._waiting.pop(sequence_id)
         self._awaiting_adapter.discard(sequence_id)
-        if sequence_id in self._running:
-            self._stop_running(sequence_id)
+        self._stop_running(sequence_id)
         self.adapters.release(sequence_id)
 
     def schedule(self) -> Plan | None:
@@ -127,7 +127,9 @@ class Scheduler:
         plan = Plan(self._stats.steps, self.config.max_num_batched_tokens)
         if self.kv_cache.has_window:
             # Before anything is granted, so that no block changes hands in a step that reads it.
-            for sequence, allocation in self._running.values():
+            for sequence in self._running:
+                allocation = sequence.allocation
+                assert allocation
                 self.kv_cache.release_behind(allocation, sequence.num_final(allocation))
         has_room = self._advance_each_by_one(plan)
         unfinished = [chunk for chunk in plan.chunks.values() if not chunk.is_last]
@@ -161,26 +163,24 @@ class Scheduler:
             if update.finish_reason:
                 self.remove(update.id)
             if update.token_ids or update.extras or update.finish_reason:
+                update.scheduled_time, sequence.scheduled_time = sequence.scheduled_time, None
                 updates.append((sequence, update))
         return updates
 
     def _advance_each_by_one(self, plan: Plan) -> bool:
         """Give every running request a position first, so that no stream waits for a prefill.
 
-        Returns False if that took a preemption. The youngest goes, so the oldest always finishes.
+        Returns False if that took a preemption. The last goes, so the first always finishes.
         """
         has_room = True
-        for sequence, allocation in list(self._running.values()):
-            if (
-                sequence.allocation is None
-                or not plan.budget
-                or not sequence.num_unscheduled(allocation)
-            ):
+        for sequence in list(self._running):
+            allocation = sequence.allocation
+            if allocation is None or not plan.budget or not sequence.num_unscheduled(allocation):
                 continue
             while sequence.allocation and not self.kv_cache.reserve(
                 allocation, 1, plan.block_writes
             ):
-                self._preempt(next(reversed(self._running.values()))[0])
+                self._preempt(self._running.last())
                 has_room = False
             if sequence.allocation:
                 self._grant(plan, sequence, allocation, 1)
@@ -193,27 +193,26 @@ class Scheduler:
 
     def _stop_running(self, sequence_id: int) -> None:
         """Frees its blocks. A step in flight may still use them, as steps run in order."""
-        sequence, allocation = self._running.pop(sequence_id)
-        sequence.allocation = None
-        self.kv_cache.release(allocation)
-        heapq.heappush(self._free_slots, allocation.slot)
+        if (sequence := self._running.pop(sequence_id)) and (allocation := sequence.allocation):
+            sequence.allocation = None
+            self.kv_cache.release(allocation)
+            heapq.heappush(self._free_slots, allocation.slot)
 
     def _put_first(self, sequence: Sequence) -> None:
         self._awaiting_adapter.discard(sequence.id)
-        self._waiting[sequence.id] = sequence
-        self._waiting.move_to_end(sequence.id, last=False)
+        self._waiting.add(sequence, first=True)
 
     def _admit(self, plan: Plan, keep: int, whole_only: bool) -> None:
-        """Admit in order of arrival. No request passes one that does not fit, so none starves."""
+        """Admit in the queue's order. No request passes one that does not fit, so none starves."""
         size = self.config.block_size
         while self._waiting and len(self._free_slots) > len(plan.deferred) and plan.budget > keep:
             # One that was preempted while its mask is being computed keeps its place.
-            ready = (s for s in self._waiting.values() if not (s.awaits_mask or s in plan.deferred))
+            ready = (s for s in self._waiting if not (s.awaits_mask or s in plan.deferred))
             sequence = next(ready, None)
             if sequence is None or plan.num_admitted_ids >= _MAX_ADMITTED_IDS:
                 return
             if not self.adapters.claim(sequence, self._put_first):
-                del self._waiting[sequence.id]
+                self._waiting.pop(sequence.id)
                 self._awaiting_adapter.add(sequence.id)
                 continue
             num_tokens = len(sequence.token_ids)
@@ -239,14 +238,15 @@ class Scheduler:
             self._grant(plan, sequence, allocation, plan.budget - keep)
 
     def _start(self, plan: Plan, sequence: Sequence, allocation: Allocation) -> None:
-        del self._waiting[sequence.id]
-        self._running[sequence.id] = sequence, allocation
+        self._waiting.pop(sequence.id)
+        self._running.add(sequence)
         sequence.allocation = allocation
         adapter_slot = self.adapters.slot_of(sequence, plan.adapter_writes)
         plan.admits.append(sequence.admit(allocation.slot, adapter_slot))
         plan.num_admitted_ids += sequence.request.num_ids
         if sequence.num_cached_tokens is None:
             sequence.num_cached_tokens = min(allocation.num_scheduled, sequence.num_prompt_tokens)
+            sequence.scheduled_time = time.monotonic()
             sequence.drafter = self._drafter_for(sequence)
             self._propose(sequence)
             self._stats.prefix_query_tokens += sequence.num_prompt_tokens
@@ -258,7 +258,7 @@ class Scheduler:
         """Asks for snapshots also where its tokens fork from an earlier or the next sequence's."""
         allocation = sequence.allocation
         assert allocation and allocation.states
-        following = islice((s for s in self._waiting.values() if s not in plan.deferred), 1)
+        following = islice((s for s in self._waiting if s not in plan.deferred), 1)
         forks = [num_seen_before, *map(sequence.num_shared, following)]
         states.plan_snapshots(
             allocation.states, allocation.num_scheduled, sequence.num_prompt_tokens, forks

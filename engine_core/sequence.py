@@ -48,6 +48,7 @@ class Sequence:
         self.drafts: list[int] = []  # worth trying after the confirmed tokens
         self.allocation: Allocation | None = None
         self.num_cached_tokens: int | None = None  # at its first admission
+        self.scheduled_time: float | None = None  # of that admission, until an update has told it
         self.prompt_from = request.outputs.prompt_from
         self._outputs = request.outputs
         if choice.index and request.outputs.reads_prompt_rows:

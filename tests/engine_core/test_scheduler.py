@@ -65,6 +65,7 @@ def histories(draw):
                 prompt_logprobs=draw(st.sampled_from([None, 0])),
                 prompt_from=draw(st.integers(0, len(prompt) - 1)),
             ),
+            priority=draw(st.sampled_from([0, 0, -1, 5])),
             urgent=draw(st.booleans()),
         )
         output = true_output(prompt, new.max_tokens, new.sampling.stop_token_ids)
@@ -205,6 +206,19 @@ def test_a_large_request_is_not_starved_by_small_ones_that_keep_arriving():
     turns[2] = [Add([request(2, [2] * 30, 2)])]
     link = run_core(FakeExecutor(blocks=8), turns, enable_prefix_caching=False)
     assert [update.id for update in link.updates if update.finish_reason].index(2) == 2
+
+
+def test_a_lower_priority_number_is_admitted_first_and_ties_keep_their_order():
+    requests = [request(i, [i], priority=each) for i, each in enumerate([2, 0, -7, 0, 2])]
+    link = run_core(FakeExecutor(seqs=1), [[Add(requests)]])
+    assert [update.id for update in link.updates if update.finish_reason] == [2, 1, 3, 0, 4]
+
+
+@pytest.mark.parametrize(("priority", "order"), [(0, [0, 1]), (-1, [1, 0])])
+def test_a_full_pool_preempts_by_priority_before_age(priority, order):
+    turns = [[Add([request(0, [0], 15)])], [Add([request(1, [1], 15, priority=priority)])]]
+    link = run_core(FakeExecutor(blocks=4), turns)
+    assert [update.id for update in link.updates if update.finish_reason] == order
 
 
 @pytest.mark.parametrize("depth", [1, 2])
