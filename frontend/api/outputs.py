@@ -81,7 +81,8 @@ class CompletionOutput(_EqualByBits):
     stop_reason: int | str | None = None  # the stop string or stop token; None for an EOS
     logits: torch.Tensor | None = None  # [tokens, vocab]; row j chose token j
     hidden_states: torch.Tensor | None = None  # [tokens, hidden], after the final norm
-    spans: list[WeightSpan] = field(default_factory=list)  # one, unless an update came in between
+    # One, unless an update came in between. Choices with equal bits are equal, whoever made them.
+    spans: list[WeightSpan] = field(default_factory=list, compare=False)
 
     def finished(self) -> bool:
         return self.finish_reason is not None
