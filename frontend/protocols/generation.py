@@ -81,6 +81,11 @@ class Generation(ABC):
         self._fingerprint = ""
         self._num_prompt_tokens = self._num_cached_tokens = self._num_tokens = 0
 
+    @property
+    def reply_id(self) -> str:
+        """The engine knows the request by this id too, so that it can be aborted."""
+        return self.id_prefix + self._meta.id
+
     async def prepare_conversation(self, conversation: Conversation, **sampling: Any) -> None:
         model = self._service.chat_model
         prompt = model.prompt(conversation, self._meta.created, self.request.cache_salt)
@@ -107,7 +112,7 @@ class Generation(ABC):
         request, service, engine = self.request, self._service, self._service.engine
         given: dict[str, Any] = {name: getattr(request, name, None) for name in _SAMPLING_NAMES}
         given = {name: value for name, value in (given | sampling).items() if value is not None}
-        given = {"max_tokens": default_length, **engine.default_sampling_fields(), **given}
+        given = {"max_tokens": default_length, **self._default_sampling(), **given}
         kind = RequestOutputKind.DELTA if request.stream else RequestOutputKind.FINAL_ONLY
         params = SamplingParams(**given, output_kind=kind)
         seed_of = self._meta.seed_of_prompt
@@ -116,6 +121,7 @@ class Generation(ABC):
             prompts,
             params,
             lora_request=service.find_model(request),
+            request_ids=[self.reply_id] * len(prompts),
             default_seeds=list(map(seed_of, range(len(prompts)))) if seed_of else None,
             tokenization_kwargs=request.tokenization_kwargs(),
         )
@@ -148,6 +154,9 @@ class Generation(ABC):
     @abstractmethod
     def closing_chunks(self, error: ApiError | None = None) -> list[Chunk]:
         """Returns what ends a stream, after its last output or after a failure."""
+
+    def _default_sampling(self) -> dict[str, Any]:
+        return self._service.engine.default_sampling_fields()
 
     def _opening_chunks(self) -> list[Chunk]:
         return []

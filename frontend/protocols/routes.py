@@ -9,6 +9,7 @@ from msgspec import Struct
 from samebit.frontend.protocols import (
     chat_completions,
     completions,
+    inference,
     messages,
     pooling,
     responses,
@@ -49,6 +50,8 @@ POST_ROUTES = (
     Route(responses.answer, "/v1/responses"),
     Route(messages.answer, "/v1/messages"),
     Route(messages.count_tokens, "/v1/messages/count_tokens"),
+    Route(inference.generate, "/inference/v1/generate"),
+    Route(inference.render, "/v1/chat/completions/render"),
     Route(pooling.embed, "/v1/embeddings"),
     Route(pooling.classify, "/classify", "/v1/classify"),
     Route(pooling.pool, "/pooling", "/v1/pooling"),

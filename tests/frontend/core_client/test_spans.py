@@ -3,10 +3,14 @@
 import asyncio
 from dataclasses import replace
 
+import msgspec
 import pytest
 
 from samebit import AsyncLLM, RequestOutputKind, StructuredOutputsParams, WeightSpan
 from samebit.engine_core.protocol import Updates, UpdateWeights
+from samebit.frontend.protocols.encoding import encode
+from samebit.frontend.protocols.routes import POST_ROUTES
+from samebit.frontend.protocols.service import ReplyMeta, Service
 from tests.engines import bits, collect, one, sampled, start
 from tests.fragile import FragileReplica
 
@@ -112,6 +116,44 @@ def test_a_stream_names_its_spans_so_far_and_its_grammar_goes_on(tiny, llm, fres
     assert [span.fingerprint for span in deltas[-1].spans] == [old, new, old]
     text = "".join(delta.text for delta in deltas)
     assert len(text) == 38 and set(text[:8]) <= set("abc") and set(text[8:]) <= set("xyz")
+
+
+CHAT = dict(messages=[{"role": "user", "content": "a"}], max_tokens=12)
+BODIES = {
+    "/v1/completions": dict(prompt="a", max_tokens=12),
+    "/v1/chat/completions": CHAT,
+    "/v1/messages": CHAT,
+    "/v1/responses": dict(input="a", max_output_tokens=12),
+    "/inference/v1/generate": dict(token_ids=PROMPT, sampling_params=dict(max_tokens=12)),
+}
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("path", BODIES)
+def test_a_reply_has_spans_only_if_it_met_an_update(tiny, llm, fresh, stall, path, stream):
+    [route] = (route for route in POST_ROUTES if path in route.paths)
+
+    async def last_words(engine):
+        body = dict(BODIES[path], ignore_eos=True, stream=stream)
+        service = Service(engine=engine, model_names=("tiny",))
+        generation = await route.answer(service, body, ReplyMeta("id"))
+        if not stream:
+            return encode(await generation.render(await generation.run()))
+        with engine.submit(generation.states) as outputs:
+            written = [await generation.write(*item) async for item in outputs]
+        return encode(written[-1] + generation.closing_chunks())
+
+    async def run(engine):
+        stall(4)
+        task = asyncio.create_task(last_words(engine))
+        await update_meanwhile(engine, stall, tiny(seed=1))
+        return await task, await last_words(engine)
+
+    with start(tiny(), face=AsyncLLM) as engine:
+        mixed, plain = asyncio.run(run(engine))
+    spans = [WeightSpan(0, llm.fingerprint), WeightSpan(4, fresh.fingerprint)]
+    assert b'"spans":' + msgspec.json.encode(spans) in mixed
+    assert b'"spans"' not in plain
 
 
 def test_a_request_with_only_part_of_its_prompts_rows_starts_again(tiny, fresh, stall):
