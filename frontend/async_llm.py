@@ -20,6 +20,7 @@ from samebit.frontend.base_llm import BaseLLM
 from samebit.frontend.core_client.open_requests import PauseMode
 from samebit.frontend.core_client.pausing import WakeTag
 from samebit.frontend.core_client.weight_staging import Weights
+from samebit.frontend.core_client.weight_transfer import is_part
 from samebit.frontend.exactness.verify import Verification
 from samebit.frontend.inputs.processor import Options
 from samebit.frontend.inputs.request_group import Kind, RequestGroup, is_short
@@ -85,6 +86,10 @@ class AsyncLLM(BaseLLM):
         if not self._client.is_in_fork:
             self._abort_unsubmitted(ids)
             await asyncio.wrap_future(self._client.abort(ids))
+
+    async def abort_requests(self, request_ids: Iterable[str] | None = None) -> int:
+        """Aborts those submitted requests, or all of them, and returns how many were open."""
+        return await asyncio.wrap_future(self._living().abort(request_ids))
 
     async def prepare(
         self,
@@ -210,9 +215,27 @@ class AsyncLLM(BaseLLM):
         return self._processor.adapters.added_ids()
 
     async def update_weights(self, weights: Weights) -> None:
+        if is_part(weights):
+            with self._living().transfer.dropping_on_failure():  # a cancelled call, too
+                await asyncio.to_thread(self._client.transfer.receive, weights)
+            return
         with self._living().updates.begin() as update:
             await asyncio.to_thread(update.add, weights)
             await asyncio.wrap_future(self._client.update_weights(update))
+
+    async def init_weight_transfer_engine(self, request: object) -> None:
+        await asyncio.to_thread(self._living().transfer.init, request)
+
+    async def start_weight_update(self) -> None:
+        self._living().transfer.start()
+
+    @vllm_options.accepting(vllm_options.CALL)
+    async def finish_weight_update(self) -> None:
+        with self._living().transfer.finish() as update:
+            await asyncio.wrap_future(self._client.update_weights(update))
+
+    async def shutdown_weight_transfer_engine(self) -> None:
+        await asyncio.to_thread(self._living().transfer.close)
 
     async def reset_prefix_cache(
         self, reset_running_requests: bool = False, reset_connector: bool = False
@@ -232,9 +255,14 @@ class AsyncLLM(BaseLLM):
             raise self._client.pausing.refusal()
 
     async def sleep(
-        self, level: int = 1, mode: PauseMode = "abort", reset_connector: bool = True
+        self,
+        level: int = 1,
+        mode: PauseMode = "abort",
+        reset_connector: bool = True,
+        *,
+        tags: Iterable[WakeTag] | None = None,
     ) -> None:
-        with self._falling_asleep(level, mode) as stopped:
+        with self._falling_asleep(level, mode, tags) as stopped:
             await asyncio.wrap_future(stopped)
 
     async def wake_up(self, tags: Iterable[WakeTag] | None = None) -> bool:

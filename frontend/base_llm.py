@@ -197,15 +197,21 @@ class BaseLLM:
         pause = Pause(mode, mode == "keep", validation.flag("clear_cache", clear_cache))
         return self._living().pause(pause)
 
-    def _falling_asleep(self, level: int, mode: PauseMode) -> AbstractContextManager[Future[None]]:
+    def _falling_asleep(
+        self, level: int, mode: PauseMode, tags: Iterable[WakeTag] | None
+    ) -> AbstractContextManager[Future[None]]:
         validation.one_of("mode", mode, get_args(PauseMode))
         sleeps = validation.integer("level", level, 0, 2) > 0
-        tags = frozenset(("weights", "kv_cache") if sleeps else ())
-        pause = Pause(mode, mode == "keep" or not sleeps, clears_cache=sleeps, asleep=tags)
+        asleep = _checked_tags(tags) - {"scheduling"} if sleeps else frozenset()
+        pause = Pause(mode, mode == "keep" or not sleeps, clears_cache=sleeps, asleep=asleep)
         return self._living().pause(pause)
 
     def _start_waking(self, tags: Iterable[WakeTag] | None) -> Future[bool]:
         self._living().updates.end_failed_parts()
-        known = get_args(WakeTag)
-        given = known if tags is None else validation.items("tags", tags, "a list or None")
-        return self._living().wake([validation.one_of("tags", tag, known) for tag in given])
+        return self._living().wake(_checked_tags(tags))
+
+
+def _checked_tags(tags: Iterable[WakeTag] | None) -> frozenset[str]:
+    known = get_args(WakeTag)
+    given = known if tags is None else validation.items("tags", tags, "a list or None")
+    return frozenset(validation.one_of("tags", tag, known) for tag in given)

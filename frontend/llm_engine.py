@@ -16,6 +16,7 @@ from samebit.frontend.base_llm import BaseLLM
 from samebit.frontend.core_client.open_requests import PauseMode
 from samebit.frontend.core_client.pausing import WakeTag
 from samebit.frontend.core_client.weight_staging import Tensors, Weights
+from samebit.frontend.core_client.weight_transfer import is_part
 from samebit.frontend.inputs.processor import Options
 from samebit.frontend.results.stream import Stream
 
@@ -101,11 +102,33 @@ class LLMEngine(BaseLLM):
         return self._processor.adapters.added_ids()
 
     def update_weights(self, weights: Weights) -> None:
-        """Replace some or all weights, from named tensors or a folder, once open requests end."""
+        """Replace some or all weights, from named tensors or a folder, once open requests end.
+
+        vLLM's request, which holds `update_info`, only adds to what `start_weight_update` began.
+        """
+        if is_part(weights):
+            self._living().transfer.receive(weights)
+            return
         self._apply_staged_weights()
         with self._living().updates.begin() as update:
             update.add(weights)
             self._client.update_weights(update).result()
+
+    def init_weight_transfer_engine(self, request: object) -> None:
+        """Connects to the trainer that `init_info` names, and drops an earlier one's parts."""
+        self._living().transfer.init(request)
+
+    def start_weight_update(self) -> None:
+        self._living().transfer.start()
+
+    @vllm_options.accepting(vllm_options.CALL)
+    def finish_weight_update(self) -> None:
+        """Applies all parts since `start_weight_update` as one update."""
+        with self._living().transfer.finish() as update:
+            self._client.update_weights(update).result()
+
+    def shutdown_weight_transfer_engine(self) -> None:
+        self._living().transfer.close()
 
     def stage_weights(self, tensors: Tensors) -> set[str]:
         """Add to an update that comes in parts, and return the names. An error drops all parts.
@@ -126,12 +149,18 @@ class LLMEngine(BaseLLM):
         self._client.reset_prefix_cache().result()
         return True
 
+    def reset_encoder_cache(self) -> None:
+        """Trainers call this after an update, which has already dropped all that it outdates."""
+        self._apply_staged_weights()
+
     @vllm_options.accepting(vllm_options.CALL)
-    def sleep(self, level: int = 1, mode: PauseMode = "abort") -> None:
-        """Level 0 pauses. Levels 1 and 2 also free the weights, the caches and the processes."""
+    def sleep(
+        self, level: int = 1, mode: PauseMode = "abort", *, tags: Iterable[WakeTag] | None = None
+    ) -> None:
+        """Level 0 pauses. Levels 1 and 2 also free all memory, unless `tags` lack "weights"."""
         self._apply_staged_weights()
         self._client.updates.check_others_parts()
-        with self._falling_asleep(level, mode) as stopped:
+        with self._falling_asleep(level, mode, tags) as stopped:
             stopped.result()
 
     def wake_up(self, tags: Iterable[WakeTag] | None = None) -> bool:

@@ -90,7 +90,7 @@ def assert_stands_in_for_vllm(python, model, llm):
     package, *facts = run(*as_vllm, python, "-c", VLLM_PROGRAM, model).stdout.splitlines()
     assert package.startswith(str(packages_of(python)))
     tokens = one(llm, "a", greedy()).outputs[0].token_ids
-    assert facts == ["0.35.0", available_isas()[0], str(tokens)]
+    assert facts == ["0.36.0", available_isas()[0], str(tokens)]
     assert "run-batch" in run(*as_vllm, "vllm", "--help").stdout
 
 

@@ -176,7 +176,10 @@ ENGINE = _table(
     _lacking("use speculative_config", "spec_method spec_model spec_tokens speculative_model"),
     _lacking("use max_waiting_requests", "max_num_queued_reqs max_num_queued_tokens"),
     _lacking("use CUDA_VISIBLE_DEVICES", "device_ids"),
-    _lacking("use update_weights", "weight_transfer_config"),
+    _lacking(
+        "an update holds whole tensors",
+        weight_transfer_config=tuple({"backend": name} for name in ("nccl", "ipc", "inproc")),
+    ),
     _lacking("use skip_tokenizer_init", tokens_only=False),
     _lacking("an adapter is applied whole", "lora_target_modules max_lora_cls_labels"),
     _lacking("an adapter has the model's dtype and vocabulary", lora_dtype="auto"),
@@ -190,6 +193,10 @@ ENGINE = _table(
         "a request can ask for processed_logprobs, logits and hidden states",
         "aux_output_config",
         enable_return_routed_experts=False,
+    ),
+    _lacking(
+        "TRL asks for it under top_k, top_p or min_p, unless vllm_importance_sampling_correction "
+        "is off; the finite processed_logprobs are the tokens that could be sampled",
         return_sampling_mask=False,
     ),
     _lacking(
@@ -220,8 +227,8 @@ SERVER = _table(
         """
         disable_fastapi_docs disable_frontend_multiprocessing disable_uvicorn_access_log
         enable_flash_late_interaction enable_log_deltas enable_log_outputs enable_offline_docs
-        enable_prompt_tokens_details enable_request_id_headers enable_tokenizer_info_endpoint
-        log_error_stack
+        enable_prompt_tokens_details enable_request_id_headers enable_scale_out
+        enable_tokenizer_info_endpoint log_error_stack
         """,
         is_switch=True,
     ),
@@ -250,7 +257,7 @@ SERVER = _table(
     _lacking("use --tool-call-parser", "tool_parser_plugin tool_server tool_strict_level"),
     _lacking("read /metrics", enable_per_request_metrics=False, enable_server_load_tracking=False),
     _lacking("system_fingerprint is computed", "fingerprint_value", fingerprint_mode="full"),
-    _lacking("the server speaks HTTP, from one process", "grpc_port", enable_scale_out=False),
+    _lacking("the server speaks HTTP, from one process", "grpc_port"),
 )
 
 SAMPLING = _table(
@@ -309,6 +316,7 @@ CALL = _table(
     _lacking("pass it in tokenization_kwargs", "truncate_prompt_tokens"),
     _lacking("pass the ids as the prompt", "prompt_token_ids"),
     _lacking("read `stats`", "stat_loggers"),
+    _lacking("a fingerprint names the weights", "baseline weight_version"),
 )
 
 # Fields of an HTTP body. A route's own fields come first, so some of these exist on some routes.
@@ -341,6 +349,8 @@ BODY = _table(
         verbosity="medium",
     ),
     _lacking("use use_activation", "activation normalize"),
+    _lacking("this route takes token ids only", "content_parts features"),
+    _lacking("tensors have the checkpoint's names and shapes", is_checkpoint_format=True),
     _lacking("the template is chosen at start-up, with --chat-template", "chat_template"),
     _lacking(
         "the server stores no conversation, so send all of it in input",
@@ -355,10 +365,6 @@ _METHODS: Mapping[str, str] = MappingProxyType(
         **dict.fromkeys(("apply_model", "collective_rpc"), "use update_weights or stage_weights"),
         **dict.fromkeys(("enqueue", "enqueue_chat", "wait_for_completion"), "use llm_engine"),
         **dict.fromkeys(("start_profile", "stop_profile"), "use an outside profiler"),
-        **dict.fromkeys(
-            ("init_weight_transfer_engine", "start_weight_update", "finish_weight_update"),
-            "use update_weights or stage_weights",
-        ),
         **dict.fromkeys(("get_weight_version", "update_weight_version"), "read `fingerprint`"),
         "release_kv_cache_memory": "use sleep",
         "reward": "use encode",

@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 import samebit
 from samebit.frontend.as_vllm import program
 
-VERSION = (0, 35, 0)  # also in site/vllm.egg-info, as no wheel may hold a second .dist-info
+VERSION = (0, 36, 0)  # also in site/vllm.egg-info, as no wheel may hold a second .dist-info
 
 _OUTPUTS = """
     ClassificationOutput ClassificationRequestOutput CompletionOutput EmbeddingOutput
@@ -21,23 +21,34 @@ _OUTPUTS = """
     ScoringRequestOutput
 """
 _PROMPTS = "PromptType TextPrompt TokensPrompt"
+_TRANSFER = "vllm.distributed.weight_transfer"
+_SOURCES = "ModuleSource ParamMeta TrainerWeightTransferEngine VLLMWeightSyncClient WeightSource"
+_CLIENTS = "HTTPVLLMWeightSyncClient LLMWeightSyncClient RayVLLMWeightSyncClient"
 _VERSIONS = "__version__ __version_tuple__"
 
-# A name is one of `samebit`'s, or of `helpers`, or else one that only has to import.
+# A name comes from `samebit`, `helpers` or `weight_transfer`, or else it only has to import.
 NAMES = MappingProxyType(
     {
         "vllm": f"""
             AsyncEngineArgs AsyncLLMEngine EngineArgs LLM LLMEngine ModelRegistry PoolingParams
             SamplingParams initialize_ray_cluster {_OUTPUTS} {_PROMPTS} {_VERSIONS}
         """,
-        "vllm.config": "CompilationConfig ModelConfig PoolerConfig VllmConfig",
+        "vllm.config": "CompilationConfig ModelConfig PoolerConfig VllmConfig WeightTransferConfig",
         "vllm.config.pooler": "PoolerConfig",
+        "vllm.config.weight_transfer": "WeightTransferConfig",
         "vllm.distributed": "cleanup_dist_env_and_memory",
         "vllm.distributed.parallel_state": """
             cleanup_dist_env_and_memory destroy_distributed_environment destroy_model_parallel
         """,
-        "vllm.distributed.weight_transfer.nccl_common": "trainer_init",
-        "vllm.distributed.weight_transfer.packed_tensor": "packed_nccl_broadcast_producer",
+        _TRANSFER: f"WeightTransferTrainerFactory {_CLIENTS} {_SOURCES}",
+        f"{_TRANSFER}.base": f"WeightTransferInitRequest WeightTransferUpdateRequest {_SOURCES}",
+        f"{_TRANSFER}.clients": _CLIENTS,
+        f"{_TRANSFER}.factory": "WeightTransferTrainerFactory",
+        f"{_TRANSFER}.inproc_engine": "InprocTrainerInitInfo InprocTrainerWeightTransferEngine",
+        f"{_TRANSFER}.ipc_engine": "IPCTrainerInitInfo IPCTrainerWeightTransferEngine",
+        f"{_TRANSFER}.nccl_common": "trainer_init",
+        f"{_TRANSFER}.nccl_engine": "NCCLTrainerInitInfo NCCLTrainerWeightTransferEngine",
+        f"{_TRANSFER}.packed_tensor": "packed_nccl_broadcast_producer",
         "vllm.engine.arg_utils": "AsyncEngineArgs EngineArgs",
         "vllm.engine.async_llm_engine": "AsyncLLMEngine",
         "vllm.engine.llm_engine": "LLMEngine",
@@ -105,9 +116,12 @@ def _look_up(module: str, name: str) -> Any:
         raise AttributeError(f"{module} has no {name} here, where Samebit stands in for vLLM")
     if name.startswith("__version"):
         return ".".join(map(str, VERSION)) if name == "__version__" else VERSION
-    from samebit.frontend.as_vllm import helpers
+    from samebit.frontend.as_vllm import helpers, weight_transfer
 
-    return getattr(samebit, name, None) or getattr(helpers, name, None) or _lacking(name)
+    owner = next(
+        (each for each in (samebit, helpers, weight_transfer) if hasattr(each, name)), None
+    )
+    return getattr(owner, name) if owner else _lacking(name)
 
 
 class _Lacking(type):

@@ -33,6 +33,7 @@ from samebit.frontend.core_client.routing import ReplicaLoad, ReplicaState, Rout
 from samebit.frontend.core_client.startup import Startup
 from samebit.frontend.core_client.supervisor import CannotRestart
 from samebit.frontend.core_client.weight_staging import StagedUpdate
+from samebit.frontend.core_client.weight_transfer import WeightTransfer
 from samebit.frontend.results.stream import OutputCollector
 from samebit.workers.protocol import Adapter, CheckpointError
 
@@ -87,6 +88,9 @@ class CoreClient:
         self._router = Router(startup.config, ready, max_waiting)
         self.open_requests = OpenRequests(self._router, ready.max_num_seqs)
         self.supervisors, self.updates = startup.supervisors, startup.updates
+        self.transfer = WeightTransfer(
+            self.updates, len(ready.weight_bytes) * len(self.supervisors)
+        )
         self.pausing = Pausing(self.open_requests, self.supervisors, self._flush)
         self._fingerprint_of = fingerprint_of
         self._vocabulary = vocabulary
@@ -120,14 +124,13 @@ class CoreClient:
     def cancel(self, collector: OutputCollector) -> None:
         self._post(lambda: self.open_requests.cancel(collector))
 
-    def abort(self, request_ids: Iterable[str]) -> Future[None]:
-        def run() -> None:
-            for request_id in request_ids:
-                self.open_requests.abort(request_id)
-            resolve(future, None)
-
-        future: Future[None] = Future()
-        self._post(run, lambda cause: resolve(future, None))
+    def abort(self, request_ids: Iterable[str] | None) -> Future[int]:
+        """Aborts those requests, or all for None. The future gives how many were open."""
+        future: Future[int] = Future()
+        self._post(
+            lambda: resolve(future, self.open_requests.abort(request_ids)),
+            lambda cause: resolve(future, 0),
+        )
         return future
 
     def stats(self) -> Future[EngineStats]:
@@ -221,6 +224,7 @@ class CoreClient:
                 supervisor.give_order("close")
             for supervisor in self.supervisors:
                 supervisor.thread.join()
+            self.transfer.close()
             self.updates.close()
         finally:
             for future in list(self._unanswered):

@@ -6,7 +6,7 @@ Only a holder of the core client's lock uses this.
 import itertools
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -121,13 +121,13 @@ class OpenRequests:
             if failure is not None and not sequence.is_done:
                 self._end(sequence.collector, sequence.index, failure)
 
-    def abort(self, request_id: str) -> None:
-        for collector, index in list(self._by_request_id.get(request_id, ())):
+    def abort(self, request_ids: Iterable[str] | None) -> int:
+        """Aborts those requests, or all for None, and returns how many were open."""
+        ids = dict.fromkeys(self._by_request_id if request_ids is None else request_ids)
+        requests = [each for id_ in ids for each in self._by_request_id.get(id_, ())]
+        for collector, index in requests:
             self._end(collector, index)
-
-    def abort_all(self) -> None:
-        for request_id in list(self._by_request_id):
-            self.abort(request_id)
+        return len(requests)
 
     def take_back(self) -> None:
         """Moves the cores' sequences to the head of the backlog, to go on as after a crash."""

@@ -53,7 +53,7 @@ class Pausing:
 
     def begin(self, pause: Pause, future: Future[None]) -> None:
         if pause.mode == "abort" and not pause.is_withdrawn:
-            self._requests.abort_all()
+            self._requests.abort(None)
         self._pauses += (pause,)
         self._pausing.append(future)
         self.enforce()

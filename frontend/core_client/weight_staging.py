@@ -70,13 +70,21 @@ class StagedUpdate:
             if self.is_void:  # by a task that was cancelled while this thread still wrote
                 self.void()
 
+    def add_serialized(self, blocks: Iterable[bytes]) -> str:
+        """Adds one of the files that `serialize` gave, and returns its tensor's name."""
+        incoming = Path(self.folder, "incoming")
+        with incoming.open("wb") as file:
+            file.writelines(blocks)
+        if len(tensors := tensors_in(incoming)) != 1:
+            raise ValueError(f"a file of the transfer holds {len(tensors)} tensors, and not one")
+        incoming.replace(self.files.setdefault(tensors[0].name, self._next_file()))
+        return tensors[0].name
+
     def _add_tensors(self, tensors: Tensors) -> set[str]:
         from safetensors.torch import save_file
 
         names = set()
         for name, value in _named(tensors):
-            if name in names:
-                raise ValueError(f"the update holds {name!r} twice")
             names.add(name)
             file = self.files.setdefault(name, self._next_file())
             save_file({name: _snapshot(name, value)}, file)
@@ -106,6 +114,14 @@ class StagedUpdate:
         return {tensor.name for _, tensor in found}
 
 
+def serialize(tensors: Tensors) -> Iterator[bytes]:
+    """Yields each tensor as a safetensors file, for an update that is staged elsewhere."""
+    from safetensors.torch import save
+
+    for name, value in _named(tensors):
+        yield save({name: _snapshot(name, value)})
+
+
 def _module_folders(source: Path) -> list[str]:
     """Returns the subfolders in which a sentence-transformers pipeline keeps weights."""
     if (source / "modules.json").exists():
@@ -127,9 +143,13 @@ def _named(tensors: Tensors) -> Iterator[tuple[str, Any]]:
             f"weights must be a folder, a mapping or (name, tensor) pairs, not "
             f"{type(tensors).__name__}; for a torch module, pass its named_parameters()"
         )
+    names = set()
     for index, pair in enumerate(tensors.items() if isinstance(tensors, Mapping) else tensors):
         if not (isinstance(pair, tuple | list) and len(pair) == 2 and isinstance(pair[0], str)):
             raise ValueError(f"item {index} of the update is not a (name, tensor) pair")
+        if pair[0] in names:
+            raise ValueError(f"the update holds {pair[0]!r} twice")
+        names.add(pair[0])
         yield pair[0], pair[1]
 
 

@@ -30,6 +30,18 @@ class ModelConfig:
         config.update(self._args.hf_overrides or {})
         return config
 
+    def describe(self) -> dict[str, Any]:
+        """Returns what a trainer reads before it starts, as /server_info has it."""
+        return {
+            "model": self.model,
+            "dtype": f"torch.{self._info.dtype}",
+            "max_model_len": self.max_model_len,
+            "quantization": self._args.quantization,
+            "logprobs_mode": self._args.logprobs_mode,
+            "return_sampling_mask": False,
+            "arithmetic": self._info.arithmetic,
+        }
+
     def get_vocab_size(self) -> int:
         return self._info.vocab_size
 

@@ -1,8 +1,10 @@
 """The ASGI application: its routes, and what every request passes on its way to them."""
 
 import asyncio
+import inspect
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import msgspec
 from starlette import routing
@@ -128,12 +130,25 @@ class _Guard:
 
 async def _get(service: Service, route: Route, request: Request) -> Response:
     try:
-        reply = await route.handler(service, **request.path_params)
+        reply = await route.handler(service, **request.path_params, **_read_query(route, request))
     except Exception as error:
         return error_response(to_api_error(error), route.paths[0])
     if isinstance(reply, bytes):
         return Response(reply, media_type="text/plain; version=0.0.4")
     return Response(msgspec.json.encode(reply), media_type=_JSON)
+
+
+def _read_query(route: Route, request: Request) -> dict[str, Any]:
+    """Returns those fields of the query that the handler takes as keyword-only arguments."""
+    fields = {}
+    for name, parameter in inspect.signature(route.handler).parameters.items():
+        if parameter.kind is parameter.KEYWORD_ONLY and name in request.query_params:
+            try:
+                text = request.query_params[name]
+                fields[name] = msgspec.convert(text, parameter.annotation, strict=False)
+            except msgspec.ValidationError as error:
+                raise ApiError(f"{name}: {error}", param=name) from None
+    return fields
 
 
 async def _no_such_route(request: Request, error: Exception) -> Response:

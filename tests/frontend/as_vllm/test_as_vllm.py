@@ -27,10 +27,7 @@ for module, names in NAMES.items():
         except (TypeError, ValueError):
             pass
 """
-ONLY_IMPORT = """
-    BeamSearchParams Histogram ModelRegistry Vector VllmConfig get_ip initialize_ray_cluster
-    packed_nccl_broadcast_producer trainer_init
-"""
+ONLY_IMPORT = "BeamSearchParams Histogram ModelRegistry Vector VllmConfig initialize_ray_cluster"
 
 
 def test_each_of_vllms_names_works_or_is_known_to_say_that_it_does_not(tmp_path):
@@ -54,7 +51,7 @@ def test_an_installed_vllm_is_shadowed_only_on_request(tmp_path):
         return run_python("-c", f"{code}; print(vllm.__version__)", cwd=tmp_path)
 
     assert version_after("import samebit, vllm") == "the real one"
-    assert version_after("import samebit; samebit.as_vllm(); import vllm") == "0.35.0"
+    assert version_after("import samebit; samebit.as_vllm(); import vllm") == "0.36.0"
     late = run(
         sys.executable, "-c", "import samebit, vllm; samebit.as_vllm()", cwd=tmp_path, status=1
     )

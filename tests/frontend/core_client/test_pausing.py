@@ -22,7 +22,7 @@ def state(llm):
 
 
 def load_weights(llm, pairs):
-    """As TRL sends them."""
+    """As TRL sent them to older releases of vLLM."""
     for pair in pairs:
         llm.llm_engine.model_executor.driver_worker.model_runner.model.load_weights([pair])
 
