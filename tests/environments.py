@@ -36,7 +36,8 @@ def environment(folder, *requirements, **variables):
     """Returns a Python that has the packages that Samebit depends on, and `requirements`.
 
     It has neither Samebit nor the tests' packages. `requirements` are arguments of `pip install`,
-    which runs with `variables` set, and is skipped if `folder` has them already.
+    which runs with `variables` set, and is skipped if `folder` has them already, unless one is
+    `--upgrade`.
     """
     python, links, installed = folder / "venv/bin/python", folder / "links", folder / "installed"
     if not python.exists():
@@ -47,7 +48,8 @@ def environment(folder, *requirements, **variables):
     for path in _dependencies():
         (links / path.name).symlink_to(path)
     (packages_of(python) / "dependencies.pth").write_text(str(links))
-    if requirements and not (installed.exists() and installed.read_text() == repr(requirements)):
+    has_them = installed.exists() and installed.read_text() == repr(requirements)
+    if requirements and (not has_them or "--upgrade" in requirements):
         print(f"Installing {' '.join(map(str, requirements))} into {folder}", file=sys.stderr)
         pip(python, "install", *requirements, **variables)
         installed.write_text(repr(requirements))

@@ -28,7 +28,7 @@ CHECKS = {
     "agents": (GRANITE, ["openai-agents==0.28.0", *LANGCHAIN]),
     # This Inspect imports a module that later versions of the protocol's package have dropped.
     "clients": (None, ["inspect-ai==0.3.285", "agent-client-protocol==0.12.1", "anthropic"]),
-    "trl": (SMOL, ["trl==1.16.0"]),
+    "trl": (SMOL, ["--upgrade", "trl", "peft"]),
     "langchain": (SMOL, ["langchain-community==0.4.2"]),
     "vllm-examples": (None, ["requests", "unearth==0.19.0"]),
 }
