@@ -168,7 +168,7 @@ class Scheduler:
         return updates
 
     def _advance_each_by_one(self, plan: Plan) -> bool:
-        """Give every running request a position first, so that no stream waits for a prefill.
+        """Gives every running request a position first, so that no stream waits for a prefill.
 
         Returns False if that took a preemption. The last goes, so the first always finishes.
         """
@@ -298,7 +298,7 @@ class Scheduler:
         self._publish(sequence, allocation)
 
     def _publish(self, sequence: Sequence, allocation: Allocation) -> None:
-        """Offer the cache each block whose tokens are confirmed and whose positions are scheduled.
+        """Offers the cache each block whose tokens are confirmed and whose positions are scheduled.
 
         Every layer writes all of a step's keys and values before it reads any, so requests that
         arrive together share their prefix within one step.
@@ -308,7 +308,7 @@ class Scheduler:
             self.kv_cache.publish(allocation, sequence.block_hash, end)
 
     def _add_samples(self, plan: Plan, chunk: Chunk) -> None:
-        """Sample from the chunk's last row, and from drafts if rows and blocks are to spare."""
+        """Samples from the chunk's last row, and from drafts if rows and blocks are to spare."""
         sequence, allocation = chunk.sequence, chunk.allocation
         limit = 0
         if sequence.drafts:

@@ -130,7 +130,7 @@ class Sequence:
         )
 
     def extend(self, token_ids: list[int]) -> tuple[list[int], FinishReason | None]:
-        """Take sampled tokens up to the first that ends the request. Returns those it took."""
+        """Takes sampled tokens up to the first that ends the request, and returns those."""
         for index, token in enumerate(token_ids):
             self.token_ids.append(token)
             if reason := self._finish_reason(token, index):
