@@ -254,7 +254,8 @@ class Backend(Protocol):
     def write_matrix(self, matrix: Matrix, first_row: int, values: HostArray) -> None:
         """Store rows in place, so that recorded programs see the change.
 
-        `values` is [n, in_features] in the model dtype, or if quantized, uint8 [n, row_bytes].
+        `values` is [n, in_features] in the model dtype, and may then be a buffer of this backend.
+        For a quantized matrix it is uint8 [n, row_bytes].
         """
 
     def quantize(self, values: HostArray, format: str) -> HostArray:

@@ -50,7 +50,8 @@ def _driver_version() -> int:
 class Gpu:
     scratch_bytes = 256 << 20
     # Triton publishes a new binary before it has loaded it, and other threads must not use it yet.
-    _lock = threading.Lock()
+    # Nor may they wait for the whole GPU during a capture, which CUDA would then cancel.
+    _lock = threading.RLock()
 
     def __init__(self, index: int) -> None:
         if INTERPRETED:
@@ -103,7 +104,7 @@ class Gpu:
     def capture(self, body: Callable[[], None]) -> Callable[[], None]:
         # Not `torch.cuda.graph`, which waits for the GPU and empties the host program's caches.
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.device(self._index), torch.cuda.stream(self._capture_stream):
+        with self._lock, torch.cuda.device(self._index), torch.cuda.stream(self._capture_stream):
             # Other threads, NCCL's watchdog among them, may go on using CUDA meanwhile.
             graph.capture_begin(capture_error_mode="thread_local")
             try:
@@ -119,7 +120,7 @@ class Gpu:
         return replay
 
     def spare_bytes(self, utilization: float) -> int | None:
-        with torch.cuda.device(self._index):
+        with self._lock, torch.cuda.device(self._index):
             torch.cuda.synchronize()
             torch.cuda.empty_cache()
             free, total = torch.cuda.mem_get_info()
@@ -127,10 +128,11 @@ class Gpu:
         return max(0, min(int(utilization * total) - ours, free) - HEADROOM_BYTES)
 
     def close(self) -> None:
-        # NCCL cannot destroy a communicator while a graph that uses it lives.
-        torch.cuda.synchronize(self._index)
-        self._staged.clear()
-        while self._graphs:
-            self._graphs.pop().reset()
-        # Otherwise torch would keep the pool's memory from an engine in another process.
-        torch.cuda.empty_cache()
+        with self._lock:
+            # NCCL cannot destroy a communicator while a graph that uses it lives.
+            torch.cuda.synchronize(self._index)
+            self._staged.clear()
+            while self._graphs:
+                self._graphs.pop().reset()
+            # Otherwise torch would keep the pool's memory from an engine in another process.
+            torch.cuda.empty_cache()

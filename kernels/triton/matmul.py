@@ -296,8 +296,9 @@ def write_matrix(
     if matrix.format:
         values = flushed(np.ascontiguousarray(values).view(np.float32))
     for rows, slab in slabs(launcher, matrix.num_sums, matrix.gated, first_row, values):
-        staged = launcher.empty(slab.shape, matrix.weights.dtype)
-        launcher.upload(staged, slab)
+        staged: Tensor = slab  # the exact trainer's weights are on the device already
+        if not torch.is_tensor(slab):
+            launcher.upload(staged := launcher.empty(slab.shape, matrix.weights.dtype), slab)
         matrix.weights[rows, : matrix.in_features] = staged
 
 

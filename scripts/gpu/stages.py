@@ -31,19 +31,23 @@ def all_jobs(interpret):
             for case in chosen:
                 yield job(f"{stage}: {case.__name__}, {dtype}", _run_case, case, dtype, size)
 
+    def hash_jobs(dtypes):
+        for dtype in () if interpret else dtypes:  # their prompts would take the interpreter hours
+            for name in logit_hashes.MODELS:
+                yield Job(f"hashes: {name}, {dtype}", partial(_in_folder, _hash, name, dtype))
+
     dtypes = ("bfloat16", "float16", "float32")
     first, *others = (job(f"engine: {name}", engine.run, name) for name in engine.checks(interpret))
     yield first
     yield from op_jobs("definition", definition.CASES, dtypes, op_cases.FULL)
-    for dtype in () if interpret else dtypes:  # their prompts would take the interpreter hours
-        for name in logit_hashes.MODELS:
-            yield Job(f"hashes: {name}, {dtype}", partial(_in_folder, _hash, name, dtype))
+    yield from hash_jobs(dtypes[:1])
     for name in speed.MODELS:
         yield job(f"speed: {name}", speed.measure, name, alone=True)
     yield from others
     yield from (job(f"families: {name}", families.check, name) for name in DECODERS | ENCODERS)
     if not interpret:  # the trainer's tensors choose its device
         yield from (job(f"trainer: {name}", families.check_trainer, name) for name in TRAINED)
+    yield from hash_jobs(dtypes[1:])
     exact = [*map(definition.to_the_bit, op_cases.CASES), *cases.CASES]
     yield from op_jobs("kernels", exact, dtypes, op_cases.SMALL)
     if not interpret:  # every odd shape is another compilation

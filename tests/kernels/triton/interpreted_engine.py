@@ -5,14 +5,18 @@ from functools import partial
 from unittest import mock
 
 import pytest
+import torch
 
 from samebit.kernels.triton import backend
 from samebit.kernels.triton.backend import TritonBackend
 from samebit.kernels.triton.interpreter import Interpreter
+from samebit.training import exact, kernels
+from samebit.workers.device import open_backend
 from tests.checkpoints import DECODERS, ENCODERS
 from tests.engines import bits, generate, sampled, start
 from tests.released.formats import GGML_TYPES, METHODS
 from tests.released.test_bits import ADDED
+from tests.training import support
 from tests.workers.driver import Driver, request, token_ids
 
 IN_CI = ("granite", "qwen3_5_moe_text", "bert", "Q4_K")
@@ -61,6 +65,24 @@ def test_so_does_a_format(tmp_path, name):
 )
 def test_so_do_the_other_types_and_gpus(tiny, dtype, family):
     assert_like_the_emulation(tiny("llama"), 35, family, dtype=dtype)
+
+
+@pytest.mark.parametrize(
+    "family", ["gpt2", *(pytest.param(f, marks=pytest.mark.slow) for f in ("llama", "qwen3_moe"))]
+)
+def test_so_does_the_exact_trainer_whose_weights_are_tensors_on_the_device(tiny, family):
+    model = support.load(tiny(family, "bfloat16"), torch.bfloat16)
+    ids = torch.tensor([token_ids(3)])
+    with mock.patch.object(kernels, "open_backend", _open_interpreter):
+        interpreted = exact(model)(ids).logits
+        interpreted.square().mean().backward()
+    assert all(p.grad.isfinite().all() for p in model.parameters())
+    emulating = exact(support.load(tiny(family, "bfloat16"), torch.bfloat16), emulate="hopper")
+    assert support.as_bytes(interpreted) == support.as_bytes(emulating(ids).logits)
+
+
+def _open_interpreter(device, *arguments, **options):
+    return open_backend("interpreter", *arguments, **options)
 
 
 def test_a_worker_lets_go_of_its_pool_before_the_device_hands_memory_back(tiny, monkeypatch):
