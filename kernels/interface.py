@@ -292,6 +292,13 @@ class Backend(Protocol):
     def record(self, body: Callable[[], None]) -> Callable[[], None]:
         """Return a fast way to run `body`, which calls the same ops on the same buffers always."""
 
+    def merge(self, calls: Sequence[Callable[[], None]]) -> Sequence[Callable[[], None]]:
+        """Returns calls with the same effect, of which some may run several ops in one launch.
+
+        Only `functools.partial`s of this backend's ops are looked into. Where their buffers share
+        memory, each row must share it only with the rows of the same number.
+        """
+
     def self_check(self) -> None:
         """Raises RuntimeError if this device gets a small op wrong."""
 

@@ -211,7 +211,7 @@ class Forward(_Program):
         self.inputs = inputs
         self.caches: Mapping[v.Cache, KVCache] = {}  # set once all else has taken its memory
         self._ids = self._backend.zeros((inputs.limits.max_wanted_rows,), "int32")
-        self._calls = self._bind()
+        self._calls = self._backend.merge(self._bind())
 
     def __call__(self) -> None:
         """Calls the same ops on the same buffers every time, so that it can be recorded."""

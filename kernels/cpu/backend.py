@@ -157,6 +157,9 @@ class CpuBackend:
         if self._recorded is not None:
             raise ValueError(f"{op} cannot be recorded")
 
+    def merge(self, calls: Sequence[Callable[[], None]]) -> Sequence[Callable[[], None]]:
+        return calls
+
     def self_check(self) -> None:
         """Checks that a row's product has equal bits alone, in a batch and on the portable path."""
         portable = CpuBackend(self.dtype, num_threads=1, isa="portable", arithmetic=self.arithmetic)

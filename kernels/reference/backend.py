@@ -176,6 +176,9 @@ class ReferenceBackend(AttentionOps, ExpertOps, LowRankOps, OutputOps, Recurrent
     def record(self, body: Callable[[], None]) -> Callable[[], None]:
         return body
 
+    def merge(self, calls: Sequence[Callable[[], None]]) -> Sequence[Callable[[], None]]:
+        return calls
+
     def self_check(self) -> None:
         """The definition has nothing to be checked against."""
 

@@ -16,6 +16,7 @@ from samebit.kernels.triton import (
     kv_cache,
     logit_edits,
     matrices,
+    merging,
     norms,
     pooling,
     recurrent,
@@ -68,6 +69,9 @@ class TritonBackend(Launcher):
     route = noted(experts.route)
     clamped_gate = noted(experts.clamped_gate)
     combine = noted(experts.combine)
+    merge = merging.merge
+    combine_and_norm = noted(merging.combine_and_norm)
+    norm_and_route = noted(merging.norm_and_route)
     causal_conv = noted(recurrent.causal_conv)
     delta_rule = noted(recurrent.delta_rule)
     scatter = logit_edits.scatter

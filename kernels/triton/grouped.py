@@ -43,7 +43,7 @@ class Group:
 
 
 @inline
-def _dense_sums(
+def dense_sums(
     inputs: tl.tensor,
     weights: tl.tensor,
     sizes: tl.tuple,
@@ -120,7 +120,7 @@ def _grouped_matmul(
     starts, first_sum = part_starts(choices, top_k, x_stride, x_part_stride), column_tile * COLUMNS
     if LAYOUT is None:
         sizes = (first_sum, num_sums, in_features, depth)
-        sums = _dense_sums(x + starts, weights, sizes, COLUMNS, DEPTH, STAGES, SWAP)
+        sums = dense_sums(x + starts, weights, sizes, COLUMNS, DEPTH, STAGES, SWAP)
     else:
         operands, rows = (x, x_factors, height, weights, num_sums, depth), starts.to(tl.int32)
         sums = quantized_sums(operands, rows, first_sum, COLUMNS, DEPTH, STAGES, LAYOUT)

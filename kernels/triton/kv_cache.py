@@ -14,7 +14,7 @@ from samebit.kernels.dtypes import NUMPY_TYPES
 from samebit.kernels.interface import Attention, Norm
 from samebit.kernels.triton.language import INFINITY, inline, kernel, live_rows, narrow, widen
 from samebit.kernels.triton.launcher import AnyBatch, Launcher, Tensor, ceil_div
-from samebit.kernels.triton.norms import measure, rescale
+from samebit.kernels.triton.norms import mean_and_scale, rescale
 
 HEADS = tl.constexpr(16)  # (row, head) pairs in a program
 LATENTS = tl.constexpr(4)  # rows in a program
@@ -66,7 +66,7 @@ def _load_heads(
     low = tl.load(starts + dims[0], mask=live & dims[2], other=0.0)
     high = tl.load(starts + dims[1], mask=live & dims[2], other=0.0)
     if weight is not None:
-        mean, scale = measure(starts, live, eps, 2 * HALF, CENTER)
+        mean, scale = mean_and_scale(starts, live, eps, 2 * HALF, CENTER)
         low = rescale(low, mean, scale, weight, bias, dims[0], dims[2])
         high = rescale(high, mean, scale, weight, bias, dims[1], dims[2])
     return low, high

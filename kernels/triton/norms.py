@@ -5,6 +5,7 @@ i + 2 and i + 1. A layer norm takes the mean first, then the squares of the diff
 ((x - mean) * (1 / sqrt(variance + eps))) * weight + bias, and rounds once more to fit `out`.
 """
 
+import triton
 import triton.language as tl
 
 from samebit.kernels.interface import Norm
@@ -45,10 +46,10 @@ def sum_in_lanes(
 
 
 @inline
-def measure(
+def mean_and_scale(
     starts: tl.tensor, live: tl.tensor, eps: tl.tensor, WIDTH: tl.constexpr, CENTER: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Each row's mean, and the factor that norms it."""
+    """Returns each row's mean, and the factor that norms the row."""
     mean = tl.full(starts.shape, 0.0, tl.float32)
     if CENTER:
         mean = tl.div_rn(sum_in_lanes(starts, live, mean, WIDTH, "values"), WIDTH + 0.0)
@@ -72,6 +73,29 @@ def rescale(
     return x
 
 
+@inline
+def norm_rows(
+    out: tl.tensor,
+    x: tl.tensor,
+    live: tl.tensor,
+    norm: tl.tuple,
+    WIDTH: tl.constexpr,
+    CENTER: tl.constexpr,
+    ACCUMULATE: tl.constexpr,
+) -> None:
+    """`out` and `x` are [height, 1], and point to rows. `norm` is the weight, bias and epsilon."""
+    weight, bias, eps = norm
+    columns = tl.arange(0, triton.next_power_of_2(WIDTH))[None, :]
+    mask = live & (columns < WIDTH)
+    values = tl.load(x + columns, mask=mask, other=0.0)
+    mean, scale = mean_and_scale(x, live, eps, WIDTH, CENTER)
+    values = rescale(values, mean, scale, weight, bias, columns, columns < WIDTH)
+    if ACCUMULATE:
+        values += tl.load(out + columns, mask=mask)
+    tl.debug_barrier()  # `out` may be `x`, which every warp reads in full
+    tl.store(out + columns, narrow(values, out.dtype.element_ty), mask=mask)
+
+
 @kernel("out", "x", "weight", "bias", "out_stride", "x_stride")
 def _norm(
     out: tl.tensor,
@@ -85,7 +109,6 @@ def _norm(
     out_stride: tl.tensor,
     x_stride: tl.tensor,
     WIDTH: tl.constexpr,
-    PADDED_WIDTH: tl.constexpr,
     HEIGHT: tl.constexpr,
     CENTER: tl.constexpr,
     ACCUMULATE: tl.constexpr,
@@ -94,16 +117,8 @@ def _norm(
     groups = (tl.program_id(0) * HEIGHT + tl.arange(0, HEIGHT))[:, None]
     rows, first_columns = (groups // num_groups).to(tl.int64), groups % num_groups * WIDTH
     live = rows < live_rows(count, limit)
-    starts, columns = x + rows * x_stride + first_columns, tl.arange(0, PADDED_WIDTH)[None, :]
-    mask = live & (columns < WIDTH)
-    values = tl.load(starts + columns, mask=mask, other=0.0)
-    mean, scale = measure(starts, live, eps, WIDTH, CENTER)
-    values = rescale(values, mean, scale, weight, bias, columns, columns < WIDTH)
-    places = out + rows * out_stride + first_columns + columns
-    if ACCUMULATE:
-        values += tl.load(places, mask=mask)
-    tl.debug_barrier()  # `out` may be `x`, which every warp reads in full
-    tl.store(places, narrow(values, out.dtype.element_ty), mask=mask)
+    out, x = out + rows * out_stride + first_columns, x + rows * x_stride + first_columns
+    norm_rows(out, x, live, (weight, bias, eps), WIDTH, CENTER, ACCUMULATE)
 
 
 def norm(
@@ -116,17 +131,20 @@ def norm(
     accumulate: bool = False,
 ) -> None:
     extent, width = launcher.extent(rows, out), norm.weight.shape[0]
-    num_groups, padded_width = x.shape[1] // width, power_of_two(width)
-    height = min(max(1024 // padded_width, 1), 32)
+    num_groups, height = x.shape[1] // width, min(max(1024 // power_of_two(width), 1), 32)
     launcher.launch(
         _norm,
         (ceil_div(extent.limit * num_groups, height),),
         *(out, x, norm.weight, norm.bias, *extent, num_groups, float(norm.eps)),
         *(out.stride(0), x.stride(0)),
         WIDTH=width,
-        PADDED_WIDTH=padded_width,
         HEIGHT=height,
         CENTER=norm.kind == "layer",
         ACCUMULATE=accumulate,
-        num_warps=min(max(padded_width // 1024, 4), 16),
+        num_warps=warps_for(width),
     )
+
+
+def warps_for(width: int) -> int:
+    """Returns enough warps to hold a row of that width in registers."""
+    return min(max(power_of_two(width) // 1024, 4), 16)

@@ -7,6 +7,7 @@ The reference computes only those few rows and that sample.
 
 import zlib
 from dataclasses import replace
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -27,6 +28,10 @@ SAMPLED_COLUMNS = 24
 # Where a row depends on its position, no row repeats. These ops take so many rows, and others 3.
 SEQUENCE_ROWS = {"attention": 2, "encoder_attention": 35}
 CONTEXT = SEGMENT + 8
+MERGED_OUTPUTS = {
+    "combine_and_norm": ("out", "normed"),
+    "norm_and_route": ("normed", "logits", "ids", "weights"),
+}
 _PLACES = ("rows", "batch", "cache", "block_table", "store_kv")
 
 
@@ -67,6 +72,20 @@ def run_draws(backend: Any) -> Results:
     return {"sample": backend.download(tokens)(), "logprobs": backend.download(values)()}
 
 
+def _combine_and_norm(backend: Any, a: SimpleNamespace) -> None:
+    backend.combine(a.out, a.parts, a.weights, a.rows, scale=a.scale, accumulate=a.accumulate)
+    backend.norm(a.normed, a.out, a.norm, a.rows)
+
+
+def _norm_and_route(backend: Any, a: SimpleNamespace) -> None:
+    backend.norm(a.normed, a.x, a.norm, a.rows)
+    backend.linear(a.logits, a.normed, a.matrix, a.rows, bias=a.logit_bias)
+    backend.route(a.ids, a.weights, a.logits, a.routing, a.rows, bias=a.bias, scales=a.scales)
+
+
+_SEPARATELY = {"combine_and_norm": _combine_and_norm, "norm_and_route": _norm_and_route}
+
+
 class _Trial:
     def __init__(self, backend: Any, call: Call) -> None:
         self.backend, self.call, self.noted = backend, call, call.arguments
@@ -81,6 +100,8 @@ class _Trial:
         op, noted = self.call.op, self.noted
         if op == "attention":
             return self._attention()
+        if op in MERGED_OUTPUTS:
+            return self._merged()
         given, id_limit = self._matrices()
         outputs = ("ids", "weights") if op == "route" else ("out",)
         unwritten = () if op == "add_low_rank" or noted.get("accumulate") else outputs
@@ -152,6 +173,22 @@ class _Trial:
             b[self.sample if self.on_device else ...] = sampled
             self.backend.write_low_rank(low_rank, slot, convert(a, dtype), convert(b, dtype), 0.7)
         return low_rank
+
+    def _merged(self) -> Results:
+        op, noted, given = self.call.op, self.noted, {}
+        if "matrix" in noted:  # every logit bears on the routing, so none is left out of the sample
+            self.width = noted["logits"].shape[1]
+            self.sample = np.arange(self.width)
+            given["matrix"], self.width = self._matrix(noted["matrix"], "matrix"), 0
+        outputs = MERGED_OUTPUTS[op]
+        unwritten = [name for name in outputs if name != "out" or not noted["accumulate"]]
+        given |= self._stand_ins(noted, unwritten=unwritten, without=given)
+        given["rows"] = self._batch(0, self.live, self.call.num_rows).rows
+        if self.on_device:
+            getattr(self.backend, op)(**given)
+        else:
+            _SEPARATELY[op](self.backend, SimpleNamespace(**given))
+        return {f"{op}, in its {name}": self._read(given[name], self.live) for name in outputs}
 
     def _attention(self) -> Results:
         backend, noted, store = self.backend, self.noted, self.noted["store_kv"]

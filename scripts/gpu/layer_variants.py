@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 
 from samebit.kernels.block_formats import FORMATS
-from samebit.kernels.interface import Attention, DeltaHeads, Routing
+from samebit.kernels.interface import Attention, DeltaHeads, Norm, Routing
 from samebit.kernels.triton.tiles import grouped_tiles
 from scripts.gpu.variants import attention, steps
 
@@ -16,6 +16,13 @@ ROUTINGS = {
     "Qwen3.5": (512, Routing(10)),
     "DeepSeek-V3": (256, Routing(8, "sigmoid", scale=2.5, groups=8, top_groups=4)),
 }
+# The width, the number of experts and the routing. DeepSeek's router is too large to be merged.
+MERGED = {
+    "Qwen3-30B-A3B": (2048, 128, Routing(8)),
+    "gpt-oss": (2880, 32, Routing(4)),
+    "Mixtral": (4096, *ROUTINGS["Mixtral"]),
+    "DeepSeek-V3": (7168, *ROUTINGS["DeepSeek-V3"]),
+}
 QWEN3_MOE = dict(experts=128, top_k=8, hidden=2048, width=768)
 GPT_OSS = dict(experts=32, top_k=4, hidden=2880, width=2880)
 
@@ -23,6 +30,8 @@ GPT_OSS = dict(experts=32, top_k=4, hidden=2880, width=2880)
 def launch_experts(backend):
     for name, (experts, routing) in ROUTINGS.items():
         yield f"routing of {name}", partial(_route, backend, experts, routing)
+    for name, shape in MERGED.items():
+        yield f"small ops of {name}", partial(_small_ops, backend, *shape)
     tiles = grouped_tiles(backend.tiles)
     for tile in tiles:
         yield "experts", partial(_experts, backend, 64, tile=tile, **QWEN3_MOE)
@@ -62,6 +71,22 @@ def _route(backend, experts, routing):
     ids, weights = out[:, : routing.top_k], out[:, routing.top_k : 2 * routing.top_k]
     vector = logits[0] if routing.scoring == "sigmoid" else None
     backend.route(ids, weights, logits, routing, bias=vector, scales=vector)
+
+
+def _small_ops(backend, width, experts, routing):
+    rows, k = next(steps(backend)).rows, routing.top_k
+    x, parts, logits, chosen = (
+        backend.zeros((1, size), "float32") for size in (width, k * width, experts, 2 * k)
+    )
+    normed, norm = backend.zeros((1, width), backend.dtype), Norm("rms", x[0], None, 1e-6)
+    calls = [
+        partial(backend.combine, x, parts, chosen[:, k:], rows, accumulate=True),
+        *[partial(backend.norm, normed, x, norm, rows)] * 2,
+        partial(backend.linear, logits, normed, backend.matrix(experts, width), rows),
+        partial(backend.route, chosen[:, :k], chosen[:, k:], logits, routing, rows),
+    ]
+    for call in backend.merge(calls):
+        call()
 
 
 def _experts(backend, rows, experts, top_k, hidden, width, format=None, clamped=False, tile=None):

@@ -152,9 +152,10 @@ def _worker_on(gpu, folder, num_ranks, **config):
         yield driver
 
 
-def count_decode_step(name, num_ranks, batch):
-    """Returns the launches and the collectives of a forward pass. `batch` is a power of two."""
+def count_decode_steps(name, num_ranks, max_batch):
+    """Returns a forward pass's launches and collectives, for each batch that is a power of two."""
     model, counts = MODELS[name], []
+    limits = dict(max_num_batched_tokens=max_batch, max_num_seqs=max_batch, num_blocks=64)
     for layers in (1, 2):  # the rest are as the second
         gpu = MockGpu()
         with (
@@ -162,18 +163,19 @@ def count_decode_step(name, num_ranks, batch):
             mock.patch.object(worker.Worker, "_load", lambda _: {}),
         ):
             model.config(model.shape | dict(num_hidden_layers=layers)).save_pretrained(folder)
-            with _worker_on(gpu, folder, num_ranks, max_num_batched_tokens=batch, num_blocks=64):
+            with _worker_on(gpu, folder, num_ranks, **limits):
                 # The warm-up captures a forward pass for each power of two, the smallest first.
                 passes = [i for i, graph in enumerate(gpu.graphs) if graph["_lookup"]]
-                index = passes[batch.bit_length() - 1]
-                counts.append(np.array([gpu.graphs[index].total(), gpu.collectives[index]]))
+                counts.append(
+                    np.array([(gpu.graphs[i].total(), gpu.collectives[i]) for i in passes])
+                )
     whole = counts[0] + (counts[1] - counts[0]) * (model.shape["num_hidden_layers"] - 1)
-    return tuple(whole.tolist())
+    return {2**power: tuple(row) for power, row in enumerate(whole.tolist())}
 
 
 def _counts(name, num_ranks):
-    counts = {batch: count_decode_step(name, num_ranks, batch) for batch in (1, 256)}
-    return "; ".join(f"batch {n}: {a} launches, {b} collectives" for n, (a, b) in counts.items())
+    counts = count_decode_steps(name, num_ranks, 256)
+    return "\n".join(f"batch {n}: {a} launches, {b} collectives" for n, (a, b) in counts.items())
 
 
 def compile_published(capability, dtype, name):

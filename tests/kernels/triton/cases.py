@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from samebit.kernels.block_formats import FORMATS
-from samebit.kernels.interface import Attention, Draws
+from samebit.kernels.interface import Attention, Draws, Routing
 from samebit.kernels.reference.backend import ReferenceBackend
 from samebit.kernels.triton import gpu
 from samebit.kernels.triton.backend import TritonBackend
@@ -191,6 +191,42 @@ def a_layer_sorts_its_choices_once_and_a_small_step_not_at_all(backend, size):
 def _each(op, outs, *arguments):
     for out in outs:
         op(out, *arguments)
+
+
+def merged_ops_take_one_launch_and_give_the_bits_of_the_reference(backend, size):
+    """Six of seven rows are live, so the second program of the routing has a row to spare."""
+
+    def run(device, width, experts, routing, kind, has_vectors):
+        own, rows, k = device.backend, device.batch([(0, 0, 6)], 7).rows, routing.top_k
+        x, parts = device.put(normal(0, 7, width)), device.put(normal(1, 7, k * width))
+        first, second = (device.filled((7, width), device.dtype) for _ in range(2))
+        logits, chosen = device.filled((7, experts), "float32"), device.put(normal(2, 7, 2 * k))
+        router = device.matrix(normal(3, experts, width) / width**0.5)
+        shift, bias, scales = device.put(normal(4, 3, experts)) if has_vectors else [None] * 3
+        norm, ids, weights = device.norm(kind, width, has_vectors), chosen[:, :k], chosen[:, k:]
+        calls = [
+            partial(own.combine, x, parts, weights, rows, scale=0.3, accumulate=has_vectors),
+            partial(own.norm, first, x, norm, rows),
+            partial(own.norm, second, x, norm, rows),
+            partial(own.linear, logits, second, router, rows, bias=shift),
+            partial(own.route, ids, weights, logits, routing, rows, bias=bias, scales=scales),
+        ]
+        for call in own.merge(calls):
+            call()
+        return [device.get(buffer) for buffer in (x, first, second, logits, chosen)]
+
+    device, launched = Device(with_scratch(backend, 1 << 20)), []
+    launch = device.backend.device.launch
+    device.backend.device.launch = lambda *call: (launched.append(call[0]), launch(*call))
+    reference = Device(ReferenceBackend(backend.dtype, arithmetic=backend.arithmetic))
+    for variant in (
+        (160, 128, Routing(8), "rms", False),
+        (72, 18, Routing(5, "sigmoid", scale=2.5, groups=6, top_groups=2), "layer", True),
+    ):
+        launched.clear()
+        for found, expected in zip(run(device, *variant), run(reference, *variant), strict=True):
+            assert_same_bits(found, expected, variant)
+        assert len(launched) == (4 if backend.dtype == "float32" else 2)
 
 
 def a_convolution_may_reach_past_a_tile_and_write_one_state_from_every_row(backend, size):
@@ -401,6 +437,7 @@ CASES = [
     grouped_tiles_and_slabs_give_the_bits_of_linear,
     a_layer_sorts_its_choices_once_and_a_small_step_not_at_all,
     one_graph_serves_any_choice_of_experts,
+    merged_ops_take_one_launch_and_give_the_bits_of_the_reference,
     a_convolution_may_reach_past_a_tile_and_write_one_state_from_every_row,
     a_program_finds_its_chunk_among_hundreds,
     a_pool_may_hold_more_elements_than_an_int32_counts,

@@ -42,6 +42,7 @@ TRACKED = {
     "a_matmul_packs_its_shard_for_the_gather_that_follows",
     "a_warm_up_changes_nothing_and_leaves_a_graph_for_every_bucket",
     "linear_keeps_within_its_views_and_rows",
+    "merged_ops_take_one_launch_and_give_the_bits_of_the_reference",
     "ops_flush_and_overflow_as_the_reference_does",
 }
 CASES = [*map(definition.to_the_bit, op_cases.CASES), *cases.CASES, *definition.CASES]

@@ -10,7 +10,7 @@ import triton
 
 from samebit.kernels.triton.backend import TritonBackend
 from scripts.gpu.compiling import Compiler, dump
-from scripts.gpu.mock_driver import count_decode_step
+from scripts.gpu.mock_driver import count_decode_steps
 from scripts.gpu.speed import MODELS, Workload, time_by_kernel
 
 # A warp issues one instruction a cycle, in which its tensor core does this many multiply-adds.
@@ -52,8 +52,13 @@ def test_a_layer_takes_so_few_launches_and_collectives_for_one_row_on_8_ranks(
     model, launches, collectives
 ):
     layers = MODELS[model].shape["num_hidden_layers"]
-    counted = count_decode_step(model, num_ranks=8, batch=1)
+    counted = count_decode_steps(model, num_ranks=8, max_batch=1)[1]
     assert [count // layers for count in counted] == [launches, collectives]
+
+
+def test_a_mixtures_decode_step_takes_at_most_500_launches_in_any_batch():
+    counts = count_decode_steps("mixture", num_ranks=1, max_batch=256)
+    assert len(counts) == 9 and max(launches for launches, _ in counts.values()) <= 500
 
 
 def test_a_profile_adds_up_one_decode_step_by_kernel():

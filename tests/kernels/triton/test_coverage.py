@@ -44,8 +44,9 @@ def test_the_gpu_check_compiles_every_kernel():
     assert unseen
     device = Compiler(90)
     device.launch = lambda kernel, *_: unseen.pop(id(kernel), None)
-    backend = TritonBackend("float32", gpu_index=None, device=device)
-    for part in PARTS.values():
-        for _, launch in part(backend):
-            launch()
+    for dtype, parts in (("float32", PARTS), ("bfloat16", ["experts"])):
+        backend = TritonBackend(dtype, gpu_index=None, device=device)
+        for part in parts:
+            for _, launch in PARTS[part](backend):
+                launch()
     assert not unseen
