@@ -34,7 +34,7 @@ def _find_chunk(
     group: tl.tensor,
     ROWS: tl.constexpr,
 ) -> tl.tensor:
-    """Chunk i owns the tiles from `first_rows[i] * group // ROWS + i`, which is always enough."""
+    """Returns the tile's chunk. Chunk i's first tile is `first_rows[i] * group // ROWS + i`."""
     num_chunks = tl.load(header + 1)
     chunk = tl.full((), -1, tl.int32)
     for start in range(0, num_chunks, 256):
@@ -48,10 +48,10 @@ def _find_chunk(
 
 @inline
 def _shared_segments(header: tl.tensor, num_pieces: tl.tensor) -> tl.tensor:
-    """The scratch memory holds `num_pieces` states for a head, which may be too few.
+    """Returns the last segment n of piece 0, when a head has room for only `num_pieces` states.
 
-    Piece 0 is the fold of segments 0 to the returned n, and piece i is segment n + i. Unsplit work
-    has no scratch, and is all piece 0.
+    Piece 0 is the fold of segments 0 to n, and piece i is segment n + i. Work that is not split
+    has `num_pieces` 0, and is all piece 0.
     """
     num_segments = (tl.load(header + 2) + SEGMENT - 1) // SEGMENT
     return tl.maximum(num_segments - num_pieces, 0)

@@ -33,12 +33,12 @@ from samebit.kernels.triton.notes import Notes, noted
 from samebit.kernels.triton.start_up import StartUpCheck
 from samebit.kernels.triton.tiles import Tile, matmul_tiles
 
-# A passed start-up check is remembered by this. Raise it when the reference or a trial changes.
+# Part of the key that caches a passed start-up check. Raise it if the reference or a trial changes.
 REVISION = 3
 
 
 class TritonBackend(Launcher):
-    """Each op is a function of its own module, whose first argument is the launcher."""
+    """Each op is a function in one of the other modules, and takes the launcher first."""
 
     cpu_isa: str | None = None
     pipeline_depth = 2
@@ -92,7 +92,7 @@ class TritonBackend(Launcher):
         communicator: Communicator | None = None,
         device: Device | None = None,
     ) -> None:
-        """With no `gpu_index` the kernels are interpreted, unless a check brings a `device`."""
+        """Runs on `device` if given, or else on that GPU, or with None in the interpreter."""
         device = device or (Interpreter() if gpu_index is None else Gpu(gpu_index))
         super().__init__(dtype, device, use_graphs, communicator)
         self.arithmetic = arithmetic_for(dtype, family_of(device.capability))
@@ -125,7 +125,7 @@ class TritonBackend(Launcher):
 
     @property
     def inexact_ops(self) -> set[str]:
-        """Those whose values the start-up check found near the definition's, but not equal."""
+        """The ops whose results the start-up check found near the reference's, but not equal."""
         return self._check.inexact_ops
 
     @property

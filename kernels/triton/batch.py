@@ -14,14 +14,14 @@ LONG_CONTEXT = 8192
 
 
 class Extent(NamedTuple):
-    """A launch covers `limit` rows, and its programs leave alone those from `count[0]` on."""
+    """A launch covers `limit` rows, of which only the first `count_on_device[0]` are real."""
 
     count_on_device: torch.Tensor
     limit: int
 
 
 def bucket_of(count: int) -> int:
-    """The rows that a step is launched for: a power of two, or from 384 on, 3/4 of one."""
+    """Rounds a step's rows up to a power of two, or from 384 on, also to 3/4 of one."""
     power = count and 1 << (count - 1).bit_length()
     return power * 3 // 4 if power >= 512 and count <= power * 3 // 4 else power
 
@@ -45,7 +45,7 @@ class TritonRows:
 
     @property
     def graph_key(self) -> tuple[int, bool]:
-        """All that a launch may know of a batch."""
+        """Selects the CUDA graph, so no launch may depend on anything else about the batch."""
         return self.bucket, self.has_long_context
 
 
@@ -64,7 +64,7 @@ class TritonBatch:
 
     @property
     def chunk_limit(self) -> int:
-        """At least the number of chunks, and a function of the bucket alone."""
+        """An upper bound on the number of chunks, which depends only on the bucket."""
         return min(self.rows.bucket, self.max_sequences)
 
     def set(self, slots: HostArray, starts: HostArray, counts: HostArray) -> None:
@@ -86,6 +86,6 @@ class TritonBatch:
         self.rows.has_long_context = longest >= LONG_CONTEXT
 
     def set_empty(self, launched_as: int) -> None:
-        """Ops launch their kernels for that many rows, and the kernels find none."""
+        """Empties the batch, but has ops launch their kernels as for `launched_as` rows."""
         self.set(*np.zeros((3, 0), np.int32))
         self.rows.count = min(launched_as, self.rows.capacity)

@@ -22,7 +22,7 @@ MAX_UNSORTED = tl.constexpr(128)
 
 
 class Choices(NamedTuple):
-    """The choices of the rows of `slab`, whose first row they count as row 0."""
+    """The matrices that the rows of `slab` chose. `ids` and `order` start at its first row."""
 
     slab: range
     ids: Tensor  # [rows, top_k]
@@ -48,7 +48,7 @@ class Choices(NamedTuple):
         return self.order, self.ranges, self.ids, self.enabled, *rows, *sizes
 
     def most_tiles(self, rows: int) -> int:
-        """At worst, every matrix that is chosen ends in a tile of one row."""
+        """Returns the tiles of the worst case, in which each matrix's last tile has one row."""
         chosen = min(self.num_matrices, self.size)
         return chosen + (self.size - chosen) // rows
 
@@ -96,9 +96,9 @@ def _sort_choices(
 def find_choices(
     tile: tl.tensor, arguments: tl.tuple, PADDED_MATRICES: tl.constexpr, ROWS: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
-    """Returns a tile's matrix, the number of choices that are left for it, and ROWS of them.
+    """Returns the tile's matrix, how many of its choices remain, and the next ROWS of those.
 
-    A spare tile has none. Where they are too few, the last one repeats.
+    For a spare tile none remain. If fewer than ROWS do, the last one is repeated.
     """
     order, ranges, ids, enabled, count, limit, first_row, top_k, stride, num_matrices = arguments
     if order is None:
@@ -112,7 +112,7 @@ def find_choices(
         left = tl.where(is_valid & (before % ROWS == 0), tl.sum(own) - before, 0)
         if enabled is not None:
             left *= tl.load(enabled + matrix)
-        # A choice's number is that of the choices which come before it.
+        # The choice of rank r is at the index where the running count of `own` first passes r.
         ranks = before + tl.minimum(tl.arange(0, ROWS), left - 1)
         choices = tl.sum((tl.cumsum(own, 0)[None, :] <= ranks[:, None]).to(tl.int32), 1)
     else:
@@ -138,7 +138,7 @@ def sort_choices(
     row_bytes: int = 0,
     enabled: Tensor | None = None,
 ) -> Iterator[Choices]:
-    """Goes slab by slab, so that the scratch memory's second half has `row_bytes` for each row.
+    """Yields the choices in slabs whose rows each get `row_bytes` of the scratch's second half.
 
     The caller's launches must leave the first half alone, where the next op may find the order.
     """

@@ -1,4 +1,4 @@
-"""What the ops need of the place where they run."""
+"""The interface of a device that runs kernels: a GPU, the interpreter, or a test's stand-in."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, Protocol
@@ -13,7 +13,7 @@ from samebit.kernels.triton.language import Kernel
 class Device(Protocol):
     place: torch.device
     name: str
-    identity: Hashable  # a passed start-up check is remembered by it, unless it is None
+    identity: Hashable  # the key that caches a passed start-up check; None caches nothing
     capability: int  # 80 for sm_80; chooses the tile tables
     num_processors: int  # streaming multiprocessors; chooses among the tiles
     scratch_bytes: int  # for partial sums and gathers; no result depends on it
@@ -27,7 +27,7 @@ class Device(Protocol):
     def download(self, x: torch.Tensor) -> Callable[[], HostArray]: ...
 
     def capture(self, body: Callable[[], None]) -> Callable[[], None]:
-        """Note the launches of `body` without running them, and return a way to run them."""
+        """Records the launches of `body` without running them, and returns their replay."""
 
     def spare_bytes(self, utilization: float) -> int | None: ...
 
@@ -35,7 +35,7 @@ class Device(Protocol):
 
 
 def as_array(x: torch.Tensor) -> HostArray:
-    """A NumPy view of a tensor in host memory."""
+    """Returns a NumPy view of a tensor in host memory."""
     return (x.view(torch.uint16) if x.dtype == torch.bfloat16 else x).numpy()
 
 

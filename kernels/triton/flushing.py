@@ -33,7 +33,7 @@ class FlushingKernel(triton.JITFunction):  # type: ignore[misc]
 
 
 def _add_stage(thread: int, backend: Any = None, stages: Any = None, *_: Any) -> tuple[str, str]:
-    """The hook is global, so it leaves other threads' kernels alone. It returns cache keys."""
+    """Adds the flush to this thread's compilation, and returns its part of the cache's key."""
     if threading.get_ident() != thread:
         return "", "0"
     if stages:

@@ -88,9 +88,9 @@ def take_columns(
 
 @contextmanager
 def packed_copy(launcher: Launcher, out: Tensor, height: int, room: int) -> Iterator[Tensor | None]:
-    """If `out` is a shard, where its kernel stores it again to spare the next gather a launch.
+    """Yields a buffer for a second, packed copy of a shard, which saves the next gather a launch.
 
-    The copy takes at most the first `room` bytes of the scratch memory.
+    It yields None if `out` is no shard, or needs more than the scratch's first `room` bytes.
     """
     width = _padded(out.shape[1])
     is_shard = launcher.communicator is not None and out.shape[1] < out.stride(0)
@@ -118,7 +118,7 @@ def all_gather(
         shards = x[0, : group.size * widest].view(torch.uint8).view(group.size, -1)
         group.all_gather(shards, shards[group.rank])
         return
-    # Of each rank, take nothing that this one has already.
+    # Ranks may share a range. Unpack each range once, and skip this rank's own.
     is_new = [span not in (*columns[:rank], (start, end)) for rank, span in enumerate(columns)]
     unpack = tuple(_Move(a, 0, (b - a) * new) for (a, b), new in zip(columns, is_new, strict=True))
     width = _padded(widest)

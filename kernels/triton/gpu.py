@@ -1,8 +1,8 @@
 """All the code that only a GPU can run: pinned copies, events, graphs and memory queries.
 
-Work goes to the calling thread's current stream on this GPU, where collectives expect it. Nothing
-here waits for the GPU but a download's result, a download that finds no room, `spare_bytes` and
-`close`.
+Work goes to the calling thread's current stream on this GPU, where collectives expect it. Only
+`spare_bytes`, `close`, a download's result, and a download that finds the staging memory full wait
+for the GPU.
 """
 
 import ctypes
@@ -20,7 +20,7 @@ from samebit.kernels.triton.language import INTERPRETED, Kernel
 
 # For what is allocated after the KV pool: graphs, kernels, collectives' buffers, sampler scratch.
 HEADROOM_BYTES = 512 << 20
-# Downloads in flight pin this much host memory, or one's size. torch never unpins what it has had.
+# Downloads in flight pin at most this much, unless one is larger. torch never frees pinned memory.
 STAGING_BYTES = 256 << 20
 
 

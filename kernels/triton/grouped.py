@@ -21,7 +21,7 @@ from samebit.kernels.triton.matmul import (
     DenseMatrix,
     add_product,
     dense_tiles,
-    finish,
+    epilogue,
     is_aligned,
     load_tile,
     own_tile,
@@ -35,7 +35,7 @@ UNIT = tl.constexpr(16)  # distances count in this many elements, which shows th
 
 @dataclass(frozen=True)
 class Group:
-    """The matrices stay where they are, and kernels reach them from the first."""
+    """Matrices that are not copied together: a kernel finds each by its distance from the first."""
 
     matrices: tuple[Any, ...]
     distances: Tensor  # int64 [matrices]
@@ -52,7 +52,7 @@ def dense_sums(
     STAGES: tl.constexpr,
     SWAP: tl.constexpr,
 ) -> tl.tensor:
-    """`inputs` points to the start of each row."""
+    """Returns the products of the rows that `inputs` points to with COLUMNS rows of weights."""
     first_sum, num_sums, in_features, stride = sizes
     ROWS: tl.constexpr = inputs.shape[0]
     depths = tl.arange(0, DEPTH)[None, :]
@@ -126,7 +126,7 @@ def _grouped_matmul(
         sums = quantized_sums(operands, rows, first_sum, COLUMNS, DEPTH, STAGES, LAYOUT)
     if bias is not None:
         bias += matrix * num_sums
-    finish(
+    epilogue(
         sums,
         part_starts(choices, top_k, out_stride, width)[:, None],
         tl.arange(0, ROWS)[:, None] < num_choices,
@@ -191,7 +191,7 @@ def multiply_chosen(
     tile: Tile | None = None,
     scales: Tensor | None = None,
 ) -> None:
-    """`out` and `x` begin with the first row of the choices' slab."""
+    """Multiplies each choice by its matrix. `out` and `x` begin with the slab's first row."""
     first, width = group.matrices[0], out.shape[1] // choices.top_k
     is_shared, aligned = x.shape[1] == first.in_features, is_aligned(out[:, :width])
     if isinstance(first, DenseMatrix):

@@ -29,7 +29,7 @@ def cache_offsets(
     BLOCK_SIZE: tl.constexpr,
     HEAD_DIM: tl.constexpr,
 ) -> tl.tensor:
-    """Of head 0's keys in [blocks, kv_heads, 2, block_size, head_dim]: keys, then values."""
+    """Returns where head 0's keys are in [blocks, kv_heads, keys or values, block_size, dim]."""
     positions = positions.to(tl.uint32)  # divides in one instruction
     blocks = tl.load(table_rows + positions // BLOCK_SIZE, mask=live, other=0)
     return blocks.to(tl.int64) * block_stride + (positions % BLOCK_SIZE * HEAD_DIM).to(tl.int64)
@@ -39,7 +39,7 @@ def cache_offsets(
 def _pair_dims(
     HALF: tl.constexpr, TURNED: tl.constexpr, INTERLEAVED: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
-    """A head as HALF pairs, of which the first TURNED turn: both places, and which are real."""
+    """Returns both indices of a head's HALF pairs, and a mask. The first TURNED pairs rotate."""
     pairs = tl.arange(0, triton.next_power_of_2(HALF))[None, :]
     if INTERLEAVED:
         low, high = 2 * pairs, 2 * pairs + 1
@@ -62,7 +62,7 @@ def _load_heads(
     CENTER: tl.constexpr,
     HALF: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Both elements of each pair, normed if there is a `weight`."""
+    """Returns both elements of each pair, after the head's norm if there is a `weight`."""
     low = tl.load(starts + dims[0], mask=live & dims[2], other=0.0)
     high = tl.load(starts + dims[1], mask=live & dims[2], other=0.0)
     if weight is not None:

@@ -53,7 +53,7 @@ def widen(x: tl.tensor) -> tl.tensor:
 
 @inline
 def narrow(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    """Round as the CPU does, whose bfloat16 results are never denormals."""
+    """Rounds to DTYPE as the CPU does, which flushes a denormal before it becomes bfloat16."""
     if x.dtype == tl.float32 and tl.bfloat16 == DTYPE:
         x = multiply(x, 1.0)
     return round_to(x, DTYPE)
@@ -79,7 +79,7 @@ def flush(x: tl.tensor) -> tl.tensor:
 
 @inline
 def multiply(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    """A product that is rounded before it meets a sum. Where it need not be, write `tl.fma`.
+    """Returns a product that is never fused with a later sum. To fuse one, write `tl.fma`.
 
     Triton 3.6's assembler for Blackwell fuses some plain products, whatever it is told.
     """
@@ -100,11 +100,11 @@ def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
 
 @inline
 def live_rows(count: tl.tensor, limit: tl.tensor) -> tl.tensor:
-    """A launch covers `limit` rows. How many are real is read on the device: see `Extent`."""
+    """Returns how many of a launch's `limit` rows are real: see `Extent`."""
     return tl.minimum(tl.load(count), limit)
 
 
 @inline
 def load_float(field: tl.tensor) -> tl.tensor:
-    """A float32 column of an int32 table: see `Launcher.table`."""
+    """Loads a float32 field of an int32 table: see `Launcher.table`."""
     return tl.load(field).to(tl.float32, bitcast=True)

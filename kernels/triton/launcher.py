@@ -78,7 +78,7 @@ class Launcher:
         return batch
 
     def record(self, body: Callable[[], None]) -> Callable[[], None]:
-        """Keep a graph for each combination of buckets that the rows of `body` turn up in.
+        """Returns a replay of `body`, with one graph for each combination of its rows' buckets.
 
         The first step of a combination runs eagerly, which compiles and loads its kernels, and is
         then captured, which runs nothing. So each call takes effect exactly once.
@@ -108,7 +108,7 @@ class Launcher:
         return run
 
     def launch_every_bucket(self, program: Callable[[], None]) -> None:
-        """The host launches for each bucket in turn, while the device knows that no row is real."""
+        """Runs `program` once for each bucket, on empty batches, so that it writes nothing."""
         batches = list(self._batches)
         for bucket in buckets(max((batch.rows.capacity for batch in batches), default=0)):
             for batch in batches:
@@ -126,7 +126,7 @@ class Launcher:
             self._trace.capturable = False
 
     def extent(self, rows: AnyRows, out: Tensor) -> Extent:
-        """Every op that takes rows or a batch starts here, so that a recording learns of them."""
+        """Returns the rows to launch for. Every op calls this, so a recording sees its batches."""
         if rows is None:
             return Extent(self._all_rows, len(out))
         if self._trace is not None and rows not in self._trace.rows:
@@ -145,7 +145,7 @@ class Launcher:
         self.device.launch(kernel, grid, args, {**options, "enable_fp_fusion": False})
 
     def table(self, *columns: HostArray) -> Tensor:
-        """One int32 row for each entry, in one copy. float32 columns travel as their bits."""
+        """Uploads the columns as one int32 table, in which float32 values keep their bits."""
         words = [x.view(np.int32) if x.dtype == np.float32 else x.astype(np.int32) for x in columns]
         values = np.column_stack(words)
         table = self.empty(values.shape, torch.int32)
@@ -156,7 +156,7 @@ class Launcher:
         return torch.empty(shape, dtype=dtype, device=self.device.place)
 
     def borrow(self, shape: tuple[int, ...], dtype: torch.dtype, offset: int = 0) -> Tensor:
-        """Scratch memory, good until the next op."""
+        """Returns a view of the scratch memory, which the next op may overwrite."""
         size = math.prod(shape) * dtype.itemsize
         return self.scratch[offset : offset + size].view(dtype).view(shape)
 
@@ -166,5 +166,5 @@ def ceil_div(a: int, b: int) -> int:
 
 
 def power_of_two(n: int) -> int:
-    """The least one that is at least `n`."""
+    """Returns the least power of two that is at least `n`."""
     return 1 << max(n - 1, 0).bit_length()

@@ -1,4 +1,4 @@
-"""What changes logits before a draw, and the write of its token. No place has two writers."""
+"""Penalties, biases and masks on logits, and the scatter that stores sampled tokens."""
 
 import numpy as np
 import torch
@@ -46,7 +46,7 @@ def _penalize(
     logits_stride: tl.tensor,
     tokens_stride: tl.tensor,
 ) -> None:
-    """A token's first place in the history counts its uses, and alone changes its logit."""
+    """Only a token's first place in the history writes its logit, so no two programs race."""
     entry = entries + 7 * tl.program_id(1)
     history = tokens + tl.load(entry + 1).to(tl.int64) * tokens_stride
     prompt_length, length = tl.load(entry + 2), tl.load(entry + 3)
@@ -81,7 +81,7 @@ def _mask(
     logits_stride: tl.tensor,
     entry_stride: tl.tensor,
 ) -> None:
-    """An entry is a row's number, then its bits."""
+    """An entry is a row's number, followed by a bit for each token that is allowed."""
     entry = entries + tl.program_id(0) * entry_stride
     ids = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     words = tl.load(entry + 1 + ids // 32, mask=ids < vocab, other=-1)

@@ -45,7 +45,7 @@ def _sum_exponentials(
     stride: tl.tensor,
     NUM_PARTS: tl.constexpr,
 ) -> None:
-    """All threads share the exponentials. A product with ones then adds each lane's in order."""
+    """Computes the log of a row's sum. A dot with ones adds each lane's terms in order."""
     entry = tl.program_id(0)
     if tl.load(entries + entry * FIELDS + NORMALIZE) == 0:
         return

@@ -65,7 +65,7 @@ def load_tile(
     ROWS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> tl.tensor:
-    """Without a `stride`, `x` is a TMA descriptor, which knows its own bounds."""
+    """Loads a tile, padded with zeros. Without a `stride`, `x` is a TMA descriptor."""
     if stride is None:
         tile = x.load([first_row, first_column])
     else:
@@ -101,7 +101,7 @@ def split_columns(x: tl.tensor, COUNT: tl.constexpr) -> tuple[tl.tensor, ...]:
 
 
 @inline
-def _finish_strip(
+def _strip_epilogue(
     sums: tl.tensor,
     rows: tl.tensor,
     live: tl.tensor,
@@ -139,7 +139,7 @@ def _finish_strip(
 
 
 @inline
-def finish(
+def epilogue(
     sums: tl.tensor,
     rows: tl.tensor,
     live: tl.tensor,
@@ -154,10 +154,10 @@ def finish(
     GATED: tl.constexpr,
     ACCUMULATE: tl.constexpr,
 ) -> None:
-    """In strips, so that the residual and the activation's temporaries fit beside the sums."""
+    """Applies the epilogue and stores the tile, in strips so that its temporaries do not spill."""
     strips = split_columns(sums, (sums.shape[1] + 63) // 64)
     for i in tl.static_range(len(strips)):
-        _finish_strip(
+        _strip_epilogue(
             strips[i],
             rows,
             live,
@@ -176,7 +176,7 @@ def finish(
 
 @inline
 def own_tile(num_row_tiles: tl.tensor, num_column_tiles: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """This program's row tile and column tile, in a grid of one dimension."""
+    """Returns this program's row tile and column tile, in a grid of one dimension."""
     band_size = ROW_TILES_PER_BAND * num_column_tiles
     band_start = tl.program_id(0) // band_size * ROW_TILES_PER_BAND
     band_height = tl.minimum(num_row_tiles - band_start, ROW_TILES_PER_BAND)
@@ -229,7 +229,7 @@ def _matmul(
     sums = tl.trans(sums) if SWAP else sums
 
     rows = (first_row + tl.arange(0, ROWS))[:, None].to(tl.int64)
-    finish(
+    epilogue(
         sums,
         rows,
         rows < num_rows,
@@ -305,7 +305,7 @@ def write_matrix(
 def slabs(
     launcher: Launcher, num_rows: int, gated: bool, first_row: int, values: HostArray
 ) -> Iterator[tuple[Tensor, HostArray]]:
-    """`values` in pieces of bounded size, each with the rows of the matrix that it goes to."""
+    """Yields `values` in pieces of bounded size, each after the matrix's rows that it fills."""
     if not 0 <= first_row <= num_rows - len(values):
         raise ValueError(
             f"{len(values)} rows from row {first_row} do not fit a matrix of {num_rows}"

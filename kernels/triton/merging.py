@@ -18,7 +18,7 @@ from samebit.kernels.triton.experts import combine_rows, route_rows, router_of
 from samebit.kernels.triton.grouped import dense_sums
 from samebit.kernels.triton.language import kernel, live_rows
 from samebit.kernels.triton.launcher import AnyRows, Launcher, Tensor, ceil_div, power_of_two
-from samebit.kernels.triton.matmul import DenseMatrix, finish
+from samebit.kernels.triton.matmul import DenseMatrix, epilogue
 from samebit.kernels.triton.norms import norm_rows, warps_for
 
 Call = Callable[[], None]
@@ -105,7 +105,7 @@ def _norm_and_route(
     tile = first_row + tl.arange(0, TILE_ROWS)
     inputs = normed + tl.minimum(tile, end - 1) * normed_stride
     sums = dense_sums(inputs, matrix, (0, EXPERTS, WIDTH, matrix_stride), COLUMNS, 64, 6, False)
-    finish(
+    epilogue(
         sums,
         tile[:, None],
         tile[:, None] < end,

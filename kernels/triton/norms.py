@@ -18,7 +18,7 @@ LANES = tl.constexpr(16)
 
 @inline
 def sum_lanes(sums: tl.tensor) -> tl.tensor:
-    """[height, 16] becomes [height, 1]. Every lane ends with the same total."""
+    """Sums [height, 16] to [height, 1], in the order of the CPU's tree."""
     # Reshaping would be shorter, but its layout spreads, and each thread then holds a whole row.
     lanes = tl.broadcast_to(tl.arange(0, LANES)[None, :], sums.shape)
     for level in tl.static_range(1, 5):

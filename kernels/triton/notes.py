@@ -19,12 +19,12 @@ PARAMETERS = ("taps", "position_bias")
 class Call(NamedTuple):
     op: str
     arguments: dict[str, Any]
-    num_rows: int  # that it was launched for
+    num_rows: int  # the bucket that it was launched for
 
 
 class Notes:
     def __init__(self) -> None:
-        # By an op's shapes and settings, and then by what it launched: the call of the most rows.
+        # The largest call seen, keyed by the op's shapes and settings, and then by its launches.
         self.calls: dict[Hashable, dict[Hashable, Call]] = {}
         self._launches: list[Hashable] = []
         self._stores: dict[int, dict[str, Any]] = {}

@@ -43,7 +43,7 @@ class Field(NamedTuple):
 
 
 class Layout(NamedTuple):
-    """All that a kernel knows of a format."""
+    """How a format is packed. Kernels take it as a compile-time constant."""
 
     group: int
     bits: int
@@ -218,7 +218,7 @@ def _half(pairs: tl.tensor, e: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     if INTERPRETED:
         low, high = pairs.to(tl.int16), (pairs >> 16).to(tl.int16)
     else:
-        # Told so plainly, the assembler leaves both halves where they are.
+        # With these moves the assembler keeps the pair in one register, and emits no shift.
         low = tl.inline_asm_elementwise("mov.b32 {$0, _}, $1;", "=h,r", [pairs], tl.int16, True, 1)
         high = tl.inline_asm_elementwise("mov.b32 {_, $0}, $1;", "=h,r", [pairs], tl.int16, True, 1)
     return tl.where(e == 0, low, high).to(DTYPE, bitcast=True)
@@ -294,7 +294,7 @@ def load_column(
 
 
 @inline
-def less_zero(
+def subtract_zero(
     codes: tl.tensor, fields: tl.tensor, k: tl.tensor, mask: tl.tensor, LAYOUT: tl.constexpr
 ) -> tl.tensor:
     """Turns integer codes into their values. `codes` has one more axis than `fields`."""

@@ -10,19 +10,19 @@ from samebit.kernels.triton.activations import BYTES_PER_INPUT, quantize
 from samebit.kernels.triton.gather import packed_copy
 from samebit.kernels.triton.language import kernel, live_rows, multiply
 from samebit.kernels.triton.launcher import AnyRows, Launcher, Tensor, ceil_div
-from samebit.kernels.triton.matmul import finish, is_aligned, own_tile, slabs
+from samebit.kernels.triton.matmul import epilogue, is_aligned, own_tile, slabs
 from samebit.kernels.triton.packing import (
     PANEL,
     STEP,
     QuantizedMatrix,
     fields_of,
     layout_of,
-    less_zero,
     load_column,
     load_offsets,
     load_scales,
     pack,
     panels_of,
+    subtract_zero,
 )
 from samebit.kernels.triton.quantized_sums import quantized_sums
 from samebit.kernels.triton.tiles import FP8_AS_FLOAT32, Tile, choose_tile, quantized_tiles
@@ -65,7 +65,7 @@ def _quantized_matmul(
     operands = (x_codes, x_factors, height, weights, num_sums, depth)
     sources, first_column = tl.minimum(rows, num_rows - 1), column_tile * COLUMNS
     sums = quantized_sums(operands, sources, first_column, COLUMNS, DEPTH, STAGES, LAYOUT)
-    finish(
+    epilogue(
         sums,
         (first_row + rows).to(tl.int64)[:, None],
         (rows < num_rows)[:, None],
@@ -107,7 +107,7 @@ def _quantized_embed(
     matrix = (weights, num_ids, tl.cdiv(width, STEP) * STEP)
     codes = load_column(panels_of(matrix, index, LAYOUT), index % PANEL, k, k < width, LAYOUT)
     fields = fields_of(matrix, index, LAYOUT)
-    values = less_zero(codes, fields, groups, inside, LAYOUT).to(tl.float32)
+    values = subtract_zero(codes, fields, groups, inside, LAYOUT).to(tl.float32)
     values = multiply(values, load_scales(fields, groups, inside, LAYOUT)[:, None])
     if LAYOUT.offset.span:
         values += load_offsets(fields, groups, inside, LAYOUT)[:, None]

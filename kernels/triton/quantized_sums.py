@@ -16,11 +16,11 @@ from samebit.kernels.triton.packing import (
     PANEL,
     STEP,
     fields_of,
-    less_zero,
     load_offsets,
     load_runs,
     load_scales,
     panels_of,
+    subtract_zero,
 )
 
 
@@ -54,7 +54,7 @@ def _sums_by_panel(
     STAGES: tl.constexpr,
     LAYOUT: tl.constexpr,
 ) -> tl.tensor:
-    """For many rows. Each warp has panels of its own, and takes one group after another."""
+    """The loop for many rows: each warp has its own panels, and takes their groups in turn."""
     x_codes, x_factors, height, weights, num_sums, depth = operands
     GROUP: tl.constexpr = LAYOUT.group
     RUN_DEPTH: tl.constexpr = 256 // LAYOUT.bits
@@ -76,7 +76,7 @@ def _sums_by_panel(
             if k % RUN_DEPTH == 0:
                 run = tl.reshape(load_runs(panels, k, None, x.dtype, LAYOUT), (COLUMNS, RUN_DEPTH))
                 groups = split_columns(run, RUN_DEPTH // GROUP)
-            codes = less_zero(groups[k % RUN_DEPTH // GROUP], fields, k, None, LAYOUT)
+            codes = subtract_zero(groups[k % RUN_DEPTH // GROUP], fields, k, None, LAYOUT)
             scales = load_scales(fields, k, None, LAYOUT)[:, None]
             if x.dtype == tl.float32:  # FP8 in a float32 model, which has the CPU's chain of FMAs
                 sums = dot(multiply(codes, scales), x, sums)
@@ -125,7 +125,7 @@ def _sums_by_run(
     STAGES: tl.constexpr,
     LAYOUT: tl.constexpr,
 ) -> tl.tensor:
-    """For few rows, where one warp a panel would leave the GPU idle. Warps share a panel's runs.
+    """The loop for few rows: warps share a panel, as one warp each would leave the GPU idle.
 
     The groups' dots come in parallel, as one batched dot. They meet their factors in a float32 dot
     for each output, which is a chain of FMAs from left to right.
@@ -154,7 +154,7 @@ def _sums_by_run(
         codes = load_runs(panels, run_k, run_k < depth - step * STEP, x.dtype, LAYOUT)
         codes = tl.reshape(codes, (COLUMNS // PANEL, RUNS, PANEL, RUN_DEPTH // GROUP, GROUP))
         codes = tl.reshape(tl.permute(codes, (3, 1, 0, 2, 4)), (GROUPS, COLUMNS, GROUP))
-        codes = less_zero(codes, fields, k, real, LAYOUT)
+        codes = subtract_zero(codes, fields, k, real, LAYOUT)
         dots = dot(codes, x, tl.full(SHAPE, 0.0, tl.float32))
         scales = tl.where(real, load_scales(fields, k, real, LAYOUT), -0.0)[:, :, None]
         if x_factors is not None:

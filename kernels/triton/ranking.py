@@ -41,6 +41,6 @@ def load_keys(row: tl.tensor, ids: tl.tensor, vocab: tl.tensor) -> tl.tensor:
 
 @inline
 def load_part_keys(keys: tl.tensor, entry: tl.tensor, NUM_PARTS: tl.constexpr) -> tl.tensor:
-    """Row `entry` of [entries, NUM_PARTS], padded to a power of two."""
+    """Loads row `entry` of [entries, NUM_PARTS], padded to a power of two."""
     parts = tl.arange(0, triton.next_power_of_2(NUM_PARTS))
     return tl.load(keys + entry * NUM_PARTS + parts, mask=parts < NUM_PARTS, other=NO_KEY)

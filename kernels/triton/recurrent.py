@@ -22,7 +22,7 @@ EPSILON = tl.constexpr(1e-6)
 def _own_chunk(
     first_rows: tl.tensor, positions: tl.tensor, routes: tl.tensor, routes_stride: tl.tensor
 ) -> tuple[tl.tensor, ...]:
-    """Its first row, the row after its last, and the state that it goes on from, or -1."""
+    """Returns the first and end rows of this program's chunk, and its initial state or -1."""
     first, end = tl.load(first_rows + tl.program_id(0)), tl.load(first_rows + tl.program_id(0) + 1)
     state = tl.load(routes + first * routes_stride, mask=tl.load(positions + first) > 0, other=-1)
     return first, end, state.to(tl.int64)
@@ -74,7 +74,7 @@ def _causal_conv(
         tl.store(out + rows.to(tl.int64) * out_stride + columns, activate(sums, ACTIVATION), mask)
 
         kept = tl.load(routes + rows * routes_stride + 1, mask=rows < end, other=-1)
-        # Of the rows that name one state, the last has its way.
+        # If several rows name one state, only the last writes it.
         is_last = tl.max(tl.where(kept == tl.trans(kept), tl.trans(rows), 0), 1)[:, None] == rows
         places, mask = states + kept.to(tl.int64) * states_stride + columns, mask & (kept >= 0)
         tl.debug_barrier()  # every warp has read the history, and made its earlier stores
@@ -97,7 +97,7 @@ def _delta_factors(
     GROUP: tl.constexpr,
     KEY_DIM: tl.constexpr,
 ) -> None:
-    """All that does not depend on the state: [rows, value heads, 4], as `_delta_rule` names it."""
+    """Computes `_delta_rule`'s four factors that need no state, as [rows, value heads, 4]."""
     numbers = (tl.program_id(0) * HEADS + tl.arange(0, HEADS))[:, None]
     num_heads = num_key_heads * GROUP
     rows, heads = (numbers // num_heads).to(tl.int64), numbers % num_heads

@@ -44,7 +44,7 @@ NO_CUT = tl.constexpr(NO_KEY.value + 1)
 def _read_draw(
     draws: tl.tensor, maxima: tl.tensor, NUM_PARTS: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
-    """This program's draw, its best key, and whether it is random and truncated."""
+    """Returns this program's draw, its best key, if it is random, and if top-k or top-p apply."""
     draw = draws + tl.program_id(0) * FIELDS
     best = tl.max(load_part_keys(maxima, tl.program_id(0), NUM_PARTS))
     random = (flush(load_float(draw + TEMPERATURE)) != 0.0) & (tl.abs(logit_of(best)) < INFINITY)
@@ -66,7 +66,7 @@ def _gaps(keys: tl.tensor, draw: tl.tensor, best: tl.tensor) -> tl.tensor:
 def _candidates(
     draw: tl.tensor, best: tl.tensor, row: tl.tensor, ids: tl.tensor, vocab: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Keys and gaps. A token that fails min-p has NO_KEY."""
+    """Returns the tokens' keys and gaps. A token that fails min-p gets NO_KEY."""
     keys, min_p = load_keys(row, ids, vocab), flush(load_float(draw + MIN_P))
     gaps = _gaps(keys, draw, best)
     least_gap = tl.where(min_p > 0.0, log(min_p), -3.4028234663852886e38)
@@ -124,7 +124,9 @@ def _survey(
 def _read_surveys(
     surveys: tl.tensor, capacity: tl.tensor, NUM_PARTS: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
-    """The deepest level that fits the shortlist (or -1), and each part's count at that level."""
+    """Returns the deepest level that fits the shortlist (or -1), each part's count at that level,
+    and the count and weight of all tokens that pass min-p.
+    """
     parts = tl.arange(0, triton.next_power_of_2(NUM_PARTS))
     rows = surveys + (tl.program_id(0) * NUM_PARTS + parts) * (LEVELS + 1)
     inside = parts < NUM_PARTS
@@ -163,7 +165,7 @@ def _shortlist(
 def _measure(
     source: tl.tuple, use_list: tl.tensor, pivot: tl.tensor, WEIGH: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
-    """The count or weight of the keys from `pivot` up, the least of those, and the next below."""
+    """Returns the count or weight of the keys from `pivot` up, their least, and the next key."""
     shortlist, num_listed, draw, best, row, vocab = source
     amounts = tl.full((SEARCH_BLOCK,), 0, tl.int64)
     above = tl.full((SEARCH_BLOCK,), 0, tl.int64) + best
@@ -190,7 +192,7 @@ def _bisect(
     target: tl.tensor,
     WEIGH: tl.constexpr,
 ) -> tl.tensor:
-    """The highest key from which the count or weight reaches `target`. Bounds snap to real keys."""
+    """Returns the highest key from which the count or weight of the keys reaches `target`."""
     while low < high:
         middle = (low | high) - ((low ^ high) >> 1)  # the mean, rounded up, without overflow
         amount, above, below = _measure(source, use_list, middle, WEIGH)

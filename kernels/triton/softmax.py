@@ -19,7 +19,7 @@ BITS_OF_ONE = tl.constexpr(0x3F800000)
 
 @inline
 def fold(left: tl.tuple, right: tl.tuple) -> tuple[tl.tensor, ...]:
-    """Each side is a best score [rows], a total weight [rows], and values [rows, dims]."""
+    """Merges two states: a best score [rows], a total weight [rows], values [rows, dims]."""
     best = tl.maximum(left[0], right[0])
     left_share, right_share = exp2(left[0] - best), exp2(right[0] - best)
     weight = tl.fma(right[1], right_share, left[1] * left_share)
@@ -28,7 +28,7 @@ def fold(left: tl.tuple, right: tl.tuple) -> tuple[tl.tensor, ...]:
 
 @inline
 def output(state: tl.tuple, sinks: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    """`sinks` is None, or points to each row's sink."""
+    """Returns the values divided by their weight. `sinks` is None, or points to each row's."""
     best, weight, values = state
     if sinks is None:
         factor = tl.div_rn(1.0, weight)

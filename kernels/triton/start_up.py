@@ -29,7 +29,7 @@ ROUNDING_INSIDE = ("attention", "encoder_attention", "add_low_rank")
 
 class StartUpCheck:
     def __init__(self, reference: ReferenceBackend, identity: Hashable) -> None:
-        """`identity` holds all but the shapes that a pass depends on. With None, none is kept."""
+        """Passes are cached by `identity` and the shapes. If it is None, nothing is cached."""
         self._reference, self._identity = reference, identity
         self._tried: set[str] = set()
         self.inexact_ops: set[str] = set()
@@ -55,7 +55,7 @@ class StartUpCheck:
             memory.put(b"", "passed")
 
     def _check(self, backend: Any, trials: Sequence[Trial]) -> bool:
-        """The trials differ only in their tiles. Returns whether all gave the definition's bits."""
+        """Runs trials that differ only in tiles. Returns whether all gave the reference's bits."""
         with np.errstate(all="ignore"):
             wanted, found = trials[0](self._reference), [trial(backend) for trial in trials]
         inexact = set()
@@ -80,7 +80,7 @@ def _refusal(backend: Any, fault: str) -> RuntimeError:
 
 
 def _has_bits_of(x: HostArray, rows: HostArray) -> bool:
-    """`x` repeats the rows."""
+    """Returns whether `x` is exactly `rows`, repeated to fill its shape."""
     return x.tobytes() == np.resize(rows, x.shape).tobytes()
 
 

@@ -19,7 +19,7 @@ class Tile(NamedTuple):
 
     @property
     def maxnreg(self) -> int | None:
-        """ptxas spills in a small tile to fit more programs, and in a large one if told a limit."""
+        """The register limit. ptxas spills in small tiles without one, and in large ones with."""
         return 255 if self.rows < 128 else None
 
 
@@ -66,7 +66,7 @@ FP8_AS_FLOAT32 = (Tile(16, 32, 128, num_warps=4, num_stages=2),)
 
 
 def quantized_tiles(capability: int, group: int) -> tuple[Tile, ...]:
-    """A tile that is deeper than one step has its warps share the depth, 32 groups at a time."""
+    """Returns the quantized tiles. In those deeper than a step, the warps split 32 groups."""
     # Blackwell would keep the dots of 64 columns in tensor memory, and spill as it reads them back.
     warps = 2 if capability // 10 in (10, 11) else 4
     tiles = (
@@ -86,9 +86,9 @@ def matmul_tiles(capability: int, dtype: FloatType) -> tuple[Tile, ...]:
 
 
 def grouped_tiles(tiles: tuple[Tile, ...]) -> tuple[Tile, ...]:
-    """Gathered rows load through pointers, for which the widest tiles leave no registers.
+    """Drops the widest tiles, which leave no registers for the pointers to gathered rows.
 
-    Experts are shallow, so two programs that share a processor beat one that fetches far ahead.
+    It also caps the depth: experts are small, so two programs on an SM beat one deep pipeline.
     """
     return tuple(t._replace(depth=min(t.depth, 128)) for t in tiles if t.columns <= 128)
 
@@ -96,7 +96,7 @@ def grouped_tiles(tiles: tuple[Tile, ...]) -> tuple[Tile, ...]:
 def choose_tile(
     tiles: tuple[Tile, ...], rows: int, columns: int, num_processors: int, aligned: bool
 ) -> Tile:
-    """The tile whose waves of programs end first, of those that the rows can fill."""
+    """Returns the tile with the least estimated time, among those that the rows can fill."""
 
     def time(tile: Tile) -> int:
         programs = ceil_div(rows, tile.rows) * ceil_div(columns, tile.columns)
@@ -109,9 +109,9 @@ def choose_tile(
 
 
 def attention_tiles(capability: int, dtype: FloatType, head_dim: int) -> dict[str, int]:
-    """Registers limit these, as a program keeps two sets of sums.
+    """Returns attention's tile, which is small because a program keeps two sets of sums.
 
-    Keys hang on a load from the block table, so 2n + 1 stages keep n tiles of them in flight.
+    A key's address comes from the block table, so 2n + 1 stages keep n tiles of keys in flight.
     """
     dims = max(power_of_two(head_dim), 16)
     if dtype == "float32":

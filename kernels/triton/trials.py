@@ -25,7 +25,7 @@ Results = dict[str, HostArray]  # by the op that made each
 SEEDED_ROWS = 3  # odd, so that each meets every place in a tile
 MOST_ROWS = 136  # more than a tile has
 SAMPLED_COLUMNS = 24
-# Where a row depends on its position, no row repeats. These ops take so many rows, and others 3.
+# Rows cannot repeat where they depend on their position, so these ops get their own counts.
 SEQUENCE_ROWS = {"attention": 2, "encoder_attention": 35}
 CONTEXT = SEGMENT + 8
 MERGED_OUTPUTS = {
@@ -254,7 +254,7 @@ class _Trial:
     def _buffer(
         self, like: torch.Tensor, values: HostArray, height: int = 0, columns: Any = None
     ) -> Any:
-        """On the device it has the strides and alignment of `like`, and `height` rows or more."""
+        """Uploads `values`. The device's copy is laid out like `like`, in `height` rows or more."""
         dtype: Any = str(like.dtype).removeprefix("torch.")
         values = values.astype(np.int32) if dtype == "int32" else convert(values, dtype)
         staged = self.backend.zeros(values.shape, dtype)
