@@ -170,12 +170,13 @@ def count_decode_steps(name, num_ranks, max_batch):
                     np.array([(gpu.graphs[i].total(), gpu.collectives[i]) for i in passes])
                 )
     whole = counts[0] + (counts[1] - counts[0]) * (model.shape["num_hidden_layers"] - 1)
-    return {2**power: tuple(row) for power, row in enumerate(whole.tolist())}
+    return {2**power: tuple(whole[power].tolist()) for power in range(max_batch.bit_length())}
 
 
 def _counts(name, num_ranks):
     counts = count_decode_steps(name, num_ranks, 256)
-    return "\n".join(f"batch {n}: {a} launches, {b} collectives" for n, (a, b) in counts.items())
+    launches = ", ".join(f"{count} at {batch}" for batch, (count, _) in counts.items())
+    return f"launches by batch: {launches}; {counts[1][1]} collectives"
 
 
 def compile_published(capability, dtype, name):

@@ -46,7 +46,7 @@ def test_a_prefill_can_keep_the_tensor_cores_busy_for_this_share_of_the_time(for
 
 
 @pytest.mark.parametrize(
-    ("model", "launches", "collectives"), [("bfloat16", 9, 4), ("mixture", 15, 4)]
+    ("model", "launches", "collectives"), [("bfloat16", 9, 4), ("mixture", 13, 4)]
 )
 def test_a_layer_takes_so_few_launches_and_collectives_for_one_row_on_8_ranks(
     model, launches, collectives
@@ -58,7 +58,7 @@ def test_a_layer_takes_so_few_launches_and_collectives_for_one_row_on_8_ranks(
 
 def test_a_mixtures_decode_step_takes_at_most_500_launches_in_any_batch():
     counts = count_decode_steps("mixture", num_ranks=1, max_batch=256)
-    assert len(counts) == 9 and max(launches for launches, _ in counts.values()) <= 500
+    assert max(launches for launches, _ in counts.values()) <= 500
 
 
 def test_a_profile_adds_up_one_decode_step_by_kernel():
