@@ -2,7 +2,7 @@
 
 Every op writes into buffers that it is given, and each output element is a function of its own
 row's inputs alone, summed in an order that only the model's shape and the token's position decide.
-"Model dtype" is `Backend.dtype`. Matmul inputs and the KV cache have it; all else is float32.
+"Model dtype" is `Backend.dtype`. Matmul inputs and a float KV cache have it; all else is float32.
 
 Ops that take `rows` or a `batch` may be recorded (see `Backend.record`). The others take small
 host arrays, one entry per row, and are called anew each step.
@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol
 
-from samebit.kernels.dtypes import DType, FloatType, HostArray
+from samebit.kernels.dtypes import NUMPY_TYPES, DType, FloatType, HostArray
 
 # Part of the fingerprint. Raise it with any change to the bits that a released version gave.
 NUMERICS_VERSION = 1
@@ -110,6 +110,9 @@ class Attention:
     `head_dim` elements are the value too, and the cache holds nothing else. Queries and the key
     have `rope_dim` more elements. A `qkv` row is then [num_heads, head_dim] and [num_heads,
     rope_dim] for the queries, and [head_dim] and [rope_dim] for the key.
+
+    With `int8` the cache holds 8-bit codes, and `reference/int8_attention.py` defines the bits, for
+    every arithmetic. Latent attention and encoders do not take it.
     """
 
     num_heads: int
@@ -119,6 +122,7 @@ class Attention:
     window: int | None = None  # position p sees positions p - window + 1 to p
     soft_cap: float | None = None  # scores become cap * tanh(score / cap)
     rope_dim: int = 0  # at most MAX_HEAD_DIM
+    int8: bool = False
 
     @property
     def query_width(self) -> int:
@@ -129,6 +133,12 @@ class Attention:
         """The elements that a position leaves in the cache."""
         latent = self.head_dim + self.rope_dim
         return latent if self.rope_dim else 2 * self.num_kv_heads * self.head_dim
+
+    def kv_bytes(self, dtype: FloatType) -> int:
+        """Returns the bytes of those elements, and of the 8-bit cache's float32 scales."""
+        if self.int8:
+            return self.kv_width + 2 * self.num_kv_heads * 4
+        return self.kv_width * NUMPY_TYPES[dtype].itemsize
 
 
 @dataclass(frozen=True)
@@ -430,12 +440,14 @@ class Backend(Protocol):
         q_norm: Norm | None = None,
         k_norm: Norm | None = None,
         v_norm: Norm | None = None,
+        key_shift: Buffer | None = None,
     ) -> None:
         """Norm each head, rotate queries and keys, and write keys and values to the cache.
 
         The bits are those of `norm`, then `rotate`, then a plain store. Queries stay in float32
         `qkv`, whose other columns may be overwritten. `block_table` is int32 [slots, blocks].
-        Latent attention takes no norms and no rotary.
+        Latent attention takes no norms and no rotary. Only the 8-bit cache takes a `key_shift`,
+        float32 [num_kv_heads * head_dim], which is added to the keys after the rotary.
         """
 
     def attention(

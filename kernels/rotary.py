@@ -73,11 +73,12 @@ class RotaryTable:
     width: int
 
     @cached_property
-    def _frequencies(self) -> HostArray:
+    def frequencies(self) -> HostArray:
+        """The radians that each pair turns by, from one position to the next."""
         return _frequencies(self.rotary, self.width)
 
     def rows(self, start: int, stop: int) -> HostArray:
-        angles = np.arange(start, stop).astype(np.float32)[:, None] * self._frequencies
+        angles = np.arange(start, stop).astype(np.float32)[:, None] * self.frequencies
         table = np.concatenate(_cosine_and_sine(angles.astype(np.float64)), axis=1)
         return table.astype(np.float32) * np.float32(_amplitude(self.rotary))
 

@@ -305,5 +305,6 @@ class Forward(_Program):
             q_norm=q_norm,
             k_norm=k_norm,
             v_norm=v_norm,
+            key_shift=node.key_shift and self._weights.key_shift(node.key_shift),
         )
         return lambda: store(qkv, self.caches[node.cache], blocks, batch, node.heads)

@@ -35,6 +35,7 @@ class WorkerConfig(Struct, frozen=True, kw_only=True):
     draft_model: str | None = None  # like `model`
     draft_quantization: str | None = None
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
+    kv_cache_dtype: Literal["auto", "int8"] = "auto"
     device: Literal["auto", "cpu", "cuda", "interpreter"] = "auto"  # Triton's, for tests
     emulate: GpuFamily | None = None
     tensor_parallel_size: int = 1
@@ -105,7 +106,7 @@ class ModelInfo(Struct, frozen=True, kw_only=True):
 
     architecture: str
     dtype: str
-    arithmetic: str = "cpu"  # the backend's name: "cpu", a family of GPUs, or one GPU's own
+    arithmetic: str = "cpu"  # whose bits it gives: "cpu", a family of GPUs, or one GPU's own
     vocab_size: int
     hidden_size: int
     max_model_len: int

@@ -14,12 +14,15 @@ from samebit.workers.device import (
 )
 from samebit.workers.draft import DraftModel, DraftRunner
 from samebit.workers.graph.adapters import adaptable_weights, token_tables
+from samebit.workers.graph.arithmetic import takes_tensor_core_steps
+from samebit.workers.graph.int8_cache import cached_heads, with_int8_cache
 from samebit.workers.graph.scope import Scope
 from samebit.workers.graph.sharding import Shard
 from samebit.workers.graph.values import Input, Value, nodes_of
 from samebit.workers.kv_cache import KVLayout, pool_windows
 from samebit.workers.loading import quantizing
 from samebit.workers.models.digest import settings_digest
+from samebit.workers.models.model import Model
 from samebit.workers.outputs.logits import Logits
 from samebit.workers.outputs.pooler import Pooler
 from samebit.workers.outputs.prompt_rows import PromptRowReader
@@ -119,7 +122,13 @@ class Worker:
         backend, weights, limits = self._backend, self._weights, self._limits
         model, head = self._description.model, self._description.head
         backend.self_check()
-        graph = model.states(Scope())
+        graph = self._graph_of(model)
+        caches = cached_heads(graph)
+        if self._config.kv_cache_dtype == "int8" and any(heads.rope_dim for heads in caches):
+            raise CheckpointError(
+                f"kv_cache_dtype is 'int8', but {self._description.architecture} has latent "
+                "attention, whose cache keeps the model's dtype; leave kv_cache_dtype out"
+            )
         windows = pool_windows(nodes_of(graph), limits, has_draft=stored_draft is not None)
         inputs = StepInputs(backend, limits, windows)
         forward = Forward(graph, weights, inputs, self._make_adapters())
@@ -141,8 +150,10 @@ class Worker:
         self._runner = Runner(backend, forward, sampler, readers, drafter)
         warm_up(device, backend, self._runner.forward)
         report_own_arithmetic(backend)
+        info = self._model_info(graph, pooler.width)
+        int8 = any(heads.int8 for heads in caches)
         return WorkerInfo(
-            model=self._model_info(graph, pooler.width),
+            model=info,
             max_num_seqs=limits.max_sequences,
             max_num_batched_tokens=limits.max_rows,
             block_size=limits.block_size,
@@ -152,9 +163,24 @@ class Worker:
             cpu_isa=backend.cpu_isa,
             weight_bytes=weights.num_bytes,
             draft_weight_bytes=draft.weight_bytes if draft else 0,
-            settings_digest=settings_digest(self._description, backend.dtype, backend.name),
+            settings_digest=settings_digest(self._description, info.dtype, info.arithmetic, int8),
             tensor_digests=digests,
         )
+
+    def _graph_of(self, model: Model) -> Value:
+        graph = model.states(Scope())
+        return with_int8_cache(graph) if self._config.kv_cache_dtype == "int8" else graph
+
+    def _arithmetic(self, graph: Value) -> str:
+        """Returns whose bits the model gets. Without a step on tensor cores they are the CPU's."""
+        backend, model, head = self._backend, self._description.model, self._description.head
+        pooled = Input(width=len(head.pool_modes) * graph.width)
+        outputs = [graph, head.run_stages(pooled, logits=model.logits)]
+        if "generate" in head.tasks:
+            outputs.append(model.logits(graph))
+        takes_steps = takes_tensor_core_steps(outputs, self._weights.layout_of)
+        is_own = takes_steps or self._config.max_loras or backend.name != backend.arithmetic
+        return backend.name if is_own else "cpu"
 
     def _make_adapters(self) -> Adapters | None:
         num_slots, max_rank = self._config.max_loras, self._config.max_lora_rank
@@ -169,7 +195,7 @@ class Worker:
     def _load_draft(self, draft: StoredModel, inputs: StepInputs) -> DraftModel:
         model = draft.description.model
         weights = draft.make_weights(self._backend, self._shard, self._threads)
-        forward = Forward(model.states(Scope()), weights, inputs.for_draft())
+        forward = Forward(self._graph_of(model), weights, inputs.for_draft())
         logits = Logits(weights, model.logits, forward.output, _DRAFT_LOGIT_ROWS)
         weights.write(draft.read(weights), hashing=None)  # no result depends on them
         return DraftModel(forward, logits, weights.num_bytes)
@@ -201,7 +227,7 @@ class Worker:
         return ModelInfo(
             architecture=self._description.architecture,
             dtype=self._backend.dtype,
-            arithmetic=self._backend.name,
+            arithmetic=self._arithmetic(graph),
             vocab_size=model.vocab_size,
             hidden_size=model.hidden_size,
             max_model_len=self._limits.max_model_len,

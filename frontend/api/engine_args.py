@@ -94,7 +94,7 @@ class EngineArgs:
     load_format: str = _argument(
         "auto", "dummy: seeded random weights", choices=("auto", "safetensors", "gguf", "dummy")
     )
-    dtype: str = _argument("auto", "of weights and the KV cache", choices=_DTYPES)
+    dtype: str = _argument("auto", "of weights, and by default of the KV cache", choices=_DTYPES)
     device: str = _argument(
         "auto",
         "interpreter: the GPU kernels, run slowly on the CPU",
@@ -158,6 +158,7 @@ class EngineArgs:
     emulate: GpuFamily | None = _argument(
         None, "compute that family of GPUs' bits on the CPU", choices=get_args(GpuFamily)
     )
+    kv_cache_dtype: str = _argument("auto", "int8: the 8-bit cache; auto: that of dtype")
 
     def __post_init__(self) -> None:
         for argument in fields(self):
@@ -178,6 +179,7 @@ class EngineArgs:
                 validation.flag(argument.name, value)
             elif "choices" in argument.metadata and value is not argument.default:
                 validation.one_of(argument.name, value, argument.metadata["choices"])
+        self.kv_cache_dtype = _kv_cache_dtype(self.kv_cache_dtype)
         for name in ("quantization", "tokenizer_revision"):
             if getattr(self, name) is not None:
                 validation.text(name, getattr(self, name))
@@ -282,6 +284,7 @@ class EngineArgs:
         checked: dict[str, Any] = {
             "load_format": "dummy" if self.load_format == "dummy" else "auto",
             "dtype": _DTYPE_ALIASES.get(self.dtype, self.dtype),
+            "kv_cache_dtype": self.kv_cache_dtype,
             "device": "cpu" if self.emulate else self.device,
         }
         checked |= {} if self.block_size is None else {"block_size": self.block_size}
@@ -347,6 +350,17 @@ def _launcher_place() -> tuple[int, int]:
 def _read_environment(name: str, options: tuple[str, ...]) -> str | None:
     value = os.environ.get(name)
     return validation.one_of(name, value, options) if value else None
+
+
+def _kv_cache_dtype(name: object) -> str:
+    if name in ("int8", "int8_per_token_head"):  # the second is vLLM's name for it
+        return "int8"
+    if name != "auto":
+        raise ValueError(
+            f"kv_cache_dtype is not supported as {name!r:.80}; use 'int8' for the 8-bit cache, or "
+            "'auto' for one in the model's dtype"
+        )
+    return "auto"
 
 
 def _plain_overrides(name: str, overrides: object) -> dict[str, Any] | None:

@@ -132,9 +132,8 @@ ENGINE = _table(
         enable_elastic_ep=False,
     ),
     _lacking(
-        "caches have the model's dtype; kv_cache_memory_bytes sets their size",
+        "kv_cache_dtype='int8' quantizes every layer's KV cache, and states stay float32",
         "kv_cache_dtype_skip_layers",
-        kv_cache_dtype="auto",
         mamba_cache_dtype="auto",
         mamba_ssm_cache_dtype="auto",
         calculate_kv_scales=False,

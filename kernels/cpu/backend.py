@@ -277,10 +277,10 @@ class CpuBackend:
         q_norm: Norm | None = None,
         k_norm: Norm | None = None,
         v_norm: Norm | None = None,
+        key_shift: Buffer | None = None,
     ) -> None:
-        self._device.store_kv(
-            qkv, cache, block_table, batch, heads, rotary, interleaved, q_norm, k_norm, v_norm
-        )
+        changes = rotary, interleaved, q_norm, k_norm, v_norm, key_shift
+        self._device.store_kv(qkv, cache, block_table, batch, heads, *changes)
 
     def attention(
         self,

@@ -6,9 +6,9 @@ import numpy as np
 
 from samebit.kernels.dtypes import FloatType, HostArray
 from samebit.kernels.interface import Attention, Norm
-from samebit.kernels.reference import cpu_attention, gpu_attention
+from samebit.kernels.reference import cpu_attention, gpu_attention, int8_attention
 from samebit.kernels.reference.arrays import Array, leading, normalized, store
-from samebit.kernels.reference.float32 import fma, mul, widened
+from samebit.kernels.reference.float32 import add, fma, mul, widened
 from samebit.kernels.reference.tensor_cores import TensorCores
 
 
@@ -44,6 +44,7 @@ class AttentionOps:
         q_norm: Norm | None = None,
         k_norm: Norm | None = None,
         v_norm: Norm | None = None,
+        key_shift: Array | None = None,
     ) -> None:
         qkv = leading(qkv, batch.rows)
         if not heads.rope_dim:
@@ -54,8 +55,12 @@ class AttentionOps:
             if rotary is not None:
                 angles = rotary[leading(batch.positions, batch.rows)]
                 queries, keys = (_rotated(x, angles, interleaved) for x in (queries, keys))
+            if key_shift is not None:
+                keys = add(keys, key_shift.reshape(keys.shape[1:]))
             qkv[...] = np.hstack([queries, keys, values]).reshape(qkv.shape)
         entries = qkv[:, heads.query_width :]
+        if heads.int8:
+            entries = int8_attention.entries_of(*_split_heads(qkv, heads)[1:])
         for entry, (slot, position) in zip(entries, batch.places(), strict=True):
             block, offset = divmod(position, cache.shape[1])
             store(cache[block_table[slot, block], offset], entry)
@@ -79,9 +84,13 @@ class AttentionOps:
             distances = np.arange(start, end)[:, None] - np.arange(end)
             seen = (distances >= 0) & (distances < (heads.window or end))
             # The blocks that no query sees need not exist.
-            needed, entries = seen.any(axis=0), np.zeros((end, heads.kv_width), cache.dtype)
+            needed, entries = seen.any(axis=0), np.zeros((end, cache.shape[2]), cache.dtype)
             blocks, offsets = np.divmod(np.flatnonzero(needed), cache.shape[1])
             entries[needed] = cache[block_table[slot, blocks], offsets].reshape(len(blocks), -1)
+            if heads.int8:
+                attended = int8_attention.attended(queries, entries, seen, heads, sinks)
+                store(out[rows], attended.reshape(len(queries), -1))
+                continue
             if heads.rope_dim:
                 keys, values = entries[:, None], entries[:, None, :dim]
             else:

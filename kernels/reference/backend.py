@@ -159,13 +159,14 @@ class ReferenceBackend(AttentionOps, ExpertOps, LowRankOps, OutputOps, Recurrent
         return block_formats.quantize(values, format)
 
     def kv_block_bytes(self, num_layers: int, block_size: int, heads: Attention) -> int:
-        return num_layers * block_size * heads.kv_width * NUMPY_TYPES[self.dtype].itemsize
+        return num_layers * block_size * heads.kv_bytes(self.dtype)
 
     def kv_caches(
         self, num_layers: int, num_blocks: int, block_size: int, heads: Attention
     ) -> Sequence[Array]:
-        shape = (num_blocks, block_size, heads.kv_width)
-        return [self.zeros(shape, self.dtype) for _ in range(num_layers)]
+        shape = (num_blocks, block_size, heads.kv_bytes(self.dtype))
+        element = np.dtype(np.int8) if heads.int8 else NUMPY_TYPES[self.dtype]
+        return [np.zeros(shape, np.int8).view(element) for _ in range(num_layers)]
 
     def spare_device_bytes(self, utilization: float) -> int | None:
         return None

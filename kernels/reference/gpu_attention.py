@@ -18,11 +18,10 @@ from samebit.kernels.dtypes import FloatType, HostArray
 from samebit.kernels.interface import Attention
 from samebit.kernels.reference.elementary import exp2
 from samebit.kernels.reference.float32 import add, fma, larger, mul, narrowed, sub
-from samebit.kernels.reference.softmax import SEGMENT, Softmax, fold, result_of, scores_of
+from samebit.kernels.reference.softmax import NO_SCORE, SEGMENT, Softmax, fold, result_of, scores_of
 from samebit.kernels.reference.tensor_cores import TensorCores
 
 TILE = 32
-NO_SCORE = -3.0e38  # finite, so that the difference of two is 0 and not NaN
 
 
 @np.errstate(all="ignore")

@@ -28,12 +28,17 @@ def quantized_product(x: HostArray, weights: Decoded) -> HostArray:
         return _integer_product(*_quantized(flushed(x)), weights)
 
 
+def codes_of(x: HostArray, most: int = 127) -> tuple[HostArray, HostArray]:
+    """Returns codes from -most to most, and the last axis's scale: NaN unless it is all finite."""
+    largest = abs(x).max(axis=-1, keepdims=True)
+    scales = np.where(np.isfinite(largest), flushed(largest / most), np.float32("nan"))
+    return np.where(scales > 0, np.rint(x * (most / largest)), 0).astype(np.int32), scales
+
+
 def _quantized(x: HostArray) -> tuple[HostArray, HostArray]:
-    """Codes from -127 to 127, and a scale for each. A block with NaN or infinity has scale NaN."""
+    """Returns each activation's code, and its block's scale."""
     blocks = x.reshape(len(x), x.shape[1] // ACTIVATION_BLOCK, ACTIVATION_BLOCK)
-    largest = abs(blocks).max(axis=-1, keepdims=True)
-    scales = np.where(np.isfinite(largest), flushed(largest / 127), np.float32("nan"))
-    codes = np.where(scales > 0, np.rint(blocks * (127 / largest)), 0).astype(np.int32)
+    codes, scales = codes_of(blocks)
     return codes.reshape(x.shape), np.broadcast_to(scales, blocks.shape).reshape(x.shape)
 
 

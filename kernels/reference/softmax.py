@@ -15,6 +15,7 @@ from samebit.kernels.reference.elementary import LOG2_E, exp2, tanh
 from samebit.kernels.reference.float32 import div, fma, larger, mul, sub
 
 SEGMENT = 256
+NO_SCORE = -3.0e38  # finite, so that the difference of two is 0 and not NaN
 
 
 class Softmax(NamedTuple):
@@ -27,11 +28,19 @@ class Softmax(NamedTuple):
 
 def scores_of(products: HostArray, heads: Attention, biases: HostArray | None) -> HostArray:
     """Scales, biases and caps the products of queries and keys, into scores in base 2."""
-    cap = heads.soft_cap
-    scores = mul(products, div(heads.scale, cap) if cap else mul(heads.scale, LOG2_E))
+    scores = mul(products, score_factor(heads))
     if biases is not None:
-        scores = fma(biases, div(1.0, cap) if cap else LOG2_E, scores)
-    return mul(tanh(scores), mul(cap, LOG2_E)) if cap else scores
+        scores = fma(biases, div(1.0, heads.soft_cap) if heads.soft_cap else LOG2_E, scores)
+    return capped(scores, heads)
+
+
+def score_factor(heads: Attention) -> HostArray:
+    """Returns what turns a product into a score in base 2, or into the argument of a cap's tanh."""
+    return div(heads.scale, heads.soft_cap) if heads.soft_cap else mul(heads.scale, LOG2_E)
+
+
+def capped(scores: HostArray, heads: Attention) -> HostArray:
+    return mul(tanh(scores), mul(heads.soft_cap, LOG2_E)) if heads.soft_cap else scores
 
 
 def fold(left: Softmax, right: Softmax) -> Softmax:

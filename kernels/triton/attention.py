@@ -1,7 +1,8 @@
 """Attention. Prefill and decode run the same binary; encoders run the same source.
 
-`reference/gpu_attention.py` defines the bits, or for float32 the CPU does. Both fold segments from
-left to right, so it does not matter whether one program made them all or each had its own.
+`reference/gpu_attention.py` defines the bits, or for float32 the CPU does, or for the 8-bit cache
+`reference/int8_attention.py`. All fold segments from left to right, so it does not matter whether
+one program made them all or each had its own.
 
 A program's rows are (token, query head) pairs of one chunk and one KV head, so that a group's heads
 share every load of keys and values. In latent attention all heads are one group.
@@ -14,10 +15,11 @@ import torch
 import triton.language as tl
 
 from samebit.kernels.interface import Attention
+from samebit.kernels.triton.int8_softmax import attend_int8_segment, encode_queries
 from samebit.kernels.triton.language import inline, kernel, live_rows, narrow
 from samebit.kernels.triton.launcher import AnyBatch, Launcher, Tensor, ceil_div, power_of_two
 from samebit.kernels.triton.softmax import NO_SCORE, SEGMENT, attend_segment, fold, output
-from samebit.kernels.triton.tiles import attention_tiles
+from samebit.kernels.triton.tiles import attention_tiles, int8_attention_tiles
 
 NO_WINDOW = 1 << 30
 # A step with fewer programs than this spreads its segments over twice as many or more.
@@ -88,6 +90,7 @@ def _attend(
     q_stride: tl.tensor,
     table_stride: tl.tensor,
     BLOCK_SIZE: tl.constexpr,
+    CACHE_ROW: tl.constexpr,
     GUARD: tl.constexpr,
     GROUP: tl.constexpr,
     HEAD_DIM: tl.constexpr,
@@ -124,7 +127,11 @@ def _attend(
         value_dims = key_dims
     q_places = q + _pair_offsets(pairs, q_stride, HEAD_DIM, group) + key_dims
     real = (pairs < num_tokens * group)[:, None]
-    queries = narrow(tl.load(q_places, mask=real & (key_dims < HEAD_DIM), other=0.0), DTYPE)
+    queries = tl.load(q_places, mask=real & (key_dims < HEAD_DIM), other=0.0)
+    if tl.int8 == DTYPE:
+        queries, factors = encode_queries(queries, scale, soft_cap, HEAD_DIM)
+    else:
+        queries, factors = narrow(queries, DTYPE), scale
     rope_queries = None
     if ROPE_DIM:
         rope_dims = tl.arange(0, ROPE_DIMS)[None, :]
@@ -144,10 +151,10 @@ def _attend(
         last_seen = tl.minimum(own + window, num_tokens) - 1
         span = tl.maximum(last_seen - own + window, 0)[:, None]
     else:
-        keys += kv_head * (2 * BLOCK_SIZE * HEAD_DIM)
-        stride, to_values = num_kv_heads * (2 * BLOCK_SIZE * HEAD_DIM), BLOCK_SIZE * HEAD_DIM
+        keys += kv_head * (2 * BLOCK_SIZE * CACHE_ROW)
+        stride, to_values = num_kv_heads * (2 * BLOCK_SIZE * CACHE_ROW), BLOCK_SIZE * CACHE_ROW
         if ROPE_DIM:
-            stride, to_values = BLOCK_SIZE * (HEAD_DIM + ROPE_DIM), 0
+            stride, to_values = BLOCK_SIZE * CACHE_ROW, 0
         last_seen, span = own, window
         block_table += tl.load(slots + first_row).to(tl.int64) * table_stride
     if position_bias is not None:
@@ -164,7 +171,7 @@ def _attend(
         last_seen,
         span,
         reach,
-        scale,
+        factors,
     )
     SHAPE: tl.constexpr = (BLOCK_SIZE, HEAD_DIM, ROPE_DIM, GUARD)
 
@@ -178,9 +185,14 @@ def _attend(
         total_weight = tl.full((ROWS,), 0.0, tl.float32)
         total = tl.full((ROWS, VALUE_DIMS), 0.0, tl.float32)
         for segment in range(first_segment, last_segment + 1):
-            state = attend_segment(
-                segment, context, rope_queries, soft_cap, block_table, position_bias, SHAPE
-            )
+            if tl.int8 == DTYPE:
+                state = attend_int8_segment(
+                    segment, context, soft_cap, block_table, BLOCK_SIZE, HEAD_DIM, CACHE_ROW
+                )
+            else:
+                state = attend_segment(
+                    segment, context, rope_queries, soft_cap, block_table, position_bias, SHAPE
+                )
             total_max, total_weight, total = fold((total_max, total_weight, total), state)
 
         # Adding 0 in a way that depends on `piece` keeps the addresses below from being computed
@@ -317,6 +329,8 @@ def encoder_attention(
 
 
 def _tiles(launcher: Launcher, heads: Attention) -> dict[str, int]:
+    if heads.int8:
+        return int8_attention_tiles(heads.head_dim)
     return attention_tiles(launcher.device.capability, launcher.dtype, heads.head_dim)
 
 
@@ -352,6 +366,7 @@ def _launch_attend(
         *(float(heads.scale), heads.soft_cap and float(heads.soft_cap)),
         *(out.stride(0), q.stride(0), 0 if table is None else table.stride(0)),
         BLOCK_SIZE=keys.shape[3] if paged else 0,
+        CACHE_ROW=keys.shape[4] if paged else 0,
         GUARD=not paged and heads.window is not None,
         GROUP=None if heads.rope_dim else heads.num_heads // heads.num_kv_heads,
         HEAD_DIM=heads.head_dim,

@@ -7,11 +7,12 @@ fma(a, cos, -(b * sin)) and fma(b, cos, a * sin), as on the CPU.
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 import triton
 import triton.language as tl
 
-from samebit.kernels.dtypes import NUMPY_TYPES
 from samebit.kernels.interface import Attention, Norm
+from samebit.kernels.triton import int8_cache, norms
 from samebit.kernels.triton.language import INFINITY, inline, kernel, live_rows, narrow, widen
 from samebit.kernels.triton.launcher import AnyBatch, Launcher, Tensor, ceil_div
 from samebit.kernels.triton.norms import mean_and_scale, rescale
@@ -220,13 +221,18 @@ def _store_latent(
 
 
 def kv_block_bytes(launcher: Launcher, num_layers: int, block_size: int, heads: Attention) -> int:
-    return num_layers * block_size * heads.kv_width * NUMPY_TYPES[launcher.dtype].itemsize
+    if heads.int8:
+        return num_layers * block_size * 2 * heads.num_kv_heads * int8_cache.row_bytes(heads)
+    return num_layers * block_size * heads.kv_bytes(launcher.dtype)
 
 
 def kv_caches(
     launcher: Launcher, num_layers: int, num_blocks: int, block_size: int, heads: Attention
 ) -> Sequence[Tensor]:
     shape = (num_blocks, heads.num_kv_heads, 2, block_size, heads.head_dim)
+    if heads.int8:
+        words = (*shape[:-1], int8_cache.row_bytes(heads) // 4)
+        return [launcher.zeros(words, "int32").view(torch.int8) for _ in range(num_layers)]
     if heads.rope_dim:
         shape = (num_blocks, 1, 1, block_size, heads.kv_width)
     return [launcher.zeros(shape, launcher.dtype) for _ in range(num_layers)]
@@ -264,7 +270,18 @@ def store_kv(
     q_norm: Norm | None = None,
     k_norm: Norm | None = None,
     v_norm: Norm | None = None,
+    key_shift: Tensor | None = None,
 ) -> None:
+    if heads.int8:
+        parts = qkv.split([heads.query_width, *[heads.kv_width // 2] * 2], dim=1)
+        for part, norm in zip(parts, (q_norm, k_norm, v_norm), strict=True):
+            if norm is not None:
+                norms.norm(launcher, part, part, norm, batch.rows)
+        if rotary is not None:
+            turned = qkv[:, : -heads.kv_width // 2]
+            rotate(launcher, turned, turned, rotary, batch, heads.head_dim, interleaved=interleaved)
+        int8_cache.store_codes(launcher, qkv, cache, block_table, batch, heads, key_shift)
+        return
     extent = launcher.extent(batch.rows, qkv)
     if heads.rope_dim:
         launcher.launch(

@@ -13,7 +13,7 @@ from samebit.kernels.triton.norms import LANES, sum_lanes
 
 SEGMENT = tl.constexpr(softmax.SEGMENT)
 TILE = tl.constexpr(gpu_attention.TILE)
-NO_SCORE = tl.constexpr(gpu_attention.NO_SCORE)
+NO_SCORE = tl.constexpr(softmax.NO_SCORE)
 BITS_OF_ONE = tl.constexpr(0x3F800000)
 
 

@@ -134,3 +134,10 @@ def attention_tiles(capability: int, dtype: FloatType, head_dim: int) -> dict[st
         "num_stages": stages,
         "maxnreg": 255,
     }
+
+
+def int8_attention_tiles(head_dim: int) -> dict[str, int]:
+    """A program holds a whole segment's scores, so its rows are few and its warps many."""
+    dims = max(power_of_two(head_dim), 32)
+    shape = {"ROWS": 32 if dims <= 128 else 16, "KEY_DIMS": dims, "VALUE_DIMS": min(dims, 128)}
+    return {**shape, "num_warps": 8, "num_stages": 1, "maxnreg": 255}

@@ -16,6 +16,7 @@ from scripts.bench import (
     features,
     frontend,
     histories,
+    int8_cache,
     internals,
     machine,
     report,
@@ -26,7 +27,16 @@ from scripts.bench.timing import Bench
 
 BENCHMARKS = {
     benchmark.__name__: benchmark
-    for module in (comparisons, starting, features, training, internals, frontend, histories)
+    for module in (
+        comparisons,
+        starting,
+        features,
+        int8_cache,
+        training,
+        internals,
+        frontend,
+        histories,
+    )
     for benchmark in module.BENCHMARKS
 }
 

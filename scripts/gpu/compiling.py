@@ -26,6 +26,7 @@ PARTS = {
     "dense": variants.launch_dense,
     "experts": layer_variants.launch_experts,
     "attention": layer_variants.launch_attention,
+    "int8": layer_variants.launch_int8_cache,
     "adapters": layer_variants.launch_adapters,
     "recurrent": layer_variants.launch_recurrent,
 }

@@ -8,7 +8,7 @@ import numpy as np
 from samebit.kernels.block_formats import FORMATS
 from samebit.kernels.interface import Attention, DeltaHeads, Norm, Routing
 from samebit.kernels.triton.tiles import grouped_tiles
-from scripts.gpu.variants import attention, steps
+from scripts.gpu.variants import LLAMA_HEADS, OTHER_HEADS, attention, steps
 
 # The number of experts, and the way to route among them.
 ROUTINGS = {
@@ -57,6 +57,18 @@ def launch_attention(backend):
     yield "64/8 heads of 64, sinks", partial(attention, backend, windowed, has_sinks=True)
     gated = Attention(16, 4, 256, 0.0625)
     yield "16/4 heads of 256, into float32", partial(attention, backend, gated, dtype="float32")
+
+
+def launch_int8_cache(backend):
+    for label, heads in {
+        "32/8 heads of 128": LLAMA_HEADS,
+        **OTHER_HEADS,
+        "32/32 heads of 80": Attention(32, 32, 80, 1.0),
+        "32/32 heads of 96": Attention(32, 32, 96, 1.0),
+    }.items():
+        yield f"int8, {label}", partial(attention, backend, replace(heads, int8=True))
+    windowed = Attention(64, 8, 64, 0.125, 128, int8=True)
+    yield "int8, norms and sinks", partial(attention, backend, windowed, True, has_sinks=True)
 
 
 def launch_recurrent(backend):

@@ -118,6 +118,8 @@ def attention(backend, all_heads, normed=False, has_sinks=False, dtype=None):
         out = whole[:, -width:]
         sinks = backend.zeros((heads.num_heads,), "float32") if has_sinks else None
         (cache,) = backend.kv_caches(1, 64, 16, heads)
+        if heads.int8 and not normed:
+            options["key_shift"] = backend.zeros((heads.kv_width // 2,), "float32")
         for batch in steps(backend):
             backend.store_kv(qkv, cache, table, batch, heads, **options)
             backend.attention(out, qkv[:, :width], cache, table, batch, heads, sinks=sinks)

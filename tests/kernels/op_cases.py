@@ -12,6 +12,7 @@ from tests.kernels.ops import (
     attention,
     experts,
     fusion,
+    int8_cache,
     latent_and_sinks,
     linear,
     low_rank,
@@ -25,7 +26,7 @@ from tests.kernels.ops.harness import FULL, SMALL, Size
 
 __all__ = ["CASES", "FULL", "SMALL", "Size", "digest"]
 
-_FORWARD = (rows, linear, attention, fusion, quantized, experts, recurrent, low_rank)
+_FORWARD = (rows, linear, attention, int8_cache, fusion, quantized, experts, recurrent, low_rank)
 CASES = [case for ops in (*_FORWARD, latent_and_sinks, sampling, pooling) for case in ops.CASES]
 
 

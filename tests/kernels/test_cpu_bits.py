@@ -391,7 +391,14 @@ def test_the_self_check_passes_and_notices_one_wrong_bit(isa, monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "name", ["kernels", "quantized_kernels", "recurrent_kernels", "tensor_core_kernels"]
+    "name",
+    [
+        "kernels",
+        "int8_cache_kernels",
+        "quantized_kernels",
+        "recurrent_kernels",
+        "tensor_core_kernels",
+    ],
 )
 def test_kernels_share_no_code_between_instruction_sets(tmp_path, name):
     """The linker could give a CPU without AVX-512 the AVX-512 copy of a shared function."""

@@ -81,12 +81,14 @@ def attend_in_chunks(backend, qkv, heads, block_size, ends, random):
     return out
 
 
+@pytest.mark.parametrize("int8", [False, True], ids=["floats", "int8"])
 @pytest.mark.parametrize("seed", range(40))
-def test_attention_is_the_same_however_tiles_segments_and_threads_cut_it(seed):
+def test_attention_is_the_same_however_tiles_segments_and_threads_cut_it(seed, int8):
     random, dtype = np.random.default_rng(seed), DTYPES[seed % 3]
     length, kv_heads, group = random.integers([200, 1, 1], [800, 3, 6]).tolist()
     window = (None, int(random.integers(1, 20)), int(random.integers(200, 600)))[seed // 3 % 3]
-    heads = Attention(kv_heads * group, kv_heads, 2 * int(random.integers(1, 25)), 0.3, window)
+    head_dim = 2 * int(random.integers(1, 25))
+    heads = Attention(kv_heads * group, kv_heads, head_dim, 0.3, window, int8=int8)
     qkv = normal(seed, length, (group + 2) * kv_heads * heads.head_dim)
     whole = attend_in_chunks(CpuBackend(dtype, num_threads=1), qkv, heads, 16, [length], random)
     assert np.isfinite(convert(whole, "float32")).all()

@@ -25,7 +25,7 @@ _UNUSED = {
 
 
 def digest(description):
-    return settings_digest(description, "float32", "cpu")
+    return settings_digest(description, "float32", "cpu", int8=False)
 
 
 def other_value(value):

@@ -166,7 +166,11 @@ class _Sharder:
             case v.StoreKV() if node.heads.rope_dim:
                 return replace(node, qkv=self._own_latent(node), heads=_own(node.heads, split))
             case v.StoreKV():
-                return replace(node, qkv=self._own_qkv(node), heads=_own(node.heads, split))
+                keys = self._shard.heads(node.heads.kv_width // 2, node.heads.num_kv_heads)
+                shift = node.key_shift
+                shift = shift and shift._replace(bias=_own_rows(shift.bias, keys))
+                heads = _own(node.heads, split)
+                return replace(node, qkv=self._own_qkv(node), heads=heads, key_shift=shift)
             case v.EncoderAttention():
                 first, last = (edge // node.heads.head_dim for edge in split.own)
                 bias = node.position_bias and node.position_bias._replace(heads=(first, last))

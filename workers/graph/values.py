@@ -78,6 +78,13 @@ class PositionBias(NamedTuple):
     heads: Range
 
 
+class KeyShift(NamedTuple):
+    """Takes their bias off the keys after the rotary, in some dimensions of each head."""
+
+    bias: Part
+    dimensions: tuple[bool, ...]
+
+
 class Clamp(NamedTuple):
     """The settings of gpt-oss's gate: see `Backend.clamped_gate`."""
 
@@ -222,6 +229,7 @@ class StoreKV(Value):
     qkv: Value
     cache: Cache
     heads: Attention
+    key_shift: KeyShift | None = None
     # Fused
     norms: tuple[NormWeights | None, ...] = (None, None, None)  # of queries, keys and values
     rope: Rope | None = None

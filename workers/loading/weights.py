@@ -14,7 +14,7 @@ from samebit.kernels.block_formats import FORMATS
 from samebit.kernels.dtypes import NUMPY_TYPES, FloatType, HostArray, convert
 from samebit.kernels.interface import Backend, Buffer, Matrix, MatrixGroup
 from samebit.workers.graph.sharding import Shard
-from samebit.workers.graph.values import Layout, Part, PositionBias, Range, Weight
+from samebit.workers.graph.values import KeyShift, Layout, Part, PositionBias, Range, Weight
 from samebit.workers.loading.quantizing import (
     FLOAT32_FORMAT,
     can_quantize,
@@ -148,6 +148,19 @@ class Weights:
 
             self._route([(bias.weight, (0, bias.weight.shape[0]))], self._vector_dtype, write)
         return self._arrays[bias]
+
+    def key_shift(self, shift: KeyShift) -> Buffer:
+        """Returns the negated bias in the chosen dimensions, and zeros in the others."""
+        if shift not in self._arrays:
+            backend, vector = self.backend, self._array(shift, (shift.bias.height,))
+            is_chosen = np.resize(shift.dimensions, shift.bias.height)
+
+            def write(first: int, values: HostArray) -> None:
+                own, bias = slice(first, first + len(values)), convert(values, "float32")
+                backend.upload(vector[own], np.where(is_chosen[own], -bias, 0))
+
+            self._route([(shift.bias.weight, shift.bias.rows)], self._vector_dtype, write)
+        return self._arrays[shift]
 
     def check(self, tensors: Mapping[str, Tensor], *, complete: bool) -> dict[str, Tensor]:
         """Returns each tensor as its parameter takes it, or raises CheckpointError."""

@@ -15,8 +15,10 @@ from samebit.workers.models.gpt2 import GPT2
 from samebit.workers.models.llama import Llama
 
 
-def settings_digest(description: Description, dtype: str, backend_name: str) -> str:
-    identity = (canonical_form(description), dtype, NUMERICS_VERSION, backend_name)
+def settings_digest(description: Description, dtype: str, arithmetic: str, int8: bool) -> str:
+    """`int8` is whether the model has the 8-bit cache."""
+    form = canonical_form(description) | ({"kv_cache_dtype": "int8"} if int8 else {})
+    identity = (form, dtype, NUMERICS_VERSION, arithmetic)
     return hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()
 
 

@@ -85,6 +85,54 @@ void write_results(const Attention& op, const AttentionTask& task, const float* 
   }
 }
 
+// The positions that a row's queries see.
+SAMEBIT_INLINE Span seen_by(const Attention& op, const AttentionTask& task, Index row) {
+  const Index position = task.chunk_start + row - task.chunk_row, window = op.heads.window;
+  const Index end = op.cache.data ? position + 1 : min(task.chunk_length, position + window);
+  return {max(0, position - window + 1), end};
+}
+
+// Those of them in the segment that starts at `origin`, counted from there.
+SAMEBIT_INLINE Span clip(Span seen, Index origin) {
+  return {min(kSegment, max(0, seen.begin - origin)), max(0, min(kSegment, seen.end - origin))};
+}
+
+// Finds the groups, of `group_size` elements, that hold a span of a segment. False on a bad block.
+template <class T>
+bool find_groups(const T** groups, const Attention& op, const AttentionTask& task, Index number,
+                 Span span, Index group_size, Workspace& workspace) {
+  const int32_t* blocks = row_of<int32_t>(op.block_table, task.slot);
+  const Index first = span.begin / kGroup, last = (span.end - 1) / kGroup;
+  const uint32_t per_block = op.cache.block_size / kGroup;  // 32 bits divide faster
+  const uint32_t start = number * kSegmentGroups + first;
+  Index block = start / per_block, within = start % per_block;
+  for (Index i = first; i <= last; ++i) {
+    const T* slab = slab_of<T>(op.cache, blocks[block], task.kv_head, workspace);
+    if (!slab) return false;
+    groups[i] = slab + within * group_size;
+    if (++within == per_block) ++block, within = 0;
+  }
+  // Groups are scored in pairs, so one at the edge also stands in for its unseen partner.
+  groups[first & ~1] = groups[first], groups[last | 1] = groups[last];
+  return true;
+}
+
+// Has `softmax(states, spans)` compute one segment for a tile of a task's queries. That goes to the
+// op's partials, or else by way of `fresh` into the task's `running` states.
+template <class Softmax>
+SAMEBIT_INLINE void fold_tile(const Attention& op, const AttentionTask& task, Index number,
+                              float* running, float* fresh, const Span* seen, Index first,
+                              Index rows, Softmax softmax) {
+  Span spans[kTileRows];
+  for (Index r = 0; r < rows; ++r) spans[r] = clip(seen[first + r], number * kSegment);
+  const Index dim = op.heads.padded_dim, size = dim + kLanes, nth = number - task.first_segment;
+  float* states = task.partial < 0 ? running + first * size
+                                   : op.partials + (task.partial + nth * task.count + first) * size;
+  const bool fold = task.partial < 0 && nth > 0;
+  softmax(fold ? fresh : states, spans);
+  for (Index r = 0; fold && r < rows; ++r) fold_segment(states + r * size, fresh + r * size, dim);
+}
+
 // A thread's scratch memory, and the steps of one task. `Softmax` decides the arithmetic.
 template <class T, class Softmax = SoftmaxTile<T>>
 class Attender {
@@ -124,8 +172,9 @@ class Attender {
     for (Index number = task_.first_segment; number < task_.end_segment; ++number) {
       const Index origin = tile_.origin = number * kSegment;
       const Span span{clip(seen_[0], origin).begin, clip(seen_[task_.count - 1], origin).end};
-      const bool found = packed_ ? find_groups(tile_.keys, task_, number, span, workspace_)
-                                 : gather_groups(number, span);
+      const bool found =
+          packed_ ? find_groups(tile_.keys, op_, task_, number, span, group_size_, workspace_)
+                  : gather_groups(number, span);
       if (!found) return;
       find_values(span);
       plan_fetches(number, span);
@@ -136,13 +185,8 @@ class Attender {
   }
 
  private:
-  static Span clip(Span seen, Index origin) {
-    return {min(kSegment, max(0, seen.begin - origin)), max(0, min(kSegment, seen.end - origin))};
-  }
-
   void read_queries() {
     const bool causal = op_.cache.data;
-    const Index window = op_.heads.window;
     QueryCursor query(op_.heads, task_);
     const auto read = [&](Index d) {
       const Heads& heads = op_.heads;
@@ -157,10 +201,9 @@ class Attender {
     };
     each_tile(task_.count, [&](Index, Index first, Index rows) {
       for (Index r = 0; r < rows; ++r, query.advance()) {
-        const Index position = task_.chunk_start + query.row() - task_.chunk_row;
-        const Index end = causal ? position + 1 : min(task_.chunk_length, position + window);
-        seen_[first + r] = {max(0, position - window + 1), end};
+        seen_[first + r] = seen_by(op_, task_, query.row());
         if (const Index width = op_.position_bias.columns) {
+          const Index position = task_.chunk_start + query.row() - task_.chunk_row;
           const float* entries = row_of<float>(op_.position_bias, query.head());
           biases_[first + r] = {entries, width, width / 2 - position};
         }
@@ -173,37 +216,11 @@ class Attender {
   }
 
   void attend_tile(Index number, Index first, Index rows) {
-    Span spans[kTileRows];
-    for (Index r = 0; r < rows; ++r) spans[r] = clip(seen_[first + r], number * kSegment);
-    const Index nth = number - task_.first_segment;
-    float* states = task_.partial < 0
-                        ? states_ + first * size_
-                        : op_.partials + (task_.partial + nth * task_.count + first) * size_;
-    const bool fold = task_.partial < 0 && nth > 0;
     const BiasRow* biases = op_.position_bias.columns ? biases_ + first : nullptr;
-    tile_.run(fold ? fresh_ : states, queries_ + first * key_dim_, spans, biases, rows);
-    for (Index r = 0; fold && r < rows; ++r) {
-      fold_segment(states + r * size_, fresh_ + r * size_, dim_);
-    }
-  }
-
-  // Finds the groups that hold a span of a segment. False on a bad block number.
-  bool find_groups(const T** groups, const AttentionTask& task, Index number, Span span,
-                   Workspace& workspace) const {
-    const int32_t* blocks = row_of<int32_t>(op_.block_table, task.slot);
-    const Index first = span.begin / kGroup, last = (span.end - 1) / kGroup;
-    const uint32_t per_block = op_.cache.block_size / kGroup;  // 32 bits divide faster
-    const uint32_t start = number * kSegmentGroups + first;
-    Index block = start / per_block, within = start % per_block;
-    for (Index i = first; i <= last; ++i) {
-      const T* slab = slab_of<T>(op_.cache, blocks[block], task.kv_head, workspace);
-      if (!slab) return false;
-      groups[i] = slab + within * group_size_;
-      if (++within == per_block) ++block, within = 0;
-    }
-    // Groups are scored in pairs, so one at the edge also stands in for its unseen partner.
-    groups[first & ~1] = groups[first], groups[last | 1] = groups[last];
-    return true;
+    fold_tile(op_, task_, number, states_, fresh_, seen_, first, rows,
+              [&](float* states, const Span* spans) {
+                tile_.run(states, queries_ + first * key_dim_, spans, biases, rows);
+              });
   }
 
   void find_values(Span span) {
@@ -277,7 +294,7 @@ class Attender {
     const Span span = clip({0, task.chunk_start + task.chunk_length}, number * kSegment);
     const T* groups[kSegmentGroups];
     Workspace ignored{};  // a window may hide some of these blocks, and then they need not exist
-    if (!find_groups(groups, task, number, span, ignored)) return;
+    if (!find_groups(groups, op_, task, number, span, group_size_, ignored)) return;
     fetch_groups(groups, span, 0);
     if (!latent_) fetch_groups(groups, span, values_offset<T>(op_.cache));
   }

@@ -91,9 +91,8 @@ void store_latent(const StoreKv& op, Index row, Workspace& workspace) {
   store_head<T>(op, row, 0, key, nullptr, workspace);
 }
 
-template <class T>
-void store_kv(const StoreKv& op, Index row, Workspace& workspace) {
-  if (op.heads.rope_dim) return store_latent<T>(op, row, workspace);
+// Changes a row of `qkv` in place.
+[[maybe_unused]] void norm_and_rotate(const StoreKv& op, Index row) {
   const Heads heads = op.heads;
   float* qkv = row_of<float>(op.qkv, row);
   const Rotation rotation(op.rotary, op.places[row].position);
@@ -103,11 +102,20 @@ void store_kv(const StoreKv& op, Index row, Workspace& workspace) {
     if (norm.weight) normalize(x, x, heads.dim, norm);
     rotation.turn(x, x);
   }
+  for (Index head = 0; op.v_norm.weight && head < heads.kv; ++head) {
+    float* v = qkv + (heads.queries + heads.kv + head) * heads.dim;
+    normalize(v, v, heads.dim, op.v_norm);
+  }
+}
 
+template <class T>
+void store_kv(const StoreKv& op, Index row, Workspace& workspace) {
+  if (op.heads.rope_dim) return store_latent<T>(op, row, workspace);
+  norm_and_rotate(op, row);
+  const Heads heads = op.heads;
   for (Index head = 0; head < heads.kv; ++head) {
-    float* k = qkv + (heads.queries + head) * heads.dim;
-    float* v = k + heads.kv * heads.dim;
-    if (op.v_norm.weight) normalize(v, v, heads.dim, op.v_norm);
+    const float* k = row_of<float>(op.qkv, row) + (heads.queries + head) * heads.dim;
+    const float* v = k + heads.kv * heads.dim;
     T key[kMaxHeadDim], value[kMaxHeadDim];
     round_and_pad(key, k, heads.dim, heads.padded_dim);
     round_and_pad(value, v, heads.dim, heads.padded_dim);

@@ -78,6 +78,7 @@ struct Heads {
   Index rope_dim;  // 0 unless the attention is latent
   Index key_dim;   // `padded_dim`, and then `rope_dim`, padded likewise
   float scale, soft_cap;
+  bool int8;  // whether the cache is the 8-bit one
 };
 
 // One layer's share of the pool: [run][head][keys, values][block in run][slab]. Neighbouring
@@ -193,6 +194,7 @@ struct StoreKv {
   Cache cache;
   Heads heads;
   Norm q_norm, k_norm, v_norm;
+  const float* key_shift;  // or null
   const Place* places;
 };
 
@@ -306,6 +308,13 @@ struct MultiplyProbe {
   Index operations;  // in one step
 };
 
+// The kernels for one kind of KV cache.
+struct CacheKernels {
+  Kernel<StoreKv> store_kv;
+  Kernel<Attention> attend, merge_segments;
+  Index (*attention_scratch)(const Heads&);
+};
+
 // The kernels of one instruction set for one model dtype.
 struct Kernels {
   WeightFormat floats;
@@ -318,9 +327,7 @@ struct Kernels {
   Kernel<WriteLowRank> write_low_rank;
   Kernel<AddLowRank> add_low_rank;
   Kernel<Rotate> rotate;
-  Kernel<StoreKv> store_kv;
-  Kernel<Attention> attend, merge_segments;
-  Index (*attention_scratch)(const Heads&);
+  CacheKernels cache;
   Kernel<Route> route;
   Kernel<ClampedGate> clamped_gate;
   Kernel<Combine> combine;
@@ -354,6 +361,13 @@ QuantizedKernels avx2_quantized_kernels();
 QuantizedKernels avx_vnni_quantized_kernels();
 QuantizedKernels avx512_quantized_kernels();
 QuantizedKernels avx512_vnni_quantized_kernels();
+
+CacheKernels portable_int8_cache_kernels(Type);
+CacheKernels dotprod_int8_cache_kernels(Type);
+CacheKernels avx2_int8_cache_kernels(Type);
+CacheKernels avx_vnni_int8_cache_kernels(Type);
+CacheKernels avx512_int8_cache_kernels(Type);
+CacheKernels avx512_vnni_int8_cache_kernels(Type);
 
 // The kernels that stand in for their namesakes where a CPU emulates a GPU, in a 16-bit dtype. They
 // alone read an op's `cores`.

@@ -78,14 +78,18 @@ SAMEBIT_INLINE Index operand_index(Index depth, Index rows) {
   return (depth & -kDepth) * rows + (depth & (kDepth - 1));
 }
 
+// Turns a product into a score in base 2, or into the argument of the cap's tanh.
+SAMEBIT_INLINE float score_factor(const Heads& heads) {
+  return heads.soft_cap != 0 ? heads.scale / heads.soft_cap : heads.scale * kLog2E;
+}
+
 template <class T>
 struct SoftmaxTile {
   static constexpr bool kKeepsNegativeZero = true;  // in a result
 
   // Fixed for a task.
   Index key_dim, dim;  // padded, of keys and of values
-  float factor;  // turns a product into a score in base 2, or into the argument of the cap's tanh
-  float soft_cap;
+  float factor, soft_cap;
   float* scores;        // [kSegment / 32][rows][32]
   Operand<T>* weights;  // likewise
   // Set for each segment.
@@ -96,7 +100,7 @@ struct SoftmaxTile {
   explicit SoftmaxTile(const Attention& op)
       : key_dim(op.heads.key_dim),
         dim(op.heads.padded_dim),
-        factor(op.heads.soft_cap != 0 ? op.heads.scale / op.heads.soft_cap : op.heads.scale * kLog2E),
+        factor(score_factor(op.heads)),
         soft_cap(op.heads.soft_cap) {}
 
   // Row r sees `spans[r]` of the segment; later rows never see earlier. Writes a state for each.

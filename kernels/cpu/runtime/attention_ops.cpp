@@ -21,12 +21,14 @@ Heads read_heads(nb::handle settings) {
   heads.window = std::min(window.is_none() ? 4 * kMaxSize : nb::cast<Index>(window), 4 * kMaxSize);
   heads.scale = nb::cast<float>(settings.attr("scale"));
   heads.soft_cap = cap.is_none() ? 0 : nb::cast<float>(cap);
+  heads.int8 = nb::cast<bool>(settings.attr("int8"));
   require_within(heads.queries, 1, kMaxHeads, "num_heads");
   require(heads.kv > 0 && heads.queries % heads.kv == 0, "num_kv_heads must divide num_heads");
   require_within(heads.dim, 2, kMaxHeadDim, "head_dim");
   require(heads.dim % 2 == 0, "head_dim is ", heads.dim, " but must be even");
   require_within(heads.rope_dim, 0, kMaxHeadDim, "rope_dim");
   require(!heads.rope_dim || heads.kv == 1, "latent attention has one key-value head");
+  require(!heads.rope_dim || !heads.int8, "latent attention has no 8-bit cache");
   require(heads.window > 0, "window must be positive");
   require(std::isfinite(heads.scale), "scale must be finite");
   require(cap.is_none() || (heads.soft_cap > 0 && std::isfinite(heads.soft_cap)),
@@ -43,11 +45,20 @@ Index columns_of(const Heads& heads, Index vectors) {
   return vectors * (heads.dim + heads.rope_dim);
 }
 
+// Of one key or value in the cache. In 8 bits it has a scale.
+Index vector_bytes(const Device& device, const Heads& heads) {
+  return heads.int8 ? heads.key_dim + sizeof(float) : heads.key_dim * bytes_of(device.dtype);
+}
+
+const CacheKernels& kernels_for(const Device& device, const Heads& heads) {
+  return heads.int8 ? device.int8_cache : device.kernels.cache;
+}
+
 Index kv_block_bytes(const Device& device, Index layers, Index block_size, nb::handle settings) {
   const Heads heads = read_heads(settings);
   require_within(layers, 0, 1 << 16, "num_layers");
   require_within(block_size, 1, 1 << 24, "block_size");
-  return layers * kv_vectors(heads) * block_size * heads.key_dim * bytes_of(device.dtype);
+  return layers * kv_vectors(heads) * block_size * vector_bytes(device, heads);
 }
 
 // All layers of a run lie together, so the memory in use grows with the highest block in use.
@@ -59,13 +70,13 @@ std::vector<KvCache> kv_caches(const Device& device, Index layers, Index blocks,
                  "num_blocks");
   const Index run = std::bit_floor(uint64_t(std::max<Index>(1, kSegment / block_size)));
   const Memory memory = allocate(round_up(blocks, run) * block_bytes, true);
-  const Index slab_bytes = block_size * heads.key_dim * bytes_of(device.dtype);
+  const Index slab_bytes = block_size * vector_bytes(device, heads);
   std::vector<KvCache> caches;
   for (Index layer = 0; layer < layers; ++layer) {
     char* data = memory.get() + (blocks ? layer * kv_vectors(heads) * run * slab_bytes : 0);
     const Cache cache{
         data, blocks, block_size, std::countr_zero(uint64_t(run)), run * block_bytes, slab_bytes};
-    caches.push_back({memory, cache, heads.kv, heads.dim, heads.rope_dim, device.dtype});
+    caches.push_back({memory, cache, heads.kv, heads.dim, heads.rope_dim, device.dtype, heads.int8});
   }
   return caches;
 }
@@ -73,7 +84,7 @@ std::vector<KvCache> kv_caches(const Device& device, Index layers, Index blocks,
 const Cache& read_cache(const Device& device, Buffers& buffers, nb::handle handle,
                         const Heads& heads) {
   const KvCache& cache = buffers.object<KvCache>(handle, "the cache");
-  require(cache.dtype == device.dtype && cache.kv_heads == heads.kv &&
+  require(cache.dtype == device.dtype && cache.int8 == heads.int8 && cache.kv_heads == heads.kv &&
               cache.head_dim == heads.dim && cache.rope_dim == heads.rope_dim,
           "the cache was made for other heads or another dtype");
   return cache.cache;
@@ -113,7 +124,7 @@ void rotate(Device& device, nb::handle out, nb::handle x, nb::handle rotary,
 
 void store_kv(Device& device, nb::handle qkv, nb::handle cache, nb::handle block_table,
               nb::handle batch_handle, nb::handle heads, nb::handle rotary, bool interleaved,
-              nb::handle q_norm, nb::handle k_norm, nb::handle v_norm) {
+              nb::handle q_norm, nb::handle k_norm, nb::handle v_norm, nb::handle key_shift) {
   Buffers buffers;
   StoreKv op{};
   op.heads = read_heads(heads);
@@ -127,6 +138,10 @@ void store_kv(Device& device, nb::handle qkv, nb::handle cache, nb::handle block
   if (!q_norm.is_none()) op.q_norm = read_norm(buffers, q_norm, op.heads.dim);
   if (!k_norm.is_none()) op.k_norm = read_norm(buffers, k_norm, op.heads.dim);
   if (!v_norm.is_none()) op.v_norm = read_norm(buffers, v_norm, op.heads.dim);
+  if (!key_shift.is_none()) {
+    require(op.heads.int8, "only the 8-bit cache takes a key_shift");
+    op.key_shift = buffers.list<const float>(key_shift, "key_shift", op.heads.kv * op.heads.dim);
+  }
   const Batch& batch = buffers.object<Batch>(batch_handle, "the batch");
   device.submit(std::move(buffers), [op, &batch, &device](Schedule& schedule) mutable {
     require_rows(op.qkv.rows, "qkv", batch.rows());
@@ -135,7 +150,7 @@ void store_kv(Device& device, nb::handle qkv, nb::handle cache, nb::handle block
     if (angles.columns) require_rows(angles.rows, "rotary", batch.position_limit);
     op.places = batch.places.data();
     const Index columns = op.heads.rope_dim ? op.heads.key_dim : op.qkv.columns;
-    schedule.add("store_kv", device.kernels.store_kv, op, batch.rows(), columns / 2);
+    schedule.add("store_kv", kernels_for(device, op.heads).store_kv, op, batch.rows(), columns / 2);
   });
 }
 
@@ -157,7 +172,7 @@ class AttentionPlan {
     if (schedule.threads > 1) split_long_tasks(total / (8 * schedule.threads));
 
     op_.tasks = tasks_.data(), op_.num_tasks = tasks_.size(), op_.merges = merges_.data();
-    const Kernels& kernels = device_.kernels;
+    const CacheKernels& kernels = kernels_for(device_, op_.heads);
     schedule.add("attention", kernels.attend, op_, op_.num_tasks, total / op_.num_tasks,
                  kernels.attention_scratch(op_.heads));
     if (merges_.empty()) return;
@@ -257,6 +272,7 @@ void encoder_attention(Device& device, nb::handle out, nb::handle qkv, nb::handl
   Buffers buffers;
   Attention op = read_attention(device, buffers, out, heads);
   require(!op.heads.rope_dim, "an encoder's attention cannot be latent");
+  require(!op.heads.int8, "an encoder has no 8-bit cache");
   op.q = buffers.view(qkv, "qkv", device.dtype);
   require_columns(op.q, "qkv", (op.heads.queries + 2 * op.heads.kv) * op.heads.dim);
   if (!position_bias.is_none()) {
@@ -278,7 +294,7 @@ void bind_attention_ops(nb::class_<Device>& device) {
       .def("rotate", rotate)
       .def("store_kv", store_kv, "qkv"_a, "cache"_a, "block_table"_a, "batch"_a, "heads"_a,
            "rotary"_a.none(), "interleaved"_a, "q_norm"_a.none(), "k_norm"_a.none(),
-           "v_norm"_a.none())
+           "v_norm"_a.none(), "key_shift"_a.none())
       .def("attention", attention, "out"_a, "q"_a, "cache"_a, "block_table"_a, "batch"_a,
            "heads"_a, "sinks"_a.none())
       .def("encoder_attention", encoder_attention, "out"_a, "qkv"_a, "batch"_a, "heads"_a,

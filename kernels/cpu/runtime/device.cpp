@@ -40,8 +40,9 @@ Device::Device(const std::string& dtype_name, Index num_threads, const std::stri
     : dtype(parse<Type>(dtype_name, {"bfloat16", "float16", "float32"}, "dtype")),
       threads(num_threads),
       kernels(instruction_set(isa).kernels(dtype)),
-      quantized(instruction_set(isa).quantized_kernels()),
+      quantized(instruction_set(isa).by_products.quantized()),
       formats(quantized.formats, quantized.formats + quantized.num_formats),
+      int8_cache(instruction_set(isa).by_products.int8_cache(dtype)),
       recurrent(instruction_set(isa).by_width.recurrent()) {
   require_within(threads, 1, 4096, "num_threads");
   if (arithmetic != "cpu") emulate(arithmetic, instruction_set(isa).by_width.tensor_cores(dtype));
@@ -57,7 +58,7 @@ void Device::emulate(const std::string& family, const TensorCoreKernels& stand_i
   kernels.floats.linear = stand_ins.linear, fp8.linear = stand_ins.fp8_linear;
   kernels.floats.operand_bytes = fp8.operand_bytes = stand_ins.operand_bytes;
   kernels.add_low_rank = stand_ins.add_low_rank;
-  kernels.attend = stand_ins.attend, kernels.merge_segments = stand_ins.merge_segments;
+  kernels.cache.attend = stand_ins.attend, kernels.cache.merge_segments = stand_ins.merge_segments;
 }
 
 void Device::close() {

@@ -41,6 +41,7 @@ struct KvCache {
   Cache cache;
   Index kv_heads, head_dim, rope_dim;
   Type dtype;
+  bool int8;
 };
 
 // Also stands for its own `Rows`.
@@ -86,6 +87,7 @@ class Device {
   Kernels kernels;
   const QuantizedKernels quantized;
   std::vector<WeightFormat> formats;  // the quantized ones, in this device's arithmetic
+  const CacheKernels int8_cache;
   const RecurrentKernels recurrent;
   Arena weights;
   Scratch partials;

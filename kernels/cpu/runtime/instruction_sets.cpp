@@ -26,6 +26,8 @@ bool has_dot_product() {
 }
 #endif
 
+#define INTEGER_KERNELS(set) IntegerKernels{set##_quantized_kernels, set##_int8_cache_kernels}
+
 std::vector<InstructionSet> supported() {
   std::vector<InstructionSet> sets;
   const WidthKernels bits128{portable_recurrent_kernels, portable_tensor_core_kernels};
@@ -43,7 +45,7 @@ std::vector<InstructionSet> supported() {
                       __builtin_cpu_supports("avx512vl");
   const bool avx512_vnni = avx512 && __builtin_cpu_supports("avx512vnni");
   const bool avx_vnni = avx2 && __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && eax & 1 << 4;
-  const auto widest = avx512_vnni ? avx512_vnni_quantized_kernels : avx512_quantized_kernels;
+  const auto widest = avx512_vnni ? INTEGER_KERNELS(avx512_vnni) : INTEGER_KERNELS(avx512);
   if (avx512 && __builtin_cpu_supports("avx512bf16")) {
     sets.push_back({"avx512_bf16", avx512_bf16_kernels, widest, bits512});
   }
@@ -53,18 +55,18 @@ std::vector<InstructionSet> supported() {
                 {"avx512_vnni", avx512_kernels, widest, bits512});
   }
   if (avx512) {
-    sets.push_back({"avx512", avx512_kernels, avx512_quantized_kernels, bits512});
+    sets.push_back({"avx512", avx512_kernels, INTEGER_KERNELS(avx512), bits512});
   }
   if (avx_vnni) {
-    sets.push_back({"avx_vnni", avx2_kernels, avx_vnni_quantized_kernels, bits256});
+    sets.push_back({"avx_vnni", avx2_kernels, INTEGER_KERNELS(avx_vnni), bits256});
   }
-  if (avx2) sets.push_back({"avx2", avx2_kernels, avx2_quantized_kernels, bits256});
+  if (avx2) sets.push_back({"avx2", avx2_kernels, INTEGER_KERNELS(avx2), bits256});
 #else
   if (has_dot_product()) {
-    sets.push_back({"dotprod", portable_kernels, dotprod_quantized_kernels, bits128});
+    sets.push_back({"dotprod", portable_kernels, INTEGER_KERNELS(dotprod), bits128});
   }
 #endif
-  sets.push_back({"portable", portable_kernels, portable_quantized_kernels, bits128});
+  sets.push_back({"portable", portable_kernels, INTEGER_KERNELS(portable), bits128});
   return sets;
 }
 

@@ -15,10 +15,16 @@ struct WidthKernels {
   TensorCoreKernels (*tensor_cores)(Type);
 };
 
+// The kernels that multiply bytes, with a dot product instruction where the set has one.
+struct IntegerKernels {
+  QuantizedKernels (*quantized)();
+  CacheKernels (*int8_cache)(Type);
+};
+
 struct InstructionSet {
   const char* name;
   Kernels (*kernels)(Type);
-  QuantizedKernels (*quantized_kernels)();
+  IntegerKernels by_products;
   WidthKernels by_width;
 };
 

@@ -63,7 +63,7 @@ def test_options_that_ask_for_nothing_change_nothing(llm):
     ("name", "value", "advice"),
     [
         ("pipeline_parallel_size", 2, "tensor_parallel_size"),
-        ("kv_cache_dtype", "fp8", "kv_cache_memory_bytes"),
+        ("kv_cache_dtype", "fp8", "use 'int8'"),
         ("tokenizer_mode", "mistral", "set it to 'auto'"),
     ],
 )

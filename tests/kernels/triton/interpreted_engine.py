@@ -27,7 +27,7 @@ def slow_but_for_a_sample(names):
     return [pytest.param(name, marks=[pytest.mark.slow] * (name not in IN_CI)) for name in names]
 
 
-def assert_like_the_emulation(model, num_tokens, family="hopper", **args):
+def assert_like_the_emulation(model, num_tokens, family="hopper", emulate=True, **args):
     """Two prompts share their steps, and the second token of each is decoded."""
     prompts = [{"prompt_token_ids": token_ids(n, n, vocab_size=90)} for n in (num_tokens, 2)]
     args |= dict(skip_tokenizer_init=True)
@@ -45,7 +45,7 @@ def assert_like_the_emulation(model, num_tokens, family="hopper", **args):
         start(model, device="interpreter", **args) as llm,
     ):
         interpreted = results(llm)
-    with start(model, emulate=family, **args) as llm:
+    with start(model, emulate=family if emulate else None, **args) as llm:
         assert interpreted == results(llm)
 
 
@@ -83,6 +83,17 @@ def test_so_does_the_exact_trainer_whose_weights_are_tensors_on_the_device(tiny,
 
 def _open_interpreter(device, *arguments, **options):
     return open_backend("interpreter", *arguments, **options)
+
+
+def test_a_quantized_model_with_the_int8_cache_gives_the_cpus_fingerprint_and_bits(tmp_path):
+    model = ADDED["Q4_K"][0](tmp_path)
+    assert_like_the_emulation(model, 3, emulate=False, kv_cache_dtype="int8")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["qwen2", "gpt2", "gemma2", "gemma4_text", "gpt_oss"])
+def test_a_family_gives_the_emulations_bits_with_the_int8_cache(tiny, name):
+    assert_like_the_emulation(tiny(name), 35, dtype="bfloat16", kv_cache_dtype="int8")
 
 
 def test_a_worker_lets_go_of_its_pool_before_the_device_hands_memory_back(tiny, monkeypatch):

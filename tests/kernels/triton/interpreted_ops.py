@@ -111,7 +111,8 @@ def test_calls_that_would_write_outside_a_buffer_are_refused():
         backend.batch(4, 8).set(*np.array([[0], [0], [9]], np.int32))
 
 
-def test_a_pool_takes_the_bytes_that_it_announces():
-    backend, heads = TritonBackend("float16", gpu_index=None), Attention(6, 2, 12, scale=1.0)
+@pytest.mark.parametrize("int8", [False, True])
+def test_a_pool_takes_the_bytes_that_it_announces(int8):
+    backend, heads = TritonBackend("float16", gpu_index=None), Attention(6, 2, 10, 1.0, int8=int8)
     caches = backend.kv_caches(3, 5, 16, heads)
     assert sum(cache.nbytes for cache in caches) == 5 * backend.kv_block_bytes(3, 16, heads)

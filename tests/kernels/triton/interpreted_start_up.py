@@ -75,6 +75,15 @@ def test_a_device_whose_last_bit_follows_the_batch_is_refused(fingerprint_on):
 
 
 @pytest.mark.slow
+def test_the_int8_cache_is_checked_too(fingerprint_on, tiny, caplog):
+    args = dict(folder=tiny("gpt2", n_layer=1), kv_cache_dtype="int8", max_num_batched_tokens=1)
+    with pytest.raises(RuntimeError, match="attention gives wrong values"):
+        fingerprint_on(Device(None, "_store_codes", torch.Tensor.zero_), **args)
+    fingerprint_on(Device(), **args)
+    assert "cannot verify" not in caplog.text
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("family", DECODERS | ENCODERS)
 def test_every_family_passes(fingerprint_on, tiny, family, caplog):
     limits = dict(max_num_batched_tokens=16) if family in ENCODERS else dict(enable_lora=True)

@@ -67,8 +67,14 @@ def test_so_does_a_llama_step_on_every_architecture(oldest):
         (89, partial(variants.encoder_attention, head_dim=64, window=65)),
         (100, partial(variants.attention, all_heads=Attention(16, 4, 256, 1.0), dtype="float32")),
         (120, partial(variants.attention, all_heads=variants.LLAMA_HEADS)),
+        (89, partial(variants.attention, all_heads=replace(variants.LLAMA_HEADS, int8=True))),
     ],
-    ids=["a position bias on sm_89", "heads of 256 on sm_100", "heads of 128 on sm_120"],
+    ids=[
+        "a position bias on sm_89",
+        "heads of 256 on sm_100",
+        "heads of 128 on sm_120",
+        "the 8-bit cache on sm_89",
+    ],
 )
 def test_attention_fits_the_registers_and_shared_memory_where_hopper_s_tile_would_not(
     target, launch
