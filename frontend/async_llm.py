@@ -6,7 +6,7 @@ from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
 from typing import Any, Self, TypeVar
 
 from samebit.frontend.api import vllm_options
-from samebit.frontend.api.errors import RequestAbortedError
+from samebit.frontend.api.errors import EnginePausedError, RequestAbortedError
 from samebit.frontend.api.lora import LoRARequest, LoRARequests
 from samebit.frontend.api.outputs import (
     EngineStats,
@@ -46,6 +46,14 @@ class AsyncLLM(BaseLLM):
         super().__init__(model, **args)
         self._preparing: dict[RequestGroup[Any], str | None] = {}  # with the request's id
 
+    @classmethod
+    async def start(cls, model: str | os.PathLike[str], **args: Any) -> Self:
+        """Builds the engine on another thread, so that the event loop goes on meanwhile.
+
+        A cancelled start still loads to its end, and the engine then goes with its last reference.
+        """
+        return await asyncio.to_thread(cls, model, **args)
+
     @vllm_options.accepting(vllm_options.CALL)
     async def generate(
         self,
@@ -55,10 +63,11 @@ class AsyncLLM(BaseLLM):
         *,
         lora_request: LoRARequest | None = None,
         tokenization_kwargs: Options = None,
+        priority: int = 0,
     ) -> AsyncGenerator[RequestOutput, None]:
         """Raises QueueFullError if too many requests are waiting."""
         params = self.get_default_sampling_params() if sampling_params is None else sampling_params
-        options = request_id, tokenization_kwargs, lora_request
+        options = request_id, tokenization_kwargs, lora_request, priority
         with await self._open(prompt, params, "generate", *options) as stream:
             async for _, output in stream:
                 yield output
@@ -72,10 +81,11 @@ class AsyncLLM(BaseLLM):
         *,
         lora_request: LoRARequest | None = None,
         tokenization_kwargs: Options = None,
+        priority: int = 0,
     ) -> AsyncGenerator[PoolingRequestOutput, None]:
         """Yields one output, or none if the request is aborted."""
         params = PoolingParams() if pooling_params is None else pooling_params
-        options = request_id, tokenization_kwargs, lora_request
+        options = request_id, tokenization_kwargs, lora_request, priority
         with await self._open(prompt, params, "pool", *options) as stream:
             async for _, output in stream:
                 yield output
@@ -100,6 +110,7 @@ class AsyncLLM(BaseLLM):
         request_ids: Sequence[str] | None = None,
         tokenization_kwargs: Options = None,
         default_seeds: Sequence[int] | None = None,
+        priority: int = 0,
     ) -> list[RequestState]:
         """Check several requests and start none, so that all can be refused or all submitted.
 
@@ -109,7 +120,7 @@ class AsyncLLM(BaseLLM):
             None, list(prompts), params, tokenization_kwargs, request_ids, default_seeds
         )
         group.streams = True
-        return await self._prepare(group.with_lora(lora_request))
+        return await self._prepare(group.with_lora(lora_request).with_priority(priority))
 
     async def prepare_pairs(
         self,
@@ -119,11 +130,12 @@ class AsyncLLM(BaseLLM):
         *,
         lora_request: LoRARequests = None,
         tokenization_kwargs: Options = None,
+        priority: int = 0,
     ) -> tuple[list[RequestState], Callable[[list[Any]], list[PoolingRequestOutput]]]:
         """Prepares what `score` runs. The function turns those jobs' outputs into the scores."""
         options = tokenization_kwargs, lora_request
         group = self._processor.score_group(queries, documents, params, *options)
-        return await self._prepare(group), group.finish
+        return await self._prepare(group.with_priority(priority)), group.finish
 
     def check_room(self, count: int = 1) -> None:
         """Raises what `submit` would for `count` sequences, so that none is prepared in vain."""
@@ -291,6 +303,15 @@ class AsyncLLM(BaseLLM):
         """Raises EngineDeadError. An engine that is restarting is healthy."""
         self._living()
 
+    async def check_ready(self) -> None:
+        """Raises unless a request would be served now, with an error that names the cause."""
+        client = self._living()
+        if client.pausing.pause is not None:
+            raise client.pausing.refusal()
+        if not client.has_ready_replica:
+            raise EnginePausedError("the engine is loading its weights again")
+        self.check_room()
+
     async def __aenter__(self) -> Self:
         return self
 
@@ -305,10 +326,12 @@ class AsyncLLM(BaseLLM):
         request_id: str | None,
         options: Options,
         lora_request: LoRARequest | None,
+        priority: int,
     ) -> Stream:
         self.check_room()
         ids = None if request_id is None else [request_id]
-        group = self._processor.group(kind, [prompt], params, options, ids).with_lora(lora_request)
+        group = self._processor.group(kind, [prompt], params, options, ids)
+        group = group.with_lora(lora_request).with_priority(priority)
         group.streams = True
         # An abort can come while a long prompt is still being tokenized.
         self._preparing[group] = request_id

@@ -64,6 +64,7 @@ class BaseLLM:
             self._client = CoreClient(
                 startup,
                 self.args.limits.max_waiting_requests,
+                logs_requests=self.args.enable_log_requests or not self.args.disable_log_requests,
                 fingerprint_of=self._processor.fingerprint_of,
                 vocabulary=None if grammars is None else grammars.vocabulary,
                 adapters=self._processor.adapters.in_memory,

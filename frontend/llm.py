@@ -44,10 +44,11 @@ class LLM(LLMEngine):
         *,
         lora_request: LoRARequests = None,
         tokenization_kwargs: Options = None,
+        priority: int | Sequence[int] | None = None,
     ) -> list[RequestOutput]:
         params = self.get_default_sampling_params() if sampling_params is None else sampling_params
         group = self._processor.group("generate", listed(prompts), params, tokenization_kwargs)
-        return self._run(group.with_lora(lora_request), use_tqdm)
+        return self._run(group.with_lora(lora_request).with_priority(priority), use_tqdm)
 
     @_with_vllm_options
     def chat(
@@ -63,6 +64,7 @@ class LLM(LLMEngine):
         tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: Options = None,
         tokenization_kwargs: Options = None,
+        priority: int | Sequence[int] | None = None,
     ) -> list[RequestOutput]:
         """Answer one conversation, or each of a list."""
         given = validation.items("messages", messages, "a list of messages")
@@ -84,6 +86,7 @@ class LLM(LLMEngine):
             use_tqdm,
             lora_request=lora_request,
             tokenization_kwargs=tokenization_kwargs,
+            priority=priority,
         )
 
     @_with_vllm_options

@@ -38,11 +38,12 @@ class LLMEngine(BaseLLM):
         *,
         lora_request: LoRARequest | None = None,
         tokenization_kwargs: Options = None,
+        priority: int = 0,
     ) -> str:
         group = self._processor.group(None, [prompt], params, tokenization_kwargs, [request_id])
         group.streams = True
         self._apply_staged_weights()
-        states = self._processor.prepare(group.with_lora(lora_request))
+        states = self._processor.prepare(group.with_lora(lora_request).with_priority(priority))
         self._streams[self._submit(states, wait=True)] = request_id
         return request_id
 

@@ -134,7 +134,7 @@ class Server:
     def metric(self, name):
         families = text_string_to_metric_families(self.http.get("/metrics").text)
         samples = [sample for family in families for sample in family.samples]
-        values = [sample.value for sample in samples if sample.name == f"samebit:{name}"]
+        values = [sample.value for sample in samples if sample.name.partition(":")[2] == name]
         assert values, f"no metric {name}"
         return sum(values)
 

@@ -132,7 +132,7 @@ class EngineArgs:
         choices=("auto", "generate", "pooling"),
     )
     task: str | None = _argument(None, "refuse a model that cannot do this", choices=_TASKS)
-    disable_log_requests: bool = _argument(True, "prompts are never logged, whatever this says")
+    disable_log_requests: bool = _argument(True, "False means enable_log_requests")
     disable_log_stats: bool = _argument(False, "keep the server from logging its throughput")
     limits: Limits = field(default_factory=Limits)
     data_parallel_size: int = _argument(1, "replicas of the model, behind one frontend", type=int)
@@ -159,6 +159,10 @@ class EngineArgs:
         None, "compute that family of GPUs' bits on the CPU", choices=get_args(GpuFamily)
     )
     kv_cache_dtype: str = _argument("auto", "int8: the 8-bit cache; auto: that of dtype")
+    scheduling_policy: str = _argument(
+        "fcfs", "priority: serve a request with a lower number sooner", choices=("fcfs", "priority")
+    )
+    enable_log_requests: bool = _argument(False, "log each request's id and sizes, never its text")
 
     def __post_init__(self) -> None:
         for argument in fields(self):

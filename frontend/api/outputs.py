@@ -41,6 +41,7 @@ class RequestMetrics:
     arrival_time: float
     first_token_time: float | None = None
     last_token_time: float | None = None
+    scheduled_time: float | None = None  # when it first left the queue
 
 
 @dataclass(frozen=True, slots=True)

@@ -51,26 +51,24 @@ _TEXT_ONLY = "Samebit reads text and token ids only"
 _NO_PROCESSORS = "steer tokens with logit_bias, allowed_token_ids, bad_words or structured_outputs"
 _NO_BEAMS = "there is no beam search, so sample n choices and rank them by their logprobs"
 _NO_WATERMARK = "outputs carry no watermark, but `verify` tells whether a model wrote one"
-_IN_ORDER = "requests are served in their order of arrival"
 
 # `LLM(...)`, `EngineArgs(...)` and the flags of every command.
 ENGINE = _table(
-    # These tune vLLM's kernels, scheduler, loader and logs, or the reading of images and sound.
+    # These tune vLLM's kernels, scheduler and loader, or the reading of images and sound.
     _harmless(
         """
         all2all_backend allowed_local_media_path allowed_media_domains async_scheduling_depth
         attention_backend attention_config cache_aware_admission_threshold
         cache_aware_admission_window compilation_config cp_kv_cache_interleave_size
         cpu_distributed_timeout_seconds cuda_graph_sizes cudagraph_capture_sizes
-        custom_histogram_buckets data_parallel_coordinator_startup_timeout_seconds
-        dbo_decode_token_threshold dbo_prefill_token_threshold dbo_schedule dcp_comm_backend
-        dcp_kv_cache_interleave_size distributed_timeout_seconds dp_sync_interval
-        elastic_ep_max_dp_size encoder_cache_size eplb_config expert_placement_strategy
-        fault_tolerance_config gdn_prefill_backend guided_decoding_backend ignore_patterns
-        ir_op_priority jit_monitor_mode kda_decode_backend kda_prefill_backend kernel_config
-        kv_cache_metrics_sample kv_offloading_backend limit_mm_per_prompt linear_backend log_level
-        logging_config long_prefill_token_threshold lora_split_k_reduction mamba_backend
-        mamba_block_size mamba_cache_mode mamba_cache_philox_rounds mamba_config
+        data_parallel_coordinator_startup_timeout_seconds dbo_decode_token_threshold
+        dbo_prefill_token_threshold dbo_schedule dcp_comm_backend dcp_kv_cache_interleave_size
+        distributed_timeout_seconds dp_sync_interval elastic_ep_max_dp_size encoder_cache_size
+        eplb_config expert_placement_strategy fault_tolerance_config gdn_prefill_backend
+        guided_decoding_backend ignore_patterns ir_op_priority jit_monitor_mode kda_decode_backend
+        kda_prefill_backend kernel_config kv_cache_metrics_sample kv_offloading_backend
+        limit_mm_per_prompt linear_backend long_prefill_token_threshold lora_split_k_reduction
+        mamba_backend mamba_block_size mamba_cache_mode mamba_cache_philox_rounds mamba_config
         mamba_prefill_backend mamba_ssu_algorithm master_addr master_port
         max_async_kv_loads_per_step max_cudagraph_capture_size max_expert_lora_rank
         max_long_partial_prefills max_num_active_seqs max_num_inflight_kv_loads
@@ -81,12 +79,11 @@ ENGINE = _table(
         mm_processor_cache_type mm_processor_device mm_processor_kwargs mm_shm_cache_buffer_name
         mm_shm_cache_max_object_size_mb mm_tensor_ipc model_loader_extra_config moe_backend
         num_scheduler_steps numa_bind_cpus numa_bind_nodes offload_backend offload_num_in_group
-        offload_prefetch_step optimization_level per_request_spec_decode_metrics performance_mode
-        pp_microbatch_min_tokens preemption_mode prefill_schedule_interval
-        prefix_cache_retention_interval prefix_caching_hash_algo prefix_match_unit profiler_config
-        pt_load_map_location renderer_num_workers replayssm_buffer_len safetensors_load_strategy
-        safetensors_prefetch_block_size safetensors_prefetch_num_threads served_model_name
-        show_hidden_metrics_for_version shutdown_timeout sleep_mode_backend
+        offload_prefetch_step optimization_level performance_mode pp_microbatch_min_tokens
+        preemption_mode prefill_schedule_interval prefix_cache_retention_interval
+        prefix_caching_hash_algo prefix_match_unit pt_load_map_location renderer_num_workers
+        replayssm_buffer_len safetensors_load_strategy safetensors_prefetch_block_size
+        safetensors_prefetch_num_threads served_model_name shutdown_timeout sleep_mode_backend
         sleep_preserve_parameter_names sparse_indexer_topk_backend stream_interval swap_space
         ubatch_size video_pruning_method video_pruning_rate watchdog_config watermark
         """
@@ -94,20 +91,18 @@ ENGINE = _table(
     _harmless(
         """
         aggregate_engine_logging allow_deprecated_quantization async_scheduling
-        checkpoint_prepare_on_startup cudagraph_metrics dcp_q_replicate disable_async_output_proc
-        disable_cascade_attn disable_chunked_mm_input disable_custom_all_reduce
-        disable_hybrid_kv_cache_manager disable_mm_preprocessor_cache
-        disable_nccl_for_dp_synchronization enable_batch_sharded_sampling enable_chunked_prefill
-        enable_cumem_allocator enable_dbo enable_ep_weight_filter enable_eplb enable_expert_parallel
-        enable_extensible_kv_cache enable_fault_tolerance enable_flashinfer_autotune enable_hc_sp
-        enable_layerwise_nvtx_tracing enable_log_requests enable_logging_iteration_details
-        enable_lora_embedding_modules enable_mamba_shared_prefix_checkpoint enable_mfu_metrics
-        enable_mixed_moe_lora_format enable_mm_processor_stats enable_moe_shared_loras
+        checkpoint_prepare_on_startup dcp_q_replicate disable_async_output_proc disable_cascade_attn
+        disable_chunked_mm_input disable_custom_all_reduce disable_hybrid_kv_cache_manager
+        disable_mm_preprocessor_cache disable_nccl_for_dp_synchronization
+        enable_batch_sharded_sampling enable_chunked_prefill enable_cumem_allocator enable_dbo
+        enable_ep_weight_filter enable_eplb enable_expert_parallel enable_extensible_kv_cache
+        enable_fault_tolerance enable_flashinfer_autotune enable_hc_sp enable_lora_embedding_modules
+        enable_mamba_shared_prefix_checkpoint enable_mixed_moe_lora_format enable_moe_shared_loras
         enable_nccl_comm_suspend enable_shm_tensor_arena enable_sleep_mode
         enable_tower_connector_lora fail_on_environ_validation fully_sharded_loras
-        interleave_mm_strings jit_monitor_verbose kv_cache_metrics kv_sharing_fast_prefill
-        language_model_only long_prefill_token_threshold_adaptive mm_device_do_normalize monokernel
-        numa_bind ray_workers_use_nsight scheduler_reserve_full_isl shuffle_safetensors_files
+        interleave_mm_strings kv_sharing_fast_prefill language_model_only
+        long_prefill_token_threshold_adaptive mm_device_do_normalize monokernel numa_bind
+        ray_workers_use_nsight scheduler_reserve_full_isl shuffle_safetensors_files
         skip_mm_profiling sleep_mode_offload_cudagraph specialize_active_lora swa_bounded_replay
         use_replayssm use_tqdm_on_load use_v2_block_manager
         """,
@@ -170,7 +165,23 @@ ENGINE = _table(
     ),
     _lacking(_NO_PROCESSORS, "logits_processors masked_token_ids"),
     _lacking(_NO_WATERMARK, "watermark_config"),
-    _lacking(_IN_ORDER, scheduling_policy="fcfs"),
+    _lacking(
+        "set the level of the logger 'samebit', as `serve --log-level` does",
+        "logging_config",
+        log_level=("WARNING", "ERROR", "CRITICAL"),
+        enable_logging_iteration_details=False,
+        jit_monitor_verbose=False,
+    ),
+    _lacking(
+        "`stats` and /metrics have all the figures that there are",
+        "custom_histogram_buckets show_hidden_metrics_for_version",
+        cudagraph_metrics=False,
+        enable_mfu_metrics=False,
+        enable_mm_processor_stats=False,
+        kv_cache_metrics=False,
+        per_request_spec_decode_metrics="none",
+    ),
+    _lacking("use an outside profiler", "profiler_config", enable_layerwise_nvtx_tracing=False),
     _lacking("use quantization='q8_0' or 'q4_0', or a quantized checkpoint", "quantization_config"),
     _lacking("use speculative_config", "spec_method spec_model spec_tokens speculative_model"),
     _lacking("use max_waiting_requests", "max_num_queued_reqs max_num_queued_tokens"),
@@ -225,9 +236,9 @@ SERVER = _table(
     _harmless(
         """
         disable_fastapi_docs disable_frontend_multiprocessing disable_uvicorn_access_log
-        enable_flash_late_interaction enable_log_deltas enable_log_outputs enable_offline_docs
+        enable_flash_late_interaction enable_log_deltas enable_offline_docs
         enable_prompt_tokens_details enable_request_id_headers enable_scale_out
-        enable_tokenizer_info_endpoint log_error_stack
+        enable_tokenizer_info_endpoint
         """,
         is_switch=True,
     ),
@@ -253,6 +264,10 @@ SERVER = _table(
         response_role="assistant",
         trust_request_chat_template=False,
     ),
+    _lacking(
+        "no log holds text, but --record stores requests and replies", enable_log_outputs=False
+    ),
+    _lacking("only a fault of the server's own is logged with its stack", log_error_stack=False),
     _lacking("use --tool-call-parser", "tool_parser_plugin tool_server tool_strict_level"),
     _lacking("read /metrics", enable_per_request_metrics=False, enable_server_load_tracking=False),
     _lacking("system_fingerprint is computed", "fingerprint_value", fingerprint_mode="full"),
@@ -308,7 +323,7 @@ CALL = _table(
         session_id start_engine_loop trace_headers usage_context enable_multiprocessing
         """
     ),
-    _lacking(_IN_ORDER, priority=0),
+    _lacking("`generate`, `chat` and `add_request` take one", priority=0),
     _lacking(_TEXT_ONLY, "mm_processor_kwargs"),
     _lacking("content is adapted to the template", chat_template_content_format=("auto", "string")),
     _lacking("use structured_outputs", "guided_options_request reasoning_parser_kwargs"),

@@ -16,4 +16,4 @@ COMMANDS = MappingProxyType(
 )
 
 if __name__ == "__main__":
-    sys.exit(main([*COMMANDS[__package__ or "vllm"], *sys.argv[1:]]))
+    sys.exit(main([*COMMANDS[__package__ or "vllm"], *sys.argv[1:]], metrics_prefix="vllm"))

@@ -28,10 +28,11 @@ COMMANDS = MappingProxyType(
 ENGINE_FAILED = 3
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def main(argv: Sequence[str] | None = None, **defaults: object) -> int:
+    """Runs a subcommand. `defaults` replace those of its flags."""
     argv = (sys.argv[1:] if argv is None else argv) or ["--help"]
     try:
-        args = _build_parser(argv[0]).parse_args(argv)
+        args = _build_parser(argv[0], defaults).parse_args(argv)
         status: int = args.run(args)
         sys.stdout.flush()
         return status
@@ -48,7 +49,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _report(error, BAD_INPUT)
 
 
-def _build_parser(chosen: str) -> argparse.ArgumentParser:
+def _build_parser(chosen: str, defaults: dict[str, object]) -> argparse.ArgumentParser:
     parser = Parser(
         prog="samebit", description="An LLM inference engine that returns the same bits, always."
     )
@@ -62,7 +63,7 @@ def _build_parser(chosen: str) -> argparse.ArgumentParser:
         if name == chosen:
             module = importlib.import_module(f"{__name__}.{name.replace('-', '_')}")
             module.add_arguments(command)
-            command.set_defaults(run=module.run)
+            command.set_defaults(run=module.run, **defaults)
     return parser
 
 

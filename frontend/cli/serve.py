@@ -49,8 +49,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         action="extend",
         metavar="KEY",
-        help="require one of these on every route but /health; each has a prefix cache of its own "
-        "(default: $SAMEBIT_API_KEY, or else $VLLM_API_KEY)",
+        help="require one of these on every route but /health and /ready; each has a prefix cache "
+        "of its own (default: $SAMEBIT_API_KEY, or else $VLLM_API_KEY)",
     )
     parser.add_argument(
         "--admin-key",
@@ -78,6 +78,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--ssl-keyfile", type=Path, metavar="FILE", help="its key, unless that file holds it too"
+    )
+    parser.add_argument(
+        "--log-level",
+        dest="own_log_level",  # `log_level` would be taken for an argument of the engine
+        default="INFO",
+        type=str.upper,
+        choices=("CRITICAL", "ERROR", "WARNING", "INFO", "DEBUG"),
+        help="(default: %(default)s)",
+    )
+    parser.add_argument(
+        "--metrics-prefix",
+        default="samebit",
+        type=_metrics_prefix,
+        metavar="NAME",
+        help="the start of each metric's name; vllm suits its dashboards (default: %(default)s)",
     )
     parser.add_argument(
         "--uvicorn-log-level",
@@ -123,7 +138,7 @@ def run(args: argparse.Namespace) -> int:
     engine_args = EngineArgs.from_cli_args(args)
     signal.signal(signal.SIGTERM, _exit_cleanly)
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%F %T")
-    logging.getLogger("samebit").setLevel(logging.INFO)
+    logging.getLogger("samebit").setLevel(args.own_log_level)
     with closing(_bind(args.host, args.port)) as listener:
         access = _read_access(args, listener)
         logger.info("loading %r; connections are refused until it is ready", args.model)
@@ -140,6 +155,7 @@ def run(args: argparse.Namespace) -> int:
                 tls=tls,
                 drain_seconds=args.shutdown_timeout,
                 log_level=args.uvicorn_log_level,
+                metrics_prefix=args.metrics_prefix,
                 stream_pacing=args.stream_pacing,
                 more_routes=(
                     *(ADAPTER_ROUTES if args.allow_runtime_lora_updating else ()),
@@ -148,6 +164,12 @@ def run(args: argparse.Namespace) -> int:
             )
             serve(service, listener, settings)
     return 0
+
+
+def _metrics_prefix(text: str) -> str:
+    if not (match := re.fullmatch(r"([a-zA-Z_][a-zA-Z0-9_]*):?", text)):
+        raise argparse.ArgumentTypeError("takes letters, digits and underscores, such as vllm")
+    return match[1]
 
 
 def _read_access(args: argparse.Namespace, listener: socket.socket) -> "Access":

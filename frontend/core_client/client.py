@@ -78,6 +78,7 @@ class CoreClient:
         startup: Startup,
         max_waiting: int,
         *,
+        logs_requests: bool,
         fingerprint_of: Callable[[str], str],
         vocabulary: Callable[[], protocol.SetVocabulary] | None,
         adapters: Mapping[str, Adapter],  # by digest: all that a request may still use
@@ -86,7 +87,9 @@ class CoreClient:
         self.fingerprint = fingerprint_of(ready.model_digest)
         self.death: str | None = None  # the cause
         self._router = Router(startup.config, ready, max_waiting)
-        self.open_requests = OpenRequests(self._router, ready.max_num_seqs)
+        self.open_requests = OpenRequests(
+            self._router, ready.max_num_seqs, logs_requests=logs_requests
+        )
         self.supervisors, self.updates = startup.supervisors, startup.updates
         self.transfer = WeightTransfer(
             self.updates, len(ready.weight_bytes) * len(self.supervisors)
@@ -117,6 +120,10 @@ class CoreClient:
     @property
     def is_in_fork(self) -> bool:
         return os.getpid() != self._owner
+
+    @property
+    def has_ready_replica(self) -> bool:
+        return bool(self._ready_indices())
 
     def submit(self, collector: OutputCollector) -> None:
         self._post(lambda: self.open_requests.open(collector), collector.report_death)
@@ -379,7 +386,10 @@ class CoreClient:
         self._updating = None
         if digests := [reply.model_digest for reply in replies if reply.error is None]:
             self.updates.commit(update)
-            self.fingerprint = self._fingerprint_of(digests[0])
+            old, self.fingerprint = self.fingerprint, self._fingerprint_of(digests[0])
+            logger.info(
+                "updated the weights: the fingerprint was %s and is %s", old, self.fingerprint
+            )
             self._router.forget_prefixes()
             for index in self._ready_indices():
                 self._bring_up_to_date(index)

@@ -4,6 +4,7 @@ Any crash is first taken for an accident. A sequence that sits through two witho
 suspect, and runs alone. Only crashes while it is alone count against it.
 """
 
+from collections import Counter
 from dataclasses import dataclass
 
 from samebit.frontend.results.request_state import RequestState
@@ -38,6 +39,8 @@ class OpenSequence:
 
 def charge_crash(sent: list[OpenSequence], max_num_seqs: int) -> list[OpenSequence]:
     """Counts a crash against those that may have been running. Returns all, suspects first."""
-    for sequence in sent[:max_num_seqs]:
-        sequence.crashes += 1
+    places: Counter[int] = Counter()  # a core admits the sequences of one priority in order
+    for sequence in sent:
+        places[sequence.state.priority] += 1
+        sequence.crashes += places[sequence.state.priority] <= max_num_seqs
     return sorted(sent, key=lambda sequence: not sequence.is_suspect)

@@ -4,6 +4,7 @@ Only a holder of the core client's lock uses this.
 """
 
 import itertools
+import logging
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
@@ -16,7 +17,10 @@ from samebit.executor.failures import describe_error
 from samebit.frontend.core_client.crash_policy import OpenSequence, charge_crash
 from samebit.frontend.core_client.routing import ReplicaLoad, Router
 from samebit.frontend.core_client.weight_staging import StagedUpdate
+from samebit.frontend.results.request_state import RequestState
 from samebit.frontend.results.stream import OutputCollector, Waiter, wake
+
+logger = logging.getLogger("samebit")
 
 _BYTES_PER_ID = 64  # about what an id takes in a list or a dict
 
@@ -38,13 +42,14 @@ class Pause:
 
 
 class OpenRequests:
-    def __init__(self, router: Router, max_num_seqs: int) -> None:
+    def __init__(self, router: Router, max_num_seqs: int, *, logs_requests: bool) -> None:
         # An update waits for all entries before it to end, and holds back those behind it.
         self.backlog: deque[OpenSequence | StagedUpdate | Pause] = deque()
         self.sent: dict[int, OpenSequence] = {}  # by id, on all replicas
         self.num_opened = self.num_closed = 0
         self.prompt_tokens = self.generation_tokens = 0
         self._max_num_seqs = max_num_seqs
+        self._logs_requests = logs_requests
         self._router = router
         self._ids = itertools.count()
         # Request ids may repeat, so each leads to any number of open requests.
@@ -56,14 +61,17 @@ class OpenRequests:
         return self.num_opened - self.num_closed - len(self.sent)
 
     def open(self, collector: OutputCollector) -> None:
+        opened = []
         for index, state in enumerate(collector.states):
             choices = range(state.num_choices)
             sequences = [
                 OpenSequence(next(self._ids), state, choice, collector, index) for choice in choices
             ]
             self._by_request_id.setdefault(state.request_id, {})[collector, index] = sequences
-            self.backlog += sequences
-            self.num_opened += len(sequences)
+            opened += sequences
+            self._log(state, f"begins with {len(state.prompt_token_ids):,} prompt tokens")
+        self.num_opened += len(opened)
+        self._enqueue(opened)
 
     def send_requests(self, send: Send, fingerprint: str) -> None:
         """Send the cores all that may go now. A request that cannot be sent fails alone."""
@@ -164,6 +172,20 @@ class OpenRequests:
             load.clear()
         self.backlog.clear()
 
+    def _enqueue(self, sequences: list[OpenSequence]) -> None:
+        """Adds sequences to the backlog by priority. None passes a pause or an update."""
+        least, passed = min((each.state.priority for each in sequences), default=0), []
+        while self.backlog and isinstance(last := self.backlog[-1], OpenSequence):
+            if last.state.priority <= least:
+                break
+            passed.append(last)
+            self.backlog.pop()
+        self.backlog += sorted([*passed[::-1], *sequences], key=lambda each: each.state.priority)
+
+    def _log(self, state: RequestState, event: str) -> None:
+        if self._logs_requests:
+            logger.info("request %.100a %s", state.request_id, event)
+
     def _next_batches(self, fingerprint: str) -> dict[ReplicaLoad, _Batch]:
         batches: dict[ReplicaLoad, _Batch] = {}
         while (first := self._next_sequence()) and (load := self._router.choose(first)):
@@ -208,6 +230,7 @@ class OpenRequests:
             self.prompt_tokens += len(state.prompt_token_ids)
         with sequences[0].collector.lock:
             request = state.request({sequence.choice: sequence.id for sequence in sequences})
+        request.priority = state.priority
         for sequence in sequences:
             # Progress that the core had only gathered would be lost in the next crash too.
             request.urgent |= sequence.crashes > 0
@@ -239,6 +262,8 @@ class OpenRequests:
         state, collector = sequence.state, sequence.collector
         num_before = state.num_generated
         with collector.lock:
+            if update.scheduled_time is not None:
+                state.note_scheduled(update.scheduled_time)
             has_ended = state.apply(sequence.choice, update, now)
             if state.has_output:
                 self._waiters.append(collector.post(sequence.index))
@@ -246,11 +271,11 @@ class OpenRequests:
         if has_ended:
             self._close(sequence, in_core=update.finish_reason is None)
         if state.finished:
-            self._forget(collector, sequence.index)
+            self._forget(collector, sequence.index, "finished")
 
     def _end(self, collector: OutputCollector, index: int, failure: str | None = None) -> None:
         """Abort a request, or fail it."""
-        for sequence in self._forget(collector, index):
+        for sequence in self._forget(collector, index, "aborted" if failure is None else "failed"):
             if not sequence.is_done:
                 self._close(sequence, in_core=True)
         state = collector.states[index]
@@ -276,10 +301,11 @@ class OpenRequests:
             if in_core:
                 load.to_abort.append(sequence.id)
 
-    def _forget(self, collector: OutputCollector, index: int) -> list[OpenSequence]:
-        request_id = collector.states[index].request_id
-        states = self._by_request_id[request_id]
+    def _forget(self, collector: OutputCollector, index: int, how: str) -> list[OpenSequence]:
+        state = collector.states[index]
+        self._log(state, f"{how} after {state.num_generated:,} output tokens")
+        states = self._by_request_id[state.request_id]
         sequences = states.pop((collector, index))
         if not states:
-            del self._by_request_id[request_id]
+            del self._by_request_id[state.request_id]
         return sequences

@@ -5,6 +5,7 @@ that also ends the cores, so all their memory is free, and waking starts them as
 the checkpoint and every update since. Older weights have no way to come back.
 """
 
+import logging
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from typing import Literal
@@ -15,6 +16,8 @@ from samebit.frontend.core_client.open_requests import OpenRequests, Pause
 from samebit.frontend.core_client.routing import ReplicaState
 from samebit.frontend.core_client.supervisor import Supervisor
 from samebit.frontend.core_client.weight_staging import StagedUpdate
+
+logger = logging.getLogger("samebit")
 
 WakeTag = Literal["weights", "kv_cache", "scheduling"]
 
@@ -74,7 +77,11 @@ class Pausing:
             if self._in_backlog is not None:
                 self._requests.backlog.remove(self._in_backlog)
             self._in_backlog = pause
-            if pause is not None:
+            if pause is None:
+                logger.info("resuming")
+            else:
+                doing = "going to sleep" if pause.asleep else "pausing"
+                logger.info("%s, in mode %s", doing, pause.mode)
                 self._insert(pause)
         if "weights" not in self.asleep:
             for supervisor in self._supervisors:

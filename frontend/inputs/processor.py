@@ -191,16 +191,30 @@ class Processor:
         for index, given in enumerate(group.requests):
             try:
                 adapter = self._adapter(given.lora_request, adapters)
+                priority = self._check_priority(given.priority)
                 made = self._prepare_one(group, given, checked, adapter)
             except RequestError as error:
                 where = f"request at index {index}: " if len(group.requests) > 1 else ""
                 raise error.reworded(f"{where}{error}", error.field, index) from error.__cause__
             if isinstance(made, RequestState):
                 made.set_adapter(given.lora_request, adapter)
+                made.set_priority(priority)
                 states.append(made)
             else:
                 group.known[index] = made
         return states
+
+    def _check_priority(self, given: object) -> int:
+        priority = (
+            0 if given is None else validation.integer("priority", given, -(2**63), 2**63 - 1)
+        )
+        if priority and self._args.scheduling_policy != "priority":
+            raise RequestError(
+                "this engine serves requests in their order of arrival; remove priority, or start "
+                "the engine with scheduling_policy 'priority'",
+                "priority",
+            )
+        return priority
 
     def _adapter(self, given: object, known: dict[LoRARequest, Adapter]) -> Adapter | None:
         if given is None:

@@ -31,6 +31,7 @@ class RawRequest(NamedTuple):
     params: Any
     default_seed: int | None = None  # if `params` name none
     lora_request: Any = None
+    priority: Any = None
 
 
 def raise_failures(results: list[Any]) -> list[Any]:
@@ -62,12 +63,16 @@ class RequestGroup(Generic[T]):
 
     def with_lora(self, lora_request: Any) -> "RequestGroup[T]":
         """Returns a copy with one adapter for all its requests, or with one for each."""
-        if lora_request is None:
+        return self._with("lora_request", lora_request)
+
+    def with_priority(self, priority: Any) -> "RequestGroup[T]":
+        return self._with("priority", priority)
+
+    def _with(self, name: str, given: Any) -> "RequestGroup[T]":
+        if given is None:
             return self
-        each = zip(
-            self.requests, for_each("lora_request", lora_request, len(self.requests)), strict=True
-        )
-        return replace(self, requests=[given._replace(lora_request=lora) for given, lora in each])
+        each = zip(self.requests, for_each(name, given, len(self.requests)), strict=True)
+        return replace(self, requests=[old._replace(**{name: value}) for old, value in each])
 
     def finish(self, results: list[Any]) -> list[T]:
         """Returns the caller's results, given each request's last output or its failure."""

@@ -44,6 +44,7 @@ class GenerationRequest(RequestBody, kw_only=True):
     ignore_eos: bool | None = None
     thinking_token_budget: int | None = None
     cache_salt: str | None = None
+    priority: int = 0
     return_token_ids: bool = False
     truncate_prompt_tokens: int | None = None
     truncation_side: Literal["left", "right"] | None = None
@@ -124,6 +125,7 @@ class Generation(ABC):
             request_ids=[self.reply_id] * len(prompts),
             default_seeds=list(map(seed_of, range(len(prompts)))) if seed_of else None,
             tokenization_kwargs=request.tokenization_kwargs(),
+            priority=request.priority,
         )
         growth = BASE64_GROWTH if params.returns_tensors else 1
         await service.admit(self.states, self._meta, growth, self._count_repeated_bytes())

@@ -21,6 +21,7 @@ Texts = str | Annotated[list[str], Meta(min_length=1)]
 
 class PooledRequest(RequestBody, kw_only=True):
     prompt_name: str | None = None
+    priority: int = 0
     use_activation: bool | None = None
     truncate_prompt_tokens: int | None = None
     truncation_side: Literal["left", "right"] | None = None
@@ -195,6 +196,7 @@ async def _pool(
                 "add_special_tokens": request.add_special_tokens,
                 "truncation_side": request.truncation_side,
             },
+            priority=request.priority,
         )
         growth = encoding.BASE64_GROWTH if _wants_base64(request) else encoding.FLOAT_GROWTH
         await service.admit(states, meta, growth)
@@ -218,6 +220,7 @@ async def _score(
         _params(request, None, None),
         lora_request=service.find_model(request),
         tokenization_kwargs={"truncation_side": request.truncation_side},
+        priority=request.priority,
     )
     await service.admit(states, meta, growth=1)
     return await asyncio.to_thread(to_scores, await _run(service, states))

@@ -59,6 +59,7 @@ class RequestState(ABC):
         self.num_choices = num_choices
         self.max_bytes = max_bytes  # the most that its logprobs and arrays can take
         self.num_generated = 0
+        self.priority = 0  # a lower number is served sooner
         self.fingerprint = ""  # it follows the weights until there is something to show
         self.is_submitted = False
         self.finished = False
@@ -78,6 +79,13 @@ class RequestState(ABC):
 
     def set_adapter(self, lora_request: LoRARequest | None, adapter: Adapter | None) -> None:
         self._lora_request, self._adapter = lora_request, adapter
+
+    def set_priority(self, priority: int) -> None:
+        self.priority = priority
+
+    def note_scheduled(self, when: float) -> None:
+        """Keeps the earliest time at which a core took one of its sequences into a step."""
+        self._metrics.scheduled_time = min(when, self._metrics.scheduled_time or when)
 
     def confine_cache(self, client: int) -> None:
         """Makes it share cached blocks only with that client's requests, whatever their salts."""

@@ -27,7 +27,7 @@ from samebit.frontend.server.control import CONTROL_ROUTES, ROUTES_BY_FLAG
 from samebit.frontend.server.exchange import CLIENT_NUMBER, Endpoint, error_response
 from samebit.frontend.server.metrics import Metrics
 from samebit.frontend.server.pacing import Pacer
-from samebit.frontend.server.status import STATUS_ROUTES, methods_of
+from samebit.frontend.server.status import KEYLESS_PATHS, STATUS_ROUTES, methods_of
 
 _JSON = "application/json"
 
@@ -39,12 +39,14 @@ def build_app(
     access: Access | None = None,
     more_routes: Sequence[Route] = (),
     pacer: Pacer | None = None,
+    metrics_prefix: str = "samebit",
 ) -> Starlette:
     # Requests that a pause keeps waiting must leave room for the one that ends it.
     slots = {is_control: asyncio.Semaphore(max_open_requests) for is_control in (False, True)}
     limit = service.engine.args.limits.max_memory_bytes
     budgets = {is_control: MemoryBudget(limit) for is_control in (False, True)}
-    metrics, access, pacer = Metrics(budgets[False]), access or Access(), pacer or Pacer()
+    metrics = Metrics(budgets[False], metrics_prefix)
+    access, pacer = access or Access(), pacer or Pacer()
     served = [*POST_ROUTES, *STATUS_ROUTES, Route(metrics.expose, "/metrics"), *more_routes]
     description = msgspec.json.encode(openapi.describe(served, needs_key=bool(access.api_keys)))
     routes = [routing.Route("/openapi.json", lambda _: Response(description, media_type=_JSON))]
@@ -115,7 +117,7 @@ class _Guard:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         app, path = self._app, scope["path"]
-        if path != "/health":
+        if path not in KEYLESS_PATHS:
             control = self._controls.get(path)
             try:
                 scope[CLIENT_NUMBER] = self._access.admit(

@@ -175,6 +175,9 @@ class _Exchange:
         fields = await self._parse(body or b"{}" if endpoint.reads_query else body)
         if endpoint.reads_query:
             fields |= _parse_query(self._request.query_params, endpoint.route.request)
+        priority = self._request.headers.get("x-vllm-priority")  # gateways add it on any route
+        if priority and "priority" in endpoint.route.request.__struct_fields__:
+            fields |= _parse_query(QueryParams(priority=priority), endpoint.route.request)
         meta = ReplyMeta(
             uuid.uuid4().hex,
             on_output=endpoint.metrics.watch_request(),

@@ -34,6 +34,7 @@ class HttpSettings:
     tls: ssl.SSLContext | None
     drain_seconds: int
     log_level: str  # uvicorn's
+    metrics_prefix: str
     stream_pacing: bool | None  # None: where the server competes with the kernels for cores
     more_routes: Sequence[Route]  # those that a flag turns on
 
@@ -59,6 +60,11 @@ class _Server(uvicorn.Server):
                 accepting = tasks.create_task(self._connections.accept(self._listener, self))
                 await super().main_loop()
                 accepting.cancel()
+        logger.info(
+            "shutting down; %d open requests have %d s to end",
+            len(self.server_state.tasks),
+            self.config.timeout_graceful_shutdown,
+        )
 
 
 async def _run(service: Service, listener: socket.socket, settings: HttpSettings) -> None:
@@ -95,6 +101,7 @@ def _build_server(
         access=settings.access,
         more_routes=settings.more_routes,
         pacer=pacer,
+        metrics_prefix=settings.metrics_prefix,
     )
     config = uvicorn.Config(
         app,

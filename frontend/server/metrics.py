@@ -4,10 +4,10 @@ import asyncio
 import logging
 import time
 from bisect import bisect_left
-from collections import Counter
-from collections.abc import Callable, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any
 
@@ -28,68 +28,115 @@ from samebit.frontend.protocols.service import Service
 
 logger = logging.getLogger(__name__)
 
-_BOUNDS = [float(f"{digit}e{power}") for power in range(-3, 4) for digit in (1, 2, 5)]  # seconds
 _LOG_INTERVAL = 10.0
+_SECONDS = tuple(float(f"{digit}e{power}") for power in range(-3, 4) for digit in (1, 2, 5))
+_TOKENS = tuple(float(f"{digit}e{power}") for power in range(7) for digit in (1, 2, 5))
+# Under vLLM's names, so that its dashboards read them.
+_HISTOGRAMS = (
+    ("time_to_first_token_seconds", "From arrival to the first token"),
+    ("inter_token_latency_seconds", "Time between tokens"),
+    ("e2e_request_latency_seconds", "From a prompt's arrival to its end"),
+    ("request_queue_time_seconds", "From a prepared prompt to its first step"),
+    ("request_prefill_time_seconds", "From the first step to the first token"),
+    ("request_decode_time_seconds", "From the first token to the last"),
+    ("request_time_per_output_token_seconds", "The mean time between a request's tokens"),
+    ("request_prompt_tokens", "Tokens in a prompt"),
+    ("request_generation_tokens", "Tokens in a choice"),
+    ("request_max_num_generation_tokens", "Tokens in a prompt's longest choice"),
+)
 
 
 class Histogram:
     """Unlike prometheus_client's, takes many equal samples at once: tokens arrive in groups."""
 
-    def __init__(self) -> None:
-        self._counts = [0] * (len(_BOUNDS) + 1)
+    def __init__(self, bounds: Sequence[float]) -> None:
+        self._bounds = bounds
+        self._counts = [0] * (len(bounds) + 1)
         self._sum = 0.0
 
-    def observe(self, seconds: float, count: int = 1) -> None:
-        self._counts[bisect_left(_BOUNDS, seconds)] += count
-        self._sum += seconds * count
+    def observe(self, value: float, count: int = 1) -> None:
+        self._counts[bisect_left(self._bounds, value)] += count
+        self._sum += value * count
 
     def add_to(self, family: HistogramMetricFamily, labels: list[str]) -> None:
-        buckets = zip([*map(str, _BOUNDS), "+Inf"], accumulate(self._counts), strict=True)
+        buckets = zip([*map(str, self._bounds), "+Inf"], accumulate(self._counts), strict=True)
         family.add_metric(labels, list(buckets), self._sum)
+
+
+@dataclass(slots=True)
+class _Progress:
+    """What one prompt has generated so far."""
+
+    num_tokens: dict[int, int] = field(default_factory=dict)  # by choice
+    last_token_time: float | None = None
 
 
 class Metrics:
     """The server's own counts. Only the event loop calls it, so it takes no lock."""
 
-    def __init__(self, budget: MemoryBudget) -> None:
-        self._budget = budget
-        self.first_token = Histogram()
-        self.between_tokens = Histogram()
-        self.request = Histogram()
+    def __init__(self, budget: MemoryBudget, prefix: str) -> None:
+        self._budget, self._prefix = budget, prefix
+        self._histograms = {
+            name: Histogram(_SECONDS if name.endswith("seconds") else _TOKENS)
+            for name, _ in _HISTOGRAMS
+        }
         self.finish_reasons = Counter({"stop": 0, "length": 0})
         self.statuses: Counter[int] = Counter()
 
     def watch_request(self) -> Callable[[int, Any], None]:
         """Returns the `on_output` of a request that arrives now."""
         arrival = time.monotonic()
-        last_token_times: dict[int, float | None] = {}  # by prompt
+        by_prompt: defaultdict[int, _Progress] = defaultdict(_Progress)
 
         def on_output(index: int, output: Any) -> None:
-            if output.finished:
-                self.request.observe(time.monotonic() - arrival)
             if isinstance(output, RequestOutput):
-                last_token_times[index] = self._observe(
-                    output, arrival, last_token_times.get(index)
-                )
+                self._count_tokens(output, arrival, by_prompt[index])
+                if output.finished:
+                    self._count_generation(output, by_prompt.pop(index))
+            if output.finished:
+                self._observe("e2e_request_latency_seconds", time.monotonic() - arrival)
+                self._observe("request_prompt_tokens", len(output.prompt_token_ids))
 
         return on_output
 
-    def _observe(self, output: RequestOutput, arrival: float, since: float | None) -> float | None:
-        """Counts an output's tokens. Returns the time of the last one: the next call's `since`."""
-        num_tokens = 0
+    def _observe(self, name: str, value: float, count: int = 1) -> None:
+        self._histograms[name].observe(value, count)
+
+    def _count_tokens(self, output: RequestOutput, arrival: float, progress: _Progress) -> None:
+        most, counts = 0, progress.num_tokens
         for choice in output.outputs:
-            num_tokens = max(num_tokens, len(choice.token_ids))
+            counts[choice.index] = counts.get(choice.index, 0) + len(choice.token_ids)
+            most = max(most, len(choice.token_ids))
             if choice.finish_reason:
                 self.finish_reasons[choice.finish_reason] += 1
         times = output.metrics
-        if not (num_tokens and times and times.first_token_time and times.last_token_time):
-            return since
-        if since is None:
-            since, num_tokens = times.first_token_time, num_tokens - 1
-            self.first_token.observe(since - arrival)
-        if num_tokens:
-            self.between_tokens.observe((times.last_token_time - since) / num_tokens, num_tokens)
-        return times.last_token_time
+        if not (most and times and times.first_token_time and times.last_token_time):
+            return
+        if (since := progress.last_token_time) is None:
+            since, most = times.first_token_time, most - 1
+            self._observe("time_to_first_token_seconds", since - arrival)
+        if most:
+            self._observe(
+                "inter_token_latency_seconds", (times.last_token_time - since) / most, most
+            )
+        progress.last_token_time = times.last_token_time
+
+    def _count_generation(self, output: RequestOutput, progress: _Progress) -> None:
+        for count in progress.num_tokens.values():
+            self._observe("request_generation_tokens", count)
+        longest = max(progress.num_tokens.values(), default=0)
+        self._observe("request_max_num_generation_tokens", longest)
+        if not (times := output.metrics):
+            return
+        scheduled, first, last = times.scheduled_time, times.first_token_time, times.last_token_time
+        if scheduled and first and last:
+            self._observe("request_queue_time_seconds", scheduled - times.arrival_time)
+            self._observe("request_prefill_time_seconds", first - scheduled)
+            self._observe("request_decode_time_seconds", last - first)
+            if longest > 1:
+                self._observe(
+                    "request_time_per_output_token_seconds", (last - first) / (longest - 1)
+                )
 
     async def expose(self, service: Service) -> bytes:
         """Show metrics for Prometheus."""
@@ -99,9 +146,9 @@ class Metrics:
         return generate_latest(_Snapshot(list(self._families(service.model_names[0], stats))))
 
     def _families(self, model_name: str, stats: EngineStats | None) -> Iterator[Metric]:
-        labels, budget = {"model_name": model_name}, self._budget
+        labels, budget, prefix = {"model_name": model_name}, self._budget, self._prefix
         own = [
-            metrics.Gauge(f"samebit:{name}", labels, float(value), meaning)
+            metrics.Gauge(f"{prefix}:{name}", labels, float(value), meaning)
             for name, value, meaning in (
                 ("engine_alive", stats is not None, "0 once the engine is lost for good"),
                 ("request_memory_bytes", budget.used, "What counts against max_memory_bytes"),
@@ -110,7 +157,7 @@ class Metrics:
         ]
         for each in [
             *own,
-            *(metrics.engine_metrics(stats, "samebit", model_name) if stats else ()),
+            *(metrics.engine_metrics(stats, prefix, model_name) if stats else ()),
         ]:
             kind = GaugeMetricFamily if isinstance(each, metrics.Gauge) else CounterMetricFamily
             figure = kind(each.name, each.meaning, labels=["model_name"])
@@ -120,17 +167,13 @@ class Metrics:
             ("request_success", "finished_reason", self.finish_reasons, "Choices finished"),
             ("http_requests", "status", self.statuses, "POST requests answered"),
         ):
-            counter = CounterMetricFamily(f"samebit:{name}", meaning, labels=["model_name", label])
+            counter = CounterMetricFamily(f"{prefix}:{name}", meaning, labels=["model_name", label])
             for value, count in counts.items():
                 counter.add_metric([model_name, str(value)], count)
             yield counter
-        for name, histogram, meaning in (
-            ("time_to_first_token_seconds", self.first_token, "From arrival to the first token"),
-            ("inter_token_latency_seconds", self.between_tokens, "Time between tokens"),
-            ("e2e_request_latency_seconds", self.request, "From a prompt's arrival to its end"),
-        ):
-            family = HistogramMetricFamily(f"samebit:{name}", meaning, labels=["model_name"])
-            histogram.add_to(family, [model_name])
+        for name, meaning in _HISTOGRAMS:
+            family = HistogramMetricFamily(f"{prefix}:{name}", meaning, labels=["model_name"])
+            self._histograms[name].add_to(family, [model_name])
             yield family
 
 

@@ -10,7 +10,7 @@ from samebit.frontend.protocols.errors import ErrorReply
 from samebit.frontend.protocols.messages import AnthropicErrorReply
 from samebit.frontend.protocols.routes import Route, is_anthropic
 from samebit.frontend.server.control import CONTROL_ROUTES
-from samebit.frontend.server.status import methods_of
+from samebit.frontend.server.status import KEYLESS_PATHS, methods_of
 
 
 def describe(routes: Sequence[Route], *, needs_key: bool) -> dict[str, Any]:
@@ -53,5 +53,6 @@ def describe(routes: Sequence[Route], *, needs_key: bool) -> dict[str, Any]:
             "key_header": {"type": "apiKey", "in": "header", "name": "x-api-key"},
         }
         description["security"] = [{"key": []}, {"key_header": []}]
-        paths["/health"]["get"] = paths["/health"]["get"] | {"security": []}
+        for path in KEYLESS_PATHS:
+            paths[path]["get"] = paths[path]["get"] | {"security": []}
     return description

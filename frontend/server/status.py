@@ -5,7 +5,9 @@ from typing import Literal
 from msgspec import Struct
 
 import samebit
+from samebit.frontend.api.errors import QueueFullError
 from samebit.frontend.protocols.bodies import RequestBody
+from samebit.frontend.protocols.errors import ApiError
 from samebit.frontend.protocols.routes import Route
 from samebit.frontend.protocols.service import Service
 from samebit.frontend.protocols.tokens import describe_tokenizer
@@ -61,6 +63,15 @@ async def _check_health(service: Service) -> Health:
     return Health()
 
 
+async def _check_ready(service: Service) -> Health:
+    """Tell whether a request would be served now."""
+    try:
+        await service.engine.check_ready()
+    except QueueFullError as error:
+        raise ApiError(str(error), status=503, code="queue_full") from None
+    return Health()
+
+
 async def _tell_version(service: Service) -> Version:
     """Show Samebit's version."""
     return Version(samebit.__version__)
@@ -71,8 +82,10 @@ STATUS_ROUTES = (
     Route(_describe_model, "/v1/models/{id}"),
     Route(describe_tokenizer, "/tokenizer_info"),
     Route(_check_health, "/health", "/ping"),
+    Route(_check_ready, "/ready"),
     Route(_tell_version, "/version"),
 )
+KEYLESS_PATHS = ("/health", "/ready")  # for the probes of load balancers
 
 
 def methods_of(route: Route, path: str) -> list[str]:

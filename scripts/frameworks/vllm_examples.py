@@ -3,6 +3,7 @@
 vLLM's source package is downloaded into .peers/, and is neither built nor installed.
 """
 
+import json
 import re
 import sys
 import tarfile
@@ -144,6 +145,19 @@ def run_examples(model, lines, server=None):
         yield line.strip(), f"{time.monotonic() - began:.0f} s{printed}", passes
 
 
+def check_dashboard(server):
+    """Each series that a panel of vLLM's Grafana dashboard reads is there, with its label."""
+    path = Path(f"vllm-{RELEASE}", "examples/observability/prometheus_grafana/grafana.json")
+    served = set(re.findall(r"^(\S+)\{.*model_name=", server.http.get("/metrics").text, re.M))
+    for panel in json.loads(path.read_text())["panels"]:
+        read = {name for each in panel["targets"] for name in re.findall(r"vllm:\w+", each["expr"])}
+        yield (
+            f"panel {panel['title']}",
+            f"{len(read & served)} series",
+            bool(read) and read <= served,
+        )
+
+
 def check(only):
     for model, lines in OFFLINE.items():
         if only in (None, model):
@@ -152,3 +166,5 @@ def check(only):
         if only in (None, model):
             with serving(model) as server:
                 yield from run_examples(model, lines, server)
+                if model == SMOL:
+                    yield from check_dashboard(server)

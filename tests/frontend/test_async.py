@@ -32,6 +32,20 @@ async def until(engine, condition):
     return stats
 
 
+def test_start_leaves_the_event_loop_free_while_the_model_loads(tiny, llm):
+    async def run():
+        starting, turns = asyncio.create_task(AsyncLLM.start(tiny(), num_threads=1)), 0
+        while not starting.done():
+            turns += 1
+            await asyncio.sleep(0.001)
+        async with starting.result() as engine:
+            await engine.check_ready()
+            return turns, await collect(engine.generate("a", sampled(output_kind=FINAL_ONLY)))
+
+    turns, outputs = asyncio.run(run())
+    assert turns > 5 and bits(outputs) == bits([one(llm, "a", sampled())])
+
+
 def test_deltas_join_to_the_unstreamed_result(async_llm, llm):
     whole = one(llm, "the rain", RICH)
     outputs = streamed(async_llm, "the rain", replace(RICH, output_kind=DELTA), request_id="r")

@@ -64,6 +64,8 @@ def test_options_that_ask_for_nothing_change_nothing(llm):
     [
         ("pipeline_parallel_size", 2, "tensor_parallel_size"),
         ("kv_cache_dtype", "fp8", "use 'int8'"),
+        ("profiler_config", "torch", "an outside profiler"),
+        ("logging_config", "mine.json", "the logger 'samebit'"),
         ("tokenizer_mode", "mistral", "set it to 'auto'"),
     ],
 )

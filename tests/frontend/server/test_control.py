@@ -1,6 +1,7 @@
 """The routes that stop the engine or change its weights."""
 
 import json
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 from tests.engines import generate, sampled, start
@@ -31,6 +32,7 @@ def test_a_server_pauses_takes_new_weights_sleeps_and_wakes_with_them(tiny, tmp_
         assert refusal(http.post("/pause?mode=later"))["param"] == "mode"
         assert http.post("/pause?mode=wait&clear_cache=false").json() == {"status": "paused"}
         assert refusal(http.post("/v1/completions", json=BODY), 503)["code"] == "engine_paused"
+        assert "paused" in refusal(http.get("/ready"), 503)["message"]
         empty = http.post("/update_weights_from_folder", json={"folder": str(tmp_path)})
         assert "the old weights stay" in refusal(empty)["message"]
         reply = server.post("/update_weights_from_folder", folder=tiny(seed=1))
@@ -43,8 +45,11 @@ def test_a_server_pauses_takes_new_weights_sleeps_and_wakes_with_them(tiny, tmp_
         assert not core.is_running() and http.get("/is_sleeping").json() == {"is_sleeping": True}
         assert http.get("/health").status_code == http.get("/metrics").status_code == 200
         assert http.post("/wake_up?tags=weights").json()["status"] == "sleeping"
+        assert "asleep" in refusal(http.get("/ready"), 503)["message"]
         assert http.post("/wake_up").json()["status"] == "awake"
-        assert text(server) == new
+        assert text(server) == new and http.get("/ready").status_code == 200
+        events = ["pausing, in mode wait", f"is {fresh.fingerprint}", "resuming", "going to sleep"]
+        assert re.search(".*".join([*events, "resuming"]), server.log, re.DOTALL)
 
 
 def test_a_pause_that_aborts_requests_answers_each_by_its_kind(tiny):

@@ -47,9 +47,10 @@ def guarded(long_model, tmp_path_factory):
         yield server
 
 
-def test_the_key_guards_every_route_but_health(guarded):
+def test_the_key_guards_every_route_but_the_probes(guarded):
     paths = guarded.http.get("/openapi.json").json()["paths"]
-    routes = [(method, path) for path in paths for method in paths[path] if path != "/health"]
+    probes = ("/health", "/ready")
+    routes = [(method, path) for path in paths for method in paths[path] if path not in probes]
     assert len(routes) > 15
     with httpx.Client(base_url=guarded.url, trust_env=False) as stranger:
         for method, path in [*routes, ("get", "/openapi.json"), ("get", "/health/")]:
@@ -60,7 +61,7 @@ def test_the_key_guards_every_route_but_health(guarded):
                 else:
                     refusal(response, 401)
                 assert response.json()["error"]["type"] == "authentication_error"
-        assert stranger.get("/health").status_code == 200
+        assert [stranger.get(path).status_code for path in probes] == [200, 200]
         assert stranger.get("/version", headers={"Authorization": "bearer first"}).json() == {
             "version": samebit.__version__
         }
@@ -134,6 +135,7 @@ def test_a_prompts_logprobs_count_once_for_each_choice_that_repeats_them(server)
 def test_a_full_queue_answers_429_until_there_is_room(guarded):
     with guarded.send_unread(PATH, **ENDLESS, n=6):
         wait_until(lambda: guarded.metric("num_requests_waiting") == 2)
+        assert refusal(guarded.http.get("/ready"), 503)["code"] == "queue_full"
         for path, body in [
             (PATH, {"prompt": "a"}),
             (PATH, {"prompt": "a", "stream": True}),
@@ -231,6 +233,13 @@ def test_metrics_count_tokens_and_time_them(server, stream):
         "time_to_first_token_seconds_count": 1,
         "inter_token_latency_seconds_count": 11,
         "e2e_request_latency_seconds_count": 1,
+        "request_queue_time_seconds_count": 1,
+        "request_prefill_time_seconds_count": 1,
+        "request_decode_time_seconds_count": 1,
+        "request_time_per_output_token_seconds_count": 1,
+        "request_prompt_tokens_sum": 5,
+        "request_generation_tokens_sum": 12,
+        "request_max_num_generation_tokens_sum": 12,
         "num_preemptions_total": 0,
         "prefix_cache_hits_total": 0,
     }
@@ -238,7 +247,32 @@ def test_metrics_count_tokens_and_time_them(server, stream):
     send = server.stream if stream else server.post
     send(PATH, prompt=[5, 6, 7, 8, 9], max_tokens=12, ignore_eos=True)
     assert {name: server.metric(name) - before[name] for name in growth} == growth
-    assert server.metric("time_to_first_token_seconds_sum") > 0
+    phases = [f"request_{phase}_time_seconds_sum" for phase in ("queue", "prefill", "decode")]
+    seconds = [server.metric(name) for name in phases]
+    assert min(seconds) > 0 and sum(seconds) < server.metric("e2e_request_latency_seconds_sum")
+    assert server.metric("time_to_first_token_seconds_sum") > sum(seconds[:2])
+
+
+def test_an_operator_chooses_the_metrics_prefix_and_a_log_of_requests_without_their_text(tiny):
+    with Server(tiny(), "--metrics-prefix=vllm", "--enable-log-requests") as server:
+        reply = server.post(PATH, prompt="a secret", max_tokens=3, ignore_eos=True)
+        metrics, log = server.http.get("/metrics").text, server.log
+    assert 'vllm:request_success_total{finished_reason="length",model_name=' in metrics
+    assert "samebit:" not in metrics
+    assert f"begins with {reply['usage']['prompt_tokens']} prompt tokens" in log
+    assert "finished after 3 output tokens" in log and "secret" not in log
+
+
+@pytest.mark.parametrize(
+    ("flag", "words"),
+    [
+        ("--enable-log-outputs", "--record"),
+        ("--log-error-stack", "logged with its stack"),
+        ("--metrics-prefix=a b", "letters, digits and underscores"),
+    ],
+)
+def test_a_flag_for_logs_or_metrics_that_cannot_be_followed_is_refused(flag, words):
+    assert words in run(*SAMEBIT, "serve", "m", flag, status=2).stderr
 
 
 def test_throughput_is_logged_only_while_busy(tiny, caplog):
@@ -273,6 +307,8 @@ def test_a_stream_survives_a_killed_core_and_health_reports_a_lost_one(long_mode
             tokens = scored_tokens(read_events(response))
             first = next(tokens)
             server.core().kill()
+            wait_until(lambda: server.http.get("/ready").status_code == 503)
+            assert server.http.get("/health").status_code == 200
             wait_until(lambda: server.metric("engine_restarts_total"))
             count = int(server.metric("generation_tokens_total")) + 50
             streamed = [first, *itertools.islice(tokens, count - 1)]
@@ -287,6 +323,7 @@ def test_a_stream_survives_a_killed_core_and_health_reports_a_lost_one(long_mode
             assert list(read_events(response))[-1]["error"]["code"] == "engine_dead"
         assert "safetensors" in refusal(server.http.get("/health"), 503)["message"]
         refusal(server.http.post(PATH, json={"prompt": "a"}), 503)
+        refusal(server.http.get("/ready"), 503)
         assert server.metric("engine_alive") == 0
 
 
@@ -321,7 +358,7 @@ def test_sigterm_lets_open_requests_finish_and_leaves_nothing(long_model):
             core.resume()
             assert len(list(scored_tokens(read_events(response)))) == 100
         assert server.process.wait(30) == 0
-        assert not core.is_running()
+        assert not core.is_running() and "shutting down; 1 open requests" in server.log
 
 
 def is_listening(port):
