@@ -191,7 +191,7 @@ def _with_reasoning_names(message: Message) -> Message:
 
 def _describe_tool(tool: Any) -> Any:
     if isfunction(tool) or ismethod(tool):
-        from transformers.utils import get_json_schema
+        from transformers.utils.chat_template_utils import get_json_schema
 
         return get_json_schema(tool)
     if not isinstance(tool, dict):

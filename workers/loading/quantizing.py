@@ -84,7 +84,8 @@ class _InBlocks(Tensor):
 
 def quantized(source: Tensor, format: str, backend: Backend) -> Tensor:
     same = {field.name: getattr(source, field.name) for field in fields(Tensor)}
-    return _InBlocks(**same | {"stored_type": format}, source=source, backend=backend)
+    same["stored_type"] = format
+    return _InBlocks(**same, source=source, backend=backend)
 
 
 def check_values(tensors: Iterable[Tensor]) -> None:

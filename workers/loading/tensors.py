@@ -37,7 +37,7 @@ _MAX_SKIPPED_ROWS = 256  # fewer are read and dropped, which is quicker than ano
 
 _Read = Callable[[int, int, FloatType], HostArray]
 Piece = tuple[int, HostArray]  # the number of its first row, and the rows
-HashPart = Callable[[HostArray], object]
+HashPart = Callable[[Any], object]  # takes a contiguous array
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
