@@ -1,5 +1,6 @@
 """The time from starting Python to the first token of a text prompt, as a user's script sees it."""
 
+import json
 import os
 import subprocess
 import sys
@@ -13,23 +14,24 @@ from scripts.bench.report import Figure, paired_ratio
 from tests.checkpoints import LARGE_SMOL
 from tests.environments import OFFLINE
 
+NO_DRAFTS = {"speculative_config": False}
 PROMPT = "Once upon a time, in a small village by the sea, there lived an old fisherman who"
 
-# A program gets a model, a number of threads, the prompt and one more word. It prints the token.
+# A program gets a model, a number of threads, the prompt and options as JSON. It prints the token.
 SAMEBIT = """
-import sys
+import json, sys
 from samebit import LLM, SamplingParams
-model, threads, prompt, quantization = sys.argv[1:]
-llm = LLM(model, device="cpu", num_threads=int(threads), quantization=quantization or None)
+model, threads, prompt, options = sys.argv[1:]
+llm = LLM(model, device="cpu", num_threads=int(threads), **json.loads(options))
 (output,) = llm.generate(prompt, SamplingParams(max_tokens=1, temperature=0), use_tqdm=False)
 print(repr(output.outputs[0].text), flush=True)
 """
 # Repacking its weights is llama.cpp's default. Without it, it starts sooner and then runs slower.
 LLAMA_CPP = """
-import sys, llama_cpp
-model, threads, prompt, repacks = sys.argv[1:]
+import json, sys, llama_cpp
+model, threads, prompt, options = sys.argv[1:]
 params = llama_cpp.llama_model_default_params()
-params.use_extra_bufts = bool(repacks)
+params.use_extra_bufts = json.loads(options)["repacks"]
 llama_cpp.llama_cpp.llama_model_default_params = lambda: params
 threads = dict(n_threads=int(threads), n_threads_batch=int(threads))
 llm = llama_cpp.Llama(model, flash_attn=True, verbose=False, **threads)
@@ -42,12 +44,12 @@ def first_token(bench):
     path = gguf_files.file_of(_folder(bench), "Q4_K_M")
     peer = bench.llama_cpp_python or gguf_files.python()
     entrants = {
-        "Samebit": (sys.executable, SAMEBIT, path, ""),
-        "llama-cpp-python": (peer, LLAMA_CPP, path, "repack"),
-        "llama-cpp-python without repacking": (peer, LLAMA_CPP, path, ""),
+        "Samebit": (sys.executable, SAMEBIT, path, NO_DRAFTS),
+        "llama-cpp-python": (peer, LLAMA_CPP, path, {"repacks": True}),
+        "llama-cpp-python without repacking": (peer, LLAMA_CPP, path, {"repacks": False}),
     }
     if bench.against:
-        entrants["the other"] = bench.other_python, SAMEBIT, path, ""
+        entrants["the other"] = bench.other_python, SAMEBIT, path, {}
     (_, ours), *others = _time_all(bench, entrants).items()
     for title, theirs in others:
         yield _slowdown(f"against {title}", ours, theirs, 1.1 if "llama" in title else None)
@@ -56,7 +58,8 @@ def first_token(bench):
 def quantizing(bench):
     """The same from SmolLM2-1.7B's own checkpoint, with `quantization` and without."""
     entrants = {
-        kind: (sys.executable, SAMEBIT, _folder(bench), kind) for kind in ("", "q8_0", "q4_0")
+        kind: (sys.executable, SAMEBIT, _folder(bench), {"quantization": kind})
+        for kind in (None, "q8_0", "q4_0")
     }
     (_, plain), *others = _time_all(bench, entrants).items()
     for kind, seconds in others:
@@ -73,8 +76,8 @@ def _time_all(bench, entrants):
     return dict(zip(entrants, bench.take_turns(runs), strict=True))
 
 
-def _time_program(threads, python, program, model, word, seed):
-    command = [python, "-P", "-c", program, model, str(threads), PROMPT, word]
+def _time_program(threads, python, program, model, options, seed):
+    command = [python, "-P", "-c", program, model, str(threads), PROMPT, json.dumps(options)]
     began = time.perf_counter()
     with subprocess.Popen(command, stdout=subprocess.PIPE, env=os.environ | OFFLINE) as process:
         token = process.stdout.readline()
