@@ -55,12 +55,11 @@ def frontend(bench):
     with fake_replica.faking(), LLM(SMOL, data_parallel_size=2) as llm:
         prompts, params = ["The sea is"] * STREAMS, SamplingParams(max_tokens=length)
         yield figure("`LLM.generate`", lambda: generate(llm, prompts, params))
-    with (
-        fake_replica.faking(fake_replica.STREAMING_PAUSE),
-        AsyncLLM(SMOL, data_parallel_size=2) as engine,
-    ):
+    with fake_replica.faking(), AsyncLLM(SMOL, data_parallel_size=2) as engine:
         outputs = []
-        yield figure("`AsyncLLM`, streaming", lambda: asyncio.run(stream_all()))
+        yield figure(
+            "`AsyncLLM`, streaming", lambda: asyncio.run(fake_replica.keeping_up(stream_all()))
+        )
     yield Figure("tokens in each streamed output", f"{length * len(outputs) / sum(outputs):.2f}")
 
 
