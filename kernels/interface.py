@@ -268,6 +268,13 @@ class Backend(Protocol):
         For a quantized matrix it is uint8 [n, row_bytes].
         """
 
+    @property
+    def write_matrix_alone(self) -> Callable[[Matrix, int, HostArray], None] | None:
+        """`write_matrix` on the calling thread alone, or None if all writes need one thread.
+
+        Any threads may call it and `upload` at once, for different rows.
+        """
+
     def quantize(self, values: HostArray, format: str) -> HostArray:
         """Returns what `block_formats.quantize` does. Any threads may call this, and at once."""
 

@@ -24,7 +24,6 @@ from samebit.workers.loading.peft import WEIGHT_FILES, read_adapter
 from samebit.workers.loading.peft_config import CONFIG_FILE
 from samebit.workers.loading.safetensors_header import find_tensors
 from samebit.workers.loading.tensors import Tensor
-from samebit.workers.models import open_checkpoint
 from samebit.workers.protocol import Adapter, CheckpointError, ModelInfo
 
 # The last `max_loras` adapters stay in memory, and earlier ones while all fit into this.
@@ -130,6 +129,8 @@ class AdapterLibrary:
         return adapter
 
     def _find_weights(self) -> Iterator[Mapping[str, Tensor]]:
+        from samebit.workers.models import open_checkpoint  # slow to import, and seldom needed
+
         assert self._model.adapter_targets is not None
         yield from (find_tensors(Path(folder)) for folder in reversed(self.weight_updates()))
         targets = self._model.adapter_targets

@@ -44,6 +44,10 @@ def available_isas() -> tuple[str, ...]:
     return tuple(_native.available_isas())
 
 
+def _with_whole_rows(values: HostArray) -> HostArray:
+    return values if values.strides[-1:] == (values.itemsize,) else np.ascontiguousarray(values)
+
+
 class CpuBackend:
     pipeline_depth = 1
 
@@ -57,7 +61,7 @@ class CpuBackend:
         communicator: Communicator | None = None,
     ) -> None:
         isa = available_isas()[0] if isa is None else isa
-        self.dtype = dtype
+        self.dtype, self._isa = dtype, isa
         self.cpu_isa: str | None = isa
         self.arithmetic = arithmetic_for(dtype, arithmetic)
         self.name: str = self.arithmetic
@@ -100,9 +104,11 @@ class CpuBackend:
         return self._device.matrix(out_features, in_features, gated, format, column_order)
 
     def write_matrix(self, matrix: Matrix, first_row: int, values: HostArray) -> None:
-        if values.strides[-1:] != (values.itemsize,):
-            values = np.ascontiguousarray(values)
-        self._device.write_matrix(matrix, first_row, values)
+        self._device.write_matrix(matrix, first_row, _with_whole_rows(values))
+
+    def write_matrix_alone(self, matrix: Matrix, first_row: int, values: HostArray) -> None:
+        device = _native.Device(self.dtype, 1, self._isa, "cpu")  # which has no threads
+        device.write_matrix(matrix, first_row, _with_whole_rows(values))
 
     def quantize(self, values: HostArray, format: str) -> HostArray:
         blocks = np.empty((len(values), FORMATS[format].row_bytes(values.shape[1])), np.uint8)

@@ -107,6 +107,7 @@ class ReferenceBatch:
 class ReferenceBackend(AttentionOps, ExpertOps, LowRankOps, OutputOps, RecurrentOps):
     cpu_isa: str | None = None
     pipeline_depth = 1
+    write_matrix_alone = None
 
     def __init__(
         self,

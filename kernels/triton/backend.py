@@ -42,6 +42,7 @@ class TritonBackend(Launcher):
 
     cpu_isa: str | None = None
     pipeline_depth = 2
+    write_matrix_alone = None
 
     matrix = matrices.matrix
     write_matrix = matrices.write_matrix

@@ -2,8 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from contextlib import closing
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import accumulate
@@ -22,7 +21,7 @@ from samebit.workers.loading.quantizing import (
     quantized,
 )
 from samebit.workers.loading.tensors import HashPart, Tensor, transposed
-from samebit.workers.loading.threads import side_by_side
+from samebit.workers.loading.threads import Load, write_on_caller, write_on_readers
 from samebit.workers.protocol import CheckpointError
 
 _Write = Callable[[int, HostArray], None]  # (first row, values)
@@ -88,7 +87,8 @@ class Weights:
             matrix = backend.matrix(height // 2 if gated else height, width, gated, format, columns)
             float_bytes = width * NUMPY_TYPES[backend.dtype].itemsize
             self.num_bytes += height * (FORMATS[format].row_bytes(width) if format else float_bytes)
-            self._route(ranges, backend.dtype, partial(backend.write_matrix, matrix), format)
+            write = partial(backend.write_matrix_alone or backend.write_matrix, matrix)
+            self._route(ranges, backend.dtype, write, format)
             self._matrices[ranges, gated] = matrix
         return self._matrices[ranges, gated]
 
@@ -186,10 +186,8 @@ class Weights:
             else _load(tensors[name], self.parameters[name])
             for name in by_size
         )
-        # A backend takes one caller, so the threads only read, hash and unpack.
-        with closing(side_by_side(loads, self._num_threads)) as writes:
-            for write in writes:
-                write()
+        run = write_on_readers if self.backend.write_matrix_alone else write_on_caller
+        run(loads, self._num_threads)
         return {name: digest.hexdigest() for name, digest in digests.items()}
 
     def _vector(self, ranges: tuple[tuple[Weight, Range], ...], offset: float) -> Buffer:
@@ -223,9 +221,7 @@ class Weights:
             parameter.targets.append((rows, target_row, write))
 
 
-def _load(
-    tensor: Tensor, parameter: Parameter, hash_part: HashPart | None = None
-) -> Iterator[Callable[[], None]]:
+def _load(tensor: Tensor, parameter: Parameter, hash_part: HashPart | None = None) -> Load:
     """Reads a tensor, and yields the calls that write it. To hash it, all rows are read."""
     if hash_part is None:
         for (first, last), target_row, write in parameter.targets:
