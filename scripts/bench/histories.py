@@ -5,11 +5,10 @@ import gc
 import time
 from functools import partial
 from statistics import median
-from unittest.mock import patch
 
 from samebit import AsyncLLM, CompletionOutput
 from samebit.frontend.protocols.service import Service
-from scripts.bench.frontend import FakeReplica
+from scripts.bench.fake_replica import faking
 from scripts.bench.report import Figure
 from tests.checkpoints import SMOL
 from tests.frontend.chat.templates import FAMILIES
@@ -85,10 +84,7 @@ def histories(bench):
         what = f"{large:,} {what}, against {small:,}"
         return Figure(what, measured, f"at most {GOAL}", many / few <= GOAL)
 
-    with (
-        patch("samebit.frontend.core_client.startup.Replica", FakeReplica),
-        AsyncLLM(SMOL, max_prompt_chars=2**26) as engine,
-    ):
+    with faking(), AsyncLLM(SMOL, max_prompt_chars=2**26) as engine:
         template = FAMILIES["hermes"].template
         service = Service(engine=engine, model_names=(SMOL,), chat_template=template)
         sizes = _requests(small), _requests(large)

@@ -11,9 +11,15 @@ import pytest
 from scipy.stats import ttest_rel
 
 from scripts.bench import machine, report
+from scripts.bench.__main__ import parse_arguments
 from scripts.bench.comparisons import Race
 from scripts.bench.timing import Bench
 from tests.programs import ROOT, run_python
+
+
+def test_the_command_finds_its_benchmarks():
+    settings = parse_arguments(["streams", "histories", "--threads=1"])
+    assert settings == {"names": ["streams", "histories"], "threads": 1}
 
 
 def test_contestants_rotate_after_a_warm_up_and_a_busy_machine_is_disclosed(monkeypatch):
