@@ -209,8 +209,8 @@ class AsyncLLM(BaseLLM):
     async def verify(
         self, outputs: RequestOutput | Iterable[RequestOutput], *, lora_request: LoRARequests = None
     ) -> list[Verification]:
-        group = self._processor.verify_group(outputs, self.fingerprint)
-        return await self._run(group.with_lora(lora_request))
+        group = self._processor.verify_group(outputs, self.fingerprint, lora_request)
+        return await self._run(group)
 
     async def add_lora(self, lora_request: LoRARequest) -> bool:
         await asyncio.to_thread(self._processor.adapters.add, lora_request)

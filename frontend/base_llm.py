@@ -17,6 +17,7 @@ from samebit.frontend.api.engine_args import EngineArgs, multiprocessing_is_on
 from samebit.frontend.api.errors import EngineDeadError, QueueFullError, RequestError
 from samebit.frontend.api.lora import LoRARequest
 from samebit.frontend.api.params import SamplingParams
+from samebit.frontend.api.setup import describe
 from samebit.frontend.core_client.client import CoreClient
 from samebit.frontend.core_client.open_requests import Pause, PauseMode
 from samebit.frontend.core_client.pausing import WakeTag
@@ -142,7 +143,8 @@ class BaseLLM:
         ready, updates = startup.wait(), startup.updates
         self.model_info, self.sampling_defaults = ready.model, files.sampling_defaults
         self.model_config = ModelConfig(self.args, ready.model, folder.path)
-        self._processor = Processor(self.args, ready, files, self._ID_PREFIX)
+        self.setup = describe(self.args, folder.commit, startup.config.worker.block_size, ready)
+        self._processor = Processor(self.args, ready, files, self.setup, self._ID_PREFIX)
         self.codec, self.eos_token_ids = files.codec, self._processor.eos_token_ids
         self._processor.adapters.weight_updates = lambda: updates.folders
         for task in (self.args.runner, self.args.task):

@@ -175,8 +175,8 @@ class LLM(LLMEngine):
     ) -> list[Verification]:
         """Check that this model gave exactly these results."""
         self._apply_staged_weights()
-        group = self._processor.verify_group(outputs, self.fingerprint)
-        return self._run(group.with_lora(lora_request), use_tqdm)
+        group = self._processor.verify_group(outputs, self.fingerprint, lora_request)
+        return self._run(group, use_tqdm)
 
     def _run(self, group: RequestGroup[T], use_tqdm: UseTqdm) -> list[T]:
         if self._living().pausing.pause is not None:  # this thread may be the one to wake it

@@ -121,11 +121,11 @@ def test_the_command_verifies_each_record_in_its_own_arithmetic(samebit, model, 
     path = tmp_path / "results.jsonl"
     save_outputs([outputs[name] for name in ("hopper", "cpu", "ampere", "hopper")], path)
     assert load_outputs(path)[0].arithmetic == "hopper"
-    status, out, _ = samebit("verify", model, path)
-    assert (status, out.count("emulating"), out.splitlines()[-1]) == (0, 2, "4 of 4 verified")
+    status, out, said = samebit("verify", model, path)
+    assert (status, said.count("emulate="), out.splitlines()[-1]) == (0, 2, "4 of 4 verified")
 
     status, out, _ = samebit("verify", model, path, "--emulate", "ampere")
-    assert (status, out.splitlines()[-1]) == (1, "1 of 4 verified, 3 from another model")
+    assert (status, out.splitlines()[-1]) == (4, "1 of 4 verified, 3 from another model")
 
 
 @pytest.mark.parametrize(
@@ -138,7 +138,7 @@ def test_a_record_that_names_another_arithmetic_than_made_it_is_not_verified(
     save_outputs(outputs["hopper"], path := tmp_path / "results.jsonl")
     path.write_text(json.dumps(json.loads(path.read_text()) | {"arithmetic": claimed}))
     status, out, _ = samebit("verify", model, path)
-    assert status == 1 and advice in out
+    assert status == 4 and advice in out
 
 
 def test_a_gpu_verifies_its_own_familys_results_and_leaves_the_others_to_the_cpu(
@@ -147,13 +147,13 @@ def test_a_gpu_verifies_its_own_familys_results_and_leaves_the_others_to_the_cpu
     monkeypatch.setattr(engines, "gpu_family", lambda: "hopper")
     lines = [engines.Stored(1, records=[output]) for output in outputs.values()]
     chosen = [
-        (args.device, args.emulate, [stored.arithmetic for stored in its_lines])
-        for args, its_lines in engines.by_engine(EngineArgs("any"), lines)
+        (wanted.derived, [stored.arithmetic for stored in its_lines])
+        for wanted, its_lines in engines.by_engine({}, lines)
     ]
     assert chosen == [
-        ("cpu", None, ["cpu"]),
-        ("auto", None, ["hopper"]),
-        ("auto", "ampere", ["ampere"]),
+        ({"device": "cpu"}, ["cpu"]),
+        ({}, ["hopper"]),
+        ({"emulate": "ampere"}, ["ampere"]),
     ]
 
 

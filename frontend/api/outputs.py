@@ -11,6 +11,7 @@ import numpy as np
 from samebit import __version__
 from samebit.frontend.api.lora import LoRARequest
 from samebit.frontend.api.params import SamplingParams
+from samebit.frontend.api.setup import Setup
 from samebit.workers.protocol import PoolingTask
 
 if TYPE_CHECKING:
@@ -110,6 +111,7 @@ class RequestOutput(_EqualByBits):
     # "cpu", or the family of GPUs to `emulate`. None: its record names none.
     arithmetic: str | None = field(default=None, compare=False)
     release: str | None = field(default=__version__, compare=False)  # None: its record names none
+    setup: Setup | None = field(default=None, compare=False, repr=False)  # what to load again
     lora_request: LoRARequest | None = field(default=None, compare=False)  # not in a record
     metrics: RequestMetrics | None = field(default=None, compare=False)
 

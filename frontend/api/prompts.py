@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
+from datetime import tzinfo
 from typing import Any, NotRequired, TypedDict
 
 
@@ -30,6 +31,7 @@ class ChatPrompt:
     chat_template_kwargs: Mapping[str, Any] | None = None
     cache_salt: str | None = None
     now: float | None = None  # the time that the template sees, as from time.time(); None: today's
+    time_zone: tzinfo | None = None  # in which it sees that time; None: the machine's
 
 
 @dataclass

@@ -1,1 +1,1 @@
-"""OpenAI batch files: JSONL requests in, JSONL results out."""
+"""Requests and their results in files: OpenAI's batches, a server's record, and their audit."""

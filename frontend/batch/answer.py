@@ -1,20 +1,26 @@
-"""Hands one line of a batch file to the protocol of its route."""
-
-from typing import Any
+"""Hands a stored request to the protocol of its route."""
 
 from samebit.frontend.batch.input_file import Entry
+from samebit.frontend.protocols.bodies import parse_json
 from samebit.frontend.protocols.errors import ApiError
 from samebit.frontend.protocols.routes import POST_ROUTES, Answer
 from samebit.frontend.protocols.service import ReplyMeta, Service
 
 
-async def answer(service: Service, url: str, fields: dict[str, Any], meta: ReplyMeta) -> Answer:
-    route = next((route for route in POST_ROUTES if url in route.paths), None)
+async def answer(
+    service: Service, entry: Entry, meta: ReplyMeta, *, may_stream: bool = False
+) -> Answer:
+    """With `may_stream`, a request for a stream is answered whole. Without, it is refused."""
+    route = next((route for route in POST_ROUTES if entry.url in route.paths), None)
     if route is None:
         known = ", ".join(route.paths[0] for route in POST_ROUTES)
-        raise ApiError(f"url {url!r} is not one of {known}", param="url", status=404)
+        raise ApiError(f"url {entry.url!r} is not one of {known}", param="url", status=404)
+    fields = parse_json(entry.body, service.engine.args.limits.max_json_depth)
     if fields.get("stream") is True:
-        raise ApiError("stream must be false in a batch file", param="stream")
+        if not may_stream:
+            raise ApiError("stream must be false in a batch file", param="stream")
+        if route.may_stream:
+            fields["stream"] = False
     return await route.answer(service, fields, meta)
 
 

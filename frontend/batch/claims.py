@@ -12,7 +12,8 @@ _VALUES = frozenset(
 # These count with all that they hold.
 _TREES = frozenset(
     """embedding hidden_states input logits logprobs probs prompt_hidden_states prompt_logits
-    prompt_logprobs prompt_token_ids shape token_ids token_strs tokens""".split()  # noqa: SIM905
+    prompt_logprobs prompt_token_ids sampling_params shape spans token_ids token_strs
+    tokens""".split()  # noqa: SIM905
 )
 _Path = tuple[str | int, ...]  # not a string, which a key with a dot in it could imitate
 

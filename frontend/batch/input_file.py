@@ -1,6 +1,5 @@
 """A batch's input file, and which of its lines have a result."""
 
-import hashlib
 import json
 import sqlite3
 from collections.abc import Iterator
@@ -11,6 +10,7 @@ import msgspec
 from msgspec import Struct
 
 from samebit.frontend.api.limits import Limits
+from samebit.frontend.batch.results import digest_of
 from samebit.frontend.exactness.jsonl import Line, read_lines
 from samebit.frontend.protocols.bodies import parse_json
 from samebit.frontend.protocols.errors import ApiError
@@ -25,7 +25,7 @@ class BatchRequest(Struct, forbid_unknown_fields=True):
 
 
 class _Named(msgspec.Struct):
-    model: object = None
+    model: str | None = None
 
 
 class Entry(NamedTuple):
@@ -38,8 +38,10 @@ class Entry(NamedTuple):
 
     @property
     def model(self) -> str | None:
-        name = msgspec.json.decode(self.body or b"{}", type=_Named).model
-        return name if isinstance(name, str) else None
+        try:
+            return msgspec.json.decode(self.body, type=_Named).model
+        except (ValueError, RecursionError):  # such a request is refused, whatever it names
+            return None
 
 
 _COLUMNS = ", ".join(Entry._fields)
@@ -152,11 +154,6 @@ class InputFile:
             custom_id = None
         digest = digest_of([line.number, line.text])
         return Entry(line.number, digest, custom_id, "", b"", problem)
-
-
-def digest_of(value: object) -> str:
-    """Returns a JSON value's hash. Results store these, so the encoding can never change."""
-    return hashlib.sha256(json.dumps(value, separators=(",", ":")).encode()).hexdigest()
 
 
 def _refuse_repeated_keys(pairs: list[tuple[str, object]]) -> None:

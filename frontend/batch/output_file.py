@@ -1,67 +1,26 @@
-"""A batch's output file. This is a stored format: every version of it must open for ever."""
+"""A file that results are appended to: a batch's output, or a server's record."""
 
 import fcntl
+import io
 import mmap
 import os
 import shutil
 import tempfile
 from collections.abc import Collection, Iterator
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from typing import Any, BinaryIO, Self
+from typing import Self
 
 import msgspec
-from msgspec import Struct
 
+from samebit.frontend.batch.results import Header, Result, parse_result
 from samebit.frontend.exactness.jsonl import read_lines
+from samebit.frontend.exactness.records import NewerFormatError
+from samebit.frontend.protocols.encoding import encode_in_pieces
 
-# Raise this only where an older reader would misread a line. It passes over fields it lacks.
-FORMAT_VERSION = 2
 _LINE_START = '{"id":"batch_req_'
-
-
-class Response(Struct):
-    status_code: int
-    request_id: str
-    body: Any
-
-
-class Failure(Struct):
-    code: str
-    message: str
-
-
-class Provenance(Struct, omit_defaults=True):
-    format_version: int
-    request_sha256: str  # ties the result to its input line, wherever that line moves
-    fingerprint: str  # the engine's, with the line's adapter
-    release: str | None = None  # of Samebit; the first results name none
-    system_fingerprint: str | None = None  # from version 2: also covers the template and defaults
-    arithmetic: str | None = None  # as in a record
-    created: int | None = None  # from version 2: a template may write the date
-    settings_sha256: str | None = None  # of the run that gave an error
-    records: list[dict[str, Any]] = []  # a generation's outputs, one for each prompt
-
-
-class Result(Struct):
-    id: str
-    custom_id: str | None  # None if the input line has no usable one
-    response: Response | None
-    error: Failure | None
-    samebit: Provenance
-
-    @property
-    def reply(self) -> dict[str, Any] | None:
-        """The body of the response, if that is an answer."""
-        body = self.response.body if self.response and self.response.status_code == 200 else None
-        return body if isinstance(body, dict) else None
-
-
-class _Version(Struct):
-    format_version: int
-
-
-class _Versioned(Struct):
-    samebit: _Version
+_BLOCK_BYTES = 1 << 20
 
 
 def read_results(path: Path) -> Iterator[tuple[int, Result | None]]:
@@ -71,13 +30,9 @@ def read_results(path: Path) -> Iterator[tuple[int, Result | None]]:
         if unreadable:
             raise _not_a_result(path, unreadable[0])
         try:
-            version = msgspec.json.decode(line.text, type=_Versioned).samebit.format_version
-            if version > FORMAT_VERSION:
-                raise ValueError(
-                    f"{path} line {line.number} has format version {version}, and this Samebit "
-                    f"reads up to {FORMAT_VERSION}; upgrade it"
-                )
-            result = msgspec.json.decode(line.text, type=Result)
+            result = parse_result(line.text)
+        except NewerFormatError as error:
+            raise ValueError(f"{path} line {line.number}: {error}") from None
         except (msgspec.DecodeError, RecursionError):
             unreadable = line.number, line.text
         else:
@@ -91,12 +46,16 @@ def read_results(path: Path) -> Iterator[tuple[int, Result | None]]:
         yield number, None
 
 
-def _is_cut_result(text: str) -> bool:
+def is_json(text: str | bytes) -> bool:
     try:
-        msgspec.json.decode(text)
-    except (msgspec.DecodeError, RecursionError):
-        return _LINE_START.startswith(text[: len(_LINE_START)])
-    return False
+        msgspec.json.decode(text, type=msgspec.Raw)
+    except (ValueError, RecursionError):
+        return False
+    return True
+
+
+def _is_cut_result(text: str) -> bool:
+    return not is_json(text) and _LINE_START.startswith(text[: len(_LINE_START)])
 
 
 def _starts_as_ours(path: Path) -> bool:
@@ -117,14 +76,15 @@ def _not_a_result(path: Path, number: int) -> ValueError:
 
 
 class OutputFile:
-    """Appends results, and keeps a second run out of the file meanwhile."""
+    """Appends whole lines, and keeps a second writer out of the file meanwhile."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, mode: int = 0o666) -> None:
+        """`mode` holds the permissions of a new file."""
         self.path = path
-        self._failure: OSError | None = None
+        self._torn_at: int | None = None  # where a line began that could not be finished
         self._is_new = not path.exists()
         self.is_resumable = self._is_new or path.is_file()  # a pipe or a terminal is not
-        self._file: BinaryIO = path.open("ab")
+        self._file: io.RawIOBase = io.FileIO(path, "ab", opener=partial(os.open, mode=mode))
         if self.is_resumable:
             try:
                 fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -136,52 +96,83 @@ class OutputFile:
         return self
 
     def __exit__(self, error_type: object, *_: object) -> None:
-        if error_type and self._is_new and not self._file.tell():
+        if error_type and self._is_new and not self._size():
             self.path.unlink(missing_ok=True)
         self._file.close()
 
-    def append(self, result: Result) -> None:
-        # A failed write may leave part of a line, which the next run can drop only if it is last.
-        if self._failure:
-            raise self._failure
+    def append(self, line: Result | Header) -> None:
+        """After a failure the file is as it was, so a later line may still be appended."""
+        self._drop_torn_line()
+        self._torn_at, block = self._size(), bytearray()
         try:
-            self._file.write(msgspec.json.encode(result) + b"\n")
-            self._file.flush()
+            for piece in encode_in_pieces(line):
+                if len(block) >= _BLOCK_BYTES:
+                    self._write(block)
+                block += piece
+            self._write(block + b"\n")
+            self._torn_at = None
         except OSError as error:
             error.filename = str(self.path)
-            self._failure = error
             raise
+        finally:
+            with suppress(OSError):  # the next line tries again
+                self._drop_torn_line()
 
     def tidy(self, dropped_lines: Collection[int], torn_line: int | None) -> None:
-        """Make the file fit to append to. An interrupt here loses no result."""
-        if not self.is_resumable or not self._file.tell():
+        """Makes a batch's output fit to append to. An interrupt here loses no result."""
+        if not self.is_resumable or not self._size():
             return
-        if dropped_lines or not _starts_as_ours(self.path) or not self._mend_end(torn_line):
+        # A tool that saved the file again may have ended its lines with carriage returns alone.
+        if dropped_lines or not _starts_as_ours(self.path) or b"\r" in self._unended_line():
             self._rewrite({*dropped_lines, torn_line})
+        else:
+            self.mend_end()
 
-    def _mend_end(self, torn_line: int | None) -> bool:
-        """Tries to mend the last line in place, as a full disk has no room for a copy."""
-        with self.path.open("rb") as raw, mmap.mmap(raw.fileno(), 0, prot=mmap.PROT_READ) as data:
-            whole, size = data.rfind(b"\n") + 1, len(data)
-            if data.find(b"\r", whole) >= 0:  # saved again by a tool that ends lines so
-                return False
-        if torn_line is not None:
-            self._file.truncate(whole)
-        elif whole < size:
-            self._file.write(b"\n")
+    def mend_end(self) -> bool:
+        """Ends the last line, or drops it if it was cut short, and then returns True.
+
+        This works in place, as a full disk has no room for a copy.
+        """
+        if not (rest := self._unended_line()):
+            return False
+        if is_json(rest):
+            self._write(bytearray(b"\n"))
+            return False
+        self._torn_at = self._size() - len(rest)
+        self._drop_torn_line()
         return True
+
+    def _size(self) -> int:
+        return os.fstat(self._file.fileno()).st_size
+
+    def _write(self, data: bytearray) -> None:
+        """Empties `data` into the file."""
+        while data:
+            del data[: self._file.write(data)]
+
+    def _drop_torn_line(self) -> None:
+        if self._torn_at is not None:
+            self._file.truncate(self._torn_at)
+            self._torn_at = None
+
+    def _unended_line(self) -> bytes:
+        if not self._size():
+            return b""
+        with self.path.open("rb") as raw, mmap.mmap(raw.fileno(), 0, prot=mmap.PROT_READ) as data:
+            return data[data.rfind(b"\n") + 1 :]
 
     def _rewrite(self, dropped_lines: Collection[int | None]) -> None:
         target = self.path.resolve()
         descriptor, temporary = tempfile.mkstemp(dir=target.parent, prefix=f".{target.name}.")
-        tidied = os.fdopen(descriptor, "ab")
+        os.close(descriptor)
+        tidied = open(temporary, "ab")  # noqa: SIM115
         try:
             fcntl.flock(tidied, fcntl.LOCK_EX)
             for line in read_lines(target):
                 if line.number not in dropped_lines:
                     tidied.write(line.text.encode() + b"\n")
             tidied.flush()
-            os.fsync(descriptor)
+            os.fsync(tidied)
             shutil.copymode(target, temporary)
             os.replace(temporary, target)
         except BaseException:
@@ -189,4 +180,4 @@ class OutputFile:
             tidied.close()
             raise
         self._file.close()
-        self._file = tidied
+        self._file = tidied.detach()

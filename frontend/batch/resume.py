@@ -5,10 +5,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from samebit import __version__
-from samebit.frontend.batch.audit import Outcome, audit
-from samebit.frontend.batch.input_file import Entry, InputFile, digest_of
-from samebit.frontend.batch.output_file import OutputFile, Result, read_results
+from samebit.frontend.batch.audit import audit
+from samebit.frontend.batch.input_file import Entry, InputFile
+from samebit.frontend.batch.output_file import OutputFile, read_results
+from samebit.frontend.batch.results import Result, digest_of
 from samebit.frontend.batch.stored import Stored, pair
+from samebit.frontend.batch.verdict import Outcome
 from samebit.frontend.protocols.service import Service
 
 _SAMPLES_OF_EACH_KIND = 8

@@ -2,27 +2,19 @@
 
 import asyncio
 import sys
+from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import msgspec
 
-from samebit import __version__
 from samebit.frontend.batch.answer import answer, reply_id
-from samebit.frontend.batch.input_file import Entry, InputFile, digest_of
-from samebit.frontend.batch.output_file import (
-    FORMAT_VERSION,
-    Failure,
-    OutputFile,
-    Provenance,
-    Response,
-    Result,
-)
+from samebit.frontend.batch.input_file import Entry, InputFile
+from samebit.frontend.batch.output_file import OutputFile
+from samebit.frontend.batch.receipt import Receipt
+from samebit.frontend.batch.results import Result, digest_of
 from samebit.frontend.batch.resume import Progress, digest_settings, resume
-from samebit.frontend.exactness.records import to_record
 from samebit.frontend.progress import ProgressBar
-from samebit.frontend.protocols.encoding import encode
-from samebit.frontend.protocols.errors import to_api_error
+from samebit.frontend.protocols.errors import ApiError, to_api_error
 from samebit.frontend.protocols.generation import Generation
 from samebit.frontend.protocols.service import ReplyMeta, Service
 
@@ -83,30 +75,28 @@ def _weigh(entry: Entry) -> int:
 
 
 async def _run_entry(service: Service, entry: Entry) -> Result:
-    own = service.fingerprints(entry.model)
-    provenance = Provenance(FORMAT_VERSION, entry.digest, own.engine, __version__, own.system)
-    provenance.arithmetic = service.engine.model_info.arithmetic
-    result = Result(f"batch_req_{reply_id(entry)}", entry.custom_id, None, None, provenance)
-    if entry.problem:
-        result.error = Failure("invalid_line", f"line {entry.number}: {entry.problem}")
-        return result
     engine_seed = service.engine.args.seed
     seeds = None if engine_seed is None else partial(_derive_seed, engine_seed, entry.custom_id)
+    meta = ReplyMeta(reply_id(entry), seed_of_prompt=seeds)
+    receipt, place = Receipt(service, meta), f"line {entry.number}: "
+    receipt.model = entry.model
     try:
-        meta = ReplyMeta(reply_id(entry), seed_of_prompt=seeds)
-        provenance.created = meta.created
-        body: Any = await answer(service, entry.url, msgspec.json.decode(entry.body), meta)
-        if isinstance(body, Generation):
-            outputs = await body.run()
-            body, provenance.records = await body.render(outputs), list(map(to_record, outputs))
-        result.response = Response(200, reply_id(entry), msgspec.Raw(encode(body)))
+        if entry.problem:
+            raise ApiError(entry.problem, code="invalid_line")
+        reply = await answer(service, entry, replace(meta, on_output=receipt.watch))
+        if isinstance(reply, Generation):
+            receipt.generation = reply
+            reply = await reply.render(await reply.run())
+        result = receipt.answered(reply)
     except Exception as cause:
         error = to_api_error(cause)
         # No fault of this line, so it stays missing and the next run tries it again.
         if error.status >= 500:
             raise
-        result.response = Response(error.status, reply_id(entry), error.reply())
-        result.error = Failure(error.code or "invalid_request", f"line {entry.number}: {error}")
+        result = receipt.failed(error, place)
+        result.response = None if entry.problem else result.response
+    result.id, result.custom_id = f"batch_req_{meta.id}", entry.custom_id
+    result.samebit.request_sha256 = entry.digest
     return result
 
 

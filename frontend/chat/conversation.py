@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from datetime import tzinfo
 from functools import cached_property
 from typing import Annotated, Any, Literal, NotRequired, TypedDict
 
@@ -75,6 +76,7 @@ class ChatModel:
     template_variables: Mapping[str, Any] | None = None  # a conversation's own override these
     tool_call_parser: str | None = None
     reasoning_parser: str | None = None
+    time_zone: tzinfo | None = None  # None: the machine's
 
     @cached_property
     def format(self) -> Format:
@@ -100,6 +102,7 @@ class ChatModel:
             continue_final_message=conversation.continue_final_message,
             cache_salt=cache_salt,
             now=now,
+            time_zone=self.time_zone,
         )
 
     def _variables(self, conversation: Conversation) -> dict[str, Any]:

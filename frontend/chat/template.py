@@ -1,10 +1,10 @@
 """Writes a conversation out as text, with a chat template."""
 
 import re
-import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from datetime import datetime
 from functools import reduce
 from inspect import isfunction, ismethod
 from typing import Any
@@ -126,7 +126,8 @@ class _Template:
         from samebit.frontend.chat.sandbox import run_template  # only a chat pays for Jinja
 
         chat = self._chat
-        functions = {"strftime_now": lambda form: time.strftime(form, time.localtime(chat.now))}
+        now = datetime.now() if chat.now is None else datetime.fromtimestamp(chat.now)
+        functions = {"strftime_now": lambda form: now.astimezone(chat.time_zone).strftime(form)}
 
         def run(messages: list[Message]) -> str:
             given = {

@@ -43,11 +43,17 @@ class CommandParser(Parser):
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> tuple[Any, list[str]]:
         parsed = self._parse(args, namespace)
         if getattr(parsed, "config", None) is not None:
-            # argparse sets no default where there is a value already, so this holds what was typed.
-            typed = self._parse(args, argparse.Namespace(**dict.fromkeys(vars(parsed))))
+            typed = self._find_typed(args, parsed)
             parsed = self._parse(self._read_config(parsed.config))
-            vars(parsed).update((k, v) for k, v in vars(typed).items() if v is not None)
+            vars(parsed).update(typed)
+        elif hasattr(parsed, "typed"):  # a command that has defaults of its own to put under these
+            parsed.typed = self._find_typed(args, parsed)
         return parsed, []
+
+    def _find_typed(self, args: Iterable[str], parsed: argparse.Namespace) -> dict[str, Any]:
+        """Parses again into a namespace of Nones, over which argparse sets no default."""
+        typed = self._parse(args, argparse.Namespace(**dict.fromkeys(vars(parsed))))
+        return {name: value for name, value in vars(typed).items() if value is not None}
 
     def _parse(self, args: Iterable[str], namespace: Any = None) -> Any:
         parsed, unknown = super().parse_known_args(with_dashes(self, args, SYNONYMS), namespace)

@@ -10,7 +10,7 @@ import signal
 import socket
 import ssl
 import time
-from contextlib import closing
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
@@ -95,6 +95,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="the start of each metric's name; vllm suits its dashboards (default: %(default)s)",
     )
     parser.add_argument(
+        "--record",
+        type=Path,
+        metavar="FILE",
+        help="append each request, prompt included, and its result, for `samebit verify FILE`",
+    )
+    parser.add_argument(
         "--uvicorn-log-level",
         default="warning",
         choices=("critical", "error", "warning", "info", "debug", "trace"),
@@ -139,8 +145,12 @@ def run(args: argparse.Namespace) -> int:
     signal.signal(signal.SIGTERM, _exit_cleanly)
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%F %T")
     logging.getLogger("samebit").setLevel(args.own_log_level)
-    with closing(_bind(args.host, args.port)) as listener:
-        access = _read_access(args, listener)
+    with closing(_bind(args.host, args.port)) as listener, ExitStack() as stack:
+        access, recorder = _read_access(args, listener), None
+        if args.record:
+            from samebit.frontend.batch.recorder import open_recorder
+
+            recorder = stack.enter_context(open_recorder(args.record.expanduser()))
         logger.info("loading %r; connections are refused until it is ready", args.model)
         began = time.monotonic()
         with serving.open_service(args, engine_args, wait=False) as service:
@@ -150,7 +160,10 @@ def run(args: argparse.Namespace) -> int:
             model = service.engine.model_info
             about = f"{model.architecture} in {model.dtype}, for {model.max_model_len:,} tokens"
             logger.info("loaded in %.1f s: %s", time.monotonic() - began, about)
+            if recorder:
+                recorder.begin(service)
             settings = HttpSettings(
+                recorder=recorder,
                 access=access,
                 tls=tls,
                 drain_seconds=args.shutdown_timeout,

@@ -5,7 +5,9 @@ import json
 import os
 import re
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import msgspec
 
 _UNDECODED = re.compile("[\ud800-\udfff]")
 
@@ -14,6 +16,15 @@ class Line(NamedTuple):
     number: int  # from 1, counting blank lines too
     text: str  # empty if there is an error
     error: str | None = None
+
+    def parse(self) -> Any:
+        """Returns the line's JSON, or raises a ValueError that says why it has none."""
+        if self.error:
+            raise ValueError(self.error)
+        try:
+            return msgspec.json.decode(self.text)
+        except (msgspec.DecodeError, RecursionError) as error:
+            raise ValueError(f"a line must be one whole JSON object ({error})") from None
 
 
 def read_lines(path: str | os.PathLike[str], *, max_chars: int | None = None) -> Iterator[Line]:

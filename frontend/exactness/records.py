@@ -8,28 +8,51 @@ import base64
 import math
 import os
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import asdict, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, TypedDict
 
 import msgspec
 import numpy as np
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, structs
 
-from samebit.frontend.api.outputs import CompletionOutput, Logprob, RequestOutput, to_tensor
+from samebit.frontend.api.outputs import (
+    CompletionOutput,
+    Logprob,
+    RequestOutput,
+    WeightSpan,
+    to_tensor,
+)
 from samebit.frontend.api.params import RequestOutputKind, SamplingParams, StructuredOutputsParams
+from samebit.frontend.api.setup import Setup
 from samebit.frontend.exactness.jsonl import read_lines
 
 if TYPE_CHECKING:
     import torch
 
-# Version 2 adds literal spans. A record without any is written as 1, which every release reads.
-FORMAT_VERSION = 2
+# Version 2 adds a prompt's literal spans, and 3 the spans of several weights. A record is written
+# in the lowest version that holds it, so that the most releases can read it.
+FORMAT_VERSION = 3
 _VERSION_KEY = "samebit_record"
 
 _Float = float | Literal["-inf", "inf", "nan"]  # JSON has no numbers for these three
 _Position = list[tuple[int, _Float, int | None, str | None]]  # id, logprob, rank, decoded token
+
+
+class NewerFormatError(ValueError):
+    """A line may well be true, but only a later release can read it."""
+
+    def __init__(self, what: str, version: int, latest: int) -> None:
+        super().__init__(
+            f"the {what} has format version {version}, and this release reads "
+            f"versions 1 to {latest}; upgrade Samebit"
+        )
+
+
+class _Span(Struct):
+    start: int
+    fingerprint: str
 
 
 class _Array(Struct):
@@ -48,6 +71,7 @@ class _Choice(Struct, kw_only=True, omit_defaults=True):
     logprobs: list[_Position] | None = None
     logits: _Array | None = None
     hidden_states: _Array | None = None
+    spans: list[_Span] = []  # only where some token is not of the record's fingerprint
 
 
 class _Record(Struct, kw_only=True, omit_defaults=True):
@@ -66,6 +90,7 @@ class _Record(Struct, kw_only=True, omit_defaults=True):
     prompt_logprobs: list[_Position | None] | None = None
     prompt_logits: _Array | None = None
     prompt_hidden_states: _Array | None = None
+    samebit_setup: Setup | None = None  # in a file of its own; a batch's line has one for all
 
 
 def save_outputs(
@@ -73,7 +98,9 @@ def save_outputs(
 ) -> None:
     """Writes the results of `generate` or `chat`. After an error, an older file is still whole."""
     outputs = [outputs] if isinstance(outputs, RequestOutput) else outputs
-    lines = (msgspec.json.encode(to_record(output)) + b"\n" for output in outputs)
+    lines = (
+        msgspec.json.encode(to_record(output) | _setup_of(output)) + b"\n" for output in outputs
+    )
     if os.path.exists(path) and not os.path.isfile(path):  # a pipe or a device cannot be replaced
         with open(path, "wb") as file:
             file.writelines(lines)
@@ -94,34 +121,28 @@ def save_outputs(
         partial.unlink(missing_ok=True)
 
 
+def _setup_of(output: RequestOutput) -> dict[str, Setup]:
+    if (setup := output.setup) and output.lora_request:
+        setup = structs.replace(setup, adapter=output.lora_request.path)
+    return {"samebit_setup": setup} if setup else {}
+
+
 def load_outputs(path: str | os.PathLike[str]) -> list[RequestOutput]:
     """Reads what `save_outputs` wrote. A bad line is a ValueError that gives its number."""
     outputs = []
-    for number, output in read_records(path):
-        if isinstance(output, ValueError):
-            raise ValueError(f"{path}, line {number}: {output}")
-        outputs.append(output)
-    return outputs
-
-
-def read_records(path: str | os.PathLike[str]) -> Iterator[tuple[int, RequestOutput | ValueError]]:
-    """Yields each line's number, with its result or with the reason that it has none."""
     for line in read_lines(path):
         try:
-            if line.error:
-                raise ValueError(line.error)
-            yield line.number, from_record(msgspec.json.decode(line.text))
-        except (msgspec.DecodeError, RecursionError) as error:
-            yield line.number, ValueError(f"a line must be one whole JSON object ({error})")
+            outputs.append(from_record(line.parse()))
         except ValueError as error:
-            yield line.number, error
+            raise ValueError(f"{path}, line {line.number}: {error}") from None
+    return outputs
 
 
 def to_record(output: RequestOutput) -> dict[str, Any]:
     """Returns a result as plain data that any strict JSON writer takes."""
     if not isinstance(output, RequestOutput):
         raise ValueError(f"only a RequestOutput can be saved, not a {type(output).__name__}")
-    params = output.sampling_params
+    params, has_spans = output.sampling_params, not output.has_one_fingerprint
     record = _Record(
         release=output.release,
         request_id=output.request_id,
@@ -134,12 +155,12 @@ def to_record(output: RequestOutput) -> dict[str, Any]:
         sampling_params=asdict(params) | {"output_kind": params.output_kind.name},
         finished=output.finished,
         num_cached_tokens=output.num_cached_tokens,
-        outputs=[_pack_choice(choice) for choice in output.outputs],
+        outputs=[_pack_choice(choice, has_spans) for choice in output.outputs],
         prompt_logprobs=_pack_logprobs(output.prompt_logprobs),
         prompt_logits=_pack_array(output.prompt_logits),
         prompt_hidden_states=_pack_array(output.prompt_hidden_states),
     )
-    version = FORMAT_VERSION if record.prompt_literal_spans else 1
+    version = 3 if has_spans else 2 if record.prompt_literal_spans else 1
     return {_VERSION_KEY: version, **msgspec.to_builtins(record, str_keys=True)}
 
 
@@ -147,15 +168,12 @@ def from_record(data: object) -> RequestOutput:
     """Reads a record. Keys that the format lacks, such as a user's reward, are passed over."""
     if not isinstance(data, dict) or _VERSION_KEY not in data:
         is_batch = isinstance(data, dict) and "custom_id" in data
-        hint = "; verify a batch with -i INPUT -o OUTPUT" if is_batch else ""
+        hint = "; it is a line of a batch, or of a server's record" if is_batch else ""
         raise ValueError(f'this is not a saved result, as it has no "{_VERSION_KEY}" key{hint}')
-    if type(version := data[_VERSION_KEY]) is not int:
-        raise ValueError(f'the record is malformed: "{_VERSION_KEY}" must be an integer')
-    if not 1 <= version <= FORMAT_VERSION:
-        raise ValueError(
-            f"the record has format version {version}, and this release reads "
-            f"versions 1 to {FORMAT_VERSION}; upgrade Samebit"
-        )
+    if type(version := data[_VERSION_KEY]) is not int or version < 1:
+        raise ValueError(f'the record is malformed: "{_VERSION_KEY}" must be an integer from 1')
+    if version > FORMAT_VERSION:
+        raise NewerFormatError("record", version, FORMAT_VERSION)
     try:
         record = msgspec.convert(data, _Record)
     except msgspec.ValidationError as error:
@@ -176,6 +194,7 @@ def from_record(data: object) -> RequestOutput:
         prompt_logprobs=_unpack_logprobs(record.prompt_logprobs),
         prompt_logits=_unpack_array(record.prompt_logits),
         prompt_hidden_states=_unpack_array(record.prompt_hidden_states),
+        setup=record.samebit_setup,
     )
 
 
@@ -204,7 +223,7 @@ def _unpack_array(array: _Array | None) -> "torch.Tensor | None":
     return to_tensor(np.frombuffer(array.data, "<f4").astype(np.float32).reshape(array.shape))
 
 
-def _pack_choice(choice: CompletionOutput) -> _Choice:
+def _pack_choice(choice: CompletionOutput, has_spans: bool) -> _Choice:
     total = choice.cumulative_logprob
     return _Choice(
         index=choice.index,
@@ -216,6 +235,7 @@ def _pack_choice(choice: CompletionOutput) -> _Choice:
         logprobs=_pack_logprobs(choice.logprobs),
         logits=_pack_array(choice.logits),
         hidden_states=_pack_array(choice.hidden_states),
+        spans=[_Span(span.start, span.fingerprint) for span in choice.spans if has_spans],
     )
 
 
@@ -231,6 +251,7 @@ def _unpack_choice(choice: _Choice) -> CompletionOutput:
         logprobs=_unpack_logprobs(choice.logprobs),
         logits=_unpack_array(choice.logits),
         hidden_states=_unpack_array(choice.hidden_states),
+        spans=[WeightSpan(span.start, span.fingerprint) for span in choice.spans],
     )
 
 

@@ -11,7 +11,7 @@ whose tokens are true and whose texts are not today's is counted apart.
 import reprlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import takewhile
+from itertools import islice, takewhile
 from typing import Any, get_args
 
 import numpy as np
@@ -20,6 +20,7 @@ from samebit import __version__
 from samebit.frontend.api import validation
 from samebit.frontend.api.outputs import CompletionOutput, Logprob, RequestOutput
 from samebit.frontend.api.params import RequestOutputKind, SamplingParams
+from samebit.frontend.exactness import spans
 from samebit.frontend.model.literal_text import Span
 from samebit.frontend.model.tokenizer import Codec
 from samebit.workers.protocol import GpuFamily
@@ -42,6 +43,7 @@ class Verification:
     choice: int | None = None  # the index of the choice at fault
     other_fingerprint: bool = False  # another model made it: not confirmed, and not refuted
     other_release: bool = False  # the tokens are true, but the rest follows another release's rules
+    partly_true: bool = False  # its spans of these weights are true, and the others need their own
 
     def __bool__(self) -> bool:
         return self.ok
@@ -52,6 +54,8 @@ class Claim:
     output: Any  # a RequestOutput, if it is well formed
     fingerprint: str  # the engine's, when it was asked
     arithmetic: str  # the engine's
+    part: spans.Part | None = None  # which `output` is, of a result that has several weights
+    flaw: Exception | None = None  # why its spans are malformed
     prompt_note: str | None = None  # set by `plan` if the text does not give the ids
 
 
@@ -60,6 +64,17 @@ class Replay:
     prompt_token_ids: list[int]
     sampling_params: SamplingParams
     expected_token_ids: list[list[int]]  # by choice
+    starts: list[int]  # by choice: how many of those are given, and not computed
+
+
+def claims_of(output: Any, fingerprint: str, arithmetic: str) -> list[Claim]:
+    """Returns one claim, or one for each part of a result whose weights changed meanwhile."""
+    try:
+        if isinstance(output, RequestOutput) and spans.is_mixed(output):
+            return [Claim(p.output, fingerprint, arithmetic, p) for p in spans.part(output)]
+    except _MALFORMED as error:
+        return [Claim(output, fingerprint, arithmetic, flaw=error)]
+    return [Claim(output, fingerprint, arithmetic)]
 
 
 def plan(
@@ -75,8 +90,10 @@ def plan(
     output = claim.output
     if not isinstance(output, RequestOutput):
         return _malformed(f"it is a {type(output).__name__}, not a RequestOutput")
+    if claim.flaw:
+        return _malformed(claim.flaw)
     # Another release may have named the same model otherwise, so its ids are replayed all the same.
-    if output.fingerprint != claim.fingerprint and output.release == __version__:
+    if output.fingerprint != claim.fingerprint and (output.release == __version__ or claim.part):
         return _of_another_model(claim, claim.fingerprint)
     try:
         prompt = validation.token_ids("prompt_token_ids", output.prompt_token_ids)
@@ -93,17 +110,17 @@ def plan(
             return _malformed(f"its choices are not the {params.n} that it asked for")
         claimed = (validation.token_ids("token_ids", c.token_ids) for c in _choices(output))
         expected = [list(takewhile(range(vocab_size).__contains__, ids)) for ids in claimed]
-        return Replay(prompt, params, expected)
+        return Replay(prompt, params, expected, claim.part.starts if claim.part else [])
     except _MALFORMED as error:
         return _malformed(error)
 
 
 def _literal_spans(output: RequestOutput) -> list[Span]:
-    spans = [(start, end) for start, end in output.prompt_literal_spans]
-    edges = [0, *(edge for span in spans for edge in span), len(output.prompt or "")]
+    literals = [(start, end) for start, end in output.prompt_literal_spans]
+    edges = [0, *(edge for span in literals for edge in span), len(output.prompt or "")]
     if edges != sorted(edges):
         raise ValueError("its prompt_literal_spans are not slices of its prompt, in order")
-    return spans
+    return literals
 
 
 def _spells(codec: Codec, ids: list[int], text: str) -> bool:
@@ -113,9 +130,21 @@ def _spells(codec: Codec, ids: list[int], text: str) -> bool:
     return text in (codec.decode(ids), codec.decode(ids[ids[0] == codec.bos_token_id :]))
 
 
-def judge_each(claims: list[Claim], results: list[Any]) -> list[Verification]:
-    """Returns each claim's verdict, from its replay's output or failure, or `plan`'s verdict."""
-    return [_judge(claim, result) for claim, result in zip(claims, results, strict=True)]
+def judge_each(claims: list[list[Claim]], results: list[Any]) -> list[Verification]:
+    """Returns each output's verdict, from its claims' replays, failures or `plan`'s verdicts."""
+    rest = iter(results)
+    return [_sum_up(list(map(_judge, own, islice(rest, len(own))))) for own in claims]
+
+
+def _sum_up(verdicts: list[Verification]) -> Verification:
+    """Returns a result's verdict, given those of its parts."""
+    own = [verdict for verdict in verdicts if not verdict.other_fingerprint]
+    if faults := [verdict for verdict in own if not verdict.ok]:
+        return min(faults, key=lambda verdict: verdict.other_release)
+    if not own or len(verdicts) == 1:
+        return verdicts[0]
+    reason = "its spans of these weights are true; verify each of the others under its own"
+    return Verification(False, reason=reason, other_fingerprint=True, partly_true=True)
 
 
 def unrunnable(error: Exception) -> Verification:
@@ -146,8 +175,12 @@ def _judge(claim: Claim, result: RequestOutput | Exception | Verification) -> Ve
 def _compare(claim: Claim, replayed: RequestOutput) -> Verification:
     output = claim.output
     try:
+        if claim.part:
+            claim.part.align(replayed)
         if (fault := _check_tokens(output, replayed)) is not None:
             return fault
+        if not output.has_one_fingerprint:
+            return _malformed("none of its choices begins under its fingerprint")
         if (fault := _check_texts(claim, replayed)) is not None:
             if output.release == __version__:
                 return fault

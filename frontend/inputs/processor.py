@@ -18,6 +18,7 @@ from samebit.frontend.api.lora import LoRARequest, LoRARequests
 from samebit.frontend.api.outputs import LoglikelihoodOutput, PoolingRequestOutput
 from samebit.frontend.api.params import PoolingParams, RequestOutputKind, SamplingParams
 from samebit.frontend.api.prompts import PairPrompt
+from samebit.frontend.api.setup import Setup
 from samebit.frontend.exactness import verify
 from samebit.frontend.inputs.pooling import cosine_scores, output_width, with_pooling_defaults
 from samebit.frontend.inputs.pooling_prompts import PoolingPrompts
@@ -48,6 +49,7 @@ class Processor:
         args: EngineArgs,
         ready: Ready,
         files: ModelFiles,
+        setup: Setup,
         id_prefix: str,  # of the requests that their callers do not name
     ) -> None:
         self.model = model = ready.model
@@ -65,6 +67,7 @@ class Processor:
         self._pooling_prompts = PoolingPrompts(model, self.tokenizer)
         self._args = args
         self._ready = ready
+        self._setup = setup
         self._id_prefix = id_prefix
         self._num_requests = 0
         self._lock = threading.Lock()
@@ -169,19 +172,23 @@ class Processor:
         given = validation.items("pairs", pairs, "a list of (context, continuation)")
         return self.group("loglikelihood", given, params)
 
-    def verify_group(self, outputs: Any, fingerprint: str) -> RequestGroup[verify.Verification]:
+    def verify_group(
+        self, outputs: Any, fingerprint: str, lora_request: LoRARequests
+    ) -> RequestGroup[verify.Verification]:
         """Claims take no numbers, so verifying moves no later request's seed."""
         self.require("generate")
-        given = outputs if isinstance(outputs, Iterable) else [outputs]
-        claims = [verify.Claim(output, fingerprint, self.model.arithmetic) for output in given]
-        requests = [RawRequest("verify", 0, f"{self._id_prefix}verify", c, None) for c in claims]
-        group: RequestGroup[verify.Verification] = RequestGroup(
-            requests, combine=partial(verify.judge_each, claims)
-        )
-        if self.model.adapter_targets is None:
-            return group
-        # A result that has not been saved still knows its adapter.
-        return group.with_lora([getattr(claim.output, "lora_request", None) for claim in claims])
+        given = list(outputs) if isinstance(outputs, Iterable) else [outputs]
+        claims = [verify.claims_of(output, fingerprint, self.model.arithmetic) for output in given]
+        if lora_request is None and self.model.adapter_targets is not None:
+            # A result that has not been saved still knows its adapter.
+            lora_request = [getattr(output, "lora_request", None) for output in given]
+        loras = for_each("lora_request", lora_request, len(given))
+        requests = [
+            RawRequest("verify", 0, f"{self._id_prefix}verify", claim, None, lora_request=lora)
+            for own, lora in zip(claims, loras, strict=True)
+            for claim in own
+        ]
+        return RequestGroup(requests, combine=partial(verify.judge_each, claims))
 
     def prepare(self, group: RequestGroup[Any]) -> list[RequestState]:
         """Raises for the first request that is refused, so that none or all can start."""
@@ -293,6 +300,7 @@ class Processor:
             prompt,
             self._sampling.for_prompt(checked, prompt.token_ids, given.number, given.default_seed),
             model=self.model,
+            setup=self._setup,
             codec=self.files.codec if params.detokenize else None,
             eos_token_ids=self.eos_token_ids,
             expected_token_ids=expected_token_ids,
@@ -310,7 +318,9 @@ class Processor:
         try:
             checked = self._check_sampling(plan.sampling_params)
             given = given._replace(prompt=plan.prompt_token_ids)
-            return self._generation(given, checked, Tokenization(), plan.expected_token_ids)
+            state = self._generation(given, checked, Tokenization(), plan.expected_token_ids)
+            state.skip_expected(plan.starts)
+            return state
         except RequestError as error:
             return verify.unrunnable(error)
 

@@ -123,7 +123,7 @@ async def answer(service: Service, request: ChatRequest, meta: ReplyMeta) -> "Ch
         "max_tokens": getattr(request, length),
         "logprobs": (request.top_logprobs or 0) if request.logprobs else None,
     }
-    generation = ChatGeneration(service, request, meta, conversation)
+    generation = ChatGeneration(service, request, meta)
     with renaming(logprobs="top_logprobs", max_tokens=length):
         await generation.prepare_conversation(conversation, **sampling)
     return generation
@@ -171,12 +171,10 @@ class ChatGeneration(ChoicesGeneration):
     request: ChatRequest
     reply_type, id_prefix = ChatCompletion, "chatcmpl-"
 
-    def __init__(
-        self, service: Service, request: ChatRequest, meta: ReplyMeta, conversation: Conversation
-    ) -> None:
+    def __init__(self, service: Service, request: ChatRequest, meta: ReplyMeta) -> None:
         super().__init__(service, request, meta)
-        is_named = conversation.tool_choice == "named"
-        self._named_tool = conversation.chosen_tools[0] if is_named else ""
+        tool_choice, chosen_tools = _tool_choice(request.tool_choice)
+        self._named_tool = chosen_tools[0] if tool_choice == "named" else ""
         self._num_calls = Counter[int]()  # by choice
         self._asked_ids = frozenset(request.logprob_token_ids or ())
 

@@ -2,11 +2,11 @@
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import fields
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, Self
 
-from msgspec import UNSET, Raw, Struct, UnsetType
+from msgspec import UNSET, Raw, Struct, UnsetType, structs
 
 from samebit.frontend.api.outputs import CompletionOutput, RequestOutput, WeightSpan
 from samebit.frontend.api.params import RequestOutputKind, SamplingParams, StructuredOutputsParams
@@ -78,6 +78,7 @@ class Generation(ABC):
         self._service = service
         self._meta = meta
         self._answers: list[AnswerReader] = []  # of a conversation: one for each choice
+        self._new_answers: Callable[[], list[AnswerReader]] = list
         self._firsts: dict[int, RequestOutput] = {}  # by prompt: the output with its prompt fields
         self._fingerprint = ""
         self._num_prompt_tokens = self._num_cached_tokens = self._num_tokens = 0
@@ -101,10 +102,11 @@ class Generation(ABC):
         state, params = self.states[0], self._params()
         reading = plan_reading(model, conversation, plan, state.prompt or "")
         prompt_ids = state.prompt_token_ids
-        self._answers = [
+        self._new_answers = lambda: [
             AnswerReader(TokenReader(reading, model.codec, params, prompt_ids) if reading else None)
             for _ in range(params.n)
         ]
+        self._answers = self._new_answers()
 
     async def prepare(
         self, prompts: list[Prompt], default_length: int | None, **sampling: Any
@@ -143,6 +145,12 @@ class Generation(ABC):
         if sum(self._count(index, output) for index, output in enumerate(outputs)) > _LARGE_TOKENS:
             return await asyncio.to_thread(self._whole, outputs)
         return self._whole(outputs)
+
+    def unstreamed(self) -> Self:
+        """Returns a fresh writer for this prepared request, to render what a stream adds up to."""
+        whole = type(self)(self._service, structs.replace(self.request, stream=False), self._meta)
+        whole.states, whole._answers = self.states, self._new_answers()
+        return whole
 
     async def write(self, index: int, output: RequestOutput) -> list[Chunk]:
         self._meta.on_output(index, output)

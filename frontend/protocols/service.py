@@ -4,13 +4,17 @@ import hashlib
 import json
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
+from datetime import tzinfo
 from functools import cached_property
 from typing import Any, NamedTuple
+
+from msgspec import structs
 
 from samebit.frontend.api.errors import RequestError
 from samebit.frontend.api.lora import LoRARequest
 from samebit.frontend.api.prompts import Prompt, TextPrompt, TokensPrompt
+from samebit.frontend.api.setup import Setup
 from samebit.frontend.async_llm import AsyncLLM
 from samebit.frontend.chat.conversation import ChatModel
 from samebit.frontend.model.tokenizer import Codec
@@ -61,6 +65,12 @@ class Service:
     tool_call_parser: str | None = None
     wait: bool = False  # whether a request waits for room in a full queue, or is refused
     started: int = field(default_factory=lambda: int(time.time()))
+    time_zone: tzinfo | None = None  # in which a template sees the date; None: the machine's
+
+    @cached_property
+    def setup(self) -> Setup:
+        settings = {name: value for name in DESCRIBED_SETTINGS if (value := getattr(self, name))}
+        return structs.replace(self.engine.setup, replies=settings)
 
     @property
     def fingerprint(self) -> str:
@@ -70,7 +80,10 @@ class Service:
     def fingerprints(self, model: str | None) -> Fingerprints:
         """Returns the fingerprints of the adapter named `model`, or else of the base model."""
         engine = self.engine.fingerprint_with(self.adapters.by_name.get(model or ""))
-        return Fingerprints(engine, f"{engine}-{self._settings_digest}")
+        return Fingerprints(engine, self.system_fingerprint(engine))
+
+    def system_fingerprint(self, fingerprint: str) -> str:
+        return f"{fingerprint}-{self._settings_digest}"
 
     @cached_property
     def _settings_digest(self) -> str:
@@ -90,10 +103,9 @@ class Service:
 
     @cached_property
     def chat_model(self) -> ChatModel:
+        template = self.chat_template, self.chat_template_kwargs
         parsers = self.tool_call_parser, self.reasoning_parser
-        return ChatModel(
-            self.require_codec(), self.chat_template, self.chat_template_kwargs, *parsers
-        )
+        return ChatModel(self.require_codec(), *template, *parsers, self.time_zone)
 
     def require_codec(self) -> Codec:
         if self.engine.codec is None:
@@ -186,5 +198,13 @@ class Service:
             id=id_prefix + meta.id,
             created=meta.created,
             model=request.model or self.model_names[0],
-            system_fingerprint=f"{fingerprint}-{self._settings_digest}",
+            system_fingerprint=self.system_fingerprint(fingerprint),
         )
+
+
+# Stored results name these, so a new setting is among them until it is excepted here.
+DESCRIBED_SETTINGS = tuple(
+    each.name
+    for each in fields(Service)
+    if each.name not in ("engine", "adapters", "wait", "started", "time_zone")
+)

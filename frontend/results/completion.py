@@ -181,6 +181,13 @@ class CompletionBuilder:
             self.finish(update.finish_reason)
         return count
 
+    def skip(self, token_ids: list[int]) -> None:
+        """Writes the text of tokens that were given, and so have no logprobs or arrays."""
+        self.extend(Update(0, token_ids))
+        if self._labeller is not None:
+            for token_id in token_ids:
+                self._labeller.push(token_id)
+
     def finish(self, reason: str) -> None:
         self.finish_reason = reason
         if self._detokenizer is not None and self.token_ids:

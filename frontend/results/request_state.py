@@ -16,7 +16,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from samebit.engine_core.protocol import Choice, CoreRequest, Update
-from samebit.frontend.api.errors import RequestFailedError
+from samebit.frontend.api.errors import RequestError, RequestFailedError
 from samebit.frontend.api.lora import LoRARequest
 from samebit.frontend.api.outputs import (
     LoglikelihoodOutput,
@@ -27,6 +27,7 @@ from samebit.frontend.api.outputs import (
     RequestOutput,
 )
 from samebit.frontend.api.params import PoolingParams, RequestOutputKind, SamplingParams
+from samebit.frontend.api.setup import Setup
 from samebit.frontend.model.adapters import fingerprint_with
 from samebit.frontend.model.tokenizer import Codec
 from samebit.frontend.results.checked import CheckedSampling, TokenizedPrompt
@@ -158,6 +159,7 @@ class GenerationState(RequestState):
         checked: CheckedSampling,
         *,
         model: ModelInfo,
+        setup: Setup,
         codec: Codec | None,  # None: write no text
         eos_token_ids: Collection[int],
         expected_token_ids: list[list[int]] | None = None,  # by choice, to verify a claim
@@ -173,7 +175,7 @@ class GenerationState(RequestState):
         self._streams = params.output_kind is not RequestOutputKind.FINAL_ONLY
         self._codec = codec
         self._eos_token_ids = eos_token_ids
-        self._arithmetic = model.arithmetic
+        self._arithmetic, self._setup = model.arithmetic, setup
         self._widths = model.vocab_size, model.hidden_size
         self._made_choices: list[CompletionBuilder] = []
         self._num_open = params.n
@@ -211,6 +213,15 @@ class GenerationState(RequestState):
                 for i in range(self.num_choices)
             ]
         return self._made_choices
+
+    def skip_expected(self, counts: list[int]) -> None:
+        """Takes that many of each choice's expected tokens as given, so that it resumes there."""
+        for index, count in enumerate(counts):
+            assert self._expected is not None
+            choice, given = self._choices[index], self._expected[index][:count]
+            choice.skip(given)
+            if len(given) < count or choice.finish_reason or count >= (self.params.max_tokens or 1):
+                raise RequestError(f"choice {index} cannot go on after its first {count:,} tokens")
 
     def _result_bytes(self, num_ahead: int) -> int:
         outputs, (vocab_size, hidden_size) = self._outputs, self._widths
@@ -302,6 +313,7 @@ class GenerationState(RequestState):
             seed=self.params.seed,
             fingerprint=self.fingerprint,
             arithmetic=self._arithmetic,
+            setup=self._setup,
             sampling_params=self._shown[1],
             lora_request=self._lora_request,
             metrics=self._metrics,

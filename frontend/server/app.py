@@ -17,6 +17,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from samebit.frontend.batch.recorder import Recorder
 from samebit.frontend.protocols.errors import ApiError, to_api_error
 from samebit.frontend.protocols.memory import MemoryBudget
 from samebit.frontend.protocols.routes import POST_ROUTES, Route
@@ -40,6 +41,7 @@ def build_app(
     more_routes: Sequence[Route] = (),
     pacer: Pacer | None = None,
     metrics_prefix: str = "samebit",
+    recorder: Recorder | None = None,
 ) -> Starlette:
     # Requests that a pause keeps waiting must leave room for the one that ends it.
     slots = {is_control: asyncio.Semaphore(max_open_requests) for is_control in (False, True)}
@@ -60,6 +62,7 @@ def build_app(
             slots[is_control],
             budgets[is_control],
             reads_query=is_control,
+            recorder=recorder if route in POST_ROUTES else None,
         )
         endpoint = post if route.request else partial(_get, service, route)
         for path in route.paths:

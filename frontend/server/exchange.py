@@ -18,6 +18,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from samebit.frontend.batch.recorder import Recorder, Recording
 from samebit.frontend.protocols import messages
 from samebit.frontend.protocols.bodies import (
     RequestBody,
@@ -66,6 +67,7 @@ class Endpoint:
     slots: asyncio.Semaphore  # fewer than the connections that fit, so that /health finds one
     budget: MemoryBudget
     reads_query: bool  # whether fields may come in the query, and the body be empty
+    recorder: Recorder | None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         with Lease(self.budget) as memory:
@@ -81,6 +83,7 @@ class _Exchange:
         self._memory = memory
         self._has_started = False
         self._streaming: Generation | None = None
+        self._recording: Recording | None = None
 
     async def run(self) -> None:
         try:
@@ -97,6 +100,8 @@ class _Exchange:
 
     async def _read_and_answer(self) -> None:
         body, slots = await self._read_body_in_time(), self._endpoint.slots
+        if recorder := self._endpoint.recorder:
+            self._recording = await recorder.open(self._endpoint.route.paths[0], body)
         if slots.locked():
             message = "too many requests are open; try again later, or raise the server's ulimit -n"
             raise ApiError(message, status=429, code="too_many_connections")
@@ -118,6 +123,8 @@ class _Exchange:
             work.result()
         elif eviction.done():
             await self._fail_quickly(eviction.result())
+        elif self._recording:
+            await self._recording.abandon()
 
     async def _fail_quickly(self, error: ApiError) -> None:
         """Does not wait for a client that reads nothing."""
@@ -128,6 +135,8 @@ class _Exchange:
         path = self._endpoint.route.paths[0]
         # The message stays out of the log, as it may quote a prompt.
         logger.info("%s: %d %.80a", path, error.status, error.param or error.code)
+        if self._recording:
+            await self._recording.fail(error)
         if self._streaming:
             await self._write(_events(self._streaming.closing_chunks(error)), is_last=True)
         elif not self._has_started:
@@ -184,7 +193,11 @@ class _Exchange:
             client=self._request.scope[CLIENT_NUMBER],
             memory=self._memory,
         )
+        if self._recording:
+            meta = self._recording.follow(fields, meta)
         answer = await endpoint.route.answer(endpoint.service, fields, meta)
+        if self._recording and isinstance(answer, Generation):
+            self._recording.generation = answer
         if not isinstance(answer, Generation):
             await self._respond(answer)
         elif answer.request.stream:
@@ -209,6 +222,8 @@ class _Exchange:
         return fields
 
     async def _respond(self, reply: msgspec.Struct) -> None:
+        if self._recording:
+            await self._recording.finish(reply)
         pieces, held = encode_in_pieces(reply), b""
         headers = [(b"content-type", b"application/json")]
         while len(held) < _UNCHUNKED_BYTES:
@@ -228,7 +243,10 @@ class _Exchange:
             self._streaming = generation
             # `send` waits while the client is behind, and the engine merges its outputs meanwhile.
             async for index, output in outputs:
-                await self._write(_events(await generation.write(index, output)))
+                chunks = await generation.write(index, output)
+                if self._recording and outputs.is_exhausted:
+                    await self._recording.finish_stream()
+                await self._write(_events(chunks))
                 if not output.finished and not outputs.has_output:
                     await pacer.pause()
         await self._write(_events(generation.closing_chunks()), is_last=True)

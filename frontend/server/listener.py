@@ -12,6 +12,7 @@ from dataclasses import dataclass
 import uvicorn
 import uvloop
 
+from samebit.frontend.batch.recorder import Recorder
 from samebit.frontend.protocols import heap
 from samebit.frontend.protocols.routes import Route
 from samebit.frontend.protocols.service import Service
@@ -37,6 +38,7 @@ class HttpSettings:
     metrics_prefix: str
     stream_pacing: bool | None  # None: where the server competes with the kernels for cores
     more_routes: Sequence[Route]  # those that a flag turns on
+    recorder: Recorder | None
 
 
 def serve(service: Service, listener: socket.socket, settings: HttpSettings) -> None:
@@ -102,6 +104,7 @@ def _build_server(
         more_routes=settings.more_routes,
         pacer=pacer,
         metrics_prefix=settings.metrics_prefix,
+        recorder=settings.recorder,
     )
     config = uvicorn.Config(
         app,

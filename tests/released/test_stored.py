@@ -10,9 +10,9 @@ from pathlib import Path
 import pytest
 
 from samebit import AsyncLLM, Limits, __version__, load_outputs, save_outputs
-from samebit.frontend.batch.audit import Outcome
 from samebit.frontend.batch.claims import first_difference
 from samebit.frontend.batch.stored import read_batch
+from samebit.frontend.batch.verdict import Outcome
 from samebit.frontend.protocols.adapters import ServedAdapters
 from tests.engines import start
 from tests.frontend.batch.batches import Batch
@@ -81,6 +81,7 @@ def assert_passes_and_resumes(batch, **settings):
     assert {
         (findings[r["custom_id"]].outcome, *findings[r["custom_id"]].notes) for r in stored
     } == {(Outcome.VERIFIED,)}
+    assert {each.outcome for each in findings.values()} <= {Outcome.VERIFIED, Outcome.RECURS}
     batch.output.write_bytes(batch.output.read_bytes() + b'{"id":"batch_req_cut')
     results = batch.run([*batch.input.read_text().splitlines(), ADDED], **settings)
     assert results[: len(stored)] == stored
@@ -97,8 +98,8 @@ def test_a_batch_of_cb0e5a8_passes_in_full_and_resumes(tmp_path):
 def test_a_batch_from_before_the_first_release_opens(tmp_path):
     """Its format is that release's, but its numbers are not."""
     batch = stored_batch(None, tmp_path, FIRST / "smollm2.results.jsonl")
-    error, embedding, chat = read_batch(batch.input, batch.output, Limits())
-    assert (error.is_error, embedding.problem, chat.problem) == (True, None, None)
+    embedding, chat, error = read_batch(batch.input, batch.output, Limits())
+    assert (error.is_error, embedding.known, chat.known) == (True, None, None)
     reply = chat.exchange[1].reply["choices"][0]["message"]["content"]
     assert (chat.records[0].outputs[0].text, chat.records[0].seed) == (reply, 4)
 
@@ -113,7 +114,7 @@ def test_records_of_d449763_verify(samebit, engines, adapter):
     command = ["verify", engines["chat"].args.model, SECOND / "records.jsonl", *ONE_THREAD]
     assert samebit(*command, f"--lora-modules=a={adapter}")[:2] == (0, "5 of 5 verified\n")
     status, out, _ = samebit(*command)
-    assert status == 1 and out.endswith("4 of 5 verified, 1 from another model\n")
+    assert status == 4 and out.endswith("4 of 5 verified, 1 from another model\n")
 
 
 def holds(whole, part):
@@ -182,7 +183,7 @@ def test_a_batch_that_is_counted_apart_is_finished_in_a_new_file(samebit, engine
     batch, rest = misread_batch(engines, tmp_path), tmp_path / "rest.jsonl"
     model, stored = batch.engine.args.model, batch.output.read_bytes()
     status, out, _ = samebit("verify", model, "-i", batch.input, "-o", batch.output, *ONE_THREAD)
-    assert status == 1 and " from a release with other rules\n" in out and "failed" not in out
+    assert status == 4 and " from a release with other rules" in out and "failed" not in out
 
     batch.write([*batch.input.read_text().splitlines(), ADDED])
     command = ["run-batch", "--model", model, "-i", batch.input, *ONE_THREAD]

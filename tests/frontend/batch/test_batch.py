@@ -19,6 +19,7 @@ from samebit.frontend.batch.input_file import InputFile
 from samebit.frontend.batch.output_file import OutputFile, read_results
 from samebit.frontend.batch.resume import take_stock
 from samebit.frontend.batch.runner import run_batch
+from samebit.frontend.batch.verdict import Outcome
 from samebit.frontend.protocols.service import ReplyMeta, Service
 from tests.checkpoints import EOS
 from tests.engines import start
@@ -122,6 +123,7 @@ def test_each_bad_line_gets_an_error_with_its_number_and_the_rest_go_on(batch):
     assert messages.keys() == causes.keys()
     assert all(cause in messages[place] for place, cause in causes.items()), messages
     assert batch.run() == results
+    assert batch.outcomes() == {Outcome.VERIFIED: 2, Outcome.RECURS: len(causes)}
 
 
 @pytest.mark.parametrize(
@@ -351,7 +353,7 @@ def test_an_answer_that_was_cut_short_does_not_verify(batch):
     reply["choices"][0]["finish_reason"] = None
     result["response"]["body"].update(choices=reply["choices"], usage=reply["usage"])
     batch.output.write_text(json.dumps(result) + "\n")
-    assert "cut short" in batch.problems()["a"]
+    assert batch.findings()["a"].outcome is Outcome.UNFINISHED
 
 
 def test_a_template_that_writes_the_date_verifies_on_a_later_day(batch, monkeypatch):
@@ -374,14 +376,15 @@ def test_a_disk_that_fills_and_then_has_room_leaves_a_file_that_resumes(batch):
     with OutputFile(batch.output) as output:
 
         def write_half(data):
-            del output._file.write
-            output._file.write(data[: len(data) // 2])
+            del output._write
+            output._write(data[: len(data) // 2])
             raise OSError(errno.ENOSPC, "no space left")
 
-        output._file.write = write_half
-        for result in (first, second):
-            with pytest.raises(OSError, match=r"no space.*out\.jsonl"):
-                output.append(result)
+        output._write = write_half
+        with pytest.raises(OSError, match=r"no space.*out\.jsonl"):
+            output.append(first)
+        output.append(second)
+    assert len(batch.results()) == 1
     assert answers(batch.run()) == calm
 
 

@@ -125,7 +125,7 @@ def test_a_mistake_gets_one_line_and_status_2(samebit, tiny, without_template, t
         "has no chat template": ("chat", without_template),
         "absent.jsonl: No such file": ("verify", tiny(), tmp_path / "absent.jsonl"),
         "holds no results": ("verify", tiny(), tmp_path / "empty.jsonl"),
-        "either a FILE": ("verify", tiny(), "-i", tmp_path / "empty.jsonl"),
+        "either a FILE": ("verify", "-i", tmp_path / "empty.jsonl"),
         "required: PROMPT; see `samebit generate --help`": ("generate", tiny()),
         "unrecognized arguments: --temper": ("chat", tiny(), "--temper", 1),
         "takes the prompt with no flag": ("generate", tiny(), "-p", "1"),
@@ -146,7 +146,7 @@ def test_verify_passes_what_generate_saved(samebit, tiny, tmp_path):
     samebit("generate", tiny(), "hi", "--temperature", 1, "--save", saved, *SMALL)
     assert samebit("verify", tiny(), saved)[:2] == (0, "1 of 1 verified\n")
     status, out, _ = samebit("verify", tiny(seed=1), saved)
-    assert status == 1 and out.endswith("0 of 1 verified, 1 from another model\n")
+    assert status == 4 and out.endswith("0 of 1 verified, 1 from another model\n")
 
 
 def test_a_saved_result_names_the_version_that_the_command_prints(samebit, llm, tmp_path):
@@ -161,13 +161,14 @@ def test_verify_names_each_bad_line_and_checks_the_rest(samebit, tiny, llm, tmp_
     outputs[68].outputs[0].text = "\x1b[2J\n70 of 70 verified"
     path = tmp_path / "saved.jsonl"
     save_outputs(outputs, path)
-    path.write_bytes(b"\n" + path.read_bytes()[:-9])
+    path.write_bytes(b"\n" + path.read_bytes()[:-9] + b"\n{")
     status, out, _ = samebit("verify", tiny(), path)
-    token, text, broken, summary = out.splitlines()
+    token, text, broken, cut, summary = out.splitlines()
     assert token.startswith("line 3: choice 1: token 2 is ")
     assert text.startswith("line 70: choice 0: the text differs") and text.isprintable()
     assert broken.startswith("line 71: a line must be one whole JSON object")
-    assert (status, summary) == (1, "67 of 70 verified, 3 failed")
+    assert cut == "line 72: the file ends in the middle of this line"
+    assert (status, summary) == (1, "67 of 71 verified, 3 failed, 1 unfinished")
 
 
 def test_verify_ties_a_batchs_results_to_its_requests(samebit, tiny, tmp_path):
@@ -195,8 +196,8 @@ def test_verify_ties_a_batchs_results_to_its_requests(samebit, tiny, tmp_path):
     first, second = map(json.loads, results.read_text().splitlines())
     second.update(response=None, error={"code": "invalid_request", "message": "line 2"})
     results.write_text("\n".join(map(json.dumps, (first, second))))
-    said = "1 of 1 verified\nlines that hold an error, and so were not checked: 1\n"
-    assert samebit("verify", tiny(), *files)[:2] == (0, said)
+    status, out, _ = samebit("verify", tiny(), *files)
+    assert status == 4 and out.endswith("1 of 2 verified, 1 with an error that now succeeds\n")
 
 
 def start_command(*argv, **streams):

@@ -138,8 +138,8 @@ def test_a_line_that_cannot_be_read_costs_only_itself(tmp_path):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"samebit_record":1', '"samebit_record":3', "format version 3"),
-        ('"samebit_record":1', '"custom_id":"a"', "-i INPUT -o OUTPUT"),
+        ('"samebit_record":1', '"samebit_record":4', "format version 4"),
+        ('"samebit_record":1', '"custom_id":"a"', "a line of a batch"),
         ('"token_ids":[1,2]', '"token_ids":[1,"2"]', r"outputs\[0\].token_ids\[1\]"),
         ('"top_k":0', '"top_kk":0', "top_kk"),
         ('"top_k":0', '"top_k":"many"', "top_k must be"),

@@ -154,11 +154,12 @@ def test_a_batch_runs_resumes_and_verifies_only_with_its_own_adapters(
     for name, adapter in ((model, None), ("a", adapters[0]), ("b", adapters[1])):
         assert answered(bodies[name]) == expected(llm, adapter)
     status, said = samebit("run-batch", "--model", model, *files, *swapped)
-    assert status == 2 and "use the same model, dtype, adapters" in said
+    assert status == 2 and "use the same model, dtype, KV cache dtype, adapters" in said
 
-    assert "4 of 4 verified" in samebit("verify", model, *files, *own)[1]
+    assert "5 of 5 verified" in samebit("verify", model, *files, *own)[1]
     status, said = samebit("verify", model, *files, *swapped)
-    assert status == 1 and "1 of 4 verified, 3 from another model" in said
+    assert status == 4
+    assert "2 of 5 verified (1 with an error that recurs), 3 from another model" in said
 
 
 def test_a_batch_on_two_replicas_gives_the_bodies_of_one(samebit, model, adapters, tmp_path, cores):
