@@ -108,8 +108,8 @@ def assert_alike(engines, threads, vocab_size):
             raise RuntimeError(f"{engine.title} uses {facts['threads']} threads")
 
 
-def serving(python, model, threads):
-    flags = f"--num-threads={threads}", "--served-model-name=m", "--disable-log-stats"
+def serving(python, model, threads, *flags):
+    flags += f"--num-threads={threads}", "--served-model-name=m", "--disable-log-stats"
     return Server(model, *flags, "--speculative-config={}", program=[python, "-P", "-m", "samebit"])
 
 

@@ -3,11 +3,13 @@
 import random
 import sys
 import tempfile
+from collections import defaultdict
 from functools import partial
 from pathlib import Path
-from statistics import median
+from statistics import fmean, median
 
 import numpy as np
+import psutil
 
 from samebit import SamplingParams
 from samebit.frontend.cli.workloads import WORKLOADS, Workload
@@ -15,7 +17,7 @@ from samebit.frontend.model.hub import find_folder
 from scripts.bench.engines import run_streamed, serving
 from scripts.bench.gguf_files import file_of
 from scripts.bench.questions import QUESTIONS, as_chat
-from scripts.bench.report import speedup
+from scripts.bench.report import Figure, speedup
 from scripts.bench.timing import run_offline, start_llm
 from tests.checkpoints import LARGE_SMOL, MINILM, MODERNBERT, MPNET, SMOL
 from tests.programs import ROOT
@@ -114,6 +116,37 @@ def http(bench):
         streamed = partial(run_streamed, server, workload, llm.model_info.vocab_size)
         seconds = bench.take_turns([streamed, partial(run_offline, llm, workload)])
     yield speedup("the batch workload, streamed over HTTP against offline", *seconds, 0.9)
+
+
+def recording(bench):
+    """The batch workload streamed over HTTP with `--record`, against without.
+
+    Recording runs in the server's own process. That process's CPU time shows its cost far more
+    exactly than the clock can, and is the most that it could add to a round.
+    """
+    model, workload = bench.model or SMOL, bench.scaled(WORKLOADS["batch"])
+    cpu_seconds = defaultdict(list)
+
+    def run(server, seed):
+        process = psutil.Process(server.process.pid)
+        before = sum(process.cpu_times()[:2])
+        run_streamed(server, workload, vocab_size, seed)
+        cpu_seconds[server] += [sum(process.cpu_times()[:2]) - before] * bool(seed)
+
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        serving(sys.executable, model, bench.threads, f"--record={folder}/record") as recorded,
+        serving(sys.executable, model, bench.threads) as plain,
+    ):
+        vocab_size = plain.http.get("/tokenizer_info").json()["vocab_size"]
+        seconds = bench.take_turns([partial(run, recorded), partial(run, plain)])
+        _, *lines = Path(folder, "record").read_bytes().splitlines()
+    assert len(lines) == workload.requests * (1 + len(seconds[0]))
+    yield speedup("the batch workload over HTTP, recorded against not", *seconds, 0.97)
+    added = fmean(cpu_seconds[recorded]) - fmean(cpu_seconds[plain])
+    share = added / fmean(seconds[1])
+    measured = f"{1000 * added:.0f} ms, or {share:.1%} of a round"
+    yield Figure("the CPU time that recording adds to the server", measured, "3%", share < 0.03)
 
 
 def verify(bench):
@@ -252,6 +285,7 @@ BENCHMARKS = (
     loglikelihood,
     embedding,
     http,
+    recording,
     verify,
     emulation,
     speculation,

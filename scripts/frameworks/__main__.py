@@ -21,13 +21,15 @@ from tests.environments import OFFLINE, PEERS, environment, install_wheel, run_w
 from tests.programs import ROOT
 
 LANGCHAIN = "langchain==1.7.1", "langchain-openai==1.8.11", "langchain-anthropic==1.9.3"
+# This Inspect imports a module that later versions of the protocol's package have dropped.
+INSPECT = "inspect-ai==0.3.285", "agent-client-protocol==0.12.1"
 # Each check's model and packages. Its module has a `check(model)` that yields rows of: what was
 # checked, the figure, and whether it passes.
 CHECKS = {
     "lm-eval": (DISTILGPT2, ["lm-eval[api,hf]==0.4.13"]),
     "agents": (GRANITE, ["openai-agents==0.28.0", *LANGCHAIN]),
-    # This Inspect imports a module that later versions of the protocol's package have dropped.
-    "clients": (None, ["inspect-ai==0.3.285", "agent-client-protocol==0.12.1", "anthropic"]),
+    "clients": (None, [*INSPECT, "anthropic"]),
+    "inspect-record": (SMOL, INSPECT),
     "trl": (SMOL, ["--upgrade", "trl", "peft"]),
     "langchain": (SMOL, ["langchain-community==0.4.2"]),
     "vllm-examples": (None, ["requests", "unearth==0.19.0"]),
