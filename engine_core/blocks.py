@@ -9,9 +9,12 @@ from hashlib import blake2b
 BlockHash = Callable[[int], bytes]  # of a sequence's block, by index
 
 
-def hash_block(parent: bytes, token_ids: list[int]) -> bytes:
-    """Hashes a block with its parent's hash, so the result covers every token before it too."""
-    return blake2b(parent + array("i", token_ids).tobytes(), digest_size=20).digest()
+def hash_block(parent: bytes, token_ids: list[int], tiles: bytes = b"") -> bytes:
+    """Hashes a block with its parent's hash, so the result covers every token before it too.
+
+    `tiles` stands for the images' tiles that start in the block.
+    """
+    return blake2b(parent + array("i", token_ids).tobytes() + tiles, digest_size=20).digest()
 
 
 def hash_root(

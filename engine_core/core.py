@@ -65,6 +65,7 @@ class EngineCore:
         self._info = info = executor.infos[0]
         self._depth = config.pipeline_depth or info.pipeline_depth
         num_states = min(rank.num_states for rank in executor.infos)
+        tower = info.model.tower
         self._scheduler = Scheduler(
             SchedulerConfig(
                 max_num_seqs=max_sequences(info.max_num_seqs, num_states),
@@ -81,6 +82,7 @@ class EngineCore:
                 least_draft_gain=self._depth - 1,
                 draft_cost=_draft_cost(executor.infos),
                 num_adapter_slots=config.worker.max_loras,
+                cached_image_tokens=0 if isinstance(tower, str) else tower.cached_tokens,
             )
         )
         self._updates = UpdateBuffer(link)
@@ -168,7 +170,7 @@ class EngineCore:
             case GetStats(call_id):
                 self._reply(call_id)
             case ResetPrefixCache(call_id):
-                self._scheduler.kv_cache.forget_cached()
+                self._scheduler.forget_cached()
                 self._reply(call_id)
             case UpdateWeights(call_id, folder):
                 self._reply(call_id, self._update_weights(folder))
@@ -199,7 +201,7 @@ class EngineCore:
             self._set_digests(self._executor.update_weights(folder))
         except CheckpointError as error:
             return str(error)
-        self._scheduler.kv_cache.forget_cached()
+        self._scheduler.forget_cached()
         return None
 
     def _set_digests(self, changed: dict[str, str]) -> None:

@@ -12,6 +12,7 @@ from samebit.workers.protocol import (
     Outputs,
     Pooling,
     Sampling,
+    Tile,
     WorkerConfig,
 )
 
@@ -80,6 +81,8 @@ class CoreRequest(Struct, kw_only=True, omit_defaults=True):
     bad_words: list[list[int]] = []  # runs of token ids that no output may hold
     priority: int = 0  # a lower number is admitted sooner and preempted later
     urgent: bool = True  # False lets the core gather its updates for a moment
+    tiles: list[Tile] = []  # of its images, in the prompt's order
+    tower_digest: str = ""  # with tiles
 
     @property
     def num_ids(self) -> int:
@@ -182,6 +185,7 @@ class CoreStats(Struct, kw_only=True):
     prefix_hit_tokens: int = 0
     draft_tokens: int = 0
     draft_tokens_accepted: int = 0
+    image_tiles: int = 0
 
 
 class Reply(Struct, tag=True):

@@ -18,7 +18,8 @@ from samebit.engine_core.priorities import PriorityQueue
 from samebit.engine_core.protocol import CoreStats, Speculation, Update
 from samebit.engine_core.sequence import Sequence
 from samebit.engine_core.states import StatePool
-from samebit.workers.protocol import Adapter, Admit, Extras, KVPool, Step, StepResult
+from samebit.engine_core.tiles import TileCache
+from samebit.workers.protocol import Adapter, Admit, Extras, KVPool, Step, StepResult, TowerWork
 
 # A step admits no more once it carries this many token ids, as each rank decodes its own copy.
 _MAX_ADMITTED_IDS = 1 << 20
@@ -39,6 +40,7 @@ class SchedulerConfig:
     least_draft_gain: float = 0.0  # the tokens that a sequence forgoes by drafting at all
     draft_cost: float | None = None  # a step of the draft model, if any, as a share of a step
     num_adapter_slots: int = 0
+    cached_image_tokens: int = 0
 
 
 @dataclass(slots=True)
@@ -65,10 +67,12 @@ class Plan:
     admits: list[Admit] = field(default_factory=list)
     num_admitted_ids: int = 0
     block_writes: BlockWrites = field(default_factory=list)
-    deferred: set[Sequence] = field(default_factory=set)  # they wait for another's snapshot
+    deferred: set[Sequence] = field(default_factory=set)  # for another's snapshot, or for the tower
     state_reads: list[int] = field(default_factory=list)
     state_writes: list[tuple[int, int, int]] = field(default_factory=list)
     adapter_writes: dict[int, Adapter] = field(default_factory=dict)
+    dropped_tiles: list[bytes] = field(default_factory=list)
+    tower_work: list[TowerWork] = field(default_factory=list)
 
     def to_step(self) -> Step:
         chunks = self.chunks.values()
@@ -85,6 +89,8 @@ class Plan:
             state_reads=self.state_reads,
             state_writes=self.state_writes,
             adapter_writes=self.adapter_writes,
+            dropped_tiles=self.dropped_tiles,
+            tower_work=self.tower_work,
         )
 
 
@@ -98,6 +104,7 @@ class Scheduler:
         self._running = PriorityQueue()  # each has an allocation
         self._free_slots = list(range(config.max_num_seqs))  # a heap
         self.adapters = AdapterSlots(config.num_adapter_slots)
+        self._tiles = TileCache(config.cached_image_tokens, config.max_num_batched_tokens)
         self._stats = CoreStats(kv_blocks_total=self.kv_cache.num_blocks)
 
     @property
@@ -110,7 +117,12 @@ class Scheduler:
             running=len(self._running),
             waiting=self.num_open - len(self._running),
             kv_blocks_free=self.kv_cache.num_free,
+            image_tiles=self._tiles.num_computed,
         )
+
+    def forget_cached(self) -> None:
+        self.kv_cache.forget_cached()
+        self._tiles.forget_idle()
 
     def add(self, sequence: Sequence) -> None:
         self._waiting.add(sequence)
@@ -131,6 +143,8 @@ class Scheduler:
                 allocation = sequence.allocation
                 assert allocation
                 self.kv_cache.release_behind(allocation, sequence.num_final(allocation))
+        if not self._uses_cache:
+            self._tiles.forget_idle()
         has_room = self._advance_each_by_one(plan)
         unfinished = [chunk for chunk in plan.chunks.values() if not chunk.is_last]
         if has_room and unfinished:
@@ -140,8 +154,9 @@ class Scheduler:
             self._grant(plan, chunk.sequence, chunk.allocation, plan.budget)
         if has_room:
             self._admit(plan, keep=0, whole_only=self.config.is_encoder)
-        if not plan.chunks:
+        if not (plan.chunks or plan.admits or self._tiles.work):
             return None
+        plan.dropped_tiles, plan.tower_work = self._tiles.end_step()
         for chunk in plan.chunks.values():
             if chunk.is_last and chunk.sequence.num_tokens_left:
                 self._add_samples(plan, chunk)
@@ -196,6 +211,7 @@ class Scheduler:
         if (sequence := self._running.pop(sequence_id)) and (allocation := sequence.allocation):
             sequence.allocation = None
             self.kv_cache.release(allocation)
+            self._tiles.release(sequence_id)
             heapq.heappush(self._free_slots, allocation.slot)
 
     def _put_first(self, sequence: Sequence) -> None:
@@ -224,6 +240,9 @@ class Scheduler:
                 if states.is_planned(sequence.block_hash, num_hits, num_in_kv):
                     plan.deferred.add(sequence)
                     continue
+            if sequence.tiles and self._tiles.would_wait(sequence, num_hits * size):
+                plan.deferred.add(sequence)
+                continue
             if whole_only and num_tokens - num_hits * size > plan.budget - keep:
                 return
             allocation = Allocation(self._free_slots[0], hits, num_hits * size, num_hits)
@@ -286,11 +305,16 @@ class Scheduler:
         sequence.drafts = sequence.drafter.propose(limit, break_even)
 
     def _grant(self, plan: Plan, sequence: Sequence, allocation: Allocation, limit: int) -> None:
-        if (chunk := plan.chunks.get(sequence)) is None:
-            chunk = plan.chunks[sequence] = Chunk(sequence, allocation, allocation.num_scheduled)
+        position = allocation.num_scheduled
+        chunk = plan.chunks.get(sequence) or Chunk(sequence, allocation, position)
         wanted = sequence.num_unscheduled(allocation)
-        limit = min(limit, sequence.max_step_rows - chunk.count)
-        count = self.kv_cache.reserve(allocation, min(wanted, limit), plan.block_writes)
+        limit = min(wanted, limit, sequence.max_step_rows - chunk.count)
+        if sequence.tiles:
+            limit = self._tiles.reach(sequence, chunk.start, position + limit) - position
+            if not limit:
+                return
+        plan.chunks[sequence] = chunk
+        count = self.kv_cache.reserve(allocation, limit, plan.block_writes)
         chunk.count += count
         chunk.is_last = count == wanted
         allocation.num_scheduled += count

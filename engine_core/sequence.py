@@ -11,7 +11,7 @@ from samebit.engine_core.constraint import Constraint
 from samebit.engine_core.drafts import Drafter
 from samebit.engine_core.kv_cache import Allocation
 from samebit.engine_core.protocol import Choice, CoreRequest, FinishReason
-from samebit.workers.protocol import Adapter, Admit, Outputs
+from samebit.workers.protocol import Adapter, Admit, Outputs, Tile
 
 # A step's results are held whole in each process, and every other request waits for them.
 _MAX_STEP_LOGPROBS = 1 << 19
@@ -64,6 +64,12 @@ class Sequence:
         """The confirmed tokens. The list is made late, so waiting choices share one prompt."""
         return self.request.prompt_token_ids + self.choice.token_ids
 
+    @cached_property
+    def tiles(self) -> list[Tile]:
+        """Its tiles, under digests that only those share who may share its blocks."""
+        root = self._hashes[0]
+        return [replace(t, digest=hash_block(root, [], t.digest)) for t in self.request.tiles]
+
     @property
     def num_output_tokens(self) -> int:
         return len(self.token_ids) - self.num_prompt_tokens
@@ -108,7 +114,9 @@ class Sequence:
         size = self._block_size
         while (known := len(self._hashes) - 1) <= index:
             tokens = self.token_ids[known * size : (known + 1) * size]
-            self._hashes.append(hash_block(self._hashes[-1], tokens))
+            tiles = [(t.digest, t.runs) for t in self.request.tiles if t.start // size == known]
+            described = ascii(tiles).encode() if tiles else b""
+            self._hashes.append(hash_block(self._hashes[-1], tokens, described))
         return self._hashes[index + 1]
 
     def num_shared(self, other: "Sequence") -> int:
@@ -127,6 +135,7 @@ class Sequence:
             outputs=replace(self._outputs, prompt_from=self.prompt_from),
             pooling=request.pooling,
             adapter_slot=adapter_slot,
+            tiles=[replace(tile, pixels=b"") for tile in self.tiles],
         )
 
     def extend(self, token_ids: list[int]) -> tuple[list[int], FinishReason | None]:

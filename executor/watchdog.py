@@ -98,6 +98,11 @@ class StepWatchdog:
             for step in self._in_flight.copy()
             for start, count in zip(step.starts, step.counts, strict=True)
         )
+        rows += sum(
+            (work.stop - work.start) * (1 + work.tile.num_patches / info.model.hidden_size)
+            for step in self._in_flight.copy()
+            for work in step.tower_work
+        )
         weight_bytes = sum(rank.weight_bytes for rank in self.infos)
         return self._stall_timeout + spare + rows * weight_bytes / rate
 

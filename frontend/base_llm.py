@@ -28,6 +28,7 @@ from samebit.frontend.model.adapters import fingerprint_with
 from samebit.frontend.model.draft import check_vocabulary, find_draft
 from samebit.frontend.model.files import ModelFiles
 from samebit.frontend.model.model_config import ModelConfig
+from samebit.frontend.model.tower import ModelTower
 from samebit.frontend.results.request_state import RequestState
 from samebit.frontend.results.stream import OutputCollector, Stream
 from samebit.workers.protocol import CheckpointError
@@ -144,7 +145,8 @@ class BaseLLM:
         self.model_info, self.sampling_defaults = ready.model, files.sampling_defaults
         self.model_config = ModelConfig(self.args, ready.model, folder.path)
         self.setup = describe(self.args, folder.commit, startup.config.worker.block_size, ready)
-        self._processor = Processor(self.args, ready, files, self.setup, self._ID_PREFIX)
+        tower = ModelTower(startup.config.worker, ready.model, lambda: updates.folders)
+        self._processor = Processor(self.args, ready, files, self.setup, tower, self._ID_PREFIX)
         self.codec, self.eos_token_ids = files.codec, self._processor.eos_token_ids
         self._processor.adapters.weight_updates = lambda: updates.folders
         for task in (self.args.runner, self.args.task):

@@ -5,9 +5,11 @@ import json
 import shutil
 from copy import deepcopy
 from pathlib import Path
+from typing import NamedTuple
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LARGE_SMOL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 DISTILGPT2 = "distilbert/distilgpt2"
 SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
@@ -225,6 +227,39 @@ ENCODERS = {
 }
 
 
+class TowerRow(NamedTuple):
+    """A model with a tower: see `save_tiny`. Its tiles should have some tens of tokens."""
+
+    text: str  # the text model's row
+    config: dict  # the wrapper's, under its `model_type` unless this names one
+    processor: str  # what transformers' classes start with
+    image_processor: dict
+    tokens: list  # special ones: the placeholder first. Their ids count from VOCAB_SIZE.
+    image: str  # what a chat template writes for an image
+    processor_settings: dict = {}  # noqa: RUF012
+    text_config: dict = {}  # noqa: RUF012
+    token_names: dict = {}  # noqa: RUF012 (attributes of the tokenizer that the processor reads)
+
+
+_SIGLIP = dict(hidden_size=40, num_hidden_layers=2, num_attention_heads=4, intermediate_size=56)
+_PIXELS = dict(image_mean=[0.4, 0.5, 0.6], image_std=[0.3, 0.25, 0.2])
+TOWERS = {
+    "idefics3": TowerRow(
+        "llama",
+        dict(
+            vision_config=dict(_SIGLIP, image_size=48, patch_size=4, layer_norm_eps=1e-3),
+            scale_factor=3,
+            image_token_id=VOCAB_SIZE,
+        ),
+        "Idefics3",
+        dict(_PIXELS, size={"longest_edge": 90}, max_image_size={"longest_edge": 48}, resample=3),
+        ["<image>", "<fake_token_around_image>", "<global-img>", "<end_of_utterance>"],
+        "<image>",
+        processor_settings=dict(image_seq_len=16),
+    ),
+}
+
+
 def save_tiny(
     folder, family="llama", dtype="float32", *, head=None, seed=0, max_shard_size="1GB", **config
 ):
@@ -237,15 +272,19 @@ def save_tiny(
     import transformers
 
     is_encoder = family in ENCODERS
-    settings = dict(vocab_size=VOCAB_SIZE, bos_token_id=BOS, pad_token_id=PAD, eos_token_id=EOS)
-    settings |= deepcopy((DECODERS | ENCODERS)[family] | config)  # transformers edits it
-    model_type = settings.pop("model_type", family)
+    if tower := TOWERS.get(family):
+        sizes = dict(vocab_size=VOCAB_SIZE + len(tower.tokens))
+        text = _settings(tower.text, tower.text_config | sizes)
+        settings = {"model_type": family} | deepcopy(tower.config | config) | {"text_config": text}
+        head = "ForImageTextToText"
+    else:
+        settings = _settings(family, config)
     if head is None:
         head = "" if is_encoder else "ForCausalLM"
     with torch.random.fork_rng(), torch.no_grad():
         torch.manual_seed(seed)
         model = getattr(transformers, f"AutoModel{head}").from_config(
-            transformers.AutoConfig.for_model(model_type, **settings)
+            transformers.AutoConfig.for_model(**settings)
         )
         # Fresh models have zero biases and unit norms, which would hide a loader that drops them.
         learned = ("layer_scalar", "e_score_correction_bias")
@@ -256,8 +295,32 @@ def save_tiny(
             if name.endswith("dt_bias"):
                 parameter -= torch.arange(len(parameter))  # heads that remember for longer
     model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size=max_shard_size)
-    _tiny_tokenizer(is_encoder, with_segments=family == "bert").save_pretrained(folder)
+    if tower:
+        processor_of(family).save_pretrained(folder)
+    else:
+        _tiny_tokenizer(is_encoder, with_segments=family == "bert").save_pretrained(folder)
     return str(folder)
+
+
+def _settings(family, changes):
+    ids = dict(vocab_size=VOCAB_SIZE, bos_token_id=BOS, pad_token_id=PAD, eos_token_id=EOS)
+    row = deepcopy((DECODERS | ENCODERS)[family] | changes)  # transformers edits it
+    return {"model_type": family} | ids | row
+
+
+def processor_of(family):
+    """The oracle for a tower's ids and pixels: transformers' processor, on Pillow."""
+    import transformers
+
+    row, tokenizer = TOWERS[family], _tiny_tokenizer(False, False)
+    tokenizer.add_tokens(row.tokens, special_tokens=True)
+    tokenizer._set_model_specific_special_tokens(dict(row.token_names))
+    parts = "{% for p in m.content %}{{ p.text if p.type == 'text' else image }}{% endfor %}"
+    content = "{% if m.content is string %}{{ m.content }}{% else %}" + parts + "{% endif %}"
+    template = CHAT_TEMPLATE.replace("{{ m.content }}", content.replace("image", repr(row.image)))
+    images = getattr(transformers, f"{row.processor}ImageProcessorPil")(**row.image_processor)
+    processor = getattr(transformers, f"{row.processor}Processor")
+    return processor(images, tokenizer=tokenizer, chat_template=template, **row.processor_settings)
 
 
 def edited(folder, copy, name="config.json", *, without=(), **changes):

@@ -1,13 +1,23 @@
 """Binds lowered nodes to a backend's ops, weights and buffers."""
 
 from collections.abc import Callable, Iterator, Mapping
-from functools import partial
+from functools import cached_property, partial
 from itertools import groupby
 
+import numpy as np
+
+from samebit.kernels.dtypes import HostArray
 from samebit.kernels.interface import Batch, Buffer, KVCache, Norm, Rows
 from samebit.workers.adapters import Adapters
 from samebit.workers.graph import values as v
-from samebit.workers.graph.buffers import Storage, assign_places, joined_inputs, updated_input
+from samebit.workers.graph.buffers import (
+    Storage,
+    assign_places,
+    joined_inputs,
+    row_divisors,
+    storage_divisors,
+    updated_input,
+)
 from samebit.workers.graph.lowering import lower
 from samebit.workers.graph.values import Value
 from samebit.workers.loading.weights import Weights
@@ -19,27 +29,57 @@ Call = Callable[[], None]
 class _Program:
     """A lowered graph with its buffers. It declares its weights, which may be filled in later."""
 
+    _wanted_rows_only = True
+
     def __init__(
         self, output: Value, weights: Weights, max_rows: int, adapters: Adapters | None
     ) -> None:
         self._backend = backend = weights.backend
         self._weights, self.adapters = weights, adapters
         slots = (adapters.num_slots, adapters.max_rank) if adapters else None
-        self.nodes = lower(output, backend.dtype, weights.shard, weights.layout_of, slots)
+        self.nodes = lower(
+            output, backend.dtype, weights.shard, weights.layout_of, slots, self._wanted_rows_only
+        )
         self._places = assign_places(self.nodes)
+        self._allocate(max_rows)
+
+    def _allocate(self, num_rows: int) -> None:
+        """Makes the buffers. `given` are those that the caller fills, by name."""
+        backend = self._backend
         self._storages = {
             storage: backend.zeros(
-                (max_rows, storage.width), backend.dtype if storage.rounded else "float32"
+                (num_rows // divisor, storage.width),
+                backend.dtype if storage.rounded else "float32",
             )
-            for storage in dict.fromkeys(place.storage for place in self._places.values())
+            for storage, divisor in storage_divisors(self.nodes, self._places).items()
         }
+        self.given = {
+            n.name: self._buffer(n) for n in self.nodes if isinstance(n, v.Input) and n.name
+        }
+        for node in self.nodes:
+            if isinstance(node, v.Embed | v.TakePart) and isinstance(node.ids, v.GivenIds):
+                self.given[node.ids.name] = backend.zeros((num_rows,), "int32")
         self.output = self._buffer(self.nodes[-1])
+
+    @property
+    def outputs(self) -> dict[str, Buffer]:
+        """The results of a graph that ends in `Outputs`, by name."""
+        last = self.nodes[-1]
+        assert isinstance(last, v.Outputs)
+        return dict(zip(last.names, map(self._buffer, last.values), strict=True))
 
     def _memory(self, storage: Storage) -> Buffer:
         return self._storages[storage]
 
     def _rows(self, node: Value) -> Rows | None:
         return None
+
+    def _batch(self, node: Value) -> Batch:
+        raise NotImplementedError
+
+    def _ids(self, node: v.Embed | v.TakePart | v.EmbedFactors) -> Buffer:
+        assert isinstance(node.ids, v.GivenIds)
+        return self.given[node.ids.name]
 
     def _adapter_slots(self, node: Value) -> Buffer:
         """Returns the adapter slot of each row."""
@@ -66,6 +106,24 @@ class _Program:
         backend, weights = self._backend, self._weights
         out, rows = self._buffer(node), self._rows(node)
         match node:
+            case v.Embed():
+                matrix = weights.matrix((node.table,))
+                embed = partial(backend.embed, out, matrix, self._ids(node), rows)
+                yield partial(embed, first_id=node.table.rows[0], accumulate=node.plus is not None)
+            case v.TakePart():
+                parts, ids = self._buffer(node.x), self._ids(node)
+                yield partial(backend.take_part, out, parts, ids, node.ids_per_part, rows)
+            case v.EncoderAttention():
+                qkv, batch = self._buffer(node.qkv), self._batch(node)
+                bias = node.position_bias and weights.position_bias(node.position_bias)
+                yield partial(
+                    backend.encoder_attention, out, qkv, batch, node.heads, position_bias=bias
+                )
+            case v.MergeRows(count=count):
+                x, width = self._buffer(node.x), node.x.width
+                for nth in range(count):
+                    columns = self._buffer(node, nth * width, width)
+                    yield partial(backend.copy_rows, columns, x[nth::count])
             case v.Linear():
                 yield partial(
                     backend.linear,
@@ -138,7 +196,8 @@ class _Program:
             case v.Gather():
                 yield partial(backend.all_gather, out, node.ranges, rows)
             case _:
-                assert isinstance(node, v.Input | v.Columns | v.Concat), f"{node} needs a step"
+                has_no_op = isinstance(node, v.Input | v.Outputs | v.Columns | v.Concat)
+                assert has_no_op, f"{node} needs a step"
 
     def _add_low_ranks(self, node: v.AddLowRank) -> Iterator[Call]:
         assert self.adapters is not None
@@ -201,6 +260,44 @@ class RowFunction(_Program):
         return self.adapters.slots(wanted_rows_only=True)[self._first_row :]
 
 
+class TowerPass(_Program):
+    """A tower's pass over one tile. Tiles differ in size, so each gets buffers of its own."""
+
+    _wanted_rows_only = False
+
+    def __init__(self, outputs: v.Outputs, weights: Weights) -> None:
+        self._num_rows = 0
+        super().__init__(outputs, weights, 0, None)
+        self._tile = weights.backend.batch(1, 1)
+        self._bind()
+
+    def bind(self, inputs: Mapping[str, HostArray]) -> tuple[list[Call], dict[str, Buffer]]:
+        """Each input has a row for each patch. Returns calls, and the buffers that they fill."""
+        backend = self._backend
+        self._num_rows = num_rows = len(next(iter(inputs.values())))
+        self._allocate(num_rows)
+        for name, buffer in self.given.items():
+            backend.upload(buffer, np.ascontiguousarray(inputs[name]).reshape(buffer.shape))
+        self._tile = backend.batch(1, num_rows)
+        self._tile.set(*np.array([[0], [0], [num_rows]], np.int32))
+        calls, results = self._bind(), {}
+        for name, rows in self.outputs.items():  # a copy holds on to none of the other buffers
+            results[name] = backend.zeros(tuple(rows.shape), "float32")
+            calls.append(partial(backend.copy_rows, results[name], rows))
+        self._allocate(0)
+        return calls, results
+
+    @cached_property
+    def _divisors(self) -> dict[Value, int]:
+        return row_divisors(self.nodes)
+
+    def _buffer(self, node: Value, offset: int = 0, width: int | None = None) -> Buffer:
+        return super()._buffer(node, offset, width)[: self._num_rows // self._divisors[node]]
+
+    def _batch(self, node: Value) -> Batch:
+        return self._tile
+
+
 class Forward(_Program):
     """The forward pass: it takes a step's tokens to the wanted rows' final states, `output`."""
 
@@ -210,7 +307,7 @@ class Forward(_Program):
         super().__init__(output, weights, inputs.limits.max_wanted_rows, adapters)
         self.inputs = inputs
         self.caches: Mapping[v.Cache, KVCache] = {}  # set once all else has taken its memory
-        self._ids = self._backend.zeros((inputs.limits.max_wanted_rows,), "int32")
+        self._looked_up = self._backend.zeros((inputs.limits.max_wanted_rows,), "int32")
         self._calls = self._backend.merge(self._bind())
 
     def __call__(self) -> None:
@@ -224,6 +321,12 @@ class Forward(_Program):
     def _rows(self, node: Value) -> Rows:
         return self._batch(node).rows
 
+    def _ids(self, node: v.Embed | v.TakePart | v.EmbedFactors) -> Buffer:
+        if isinstance(node.ids, v.GivenIds):
+            return super()._ids(node)
+        is_plain = self.inputs.id_table(node.ids) is None
+        return self._batch(node).positions if is_plain else self._looked_up
+
     def _adapter_slots(self, node: Value) -> Buffer:
         assert self.adapters is not None
         return self.adapters.slots(node.wanted_rows_only)
@@ -231,19 +334,10 @@ class Forward(_Program):
     def _ops(self, node: Value) -> Iterator[Call]:
         backend, inputs = self._backend, self.inputs
         out, batch = self._buffer(node), self._batch(node)
-        if isinstance(node, v.Embed | v.TakePart | v.EmbedFactors):
-            ids = batch.positions
-            if (table := inputs.id_table(node.ids)) is not None:
-                ids = self._ids
-                yield partial(backend.lookup, ids, table, batch)
+        ids = getattr(node, "ids", None)
+        if isinstance(ids, v.Ids) and (table := inputs.id_table(ids)) is not None:
+            yield partial(backend.lookup, self._looked_up, table, batch)
         match node:
-            case v.Embed():
-                matrix = self._weights.matrix((node.table,))
-                embed = partial(backend.embed, out, matrix, ids, batch.rows)
-                yield partial(embed, first_id=node.table.rows[0], accumulate=node.plus is not None)
-            case v.TakePart():
-                parts = self._buffer(node.x)
-                yield partial(backend.take_part, out, parts, ids, node.ids_per_part, batch.rows)
             case v.ByPosition():
                 table = inputs.position_table(node.table)
                 yield partial(backend.copy_rows, out, table, batch.rows, index=batch.positions)
@@ -257,7 +351,7 @@ class Forward(_Program):
             case v.EmbedFactors() if adapters := self.adapters:
                 for slot, factor in enumerate(adapters.embedding(node.table).tables):
                     own = self._buffer(node, slot * adapters.max_rank, adapters.max_rank)
-                    yield partial(backend.embed, own, factor, ids, batch.rows)
+                    yield partial(backend.embed, own, factor, self._ids(node), batch.rows)
             case v.OwnFactors():
                 x, slots = self._buffer(node.x), self._adapter_slots(node)
                 yield partial(backend.take_part, out, x, slots, 1, batch.rows)
@@ -272,12 +366,6 @@ class Forward(_Program):
                 sinks = {"sinks": self._weights.entries(node.sinks)} if node.sinks else {}
                 attend = partial(backend.attention, out, q)
                 yield lambda: attend(self.caches[cache], blocks, batch, heads, **sinks)
-            case v.EncoderAttention():
-                qkv = self._buffer(node.qkv)
-                bias = node.position_bias and self._weights.position_bias(node.position_bias)
-                yield partial(
-                    backend.encoder_attention, out, qkv, batch, node.heads, position_bias=bias
-                )
             case v.Recurrence(cache=cache):
                 op, routes = self._recurrence(node, out), inputs.state_routes()
                 yield lambda: op(self.caches[cache], routes, batch)

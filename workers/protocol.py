@@ -1,5 +1,6 @@
 """What a worker is told and what it answers. Plain data: this module imports only msgspec."""
 
+from collections.abc import Iterator
 from typing import Any, Literal
 
 from msgspec import Struct, field
@@ -51,6 +52,8 @@ class WorkerConfig(Struct, frozen=True, kw_only=True):
     cpu_isa: str | None = None
     max_loras: int = 0  # adapter slots
     max_lora_rank: int = 16
+    language_model_only: bool = False
+    mm_processor_kwargs: dict[str, Any] = field(default_factory=dict)  # laid over its settings
 
 
 class Placement(Struct, frozen=True):
@@ -101,6 +104,12 @@ class Adapter(Struct, frozen=True, weakref=True):
         return sum(len(update.a) + len(update.b) for update in updates)
 
 
+class TowerInfo(Struct, frozen=True, kw_only=True):
+    arithmetic: str  # as in ModelInfo, for a request with images
+    max_tile_tokens: int
+    cached_tokens: int  # the workers have room for the rows of this many
+
+
 class ModelInfo(Struct, frozen=True, kw_only=True):
     """What the frontend needs to check a request and to label its result."""
 
@@ -117,6 +126,7 @@ class ModelInfo(Struct, frozen=True, kw_only=True):
     num_token_types: int = 0  # 0: the model takes no segment ids
     prompt_rules: PromptRules = field(default_factory=PromptRules)
     adapter_targets: AdapterTargets | None = None  # None: it has no adapter slots
+    tower: TowerInfo | str = "it has no tower"  # a string says why it takes no images
 
 
 class KVPool(Struct, frozen=True):
@@ -184,6 +194,46 @@ class Pooling(Struct, frozen=True, kw_only=True, omit_defaults=True):
     first_position: int = 0  # earlier ones are left out of a pooled result
 
 
+class Tile(Struct, frozen=True, array_like=True):
+    """What a tower reads at once, an image or a piece of one, and where its rows go in a prompt."""
+
+    digest: bytes  # of its size and pixels
+    height: int
+    width: int
+    num_patches: int
+    runs: tuple[tuple[int, int], ...]  # the first position and the length of each
+    pixels: bytes  # uint8 [height, width, 3]; empty where they are not needed
+
+    @property
+    def start(self) -> int:
+        return self.runs[0][0]
+
+    @property
+    def stop(self) -> int:
+        return sum(self.runs[-1])
+
+    @property
+    def num_tokens(self) -> int:
+        return sum(length for _, length in self.runs)
+
+    def runs_within(self, start: int, stop: int) -> Iterator[tuple[int, int, int]]:
+        """Yields the position, the tile's row and the length of each run between two positions."""
+        row = 0
+        for first, length in self.runs:
+            if (low := max(first, start)) < (high := min(first + length, stop)):
+                yield low, row + low - first, high - low
+            row += length
+
+
+class TowerWork(Struct, frozen=True, array_like=True):
+    """A share of the tower's pass over a tile. The whole is from 0 to the tile's `num_patches`."""
+
+    tile: Tile  # with its pixels if `start` is 0, which abandons any other tile under way
+    tower_digest: str  # the one that the request's fingerprint names
+    start: int
+    stop: int
+
+
 class Admit(Struct, kw_only=True, omit_defaults=True):
     """Gives a slot to a request. New, preempted and recovered requests look alike."""
 
@@ -194,6 +244,7 @@ class Admit(Struct, kw_only=True, omit_defaults=True):
     outputs: Outputs
     pooling: Pooling | None = None  # such a request is always computed from position 0
     adapter_slot: int = NO_ADAPTER
+    tiles: list[Tile] = []
 
 
 class Step(Struct, kw_only=True, omit_defaults=True):
@@ -220,6 +271,9 @@ class Step(Struct, kw_only=True, omit_defaults=True):
     state_writes: list[tuple[int, int, int]] = []
     # By adapter slot. No entry reads what these slots held before.
     adapter_writes: dict[int, Adapter] = field(default_factory=dict)
+    # In this order, before the entries: every tile that they reach then has its rows.
+    dropped_tiles: list[bytes] = []
+    tower_work: list[TowerWork] = []
 
 
 class Array(Struct, array_like=True):

@@ -12,6 +12,7 @@ import numpy as np
 from samebit.kernels.dtypes import HostArray
 from samebit.kernels.interface import Backend
 from samebit.workers.draft import DraftRunner
+from samebit.workers.images import ImageRunner
 from samebit.workers.outputs.results import Finish, RowReader, Span
 from samebit.workers.outputs.sampler import Sampler
 from samebit.workers.program import Forward
@@ -26,6 +27,7 @@ class Runner:
         sampler: Sampler | None,
         readers: Sequence[RowReader],
         drafter: DraftRunner | None = None,
+        images: ImageRunner | None = None,
     ) -> None:
         self._backend = backend
         self._inputs = forward.inputs
@@ -33,6 +35,7 @@ class Runner:
         self._sampler = sampler
         self._readers = readers
         self._drafter = drafter
+        self._images, self._given = images, forward.given
         self.forward = backend.record(forward)
         self._row_numbers = np.arange(forward.output.shape[0], dtype=np.int32)
         self._wanted_index = b""  # as last uploaded; while decoding it stays the same
@@ -40,7 +43,9 @@ class Runner:
 
     def submit(self, step: Step) -> None:
         self._update_tables(step)
-        drafting = [self._drafter.run(step)] if self._drafter and step.slots else []
+        if self._images:
+            self._images.run(step, self._given)
+        drafting = [self._drafter.run(step)] if self._drafter else []
         self._in_flight.append((step, drafting + self._run(step) if step.slots else []))
 
     def collect(self) -> StepResult:

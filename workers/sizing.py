@@ -79,8 +79,12 @@ def choose_num_blocks(
     backend: Backend,
     limits: StepLimits,
     layout: KVLayout,
+    set_aside: int = 0,
 ) -> int:
-    """Returns the pool's size, which may hold less than `max_model_len` tokens."""
+    """Returns the pool's size, which may hold less than `max_model_len` tokens.
+
+    `set_aside` bytes are for images, but these take at most half of what is spare.
+    """
     if config.num_blocks is not None:
         return config.num_blocks
     block_bytes = layout.num_bytes(1)
@@ -97,6 +101,7 @@ def choose_num_blocks(
     if spare is None:
         spare = int(available_memory() * _HOST_MEMORY_SHARE) // placement.local_size
         remedy = "free some memory, or use a smaller model"
+    spare -= min(set_aside, spare // 2)
     if spare < block_bytes:
         raise CheckpointError(f"the model leaves no memory for the KV cache; {remedy}")
     # A small model could fill memory with far more blocks than requests will ever come back to.

@@ -22,7 +22,7 @@ class StoredModel:
     """An opened checkpoint. Opening it reads only the config and the headers."""
 
     def __init__(self, config: WorkerConfig) -> None:
-        checkpoint = open_checkpoint(Path(config.model), config.hf_overrides)
+        self.checkpoint = checkpoint = open_checkpoint(Path(config.model), config.hf_overrides)
         described = describe(checkpoint, config.max_model_len)
         self.description = replace(described, head=described.head.overridden(config.pooling))
         self._is_dummy = config.load_format == "dummy"
@@ -69,6 +69,7 @@ class StoredModel:
         return weights.check(stored, complete=True)
 
     def read_update(self, weights: Weights, folder: str) -> dict[str, Tensor]:
+        """Returns the folder's tensors for the text model, which may be none."""
         if self.is_quantized:
             raise CheckpointError(
                 f"update_weights cannot change a checkpoint that is stored quantized "
@@ -78,6 +79,4 @@ class StoredModel:
         parents = {file.parent.relative_to(path) for file in path.rglob("*.safetensors")}
         modules = module_tensors(path, sorted(map(str, parents - {Path()})))
         stored = rename(find_tensors(path) | modules, names)
-        if not stored:
-            raise CheckpointError("the update holds none of the model's weights")
         return weights.check(merge_tied(stored, names, weights.backend.dtype), complete=False)

@@ -1,5 +1,7 @@
 """One rank: loads its shard of a model, sizes its memory, and runs the steps that it is sent."""
 
+from collections.abc import Mapping
+
 from msgspec.structs import replace
 
 from samebit.kernels.interface import Communicator
@@ -19,6 +21,7 @@ from samebit.workers.graph.int8_cache import cached_heads, with_int8_cache
 from samebit.workers.graph.scope import Scope
 from samebit.workers.graph.sharding import Shard
 from samebit.workers.graph.values import Input, Value, nodes_of
+from samebit.workers.images import ImageRunner
 from samebit.workers.kv_cache import KVLayout, pool_windows
 from samebit.workers.loading import quantizing
 from samebit.workers.models.digest import settings_digest
@@ -44,6 +47,7 @@ from samebit.workers.resources import usable_cores
 from samebit.workers.runner import Runner
 from samebit.workers.step_inputs import StepInputs
 from samebit.workers.stored_model import StoredModel
+from samebit.workers.stored_tower import StoredTower
 
 _ALONE = Placement()
 _DRAFT_LOGIT_ROWS = 32
@@ -69,6 +73,7 @@ class Worker:
         try:
             self._weights = self._stored.make_weights(self._backend, self._shard, self._threads)
             self._require_room(draft)
+            self._images, self._no_tower = self._open_tower(device)
             self.info = self._start(device, draft)
         except BaseException:
             self._backend.close()
@@ -87,13 +92,18 @@ class Worker:
         A CheckpointError means that nothing has changed. Any other error may leave a mixture.
         """
         tensors = self._stored.read_update(self._weights, folder)
+        of_tower = self._images.stored.read_update(folder) if self._images else {}
+        if not tensors and not of_tower:
+            raise CheckpointError("the update holds none of the model's weights")
         quantizing.check_values(tensors.values())
+        if self._images:
+            self._images.update(of_tower)
         return self._weights.write(tensors, hashing=Shard())
 
     def close(self) -> None:
         # A closed engine may stay in a variable; its weights and KV pool should not.
-        vars(self).pop("_runner", None)
-        vars(self).pop("_weights", None)
+        for name in ("_runner", "_weights", "_images"):
+            vars(self).pop(name, None)
         self._backend.close()
 
     def _open_draft(self) -> StoredModel | None:
@@ -111,6 +121,20 @@ class Worker:
         draft.resize_vocabulary(self._description.model.vocab_size)
         return draft
 
+    def _open_tower(self, device: Device) -> tuple[ImageRunner | None, str]:
+        """Returns what reads images, or else why nothing does. Text is served either way."""
+        config, width = self._config, self._description.model.hidden_size
+        if config.language_model_only:
+            return None, "language_model_only or limit_mm_per_prompt turns them off"
+        try:
+            stored = StoredTower(self._stored.checkpoint, config, width)
+            if device == "cuda":  # which loads it at once, and so must know that it can
+                stored.tensors()
+        except CheckpointError as error:
+            return None, str(error)
+        length = self._limits.max_model_len
+        return ImageRunner(stored, self._backend, self._shard, self._threads, length), ""
+
     def _require_room(self, draft: StoredModel | None) -> None:
         needed = footprint.matrix_bytes(self._stored, self._weights)
         if draft:
@@ -122,7 +146,8 @@ class Worker:
         backend, weights, limits = self._backend, self._weights, self._limits
         model, head = self._description.model, self._description.head
         backend.self_check()
-        graph = self._graph_of(model)
+        images = self._images
+        graph = self._graph_of(model, images.stored.widths if images else {})
         caches = cached_heads(graph)
         if self._config.kv_cache_dtype == "int8" and any(heads.rope_dim for heads in caches):
             raise CheckpointError(
@@ -142,12 +167,14 @@ class Worker:
             sampler = Sampler(backend, inputs, states, logits)
             readers.append(PromptRowReader(backend, states, logits))
         digests = self._load()
+        if images:
+            warm_up(device, backend, images.read_blank_tile)
         draft = self._load_draft(stored_draft, inputs) if stored_draft else None
         kv_pools, num_states = (
             ((), 0) if model.is_encoder else self._make_kv_pools(device, forward, logits, draft)
         )
         drafter = DraftRunner(backend, draft, sampler.draws) if draft and sampler else None
-        self._runner = Runner(backend, forward, sampler, readers, drafter)
+        self._runner = Runner(backend, forward, sampler, readers, drafter, images)
         warm_up(device, backend, self._runner.forward)
         report_own_arithmetic(backend)
         info = self._model_info(graph, pooler.width)
@@ -167,8 +194,8 @@ class Worker:
             tensor_digests=digests,
         )
 
-    def _graph_of(self, model: Model) -> Value:
-        graph = model.states(Scope())
+    def _graph_of(self, model: Model, image_widths: Mapping[str, int]) -> Value:
+        graph = model.states(Scope(image_widths=image_widths))
         return with_int8_cache(graph) if self._config.kv_cache_dtype == "int8" else graph
 
     def _arithmetic(self, graph: Value) -> str:
@@ -190,12 +217,14 @@ class Worker:
         tensors = self._stored.read(self._weights)
         for folder in self._config.weight_updates:
             tensors |= self._stored.read_update(self._weights, folder)
+            if self._images:
+                self._images.update(self._images.stored.read_update(folder))
         return self._weights.write(tensors, hashing=self._shard)
 
     def _load_draft(self, draft: StoredModel, inputs: StepInputs) -> DraftModel:
         model = draft.description.model
         weights = draft.make_weights(self._backend, self._shard, self._threads)
-        forward = Forward(self._graph_of(model), weights, inputs.for_draft())
+        forward = Forward(self._graph_of(model, {}), weights, inputs.for_draft())
         logits = Logits(weights, model.logits, forward.output, _DRAFT_LOGIT_ROWS)
         weights.write(draft.read(weights), hashing=None)  # no result depends on them
         return DraftModel(forward, logits, weights.num_bytes)
@@ -214,8 +243,9 @@ class Worker:
                 logits.warm_up(forward.inputs.wanted.rows.count)
 
         warm_up(device, self._backend, step)
+        for_images = self._images.bytes_to_come() if self._images else 0
         num_blocks = sizing.choose_num_blocks(
-            self._config, self._placement, self._backend, self._limits, layout
+            self._config, self._placement, self._backend, self._limits, layout, for_images
         )
         forward.caches = layout.allocate(num_blocks)
         if draft:
@@ -238,6 +268,7 @@ class Worker:
             num_token_types=model.num_token_types,
             prompt_rules=self._description.prompt_rules,
             adapter_targets=self._adapter_targets(graph) if self._config.max_loras else None,
+            tower=self._images.info if self._images else self._no_tower,
         )
 
     def _adapter_targets(self, graph: Value) -> AdapterTargets:

@@ -46,6 +46,13 @@ _DRAFT_TUNING = (
 )
 # Longer odds gain a few percent on dense models, and lose where a row costs more, as with experts.
 _DEFAULT_SPECULATION = Speculation(max_draft_tokens=8, min_ngram=2, max_ngram=4, least_chance=0.5)
+_OVERRIDES = (
+    "hf_overrides",
+    "override_generation_config",
+    "limit_mm_per_prompt",
+    "mm_processor_kwargs",
+)
+_MAX_IMAGES = 999  # as in vLLM
 _SIZES = (
     "max_model_len",
     "max_num_seqs",
@@ -163,6 +170,13 @@ class EngineArgs:
         "fcfs", "priority: serve a request with a lower number sooner", choices=("fcfs", "priority")
     )
     enable_log_requests: bool = _argument(False, "log each request's id and sizes, never its text")
+    language_model_only: bool = _argument(False, "refuse images, and set no memory aside for them")
+    limit_mm_per_prompt: dict[str, Any] | None = _argument(
+        None, 'JSON, such as {"image": 4}: the most images in a prompt', type=json.loads
+    )
+    mm_processor_kwargs: dict[str, Any] | None = _argument(
+        None, "JSON that is laid over the settings for resizing images", type=json.loads
+    )
 
     def __post_init__(self) -> None:
         for argument in fields(self):
@@ -199,8 +213,9 @@ class EngineArgs:
             )
         self._check_numbers()
         _parse_speculation(self.speculative_config)
-        for name in ("hf_overrides", "override_generation_config"):
+        for name in _OVERRIDES:
             setattr(self, name, _plain_overrides(name, getattr(self, name)))
+        validation.integer("limit_mm_per_prompt's image", self.max_images, 0)
         if self._is_launched and self.tensor_parallel_size > 1 and self.seed is None:
             self.seed = 0  # the processes of a group must draw alike
 
@@ -228,6 +243,11 @@ class EngineArgs:
     @property
     def draft_model(self) -> str | None:
         return _draft_model_of(self.speculative_config or {})
+
+    @property
+    def max_images(self) -> Any:
+        given = (self.limit_mm_per_prompt or {}).get("image", _MAX_IMAGES)
+        return given.get("count", _MAX_IMAGES) if isinstance(given, dict) else given
 
     @property
     def pools(self) -> bool:
@@ -319,6 +339,8 @@ class EngineArgs:
             num_threads=self.num_threads,
             max_loras=self.max_loras if self.enable_lora else 0,
             max_lora_rank=self.max_lora_rank,
+            language_model_only=self.language_model_only or not self.max_images,
+            mm_processor_kwargs=self.mm_processor_kwargs or {},
             cpu_isa=_read_environment("SAMEBIT_CPU_ISA", tuple(CPU_ISAS)),
             **checked,
         )

@@ -20,6 +20,8 @@ class Limits:
     max_json_depth: int = _limit(64, "levels of nesting in an HTTP body or a line of a batch file")
     max_prompts_per_request: int = _limit(4096, "prompts in one HTTP request")
     max_prompt_chars: int = _limit(4 * 2**20, "characters in one prompt")
+    max_image_bytes: int = _limit(32 * 2**20, "bytes in one image's file")
+    max_image_pixels: int = _limit(2**26, "pixels in one image, before it is resized")
     max_n: int = _limit(1024, "choices for one prompt")
     max_stop_strings: int = _limit(256, "stop strings in one request")
     max_stop_chars: int = _limit(1024, "characters in one stop string")

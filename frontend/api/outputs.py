@@ -11,6 +11,7 @@ import numpy as np
 from samebit import __version__
 from samebit.frontend.api.lora import LoRARequest
 from samebit.frontend.api.params import SamplingParams
+from samebit.frontend.api.prompts import ImageTile
 from samebit.frontend.api.setup import Setup
 from samebit.workers.protocol import PoolingTask
 
@@ -99,6 +100,7 @@ class RequestOutput(_EqualByBits):
     # Each (start, end) at which `prompt` spells a control token that was read as ordinary text.
     prompt_literal_spans: list[tuple[int, int]] = field(default_factory=list)
     prompt_token_ids: list[int]
+    prompt_tiles: list[ImageTile] = field(default_factory=list)  # the pixels that the model read
     prompt_logprobs: list[dict[int, Logprob] | None] | None = None
     outputs: list[CompletionOutput]
     finished: bool
@@ -233,3 +235,4 @@ class EngineStats:
     cpu_isa: str | None
     weight_bytes: list[int]  # one for each rank of each replica
     replicas_ready: int = 1  # a level: those that are not restarting
+    image_tiles: int = 0  # that a tower has read

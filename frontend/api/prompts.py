@@ -3,15 +3,37 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from datetime import tzinfo
-from typing import Any, NotRequired, TypedDict
+from typing import Any, NamedTuple, NotRequired, TypedDict
 
 
-class TextPrompt(TypedDict):
+class ImageTile(NamedTuple):
+    """An image, or a piece of one, as it was resized for the model."""
+
+    height: int
+    width: int
+    pixels: bytes  # RGB, row by row
+
+    def __repr__(self) -> str:
+        return f"ImageTile(height={self.height}, width={self.width}, ...)"
+
+
+class PlacedImage(NamedTuple):
+    source: Any
+    place: str  # where the request has it, for an error to name
+
+
+class _Images(TypedDict, total=False):
+    # {"image": one or a list}: PIL images, files' bytes, or an output's `prompt_tiles`.
+    multi_modal_data: Mapping[str, Any] | None
+    mm_processor_kwargs: Mapping[str, Any] | None
+
+
+class TextPrompt(_Images):
     prompt: str
     cache_salt: NotRequired[str | None]  # only prompts with the same salt share cached blocks
 
 
-class TokensPrompt(TypedDict):
+class TokensPrompt(_Images):
     prompt_token_ids: list[int]
     prompt: NotRequired[str | None]  # handed back in the output, and not read
     token_type_ids: NotRequired[list[int] | None]

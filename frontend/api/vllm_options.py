@@ -47,7 +47,7 @@ def _table(*parts: Table) -> Table:
     return MappingProxyType({name: option for part in parts for name, option in part.items()})
 
 
-_TEXT_ONLY = "Samebit reads text and token ids only"
+_TEXT_ONLY = "Samebit reads text, token ids and images only"
 _NO_PROCESSORS = "steer tokens with logit_bias, allowed_token_ids, bad_words or structured_outputs"
 _NO_BEAMS = "there is no beam search, so sample n choices and rank them by their logprobs"
 _NO_WATERMARK = "outputs carry no watermark, but `verify` tells whether a model wrote one"
@@ -67,7 +67,7 @@ ENGINE = _table(
         eplb_config expert_placement_strategy fault_tolerance_config gdn_prefill_backend
         guided_decoding_backend ignore_patterns ir_op_priority jit_monitor_mode kda_decode_backend
         kda_prefill_backend kernel_config kv_cache_metrics_sample kv_offloading_backend
-        limit_mm_per_prompt linear_backend long_prefill_token_threshold lora_split_k_reduction
+        linear_backend long_prefill_token_threshold lora_split_k_reduction
         mamba_backend mamba_block_size mamba_cache_mode mamba_cache_philox_rounds mamba_config
         mamba_prefill_backend mamba_ssu_algorithm master_addr master_port
         max_async_kv_loads_per_step max_cudagraph_capture_size max_expert_lora_rank
@@ -76,7 +76,7 @@ ENGINE = _table(
         max_seq_len_to_capture media_io_kwargs mm_encoder_attn_backend mm_encoder_attn_dtype
         mm_encoder_fp8_scale_path mm_encoder_fp8_scale_save_margin mm_encoder_fp8_scale_save_path
         mm_encoder_tp_mode mm_hasher_algorithm mm_ipc_gpu_memory_gb mm_processor_cache_gb
-        mm_processor_cache_type mm_processor_device mm_processor_kwargs mm_shm_cache_buffer_name
+        mm_processor_cache_type mm_processor_device mm_shm_cache_buffer_name
         mm_shm_cache_max_object_size_mb mm_tensor_ipc model_loader_extra_config moe_backend
         num_scheduler_steps numa_bind_cpus numa_bind_nodes offload_backend offload_num_in_group
         offload_prefetch_step optimization_level performance_mode pp_microbatch_min_tokens
@@ -100,7 +100,7 @@ ENGINE = _table(
         enable_mamba_shared_prefix_checkpoint enable_mixed_moe_lora_format enable_moe_shared_loras
         enable_nccl_comm_suspend enable_shm_tensor_arena enable_sleep_mode
         enable_tower_connector_lora fail_on_environ_validation fully_sharded_loras
-        interleave_mm_strings kv_sharing_fast_prefill language_model_only
+        interleave_mm_strings kv_sharing_fast_prefill
         long_prefill_token_threshold_adaptive mm_device_do_normalize monokernel numa_bind
         ray_workers_use_nsight scheduler_reserve_full_isl shuffle_safetensors_files
         skip_mm_profiling sleep_mode_offload_cudagraph specialize_active_lora swa_bounded_replay

@@ -240,6 +240,7 @@ class OpenRequests:
             sequence.replica, sequence.core_bytes = load.index, 0
         texts = request.cache_salt or "", request.grammar.source if request.grammar else ""
         sequences[-1].core_bytes = _BYTES_PER_ID * request.num_ids + sum(map(len, texts))
+        sequences[-1].core_bytes += sum(len(tile.pixels) for tile in request.tiles)
         load.num_bytes += sequences[-1].core_bytes
         return request
 

@@ -106,5 +106,7 @@ def _chunk_hashes(state: RequestState) -> list[int]:
     tokens, hashes = state.prompt_token_ids, []
     chain = hash((state.cache_salt, state.adapter_digest))
     for end in range(_CHUNK_TOKENS, len(tokens), _CHUNK_TOKENS):
-        hashes.append(chain := hash((chain, *tokens[end - _CHUNK_TOKENS : end])))
+        start = end - _CHUNK_TOKENS
+        tiles = (tile.digest for tile in state.tiles if start <= tile.start < end)
+        hashes.append(chain := hash((chain, *tokens[start:end], *tiles)))
     return hashes

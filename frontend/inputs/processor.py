@@ -20,6 +20,7 @@ from samebit.frontend.api.params import PoolingParams, RequestOutputKind, Sampli
 from samebit.frontend.api.prompts import PairPrompt
 from samebit.frontend.api.setup import Setup
 from samebit.frontend.exactness import verify
+from samebit.frontend.inputs.images import ImageReader
 from samebit.frontend.inputs.pooling import cosine_scores, output_width, with_pooling_defaults
 from samebit.frontend.inputs.pooling_prompts import PoolingPrompts
 from samebit.frontend.inputs.request_group import Kind, RawRequest, RequestGroup, for_each, listed
@@ -27,6 +28,7 @@ from samebit.frontend.inputs.sampling import SamplingChecker
 from samebit.frontend.inputs.tokenize import PromptTokenizer, Tokenization
 from samebit.frontend.model.adapters import AdapterLibrary, fingerprint_with
 from samebit.frontend.model.files import ModelFiles
+from samebit.frontend.model.tower import ModelTower
 from samebit.frontend.results.checked import CheckedSampling
 from samebit.frontend.results.request_state import (
     GenerationState,
@@ -50,12 +52,15 @@ class Processor:
         ready: Ready,
         files: ModelFiles,
         setup: Setup,
+        tower: ModelTower,
         id_prefix: str,  # of the requests that their callers do not name
     ) -> None:
         self.model = model = ready.model
         self.files = files
         self.eos_token_ids = eos_ids = files.eos_token_ids(model.vocab_size)
-        self.tokenizer = PromptTokenizer(files.codec, model, args.limits)
+        self.tower = tower
+        images = ImageReader(args, tower, model.max_model_len)
+        self.tokenizer = PromptTokenizer(files.codec, model, args.limits, images)
         self.grammars = (
             Grammars(files.codec.backend, model.vocab_size, eos_ids) if files.codec else None
         )

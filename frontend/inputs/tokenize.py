@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple, Self
 
 from samebit.frontend.api import validation
@@ -10,6 +11,7 @@ from samebit.frontend.api.limits import Limits
 from samebit.frontend.api.prompts import ChatPrompt, PairPrompt, Prompt
 from samebit.frontend.chat.control_tokens import write_chat
 from samebit.frontend.chat.template import opens_with_bos
+from samebit.frontend.inputs.images import ImageReader, images_in
 from samebit.frontend.inputs.long_texts import enough_of
 from samebit.frontend.model.literal_text import LiteralTokenizer, Span
 from samebit.frontend.model.tokenizer import Codec
@@ -63,7 +65,10 @@ class _Rules(NamedTuple):
 
 
 class PromptTokenizer:
-    def __init__(self, codec: Codec | None, model: ModelInfo, limits: Limits) -> None:
+    def __init__(
+        self, codec: Codec | None, model: ModelInfo, limits: Limits, images: ImageReader
+    ) -> None:
+        self._images = images
         self._codec = codec
         self._model = model
         self._limits = limits
@@ -120,6 +125,10 @@ class PromptTokenizer:
         if not isinstance(pair, tuple | list) or len(pair) != 2:
             raise validation.refuse("each pair", "(context, continuation)", pair)
         context, continuation = pair
+        if any(
+            isinstance(each, Mapping) and images_in(each.get("multi_modal_data")) for each in pair
+        ):
+            raise RequestError("a pair takes no images; ask generate for prompt_logprobs", "pairs")
         if isinstance(context, str) and isinstance(continuation, str) and context:
             whole = self.read(context + continuation, Tokenization(), reserve=0).token_ids
             # A space belongs to the word after it, so it moves to the continuation.
@@ -155,23 +164,28 @@ class PromptTokenizer:
         raise RequestError("an empty context needs a tokenizer with a BOS or an EOS", "context")
 
     def _read_dict(self, prompt: Mapping[str, Any], rules: _Rules) -> TokenizedPrompt:
-        for key, value in prompt.items():
-            if key in _MEDIA_KEYS and (value is None or value == {}):
-                continue
-            if key == "multi_modal_data":
-                message = "multi_modal_data is not supported: Samebit reads text, and no images"
-                raise RequestError(f"{message} or audio", "prompt")
-            if key not in _PROMPT_KEYS:
-                message = f"a prompt takes {', '.join(_PROMPT_KEYS)}, and {key!r} is not supported"
+        for key in prompt:
+            if key not in (known := _PROMPT_KEYS + _MEDIA_KEYS):
+                message = f"a prompt takes {', '.join(known)}, and {key!r} is not supported"
                 raise RequestError(message, "prompt")
         text, ids, types, salt = map(prompt.get, _PROMPT_KEYS)
+        cut = None
+        if images := images_in(prompt.get("multi_modal_data")):
+            cut = self._images.read(images, prompt.get("mm_processor_kwargs"), "prompt")
         if ids is None:
             if types is not None:
                 raise RequestError("token_type_ids need prompt_token_ids", "token_type_ids")
-            result = self._encode([self._text("prompt", text)], rules)
+            text = self._text("prompt", text)
+            if cut:
+                text, spans = cut.write_into(text, rules.literal_spans)
+                rules = rules._replace(literal_spans=spans)
+            result = self._encode([text], rules)
         else:
             if not isinstance(ids, list):
                 ids = validation.items("prompt", ids, "a list of token ids")
+            if cut:
+                encode = partial(self.encode, add_special_tokens=False)
+                ids = cut.write_into_ids(validation.token_ids("prompt", ids), encode)
             result = self._read_ids(ids, types, rules)
             text = None if text is None else self._text("prompt", text)
             result.text = text if len(result.token_ids) == len(ids) else None
@@ -179,6 +193,7 @@ class PromptTokenizer:
         if salt is not None and salt is not self._last_salt:
             self._last_salt = salt = self._text("cache_salt", salt)
         result.cache_salt = salt
+        result.images = cut.placed_in(result.token_ids) if cut else None
         return result
 
     def _read_ids(self, ids: list[Any], types: Any, rules: _Rules) -> TokenizedPrompt:

@@ -35,6 +35,8 @@ _SETTINGS = (
     "added_tokens.json",
     CONFIG_FILE,
     "chat_template.json",
+    "processor_config.json",
+    "preprocessor_config.json",
     "additional_chat_templates/*",
     "sentence_*_config.json",
     "[0-9]_*/config.json",

@@ -4,7 +4,15 @@ from dataclasses import dataclass, field
 
 from samebit.engine_core.protocol import Grammar
 from samebit.frontend.api.params import SamplingParams
-from samebit.workers.protocol import Outputs, Sampling
+from samebit.frontend.model.tower import ModelTower
+from samebit.workers.protocol import Outputs, Sampling, Tile
+
+
+@dataclass(slots=True)
+class PromptImages:
+    tiles: list[Tile]
+    tower: ModelTower
+    tower_digest: str  # when it was last asked for
 
 
 @dataclass(slots=True)
@@ -14,6 +22,7 @@ class TokenizedPrompt:
     token_type_ids: list[int] | None = None
     cache_salt: str | None = None
     literal_spans: list[tuple[int, int]] = field(default_factory=list)  # of `text`
+    images: PromptImages | None = None
 
 
 @dataclass(frozen=True)

@@ -27,6 +27,7 @@ from samebit.frontend.api.outputs import (
     RequestOutput,
 )
 from samebit.frontend.api.params import PoolingParams, RequestOutputKind, SamplingParams
+from samebit.frontend.api.prompts import ImageTile
 from samebit.frontend.api.setup import Setup
 from samebit.frontend.model.adapters import fingerprint_with
 from samebit.frontend.model.tokenizer import Codec
@@ -57,6 +58,8 @@ class RequestState(ABC):
         self.prompt = prompt.text
         self.prompt_literal_spans = prompt.literal_spans
         self.prompt_token_ids = prompt.token_ids
+        self._images = prompt.images
+        self.tiles = prompt.images.tiles if prompt.images else []
         self.num_choices = num_choices
         self.max_bytes = max_bytes  # the most that its logprobs and arrays can take
         self.num_generated = 0
@@ -99,20 +102,29 @@ class RequestState(ABC):
     def memory_bytes(self, num_ahead: int) -> int:
         """Estimates what it takes, if compact, once each choice is `num_ahead` tokens further."""
         prompt = TOKEN_ID_BYTES * len(self.prompt_token_ids) + sys.getsizeof(self.prompt)
+        prompt += sum(len(tile.pixels) for tile in self.tiles)
         return prompt + _CHOICE_BYTES * self.num_choices + self._result_bytes(num_ahead)
 
     def _result_bytes(self, num_ahead: int) -> int:
         return self.max_bytes
 
     def mark_submitted(self, fingerprint: str) -> None:
-        self.is_submitted, self.fingerprint = True, fingerprint_with(fingerprint, self._adapter)
+        self.is_submitted, self.fingerprint = True, self._own(fingerprint)
 
     def start(self, fingerprint: str) -> bool:
         """Notes that a sequence goes to a core. Returns whether it is this request's first."""
+        if self._images:  # an update may have changed the tower
+            self._images.tower_digest = self._images.tower.digest()
         if self.has_started:
             return False
-        self.has_started, self.fingerprint = True, fingerprint_with(fingerprint, self._adapter)
+        self.has_started, self.fingerprint = True, self._own(fingerprint)
         return True
+
+    def _own(self, fingerprint: str) -> str:
+        """Returns the engine's fingerprint with the adapter and the tower, if it uses them."""
+        own = fingerprint_with(fingerprint, self._adapter)
+        images = self._images
+        return images.tower.fingerprint(own, images.tower_digest) if images else own
 
     @abstractmethod
     def request(self, core_ids: dict[int, int]) -> CoreRequest:
@@ -138,13 +150,15 @@ class RequestState(ABC):
     def _output(self) -> Any: ...
 
     def _prompt_only(self, core_ids: dict[int, int], **fields: Any) -> CoreRequest:
+        return self._request(choices=[Choice(core_ids[0])], max_tokens=0, urgent=False, **fields)
+
+    def _request(self, **fields: Any) -> CoreRequest:
         return CoreRequest(
-            choices=[Choice(core_ids[0])],
             prompt_token_ids=self.prompt_token_ids,
-            max_tokens=0,
+            tiles=self.tiles,
+            tower_digest=self._images.tower_digest if self._images else "",
             cache_salt=self.cache_salt,
             adapter=self.adapter_digest,
-            urgent=False,
             **fields,
         )
 
@@ -197,7 +211,7 @@ class GenerationState(RequestState):
 
     def start(self, fingerprint: str) -> bool:
         is_first = super().start(fingerprint)
-        self._present_fingerprint = present = fingerprint_with(fingerprint, self._adapter)
+        self._present_fingerprint = present = self._own(fingerprint)
         if present != self.fingerprint and not (self.num_generated and self._has_prompt):
             # Nothing has been shown, so the prompt's rows start again and never mix two versions.
             self.fingerprint, self._prompt_rows = present, self._new_prompt_rows()
@@ -249,17 +263,14 @@ class GenerationState(RequestState):
                 )
             else:
                 outputs = replace(outputs, prompt_from=rows.count)
-        return CoreRequest(
+        return self._request(
             choices=[
                 Choice(core_id, i, self._choices[i].token_ids[:], expected[i] if expected else None)
                 for i, core_id in core_ids.items()
             ],
-            prompt_token_ids=self.prompt_token_ids,
             max_tokens=self.params.max_tokens or 0,
             sampling=self._sampling,
             outputs=outputs,
-            cache_salt=self.cache_salt,
-            adapter=self.adapter_digest,
             grammar=self._grammar,
             bad_words=self._bad_words,
             urgent=self._streams or bool(self.params.stop),
@@ -307,13 +318,14 @@ class GenerationState(RequestState):
             prompt=self.prompt,
             prompt_literal_spans=self.prompt_literal_spans,
             prompt_token_ids=self._shown[0],
+            prompt_tiles=[ImageTile(tile.height, tile.width, tile.pixels) for tile in self.tiles],
             outputs=[self._choices[index].take(delta=delta) for index in indices],
             finished=self.finished,
             num_cached_tokens=self._num_cached_tokens,
             seed=self.params.seed,
             fingerprint=self.fingerprint,
-            arithmetic=self._arithmetic,
             setup=self._setup,
+            arithmetic=self._images.tower.info.arithmetic if self._images else self._arithmetic,
             sampling_params=self._shown[1],
             lora_request=self._lora_request,
             metrics=self._metrics,

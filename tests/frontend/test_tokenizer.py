@@ -48,7 +48,7 @@ def reader_for(folder, is_encoder=False, **limits):
         tasks=(),
         num_token_types=2 * is_encoder,
     )
-    return PromptTokenizer(Codec(load_tokenizer(Path(folder))), model, Limits(**limits))
+    return PromptTokenizer(Codec(load_tokenizer(Path(folder))), model, Limits(**limits), None)
 
 
 @pytest.fixture(scope="module")

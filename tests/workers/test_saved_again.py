@@ -6,6 +6,7 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
+from samebit.workers import towers
 from samebit.workers.models import WRAPPERS
 from tests.checkpoints import DECODERS, ENCODERS
 from tests.workers.driver import Driver, outputs, token_ids
@@ -60,7 +61,7 @@ def test_a_family_gives_the_results_of_each_class_that_saved_it(tiny, tmp_path, 
 
 
 def test_every_wrapper_has_a_row():
-    assert {wrapper for wrapper, _ in TOWERS.values()} == set(WRAPPERS)
+    assert {wrapper for wrapper, _ in TOWERS.values()} | set(towers.TOWERS) == set(WRAPPERS)
 
 
 @pytest.mark.parametrize("family", TOWERS)

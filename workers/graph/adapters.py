@@ -5,7 +5,6 @@ Those steps have the same bits as ops of their own, so a row without an adapter 
 """
 
 from collections import Counter
-from collections.abc import Iterator
 from dataclasses import fields, replace
 from typing import TypeGuard
 
@@ -21,7 +20,7 @@ def adaptable_weights(output: Value) -> set[v.Weight]:
         if isinstance(node, v.Linear):
             projected |= {part.weight for part in node.parts}
         else:
-            others |= {w.name for f in fields(node) for w in _weights_in(getattr(node, f.name))}
+            others |= {w.name for f in fields(node) for w in v.weights_in(getattr(node, f.name))}
     return {weight for weight in projected if weight.name not in others}
 
 
@@ -36,7 +35,7 @@ def adapt_embeddings(output: Value, num_slots: int, max_rank: int) -> Value:
         if not _embeds_tokens(node):
             return node
         table = node.table.weight
-        factors = v.EmbedFactors(width=num_slots * max_rank, table=table, ids=node.ids)
+        factors = v.EmbedFactors(width=num_slots * max_rank, table=table, ids=TOKENS)
         rounded = v.Round(width=max_rank, x=v.OwnFactors(width=max_rank, x=factors))
         return v.AddLowRankEmbedding(width=node.width, base=node, factors=rounded, table=table)
 
@@ -70,11 +69,3 @@ def _epilogue(node: v.Linear, sums: Value) -> Value:
     if y.activation == "identity" and y.times is None and node.plus is None:
         return v.Round(width=width, x=sums) if node.rounded else sums
     return replace(y, plus=node.plus, rounded=node.rounded)
-
-
-def _weights_in(item: object) -> Iterator[v.Weight]:
-    if isinstance(item, v.Weight):
-        yield item
-    elif isinstance(item, tuple):
-        for inner in item:
-            yield from _weights_in(inner)

@@ -51,6 +51,21 @@ def assign_places(nodes: list[Value]) -> dict[Value, Place]:
     return _Planner(nodes).places
 
 
+def row_divisors(nodes: list[Value]) -> dict[Value, int]:
+    """Returns how many rows of the graph's input make one of each node."""
+    divisors: dict[Value, int] = {}
+    for node in nodes:
+        own = node.count if isinstance(node, v.MergeRows) else 1
+        divisors[node] = own * max((divisors[x] for x in node.inputs), default=1)
+    return divisors
+
+
+def storage_divisors(nodes: list[Value], places: dict[Value, Place]) -> dict[Storage, int]:
+    """Returns the least divisor of the nodes that share each buffer."""
+    by_node = row_divisors(nodes)
+    return {places[n].storage: by_node[n] for n in sorted(nodes, key=lambda n: -by_node[n])}
+
+
 class _Planner:
     def __init__(self, nodes: list[Value]) -> None:
         self.places: dict[Value, Place] = {}

@@ -18,6 +18,7 @@ def lower(
     shard: Shard,
     layout_of: LayoutOf,
     adapter_slots: tuple[int, int] | None = None,
+    wanted_rows_only: bool = True,
 ) -> list[Value]:
     """Runs the passes, and returns the nodes in the order of running. The last is the output.
 
@@ -32,7 +33,7 @@ def lower(
         output = add_low_ranks(output)
     if dtype == "float32":
         output = drop_rounding(output)
-    return v.nodes_of(drop_unwanted_rows(output))
+    return v.nodes_of(drop_unwanted_rows(output) if wanted_rows_only else output)
 
 
 def avoid_overflow(output: Value, layout_of: LayoutOf) -> Value:
@@ -61,7 +62,9 @@ def drop_unwanted_rows(output: Value) -> Value:
     ]
     if not shared:
         return output
-    early = set(v.nodes_of(*shared))
+    # The caller supplies its ids and inputs for all rows.
+    given = [n for n in nodes if isinstance(getattr(n, "ids", None), v.GivenIds)]
+    early = set(v.nodes_of(*shared, *given, *(n for n in nodes if isinstance(n, v.Input))))
     wanted: dict[Value, Value] = {}
     for node in nodes:
         if node in early:

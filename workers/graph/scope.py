@@ -1,7 +1,7 @@
 """The words that a model's equations are written in. Each declares the weights that it reads."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import accumulate, pairwise
 from typing import Literal, NamedTuple
@@ -20,6 +20,8 @@ from samebit.workers.graph.values import Ids, NormWeights, Part, Rope, Value, We
 from samebit.workers.protocol import CheckpointError
 
 TOKENS, TOKEN_TYPES, POSITIONS = Ids("tokens"), Ids("token_types"), Ids("positions")
+IS_IMAGE = v.GivenIds("is_image")  # 1 for an image's tokens, and else 0
+IMAGE_EMBEDDINGS = "image_embeddings"  # the name of a tower's main output
 
 
 class Heads(NamedTuple):
@@ -39,13 +41,25 @@ class Scope:
     """A place among a checkpoint's names, such as one layer. Names leave out ".weight"."""
 
     prefix: str = ""
+    image_widths: Mapping[str, int] = field(default_factory=dict)  # of a tower's outputs, by name
     _rounded: dict[Value, Value] = field(default_factory=dict)
     _caches: dict[tuple[Value, Value], v.Cache] = field(default_factory=dict)
 
     def at(self, name: str) -> "Scope":
         return replace(self, prefix=f"{self.prefix}{name}.")
 
-    def embed(self, name: str, num_ids: int, width: int, ids: Ids = TOKENS) -> Value:
+    def with_images(self, h: Value, name: str = IMAGE_EMBEDDINGS, *, add: bool = False) -> Value:
+        """Puts a tower's output in place of the images' rows of `h`, or adds it to them.
+
+        Other rows are copied, so text has the same bits with and without a tower.
+        """
+        if name not in self.image_widths:
+            return h
+        rows = v.Input(name=name, width=self.image_widths[name])
+        both = concat([h, h + rows if add else rows])
+        return v.TakePart(width=h.width, x=both, ids=IS_IMAGE, ids_per_part=1)
+
+    def embed(self, name: str, num_ids: int, width: int, ids: Ids | v.GivenIds = TOKENS) -> Value:
         table = Part(self._weight(name, num_ids, width), None, (0, num_ids), "vocabulary")
         return v.Embed(width=width, table=table, ids=ids)
 
@@ -323,6 +337,10 @@ def rotate(x: Value, rope: Rope | None) -> Value:
 
 def by_position(table: PositionTable) -> Value:
     return v.ByPosition(width=table.width, table=table)
+
+
+def merge_rows(x: Value, count: int) -> Value:
+    return v.MergeRows(width=count * x.width, rounded=x.rounded, x=x, count=count)
 
 
 def unit_length(x: Value) -> Value:

@@ -76,6 +76,8 @@ class _Sharder:
         self._gathered: dict[Value, Value] = {}
 
     def whole(self, node: Value) -> Value:
+        if isinstance(node, v.Concat):
+            return node.with_inputs(self.whole)
         local, split = self._local[node]
         if split is None or set(split.ranges) == {(0, split.width)}:
             return local
@@ -86,7 +88,7 @@ class _Sharder:
         if isinstance(node, v.Embed) and node.ids == TOKENS:
             self._local[node] = self._embed_tokens(node), None
         elif split is None:
-            # Only an op on heads reads a Concat, and it takes the parts one by one.
+            # An op on heads takes a Concat's parts one by one, so none is gathered yet.
             local = node if isinstance(node, v.Concat) else node.with_inputs(self.whole)
             self._local[node] = local, None
         else:

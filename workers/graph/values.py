@@ -5,7 +5,7 @@ last few classes are inserted by the other passes.
 """
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, fields, replace
 from typing import Any, Literal, NamedTuple, TypeVar, dataclass_transform
 
@@ -51,6 +51,12 @@ class Ids(NamedTuple):
 
     source: Literal["tokens", "token_types", "positions"]
     pad_id: int | None = None  # positions count from it, and skip the tokens that equal it
+
+
+class GivenIds(NamedTuple):
+    """An integer for each row, which the program's caller supplies under this name."""
+
+    name: str
 
 
 class NormWeights(NamedTuple):
@@ -139,11 +145,21 @@ class Value:
 class Input(Value):
     """Rows that the program's caller supplies."""
 
+    name: str = ""
+
+
+@_node
+class Outputs(Value):
+    """The last node of a graph with several results. It has no columns of its own."""
+
+    names: tuple[str, ...]
+    values: tuple[Value, ...]
+
 
 @_node
 class Embed(Value):
     table: Part
-    ids: Ids
+    ids: Ids | GivenIds
     # Fused
     plus: Value | None = None
 
@@ -220,6 +236,14 @@ class Columns(Value):
 @_node
 class Concat(Value):
     parts: tuple[Value, ...]
+
+
+@_node
+class MergeRows(Value):
+    """Each `count` rows of `x`, side by side as one. Only a tower has this."""
+
+    x: Value
+    count: int
 
 
 @_node
@@ -383,10 +407,10 @@ class AddLowRankEmbedding(Value):
 
 @_node
 class TakePart(Value):
-    """Each token's embedding, taken from the lookup of the rank that holds the token."""
+    """The part of `x` that each row's id falls in, such as that of the rank that holds a token."""
 
     x: Value
-    ids: Ids
+    ids: Ids | GivenIds
     ids_per_part: int
 
 
@@ -407,6 +431,14 @@ def nodes_of(*outputs: Value) -> list[Value]:
         else:
             done[stack.pop()] = None
     return list(done)
+
+
+def weights_in(setting: object) -> Iterator[Weight]:
+    if isinstance(setting, Weight):
+        yield setting
+    elif isinstance(setting, tuple):
+        for inner in setting:
+            yield from weights_in(inner)
 
 
 def count_uses(nodes: list[Value]) -> Counter[Value]:

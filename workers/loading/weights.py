@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import accumulate
@@ -164,11 +164,7 @@ class Weights:
 
     def check(self, tensors: Mapping[str, Tensor], *, complete: bool) -> dict[str, Tensor]:
         """Returns each tensor as its parameter takes it, or raises CheckpointError."""
-        if complete and (missing := [name for name in self.parameters if name not in tensors]):
-            raise CheckpointError(f"the checkpoint lacks {_listed(missing)}")
-        others = [name for name in tensors if name not in self.parameters]
-        if extra := [tensors[name].name for name in others if not _is_filler(name, tensors)]:
-            raise CheckpointError(f"the model has no place for {_listed(extra)}")
+        check_names(tensors, self.parameters, complete=complete)
         return {
             name: _fitted(tensor, self.parameters[name], self.backend)
             for name, tensor in tensors.items()
@@ -234,13 +230,28 @@ def _load(tensor: Tensor, parameter: Parameter, hash_part: HashPart | None = Non
                 yield partial(write, target_row + low - first, rows[low - start : high - start])
 
 
-def _fitted(tensor: Tensor, parameter: Parameter, backend: Backend) -> Tensor:
-    shape = parameter.weight.shape if tensor.rows_are_outputs else parameter.shape
+def check_names(
+    tensors: Mapping[str, Tensor], declared: Collection[str], *, complete: bool
+) -> None:
+    if complete and (missing := [name for name in declared if name not in tensors]):
+        raise CheckpointError(f"the checkpoint lacks {_listed(missing)}")
+    others = [name for name in tensors if name not in declared]
+    if extra := [tensors[name].name for name in others if not _is_filler(name, tensors)]:
+        raise CheckpointError(f"the model has no place for {_listed(extra)}")
+
+
+def check_shape(tensor: Tensor, weight: Weight) -> None:
+    is_turned = weight.transposed and not tensor.rows_are_outputs
+    shape = weight.shape[::-1] if is_turned else weight.shape
     if tensor.shape != shape:
         raise CheckpointError(
             f"{tensor.name} has shape {list(tensor.shape)}, but the model's config "
             f"needs {list(shape)}"
         )
+
+
+def _fitted(tensor: Tensor, parameter: Parameter, backend: Backend) -> Tensor:
+    check_shape(tensor, parameter.weight)
     if tensor.format not in (None, parameter.format):
         raise CheckpointError(f"{tensor.name} is stored as {tensor.format}, but must be floats")
     if parameter.weight.transposed and not tensor.rows_are_outputs:

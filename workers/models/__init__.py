@@ -26,14 +26,19 @@ WRAPPERS: Mapping[str, str] = {
     "gemma3": "gemma3_text",
     "gemma4": "gemma4_text",
     "gemma4_unified": "gemma4_unified_text",
+    "idefics3": "llama",
     "mistral3": "mistral",
     "qwen3_5": "qwen3_5_text",
     "qwen3_5_moe": "qwen3_5_moe_text",
+    "smolvlm": "llama",
 }
 _KNOWN_TYPES = (*FAMILIES, *WRAPPERS)
 # transformers keeps a wrapper's names when it loads and saves only the text model.
-_TEXT_MODEL = r"(model\.)?language_model\.(model\.)?|model\."
-_TOWERS = r"((vision|audio)_tower|multi_modal_projector|vision_embedder|embed_(vision|audio))\..*"
+_TEXT_MODEL = r"(model\.)?(language|text)_model\.(model\.)?|model\."
+_TOWERS = (
+    r"((vision|audio)_tower|multi_modal_projector|vision_(embedder|model)|embed_(vision|audio)"
+    r"|connector)\..*"
+)
 
 _CLASSIFIERS: Mapping[str, Purpose] = {
     "ForSequenceClassification": "classify",

@@ -23,13 +23,13 @@ def settings_digest(description: Description, dtype: str, arithmetic: str, int8:
 
 
 def canonical_form(description: Description) -> dict[str, Any]:
-    form = {"head": _plain(description.head)}
+    form = {"head": plain(description.head)}
     rules = description.prompt_rules
     if prompt := rules.prompts.get(rules.default_name or ""):
         form["default_prompt"] = [prompt, rules.pools_prompt]
     model = description.model
     if model.model_type not in FIRST_FAMILIES:
-        return form | {"model_type": model.model_type, "config": _plain(model)}
+        return form | {"model_type": model.model_type, "config": plain(model)}
     assert isinstance(model, Llama | GPT2 | Bert)
     form |= dict(zip(("num_heads", "num_kv_heads", "head_dim"), model.heads, strict=True))
     form |= dict(
@@ -74,13 +74,13 @@ def _first_release_switches(model: Llama | GPT2 | Bert) -> dict[str, Any]:
         attention_out_bias=None if model.attention_bias and not is_qwen2 else False,
         mlp_bias=None if model.mlp_bias else False,
         windows=[model.window(i) for i in layers] if model.has_windows else None,
-        rotary=_plain(model.rotary),
+        rotary=plain(model.rotary),
     )
 
 
-def _plain(value: Any) -> Any:
+def plain(value: Any) -> Any:
     """Returns plain data without fields at their defaults, so that a release can add one."""
     if isinstance(value, Struct):
         given = ((field, getattr(value, field.name)) for field in fields(value))
-        return {field.name: _plain(item) for field, item in given if item != field.default}
-    return [_plain(item) for item in value] if isinstance(value, tuple | list) else value
+        return {field.name: plain(item) for field, item in given if item != field.default}
+    return [plain(item) for item in value] if isinstance(value, tuple | list) else value

@@ -65,7 +65,7 @@ class Llama(Model, kw_only=True):
     # Equations
 
     def states(self, m: Scope) -> Value:
-        h = self.embed(m)
+        h = m.with_images(self.embed(m))
         for i in range(self.num_hidden_layers):
             h = self.layer(m.at(f"layers.{i}"), h, i)
         return self.norm(m, "norm", h)

@@ -12,8 +12,9 @@ from samebit.kernels.triton.backend import TritonBackend
 from samebit.kernels.triton.interpreter import Interpreter
 from samebit.training import exact, kernels
 from samebit.workers.device import open_backend
-from tests.checkpoints import DECODERS, ENCODERS
+from tests.checkpoints import DECODERS, ENCODERS, TOWERS
 from tests.engines import bits, generate, sampled, start
+from tests.images import picture, prompt_with
 from tests.released.formats import GGML_TYPES, METHODS
 from tests.released.test_bits import ADDED
 from tests.training import support
@@ -27,10 +28,13 @@ def slow_but_for_a_sample(names):
     return [pytest.param(name, marks=[pytest.mark.slow] * (name not in IN_CI)) for name in names]
 
 
-def assert_like_the_emulation(model, num_tokens, family="hopper", emulate=True, **args):
+def assert_like_the_emulation(
+    model, num_tokens, family="hopper", emulate=True, prompt=None, **args
+):
     """Two prompts share their steps, and the second token of each is decoded."""
     prompts = [{"prompt_token_ids": token_ids(n, n, vocab_size=90)} for n in (num_tokens, 2)]
-    args |= dict(skip_tokenizer_init=True)
+    prompts[0] = prompt or prompts[0]
+    args |= dict(skip_tokenizer_init=not prompt)
 
     def results(llm):
         if "generate" not in llm.model_info.tasks:
@@ -110,3 +114,11 @@ def test_a_worker_lets_go_of_its_pool_before_the_device_hands_memory_back(tiny, 
         assert pools[-1]() is not None
         driver.worker._backend.device.close = lambda: still_held.append(pools[-1]() is not None)
     assert still_held == [False]
+
+
+@pytest.mark.parametrize("name", slow_but_for_a_sample(TOWERS))
+def test_a_tower_gives_the_bits_of_the_emulation(tiny, name):
+    prompt = prompt_with(name, "a", picture(20, 20))
+    if name == "idefics3":
+        prompt["mm_processor_kwargs"] = {"do_image_splitting": False}
+    assert_like_the_emulation(tiny(name, "bfloat16"), 0, prompt=prompt)

@@ -1,0 +1,64 @@
+"""Decodes an image as people have it into upright RGB pixels."""
+
+from io import BytesIO
+
+import numpy as np
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+from samebit.frontend.api.limits import Limits
+
+FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
+
+
+def open_image(given: object, limits: Limits) -> Image.Image:
+    """Reads no more than a file's header. A ValueError says what is wrong, as a predicate."""
+    if isinstance(given, bytes | bytearray):
+        image = _open_file(given, limits)
+    elif isinstance(given, np.ndarray) and given.dtype == np.uint8 and given.shape[2:] == (3,):
+        image = Image.fromarray(given)
+    elif isinstance(given, Image.Image):
+        image = given
+    else:
+        raise ValueError(
+            "must be a PIL image, a file's bytes or a uint8 array of [height, width, 3], not "
+            + type(given).__name__
+        )
+    if not 0 < image.width * image.height <= limits.max_image_pixels:
+        raise ValueError(
+            f"has {image.width:,} by {image.height:,} pixels, but needs from 1 to "
+            f"max_image_pixels, which is {limits.max_image_pixels:,}; resize it"
+        )
+    return image
+
+
+def to_rgb(image: Image.Image) -> Image.Image:
+    """Decodes the first frame, turns it as its EXIF says, and lays any transparency on white."""
+    try:
+        image = ImageOps.exif_transpose(image)
+        if not image.has_transparency_data:
+            return image if image.mode == "RGB" else image.convert("RGB")
+        white = Image.new("RGBA", image.size, "white")
+        return Image.alpha_composite(white, image.convert("RGBA")).convert("RGB")
+    except Exception as error:  # each of Pillow's decoders raises types of its own
+        raise ValueError(f"is cut off or damaged: {error}") from None
+
+
+def _open_file(data: bytes | bytearray, limits: Limits) -> Image.Image:
+    check_size(len(data), limits)
+    try:
+        return Image.open(BytesIO(data), formats=FORMATS)
+    except Image.DecompressionBombError as error:
+        limit = limits.max_image_pixels
+        raise ValueError(f"is too large, as max_image_pixels is {limit:,}: {error}") from None
+    except UnidentifiedImageError:
+        raise ValueError("is not a PNG, JPEG, WebP or GIF file, or its header is cut off") from None
+    except Exception as error:
+        raise ValueError(f"is cut off or damaged: {error}") from None
+
+
+def check_size(num_bytes: int, limits: Limits) -> None:
+    if num_bytes > limits.max_image_bytes:
+        raise ValueError(
+            f"has more bytes than max_image_bytes, which is {limits.max_image_bytes:,}; compress "
+            "it or raise the limit"
+        )

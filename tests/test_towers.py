@@ -1,0 +1,269 @@
+"""Every row of `TOWERS` in `checkpoints.py`: near transformers, and equal to itself."""
+
+import os
+import shutil
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from peft import PeftModel
+
+from samebit import RequestError, SamplingParams
+from samebit.kernels.cpu.backend import available_isas
+from samebit.workers import images, towers
+from samebit.workers.graph import lowering
+from tests.checkpoints import SMOLVLM, TOWERS, model_of, processor_of, tensors_of, with_tensors
+from tests.engines import bits, generate, greedy, is_idle, one, sampled, start
+from tests.images import picture, prompt_with
+from tests.workers.adapters.making import save_adapter
+
+HEAD = "ForImageTextToText"
+WIDE, TALL, SMALL = picture(97, 41), picture(50, 83, 1), picture(30, 30, 2)
+PARTS = [
+    ("Is this ", WIDE, "\n\nlike that", TALL, "? Then say so in a few words."),
+    ("Is this ", WIDE, " a cat or is it not one?"),
+    (SMALL,),
+    ("no image at all, " * 4,),
+    (TALL, TALL, "aaaa" * 3),
+]
+ALL = range(len(PARTS))
+_COMMON = dict(max_tokens=6, ignore_eos=True, return_logits=True)
+PARAMS = [
+    SamplingParams(**_COMMON, seed=0),
+    SamplingParams(**_COMMON, seed=1, n=2),
+    SamplingParams(**_COMMON, seed=2, prompt_logprobs=1),
+    SamplingParams(**_COMMON, seed=3),
+    SamplingParams(**_COMMON, seed=4, allowed_token_ids=[5, 6]),  # so that drafts are found
+]
+
+every_tower = pytest.mark.parametrize("name", TOWERS)
+
+
+def results(llm, name, indices):
+    prompts = [prompt_with(name, *PARTS[i]) for i in indices]
+    return bits(generate(llm, prompts, [PARAMS[i] for i in indices]))
+
+
+class Family(NamedTuple):
+    name: str
+    folder: str
+    alone: list
+
+    def run(self, rounds=1, indices=ALL, **args):
+        """Asserts that all requests at once give what each gave alone, and returns the stats."""
+        with start(self.folder, dtype="bfloat16", **args) as llm:
+            for _ in range(rounds):
+                assert results(llm, self.name, indices) == [self.alone[i] for i in indices]
+            assert is_idle(llm.stats())
+            return llm.stats()
+
+
+@pytest.fixture(scope="module")
+def load(tiny):
+    families = {}
+
+    def get(name):
+        if name not in families:
+            with start(tiny(name), dtype="bfloat16", enable_prefix_caching=False) as llm:
+                families[name] = Family(name, tiny(name), [results(llm, name, [i])[0] for i in ALL])
+        return families[name]
+
+    return get
+
+
+def assert_like_transformers(llm, processor, model, prompt, **options):
+    params = greedy(4, return_logits=True, return_prompt_logits=True)
+    output = one(llm, prompt, params, **options)
+    given = dict(images=[prompt["multi_modal_data"]["image"]], text=[prompt["prompt"]])
+    inputs = processor(**given, **prompt.get("mm_processor_kwargs", {}), return_tensors="pt")
+    assert output.prompt_token_ids == inputs["input_ids"][0].tolist()
+    more = torch.tensor([output.outputs[0].token_ids[:-1]])
+    for key, added in dict(input_ids=more, attention_mask=more * 0 + 1).items():
+        inputs[key] = torch.cat([inputs[key], added], dim=1)
+    for key in {"token_type_ids", "mm_token_type_ids"} & set(inputs):
+        inputs[key] = torch.cat([inputs[key], more * 0], dim=1)
+    ours = torch.cat([output.prompt_logits[:-1], output.outputs[0].logits])
+    theirs = model(**inputs, use_cache=False).logits[0].detach()
+    print(f"largest error: {(ours - theirs).abs().max():.1e}")
+    np.testing.assert_allclose(ours, theirs, atol=1e-3, rtol=0)
+
+
+def test_every_tower_has_a_row():
+    with_rows = {towers.TOWERS[row.config.get("model_type", n)] for n, row in TOWERS.items()}
+    assert with_rows == set(towers.TOWERS.values())
+
+
+@every_tower
+def test_ids_and_logits_are_those_of_transformers(tiny, name):
+    processor, model = processor_of(name), model_of(tiny(name), HEAD)
+    odd = [(picture(1, 1), "a"), ("b", picture(190, 2)), (picture(5, 150), "c", picture(64, 64))]
+    with start(tiny(name)) as llm:
+        for parts in (PARTS[0], *odd):
+            assert_like_transformers(llm, processor, model, prompt_with(name, *parts))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "settings", [{"do_image_splitting": False}, {"size": {"longest_edge": 900}}]
+)
+def test_smolvlm_has_the_ids_and_logits_of_transformers(settings):
+    processor = transformers.AutoProcessor.from_pretrained(SMOLVLM, backend="pil")
+    prompt = {
+        "prompt": "<|im_start|>User:<image>What is this?<end_of_utterance>\nAssistant:",
+        "multi_modal_data": {"image": [picture(16, 7).resize((640, 280))]},
+        "mm_processor_kwargs": settings,
+    }
+    with start(SMOLVLM, dtype="float32") as llm:
+        assert_like_transformers(llm, processor, model_of(SMOLVLM, HEAD), prompt)
+
+
+@every_tower
+def test_an_adapter_on_the_text_model_gives_the_logits_of_peft(tiny, name, tmp_path):
+    targets = r".*(text|language)_model.*\.(q_proj|down_proj|embed_tokens)"
+    adapter = save_adapter(tiny(name), tmp_path, head=HEAD, target_modules=targets)
+    model = PeftModel.from_pretrained(model_of(tiny(name), HEAD), adapter.path)
+    with start(tiny(name), enable_lora=True) as llm:
+        prompt = prompt_with(name, *PARTS[1])
+        assert_like_transformers(llm, processor_of(name), model, prompt, lora_request=adapter)
+
+
+@every_tower
+def test_other_images_and_requests_change_no_bit(load, name):
+    load(name).run(enable_prefix_caching=False)
+
+
+@every_tower
+def test_ranks_and_replicas_change_no_bit(load, name):
+    assert len(load(name).run(tensor_parallel_size=2, data_parallel_size=2).weight_bytes) == 4
+
+
+@every_tower
+def test_the_instruction_set_changes_no_bit(load, name):
+    for isa in available_isas()[1:]:
+        assert load(name).run(indices=[0], isa=isa).cpu_isa == isa
+
+
+@every_tower
+def test_fusing_ops_changes_no_bit(load, name, monkeypatch):
+    family, unfused = load(name), []
+    monkeypatch.setattr(lowering, "fuse", lambda output, _: unfused.append(output) or output)
+    monkeypatch.setattr(lowering, "stack_linears", lambda output, layout_of: output)
+    family.run(indices=[0])
+    assert unfused
+
+
+@every_tower
+@pytest.mark.parametrize("rows", [7, 45])
+def test_chunks_through_images_and_cache_hits_change_no_bit(load, name, rows):
+    stats = load(name).run(rounds=2, max_num_batched_tokens=rows, block_size=8)
+    assert stats.prefix_hit_tokens > len(load(name).alone[0]["prompt_token_ids"])
+
+
+@every_tower
+def test_preemption_and_a_full_cache_of_tiles_change_no_bit(load, name, monkeypatch):
+    family, crowd = load(name), [2, 3, 2, 2, 1, 2, 4, 0]
+    roomy = family.run(indices=crowd)
+    monkeypatch.setattr(images, "_CACHED_TOKENS", 0)
+    longest = max(len(record["prompt_token_ids"]) for record in family.alone) + 6
+    pool = dict(num_gpu_blocks_override=longest, block_size=1, max_model_len=longest)
+    family.run(indices=crowd, **pool)
+    tight = family.run(indices=crowd, enable_prefix_caching=False, **pool)
+    assert tight.image_tiles > roomy.image_tiles
+    size = len(family.alone[2]["prompt_token_ids"])
+    pool = dict(num_gpu_blocks_override=2 * size + 4, block_size=1, enable_prefix_caching=False)
+    assert family.run(indices=[2, 2, 2], **pool).preemptions > 0
+
+
+@every_tower
+def test_speculation_changes_no_bit(load, name, cheap_drafts):
+    ngram = dict(method="ngram", num_speculative_tokens=3, prompt_lookup_min=1)
+    for config in (ngram, dict(model=load(name).folder)):
+        assert load(name).run(speculative_config=config, max_num_batched_tokens=50).draft_tokens
+
+
+@every_tower
+def test_a_crash_changes_no_bit(load, name, cores):
+    family = load(name)
+    cores.lose_on_receive = lambda message: cores.all[-1].num_updates == 4
+    with pytest.MonkeyPatch.context() as patch:  # so that a lost core is started again
+        patch.setattr("samebit.frontend.base_llm.multiprocessing_is_on", lambda: True)
+        assert family.run(max_num_batched_tokens=100).restarts
+    resumed = [request for core in cores.all[1:] for added in core.added for request in added]
+    assert any(request.tiles and request.choices[0].token_ids for request in resumed)
+
+
+@every_tower
+def test_a_later_turn_runs_no_tower_and_another_pixel_shares_no_block(tiny, name):
+    before = "a few blocks of text come first: "
+    with start(tiny(name), block_size=4) as llm:
+        first = one(llm, prompt_with(name, before, WIDE, "one"), sampled())
+        num_tiles = llm.stats().image_tiles
+        later = one(llm, prompt_with(name, before, WIDE, "one, and two"), sampled())
+        elsewhere = one(llm, prompt_with(name, "b", WIDE), sampled())
+        assert llm.stats().image_tiles == num_tiles > 0
+        assert later.num_cached_tokens > len(first.prompt_token_ids) - 8
+        assert not elsewhere.num_cached_tokens
+
+        ids, (tile, *others) = first.prompt_token_ids, first.prompt_tiles
+        changed = tile._replace(pixels=tile.pixels[:-1] + bytes([tile.pixels[-1] ^ 1]))
+        same, other = (
+            one(llm, {"prompt_token_ids": ids, "multi_modal_data": {"image": each}}, sampled())
+            for each in ([tile, *others], [changed, *others])
+        )
+        assert same.outputs == first.outputs
+        placeholder = llm.tokenizer.convert_tokens_to_ids(TOWERS[name].tokens[0])
+        assert other.num_cached_tokens == ids.index(placeholder) // 4 * 4
+
+        one(llm, prompt_with(name, before, WIDE) | {"cache_salt": "another"}, sampled())
+        assert llm.stats().image_tiles == 2 * num_tiles + 1
+
+
+def _is_of_tower(tensor):
+    return "vis" in tensor
+
+
+def _changed_tower(tensors):
+    name = min(name for name in tensors if _is_of_tower(name) and tensors[name].ndim == 2)
+    tensors[name] = tensors[name] * 0.5
+    return {name: tensors[name]}
+
+
+@every_tower
+def test_only_results_with_images_depend_on_the_tower(load, name, tmp_path, monkeypatch):
+    family = load(name)
+    other = with_tensors(family.folder, tmp_path / "other", _changed_tower)
+    family._replace(folder=other).run(indices=[3], language_model_only=True)
+    with start(other, dtype="bfloat16") as llm:
+        with monkeypatch.context() as patch:
+            patch.setattr(images, "Weights", None)  # so text cannot load the tower
+            assert results(llm, name, [3]) == [family.alone[3]]
+        (changed,) = results(llm, name, [2])
+        assert changed["fingerprint"] not in (family.alone[2]["fingerprint"], llm.fingerprint)
+
+    for is_loaded in (False, True):
+        with start(family.folder, dtype="bfloat16") as llm:
+            assert not is_loaded or results(llm, name, [2]) == [family.alone[2]]
+            llm.update_weights(_changed_tower(tensors_of(family.folder)))
+            assert results(llm, name, [2, 3]) == [changed, family.alone[3]]
+
+
+@every_tower
+def test_a_checkpoint_without_its_tower_serves_text_and_says_what_it_lacks(load, name, tmp_path):
+    family = load(name)
+
+    def drop_tower(tensors):
+        for key in list(filter(_is_of_tower, tensors)):
+            del tensors[key]
+
+    bare = shutil.copytree(family.folder, tmp_path / "bare")
+    for file in towers.PROCESSOR_FILES:
+        Path(bare, file).unlink(missing_ok=True)
+    lacking = with_tensors(family.folder, tmp_path / "lacking", drop_tower)
+    for folder, cause in ((bare, "lacks preprocessor_config"), (lacking, "checkpoint lacks")):
+        with start(os.fspath(folder), dtype="bfloat16") as llm:
+            with pytest.raises(RequestError, match=f"takes no images: .*{cause}"):
+                results(llm, name, [2])
+            assert results(llm, name, [3]) == [family.alone[3]]

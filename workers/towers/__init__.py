@@ -1,0 +1,39 @@
+"""The towers that read images, and finding a checkpoint's."""
+
+from collections.abc import Mapping
+from importlib import import_module
+from inspect import isclass
+from pathlib import Path
+from pkgutil import iter_modules
+
+from samebit.workers.loading.checkpoint import Checkpoint
+from samebit.workers.loading.files import read_optional_json
+from samebit.workers.models.config import Config, parse
+from samebit.workers.protocol import CheckpointError
+from samebit.workers.towers.tower import Tower
+
+PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")
+
+_MODULES = [vars(import_module(f"{__name__}.{each.name}")) for each in iter_modules(__path__)]
+_CLASSES = [c for each in _MODULES for c in each.values() if isclass(c) and issubclass(c, Tower)]
+TOWERS: Mapping[str, type[Tower]] = {n: c for c in _CLASSES for n in vars(c).get("model_types", ())}
+
+
+def read_tower(checkpoint: Checkpoint, text_width: int) -> tuple[Tower, Config]:
+    """Returns the tower and its processor's settings, or raises why there is none to use."""
+    config = checkpoint.config
+    if (model_type := str(config.get("model_type"))) not in TOWERS:
+        known = ", ".join(sorted(TOWERS))
+        raise CheckpointError(f"it has no tower that is supported; these types have one: {known}")
+    processor = _processor_settings(checkpoint.path)
+    tower = parse(config | {"_text_width": text_width, "_processor": processor}, TOWERS[model_type])
+    tower.resolve(config)
+    return tower, processor
+
+
+def _processor_settings(folder: Path) -> Config:
+    """Reads them from the processor's file, or from the image processor's own, which is older."""
+    nested, own = (read_optional_json(folder / name) for name in PROCESSOR_FILES)
+    if not isinstance(settings := nested.get("image_processor") or own or None, dict):
+        raise CheckpointError(f"it lacks {PROCESSOR_FILES[1]}, which says how to resize them")
+    return {key: value for key, value in settings.items() if value is not None}
