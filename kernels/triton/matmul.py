@@ -122,7 +122,8 @@ def _strip_epilogue(
     if GATED:
         sums, up = tl.split(tl.reshape(sums, (sums.shape[0], OUTPUTS, 2)))
     if bias is not None:
-        sums += tl.load(bias + columns, mask=inside)
+        # After a single dot, Triton would make a plain sum's bias the start of the dot's chain.
+        sums = tl.fma(sums, 1.0, tl.load(bias + columns, mask=inside))
         if GATED:
             up += tl.load(bias + width + columns, mask=inside)
     sums = activate(sums, ACTIVATION)

@@ -1,5 +1,6 @@
 """The kernels compile to sound machine code, and the tile tables do what they promise."""
 
+import re
 import sys
 from dataclasses import replace
 from functools import partial
@@ -9,9 +10,10 @@ import pytest
 
 pytest.importorskip("triton", reason="Triton runs on Linux only")
 
+import triton
 from triton.backends.compiler import GPUTarget
 
-from samebit.kernels.interface import Attention
+from samebit.kernels.interface import Attention, Norm, Routing
 from samebit.kernels.triton.backend import TritonBackend
 from samebit.kernels.triton.tiles import AMPERE, BLACKWELL, HOPPER, choose_tile
 from scripts.gpu import variants
@@ -82,6 +84,22 @@ def test_attention_fits_the_registers_and_shared_memory_where_hopper_s_tile_woul
     device = Compiler(target)
     launch(TritonBackend("bfloat16", gpu_index=None, device=device))
     assert device.binaries and list(find_faults(device)) == []
+
+
+def test_a_bias_does_not_become_the_start_of_a_dot():
+    """A router of 64 inputs takes one dot and no loop. The interpreter has no such rewriting."""
+    device, programs = Compiler(90), []
+    triton.runtime.driver.set_active(device)
+    device.launch = lambda kernel, grid, args, options: programs.append(
+        kernel.warmup(*args, grid=grid, **options).asm["ttir"]
+    )
+    backend = TritonBackend("bfloat16", gpu_index=None, device=device)
+    x, logits, ids = (backend.zeros((1, width), "float32") for width in (64, 16, 2))
+    normed, norm = backend.zeros((1, 64), "bfloat16"), Norm("rms", x[0], None, 1e-6)
+    router = (backend.matrix(16, 64), logits[0], Routing(2), None, None)
+    backend.norm_and_route(ids, ids, logits, normed, x, norm, *router, None)
+    (start,) = re.findall(r"tt\.dot \S+, \S+, (%\w+)", programs[0])
+    assert f"{start} = arith.constant dense<0.0" in programs[0]
 
 
 PTX = """
