@@ -8,7 +8,15 @@ import torch
 from samebit.kernels.dtypes import convert
 
 ROWS, COLUMNS, DEPTH = 7, 37, 88  # none is a whole tile, and the last step of Hopper's is short
-ARCHITECTURES = {"hopper": ("Hopper", "Blackwell"), "ampere": ("Ampere", "Ada Lovelace")}
+# Every instruction that the kernels compile to, as mmasim's class, architecture and shape.
+INSTRUCTIONS = {
+    "hopper": (
+        ("WGMMA", "Hopper", "m64n8k16"),
+        ("TCGen05MMA", "Blackwell", "m64n8k16.kind::f16"),
+        *(("MMA", name, "m16n8k16") for name in ("Hopper", "Blackwell", "RTX Blackwell")),
+    ),
+    "ampere": (("MMA", "Ampere", "m16n8k16"), ("MMA", "Ada Lovelace", "m16n8k16")),
+}
 KINDS = (
     *("normal", "mixed exponents", "sparse", "cancelling", "denormal operands", "tiny"),
     *("huge", "largest fractions", "infinities", "any bits"),
@@ -59,14 +67,16 @@ def operands(kind, dtype):
 
 
 @functools.cache
-def simulated(kind, dtype, architecture):
+def simulated(kind, dtype, instruction):
     """Returns mmasim's float32 [ROWS, COLUMNS]."""
-    from mmasim.nv_ptx.sim import MMA  # a GPU machine needs only the operands
+    from mmasim.nv_ptx import sim  # a GPU machine needs only the operands
 
     short = {"bfloat16": "bf16", "float16": "f16"}[dtype]
     a, b = (
         torch.from_numpy(convert(x, "float32")).to(getattr(torch, dtype))
         for x in operands(kind, dtype)
     )
-    instruction = MMA(architecture, f"m16n8k16.f32.{short}.{short}.f32")
-    return instruction(a, b.T, torch.zeros(ROWS, COLUMNS)).numpy()
+    name, architecture, shape = instruction
+    types = f"f32.{short}.{short}" + ".f32" * (name == "MMA")
+    step = getattr(sim, name)(architecture, f"{shape}.{types}")
+    return step(a, b.T, torch.zeros(ROWS, COLUMNS)).numpy()

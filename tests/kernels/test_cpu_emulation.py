@@ -12,12 +12,12 @@ from tests.kernels import test_cpu_bits as pinned
 from tests.kernels.op_cases import SMALL, digest
 from tests.kernels.ops import attention, experts, latent_and_sinks, linear, low_rank, quantized
 from tests.kernels.ops.harness import Device, bits, numbers
-from tests.kernels.tensor_core_cases import ARCHITECTURES, KINDS, operands, simulated
+from tests.kernels.tensor_core_cases import INSTRUCTIONS, KINDS, operands, simulated
 from tests.kernels.test_cpu_ops import MEDIUM, backend_for
 
 # One of each width of register. The other instruction sets take the same kernels for floats.
 WIDTHS = ["avx512", "avx2", "portable"]
-VARIANTS = [(family, dtype) for family in ARCHITECTURES for dtype in ("bfloat16", "float16")]
+VARIANTS = [(family, dtype) for family in INSTRUCTIONS for dtype in ("bfloat16", "float16")]
 ON_TENSOR_CORES = [
     case
     for ops in (linear, attention, latent_and_sinks, low_rank, experts, quantized)
@@ -40,7 +40,7 @@ GOLDEN = {
 def test_a_matmul_equals_mmasim(isa, family, dtype):
     backend = backend_for(isa, dtype, arithmetic=family)
     for kind in KINDS:
-        expected = simulated(kind, dtype, ARCHITECTURES[family][0])
+        expected = simulated(kind, dtype, INSTRUCTIONS[family][0])
         # The epilogue takes a denormal sum as zero.
         expected = np.where(abs(expected) < 2.0**-126, np.copysign(0, expected), expected)
         actual = pinned.product(backend, *operands(kind, dtype))
@@ -90,7 +90,7 @@ def test_a_float32_model_takes_no_step_and_keeps_the_cpus_name_and_bits():
     assert (backend.name, pinned.hashes(backend)) == ("cpu", pinned.GOLDEN["float32"])
 
 
-@pytest.mark.parametrize("family", ARCHITECTURES)
+@pytest.mark.parametrize("family", INSTRUCTIONS)
 @pytest.mark.parametrize("isa", WIDTHS)
 def test_a_denormal_sum_is_carried_into_the_next_step(isa, family):
     """2^-127, then 2^-127 again: only if the first is kept is the sum a normal number."""

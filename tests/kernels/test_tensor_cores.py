@@ -5,16 +5,16 @@ import pytest
 
 from samebit.kernels.reference.tensor_cores import TENSOR_CORES
 from tests.kernels.ops.harness import bits
-from tests.kernels.tensor_core_cases import ARCHITECTURES, KINDS, operands, simulated
+from tests.kernels.tensor_core_cases import INSTRUCTIONS, KINDS, operands, simulated
 
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-@pytest.mark.parametrize("family", ARCHITECTURES)
+@pytest.mark.parametrize("family", INSTRUCTIONS)
 def test_the_definition_equals_mmasim(family, dtype, kind):
     ours = TENSOR_CORES[family].dot(*operands(kind, dtype))
-    for architecture in ARCHITECTURES[family]:
-        np.testing.assert_array_equal(bits(ours), bits(simulated(kind, dtype, architecture)))
+    for instruction in INSTRUCTIONS[family]:
+        np.testing.assert_array_equal(bits(ours), bits(simulated(kind, dtype, instruction)))
 
 
 def test_a_chain_goes_on_from_given_sums_and_over_leading_axes():
