@@ -29,7 +29,6 @@ for package in ("scripts", "tests"):
 
 from scripts.gpu.jobs import Job, run_jobs  # noqa: E402
 
-PARTS = ("dense", "experts", "attention", "adapters", "recurrent")
 MODELS = (
     "Llama-3-8B",
     "Qwen3-30B-A3B",
@@ -52,7 +51,7 @@ def parse_arguments():
     mode.add_argument(
         "--compile-only",
         nargs="*",
-        choices=("sample", *PARTS, *MODELS),
+        metavar="PART",
         help="without a GPU: compile the kernels for five architectures, and read the machine code",
     )
     mode.add_argument(
@@ -111,9 +110,13 @@ def _pip(*arguments):
 
 
 def compile_jobs(parts, targets, dtypes):
-    from scripts.gpu.compiling import compile_kernels
+    from scripts.gpu.compiling import PARTS, compile_kernels
     from scripts.gpu.mock_driver import compile_published
 
+    known = [*PARTS, *MODELS]
+    if unknown := set(parts) - set(known):
+        sys.exit(f"there is no part {unknown.pop()!r}; choose from {', '.join(known)}")
+    parts = parts or [part for part in known if part != "sample"]  # the others hold its kernels
     for dtype, target, part in itertools.product(dtypes, targets, parts):
         if part in MODELS and dtype != dtypes[0]:
             continue
@@ -123,7 +126,7 @@ def compile_jobs(parts, targets, dtypes):
 
 def all_jobs(args):
     if args.compile_only is not None:
-        return compile_jobs(args.compile_only or PARTS + MODELS, args.targets, args.dtypes)
+        return compile_jobs(args.compile_only, args.targets, args.dtypes)
     import torch
     import triton
 

@@ -113,6 +113,14 @@ class EngineChecks:
         ours, theirs = (side[0].outputs[0].logits[0] for side in (whole, self.together))
         assert 0 < (ours - theirs).abs().mean() / theirs.std() < 0.1
 
+    def the_int8_cache_is_near_the_default_and_the_same_in_chunks(self):
+        whole, budget = self.generate(kv_cache_dtype="int8"), 8 if self.interpret else 48
+        chunked = self.generate(kv_cache_dtype="int8", max_num_batched_tokens=budget, block_size=32)
+        _assert_same(chunked, whole)
+        assert whole[0].arithmetic == self.together[0].arithmetic, "the start-up check differs"
+        ours, theirs = (side[0].outputs[0].logits[0] for side in (whole, self.together))
+        assert 0 < (ours - theirs).abs().mean() / theirs.std() < 0.1
+
     def adapters_are_near_a_merged_model_and_change_no_other_request(self):
         merged = transformers.AutoModelForCausalLM.from_pretrained(self.model, dtype=torch.float32)
         adapter = _save_and_merge_adapter(Path(self.model, "adapter"), merged)

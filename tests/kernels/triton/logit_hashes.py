@@ -18,6 +18,7 @@ from tests.released.test_bits import ADDED, DTYPES, measure
 
 _FILE = Path(__file__).with_suffix(".json")
 PINNED = json.loads(_FILE.read_text())  # by `key`
+_INT8 = dict(kv_cache_dtype="int8")
 _RANK = 4
 _ADAPTED = {
     "model.layers.0.self_attn.v_proj": (16, checkpoints.HIDDEN),
@@ -30,6 +31,10 @@ MODELS = {
     "llama with an adapter": (partial(checkpoints.save, name="llama"), dict(enable_lora=True)),
     **{name: (partial(checkpoints.save, name=name), {}) for name in checkpoints.MODELS},
     **{name: row for name, row in ADDED.items() if not name.endswith((".gguf", "vocabulary"))},
+    # The first has the CPU's own fingerprint. The others add key biases, and windows and sinks.
+    "Q4_K with the 8-bit cache": (ADDED["Q4_K"][0], _INT8),
+    "qwen2 with the 8-bit cache": (partial(checkpoints.save, name="qwen2"), _INT8),
+    "gpt_oss with the 8-bit cache": (ADDED["gpt_oss"][0], _INT8),
 }
 
 
