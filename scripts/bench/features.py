@@ -1,5 +1,6 @@
 """Each feature against the plain way of getting the same result."""
 
+import json
 import random
 import sys
 import tempfile
@@ -203,6 +204,39 @@ def speculation(bench):
     return _against_no_drafts(bench, bench.model or SMOL, None, trials)
 
 
+def poor_drafts(bench):
+    """The default drafts against none on Qwen3.5-0.8B's shape, where every draft is a poor one.
+
+    Tokens are drawn from only 16, so runs of them recur by accident and seldom go on.
+    """
+    from tests.workers.published import PUBLISHED
+
+    def answer(llm, count, max_tokens, seed):
+        llm.reset_prefix_cache()
+        few = dict(allowed_token_ids=list(range(100, 116)), temperature=2, ignore_eos=True)
+        seeds = range(count * seed, count * (seed + 1))
+        params = [SamplingParams(seed=each, max_tokens=max_tokens, **few) for each in seeds]
+        llm.generate([[100 + i] for i in range(count)], params, use_tqdm=False)
+
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(PUBLISHED["Qwen3.5-0.8B"]))
+        start = partial(start_llm, folder, load_format="dummy", skip_tokenizer_init=True)
+        with start() as plain, start(speculative_config=None) as drafting:
+            for what, count in ("one stream", 1), ("a batch of 8", 8):
+                length = round(96 * bench.scale)
+                runs = [partial(answer, llm, count, length) for llm in (drafting, plain)]
+                yield speedup(f"drafts against none, on {what}", *bench.take_turns(runs), 0.98)
+                yield _count_drafts(drafting)
+
+
+def _count_drafts(llm):
+    """Rows are counted exactly, where a few percent of time are lost in the noise."""
+    stats = llm.stats()
+    kept, drafted = stats.draft_tokens_accepted, stats.draft_tokens
+    counts = f"{kept:,} of {drafted:,}, in {stats.generation_tokens:,} tokens"
+    return Figure("drafts kept so far", counts)
+
+
 def draft(bench):
     """SmolLM2-135M drafting for SmolLM2-1.7B, against no drafts."""
     trials = [
@@ -231,6 +265,7 @@ def _against_no_drafts(bench, model, config, trials):
         for what, calls, max_tokens, goal in trials:
             runs = [partial(answer, llm, calls, max_tokens) for llm in (drafting, plain)]
             yield speedup(f"drafts against none, on {what}", *bench.take_turns(runs), goal)
+            yield _count_drafts(drafting)
             assert answers[plain] == answers[drafting]
 
 
@@ -289,6 +324,7 @@ BENCHMARKS = (
     verify,
     emulation,
     speculation,
+    poor_drafts,
     draft,
     weight_update,
     adapters,
