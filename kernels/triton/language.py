@@ -95,6 +95,8 @@ def multiply(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 @inline
 def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
     """`total + a @ b` in float32: on tensor cores for 16-bit types, by IEEE FMAs for float32."""
+    # For one column, Triton 3.6 reads the tensor cores' sums from the wrong registers.
+    tl.static_assert(a.dtype == tl.float32 or b.shape[-1] > 1, "a dot needs two columns or more")
     return tl.dot(a, b, total, input_precision="ieee")
 
 

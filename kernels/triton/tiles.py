@@ -73,7 +73,7 @@ def quantized_tiles(capability: int, group: int) -> tuple[Tile, ...]:
         Tile(64, 16 * warps, 128, num_warps=warps, num_stages=4),
         Tile(16, 16 * warps, 128, num_warps=warps, num_stages=5),
         Tile(4, 16, 32 * group, num_warps=4, num_stages=3),
-        Tile(1, 16, 32 * group, num_warps=4, num_stages=4),
+        Tile(2, 16, 32 * group, num_warps=4, num_stages=4),
     )
     # Elsewhere the rows' codes take registers too, or the tile outgrows the shared memory.
     return (Tile(128, 128, 128, num_warps=8, num_stages=4), *tiles) if capability == 90 else tiles
