@@ -70,5 +70,8 @@ def _rows(llm, prompts):
 def _oracle(folder, family, tokens):
     kind = transformers.AutoModelForCausalLM if family in DECODERS else transformers.AutoModel
     model = kind.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    if family == "gpt_oss":  # transformers 5.17 always clamps at 7, whatever the config says
+        for layer in model.model.layers:
+            layer.mlp.experts.limit = model.config.swiglu_limit
     with torch.no_grad():
         return model(torch.tensor([tokens]), use_cache=False)[0][0]
