@@ -60,6 +60,7 @@ def fingerprints_of(record: RequestOutput) -> set[str]:
 def read_file(path: Path) -> Iterator[Stored]:
     """Yields each result of a server's record, of `save_outputs`, or of a batch with no input."""
     served: Setup | None = None  # from the last header
+    names = _AdapterNames()
     for line, following in pairwise(chain(read_lines(path), [None])):
         assert line is not None
         try:
@@ -67,7 +68,8 @@ def read_file(path: Path) -> Iterator[Stored]:
                 case {"samebit_server_record": _}:
                     served = parse_header(line.text).setup
                 case {"samebit": _} if "samebit_record" not in data:
-                    yield _read_result(line.number, parse_result(line.text), served)
+                    names.add(stored := _read_result(line.number, parse_result(line.text), served))
+                    yield stored
                 case _:
                     record = from_record(data)
                     yield Stored(line.number, records=[record], setup=record.setup)
@@ -75,6 +77,32 @@ def read_file(path: Path) -> Iterator[Stored]:
             raise ValueError(f"{path} line {line.number}: {error}") from None
         except ValueError as error:
             yield Stored(line.number, known=_unreadable(line, error, is_last=following is None))
+    yield from names.doubts()
+
+
+class _AdapterNames:
+    """A request for an adapter that is not loaded always fails, so that error could hide an answer.
+
+    A record does not show when a name was served. Such an error therefore passes only if no other
+    line has an adapter under that name.
+    """
+
+    def __init__(self) -> None:
+        self._served: set[str] = set()
+        self._refused: list[tuple[int, str | None, str]] = []  # each line's number, id and model
+
+    def add(self, stored: Stored) -> None:
+        if stored.exchange and (name := stored.exchange[0].model):
+            if stored.setup and stored.setup.adapter:
+                self._served.add(name)
+            elif stored.is_error:
+                self._refused.append((stored.line, stored.custom_id, name))
+
+    def doubts(self) -> Iterator[Stored]:
+        for number, custom_id, name in self._refused:
+            if name in self._served:
+                note = f"it met no adapter named {name!r}, though other lines did"
+                yield Stored(number, custom_id, known=Check(Outcome.UNCHECKED, note), is_error=True)
 
 
 def _unreadable(line: Line, error: Exception, *, is_last: bool) -> Check:
