@@ -76,10 +76,13 @@ class Recorder:
         self._file.append(header)
         logger.info("recording every request, with its prompt, in %s", self._file.path)
 
-    async def open(self, url: str, body: bytes) -> "Recording":
-        """Starts a request's line. Raises ApiError while an earlier one cannot be written."""
+    async def check_room(self) -> None:
+        """Tries again to write any lines that wait, and raises ApiError if they still do."""
         if self._is_failing:
             await self.write(None)
+
+    async def open(self, url: str, body: bytes) -> "Recording":
+        await self.check_room()
         return Recording(self, self._service, Request(url, unparsed=body))
 
     async def write(self, result: Result | None) -> None:

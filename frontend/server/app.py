@@ -28,7 +28,7 @@ from samebit.frontend.server.control import CONTROL_ROUTES, ROUTES_BY_FLAG
 from samebit.frontend.server.exchange import CLIENT_NUMBER, Endpoint, error_response
 from samebit.frontend.server.metrics import Metrics
 from samebit.frontend.server.pacing import Pacer
-from samebit.frontend.server.status import KEYLESS_PATHS, STATUS_ROUTES, methods_of
+from samebit.frontend.server.status import KEYLESS_PATHS, methods_of, status_routes
 
 _JSON = "application/json"
 
@@ -49,7 +49,8 @@ def build_app(
     budgets = {is_control: MemoryBudget(limit) for is_control in (False, True)}
     metrics = Metrics(budgets[False], metrics_prefix)
     access, pacer = access or Access(), pacer or Pacer()
-    served = [*POST_ROUTES, *STATUS_ROUTES, Route(metrics.expose, "/metrics"), *more_routes]
+    served = [*POST_ROUTES, *status_routes(recorder), Route(metrics.expose, "/metrics")]
+    served += more_routes
     description = msgspec.json.encode(openapi.describe(served, needs_key=bool(access.api_keys)))
     routes = [routing.Route("/openapi.json", lambda _: Response(description, media_type=_JSON))]
     for route in served:

@@ -6,11 +6,14 @@ from msgspec import Struct
 
 import samebit
 from samebit.frontend.api.errors import QueueFullError
+from samebit.frontend.batch.recorder import Recorder
 from samebit.frontend.protocols.bodies import RequestBody
 from samebit.frontend.protocols.errors import ApiError
 from samebit.frontend.protocols.routes import Route
 from samebit.frontend.protocols.service import Service
 from samebit.frontend.protocols.tokens import describe_tokenizer
+
+KEYLESS_PATHS = ("/health", "/ready")  # for the probes of load balancers
 
 
 class ModelCard(Struct, kw_only=True):
@@ -63,29 +66,30 @@ async def _check_health(service: Service) -> Health:
     return Health()
 
 
-async def _check_ready(service: Service) -> Health:
-    """Tell whether a request would be served now."""
-    try:
-        await service.engine.check_ready()
-    except QueueFullError as error:
-        raise ApiError(str(error), status=503, code="queue_full") from None
-    return Health()
-
-
 async def _tell_version(service: Service) -> Version:
     """Show Samebit's version."""
     return Version(samebit.__version__)
 
 
-STATUS_ROUTES = (
-    Route(_list_models, "/v1/models"),
-    Route(_describe_model, "/v1/models/{id}"),
-    Route(describe_tokenizer, "/tokenizer_info"),
-    Route(_check_health, "/health", "/ping"),
-    Route(_check_ready, "/ready"),
-    Route(_tell_version, "/version"),
-)
-KEYLESS_PATHS = ("/health", "/ready")  # for the probes of load balancers
+def status_routes(recorder: Recorder | None) -> list[Route]:
+    async def check_ready(service: Service) -> Health:
+        """Tell whether a request would be served now."""
+        try:
+            await service.engine.check_ready()
+        except QueueFullError as error:
+            raise ApiError(str(error), status=503, code="queue_full") from None
+        if recorder:
+            await recorder.check_room()
+        return Health()
+
+    return [
+        Route(_list_models, "/v1/models"),
+        Route(_describe_model, "/v1/models/{id}"),
+        Route(describe_tokenizer, "/tokenizer_info"),
+        Route(_check_health, "/health", "/ping"),
+        Route(check_ready, "/ready"),
+        Route(_tell_version, "/version"),
+    ]
 
 
 def methods_of(route: Route, path: str) -> list[str]:

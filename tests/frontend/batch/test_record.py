@@ -280,7 +280,10 @@ def test_a_full_disk_fails_requests_and_loses_no_line(controlled, new_lines, ver
             before = controlled.metric("prompt_tokens_total")
             refusal(controlled.http.post("/v1/completions", json=dict(prompt="b")), 503)
             assert controlled.metric("prompt_tokens_total") == before
+            refusal(controlled.http.get("/ready"), 503)
             process.rlimit(psutil.RLIMIT_FSIZE, limits)
+            if stream:  # a probe alone finds that there is room again
+                assert controlled.http.get("/ready").status_code == 200
             controlled.post("/v1/completions", prompt="c")
             size = controlled.path.stat().st_size
     finally:
@@ -331,6 +334,12 @@ def test_each_adapter_is_found_by_its_fingerprint(controlled, new_lines, verify,
     assert (status, said.count("loading the adapter")) == (4, 1)
     assert out.endswith("3 of 5 verified (1 with an error that recurs), 2 from another model\n")
     assert verify(path, f"--lora-modules=any={tmp_path / 'step1'}")[0] == 0
+
+    header, hidden = read(path)[0], lines[2]
+    into_error(404)(hidden)
+    hidden["samebit"] |= dict(setup=None, fingerprint=header["fingerprint"])
+    status, out, _ = verify(write(path, [header, hidden, lines[3]]))
+    assert status == 4 and "no adapter named 'policy'" in out and "1 of 2 verified, 1 not" in out
 
 
 def test_a_run_with_updates_verifies_with_their_weights(controlled, new_lines, verify, tiny):
