@@ -143,7 +143,7 @@ class BaseLLM:
             raise
         ready, updates = startup.wait(), startup.updates
         self.model_info, self.sampling_defaults = ready.model, files.sampling_defaults
-        self.model_config = ModelConfig(self.args, ready.model, folder.path)
+        self.model_config = ModelConfig(self.args, ready.model, folder.path, self.sampling_defaults)
         self.setup = describe(self.args, folder.commit, startup.config.worker.block_size, ready)
         tower = ModelTower(startup.config.worker, ready.model, lambda: updates.folders)
         self._processor = Processor(self.args, ready, files, self.setup, tower, self._ID_PREFIX)

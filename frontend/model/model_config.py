@@ -9,10 +9,13 @@ from samebit.workers.protocol import ModelInfo
 
 
 class ModelConfig:
-    def __init__(self, args: EngineArgs, info: ModelInfo, path: Path) -> None:
+    def __init__(
+        self, args: EngineArgs, info: ModelInfo, path: Path, sampling_defaults: dict[str, Any]
+    ) -> None:
         self.model, self.tokenizer = args.model, args.tokenizer or args.model
         self.max_model_len = info.max_model_len
         self._args, self._info, self._path = args, info, path
+        self._sampling_defaults = sampling_defaults
 
     @property
     def dtype(self) -> Any:
@@ -40,6 +43,8 @@ class ModelConfig:
             "logprobs_mode": self._args.logprobs_mode,
             "return_sampling_mask": False,
             "arithmetic": self._info.arithmetic,
+            "kv_cache_dtype": self._args.kv_cache_dtype,
+            "sampling_defaults": self._sampling_defaults,
         }
 
     def get_vocab_size(self) -> int:

@@ -17,19 +17,21 @@ T = TypeVar("T")
 
 _METHOD = "_get_per_token_logps_and_entropies"
 # Settings that shape the sampler's distribution and not the trainer's, with their neutral values.
-_SAMPLER_ONLY = {
-    "top_p": 1,
-    "top_k": 0,
-    "min_p": 0,
-    "repetition_penalty": 1,
-    "presence_penalty": 0,
-    "frequency_penalty": 0,
-    "min_tokens": 0,
-    "logit_bias": None,
-    "allowed_token_ids": None,
-    "bad_words": None,
-    "structured_outputs": None,
-    "structured_outputs_regex": None,
+_SAMPLER_ONLY: dict[str, tuple[object, ...]] = {
+    "top_p": (1,),
+    "top_k": (0, -1),
+    "min_p": (0,),
+    "repetition_penalty": (1,),
+    "presence_penalty": (0,),
+    "frequency_penalty": (0,),
+    "min_tokens": (0,),
+    "logit_bias": (None, {}),
+    "allowed_token_ids": (None,),
+    "suppress_tokens": ([],),
+    "bad_words": (None, []),
+    "thinking_token_budget": (None, -1),
+    "structured_outputs": (None,),
+    "structured_outputs_regex": (None,),
 }
 
 
@@ -80,19 +82,22 @@ def _describe_engine(generation: Any) -> dict[str, Any]:
 
 def _check_sampler(trainer: Any, engine: dict[str, Any]) -> None:
     generation = trainer.vllm_generation
-    settings = vars(generation) | generation.generation_kwargs
+    settings = engine["sampling_defaults"] | vars(generation) | generation.generation_kwargs
     for name, neutral in _SAMPLER_ONLY.items():
-        if settings.get(name) not in (None, neutral, -1):  # -1 also turns top_k off
+        if settings.get(name) not in (None, *neutral):
             raise ValueError(
-                f"{name} shapes the sampler's logprobs and not the trainer's; set it to {neutral}"
+                f"{name} shapes the sampler's logprobs and not the trainer's; set it to "
+                f"{neutral[0]}, in GRPOConfig or its generation_kwargs"
             )
     if settings["temperature"] != trainer.temperature:
         raise ValueError("generation_kwargs give the sampler another temperature than the trainer")
-    is_raw_enough = engine["logprobs_mode"] == "raw_logprobs" and trainer.temperature == 1
-    if engine["logprobs_mode"] != "processed_logprobs" and not is_raw_enough:
+    mode = generation.generation_kwargs.get("logprobs_mode") or engine["logprobs_mode"]
+    if mode != "processed_logprobs" and (mode, trainer.temperature) != ("raw_logprobs", 1):
         raise ValueError("start the server with --logprobs-mode processed_logprobs")
     if engine["quantization"]:
         raise ValueError("an exact pass cannot follow a quantized engine; serve float weights")
+    if engine["kv_cache_dtype"] == "int8":
+        raise ValueError("an exact pass cannot follow the 8-bit cache; leave out kv_cache_dtype")
     if hasattr(trainer.model, "peft_config") and not getattr(generation, "lora_sync", False):
         raise ValueError(
             "TRL would merge the adapter into the engine's weights, which rounds; use "

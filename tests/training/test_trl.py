@@ -52,6 +52,8 @@ def test_padded_rows_get_the_samplers_logprobs_and_their_entropies(trainer, llm)
     [
         ("vllm_generation", "top_k", 50, "top_k shapes"),
         ("vllm_generation", "generation_kwargs", {"min_tokens": 2}, "min_tokens shapes"),
+        ("vllm_generation", "generation_kwargs", {"presence_penalty": -1}, "presence_penalty"),
+        ("vllm_generation", "generation_kwargs", {"logprobs_mode": "raw_logprobs"}, "processed"),
         ("vllm_generation", "generation_kwargs", {"temperature": 1}, "another temperature"),
         ("vllm_generation", "llm", object(), "not Samebit"),
         ("model", "peft_config", {}, "would merge the adapter"),
@@ -61,3 +63,17 @@ def test_a_setting_that_would_leave_a_difference_is_refused(trainer, part, name,
     setattr(getattr(trainer, part), name, value)
     with pytest.raises(ValueError, match=words):
         exact_trainer(trainer)
+
+
+@pytest.mark.parametrize(
+    ("args", "words"),
+    [
+        (dict(kv_cache_dtype="int8"), "8-bit cache"),
+        (dict(override_generation_config={"suppress_tokens": [5]}), "suppress_tokens shapes"),
+    ],
+)
+def test_an_engine_that_would_leave_a_difference_is_refused(trainer, tiny, args, words):
+    with start(tiny("llama", "bfloat16"), logprobs_mode="processed_logprobs", **args) as llm:
+        trainer.vllm_generation.llm = llm
+        with pytest.raises(ValueError, match=words):
+            exact_trainer(trainer)
