@@ -48,15 +48,15 @@ def error(model, **args):
     ],
 )
 def test_a_family_is_near_transformers_and_equal_to_itself(tiny, family):
-    model = tiny(family)
-    assert 1e-4 < error(model, **INT8) < 0.05
-    with start(model, dtype="bfloat16", enable_prefix_caching=False, **INT8) as llm:
+    model, int8 = tiny(family), dict(INT8, max_model_len=512)  # Phi-3's default is too short
+    assert 1e-4 < error(model, **int8) < 0.05
+    with start(model, dtype="bfloat16", enable_prefix_caching=False, **int8) as llm:
         alone = bits([one(llm, prompt, PARAMS) for prompt in PROMPTS])
     for args in (
         dict(max_num_batched_tokens=37, block_size=5, num_threads=3, speculative_config=NGRAM),
         dict(tensor_parallel_size=2, isa="portable"),
     ):
-        with start(model, dtype="bfloat16", **args, **INT8) as llm:
+        with start(model, dtype="bfloat16", **args, **int8) as llm:
             assert bits(generate(llm, PROMPTS, PARAMS)) == alone, args
 
 
