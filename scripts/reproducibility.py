@@ -63,9 +63,11 @@ class Report:
         print(f"{'run':<32}{'answers':>8}{'tokens':>8}{'steps':>8}{'seconds':>9}{'differ':>8}")
 
     async def add(self, name, engine, work, *, batched=True, expected=None):
-        steps, start = (await engine.stats()).steps, time.perf_counter()
+        before, start = await engine.stats(), time.perf_counter()
         answers = await work
-        seconds, steps = time.perf_counter() - start, (await engine.stats()).steps - steps
+        seconds, after = time.perf_counter() - start, await engine.stats()
+        steps = after.steps - before.steps
+        drafted = after.draft_tokens_accepted - before.draft_tokens_accepted
         self.first = self.first or answers
         differ = sum(a != b for a, b in zip(answers, expected or self.first, strict=True))
         tokens = sum(len(answer.token_ids) for answer in answers)
@@ -74,7 +76,7 @@ class Report:
             flush=True,
         )
         self.faults += differ
-        if (steps < tokens) != batched:
+        if (steps + drafted < tokens) != batched:  # alone, only a draft can save a step
             print("  its steps show that this run was not scheduled as its name says")
             self.faults += 1
 
