@@ -53,7 +53,7 @@ def shallow(name):
         text |= dict(num_kv_shared_layers=2) if repeats == 2 else {}
     if "linear_num_key_heads" in text:
         text |= dict(num_hidden_layers=2, layer_types=["linear_attention", "full_attention"])
-    if "moe_intermediate_size" in text:
+    if text.get("moe_intermediate_size"):
         text |= dict(moe_intermediate_size=32)
     if "full_attn_idxs" in text:
         text |= dict(num_hidden_layers=2, full_attn_idxs=[1], block_ff_dim=96)
@@ -68,7 +68,8 @@ def shallow(name):
 def narrow(text):
     """Keep one group of heads, with its size and its head_dim."""
     text["num_attention_heads"] = heads = text.get("num_attention_heads", 8)  # Gemma's defaults
-    counts = [key for key in text if key.endswith(("attention_heads", "value_heads", "key_heads"))]
+    kinds = ("attention_heads", "value_heads", "key_heads")
+    counts = [key for key in text if key.endswith(kinds) and text[key]]
     if text["model_type"].startswith("gemma") and "num_key_value_heads" not in text:
         text["num_key_value_heads"] = 4
         counts.append("num_key_value_heads")
