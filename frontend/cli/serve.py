@@ -56,7 +56,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--admin-key",
         metavar="KEY",
         help="the only key for the routes that change the server, which need it with several API "
-        "keys or off loopback; 'none' opens them to anyone (default: $SAMEBIT_ADMIN_KEY)",
+        "keys or off loopback, and with several also for /metrics; 'none' opens those routes to "
+        "anyone (default: $SAMEBIT_ADMIN_KEY)",
     )
     parser.add_argument(
         "--allowed-hosts",

@@ -55,6 +55,13 @@ class Access:
             self._refuse_foreign_pages(headers)
         return client if self.api_keys else None
 
+    def check_may_watch(self, client: int | None) -> None:
+        """Refuses one of several clients the metrics, which show when and how much others send."""
+        is_one_of_several = len(self.api_keys) > 1 and client != len(self.api_keys)
+        if is_one_of_several and self.admin_key != NO_ADMIN_KEY:
+            message = "with several API keys, the metrics take only the key of --admin-key"
+            raise ApiError(message, status=403, code="admin_key_required")
+
     @cached_property
     def _digests(self) -> list[bytes]:
         admin = [self.admin_key] if self.admin_key and self.admin_key != NO_ADMIN_KEY else []

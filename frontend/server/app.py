@@ -129,6 +129,8 @@ class _Guard:
                     is_control=control is not None,
                     changes_server=bool(control and control.request),
                 )
+                if path == "/metrics":
+                    self._access.check_may_watch(scope[CLIENT_NUMBER])
             except ApiError as error:
                 app = error_response(error, path)
         await app(scope, receive, send)

@@ -54,6 +54,11 @@ def test_only_the_admin_key_changes_the_server(shared):
         assert stranger.post(PATH, json=BODY, headers=bearer("root")).status_code == 200
 
 
+def test_one_of_several_clients_cannot_watch_the_others_in_the_metrics(shared):
+    assert "--admin-key" in refusal(shared.http.get("/metrics"), 403)["message"]
+    assert "prompt_tokens_total" in shared.http.get("/metrics", headers=bearer("root")).text
+
+
 def test_admin_key_none_lets_in_a_trainer_without_a_key_but_no_web_page(tiny):
     flags = "--api-key", "ann", "bob", "--admin-key=none", "--enable-control-routes"
     with Server(tiny(), *flags, "--allowed-hosts", "LLM.example") as server:

@@ -40,7 +40,7 @@ def long_model(tiny):
 def guarded(long_model, tmp_path_factory):
     template = tmp_path_factory.mktemp("template") / "chat.jinja"
     template.write_text(TEMPLATE)
-    flags = ["--api-key", "first", "second", "--chat-template", str(template)]
+    flags = ["--api-key", "first", "second", "--admin-key=none", "--chat-template", str(template)]
     flags += ["--max-body-bytes=4000", "--max-json-depth=8", "--max-prompts-per-request=3"]
     flags += ["--max-num-seqs=4", "--max-waiting-requests=2", "--max-logprobs=30"]
     with Server(long_model, *flags, key="second") as server:
