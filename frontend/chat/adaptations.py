@@ -12,7 +12,13 @@ from itertools import groupby, takewhile
 from typing import Any, NamedTuple
 
 from samebit.frontend.chat.formats import Format
-from samebit.frontend.chat.messages import REASONING_KEYS, Arguments, Message, with_arguments
+from samebit.frontend.chat.messages import (
+    REASONING_KEYS,
+    Arguments,
+    Message,
+    speaker_of,
+    with_arguments,
+)
 
 Adaptation = Callable[[list[Message]], list[Message]]
 
@@ -41,9 +47,10 @@ def plans(format_: Format) -> Iterator[Plan]:
     def plan(first: Sequence[Adaptation], last: Sequence[Adaptation] = ()) -> Plan:
         to_user = _give_instructions_to_user
         in_place, join = _keep_later_instructions_in_place, _join_turns_of_one_role
+        names, opening = _write_names_as_text, _open_with_user
         return Plan(
-            [*first, in_place, *mild, to_user, join, *last],
-            [*first, to_user, in_place, join, *mild, *last],
+            [names, *first, in_place, *mild, opening, to_user, join, *last],
+            [*first, opening, to_user, in_place, join, names, *mild, *last],
         )
 
     for first in ([], [_part_text_from_calls]):
@@ -61,6 +68,17 @@ def _change_calls(messages: list[Message], change: Callable[[Any], Any]) -> list
         m | {"tool_calls": list(map(change, m["tool_calls"]))} if "tool_calls" in m else m
         for m in messages
     ]
+
+
+def _write_names_as_text(messages: list[Message]) -> list[Message]:
+    """Few templates write a speaker's name. It goes after a thought, which they may drop."""
+
+    def named(message: Message) -> Message:
+        said = message["content"].rpartition("</think>")[2].lstrip("\n")
+        before = message["content"].removesuffix(said)
+        return _without(message, "name") | {"content": f"{before}{message['name']}: {said}"}
+
+    return [named(m) if speaker_of(m) else m for m in messages]
 
 
 def _shorten_ids(messages: list[Message]) -> list[Message]:
@@ -145,7 +163,7 @@ def _join_reasoning_to_content(messages: list[Message]) -> list[Message]:
 def _fill_empty_replies(messages: list[Message]) -> list[Message]:
     """Mistral's newer templates refuse a reply with nothing in it, which a model can write."""
     return [
-        m | {"content": " "}
+        _without(m, "name") | {"content": " "}
         if m["role"] == "assistant" and not m["content"] and "tool_calls" not in m
         else m
         for m in messages
@@ -158,9 +176,7 @@ def _move_system_to_question(messages: list[Message]) -> list[Message]:
     if not questions or messages[0]["role"] != "system" or messages[-1]["role"] != "tool":
         return messages
     last = questions[-1]
-    joined = messages[last] | {
-        "content": f"{messages[0]['content']}\n\n{messages[last]['content']}"
-    }
+    joined = _joined([messages[0], messages[last]]) | {"role": "user"}
     return [*messages[1:last], joined, *messages[last + 1 :]]
 
 
@@ -196,7 +212,8 @@ def _write_calls_as_text(format_: Format, messages: list[Message]) -> list[Messa
         else:
             calls = [f"<tool_call>\n{call}\n</tool_call>" for call in calls]
         text = "\n".join(filter(None, [message["content"], *calls]))
-        return _without(message, "tool_calls") | {"content": text}
+        rest = message if speaker_of(message) else _without(message, "name")
+        return _without(rest, "tool_calls") | {"content": text}
 
     return [written(m) if "tool_calls" in m else m for m in messages]
 
@@ -228,6 +245,14 @@ def _keep_later_instructions_in_place(messages: list[Message]) -> list[Message]:
     return turns
 
 
+def _open_with_user(messages: list[Message]) -> list[Message]:
+    """Gemma's and Mistral's templates refuse a chat that opens with the assistant's greeting."""
+    start = next((i for i, m in enumerate(messages) if m["role"] not in _INSTRUCTING), 0)
+    if messages[start]["role"] != "assistant":
+        return messages
+    return [*messages[:start], {"role": "user", "content": ""}, *messages[start:]]
+
+
 def _give_instructions_to_user(messages: list[Message]) -> list[Message]:
     """Gemma 2's template takes no system message."""
     return [m | {"role": "user"} if m["role"] in _INSTRUCTING else m for m in messages]
@@ -243,6 +268,8 @@ def _join_turns_of_one_role(messages: list[Message]) -> list[Message]:
 
 
 def _joined(messages: list[Message]) -> Message:
+    if len(set(map(speaker_of, messages))) > 1:  # one message has room for one name
+        messages = _write_names_as_text(messages)
     return messages[0] | {"content": "\n\n".join(message["content"] for message in messages)}
 
 

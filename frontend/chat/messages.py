@@ -40,14 +40,16 @@ def plain_message(message: Any, index: int) -> Message:
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise _refuse(index, "must be a dict with a role")
     plain = {key: value for key, value in message.items() if value is not None}
-    content = plain.get("content", plain.get("refusal"))
+    content = plain.get("content")
     if content is None and plain["role"] != "assistant":
         raise _refuse(index, "has no content")
     if isinstance(content, list | tuple):
         content = "\n".join(_text_of_part(part, index) for part in content)
     if not isinstance(content, str | None):
         raise _refuse(index, "must have a string or a list of parts as its content")
-    plain["content"] = content or ""
+    if not isinstance(refusal := plain.pop("refusal", ""), str):
+        raise _refuse(index, "must have a string as its refusal")
+    plain["content"] = "\n".join(filter(None, (content, refusal)))
     if "function_call" in plain and not plain.get("tool_calls"):  # OpenAI's older form of a call
         plain["tool_calls"] = [{"type": "function", "function": plain.pop("function_call")}]
     # Templates test whether the key is there, not whether its list is empty.
@@ -57,6 +59,15 @@ def plain_message(message: Any, index: int) -> Message:
     if reasoning := next((plain[key] for key in REASONING_KEYS if plain.get(key)), None):
         plain = dict.fromkeys(REASONING_KEYS, reasoning) | plain
     return plain
+
+
+def speaker_of(message: Message) -> str:
+    """Returns the name of whoever says a message's text, or "" if it has no text or no name.
+
+    The name of a tool's result does not count, as it only repeats that of the call.
+    """
+    name, is_result = message.get("name"), message["role"] in ("tool", "function")
+    return name if isinstance(name, str) and message["content"] and not is_result else ""
 
 
 def _refuse(index: int, problem: str) -> RequestError:

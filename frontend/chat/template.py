@@ -14,7 +14,7 @@ from samebit.frontend.api.errors import RequestError
 from samebit.frontend.api.prompts import ChatPrompt
 from samebit.frontend.chat import adaptations
 from samebit.frontend.chat.formats import find_format
-from samebit.frontend.chat.losses import Marks
+from samebit.frontend.chat.losses import Marks, with_details_in_body
 from samebit.frontend.chat.messages import REASONING_KEYS, Message, plain_messages
 
 _THINKING_SWITCHES = ("enable_thinking", "thinking")
@@ -101,10 +101,11 @@ class _Template:
 
     def write(self, messages: list[Message]) -> str:
         tools, variables = self._chat.tools, self._variables
+        if lost := self._check_nothing_is_lost(messages):
+            numbered = enumerate(variables["documents"])
+            documents = [with_details_in_body(each, lost.get(i, [])) for i, each in numbered]
+            variables = variables | {"documents": documents}
         text = validation.text("messages", self._render(messages, tools, variables))
-        is_one_question = [message["role"] for message in self._chat.messages] == ["user"]
-        if not is_one_question or tools or variables.get("documents"):
-            self._check_nothing_is_lost(messages)
         # Some templates have no switch, and open a thought whatever they are told.
         if variables.get("reasoning_effort") == "none" and self._chat.add_generation_prompt:
             text = _OPEN_THOUGHT.sub(r"<think>\1\1</think>\1\1", text)
@@ -146,7 +147,8 @@ class _Template:
             message = f"the chat template cannot write these messages: {str(error)[:500]}"
             raise RequestError(message, "messages") from error
 
-    def _check_nothing_is_lost(self, messages: list[Message]) -> None:
+    def _check_nothing_is_lost(self, messages: list[Message]) -> dict[int, list[str]]:
+        """Returns the keys that the template leaves out of each document, such as its title."""
         marks, variables = Marks(), dict(self._variables)
         if isinstance(documents := variables.get("documents"), list | tuple):
             variables["documents"] = [marks.in_document(d, i) for i, d in enumerate(documents)]
@@ -155,8 +157,8 @@ class _Template:
         try:
             text = self._render(messages, tools, variables)
         except RequestError:
-            return  # the template reads the contents, and a mark is not what it expects
-        marks.check(text)
+            return {}  # the template reads the contents, and a mark is not what it expects
+        return marks.check(text)
 
 
 def _choose_source(own: str | dict[str, str], given: str | None, has_tools: bool) -> str:

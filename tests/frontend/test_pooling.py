@@ -78,6 +78,14 @@ def test_a_cross_encoder_reads_segments_also_when_cut(limit):
     assert (len(outputs[0].prompt_token_ids) == 32) == bool(limit)
 
 
+def test_a_pair_is_a_raw_prompt_so_a_separator_in_it_counts_as_in_transformers():
+    document = "Berlin [SEP] It has 3.5 million inhabitants."
+    with start(MARCO) as llm:
+        [output] = llm.score(QUERY, [document], use_tqdm=False)
+        assert output.prompt_token_ids == llm.tokenizer(QUERY, document).input_ids
+        assert output.prompt_token_ids.count(llm.tokenizer.sep_token_id) == 3
+
+
 def test_a_classifier_gives_probabilities_a_label_and_logits():
     with start(SST2) as llm:
         good, bad = (o.outputs for o in llm.classify(["I love it.", "Awful."], use_tqdm=False))

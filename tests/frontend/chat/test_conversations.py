@@ -5,6 +5,7 @@ import time
 import pytest
 
 from samebit import LLM, ChatPrompt, RequestError, SamplingParams
+from tests.checkpoints import GRANITE, GRANITE_MOE, OLMO, SMOLLM3
 from tests.frontend.chat.templates import FAMILIES
 
 HERMES = FAMILIES["hermes"].template
@@ -38,6 +39,36 @@ def test_a_role_of_no_protocol_is_refused_if_the_template_drops_it(llm):
     with pytest.raises(ValueError, match=r"would drop messages\[1\]; give it a role"):
         prompt_of(llm, messages, HERMES)
     assert prompt_of(llm, messages, EACH) == "Rain?Rain?"
+
+
+def test_a_lone_question_is_refused_if_the_template_drops_it(llm):
+    parts_only = "Rain?{% for part in messages[0].content %}{{ part.text }}{% endfor %}"
+    with pytest.raises(RequestError, match=r"would drop messages\[0\]"):
+        prompt_of(llm, [QUESTION], parts_only)
+
+
+def test_a_speakers_name_opens_the_text_unless_the_template_writes_it(llm):
+    reply = {"role": "assistant", "name": "Bot", "content": "<think>Hm.</think>\n\nYes."}
+    messages = [QUESTION | {"name": "Ann"}, reply, QUESTION | {"name": "Bob"}, QUESTION]
+    forgetful = EACH.replace("m.content", "m.content.split('</think>')[-1]")
+    assert prompt_of(llm, messages, forgetful) == "Ann: Rain?\n\nBot: Yes.Bob: Rain?Rain?"
+    own = EACH.replace("{{ m.content }}", "[{{ m.name }}]{{ m.content[-30:] }}")
+    assert prompt_of(llm, messages[2:], own) == "[Bob]Rain?[]Rain?"
+    one_turn = "{{ raise_exception('take turns') if messages[1] }}" + own
+    assert prompt_of(llm, messages[:1:-1], one_turn) == "[]Rain?\n\nBob: Rain?"
+
+
+def test_the_name_of_a_result_or_of_a_silent_caller_changes_no_prompt(llm):
+    named = [QUESTION, LOOP[1] | {"name": "Bot"}, LOOP[2] | {"name": "weather"}]
+    for template in (HERMES, EACH):
+        assert prompt_of(llm, named, template) == prompt_of(llm, LOOP, template)
+
+
+def test_the_keys_of_a_document_that_the_template_leaves_out_open_its_text(llm):
+    template = "{% for d in documents %}[{{ d.doc_id }}]{{ d.text }}{% endfor %}" + EACH
+    documents = [{"doc_id": "1", "title": "Cork", "text": "Wet."}, {"doc_id": "2", "text": "Dry."}]
+    prompt = prompt_of(llm, [QUESTION], template, chat_template_kwargs={"documents": documents})
+    assert prompt == "[1]title: Cork\nWet.[2]Dry.Rain?"
 
 
 @pytest.mark.parametrize(
@@ -137,6 +168,8 @@ def test_a_refusal_and_a_call_in_the_older_form_reach_the_template(llm):
     replies = [{"refusal": "No."}, {"function_call": CALL["function"]}]
     messages = [QUESTION, *({"role": "assistant", **reply} for reply in replies)]
     assert prompt_of(llm, messages, EACH) == f"Rain?No.{AS_TEXT}"
+    for content, said in (("", "No."), ("Well.", "Well.\nNo.")):
+        assert prompt_of(llm, [messages[1] | {"content": content}], EACH) == said
     prompt = prompt_of(llm, [*messages, {"role": "function", "content": "wet"}], HERMES)
     assert prompt.endswith("<|user|><tool_response>\nwet\n</tool_response></s><|assistant|>")
 
@@ -164,6 +197,19 @@ def test_any_history_reaches_a_template_that_wants_two_roles_in_turn(llm):
     assert prompt_of(llm, messages, template) == (
         f"[Be brief.\n\nRain?][{AS_TEXT}][<tool_response>\nwet\n</tool_response>\n\nRain?]"
     )
+    greeted = [{"role": "assistant", "content": "Hello."}, QUESTION]
+    assert prompt_of(llm, greeted, template) == "[][Hello.][Rain?]"
+    assert prompt_of(llm, [messages[0], *greeted], template) == "[Be brief.][Hello.][Rain?]"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model", [GRANITE, GRANITE_MOE, SMOLLM3, OLMO])
+def test_published_templates_lose_no_call_failure_or_name(llm, model):
+    from transformers import AutoTokenizer
+
+    messages = [QUESTION | {"name": "Ann"}, LOOP[1], LOOP[2] | {"is_error": True}]
+    prompt = prompt_of(llm, messages, AutoTokenizer.from_pretrained(model).chat_template)
+    assert prompt.index("Ann: Rain?") < prompt.index('"weather"') < prompt.index("Error: wet")
 
 
 def test_the_effort_none_ends_a_thought_that_the_template_always_opens(llm):
@@ -179,8 +225,9 @@ def test_a_template_sees_the_time_that_it_is_given(llm):
     template = (
         "\n{% set form = '%Y' %}{% set today = strftime_now('%d %b') %}"
         "{% if strftime_now is defined %}{{ today }} {{ strftime_now(form) }}{% endif %}"
+        "{{ messages[0].content }}"
     )
     then = time.mktime((2001, 2, 3, 12, 0, 0, 0, 0, -1))
     prompts = [ChatPrompt([QUESTION], chat_template=template, now=now) for now in (then, None)]
     fixed, real = llm.generate(prompts, SamplingParams(max_tokens=0), use_tqdm=False)
-    assert fixed.prompt == "\n03 Feb 2001" and real.prompt.endswith(time.strftime(" %Y"))
+    assert fixed.prompt == "\n03 Feb 2001Rain?" and real.prompt.endswith(time.strftime(" %YRain?"))

@@ -62,6 +62,7 @@ class Point:
 )
 def test_the_dialect(tokenizer, template):
     variables = dict(mood=Mood.CALM, point=Point((1,)), flag=np.bool_(False), array=np.ones(2))
+    template = "{{ messages[0].content }}\n" + template
     assert_as_in_transformers(tokenizer, template, [QUESTION], variables | {"eos_token": "!"})
 
 
