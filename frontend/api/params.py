@@ -39,7 +39,7 @@ class StructuredOutputsParams:
     reasoning_start: str | None = None
     reasoning_end: str | None = None
     # False replays records in which only the special token of `reasoning_end` ended a thought.
-    spelled_end: bool = field(default=True, compare=False, repr=False)
+    spelled_end: bool = field(default=True, repr=False)
 
     def __post_init__(self) -> None:
         if write_schema := getattr(self.json, "model_json_schema", None):  # a pydantic model
@@ -85,6 +85,7 @@ class SamplingParams:
     reasoning_end: str | None = None
     stop: str | list[str] | None = None  # a list, once constructed
     stop_token_ids: list[int] | None = None  # likewise
+    extra_eos_token_ids: list[int] | None = None  # None: those at which llama.cpp also stops
     ignore_eos: bool = False
     include_stop_str_in_output: bool = False
     detokenize: bool = True
@@ -175,6 +176,8 @@ class SamplingParams:
             raise RequestError("stop strings need detokenize=True", "stop")
         stop_ids = [] if self.stop_token_ids is None else self.stop_token_ids
         self.stop_token_ids = validation.token_ids("stop_token_ids", stop_ids)
+        if (extra := self.extra_eos_token_ids) is not None:
+            self.extra_eos_token_ids = validation.token_ids("extra_eos_token_ids", extra)
 
     def _check_outputs(self) -> None:
         if self.logprobs is not None:

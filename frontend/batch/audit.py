@@ -42,7 +42,7 @@ from samebit.frontend.protocols.service import ReplyMeta, Service
 
 _LINES_AT_ONCE = 64
 # The first releases lacked these parameters, which today's rules fill in unasked.
-_NEWER_PARAMS = ("suppress_tokens", "reasoning_start", "reasoning_end")
+_NEWER_PARAMS = ("suppress_tokens", "extra_eos_token_ids", "reasoning_start", "reasoning_end")
 _HINT = "; give the run's --chat-template, --generation-config and other flags that shape a reply"
 _FAILED_WHILE_RUNNING = 422
 

@@ -77,6 +77,14 @@ async def plan_thinking(
     return dict(thinking_token_budget=budget, reasoning_start=start, reasoning_end=thought.closer)
 
 
+def forbidden_openers(model: ChatModel, conversation: Conversation, plan: OutputPlan) -> list[int]:
+    """Returns the tokens that would open a call, for a model that sees tools and may call none."""
+    if not conversation.tools or conversation.tool_choice != "none" or plan.constraint:
+        return []
+    openers = {form.opener for form in model.format.calls} & model.control_tokens.keys()
+    return sorted(model.control_tokens[opener] for opener in openers)
+
+
 def _leaves_room_for_thought(conversation: Conversation, plan: OutputPlan) -> bool:
     """Returns whether the model can still think under the plan's constraint."""
     given = conversation.structured_outputs

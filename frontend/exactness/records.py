@@ -290,8 +290,9 @@ def _unpack_params(packed: dict[str, Any]) -> SamplingParams:
     try:
         if "output_kind" in given:
             given["output_kind"] = RequestOutputKind[given["output_kind"]]
-        if given.get("structured_outputs") is not None:
-            constraint = {"spelled_end": False, **given["structured_outputs"]}
+        if (constraint := given.get("structured_outputs")) is not None:
+            # Older records lack this key, which matters only where a thought has an end.
+            constraint = {"spelled_end": not {**constraint}.get("reasoning_end"), **constraint}
             given["structured_outputs"] = StructuredOutputsParams(**constraint)
         return SamplingParams(**given)
     except (KeyError, TypeError) as error:

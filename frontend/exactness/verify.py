@@ -269,7 +269,9 @@ def _replay_params(claim: RequestOutput) -> SamplingParams:
     return replace(
         params,
         seed=seed,
-        suppress_tokens=params.suppress_tokens or [],  # a result names all that it suppressed
+        # A result names all such ids that applied to it, so the model's own must not be added.
+        suppress_tokens=params.suppress_tokens or [],
+        extra_eos_token_ids=params.extra_eos_token_ids or [],
         output_kind=RequestOutputKind.FINAL_ONLY,
         prompt_logprobs=None if claim.prompt_logprobs is None else params.prompt_logprobs,
         return_logits=params.return_logits and has_logits,

@@ -65,9 +65,12 @@ class Processor:
             Grammars(files.codec.backend, model.vocab_size, eos_ids) if files.codec else None
         )
         self.adapters = AdapterLibrary(args, model)
-        suppressed = files.sampling_defaults.get("suppress_tokens", [])
+        own_ids = {
+            "suppress_tokens": files.sampling_defaults.get("suppress_tokens", []),
+            "extra_eos_token_ids": [i for i in files.extra_eos_ids if i < model.vocab_size],
+        }
         self._sampling = SamplingChecker(
-            args, ready, self.tokenizer, self.grammars, eos_ids, suppressed
+            args, ready, self.tokenizer, self.grammars, eos_ids, own_ids
         )
         self._pooling_prompts = PoolingPrompts(model, self.tokenizer)
         self._args = args

@@ -23,7 +23,14 @@ from samebit.workers.protocol import Outputs, Sampling
 GREEDY_BELOW = 1e-5
 _SEED_BITS = 53  # a larger one would not survive JavaScript or jq
 _OPENER_TOKENS = 64  # enough for the marker that opens a thought, and the white space after it
-_LOGPROB_BYTES = 128  # about what one entry takes as Python objects
+_ID_LISTS = (
+    "logit_bias",
+    "allowed_token_ids",
+    "stop_token_ids",
+    "extra_eos_token_ids",
+    "logprob_token_ids",
+)
+_LOGPROB_BYTES = 128  # at most what an entry takes as Python objects, and so its position's dict
 
 
 class SamplingChecker:
@@ -36,7 +43,7 @@ class SamplingChecker:
         tokenizer: PromptTokenizer,
         grammars: Grammars | None,
         eos_token_ids: tuple[int, ...],
-        suppress_tokens: list[int],
+        own_ids: dict[str, list[int]],  # the model's, by the parameter that they are the default of
     ) -> None:
         self._args = args
         self._limits = args.limits
@@ -45,7 +52,7 @@ class SamplingChecker:
         self._tokenizer = tokenizer
         self._grammars = grammars
         self._eos_token_ids = eos_token_ids
-        self._suppress_tokens = suppress_tokens
+        self._own_ids = own_ids
 
     def check(self, given: SamplingParams) -> CheckedSampling:
         """Makes the checks that need no prompt, so that many prompts can share the result."""
@@ -53,10 +60,11 @@ class SamplingChecker:
         params.logprobs_mode = params.logprobs_mode or self._args.logprobs_mode
         if params.logprob_token_ids and params.logprobs is None:
             params.logprobs = 0
-        if params.suppress_tokens is None and self._suppress_tokens:
-            params.suppress_tokens = list(self._suppress_tokens)
+        for name, ids in self._own_ids.items():
+            if ids and getattr(params, name) is None:
+                setattr(params, name, list(ids))
         self._check_limits(params)
-        for name in ("logit_bias", "allowed_token_ids", "stop_token_ids", "logprob_token_ids"):
+        for name in _ID_LISTS:
             validation.check_in_vocabulary(name, getattr(params, name), self._model.vocab_size)
         outputs = Outputs(
             logprobs=self._count_best("logprobs", params.logprobs),
@@ -160,10 +168,9 @@ class SamplingChecker:
         return count
 
     def _sampling(self, params: SamplingParams) -> Sampling:
-        stop_ids = {
-            *(params.stop_token_ids or ()),
-            *(() if params.ignore_eos else self._eos_token_ids),
-        }
+        stop_ids = set(params.stop_token_ids or ())
+        if not params.ignore_eos:
+            stop_ids.update(self._eos_token_ids, params.extra_eos_token_ids or ())
         vocab_size = self._model.vocab_size
         allowed = params.allowed_token_ids and tuple(sorted(set(params.allowed_token_ids)))
         if params.min_tokens and stop_ids.issuperset(allowed or range(vocab_size)):
@@ -245,7 +252,7 @@ class SamplingChecker:
     def _count_bytes(self, num_prompt: int, num_output: int, outputs: Outputs) -> int:
         def logprob_bytes(best: int | None) -> int:
             return (
-                0 if best is None else _LOGPROB_BYTES * (1 + best + len(outputs.logprob_token_ids))
+                0 if best is None else _LOGPROB_BYTES * (2 + best + len(outputs.logprob_token_ids))
             )
 
         logits, states = 4 * self._model.vocab_size, 4 * self._model.hidden_size

@@ -20,6 +20,8 @@ from samebit.workers.protocol import CheckpointError
 class ModelFiles:
     codec: Codec | None
     declared_eos_ids: tuple[int, ...]
+    # Released fingerprints lack these, so each result records them among its parameters.
+    extra_eos_ids: tuple[int, ...]
     sampling_defaults: dict[str, Any]
     pooling_defaults: tuple[object, ...]
     truncation_side: str  # the end that the tokenizer's settings say to cut
@@ -39,10 +41,11 @@ class ModelFiles:
         if folder.path.is_dir():
             generation = read_optional_json(folder.path / "generation_config.json")
             eos_ids = settings.read_eos_token_ids(folder.path, args.hf_overrides)
+            extra_eos_ids = []
             names_pooling = (folder.path / "modules.json").exists()
         else:
             generation = gguf_tokenizer.generation_config(header_of(folder.path))
-            eos_ids = generation["eos_token_id"]
+            eos_ids, extra_eos_ids = generation["eos_token_id"], generation["extra_eos_token_ids"]
             metadata = header_of(folder.path).metadata
             names_pooling = bool(
                 metadata.get(f"{metadata.get('general.architecture')}.pooling_type")
@@ -54,6 +57,7 @@ class ModelFiles:
         return cls(
             codec=None if tokenizer is None else Codec(tokenizer),
             declared_eos_ids=tuple(eos_ids),
+            extra_eos_ids=tuple(extra_eos_ids),
             sampling_defaults=defaults,
             pooling_defaults=args.pooler_config.for_fingerprint() if args.pooler_config else (),
             truncation_side="right" if tokenizer is None else tokenizer.truncation_side,

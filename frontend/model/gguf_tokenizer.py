@@ -93,6 +93,17 @@ _END_TOKENS = frozenset(
         "<｜end▁of▁sentence｜>",
     ]
 )
+# llama.cpp also stops at these, and at the tokens that part files in a prompt of code. Here they
+# count only as control tokens, since some vocabularies hold `</s>` as a tag of HTML.
+_EXTRA_END_TOKENS = frozenset(
+    ("</s>", "<|eot|>", "_<EOT>", "[EOT]", "[EOS]", "<end_of_utterance>", "[e~[", "<|flush|>",
+     "<|calls|>", "<|ifm|im_end|>")
+)  # fmt: skip
+_FILE_SEPARATORS = {  # the key that names each, and its texts in a file without that key
+    "fim_pad_token_id": ("<|fim_pad|>", "<fim-pad>", "<fim_pad>", "<PAD>", "[PAD]"),
+    "fim_rep_token_id": ("<|fim_repo|>", "<|repo_name|>", "<fim-repo>", "<REPO>", "<reponame>"),
+    "fim_sep_token_id": ("<|file_sep|>", "<|plamo:file_separator|>"),
+}
 
 
 class _Vocabulary(Struct):
@@ -108,11 +119,15 @@ class _Vocabulary(Struct):
     eos_token_id: int | None = None
     eot_token_id: int | None = None
     eom_token_id: int | None = None
+    fim_pad_token_id: int | None = None
+    fim_rep_token_id: int | None = None
+    fim_sep_token_id: int | None = None
     unknown_token_id: int | None = None
     padding_token_id: int | None = None
     add_bos_token: bool | None = None
     add_eos_token: bool = False
     add_space_prefix: bool = True
+    metaspace_prepend_scheme: str | None = None
     suppress_tokens: list[int] = []
 
     def __post_init__(self) -> None:
@@ -155,6 +170,7 @@ def generation_config(header: Header) -> dict[str, Any]:
         ends.remove(known["<|end|>"])  # in gpt-oss it ends one message of a reply
     return {
         "eos_token_id": sorted(i for i in ends if i is not None),
+        "extra_eos_token_ids": sorted(_extra_end_ids(vocabulary) - ends),
         "temperature": sampling.temp,
         "top_k": sampling.top_k,
         "top_p": sampling.top_p,
@@ -164,6 +180,17 @@ def generation_config(header: Header) -> dict[str, Any]:
         "xtc_probability": sampling.xtc_probability,
         "suppress_tokens": vocabulary.suppress_tokens,
     }
+
+
+def _extra_end_ids(vocabulary: _Vocabulary) -> set[int]:
+    texts, named = set(_EXTRA_END_TOKENS), set()
+    for key, spellings in _FILE_SEPARATORS.items():
+        if vocabulary.text(token_id := getattr(vocabulary, key)) is None:
+            texts.update(spellings)
+        else:
+            named.add(token_id)
+    kinds = enumerate(vocabulary.token_type)
+    return named | {i for i, k in kinds if k == _Kind.CONTROL and vocabulary.tokens[i] in texts}
 
 
 @dataclass
@@ -245,6 +272,8 @@ def _chat_templates(header: Header) -> str | dict[str, str] | None:
 
 def _fill(tokenizer: Tokenizer, vocabulary: _Vocabulary, model_name: str) -> bool:
     """Returns whether a text starts with the BOS token."""
+    if vocabulary.metaspace_prepend_scheme == "first" and vocabulary.model != "llama":
+        raise ValueError("its metaspace.prepend_scheme 'first' is followed only for the kind llama")
     match vocabulary.model:
         case "gpt2":
             if vocabulary.pre is None or vocabulary.pre not in SPLITTINGS:
@@ -313,8 +342,11 @@ def _use_sentencepiece(
     tokenizer.model = BPE(_ids(vocabulary), merges, byte_fallback=True)
     before: list[Any] = [normalizers.Replace(" ", _SPACE)]
     after: list[Any] = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
-    if adds_space:  # to the text, and again after each special token
-        before.append(normalizers.Prepend(_SPACE))
+    if adds_space:
+        if vocabulary.metaspace_prepend_scheme == "first":  # to a text that lacks one
+            tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(_SPACE, "first", split=False)
+        else:  # to the text, and again after each special token
+            before.append(normalizers.Prepend(_SPACE))
         after.append(decoders.Strip(" ", left=1))
     tokenizer.normalizer, tokenizer.decoder = normalizers.Sequence(before), decoders.Sequence(after)
 

@@ -60,6 +60,7 @@ class ChoicesRequest(GenerationRequest, kw_only=True):
     allowed_token_ids: list[int] | None = None
     bad_words: list[str] | None = None
     suppress_tokens: list[int] | None = None
+    extra_eos_token_ids: list[int] | None = None
     stop: str | list[str] | None = None
     stop_token_ids: list[int] | None = None
     include_stop_str_in_output: bool | None = None

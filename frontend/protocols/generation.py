@@ -13,7 +13,7 @@ from samebit.frontend.api.params import RequestOutputKind, SamplingParams, Struc
 from samebit.frontend.api.prompts import Prompt
 from samebit.frontend.chat.answer import AnswerReader, TokenReader
 from samebit.frontend.chat.conversation import Conversation
-from samebit.frontend.chat.plan import plan_output, plan_reading, plan_thinking
+from samebit.frontend.chat.plan import forbidden_openers, plan_output, plan_reading, plan_thinking
 from samebit.frontend.protocols.bodies import Reply, RequestBody, Usage
 from samebit.frontend.protocols.encoding import BASE64_GROWTH
 from samebit.frontend.protocols.errors import ApiError, renaming
@@ -97,6 +97,10 @@ class Generation(ABC):
         sampling |= await plan_thinking(
             model, conversation, prompt, plan, budget, has_stops=has_stops
         )
+        if openers := forbidden_openers(model, conversation, plan):
+            if (suppressed := given["suppress_tokens"]) is None:
+                suppressed = self._service.engine.sampling_defaults.get("suppress_tokens", [])
+            sampling["suppress_tokens"] = [*suppressed, *openers]
         with renaming(prompt="messages", structured_outputs=plan.field):
             await self.prepare([prompt], None, structured_outputs=plan.constraint, **sampling)
         state, params = self.states[0], self._params()

@@ -61,6 +61,11 @@ class ReasoningOptions(Struct, forbid_unknown_fields=True):
     generate_summary: str | None = None
 
 
+class ResponseStreamOptions(Struct, forbid_unknown_fields=True):
+    include_obfuscation: bool | None = None
+    reasoning_summary_delivery: str | None = None  # Codex's; no summary is written
+
+
 class ResponsesRequest(GenerationRequest, kw_only=True):
     input: str | Annotated[list[InputItem], Meta(min_length=1)]
     instructions: str | None = None
@@ -71,7 +76,7 @@ class ResponsesRequest(GenerationRequest, kw_only=True):
     text: TextOptions | None = None
     reasoning: ReasoningOptions | None = None
     include: list[Literal["reasoning.encrypted_content"]] | None = None  # it comes in the clear
-    stream_options: dict[Literal["include_obfuscation"], bool | None] | None = None
+    stream_options: ResponseStreamOptions | None = None
     metadata: dict[str, Any] | None = None
     chat_template_kwargs: dict[str, Any] | None = None
 

@@ -2,6 +2,7 @@
 
 import argparse
 import math
+import sys
 
 import pytest
 import torch
@@ -121,6 +122,17 @@ def test_twenty_logprobs_are_the_most_by_default(smol):
     for count in (21, -1):
         with pytest.raises(ValueError, match="max_logprobs is 20"):
             generate(smol, "a", greedy(1, logprobs=count))
+
+
+@pytest.mark.parametrize("best", [0, 20])
+def test_logprobs_count_for_about_the_memory_that_they_take(tiny, best):
+    with start(tiny()) as llm:
+        positions = one(llm, "a", greedy(9, logprobs=best)).outputs[0].logprobs
+    entries = [entry for position in positions for entry in position.values()]
+    taken = sum(map(sys.getsizeof, [*positions, *entries, *(e.logprob for e in entries)]))
+    limits = Limits(max_array_bytes=int(0.8 * taken))
+    with start(tiny(), limits=limits) as llm, pytest.raises(RequestError, match="max_array_bytes"):
+        one(llm, "a", greedy(9, logprobs=best))
 
 
 def test_limits_can_be_set(tiny):

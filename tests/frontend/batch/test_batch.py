@@ -334,6 +334,18 @@ def test_an_edited_input_or_a_missing_result_does_not_verify(batch):
     assert "no result" in problems["arrays"]
 
 
+def test_a_record_that_ends_thoughts_by_an_older_rule_passes_only_as_an_older_releases(batch):
+    body = dict(CHAT, structured_outputs=dict(choice=["no"]))
+    settings = dict(chat_template="{{ messages[0].content }}<think>", reasoning_parser="qwen3")
+    (result,) = batch.run([line("a", "/v1/chat/completions", **body)], **settings)
+    result["samebit"]["records"][0]["sampling_params"]["structured_outputs"]["spelled_end"] = False
+    batch.output.write_text(json.dumps(result) + "\n")
+    assert "the request gives structured_outputs" in batch.problems(**settings)["a"]
+    result["samebit"]["release"] = "0.1.0"
+    batch.output.write_text(json.dumps(result) + "\n")
+    assert batch.problems(**settings) == {"a": ""}
+
+
 def test_a_seed_of_minus_one_is_no_seed(batch):
     (unseeded,) = batch.run([line("a", prompt="the sea")])
     batch.output.unlink()
@@ -359,12 +371,13 @@ def test_an_answer_that_was_cut_short_does_not_verify(batch):
 def test_a_template_that_writes_the_date_verifies_on_a_later_day(batch, monkeypatch):
     tokenizer = batch.engine.codec.chat_tokenizer
     template = '{% if not date_string is defined %}{% set date_string = strftime_now("%b %Y") %}'
-    monkeypatch.setattr(tokenizer, "chat_template", template + "{% endif %}{{ date_string }}")
+    template += "{% endif %}{{ date_string }}{{ messages[0].content }}"
+    monkeypatch.setattr(tokenizer, "chat_template", template)
     monkeypatch.setattr(
         "samebit.frontend.batch.runner.ReplyMeta", partial(ReplyMeta, created=10**9)
     )
     (result,) = batch.run([LINES[1]])
-    assert tokenizer.decode(result["samebit"]["records"][0]["prompt_token_ids"]) == "Sep 2001"
+    assert result["samebit"]["records"][0]["prompt"].startswith("Sep 2001größer")
     batch.run([LINES[1], line("ids", "/tokenize", messages=CHAT["messages"])])
     assert batch.problems() == {"chat": "", "ids": ""}
 

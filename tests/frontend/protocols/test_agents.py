@@ -129,6 +129,16 @@ def test_a_response_format_leaves_room_for_a_call(parsing):
     assert calls_of(chat(parsing, **options, extra_body=cued)) == [("weather", CORK)]
 
 
+def test_a_model_that_may_call_no_tool_cannot_open_a_call(plain):
+    def written(**options):
+        body = dict(chat_template_kwargs={"cue": "<|bad|>"}, tools=CHAT_TOOLS, max_tokens=1)
+        body |= dict(seed=1, logprobs=True)
+        reply = plain.post("/v1/chat/completions", messages=[QUESTION], **body | options)
+        return reply["choices"][0]["logprobs"]["content"][0]["token"]
+
+    assert written() == "<tool_call>" != written(tool_choice="none")
+
+
 def test_allowed_tools_rules_out_the_others(plain):
     tools = [*CHAT_TOOLS, {"type": "function", "function": {"name": "time", "strict": True}}]
     for mode in ("auto", "required"):

@@ -56,6 +56,7 @@ def codex(*items, tools=(), cue=None):
         "tool_choice": "auto",
         "parallel_tool_calls": True,
         "reasoning": {"summary": "auto"},
+        "stream_options": {"reasoning_summary_delivery": "sequential_cutoff"},
         "store": False,
         "include": ["reasoning.encrypted_content"],
         "prompt_cache_key": "1",

@@ -222,6 +222,10 @@ def test_a_sentencepiece_vocabulary_joins_by_score_and_falls_back_to_bytes(sourc
         assert llm.tokenizer.decode(ids[1:-2]) == "abc abé"
         choice = SamplingParams(structured_outputs=StructuredOutputsParams(choice=["c abé"]))
         assert generate(llm, "a", choice)[0].outputs[0].text == "c abé"
+    keys["tokenizer.ggml.metaspace.prepend_scheme"] = "first"
+    with start(write_gguf(source, tmp_path / "b.gguf", "Q8_0", keys)) as llm:
+        for output in generate(llm, ["a</s>a a", " a</s>a a"], SEEDED):
+            assert [tokens[i] for i in output.prompt_token_ids] == ["<s>", "▁a", "</s>", "a", "▁a"]
 
 
 @pytest.mark.parametrize("ranks", [1, 2])

@@ -1,15 +1,24 @@
 """A GGUF file's keys mean what llama.cpp takes them to mean, or Ollama in its own files."""
 
+import asyncio
+import json
 import math
+from contextlib import closing
+from pathlib import Path
 
 import gguf
 import numpy as np
 import pytest
 
-from samebit import SamplingParams
+from samebit import AsyncLLM, Limits, SamplingParams
 from samebit.frontend.api.prompts import ChatPrompt
+from samebit.frontend.batch.audit import Outcome
+from samebit.frontend.batch.input_file import InputFile
+from samebit.frontend.exactness.records import from_record
+from samebit.workers.loading.gguf.header import read_header
 from tests.checkpoints import BOS, CHAT_TEMPLATE, edited
 from tests.engines import greedy, one, start
+from tests.frontend.batch.batches import Batch
 from tests.workers.loading.files import SIZES, logits_of, start_bare, write_gguf, write_raw_gguf
 
 CHAT = [{"role": "user", "content": "Hello"}]
@@ -145,3 +154,55 @@ def test_the_file_s_suppressed_tokens_are_never_generated(source, tmp_path):
     with start(write_gguf(source, tmp_path / "a.gguf", "Q8_0", keys)) as llm:
         params = SamplingParams(max_tokens=3, logit_bias={7: 100, 8: 50})
         assert one(llm, "a", params).outputs[0].token_ids == [8, 8, 8]
+
+
+def with_last_tokens(source, path, kinds, keys=None):
+    """A file whose last tokens are the keys of `kinds`, and have those types."""
+    metadata, count = read_header(Path(write_gguf(source, path))).metadata, len(kinds)
+    names = (f"tokenizer.ggml.{name}" for name in ("tokens", "token_type", "merges"))
+    ends = (kinds, kinds.values(), ())
+    lists = {name: [*metadata[name][:-count], *end] for name, end in zip(names, ends, strict=True)}
+    return write_gguf(source, path, "Q8_0", lists | (keys or {}))
+
+
+@pytest.mark.parametrize(
+    ("keys", "ends"), [({}, [381, 382]), ({"tokenizer.ggml.fim_sep_token_id": 9}, [9, 381])]
+)
+def test_llama_cpp_s_other_end_tokens_end_an_output(source, tmp_path, keys, ends):
+    kinds = {"<|eot|>": 3, "<|file_sep|>": 3, "[PAD]": 1}  # the last is no control token
+
+    def ending(token, **options):
+        params = SamplingParams(max_tokens=2, logit_bias={token: 100}, **options)
+        [choice] = one(llm, "a", params).outputs
+        return len(choice.token_ids), choice.finish_reason, choice.stop_reason
+
+    with start(with_last_tokens(source, tmp_path / "a.gguf", kinds, keys)) as llm:
+        assert [i for i in (9, 381, 382, 383) if ending(i) == (1, "stop", None)] == ends
+        assert ending(381, ignore_eos=True) == ending(381, extra_eos_token_ids=[])
+        assert ending(381, ignore_eos=True) == (2, "length", None)
+        assert llm.eos_token_ids == (2,)  # as in released fingerprints
+
+
+def test_older_results_that_knew_no_other_end_token_verify(source, tmp_path):
+    def line(name, token):
+        body = dict(prompt="a", max_tokens=2, logit_bias={token: 100}, extra_eos_token_ids=[])
+        return json.dumps(dict(custom_id=name, url="/v1/completions", body=body))
+
+    model = with_last_tokens(source, tmp_path / "a.gguf", {"<|file_sep|>": 3})
+    with start(model, face=AsyncLLM) as engine:
+        batch = Batch(engine, tmp_path)
+        results = batch.run([line("untouched", 9), line("went on", 383)])
+        batch.input.write_text(batch.input.read_text().replace(', "extra_eos_token_ids": []', ""))
+        with closing(InputFile(batch.input, Limits())) as requests:
+            digests = {entry.custom_id: entry.digest for entry in requests.missing()}
+        for result in results:
+            result["samebit"] |= {
+                "release": "0.1.0",
+                "request_sha256": digests[result["custom_id"]],
+            }
+            del result["samebit"]["records"][0]["sampling_params"]["extra_eos_token_ids"]
+        batch.output.write_text("".join(json.dumps(result) + "\n" for result in results))
+        outcomes = {name: finding.outcome for name, finding in batch.findings().items()}
+        assert outcomes == {"untouched": Outcome.VERIFIED, "went on": Outcome.OTHER_RELEASE}
+        records = [from_record(result["samebit"]["records"][0]) for result in results]
+        assert all(asyncio.run(engine.verify(records)))
