@@ -42,13 +42,14 @@ class Spellings:
 
     @cached_property
     def of_token(self) -> list[str]:
-        tokenizer = self._tokenizer
-        return [
-            chr(256 + token)
-            if not self._by_name and tokenizer.is_special_token(token)
-            else tokenizer.decode_bytes([token]).decode("latin-1")
-            for token in range(tokenizer.vocab_size)
-        ]
+        return list(map(self._spell, range(self._tokenizer.vocab_size)))
+
+    def _spell(self, token: int) -> str:
+        text = self._tokenizer.decode_bytes([token]).decode("latin-1")
+        # llguidance takes the byte 0xFF for a special token without a name.
+        if self._tokenizer.is_special_token(token) and not (self._by_name and text):
+            return chr(256 + token)
+        return text
 
     def _of_marker(self, marker: str) -> str:
         text = marker.encode().decode("latin-1")
