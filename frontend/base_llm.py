@@ -89,10 +89,11 @@ class BaseLLM:
         """A short hash of all that a result depends on, besides its request."""
         return self._client.fingerprint
 
-    def fingerprint_with(self, lora_request: LoRARequest | None) -> str:
-        """Returns the fingerprint of results under that adapter."""
+    def fingerprint_with(self, lora_request: LoRARequest | None, *, images: bool = False) -> str:
+        """Returns the fingerprint of results under that adapter, or of those that have images."""
         adapter = None if lora_request is None else self._processor.adapters.get(lora_request)
-        return fingerprint_with(self.fingerprint, adapter)
+        of_text = fingerprint_with(self.fingerprint, adapter)
+        return self._processor.with_tower(of_text) if images else of_text
 
     @property
     def tokenizer(self) -> Any:
@@ -148,6 +149,7 @@ class BaseLLM:
         tower = ModelTower(startup.config.worker, ready.model, lambda: updates.folders)
         self._processor = Processor(self.args, ready, files, self.setup, tower, self._ID_PREFIX)
         self.codec, self.eos_token_ids = files.codec, self._processor.eos_token_ids
+        self.image_reader = self._processor.images
         self._processor.adapters.weight_updates = lambda: updates.folders
         for task in (self.args.runner, self.args.task):
             # Every model can pool in some way, and `score` has a way for each.

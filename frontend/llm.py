@@ -63,6 +63,7 @@ class LLM(LLMEngine):
         continue_final_message: bool = False,
         tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: Options = None,
+        mm_processor_kwargs: Options = None,
         tokenization_kwargs: Options = None,
         priority: int | Sequence[int] | None = None,
     ) -> list[RequestOutput]:
@@ -77,6 +78,7 @@ class LLM(LLMEngine):
                 continue_final_message=continue_final_message,
                 tools=tools,
                 chat_template_kwargs=chat_template_kwargs,
+                mm_processor_kwargs=mm_processor_kwargs,
             )
             for conversation in conversations
         ]

@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     from samebit.frontend.api.params import StructuredOutputsParams as StructuredOutputsParams
     from samebit.frontend.api.pooler_config import PoolerConfig as PoolerConfig
     from samebit.frontend.api.prompts import ChatPrompt as ChatPrompt
+    from samebit.frontend.api.prompts import ImageTile as ImageTile
     from samebit.frontend.api.prompts import PromptType as PromptType
     from samebit.frontend.api.prompts import TextPrompt as TextPrompt
     from samebit.frontend.api.prompts import TokensPrompt as TokensPrompt
@@ -88,7 +89,7 @@ _NAMES_BY_MODULE = {
         "StructuredOutputsParams",
     ),
     "api.pooler_config": ("PoolerConfig",),
-    "api.prompts": ("ChatPrompt", "PromptType", "TextPrompt", "TokensPrompt"),
+    "api.prompts": ("ChatPrompt", "ImageTile", "PromptType", "TextPrompt", "TokensPrompt"),
     "exactness.records": ("load_outputs", "save_outputs"),
     "exactness.verify": ("Verification",),
 }

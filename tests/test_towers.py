@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from copy import deepcopy
 from pathlib import Path
 from typing import NamedTuple
 
@@ -118,6 +119,27 @@ def test_smolvlm_has_the_ids_and_logits_of_transformers(settings):
     }
     with start(SMOLVLM, dtype="float32") as llm:
         assert_like_transformers(llm, processor, model_of(SMOLVLM, HEAD), prompt)
+
+
+@every_tower
+def test_a_chat_has_the_ids_of_transformers(tiny, name):
+    def turn(role, *parts):
+        kinds = ["text" if isinstance(part, str) else "image" for part in parts]
+        return {
+            "role": role,
+            "content": [{"type": k, k: p} for k, p in zip(kinds, parts, strict=True)],
+        }
+
+    messages = [
+        turn("user", WIDE, "And?"),
+        turn("assistant", "No."),
+        turn("user", "a", TALL, SMALL),
+    ]
+    options = dict(add_generation_prompt=True, tokenize=True)
+    theirs = processor_of(name).apply_chat_template(deepcopy(messages), **options)
+    with start(tiny(name)) as llm:
+        (output,) = llm.chat(messages, greedy(1), use_tqdm=False)
+    assert [output.prompt_token_ids] == theirs
 
 
 @every_tower

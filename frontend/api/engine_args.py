@@ -177,6 +177,12 @@ class EngineArgs:
     mm_processor_kwargs: dict[str, Any] | None = _argument(
         None, "JSON that is laid over the settings for resizing images", type=json.loads
     )
+    allowed_media_domains: list[str] | None = _argument(
+        None, "hosts that images may be fetched from (default: none)", nargs="+", metavar="HOST"
+    )
+    allowed_local_media_path: str | None = _argument(
+        None, "a folder that images' file: URLs may name (default: none)", metavar="FOLDER"
+    )
 
     def __post_init__(self) -> None:
         for argument in fields(self):
@@ -184,7 +190,13 @@ class EngineArgs:
                 setattr(self, argument.name, argument.default)
         if self.max_model_len in (-1, "auto"):
             self.max_model_len = None
-        for name in ("model", "tokenizer", "download_dir", "generation_config"):
+        for name in (
+            "model",
+            "tokenizer",
+            "download_dir",
+            "generation_config",
+            "allowed_local_media_path",
+        ):
             if isinstance(path := getattr(self, name), os.PathLike):
                 setattr(self, name, os.fspath(path))
         validation.text("model", self.model)
@@ -198,9 +210,13 @@ class EngineArgs:
             elif "choices" in argument.metadata and value is not argument.default:
                 validation.one_of(argument.name, value, argument.metadata["choices"])
         self.kv_cache_dtype = _kv_cache_dtype(self.kv_cache_dtype)
-        for name in ("quantization", "tokenizer_revision"):
+        for name in ("quantization", "tokenizer_revision", "allowed_local_media_path"):
             if getattr(self, name) is not None:
                 validation.text(name, getattr(self, name))
+        if (hosts := self.allowed_media_domains) is not None:
+            if not isinstance(hosts, list | tuple) or not all(isinstance(h, str) for h in hosts):
+                raise validation.refuse("allowed_media_domains", "a list of hosts", hosts)
+            self.allowed_media_domains = list(hosts)
         if not isinstance(self.hf_token, bool | str | None):
             raise ValueError("hf_token must be a string, True or False")
         if isinstance(self.pooler_config, Mapping):

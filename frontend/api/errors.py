@@ -38,6 +38,10 @@ class PromptTooLongError(RequestError):
         self.num_tokens, self.max_tokens, self.limit = num_tokens, max_tokens, limit
 
 
+class ImageOutOfReachError(RequestError):
+    """An image's URL could not be read, or the engine's flags do not allow reading it."""
+
+
 class UnsupportedOptionError(RequestError, TypeError):
     """A keyword, flag or field is misspelt, or asks for something that Samebit lacks."""
 

@@ -52,6 +52,7 @@ class ChatPrompt:
     tools: Sequence[Mapping[str, Any]] | None = None
     chat_template_kwargs: Mapping[str, Any] | None = None
     cache_salt: str | None = None
+    mm_processor_kwargs: Mapping[str, Any] | None = None  # how to resize its images
     now: float | None = None  # the time that the template sees, as from time.time(); None: today's
     time_zone: tzinfo | None = None  # in which it sees that time; None: the machine's
 

@@ -12,7 +12,8 @@ from samebit.frontend.api.limits import Limits
 # These say where and how fast an engine runs, or what it may reach, so they are each machine's own.
 # Every other argument is described, and so is a new one until it is listed here.
 LOCAL = frozenset(
-    """block_size data_parallel_size device disable_log_requests disable_log_stats
+    """allowed_local_media_path allowed_media_domains
+    block_size data_parallel_size device disable_log_requests disable_log_stats
     distributed_executor_backend download_dir emulate enable_log_requests enable_prefix_caching
     enforce_eager gpu_memory_utilization hf_token kv_cache_memory_bytes max_loras
     max_num_batched_tokens max_num_seqs num_gpu_blocks_override num_threads speculative_config

@@ -47,7 +47,7 @@ def _table(*parts: Table) -> Table:
     return MappingProxyType({name: option for part in parts for name, option in part.items()})
 
 
-_TEXT_ONLY = "Samebit reads text, token ids and images only"
+_NO_OTHER_INPUT = "Samebit reads text, token ids and images only"
 _NO_PROCESSORS = "steer tokens with logit_bias, allowed_token_ids, bad_words or structured_outputs"
 _NO_BEAMS = "there is no beam search, so sample n choices and rank them by their logprobs"
 _NO_WATERMARK = "outputs carry no watermark, but `verify` tells whether a model wrote one"
@@ -57,7 +57,7 @@ ENGINE = _table(
     # These tune vLLM's kernels, scheduler and loader, or the reading of images and sound.
     _harmless(
         """
-        all2all_backend allowed_local_media_path allowed_media_domains async_scheduling_depth
+        all2all_backend async_scheduling_depth
         attention_backend attention_config cache_aware_admission_threshold
         cache_aware_admission_window compilation_config cp_kv_cache_interleave_size
         cpu_distributed_timeout_seconds cuda_graph_sizes cudagraph_capture_sizes
@@ -157,7 +157,7 @@ ENGINE = _table(
         worker_cls="auto",
     ),
     _lacking(
-        _TEXT_ONLY,
+        _NO_OTHER_INPUT,
         "default_mm_loras",
         enable_prompt_embeds=False,
         enable_mm_embeds=False,
@@ -324,7 +324,7 @@ CALL = _table(
         """
     ),
     _lacking("`generate`, `chat` and `add_request` take one", priority=0),
-    _lacking(_TEXT_ONLY, "mm_processor_kwargs"),
+    _lacking("pass it in a prompt, or to a chat", "mm_processor_kwargs"),
     _lacking("content is adapted to the template", chat_template_content_format=("auto", "string")),
     _lacking("use structured_outputs", "guided_options_request reasoning_parser_kwargs"),
     _lacking("pass it in tokenization_kwargs", "truncate_prompt_tokens"),

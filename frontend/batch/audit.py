@@ -20,9 +20,10 @@ from itertools import islice
 from typing import NamedTuple
 
 import msgspec
+import numpy as np
 
 from samebit import __version__
-from samebit.frontend.api.errors import EngineDeadError, RequestFailedError
+from samebit.frontend.api.errors import EngineDeadError, ImageOutOfReachError, RequestFailedError
 from samebit.frontend.api.lora import LoRARequest
 from samebit.frontend.api.outputs import RequestOutput
 from samebit.frontend.api.params import SamplingParams
@@ -39,12 +40,14 @@ from samebit.frontend.protocols.errors import ApiError, to_api_error
 from samebit.frontend.protocols.generation import Generation
 from samebit.frontend.protocols.routes import Answer
 from samebit.frontend.protocols.service import ReplyMeta, Service
+from samebit.frontend.results.request_state import RequestState
 
 _LINES_AT_ONCE = 64
 # The first releases lacked these parameters, which today's rules fill in unasked.
 _NEWER_PARAMS = ("suppress_tokens", "extra_eos_token_ids", "reasoning_start", "reasoning_end")
 _HINT = "; give the run's --chat-template, --generation-config and other flags that shape a reply"
 _FAILED_WHILE_RUNNING = 422
+_MAX_PIXEL_GAP = 8  # of 255 levels; a larger one is not put down to decoding and resizing
 
 LoadAdapter = Callable[[str], Awaitable[LoRARequest | None]]
 
@@ -63,6 +66,10 @@ class Finding(NamedTuple):
 
 class _Forged(Exception):
     """No release can have written the result."""
+
+
+class _ResizedOtherwise(Exception):
+    """A request's images give nearly the recorded pixels, as under another image library."""
 
 
 async def audit(
@@ -109,7 +116,7 @@ class _Auditor:
                 return None
         # One name may have stood for many adapters in turn, as in training.
         for adapter in service.adapters.by_name.values():
-            if service.engine.fingerprint_with(adapter) in stored.fingerprints:
+            if service.fingerprint_among(stored.fingerprints, adapter) in stored.fingerprints:
                 return adapter
         return await self._load_adapter(path) if path and self._load_adapter else None
 
@@ -141,7 +148,7 @@ async def _check_records(
 ) -> list[Check]:
     if not stored.records:
         return []
-    own = service.engine.fingerprint_with(adapter)
+    own = service.fingerprint_among(stored.fingerprints, adapter)
     verdicts = await service.engine.verify(stored.records, lora_request=adapter)
     judged = list(zip(stored.records, verdicts, strict=True))
     of_own = [verdict for record, verdict in judged if own in fingerprints_of(record)]
@@ -174,7 +181,8 @@ def _has_finished(record: RequestOutput) -> bool:
 
 def _of_another_model(service: Service, stored: Stored, entry: Entry, result: Result) -> str:
     """Says how the line's fingerprint differs from the engine's, or returns "" if it does not."""
-    made, own = result.samebit, service.fingerprints(entry.model).engine
+    made = result.samebit
+    own = service.fingerprints(entry.model, [made.fingerprint]).engine
     if made.fingerprint == own or made.fingerprint in stored.confirmed:
         return ""
     note = f"its fingerprint is {made.fingerprint!r}, and this engine's is {own!r}"
@@ -224,6 +232,8 @@ async def _check_answer(service: Service, stored: Stored, entry: Entry, result: 
         return Check(Outcome.OTHER_MODEL, other_model)
     try:
         await _compare(service, entry, result, stored.records)
+    except (ImageOutOfReachError, _ResizedOtherwise) as error:
+        return Check(Outcome.UNCHECKED, f"the tokens are true to the recorded pixels, but {error}")
     except (ApiError, ValueError, RequestFailedError) as error:
         has_same_settings = made.system_fingerprint == service.system_fingerprint(made.fingerprint)
         fault = str(error) + _HINT * (not has_same_settings)
@@ -245,11 +255,14 @@ async def _compare(
     """Builds the reply anew from the request and the records, and raises at any difference."""
     assert result.reply is not None
     reply = await _send_again(service, entry, result, [record.seed for record in records])
+    gap = 0
     if isinstance(reply, Generation):
         if result.samebit.release != __version__ and len(records) == len(reply.states):
             given = zip(records, reply.states, strict=True)
             records = [await _upgraded(service, entry, r, state.params) for r, state in given]
         _compare_requests(reply, records)
+        if (gap := max(map(_pixel_gap, reply.states, records))) > _MAX_PIXEL_GAP:
+            raise ValueError("the request gives other images than those that were answered")
         try:
             reply = await reply.render(records)
         except (LookupError, OverflowError, RequestFailedError, ValueError):
@@ -258,6 +271,8 @@ async def _compare(
         raise _Forged("it has records, but its request generates nothing")
     if path := first_difference(result.reply, msgspec.json.decode(encode(reply))):
         raise ValueError(f"response.{path} differs")
+    if gap:
+        raise _ResizedOtherwise(f"the request's images give pixels here that differ by up to {gap}")
 
 
 async def _upgraded(
@@ -275,6 +290,17 @@ async def _upgraded(
     adapter = service.adapters.by_name.get(entry.model or "")
     (verdict,) = await service.engine.verify([upgraded], lora_request=adapter)
     return upgraded if verdict.ok else record
+
+
+def _pixel_gap(state: RequestState, record: RequestOutput) -> int:
+    """Returns the largest difference between the request's pixels and the record's."""
+    own, recorded = state.tiles, record.prompt_tiles
+    if [(t.height, t.width) for t in own] != [(t.height, t.width) for t in recorded]:
+        return 255
+    pairs = (
+        np.frombuffer(a.pixels + b.pixels, np.uint8) for a, b in zip(own, recorded, strict=True)
+    )
+    return max((int(np.ptp(pair.reshape(2, -1), axis=0).max()) for pair in pairs), default=0)
 
 
 def _compare_requests(generation: Generation, records: list[RequestOutput]) -> None:

@@ -66,7 +66,7 @@ class Receipt:
             fingerprint=fingerprint,
             release=__version__,
             system_fingerprint=service.system_fingerprint(fingerprint),
-            arithmetic=service.engine.model_info.arithmetic,
+            arithmetic=outputs[0].arithmetic if outputs else service.engine.model_info.arithmetic,
             created=self.meta.created,
             time_zone=(local_time.tm_gmtoff, local_time.tm_zone),
             setup=setup,

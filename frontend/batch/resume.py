@@ -101,7 +101,7 @@ async def resume(
 
 def _check_fingerprints(service: Service, output: OutputFile, progress: Progress) -> None:
     for model, fingerprint, system_fingerprint in sorted(progress.fingerprints, key=str):
-        own = service.fingerprints(model)
+        own = service.fingerprints(model, [fingerprint])
         if fingerprint != own.engine:
             raise ValueError(
                 f"{output.path} holds results of fingerprint {fingerprint!r}, but this engine's is "

@@ -14,6 +14,7 @@ from samebit.frontend.batch.receipt import Receipt
 from samebit.frontend.batch.results import Result, digest_of
 from samebit.frontend.batch.resume import Progress, digest_settings, resume
 from samebit.frontend.progress import ProgressBar
+from samebit.frontend.protocols.bodies import find_images
 from samebit.frontend.protocols.errors import ApiError, to_api_error
 from samebit.frontend.protocols.generation import Generation
 from samebit.frontend.protocols.service import ReplyMeta, Service
@@ -21,6 +22,7 @@ from samebit.frontend.protocols.service import ReplyMeta, Service
 # The work in flight for each replica: 1,024 sequences keep its steps full, and bound the memory.
 _MAX_OPEN_BYTES = 64 << 20
 _SEQUENCE_BYTES = 64 << 10
+_IMAGE_BYTES = 4 << 20  # once it is decoded and resized, however small its file or URL
 
 
 async def run_batch(
@@ -71,7 +73,8 @@ def _weigh(entry: Entry) -> int:
     prompts = [p for given in lists if isinstance(given, list) for p in given if type(p) is not int]
     n = fields.get("n")
     num_sequences = max(1, len(prompts)) * (max(1, n) if isinstance(n, int) else 1)
-    return len(entry.body) + num_sequences * _SEQUENCE_BYTES
+    num_images = len([*find_images(fields)])
+    return len(entry.body) + num_sequences * _SEQUENCE_BYTES + num_images * _IMAGE_BYTES
 
 
 async def _run_entry(service: Service, entry: Entry) -> Result:

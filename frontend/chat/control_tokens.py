@@ -15,6 +15,7 @@ from samebit.frontend.api.errors import RequestError
 from samebit.frontend.api.prompts import ChatPrompt
 from samebit.frontend.chat.adaptations import RESULT_TAGS
 from samebit.frontend.chat.formats import find_format
+from samebit.frontend.chat.image_parts import IMAGE_MARK
 from samebit.frontend.chat.messages import REASONING_KEYS, Arguments, Message, plain_messages
 from samebit.frontend.chat.template import render_chat, template_source
 from samebit.frontend.model.literal_text import Span
@@ -31,10 +32,14 @@ _INDEX_DIGITS = 6
 class WrittenChat(NamedTuple):
     text: str
     literal_spans: list[Span]
+    image_marks: list[str]  # in the order of the text
 
 
-def write_chat(codec: Codec, chat: ChatPrompt) -> WrittenChat:
-    """Returns the prompt, and the places where it only spells a control token."""
+def write_chat(codec: Codec, chat: ChatPrompt, image_marker: str = "") -> WrittenChat:
+    """Returns the prompt, and the places where it only spells a control token.
+
+    `image_marker` is the token that the template writes for an image.
+    """
     try:
         chat = replace(chat, messages=plain_messages(chat.messages))
         stand_ins = _StandIns(codec, chat, _FIRST_MARK)
@@ -46,7 +51,9 @@ def write_chat(codec: Codec, chat: ChatPrompt) -> WrittenChat:
             hidden = stand_ins.hide()
     except RecursionError:
         raise RequestError("the conversation is nested too deeply", "messages") from None
-    return stand_ins.restore(render_chat(codec.chat_tokenizer, hidden))
+    text = render_chat(codec.chat_tokenizer, hidden, image_marker)
+    restored = stand_ins.restore(IMAGE_MARK.sub(lambda _: image_marker, text))
+    return WrittenChat(*restored, IMAGE_MARK.findall(text))
 
 
 class _StandIns:
@@ -69,9 +76,9 @@ class _StandIns:
         tools = self._hide(chat.tools)
         return replace(chat, messages=messages, tools=tools, chat_template_kwargs=variables)
 
-    def restore(self, text: str) -> WrittenChat:
+    def restore(self, text: str) -> tuple[str, list[Span]]:
         if not self.tokens:
-            return WrittenChat(text, [])
+            return text, []
         parts = re.split(f"({self._mark}[0-9]{{{_INDEX_DIGITS}}})", text)
         spans, position = [], 0
         for place in range(1, len(parts), 2):
@@ -79,7 +86,7 @@ class _StandIns:
             parts[place] = token = self.tokens.get(parts[place], parts[place])
             start = position + len(parts[place - 1])
             spans.append((start, position := start + len(token)))
-        return WrittenChat("".join(parts), spans)
+        return "".join(parts), spans
 
     def _hide_in_message(self, message: Message) -> Message:
         own_words = ("content", *REASONING_KEYS) if message["role"] in _ROLES_WITH_MARKERS else ()

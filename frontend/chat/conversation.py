@@ -24,6 +24,8 @@ class ContentPart(TypedDict):
     type: str
     text: NotRequired[str]
     refusal: NotRequired[str | None]
+    image_url: NotRequired[str | dict[str, Any] | None]
+    detail: NotRequired[str | None]
 
 
 class Function(TypedDict):
@@ -48,6 +50,7 @@ class Conversation:
     documents: Sequence[Mapping[str, Any]] | None = None
     reasoning_effort: ReasoningEffort | None = None
     template_variables: Mapping[str, Any] | None = None
+    mm_processor_kwargs: Mapping[str, Any] | None = None
     continue_final_message: bool = False
     add_generation_prompt: bool | None = None  # None: unless the final message is continued
 
@@ -101,6 +104,7 @@ class ChatModel:
             add_generation_prompt=add_generation_prompt,
             continue_final_message=conversation.continue_final_message,
             cache_salt=cache_salt,
+            mm_processor_kwargs=conversation.mm_processor_kwargs,
             now=now,
             time_zone=self.time_zone,
         )

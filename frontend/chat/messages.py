@@ -1,11 +1,12 @@
 """Puts messages into the form that templates take."""
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from samebit.frontend.api import validation
 from samebit.frontend.api.errors import RequestError
+from samebit.frontend.chat.image_parts import IMAGE_PARTS, mark_of
 
 Message = dict[str, Any]
 
@@ -44,7 +45,7 @@ def plain_message(message: Any, index: int) -> Message:
     if content is None and plain["role"] != "assistant":
         raise _refuse(index, "has no content")
     if isinstance(content, list | tuple):
-        content = "\n".join(_text_of_part(part, index) for part in content)
+        content = _joined(content, index)
     if not isinstance(content, str | None):
         raise _refuse(index, "must have a string or a list of parts as its content")
     if not isinstance(refusal := plain.pop("refusal", ""), str):
@@ -74,12 +75,24 @@ def _refuse(index: int, problem: str) -> RequestError:
     return RequestError(f"messages[{index}] {problem}", "messages")
 
 
+def _joined(parts: Sequence[object], index: int) -> str:
+    """Puts a line break between two texts, and a mark for each image."""
+    joined, follows_text = [], False
+    for place, part in enumerate(parts):
+        is_image = isinstance(part, Mapping) and part.get("type") in IMAGE_PARTS
+        own = mark_of(index, place) if is_image else _text_of_part(part, index)
+        joined.append("\n" * (follows_text and not is_image) + own)
+        follows_text = not is_image
+    return "".join(joined)
+
+
 def _text_of_part(part: object, index: int) -> str:
     if isinstance(part, str):
         return part
     kind = part.get("type", "text") if isinstance(part, Mapping) else None
     if not isinstance(part, Mapping) or not isinstance(kind, str) or kind not in _TEXT_KEY_OF_PART:
-        raise _refuse(index, f"has a part of type {kind!r}, and only text is supported")
+        known = "only text and images are supported: no audio, video or files"
+        raise _refuse(index, f"has a part of type {kind!r:.80}, and {known}")
     text = part.get(_TEXT_KEY_OF_PART[kind])
     if not isinstance(text, str):
         raise _refuse(index, f"has a {kind} part without a string")

@@ -1,7 +1,7 @@
 """Writes a conversation out as text, with a chat template."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime
@@ -14,11 +14,13 @@ from samebit.frontend.api.errors import RequestError
 from samebit.frontend.api.prompts import ChatPrompt
 from samebit.frontend.chat import adaptations
 from samebit.frontend.chat.formats import find_format
+from samebit.frontend.chat.image_parts import Run, run_with_images
 from samebit.frontend.chat.losses import Marks, with_details_in_body
 from samebit.frontend.chat.messages import REASONING_KEYS, Message, plain_messages
 
 _THINKING_SWITCHES = ("enable_thinking", "thinking")
 _OPEN_THOUGHT = re.compile(r"<think>(\s*)\Z")
+_NAMES_IMAGES = re.compile("""['"]image['"]""")
 _FINAL_MARK = "CONTINUE_FINAL_MESSAGE_TAG"  # the name that transformers uses
 # The request has fields of its own for these, or they would be taken for options that do nothing.
 _RESERVED_VARIABLES = (
@@ -29,7 +31,7 @@ _RESERVED_VARIABLES = (
 )
 
 
-def render_chat(tokenizer: Any, chat: ChatPrompt) -> str:
+def render_chat(tokenizer: Any, chat: ChatPrompt, image_marker: str = "") -> str:
     """Returns the prompt. It holds its own special tokens, so the tokenizer must add none."""
     if chat.chat_template is None and not tokenizer.chat_template:
         raise RequestError(
@@ -47,7 +49,7 @@ def render_chat(tokenizer: Any, chat: ChatPrompt) -> str:
         messages = [
             m | {"content": f"Error: {m['content']}"} if m.get("is_error") else m for m in messages
         ]
-    template = _Template(tokenizer, replace(chat, messages=messages))
+    template = _Template(tokenizer, replace(chat, messages=messages), image_marker)
     try:
         return template.write(messages)
     except RequestError as error:
@@ -94,8 +96,8 @@ def _write_adapted(
 class _Template:
     """A template with all its inputs but the messages."""
 
-    def __init__(self, tokenizer: Any, chat: ChatPrompt) -> None:
-        self._tokenizer = tokenizer
+    def __init__(self, tokenizer: Any, chat: ChatPrompt, image_marker: str) -> None:
+        self._tokenizer, self._image_marker = tokenizer, image_marker
         self._chat = chat
         self._variables = _template_variables(chat.chat_template_kwargs)
 
@@ -131,6 +133,11 @@ class _Template:
         functions = {"strftime_now": lambda form: now.astimezone(chat.time_zone).strftime(form)}
 
         def run(messages: list[Message]) -> str:
+            source = template_source(self._tokenizer, chat)
+            only_parts = bool(_NAMES_IMAGES.search(source)) and _drops_strings(run_plainly)
+            return run_with_images(run_plainly, messages, self._image_marker, only_parts)
+
+        def run_plainly(messages: list[Message]) -> str:
             given = {
                 "messages": list(map(_with_reasoning_names, messages)),
                 "tools": list(map(_describe_tool, tools)) if tools else None,
@@ -161,6 +168,13 @@ class _Template:
         return marks.check(text)
 
 
+def _drops_strings(run: Run) -> bool:
+    """Returns whether a template writes only a list of parts, as some for images do."""
+    with suppress(Exception):
+        return _FINAL_MARK not in run([{"role": "user", "content": _FINAL_MARK}])
+    return False
+
+
 def _choose_source(own: str | dict[str, str], given: str | None, has_tools: bool) -> str:
     """A model may have several templates. `given` is then a template or the name of one."""
     named = own if isinstance(own, dict) else {"default": own}
@@ -172,7 +186,7 @@ def _choose_source(own: str | dict[str, str], given: str | None, has_tools: bool
     return named[name]
 
 
-def _continue_final(messages: list[Message], run: Callable[[list[Message]], str]) -> str:
+def _continue_final(messages: list[Message], run: Run) -> str:
     """Writes the messages, and cuts off all that follows the last one's content."""
     *earlier, final = messages
     if final["content"] is None:

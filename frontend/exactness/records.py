@@ -25,14 +25,15 @@ from samebit.frontend.api.outputs import (
     to_tensor,
 )
 from samebit.frontend.api.params import RequestOutputKind, SamplingParams, StructuredOutputsParams
+from samebit.frontend.api.prompts import ImageTile
 from samebit.frontend.api.setup import Setup
 from samebit.frontend.exactness.jsonl import read_lines
 
 if TYPE_CHECKING:
     import torch
 
-# Version 2 adds a prompt's literal spans, and 3 the spans of several weights. A record is written
-# in the lowest version that holds it, so that the most releases can read it.
+# Version 2 adds a prompt's literal spans, and 3 its images and the spans of several weights. A
+# record is written in the lowest version that holds it, so that the most releases can read it.
 FORMAT_VERSION = 3
 _VERSION_KEY = "samebit_record"
 
@@ -83,6 +84,7 @@ class _Record(Struct, kw_only=True, omit_defaults=True):
     prompt: str | None
     prompt_literal_spans: list[tuple[int, int]] = []
     prompt_token_ids: list[int]
+    prompt_tiles: list[bytes] = []  # PNG files
     sampling_params: dict[str, Any]  # every field, so that no later default can alter a record
     finished: bool
     num_cached_tokens: int = 0
@@ -148,6 +150,7 @@ def to_record(output: RequestOutput) -> dict[str, Any]:
         request_id=output.request_id,
         fingerprint=output.fingerprint,
         arithmetic=output.arithmetic,
+        prompt_tiles=list(map(_pack_tile, output.prompt_tiles)),
         seed=output.seed,
         prompt=output.prompt,
         prompt_literal_spans=output.prompt_literal_spans,
@@ -160,7 +163,7 @@ def to_record(output: RequestOutput) -> dict[str, Any]:
         prompt_logits=_pack_array(output.prompt_logits),
         prompt_hidden_states=_pack_array(output.prompt_hidden_states),
     )
-    version = 3 if has_spans else 2 if record.prompt_literal_spans else 1
+    version = 3 if has_spans or record.prompt_tiles else 2 if record.prompt_literal_spans else 1
     return {_VERSION_KEY: version, **msgspec.to_builtins(record, str_keys=True)}
 
 
@@ -187,6 +190,7 @@ def from_record(data: object) -> RequestOutput:
         prompt=record.prompt,
         prompt_literal_spans=record.prompt_literal_spans,
         prompt_token_ids=record.prompt_token_ids,
+        prompt_tiles=list(map(_unpack_tile, record.prompt_tiles)),
         sampling_params=_unpack_params(record.sampling_params),
         finished=record.finished,
         num_cached_tokens=record.num_cached_tokens,
@@ -221,6 +225,21 @@ def _unpack_array(array: _Array | None) -> "torch.Tensor | None":
     if len(array.data) != 4 * math.prod(array.shape):
         raise ValueError(f"an array of shape {array.shape} cannot have {len(array.data):,} bytes")
     return to_tensor(np.frombuffer(array.data, "<f4").astype(np.float32).reshape(array.shape))
+
+
+def _pack_tile(tile: ImageTile) -> bytes:
+    from samebit.frontend.images.files import tile_to_png
+
+    return tile_to_png(tile)
+
+
+def _unpack_tile(data: bytes) -> ImageTile:
+    from samebit.frontend.images.files import tile_from_png
+
+    try:
+        return tile_from_png(data)
+    except ValueError as error:
+        raise ValueError(f"the record is malformed: one of its prompt_tiles {error}") from None
 
 
 def _pack_choice(choice: CompletionOutput, has_spans: bool) -> _Choice:

@@ -20,6 +20,7 @@ from samebit import __version__
 from samebit.frontend.api import validation
 from samebit.frontend.api.outputs import CompletionOutput, Logprob, RequestOutput
 from samebit.frontend.api.params import RequestOutputKind, SamplingParams
+from samebit.frontend.api.prompts import ImageTile
 from samebit.frontend.exactness import spans
 from samebit.frontend.model.literal_text import Span
 from samebit.frontend.model.tokenizer import Codec
@@ -97,6 +98,8 @@ def plan(
         return _of_another_model(claim, claim.fingerprint)
     try:
         prompt = validation.token_ids("prompt_token_ids", output.prompt_token_ids)
+        if not all(isinstance(tile, ImageTile) for tile in output.prompt_tiles):
+            return _malformed("its prompt_tiles are not tiles")
         # A chat template writes its own special tokens, and a plain prompt is given them.
         if output.prompt is not None and all(
             encode(validation.text("prompt", output.prompt), special, _literal_spans(output))

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from hashlib import sha256
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -12,7 +12,7 @@ from msgspec.structs import asdict
 
 from samebit.frontend.api import validation
 from samebit.frontend.api.engine_args import EngineArgs
-from samebit.frontend.api.errors import PromptTooLongError, RequestError
+from samebit.frontend.api.errors import ImageOutOfReachError, PromptTooLongError, RequestError
 from samebit.frontend.api.prompts import ImageTile, PlacedImage
 from samebit.frontend.model.literal_text import Span
 from samebit.frontend.model.tower import ModelTower
@@ -33,33 +33,99 @@ def images_in(data: object) -> list[PlacedImage]:
             message = f"multi_modal_data has {kind!r:.40}, which is not supported: Samebit reads "
             raise RequestError(f"{message}text and images, and no audio or video", "prompt")
         for index, image in enumerate(each):
-            place = f"multi_modal_data's image {index}"
-            images.append(image if isinstance(image, PlacedImage) else PlacedImage(image, place))
+            images.append(PlacedImage(image, f"multi_modal_data['image'][{index}]"))
     return images
 
 
+class _CutImage(NamedTuple):
+    tiles: list[ImageTile]
+    text: str
+
+
 class CutImages:
-    """A prompt's tiles, and the text that stands for each image if that is not yet in it."""
+    """Takes a prompt's images one by one, and then writes them into the prompt."""
 
-    def __init__(self, tower: ModelTower, field: str) -> None:
-        self._model_tower, self._tower, self._field = tower, tower.stored.tower, field
+    def __init__(
+        self, tower: ModelTower, args: EngineArgs, resizing: Any, max_tokens: int, field: str
+    ) -> None:
+        self._model_tower, self._tower = tower, tower.stored.tower
+        self._args, self._resizing, self._max_tokens, self._field = (
+            args,
+            resizing,
+            max_tokens,
+            field,
+        )
         self.tiles: list[ImageTile] = []
-        self.texts: list[str] = []
-        self.num_tokens = 0
+        self.texts: list[str] = []  # for each image; none if tiles were given
+        self.num_tokens = self.num_bytes = 0
 
-    def add(self, tile: ImageTile) -> None:
-        count = self._tower.num_tokens(tile.height, tile.width)
-        if count <= 0 or tile.height <= 0 or len(tile.pixels) != 3 * tile.height * tile.width:
-            raise ValueError(
-                f"has a tile of {tile.width} by {tile.height} that the tower cannot read"
+    def open(self, image: PlacedImage) -> PlacedImage:
+        """Gets its file, and checks the limits by its header. The source is then a PIL image."""
+        from samebit.frontend.images.files import open_image
+        from samebit.frontend.images.urls import OutOfReach, read_url
+
+        try:
+            source = image.source
+            source = read_url(source, self._args) if isinstance(source, str) else source
+            return image._replace(source=open_image(source, self._args.limits))
+        except ValueError as error:
+            kind = ImageOutOfReachError if isinstance(error, OutOfReach) else RequestError
+            raise kind(f"{image.place} {error}", self._field) from None
+
+    def add(self, image: PlacedImage) -> PlacedImage:
+        """Decodes and resizes an image. Returns it in a form that needs neither again."""
+        if not isinstance(image.source, ImageTile | _CutImage):
+            image = self.open(image)
+        source, place = image
+        try:
+            if isinstance(source, ImageTile):
+                self._add_tile(source)
+            else:
+                source = source if isinstance(source, _CutImage) else self._cut(source)
+                self.texts.append(source.text)
+                for tile in source.tiles:
+                    self._add_tile(tile)
+        except ValueError as error:
+            raise RequestError(f"{place} {error}", self._field) from None
+        if self.num_tokens > self._max_tokens:
+            raise PromptTooLongError(
+                f"the images up to {place} have {self.num_tokens:,} tokens but max_model_len is "
+                f"{self._max_tokens:,}; send fewer, or smaller ones by mm_processor_kwargs",
+                self._field,
+                num_tokens=self.num_tokens,
+                limit=self._max_tokens,
             )
-        if count > (most := self._model_tower.info.max_tile_tokens):
+        return PlacedImage(source, place)
+
+    def _cut(self, image: Any) -> _CutImage:
+        from samebit.frontend.images.files import as_tile, to_rgb
+
+        image = to_rgb(image)
+        try:
+            tiles, text = self._tower.cut(image, self._resizing)
+        except ValueError as error:
+            raise ValueError(f"cannot be resized for this model: {error}") from None
+        return _CutImage(list(map(as_tile, tiles)), text)
+
+    def _add_tile(self, tile: ImageTile) -> None:
+        height, width, pixels = tile
+        is_typed = [*map(type, tile)] == [int, int, bytes]
+        count = self._tower.num_tokens(height, width) if is_typed else 0
+        if count <= 0 or height <= 0 or len(pixels) != 3 * height * width:
+            raise ValueError(f"has a tile of {width} by {height} that the tower cannot read")
+        # One that is too long for the context is refused as that.
+        if self._max_tokens >= count > (most := self._model_tower.info.max_tile_tokens):
             raise ValueError(
-                f"has a tile of {count:,} tokens, but max_model_len and the engine's "
-                f"mm_processor_kwargs allow {most:,}; make it smaller"
+                f"has a tile of {count:,} tokens, but the engine's own mm_processor_kwargs allow "
+                f"{most:,}; make it smaller"
             )
         self.tiles.append(tile)
         self.num_tokens += count
+        self.num_bytes += len(pixels)
+
+    @property
+    def marker(self) -> str:
+        return self._tower.marker
 
     def write_into(self, text: str, literal_spans: Sequence[Span]) -> tuple[str, list[Span]]:
         """Replaces each image's marker by its text. Returns the spans too, which move with it."""
@@ -119,54 +185,31 @@ class CutImages:
 
 
 class ImageReader:
-    """Safe on any thread. Pillow is imported at the first image."""
+    """Safe on any thread."""
 
     def __init__(self, args: EngineArgs, tower: ModelTower, max_model_len: int) -> None:
-        self.tower, self._args, self._max_model_len = tower, args, max_model_len
+        self._tower, self._args, self._max_model_len = tower, args, max_model_len
+        self.max_file_bytes = args.limits.max_image_bytes
 
-    def read(self, images: Sequence[PlacedImage], settings: object, field: str) -> CutImages:
-        """Decodes and resizes the images, one at a time. `settings` are mm_processor_kwargs."""
-        cut, resizing = CutImages(self.tower, field), self._resizing(settings)
-        are_tiles = all(isinstance(image.source, ImageTile) for image in images)
-        if not are_tiles and len(images) > (most := self._args.max_images):
-            message = (
-                f"the prompt has {len(images):,} images, but limit_mm_per_prompt allows {most}"
-            )
-            raise RequestError(message, field)
-        for source, place in images:
-            try:
-                if are_tiles:
-                    cut.add(source)
-                else:
-                    self._cut(source, resizing, cut)
-            except ValueError as error:
-                raise RequestError(f"{place} {error}", field) from None
-            if cut.num_tokens > self._max_model_len:
-                raise PromptTooLongError(
-                    f"the images up to {place} have {cut.num_tokens:,} tokens but max_model_len is "
-                    f"{self._max_model_len:,}; send fewer, or smaller ones by mm_processor_kwargs",
-                    field,
-                    num_tokens=cut.num_tokens,
-                    limit=self._max_model_len,
-                )
-        return cut
-
-    def _cut(self, source: object, resizing: Any, cut: CutImages) -> None:
-        from samebit.frontend.inputs.image_files import open_image, to_rgb
-
-        image = to_rgb(open_image(source, self._args.limits))
+    def begin(self, images: Sequence[PlacedImage], settings: object, field: str) -> CutImages:
+        """Checks all that needs no image to be read. `settings` are mm_processor_kwargs."""
         try:
-            tiles, text = self.tower.stored.tower.cut(image, resizing)
-        except ValueError as error:
-            raise ValueError(f"cannot be resized for this model: {error}") from None
-        for tile in tiles:
-            cut.add(ImageTile(tile.height, tile.width, tile.tobytes()))
-        cut.texts.append(text)
+            self._tower.digest()
+        except RequestError as error:
+            raise RequestError(f"{images[0].place} is an image, but {error}", field) from None
+        num_tiles = sum(isinstance(image.source, ImageTile) for image in images)
+        if 0 < num_tiles < len(images):
+            raise RequestError("a prompt takes images or an output's tiles, and not both", field)
+        if len(images) - num_tiles > (most := self._args.max_images):
+            message = f"the prompt has {len(images):,} images, but limit_mm_per_prompt allows "
+            raise RequestError(f"{message}{most:,}", field)
+        resizing = self._resizing(settings)
+        return CutImages(self._tower, self._args, resizing, self._max_model_len, field)
 
     def _resizing(self, settings: object) -> Any:
         if not isinstance(settings, Mapping | None):
             raise validation.refuse("mm_processor_kwargs", "a dict", settings)
-        usual = self.tower.stored.resizing
+        usual = self._tower.stored.resizing
         given = {**(self._args.mm_processor_kwargs or {}), **(settings or {})}
         for key in given:
             if key not in (*_FOR_VIDEO, *(known := usual.__struct_fields__)):

@@ -6,6 +6,7 @@ of the calls. `prepare` then tokenizes and checks them, which `AsyncLLM` may do 
 
 import threading
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -58,9 +59,9 @@ class Processor:
         self.model = model = ready.model
         self.files = files
         self.eos_token_ids = eos_ids = files.eos_token_ids(model.vocab_size)
-        self.tower = tower
-        images = ImageReader(args, tower, model.max_model_len)
-        self.tokenizer = PromptTokenizer(files.codec, model, args.limits, images)
+        self._tower = tower
+        self.images = ImageReader(args, tower, model.max_model_len)
+        self.tokenizer = PromptTokenizer(files.codec, model, args.limits, self.images)
         self.grammars = (
             Grammars(files.codec.backend, model.vocab_size, eos_ids) if files.codec else None
         )
@@ -82,6 +83,9 @@ class Processor:
 
     def fingerprint_of(self, model_digest: str) -> str:
         return self.files.fingerprint(model_digest, self.model.vocab_size)
+
+    def with_tower(self, fingerprint: str) -> str:
+        return self._tower.fingerprint(fingerprint, self._tower.digest())
 
     def require(self, task: str) -> None:
         if task not in self.model.tasks:
@@ -320,12 +324,20 @@ class Processor:
         """Returns a request that ends at the first token that differs from the claim's."""
         claim: verify.Claim = given.prompt
         claim.fingerprint = fingerprint_with(claim.fingerprint, adapter)
+        if tiles := getattr(claim.output, "prompt_tiles", None):
+            with suppress(RequestError):  # without a tower, it is another model's
+                claim.fingerprint = self.with_tower(claim.fingerprint)
+                claim.arithmetic = self._tower.info.arithmetic
         plan = verify.plan(claim, self.model.vocab_size, self.tokenizer.encode, self.files.codec)
         if isinstance(plan, verify.Verification):
             return plan
         try:
             checked = self._check_sampling(plan.sampling_params)
-            given = given._replace(prompt=plan.prompt_token_ids)
+            prompt = {
+                "prompt_token_ids": plan.prompt_token_ids,
+                "multi_modal_data": {"image": tiles},
+            }
+            given = given._replace(prompt=prompt)
             state = self._generation(given, checked, Tokenization(), plan.expected_token_ids)
             state.skip_expected(plan.starts)
             return state

@@ -112,7 +112,7 @@ def _prompt_cost(prompt: Any) -> float:
     """Returns the cost in characters. A malformed prompt may be given any cost."""
     if isinstance(prompt, str | list):
         return len(prompt)
-    if isinstance(prompt, dict) and len(prompt) < 8 and not prompt.get("multi_modal_data"):
+    if isinstance(prompt, dict) and len(prompt) < 8 and prompt.get("multi_modal_data") is None:
         return sum(len(part) for part in prompt.values() if hasattr(part, "__len__"))
     if isinstance(prompt, PairPrompt):
         return _prompt_cost(prompt.query) + _prompt_cost(prompt.document)

@@ -1,7 +1,7 @@
 """The one path from a prompt, in any of its forms, to checked token ids."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple, Self
 
@@ -10,8 +10,9 @@ from samebit.frontend.api.errors import PromptTooLongError, RequestError
 from samebit.frontend.api.limits import Limits
 from samebit.frontend.api.prompts import ChatPrompt, PairPrompt, Prompt
 from samebit.frontend.chat.control_tokens import write_chat
+from samebit.frontend.chat.image_parts import images_of
 from samebit.frontend.chat.template import opens_with_bos
-from samebit.frontend.inputs.images import ImageReader, images_in
+from samebit.frontend.inputs.images import CutImages, ImageReader, images_in
 from samebit.frontend.inputs.long_texts import enough_of
 from samebit.frontend.model.literal_text import LiteralTokenizer, Span
 from samebit.frontend.model.tokenizer import Codec
@@ -89,11 +90,12 @@ class PromptTokenizer:
             validation.integer("truncate_prompt_tokens", limit, 1, length)
         add_special_tokens = options.add_special_tokens is not False
         spans: list[Span] = []
+        cut = None
         if isinstance(prompt, str):
             prompt = {"prompt": prompt}
         elif isinstance(prompt, ChatPrompt):
             tokenizer = self.codec("messages").chat_tokenizer
-            text, spans = write_chat(self.codec("messages"), prompt)
+            text, spans, cut = self._write(prompt)
             prompt = {"prompt": text, "cache_salt": prompt.cache_salt}
             add_special_tokens = bool(options.add_special_tokens) and not opens_with_bos(tokenizer)
         elif not isinstance(prompt, Mapping | PairPrompt):
@@ -108,7 +110,7 @@ class PromptTokenizer:
             texts = [self._text("query", prompt.query), self._text("document", prompt.document)]
             result = self._encode(texts, rules)
         else:
-            result = self._read_dict(prompt, rules)
+            result = self._read_dict(prompt, rules, cut)
         validation.check_in_vocabulary("prompt", result.token_ids, self._model.vocab_size)
         return result
 
@@ -163,15 +165,30 @@ class PromptTokenizer:
                 return token_id
         raise RequestError("an empty context needs a tokenizer with a BOS or an EOS", "context")
 
-    def _read_dict(self, prompt: Mapping[str, Any], rules: _Rules) -> TokenizedPrompt:
+    def _write(self, chat: ChatPrompt) -> tuple[str, list[Span], CutImages | None]:
+        """Returns a chat's text, its literal spans, and its images in the text's order."""
+        messages = validation.items("messages", chat.messages, "a list of messages")
+        chat, cut = replace(chat, messages=messages), None
+        if images := images_of(messages):
+            cut = self._images.begin([*images.values()], chat.mm_processor_kwargs, "messages")
+        written = write_chat(self.codec("messages"), chat, cut.marker if cut else "")
+        if cut:
+            for mark in written.image_marks:
+                cut.add(images[mark])
+        return written.text, written.literal_spans, cut
+
+    def _read_dict(
+        self, prompt: Mapping[str, Any], rules: _Rules, cut: CutImages | None
+    ) -> TokenizedPrompt:
         for key in prompt:
             if key not in (known := _PROMPT_KEYS + _MEDIA_KEYS):
                 message = f"a prompt takes {', '.join(known)}, and {key!r} is not supported"
                 raise RequestError(message, "prompt")
         text, ids, types, salt = map(prompt.get, _PROMPT_KEYS)
-        cut = None
         if images := images_in(prompt.get("multi_modal_data")):
-            cut = self._images.read(images, prompt.get("mm_processor_kwargs"), "prompt")
+            cut = self._images.begin(images, prompt.get("mm_processor_kwargs"), "prompt")
+            for image in images:
+                cut.add(image)
         if ids is None:
             if types is not None:
                 raise RequestError("token_type_ids need prompt_token_ids", "token_type_ids")

@@ -16,6 +16,7 @@ from msgspec import Struct
 
 from samebit.frontend.api import vllm_options
 from samebit.frontend.api.errors import RequestError, UnsupportedOptionError
+from samebit.frontend.chat.image_parts import IMAGE_PARTS
 from samebit.frontend.protocols.errors import ApiError
 from samebit.frontend.results.request_state import TOKEN_ID_BYTES
 
@@ -25,6 +26,7 @@ MAX_VALUES = 10_000_000
 
 _TOKENIZER_GROWTH = 320  # its peak for each byte of text, if each byte is a token
 _KEYS_ABOVE_ARGUMENTS = frozenset(("body", "messages", "input", "tool_calls", "function"))
+_KEYS_ABOVE_IMAGES = frozenset(("messages", "input", "content", "output"))
 _BLOCK_BYTES = 1 << 18
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
 _LOCATION = re.compile(r"(.*) - at (?:`key` in )?`\$\.?(.*)`", re.DOTALL)
@@ -119,7 +121,8 @@ def _find_arguments(holder: dict[str, Any]) -> Iterator[str]:
 
 def tokenizing_bytes(fields: dict[str, Any], body_bytes: int) -> int:
     """Estimates the peak of tokenizing. A chat is one text, and listed prompts take turns."""
-    at_once, kept = body_bytes, 0
+    in_images = len(msgspec.json.encode([*find_images(fields)])) - len("[]")
+    at_once, kept = body_bytes - in_images, 0
     for name in ("prompt", "input", "documents", "tokens"):
         listed = fields.get(name)
         if isinstance(listed, list) and dict not in (kinds := set(map(type, listed))):
@@ -127,6 +130,16 @@ def tokenizing_bytes(fields: dict[str, Any], body_bytes: int) -> int:
             at_once += max(lengths) - len(msgspec.json.encode(listed))
             kept += sum(lengths)
     return _TOKENIZER_GROWTH * max(at_once, 0) + TOKEN_ID_BYTES * kept
+
+
+def find_images(holder: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """Yields the images' parts in a body of any protocol, before it is checked."""
+    if holder.get("type") in IMAGE_PARTS:
+        yield holder
+    for key in holder.keys() & _KEYS_ABOVE_IMAGES:
+        for item in holder[key] if isinstance(holder[key], list) else ():
+            if isinstance(item, dict):
+                yield from find_images(item)
 
 
 def parse_request(fields: dict[str, Any], request_type: type[R]) -> R:

@@ -73,6 +73,7 @@ class ChatRequest(ChoicesRequest, kw_only=True):
     chat_template_kwargs: dict[str, Any] | None = None
     reasoning_effort: ReasoningEffort | None = None
     documents: list[dict[str, Any]] | None = None
+    mm_processor_kwargs: dict[str, Any] | None = None
 
 
 class FunctionCall(Struct, kw_only=True):
@@ -137,6 +138,7 @@ def read_prompt(request: Any) -> Conversation:
         documents=request.documents,
         reasoning_effort=request.reasoning_effort,
         template_variables=request.chat_template_kwargs,
+        mm_processor_kwargs=request.mm_processor_kwargs,
         continue_final_message=request.continue_final_message,
         add_generation_prompt=request.add_generation_prompt,
     )

@@ -90,7 +90,7 @@ class Generation(ABC):
 
     async def prepare_conversation(self, conversation: Conversation, **sampling: Any) -> None:
         model = self._service.chat_model
-        prompt = model.prompt(conversation, self._meta.created, self.request.cache_salt)
+        prompt = await self._service.chat_prompt(conversation, self._meta, self.request.cache_salt)
         plan = await plan_output(model, conversation, prompt)
         given = {name: getattr(self.request, name, None) for name in _SAMPLING_NAMES} | sampling
         budget, has_stops = given["thinking_token_budget"], bool(given["stop"])

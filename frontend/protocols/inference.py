@@ -10,6 +10,7 @@ from typing import Any, Literal
 from msgspec import UNSET, Struct, UnsetType, structs
 
 from samebit.frontend.api import vllm_options
+from samebit.frontend.api.errors import RequestError
 from samebit.frontend.api.outputs import CompletionOutput
 from samebit.frontend.api.params import SamplingParams
 from samebit.frontend.exactness.records import EncodedArray
@@ -121,6 +122,9 @@ async def render(service: Service, request: ChatRequest, meta: ReplyMeta) -> Ren
     """Turn a conversation into a request for /inference/v1/generate."""
     chat = await chat_completions.answer(service, request, meta)
     [state] = chat.states
+    if state.tiles:
+        message = "token ids cannot carry images; send this chat to /v1/chat/completions"
+        raise RequestError(message, "messages")
     # A seed of our own choice would make each use of this request give the same sample.
     params: dict[str, Any] = asdict(state.params) | {"seed": request.seed, "output_kind": None}
     if constraint := params["structured_outputs"]:

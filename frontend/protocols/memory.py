@@ -68,7 +68,7 @@ class Lease:
     async def hold_results(self, measure: Callable[[], int]) -> None:
         """Trades what preparing took for what `measure` says, which is asked again as they grow."""
         self.measure = measure
-        await self.hold(preparing=0, results=measure())
+        await self.hold(preparing=0, images=0, results=measure())
 
     def measure_again(self) -> bool:
         """Returns whether it has results to measure."""

@@ -8,6 +8,7 @@ from msgspec import UNSET, Meta, Struct, structs
 from samebit.frontend.api.outputs import RequestOutput
 from samebit.frontend.chat.answer import Block, Event
 from samebit.frontend.chat.conversation import ContentPart, Conversation, ReasoningEffort, ToolMode
+from samebit.frontend.chat.image_parts import image_part
 from samebit.frontend.chat.template import thinking_variables
 from samebit.frontend.protocols.blocks import BlocksGeneration, BlocksReply, unsupported
 from samebit.frontend.protocols.bodies import require
@@ -49,12 +50,20 @@ StopReason = Literal[
 ]
 
 
+class ImageSource(TypedDict):
+    type: str  # base64 or url
+    data: NotRequired[str]
+    url: NotRequired[str]
+
+
 class ResultPart(ContentPart):
+    source: NotRequired[ImageSource | str]
     tool_name: NotRequired[str]  # of a tool_reference
 
 
 class InputBlock(TypedDict):
-    type: str  # text, thinking, tool_use or tool_result
+    type: str  # text, image, thinking, tool_use or tool_result
+    source: NotRequired[ImageSource | str]  # a string in blocks of other types
     text: NotRequired[str]
     thinking: NotRequired[str]
     signature: NotRequired[str | None]
@@ -159,7 +168,7 @@ async def count_tokens(
 ) -> TokenCount:
     """Count the tokens of a conversation in Anthropic's Messages protocol."""
     with renaming(**_FIELD_NAMES):
-        prompt = service.chat_model.prompt(_read(request), meta.created)
+        prompt = await service.chat_prompt(_read(request), meta)
         return TokenCount(len(await service.engine.tokenize(prompt, request.tokenization_kwargs())))
 
 
@@ -217,6 +226,8 @@ def _messages(message: InputMessage, path: str, loaded: set[str]) -> list[dict[s
         place, kind = f"{path}.content[{index}]", block["type"]
         if kind == "text":
             texts.append(require(block, place, "text"))
+        elif kind == "image" and role == "user":
+            texts.append(_image(block, place))
         elif kind == "thinking" and role == "assistant":
             _, _, hidden = (block.get("signature") or "").partition(_HIDDEN_THOUGHT)
             thoughts.append(require(block, place, "thinking") or hidden)
@@ -231,7 +242,10 @@ def _messages(message: InputMessage, path: str, loaded: set[str]) -> list[dict[s
             content = _result_content(block.get("content") or "", place, loaded)
             results.append({**result, "content": content, **failure})
         else:
-            advice = "a user has text and tool_result, and an assistant text, thinking and tool_use"
+            advice = (
+                "a user has text, image and tool_result, and an assistant text, thinking and "
+                "tool_use"
+            )
             raise unsupported(place, kind, advice)
     if results and not texts:
         return results
@@ -242,12 +256,24 @@ def _messages(message: InputMessage, path: str, loaded: set[str]) -> list[dict[s
 def _result_content(content: str | list[ResultPart], path: str, loaded: set[str]) -> Any:
     if isinstance(content, str):
         return content
-    parts = list(content)
+    parts: list[Any] = list(content)
     for index, part in enumerate(content):
-        if part["type"] == "tool_reference":
+        if part["type"] == "image":
+            parts[index] = _image(part, f"{path}.content[{index}]")
+        elif part["type"] == "tool_reference":
             loaded.add(name := require(part, f"{path}.content[{index}]", "tool_name"))
             parts[index] = {"type": "text", "text": f"The tool {name} can now be called."}
     return parts
+
+
+def _image(block: InputBlock | ResultPart, path: str) -> dict[str, Any]:
+    source, place = require(block, path, "source"), f"{path}.source"
+    match kind := source["type"] if isinstance(source, dict) else None:
+        case "base64":
+            return image_part("data:;base64," + require(source, place, "data"), path)
+        case "url":
+            return image_part(require(source, place, "url"), path)
+    raise unsupported(place, kind, "only base64 and url are supported")
 
 
 class MessageGeneration(BlocksGeneration):

@@ -79,6 +79,7 @@ class ResponsesRequest(GenerationRequest, kw_only=True):
     stream_options: ResponseStreamOptions | None = None
     metadata: dict[str, Any] | None = None
     chat_template_kwargs: dict[str, Any] | None = None
+    mm_processor_kwargs: dict[str, Any] | None = None
 
 
 class ResponseUsage(Struct):
@@ -132,6 +133,7 @@ def _read(request: ResponsesRequest, toolbox: Toolbox) -> Conversation:
         tools=toolbox.functions,
         reasoning_effort=request.reasoning.effort if request.reasoning else None,
         template_variables=request.chat_template_kwargs,
+        mm_processor_kwargs=request.mm_processor_kwargs,
         tool_choice=tool_choice,
         chosen_tools=chosen_tools,
         parallel_tool_calls=request.parallel_tool_calls,

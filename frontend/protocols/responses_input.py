@@ -5,6 +5,7 @@ from typing import Any, TypedDict
 
 from samebit.frontend.api.errors import RequestError
 from samebit.frontend.chat.conversation import ContentPart
+from samebit.frontend.chat.image_parts import image_part, read_part
 from samebit.frontend.protocols.blocks import unsupported
 from samebit.frontend.protocols.bodies import require
 from samebit.frontend.protocols.responses_tools import SEARCH, ResponsesTool, Toolbox, function_name
@@ -53,13 +54,13 @@ def read_items(items: Sequence[InputItem], toolbox: Toolbox) -> list[dict[str, A
                     parts = [content] if isinstance(content, str) else content
                     reply(joins_text=False)["content"] += parts
                 else:
-                    messages.append({"role": role, "content": content})
+                    messages.append({"role": role, "content": _placed(content, f"{path}.content")})
             case "reasoning":
                 reply(joins_text=False).setdefault("reasoning", []).append(_thought(item, path))
             case "function_call" | "custom_tool_call" | "tool_search_call":
                 reply(joins_text=True).setdefault("tool_calls", []).append(_call(item, path))
             case "function_call_output" | "custom_tool_call_output":
-                add_result(require(item, path, "output"))
+                add_result(_placed(require(item, path, "output"), f"{path}.output"))
             case "tool_search_output":
                 add_result(toolbox.load(require(item, path, "tools"), f"{path}.tools"))
             case "additional_tools":
@@ -71,6 +72,16 @@ def read_items(items: Sequence[InputItem], toolbox: Toolbox) -> list[dict[str, A
         if "reasoning" in message:
             message["reasoning"] = "\n".join(filter(None, message["reasoning"]))
     return messages
+
+
+def _placed(content: str | list[ContentPart], path: str) -> Any:
+    """Gives each image its place in `input`, which is not its place among the messages."""
+    if isinstance(content, str):
+        return content
+    return [
+        image_part(*read_part(part, f"{path}[{index}]")) if part["type"] == "input_image" else part
+        for index, part in enumerate(content)
+    ]
 
 
 def _thought(item: InputItem, path: str) -> str:

@@ -3,7 +3,8 @@
 import hashlib
 import json
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, fields
 from datetime import tzinfo
 from functools import cached_property
@@ -13,15 +14,16 @@ from msgspec import structs
 
 from samebit.frontend.api.errors import RequestError
 from samebit.frontend.api.lora import LoRARequest
-from samebit.frontend.api.prompts import Prompt, TextPrompt, TokensPrompt
+from samebit.frontend.api.prompts import ChatPrompt, Prompt, TextPrompt, TokensPrompt
 from samebit.frontend.api.setup import Setup
 from samebit.frontend.async_llm import AsyncLLM
-from samebit.frontend.chat.conversation import ChatModel
+from samebit.frontend.chat.conversation import ChatModel, Conversation
 from samebit.frontend.model.tokenizer import Codec
 from samebit.frontend.protocols.adapters import ServedAdapters
 from samebit.frontend.protocols.bodies import RequestBody
 from samebit.frontend.protocols.encoding import FLOAT_GROWTH
 from samebit.frontend.protocols.errors import ApiError
+from samebit.frontend.protocols.images import read_images
 from samebit.frontend.protocols.memory import Lease
 from samebit.frontend.results.request_state import RequestState
 
@@ -77,10 +79,19 @@ class Service:
         """The `system_fingerprint` of replies: the engine's, then a hash of our own settings."""
         return self.fingerprints(None).system
 
-    def fingerprints(self, model: str | None) -> Fingerprints:
+    def fingerprints(self, model: str | None, claimed: Collection[str] = ()) -> Fingerprints:
         """Returns the fingerprints of the adapter named `model`, or else of the base model."""
-        engine = self.engine.fingerprint_with(self.adapters.by_name.get(model or ""))
+        engine = self.fingerprint_among(claimed, self.adapters.by_name.get(model or ""))
         return Fingerprints(engine, self.system_fingerprint(engine))
+
+    def fingerprint_among(self, claimed: Collection[str], adapter: LoRARequest | None) -> str:
+        """Returns the engine's fingerprint for text, unless that for images is the one claimed."""
+        of_text = self.engine.fingerprint_with(adapter)
+        if claimed and of_text not in claimed:
+            with suppress(RequestError):  # the model takes no images
+                if (own := self.engine.fingerprint_with(adapter, images=True)) in claimed:
+                    return own
+        return of_text
 
     def system_fingerprint(self, fingerprint: str) -> str:
         return f"{fingerprint}-{self._settings_digest}"
@@ -106,6 +117,12 @@ class Service:
         template = self.chat_template, self.chat_template_kwargs
         parsers = self.tool_call_parser, self.reasoning_parser
         return ChatModel(self.require_codec(), *template, *parsers, self.time_zone)
+
+    async def chat_prompt(
+        self, conversation: Conversation, meta: ReplyMeta, cache_salt: str | None = None
+    ) -> ChatPrompt:
+        prompt = self.chat_model.prompt(conversation, meta.created, cache_salt)
+        return await read_images(prompt, self.engine.image_reader, meta.memory)
 
     def require_codec(self) -> Codec:
         if self.engine.codec is None:

@@ -28,6 +28,7 @@ class TokenizeRequest(RequestBody, kw_only=True):
     chat_template_kwargs: dict[str, Any] | None = None
     reasoning_effort: ReasoningEffort | None = None
     documents: list[dict[str, Any]] | None = None
+    mm_processor_kwargs: dict[str, Any] | None = None
     return_token_strs: bool = False
 
 
@@ -64,7 +65,7 @@ async def tokenize(service: Service, request: TokenizeRequest, meta: ReplyMeta) 
     engine = service.engine
     prompt: Prompt | None = request.prompt
     if prompt is None:
-        prompt = service.chat_model.prompt(read_prompt(request), meta.created)
+        prompt = await service.chat_prompt(read_prompt(request), meta)
     token_ids = await engine.tokenize(prompt, {"add_special_tokens": request.add_special_tokens})
     names = None
     if request.return_token_strs:

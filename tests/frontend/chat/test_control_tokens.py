@@ -29,7 +29,7 @@ def user(text):
 
 def reader_of(tokenizer):
     model = SimpleNamespace(max_model_len=10**5, vocab_size=10**5, is_encoder=False)
-    return PromptTokenizer(Codec(tokenizer), model, Limits())
+    return PromptTokenizer(Codec(tokenizer), model, Limits(), None)
 
 
 @cache

@@ -1,4 +1,4 @@
-"""Decodes an image as people have it into upright RGB pixels."""
+"""Decodes an image as people have it into upright RGB pixels, and stores tiles as PNG."""
 
 from io import BytesIO
 
@@ -6,6 +6,7 @@ import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from samebit.frontend.api.limits import Limits
+from samebit.frontend.api.prompts import ImageTile
 
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
 
@@ -62,3 +63,17 @@ def check_size(num_bytes: int, limits: Limits) -> None:
             f"has more bytes than max_image_bytes, which is {limits.max_image_bytes:,}; compress "
             "it or raise the limit"
         )
+
+
+def tile_to_png(tile: ImageTile) -> bytes:
+    image = Image.frombytes("RGB", (tile.width, tile.height), tile.pixels)
+    image.save(file := BytesIO(), "PNG", compress_level=1)
+    return file.getvalue()
+
+
+def tile_from_png(data: bytes) -> ImageTile:
+    return as_tile(to_rgb(open_image(data, Limits())))
+
+
+def as_tile(image: Image.Image) -> ImageTile:
+    return ImageTile(image.height, image.width, image.tobytes())

@@ -1,0 +1,1 @@
+"""Images as people have them: files and URLs. Pillow is imported only with these modules."""
