@@ -5,14 +5,15 @@ closes, and then the answer ends. Every protocol writes its stream and its whole
 """
 
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import msgspec
 
 from samebit.frontend.api.outputs import CompletionOutput
 from samebit.frontend.api.params import SamplingParams
-from samebit.frontend.chat.reader import Piece, Reader, ReadingPlan
+from samebit.frontend.chat.reader import Kind, Piece, Reader, ReadingPlan
 from samebit.frontend.model.tokenizer import Codec
 from samebit.frontend.results.detokenizer import Detokenizer
 
@@ -38,7 +39,7 @@ class Block:
             return None
 
 
-class Event(NamedTuple):
+class Event(msgspec.Struct):
     kind: Literal["open", "delta", "close", "end"]
     block: Block  # empty when it opens; the last one at the end
     delta: str = ""
@@ -69,9 +70,9 @@ class AnswerReader:
     def read(self, output: CompletionOutput) -> list[Event]:
         blocks = self.blocks
         events: list[Event] = []
-        for kind, text in (
-            self._tokens.read(output) if self._tokens else [Piece("text", output.text)]
-        ):
+        pieces: Sequence[tuple[Kind, str]]
+        pieces = self._tokens.read(output) if self._tokens else [("text", output.text)]
+        for kind, text in pieces:
             if kind == "call":
                 events += self._open(Block(kind, len(blocks), name=text))
                 continue

@@ -75,8 +75,8 @@ class BlocksGeneration(Generation):
             events += self._answer.read(completion)
         return events
 
-    def _reply_fields(self) -> dict[str, Any]:
-        fields = super()._reply_fields() | {"spans": self._spans_so_far}
+    def _fields_so_far(self) -> dict[str, Any]:
+        fields = self._reply_fields | {"spans": self._spans_so_far}
         if self.request.return_token_ids:
             fields["prompt_token_ids"] = self.states[0].prompt_token_ids
             fields["token_ids"] = list(self._token_ids)

@@ -1,6 +1,6 @@
 """/v1/chat/completions: OpenAI's protocol for chats."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Annotated, Any, Literal, NotRequired, TypedDict
@@ -193,7 +193,7 @@ class ChatGeneration(ChoicesGeneration):
 
     def _reply(self, choices: list[ChatChoice], usage: Usage | None) -> ChatCompletion:
         reply = ChatCompletion(
-            **self._reply_fields(),
+            **self._reply_fields,
             object="chat.completion.chunk" if self.request.stream else "chat.completion",
             choices=choices,
             usage=usage,
@@ -226,27 +226,30 @@ class ChatGeneration(ChoicesGeneration):
 
     def _message(self, choice: int, events: list[Event]) -> AssistantMessage:
         """Folds events into a whole message, or into the delta of one chunk."""
-        texts: dict[str, list[str]] = {"thought": [], "text": []}
+        text = thought = ""
         calls: list[ToolCall] = []
-        arguments: dict[int, list[str]] = defaultdict(list)  # by place in `calls`
-        for kind, block, delta in events:
-            if block.kind != "call":
-                texts[block.kind].append(delta)
-                continue
-            if kind == "open":
-                call_id = self._call_id(choice, self._num_calls[choice])
-                function = FunctionCall(name=block.name, arguments="")
-                calls.append(ToolCall(id=call_id, type="function", function=function))
-                self._num_calls[choice] += 1
-            elif kind == "delta":
-                calls = calls or [ToolCall(function=FunctionCall(arguments=""))]
-                arguments[len(calls) - 1].append(delta)
-            if calls and self.request.stream:
-                calls[-1].index = self._num_calls[choice] - 1
-        for place, deltas in arguments.items():
-            calls[place].function.arguments = "".join(deltas)
+        for event in events:
+            if event.block.kind == "text":
+                text += event.delta
+            elif event.block.kind == "thought":
+                thought += event.delta
+            else:
+                self._add_to_calls(calls, choice, event)
         return AssistantMessage(
-            content="".join(texts["text"]) or (None if calls else ""),
-            reasoning="".join(texts["thought"]) or None,
+            content=text or (None if calls else ""),
+            reasoning=thought or None,
             tool_calls=calls or UNSET,
         )
+
+    def _add_to_calls(self, calls: list[ToolCall], choice: int, event: Event) -> None:
+        if event.kind == "open":
+            call_id = self._call_id(choice, self._num_calls[choice])
+            function = FunctionCall(name=event.block.name, arguments="")
+            calls.append(ToolCall(id=call_id, type="function", function=function))
+            self._num_calls[choice] += 1
+        elif event.kind == "delta":
+            if not calls:  # it opened in an earlier chunk
+                calls.append(ToolCall(function=FunctionCall(arguments="")))
+            calls[-1].function.arguments += event.delta
+        if calls and self.request.stream:
+            calls[-1].index = self._num_calls[choice] - 1

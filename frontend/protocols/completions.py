@@ -103,7 +103,7 @@ class CompletionGeneration(ChoicesGeneration):
         return super()._count(index, output) + num_echoed
 
     def _reply(self, choices: list[CompletionChoice], usage: Usage | None) -> Completion:
-        return Completion(**self._reply_fields(), choices=choices, usage=usage)
+        return Completion(**self._reply_fields, choices=choices, usage=usage)
 
     def _choice(self, prompt_index: int, completion: CompletionOutput) -> CompletionChoice:
         index = prompt_index * self._params(prompt_index).n + completion.index

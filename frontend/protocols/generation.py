@@ -4,6 +4,7 @@ import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import fields
+from functools import cached_property
 from typing import Any, ClassVar, Literal, Self
 
 from msgspec import UNSET, Raw, Struct, UnsetType, structs
@@ -192,7 +193,9 @@ class Generation(ABC):
             self._firsts[index] = output
             self._num_prompt_tokens += len(output.prompt_token_ids)
             self._num_cached_tokens += output.num_cached_tokens
-        num_tokens = sum(len(choice.token_ids) for choice in output.outputs)
+        num_tokens = 0
+        for choice in output.outputs:
+            num_tokens += len(choice.token_ids)
         self._num_tokens += num_tokens
         return num_tokens + len(output.outputs)
 
@@ -210,7 +213,9 @@ class Generation(ABC):
     def _usage(self) -> Usage:
         return Usage.of(self._num_prompt_tokens, self._num_tokens, self._num_cached_tokens)
 
+    @cached_property
     def _reply_fields(self) -> dict[str, Any]:
+        """What all chunks share. It is read after the first output, which has the fingerprint."""
         common = self._service.reply_fields(
             self.id_prefix, self.request, self._meta, self._fingerprint
         )

@@ -320,7 +320,7 @@ class MessageGeneration(BlocksGeneration):
     def _reply(self) -> MessageReply:
         stop = self._answer.last and self._answer.last.stop_reason
         return MessageReply(
-            **self._reply_fields(),
+            **self._fields_so_far(),
             content=list(map(self._content_block, self._answer.blocks)),
             stop_reason=self._stop_reason(),
             stop_sequence=stop if isinstance(stop, str) else None,

@@ -238,7 +238,7 @@ class ResponseGeneration(BlocksGeneration):
         given, params, answer = self.request, self._params(), self._answer
         is_done = answer.last is not None
         return Response(
-            **self._reply_fields(),
+            **self._fields_so_far(),
             created_at=self._meta.created,
             status="incomplete" if answer.was_cut else "completed" if is_done else "in_progress",
             incomplete_details={"reason": "max_output_tokens"} if answer.was_cut else None,

@@ -197,20 +197,13 @@ class CompletionBuilder:
     def take(self, *, delta: bool) -> CompletionOutput:
         """Returns the choice so far or, with `delta`, what is new since the last call."""
         text = "".join(self._pieces)
-        output = CompletionOutput(
-            self._index,
-            text,
-            self.token_ids[self._num_taken :],
-            finish_reason=self.finish_reason,
-            stop_reason=self._stop_reason,
-            spans=self._spans[:],
-            logits=self._logits.take(clear=delta, is_compact=self._is_compact)
-            if self._logits
-            else None,
-            hidden_states=self._states.take(clear=delta, is_compact=self._is_compact)
-            if self._states
-            else None,
-        )
+        output = CompletionOutput(self._index, text, self.token_ids[self._num_taken :])
+        output.finish_reason, output.stop_reason = self.finish_reason, self._stop_reason
+        output.spans += self._spans
+        if self._logits:
+            output.logits = self._logits.take(clear=delta, is_compact=self._is_compact)
+        if self._states:
+            output.hidden_states = self._states.take(clear=delta, is_compact=self._is_compact)
         self._pieces = [] if delta else [text]
         if self._logprobs is not None:
             output.cumulative_logprob = self._cumulative_logprob

@@ -194,7 +194,7 @@ class GenerationState(RequestState):
         self._made_choices: list[CompletionBuilder] = []
         self._num_open = params.n
         self._changed: set[int] = set()
-        self._shown: tuple[list[int], SamplingParams] | None = None
+        self._shared_fields: dict[str, Any] = {}  # of all its outputs
         self._prompt_rows = self._new_prompt_rows()
         self._present_fingerprint = ""  # of the weights that its sequences run under now
         self.can_change_weights = bool(params.max_tokens) and expected_token_ids is None
@@ -306,30 +306,15 @@ class GenerationState(RequestState):
 
     def _output(self) -> RequestOutput:
         delta = self.params.output_kind is RequestOutputKind.DELTA
-        indices = sorted(self._changed) if delta else range(self.num_choices)
+        self._shared_fields = self._shared_fields or vars(self._blank_output())
+        output = object.__new__(RequestOutput)  # as `copy` does, which takes many times as long
+        output.__dict__ = self._shared_fields.copy()
+        output.outputs, output.finished = [], self.finished
+        output.num_cached_tokens = self._num_cached_tokens
+        for index in sorted(self._changed) if delta else range(self.num_choices):
+            output.outputs.append(self._choices[index].take(delta=delta))
         self._changed.clear()
-        if self._shown is None:
-            self._shown = self.prompt_token_ids, self.params
-            if not self.finished:  # the reader may edit these, and a restart still needs ours
-                self._shown = list(self.prompt_token_ids), copy.copy(self.params)
-        assert self.params.seed is not None
-        output = RequestOutput(
-            request_id=self.request_id,
-            prompt=self.prompt,
-            prompt_literal_spans=self.prompt_literal_spans,
-            prompt_token_ids=self._shown[0],
-            prompt_tiles=[ImageTile(tile.height, tile.width, tile.pixels) for tile in self.tiles],
-            outputs=[self._choices[index].take(delta=delta) for index in indices],
-            finished=self.finished,
-            num_cached_tokens=self._num_cached_tokens,
-            seed=self.params.seed,
-            fingerprint=self.fingerprint,
-            setup=self._setup,
-            arithmetic=self._images.tower.info.arithmetic if self._images else self._arithmetic,
-            sampling_params=self._shown[1],
-            lora_request=self._lora_request,
-            metrics=self._metrics,
-        )
+        output.__post_init__()
         if (rows := self._prompt_rows) is not None and rows.is_whole:
             how = dict(clear=False, is_compact=self._is_compact)
             output.prompt_logprobs = rows.logprobs
@@ -338,6 +323,29 @@ class GenerationState(RequestState):
             if delta:
                 self._prompt_rows = None
         return output
+
+    def _blank_output(self) -> RequestOutput:
+        """Returns the fields that do not change after the first output."""
+        prompt_token_ids, params = self.prompt_token_ids, self.params
+        if not self.finished:  # the reader may edit these, and a restart still needs ours
+            prompt_token_ids, params = list(prompt_token_ids), copy.copy(params)
+        assert params.seed is not None
+        return RequestOutput(
+            request_id=self.request_id,
+            prompt=self.prompt,
+            prompt_literal_spans=self.prompt_literal_spans,
+            prompt_token_ids=prompt_token_ids,
+            prompt_tiles=[ImageTile(tile.height, tile.width, tile.pixels) for tile in self.tiles],
+            outputs=[],
+            finished=False,
+            seed=params.seed,
+            fingerprint=self.fingerprint,
+            setup=self._setup,
+            arithmetic=self._images.tower.info.arithmetic if self._images else self._arithmetic,
+            sampling_params=params,
+            lora_request=self._lora_request,
+            metrics=self._metrics,
+        )
 
 
 class _PromptRows:

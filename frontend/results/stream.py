@@ -117,8 +117,7 @@ class Stream:
 
     async def next_or_failure(self) -> tuple[int, Any] | None:
         """Returns (index, output or RequestFailedError), or None at the end."""
-        make_waiter = asyncio.get_running_loop().create_future
-        while isinstance(item := self._collector.take(make_waiter), asyncio.Future):
+        while isinstance(item := self._collector.take(asyncio.Future), asyncio.Future):
             await item
         assert not isinstance(item, SimpleQueue)
         return item
@@ -132,8 +131,9 @@ class Stream:
         return self
 
     async def __anext__(self) -> tuple[int, Any]:
-        item = await self.next_or_failure()
-        if item is None:
+        while isinstance(item := self._collector.take(asyncio.Future), asyncio.Future):
+            await item
+        if not isinstance(item, tuple):
             raise StopAsyncIteration
         if isinstance(item[1], RequestFailedError):
             raise item[1]

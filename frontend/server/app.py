@@ -8,10 +8,8 @@ from typing import Any
 
 import msgspec
 from starlette import routing
-from starlette.applications import Starlette
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
-from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 from starlette.responses import Response
@@ -42,7 +40,7 @@ def build_app(
     pacer: Pacer | None = None,
     metrics_prefix: str = "samebit",
     recorder: Recorder | None = None,
-) -> Starlette:
+) -> ASGIApp:
     # Requests that a pause keeps waiting must leave room for the one that ends it.
     slots = {is_control: asyncio.Semaphore(max_open_requests) for is_control in (False, True)}
     limit = service.engine.args.limits.max_memory_bytes
@@ -69,24 +67,31 @@ def build_app(
         for path in route.paths:
             pattern = path.replace("}", ":path}")  # a model's name holds a slash
             routes.append(routing.Route(pattern, endpoint, methods=methods_of(route, path)))
-    middleware = [Middleware(_EchoRequestId)]
+    app: ASGIApp = _Guard(_Router(routes), access, served)
     if access.allowed_origins:  # before the key, which a browser's preflight request never carries
-        middleware.append(
-            Middleware(
-                CORSMiddleware,
-                allow_origins=access.allowed_origins,
-                allow_methods=["GET", "POST"],
-                allow_headers=["*"],
-                expose_headers=["Retry-After", "X-Request-Id"],
-            )
+        app = CORSMiddleware(
+            app,
+            allow_origins=access.allowed_origins,
+            allow_methods=["GET", "POST"],
+            allow_headers=["*"],
+            expose_headers=["Retry-After", "X-Request-Id"],
         )
-    middleware.append(Middleware(_Guard, access, served))
-    app = Starlette(
-        routes=routes, middleware=middleware, exception_handlers={HTTPException: _no_such_route}
-    )
-    # A redirect would be built from the client's own Host header.
-    app.router.redirect_slashes = False
-    return app
+    return _EchoRequestId(app)
+
+
+class _Router:
+    """Starlette's router without its application, which would wrap each event's `send` twice."""
+
+    def __init__(self, routes: Sequence[routing.Route]) -> None:
+        # A redirect would be built from the client's own Host header.
+        self._router = routing.Router(routes, redirect_slashes=False)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        scope["app"] = self  # so that it raises, and leaves the reply to us
+        try:
+            await self._router(scope, receive, send)
+        except HTTPException as error:
+            await _no_such_route(scope["method"], scope["path"], error)(scope, receive, send)
 
 
 class _EchoRequestId:
@@ -159,10 +164,8 @@ def _read_query(route: Route, request: Request) -> dict[str, Any]:
     return fields
 
 
-async def _no_such_route(request: Request, error: Exception) -> Response:
-    assert isinstance(error, HTTPException)
-    path = request.scope["path"]
-    message = f"there is no route {request.method} {path}; see /openapi.json"
+def _no_such_route(method: str, path: str, error: HTTPException) -> Response:
+    message = f"there is no route {method} {path}; see /openapi.json"
     for flag, routes in ROUTES_BY_FLAG.items():
         if error.status_code == 404 and any(path in route.paths for route in routes):
             message = f"{path} needs a server that was started with {flag}"

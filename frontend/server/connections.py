@@ -14,6 +14,7 @@ import ssl
 from collections import OrderedDict
 from collections.abc import Callable
 from contextlib import suppress
+from typing import cast
 
 import msgspec
 import uvicorn
@@ -21,6 +22,7 @@ from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
 from samebit.frontend.api.limits import Limits
 from samebit.frontend.protocols.errors import ApiError
+from samebit.frontend.server.corking import CorkedTransport
 
 logger = logging.getLogger(__name__)
 
@@ -106,6 +108,14 @@ class _Connection(HttpToolsProtocol):
         self._forget()
         with suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        super().connection_made(transport)  # type: ignore[arg-type]
+        self._corked = CorkedTransport(self.transport, self.loop)
+        self.transport = cast(asyncio.Transport, self._corked)
+
+    def eof_received(self) -> None:
+        self._corked.flush()  # the loop closes the transport next, and the client may still read
 
     def data_received(self, data: bytes) -> None:
         self._mark_active()

@@ -247,7 +247,7 @@ class _Exchange:
                 if self._recording and outputs.is_exhausted:
                     await self._recording.finish_stream()
                 await self._write(_events(chunks))
-                if not output.finished and not outputs.has_output:
+                if pacer.is_on and not output.finished and not outputs.has_output:
                     await pacer.pause()
         await self._write(_events(generation.closing_chunks()), is_last=True)
 

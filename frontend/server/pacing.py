@@ -27,7 +27,7 @@ class Pacer:
     """Tokens that come during a pause go into the next event. A lone stream never pauses."""
 
     def __init__(self, *, is_on: bool = False) -> None:
-        self._is_on = is_on
+        self.is_on = is_on
         self._num_streams = 0
 
     @contextmanager
@@ -39,5 +39,5 @@ class Pacer:
             self._num_streams -= 1
 
     async def pause(self) -> None:
-        if self._is_on and (num_others := self._num_streams - 1):
+        if num_others := self._num_streams - 1:
             await asyncio.sleep(min(_LONGEST_PAUSE_SECONDS, _SECONDS_PER_STREAM * num_others))

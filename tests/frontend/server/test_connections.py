@@ -3,6 +3,8 @@
 import http.client
 import json
 import re
+import signal
+import socket
 from contextlib import ExitStack, suppress
 
 import httpx
@@ -276,3 +278,14 @@ def test_a_bad_flag_names_its_cause(tmp_path, monkeypatch, capsys, flags, config
     except SystemExit as ending:
         status = ending.code
     assert status == 2 and cause in capsys.readouterr().err
+
+
+def test_a_client_that_has_closed_its_sending_half_still_gets_a_quick_reply(plain):
+    with plain.connect() as connection:
+        plain.process.send_signal(signal.SIGSTOP)  # so that the request and its end come together
+        try:
+            connection.sendall(HEALTH + b"\r\n")
+            connection.shutdown(socket.SHUT_WR)
+        finally:
+            plain.process.send_signal(signal.SIGCONT)
+        assert connection.makefile("rb").read().startswith(b"HTTP/1.1 200")
