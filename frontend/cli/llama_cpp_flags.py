@@ -30,6 +30,7 @@ ADVICE = _by_spelling(
         "--repeat-penalty --repeat-last-n": "--repetition-penalty counts all tokens, not the last",
         "-ngl --gpu-layers --n-gpu-layers": "the whole model runs on one --device, cpu or cuda",
         "-b --batch-size -ub --ubatch-size": "use --max-num-batched-tokens",
+        "-ctk -ctv --cache-type-k --cache-type-v": "--kv-cache-dtype int8 quantizes both",
         "-np --parallel": "use --max-num-seqs",
         "--jinja": "the model's Jinja template is always used",
         "--keepalive": "the model stays loaded until the command ends",

@@ -59,7 +59,7 @@ def int8_accuracy(bench):
             max_model_len=length + 1,
             num_threads=bench.threads,
         ) as llm:
-            ids = llm.get_tokenizer().encode(text[: 8 * length])
+            ids = llm.get_tokenizer().encode(text, truncation=True, max_length=length)
             ends = range(max(length - COMPARED, 0) + 1, length + 1)
             prompts = [{"prompt_token_ids": ids[:end]} for end in ends]
             params = SamplingParams(max_tokens=1, return_logits=True)
