@@ -17,13 +17,28 @@ namespace {
 using WordRegister = Register<uint32_t>;
 using IntRegister = Register<int32_t>;
 
-constexpr int kTile = 2;  // registers of columns that share each broadcast activation
+constexpr int kTile = 2;          // registers of columns that share each broadcast activation
+constexpr int kByteTileRows = 4;  // so that eight chains hide the instructions' latency
 
+// Calls `body(r, t)` for each sum of a tile. In a loop, GCC would keep dead stores of the sums.
 template <int Rows, class Body>
 __attribute__((flatten)) SAMEBIT_INLINE void each_sum(Body body) {
-  SAMEBIT_UNROLL for (int r = 0; r < Rows; ++r) {
-    SAMEBIT_UNROLL for (int t = 0; t < kTile; ++t) body(r, t);
-  }
+  static_assert(kTile == 2);
+  if constexpr (Rows > 1) each_sum<Rows - 1>(body);
+  body(Rows - 1, 0), body(Rows - 1, 1);
+}
+
+// Calls `body(r, t, codes[t][step])` for each sum of the tile whose activations are `x`.
+template <int Rows, class Body>
+__attribute__((flatten)) SAMEBIT_INLINE void each_product(const WordRegister (&codes)[kTile][8],
+                                                          int step, [[maybe_unused]] const void* x,
+                                                          Body body) {
+  WordRegister held[kTile] = {codes[0][step], codes[1][step]};
+#if SAMEBIT_REGISTER_BYTES == 32
+  // The codes do not all fit in 16 registers. This loads them once a tile, and not once a row.
+  if constexpr (Rows > 1) asm("" : "+v"(held[0]), "+v"(held[1]) : "r"(x));
+#endif
+  each_sum<Rows>([&](int r, int t) { body(r, t, held[t]); });
 }
 
 SAMEBIT_INLINE WordRegister broadcast(uint32_t word) { return word + WordRegister{}; }
@@ -70,16 +85,21 @@ SAMEBIT_INLINE WordRegister look_up(const uint8_t (&table)[16], WordRegister ind
 #endif
 }
 
+// How products are summed, which decides what the activations must bring.
+enum class Summing {
+  words,        // four to a 32-bit lane
+  pairs,        // two to each 16-bit half, for many steps
+  signs_apart,  // two to each half, for one step, with the activations' sizes unsigned
+};
+
 #ifdef SAMEBIT_DOT_PRODUCT
 
-constexpr int kByteTileRows = 4;  // so that eight chains hide the instruction's latency
-
-template <int Largest>
-constexpr int kPlanes = 1;
+template <class F>
+constexpr Summing kSumming = Summing::words;
 
 // `sdot` takes signed codes, so those that may pass 127 are lowered by this much.
-template <int Largest>
-constexpr int kLowered = SAMEBIT_REGISTER_BYTES == 16 && Largest > 127 ? 128 : 0;
+template <class F>
+constexpr int kLowered = SAMEBIT_REGISTER_BYTES == 16 && F::kLargest > 127 ? 128 : 0;
 
 SAMEBIT_INLINE IntRegister add_products(IntRegister sums, WordRegister codes, WordRegister x) {
 #if SAMEBIT_REGISTER_BYTES == 64
@@ -91,73 +111,93 @@ SAMEBIT_INLINE IntRegister add_products(IntRegister sums, WordRegister codes, Wo
 #endif
 }
 
-// sums[r][t] += x[r] . (codes[t] - kLowered), over `Steps` steps from `first`.
-template <int Largest, int Steps, int Rows, class Activations>
-SAMEBIT_INLINE void add_dots(IntRegister (&sums)[Rows][kTile], const Activations* x,
-                             const WordRegister (&codes)[kTile][8], int first) {
-  SAMEBIT_UNROLL for (int step = first; step < first + Steps; ++step) {
-    each_sum<Rows>([&](int r, int t) {
-      const WordRegister lowered = codes[t][step] ^ kLowered<Largest> * 0x01010101u;
-      sums[r][t] = settled(add_products(sums[r][t], lowered, broadcast(x[r].words[0][step])));
+// dots[r][t] = x[r] . (codes[t] + kLowered - kZero), over one group.
+template <class F, int Group, int Rows, class Block>
+SAMEBIT_INLINE void find_dots(IntRegister (&dots)[Rows][kTile], const Block* x,
+                              const WordRegister (&codes)[kTile][8]) {
+  constexpr int kSteps = 8 / F::kGroups;
+  each_sum<Rows>([&](int r, int t) {
+    dots[r][t] = IntRegister{} + (F::kZero != kLowered<F> ? x[r].groups[Group].start : 0);
+  });
+  SAMEBIT_UNROLL for (int step = Group * kSteps; step < (Group + 1) * kSteps; ++step) {
+    each_product<Rows>(codes, step, x, [&](int r, int t, WordRegister code) {
+      dots[r][t] = settled(add_products(dots[r][t], code, broadcast(x[r].words[step])));
     });
   }
 }
 
 #else
 
-using PairRegister = Simd<int16_t, 2 * kRegisterLanes>::Type;
+using PairRegister = Simd<uint16_t, 2 * kRegisterLanes>::Type;  // signed, but sums may wrap
 
-constexpr int kByteTileRows = 2;
+// Two products with codes of up to 255 can overflow 16 bits. So those codes are lowered to be the
+// signed factor. An activation's sign moves to the code as a complement, as -128 has no negative:
+// x * code = |x| * ~code + |x| where x < 0.
+template <class F>
+constexpr Summing kSumming = F::kLargest > 127 ? Summing::signs_apart : Summing::pairs;
 
-// Two products of 8-bit codes can overflow 16 bits. For those, an activation is split in two
-// planes, as low + 16 * high with both from -8 to 8.
-template <int Largest>
-constexpr int kPlanes = Largest > 127 ? 2 : 1;
+template <class F>
+constexpr int kLowered = F::kLargest > 127 ? 128 : 0;
 
-template <int Largest>
-constexpr int kLowered = 0;
-
-// The sum of each two neighbouring products, which must fit.
+// The sum of each two neighbouring products of unsigned and signed bytes, which must fit.
 SAMEBIT_INLINE PairRegister multiply_pairs(WordRegister codes, WordRegister x) {
 #if SAMEBIT_REGISTER_BYTES == 64
   return (PairRegister)_mm512_maddubs_epi16((__m512i)codes, (__m512i)x);
 #elif SAMEBIT_REGISTER_BYTES == 32
   return (PairRegister)_mm256_maddubs_epi16((__m256i)codes, (__m256i)x);
 #else
-  const auto even = (PairRegister)(codes & 0x00FF00FF);
-  const auto odd = (PairRegister)(codes >> 8 & 0x00FF00FF);
-  return even * ((PairRegister)(x << 8) >> 8) + odd * ((PairRegister)x >> 8);
+  using Signed = Simd<int16_t, 2 * kRegisterLanes>::Type;
+  const auto even = (Signed)(codes & 0x00FF00FF), odd = (Signed)(codes >> 8 & 0x00FF00FF);
+  return (PairRegister)(even * ((Signed)(x << 8) >> 8) + odd * ((Signed)x >> 8));
 #endif
 }
 
-// The sum of each lane's two halves, times a factor.
-SAMEBIT_INLINE IntRegister join_pairs(PairRegister pairs, int16_t factor) {
+// The sum of each lane's two halves.
+SAMEBIT_INLINE IntRegister join_pairs(PairRegister pairs) {
 #if SAMEBIT_REGISTER_BYTES == 64
-  return (IntRegister)_mm512_madd_epi16((__m512i)pairs, _mm512_set1_epi16(factor));
+  return (IntRegister)_mm512_madd_epi16((__m512i)pairs, _mm512_set1_epi16(1));
 #elif SAMEBIT_REGISTER_BYTES == 32
-  return (IntRegister)_mm256_madd_epi16((__m256i)pairs, _mm256_set1_epi16(factor));
+  return (IntRegister)_mm256_madd_epi16((__m256i)pairs, _mm256_set1_epi16(1));
 #else
-  return (((IntRegister)((WordRegister)pairs << 16) >> 16) + ((IntRegister)pairs >> 16)) * factor;
+  return ((IntRegister)((WordRegister)pairs << 16) >> 16) + ((IntRegister)pairs >> 16);
 #endif
 }
 
-// sums[r][t] += x[r] . codes[t], over `Steps` steps from `first`.
-template <int Largest, int Steps, int Rows, class Activations>
-SAMEBIT_INLINE void add_dots(IntRegister (&sums)[Rows][kTile], const Activations* x,
-                             const WordRegister (&codes)[kTile][8], int first) {
-  constexpr int kFitting = INT16_MAX / (2 * Largest * (kPlanes<Largest> == 2 ? 8 : 127));
-  constexpr int kChain = kFitting >= Steps ? Steps : kFitting >= 4 ? 4 : 2;  // steps in 16 bits
-  static_assert(kChain <= kFitting);
-  SAMEBIT_UNROLL for (int plane = 0; plane < kPlanes<Largest>; ++plane) {
-    SAMEBIT_UNROLL for (int chain = first; chain < first + Steps; chain += kChain) {
+// dots[r][t] = x[r] . (codes[t] + kLowered - kZero), over one group.
+template <class F, int Group, int Rows, class Block>
+SAMEBIT_INLINE void find_dots(IntRegister (&dots)[Rows][kTile], const Block* x,
+                              const WordRegister (&codes)[kTile][8]) {
+  constexpr int kSteps = 8 / F::kGroups, kFirst = Group * kSteps, kEnd = kFirst + kSteps;
+  const auto start = [x](int r) { return broadcast(x[r].groups[Group].start); };
+  if constexpr (kSumming<F> == Summing::signs_apart) {
+    each_sum<Rows>([&](int r, int t) { dots[r][t] = (IntRegister)start(r); });
+    SAMEBIT_UNROLL for (int step = kFirst; step < kEnd; ++step) {
+      each_product<Rows>(codes, step, x, [&](int r, int t, WordRegister code) {
+        const WordRegister flipped = code ^ broadcast(x[r].signs[step]);
+        const PairRegister pairs = multiply_pairs(broadcast(x[r].words[step]), flipped);
+        dots[r][t] = settled(dots[r][t] + join_pairs(pairs));
+      });
+    }
+  } else {
+    // A chain of steps may wrap on its way, if its final sum fits in 16 bits. The start takes kZero
+    // from every code, so only the size of what is left counts.
+    constexpr int kSize = F::kLargest > 2 * F::kZero ? F::kLargest - F::kZero : F::kZero;
+    constexpr int kFitting = INT16_MAX / (2 * kSize * 127);
+    constexpr int kChain = kFitting >= kSteps || F::kZero ? kSteps : kSteps / 2;
+    static_assert(kChain <= kFitting, "raise this format's codes by 128");
+    SAMEBIT_UNROLL for (int first = kFirst; first < kEnd; first += kChain) {
       PairRegister pairs[Rows][kTile];
-      SAMEBIT_UNROLL for (int step = chain; step < chain + kChain; ++step) {
-        each_sum<Rows>([&](int r, int t) {
-          const auto next = multiply_pairs(codes[t][step], broadcast(x[r].words[plane][step]));
-          pairs[r][t] = step == chain ? next : settled(pairs[r][t] + next);
+      each_sum<Rows>([&](int r, int t) {
+        pairs[r][t] = F::kZero ? (PairRegister)start(r) : PairRegister{};
+      });
+      SAMEBIT_UNROLL for (int step = first; step < first + kChain; ++step) {
+        each_product<Rows>(codes, step, x, [&](int r, int t, WordRegister code) {
+          pairs[r][t] = settled(pairs[r][t] + multiply_pairs(code, broadcast(x[r].words[step])));
         });
       }
-      each_sum<Rows>([&](int r, int t) { sums[r][t] += join_pairs(pairs[r][t], plane ? 16 : 1); });
+      each_sum<Rows>([&](int r, int t) {
+        dots[r][t] = (first == kFirst ? IntRegister{} : dots[r][t]) + join_pairs(pairs[r][t]);
+      });
     }
   }
 }

@@ -33,10 +33,9 @@ void probe_multiply(const Probe& op, Index, Workspace& workspace) {
 #ifdef SAMEBIT_DOT_PRODUCT
       sum = (WordRegister)add_products((IntRegister)sum, codes, x);
 #else
-      // The compiler must not see that the product is always the same. These sums may wrap.
-      using Pairs = Simd<uint16_t, 2 * kRegisterLanes>::Type;
+      // The compiler must not see that the product is always the same.
       x = settled(x);
-      sum = (WordRegister)((Pairs)sum + (Pairs)multiply_pairs(codes, x));
+      sum = (WordRegister)((PairRegister)sum + multiply_pairs(codes, x));
 #endif
     }
   }

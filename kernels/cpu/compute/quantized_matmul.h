@@ -28,8 +28,8 @@ constexpr bool kTuned = false;
 
 template <class F>
 struct OperandOf {
-  using Block = QuantizedBlock<kPlanes<F::kLargest>, F::kGroups>;
-  static constexpr int kRaised = F::kZero - kLowered<F::kLargest>;
+  using Block = QuantizedBlock<kSumming<F>, F::kGroups>;
+  static constexpr int kRaised = F::kZero - kLowered<F>;
 };
 template <FloatFormat F>
 struct OperandOf<F> {
@@ -124,6 +124,7 @@ class Slice {
   SAMEBIT_INLINE Slice(const F* blocks, int j) {
     SAMEBIT_UNROLL for (int t = 0; t < kTile; ++t) {
       blocks[t].read({words_[t], scales_[t], terms_[t]}, j);
+      SAMEBIT_UNROLL for (int i = 0; i < 8; ++i) words_[t][i] ^= kLowered<F> * 0x01010101u;
     }
   }
 
@@ -140,12 +141,8 @@ class Slice {
   template <int G, int Rows>
   SAMEBIT_INLINE void add_group(FloatRegister (&totals)[Rows][kTile], float* sums,
                                 const Operand<F>* x) const {
-    constexpr int kSteps = 8 / F::kGroups;
     IntRegister dots[Rows][kTile];
-    each_sum<Rows>([&](int r, int t) {
-      dots[r][t] = IntRegister{} + (OperandOf<F>::kRaised ? x[r].groups[G].start : 0);
-    });
-    add_dots<F::kLargest, kSteps>(dots, x, words_, G * kSteps);
+    find_dots<F, G>(dots, x, words_);
     each_sum<Rows>([&](int r, int t) {
       float* const at = sums + r * kPanel + t * kRegisterLanes;
       const auto& group = x[r].groups[G];
@@ -168,10 +165,12 @@ SAMEBIT_INLINE void multiply_slice(float* sums, const Operand<F>* x, Index rows,
                                    int j) {
   const Slice<F> slice(blocks, j);
   constexpr int kRows = kTuned ? kByteTileRows / F::kGroups : 1;  // each group is a chain of its own
-  for (; rows >= kRows; rows -= kRows, x += kRows, sums += kRows * kPanel) {
-    slice.template multiply<kRows>(sums, x);
+  const auto advance = [&](int done) { rows -= done, x += done, sums += done * kPanel; };
+  for (; rows >= kRows; advance(kRows)) slice.template multiply<kRows>(sums, x);
+  if constexpr (kRows > 2 && SAMEBIT_REGISTER_BYTES == 32) {  // few registers make a lone row slow
+    if (rows >= 2) slice.template multiply<2>(sums, x), advance(2);
   }
-  for (; rows > 0; --rows, ++x, sums += kPanel) slice.template multiply<1>(sums, x);
+  for (; rows > 0; advance(1)) slice.template multiply<1>(sums, x);
 }
 
 template <FloatFormat F>
@@ -195,14 +194,19 @@ SAMEBIT_INLINE void multiply_slice(float* sums, const Operand<F>* x, Index rows,
   }
 }
 
+// Asks for bytes that lie a few KiB past `offset`. With few rows, an AMD core reads a third faster
+// if each line is asked for several times, as it seems to drop a prefetch while memory is busy.
 template <int Bytes>
-SAMEBIT_INLINE void fetch(const char* base, Index offset, bool interleaved) {
+SAMEBIT_INLINE void fetch(const char* base, Index offset, Index rows, bool interleaved) {
+  constexpr Index kGap = 2 << 10;
   if (interleaved) {
 #pragma GCC unroll 20
-    for (int at = 0; at < Bytes; at += 64) prefetch_interleaved(base, offset + at);
-  } else {
+    for (int at = 0; at < Bytes; at += 64) prefetch_interleaved(base, offset + 3 * kGap + at);
+    return;
+  }
+  for (Index tries = SAMEBIT_REGISTER_BYTES > 16 ? max(5 - rows, 1) : 1; tries > 0; --tries) {
 #pragma GCC unroll 20
-    for (int at = 0; at < Bytes; at += 64) prefetch(base, offset + at);
+    for (int at = 0; at < Bytes; at += 64) prefetch(base, offset + (2 + tries) * kGap + at);
   }
 }
 
@@ -211,7 +215,7 @@ template <class F, int Rows>
 __attribute__((noinline)) void multiply(float* __restrict sums, const Operand<F>* x, Index rows,
                                         const char* stored, Index depth) {
   // A block is not read in order, so all of the next one must be under way.
-  constexpr Index kStreamAhead = F::kBytes * kPanel + (6 << 10);
+  constexpr Index kStreamAhead = F::kBytes * kPanel;
   constexpr int kSlices = F::kWeights / kDepth, kPasses = kPanelRegisters / kTile;
   constexpr int kShare = F::kBytes * kPanel / (kSlices * kPasses);  // bytes to fetch each time
   // One row is mostly decoding, which gains from constant shifts. More rows gain from a short loop.
@@ -228,7 +232,7 @@ __attribute__((noinline)) void multiply(float* __restrict sums, const Operand<F>
       for (int round = 0; round < kSlices / kUnrolled; ++round) {
         SAMEBIT_UNROLL for (int i = 0; i < kUnrolled; ++i) {
           const int j = round * kUnrolled + i;
-          fetch<kShare>(stored, kStreamAhead + (pass * kSlices + j) * kShare, interleaved);
+          fetch<kShare>(stored, kStreamAhead + (pass * kSlices + j) * kShare, rows, interleaved);
           // Or the compiler gathers a block's prefetches into one burst, and the CPU drops them.
           asm volatile("" ::: "memory");
           multiply_slice(sums + lane, x + j * rows, rows, blocks, j);
