@@ -34,8 +34,11 @@ def seeded():
 
 def evaluate(url, provider, connections):
     """Returns the answer and the stop reason of each sample in each epoch."""
-    config = GenerateConfig(max_connections=connections, max_tokens=48, temperature=0.8)
-    model = get_model(f"{provider}/smol", base_url=f"{url}/v1", api_key="unused", config=config)
+    config = GenerateConfig(max_connections=connections, max_tokens=48)
+    options = {"responses_api": False} if provider == "openai" else {}  # or it sends no seed
+    model = get_model(
+        f"{provider}/smol", base_url=f"{url}/v1", api_key="unused", config=config, **options
+    )
     task = inspect_ai.Task(
         json_dataset("samples.jsonl"), solver=seeded(), scorer=includes(), epochs=EPOCHS
     )
@@ -53,11 +56,34 @@ def verify(path, *flags):
     return process.returncode, said[-1][1], said[-1][0] - loaded
 
 
-def prefill(llm, sequences):
+def seconds_of(function, *arguments):
     began = time.perf_counter()
-    prompts = [{"prompt_token_ids": ids} for ids in sequences]
-    llm.generate(prompts, SamplingParams(max_tokens=1, temperature=0), use_tqdm=False)
+    function(*arguments, use_tqdm=False)
     return time.perf_counter() - began
+
+
+def time_verifying(model, path):
+    """Times the command as it is, and then without the prefix cache, which no baseline has.
+
+    A prefill computes no logits for the answers' tokens, so the second run is held to scoring them.
+    """
+    _, *lines = map(json.loads, path.read_text().splitlines())
+    records = [record for line in lines for record in line["samebit"].get("records", ())]
+    pairs = [(each["prompt_token_ids"], each["outputs"][0]["token_ids"]) for each in records]
+    prompts = [{"prompt_token_ids": prompt + answer} for prompt, answer in pairs]
+    params, rounds = SamplingParams(max_tokens=1, temperature=0), []
+    with LLM(model, enable_prefix_caching=False) as llm:
+        seconds_of(llm.loglikelihood, pairs[:4])
+        for _ in range(ROUNDS):
+            cached, prefill = verify(path)[2], seconds_of(llm.generate, prompts, params)
+            uncached = verify(path, "--no-enable-prefix-caching")[2]
+            scoring = seconds_of(llm.loglikelihood, pairs)
+            rounds.append((cached / prefill, uncached / prefill, uncached / scoring))
+    plain, to_prefill, to_scoring = map(median, zip(*rounds, strict=True))
+    count = sum(len(prompt + answer) for prompt, answer in pairs)
+    yield "verifying", f"{plain:.2f} times a prefill of its {count:,} tokens", plain <= 1.2
+    figure = f"{to_prefill:.2f} times that prefill, and {to_scoring:.2f} times scoring its answers"
+    yield "verifying without the prefix cache", figure, to_scoring <= 1.2
 
 
 def check(model):
@@ -81,14 +107,4 @@ def check(model):
     total, errors = len(ways) * EPOCHS * len(ASKED), len(ways) * EPOCHS
     wanted = f"{total} of {total} verified ({errors} with an error that recurs)"
     yield "the record verifies", verdict, (status, verdict) == (0, wanted)
-
-    _, *lines = map(json.loads, path.read_text().splitlines())
-    records = [record for line in lines for record in line["samebit"].get("records", ())]
-    sequences = [each["prompt_token_ids"] + each["outputs"][0]["token_ids"] for each in records]
-    with LLM(model, enable_prefix_caching=False) as llm:
-        prefill(llm, sequences[:4])
-        for what, flags in ("verifying", []), ("uncached", ["--no-enable-prefix-caching"]):
-            turns = [(verify(path, *flags)[2], prefill(llm, sequences)) for _ in range(ROUNDS)]
-            ratio = median(ours / theirs for ours, theirs in turns)
-            figure = f"{ratio:.2f} times a prefill of its {sum(map(len, sequences)):,} tokens"
-            yield what, figure, ratio <= 1.2
+    yield from time_verifying(model, path)

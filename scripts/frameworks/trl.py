@@ -5,9 +5,11 @@ tells that check that the device is CUDA. AsyncGRPOTrainer needs FlashAttention,
 run here, in the order in which it calls them.
 """
 
+import subprocess
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import version
+from pathlib import Path
 from unittest.mock import patch
 
 from datasets import Dataset
@@ -22,6 +24,7 @@ from trl.generation.weight_transfer import WeightTransferClient
 from samebit import LLM, SamplingParams
 from samebit.training import exact_trainer
 from tests.processes import wait_until
+from tests.programs import SAMEBIT
 from tests.servers import Server
 
 OLDEST = Version("1.21")
@@ -32,6 +35,7 @@ PROMPTS = ["The capital of France is", "My favourite animal by far is"]
 SERVER_FLAGS = (
     *("--weight-transfer-config", '{"backend": "nccl"}', "--logprobs-mode", "processed_logprobs"),
     *("--enable-scale-out", "--enable-lora", "--max-loras=2", "--max-model-len=256"),
+    "--record=record.jsonl",
 )
 SERVER_VARIABLES = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}
 
@@ -56,10 +60,9 @@ def build(model, folder, *, peft_config=None, **settings):
         max_steps=STEPS,
         learning_rate=1e-4,  # so large that a sampler which missed one update would be far off
         logging_steps=1,
-        save_strategy="no",
         report_to="none",
         disable_tqdm=True,
-        **settings,
+        **{"save_strategy": "no"} | settings,
     )
     dataset = Dataset.from_dict({"prompt": PROMPTS * STEPS})
     trainer = GRPOTrainer(model, brevity, config, dataset, peft_config=peft_config)
@@ -90,6 +93,7 @@ def check(model):
         with Server(model, *SERVER_FLAGS, program=["vllm"], environment=SERVER_VARIABLES) as server:
             yield from server_runs(model, folder, server)
             yield from asynchronous_clients(model, server)
+        yield verify_record(folder)
 
 
 def plain_runs(model, folder):
@@ -117,12 +121,14 @@ def plain_runs(model, folder):
 
 def server_runs(model, folder, server):
     settings = dict(vllm_mode="server", vllm_server_base_url=server.url)
+    settings |= dict(save_strategy="steps", save_steps=1, save_only_model=True)
     adapter = LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear")
-    trainer, _ = build(model, folder, peft_config=adapter, **settings)
+    trainer, _ = build(model, f"{folder}/adapter", peft_config=adapter, **settings)
+    trainer.save_model(f"{folder}/adapter/checkpoint-0")
     yield train_exactly("a server and an adapter", trainer)
     check_device = VLLMClient._check_weight_transfer
     with patch.object(VLLMClient, "_check_weight_transfer", lambda c, _: check_device(c, "cuda")):
-        trainer, _ = build(model, folder, **settings)
+        trainer, _ = build(model, f"{folder}/whole", **settings)
     yield train_exactly("a server and whole weights, past TRL's check for CUDA", trainer)
 
     client, params = trainer.vllm_generation.vllm_client, dict(max_tokens=8, logprobs=2, seed=1)
@@ -158,6 +164,15 @@ def asynchronous_clients(model, server):
     passes = rest.outputs[0].token_ids == tokens[cut:]
     passes &= rest.fingerprint == choice["spans"][1]["fingerprint"]
     yield "AsyncGRPOTrainer's clients update in mid-answer", f"at token {cut}", passes
+
+
+def verify_record(folder):
+    """Checks all that the server answered, against the checkpoints that TRL saved."""
+    adapters = (f"{path.name}={path}" for path in Path(folder, "adapter").glob("checkpoint-*"))
+    weights = (f"--weights={path}" for path in sorted(Path(folder, "whole").glob("checkpoint-*")))
+    command = [*SAMEBIT, "verify", "record.jsonl", *weights, "--lora-modules", *adapters]
+    done = subprocess.run(command, stdout=subprocess.PIPE, text=True)
+    return "the server's record verifies", done.stdout.strip(), done.returncode == 0
 
 
 def save_in_float32(model, folder):
