@@ -1,6 +1,8 @@
 """Seeded pictures, and prompts that hold them."""
 
 import base64
+import struct
+import zlib
 from io import BytesIO
 
 import numpy as np
@@ -17,6 +19,23 @@ def picture(width, height, seed=0):
 def as_file(image, format="PNG", **options):
     image.save(file := BytesIO(), format, **options)
     return file.getvalue()
+
+
+def png_of_zeros(side):
+    """Returns the start of a PNG file, which is all that should be read of it."""
+
+    def chunk(kind, data):
+        return (
+            struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
+        )
+
+    header = chunk(b"IHDR", struct.pack(">IIBBBBB", side, side, 8, 2, 0, 0, 0))
+    return (
+        as_file(picture(1, 1))[:8]
+        + header
+        + chunk(b"IDAT", zlib.compress(bytes(10**6)))
+        + chunk(b"IEND", b"")
+    )
 
 
 def data_url(file, kind="png"):

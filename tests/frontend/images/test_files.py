@@ -1,9 +1,7 @@
 """Images as people have them, the limits on them, and the URLs that may name them."""
 
-import struct
 import threading
 import tracemalloc
-import zlib
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from io import BytesIO
 
@@ -15,7 +13,7 @@ from samebit import ImageTile, RequestError
 from samebit.frontend.api.errors import PromptTooLongError
 from tests.checkpoints import processor_of
 from tests.engines import generate, greedy, one, start
-from tests.images import as_file, data_url, picture, prompt_with
+from tests.images import as_file, data_url, picture, png_of_zeros, prompt_with
 
 PHOTO = picture(70, 45)
 FILE = as_file(PHOTO)
@@ -89,21 +87,11 @@ def test_an_embedding_follows_the_image(seeing):
     assert first == same != other
 
 
-def _png_of_zeros(side):
-    def chunk(kind, data):
-        return (
-            struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
-        )
-
-    header = chunk(b"IHDR", struct.pack(">IIBBBBB", side, side, 8, 2, 0, 0, 0))
-    return FILE[:8] + header + chunk(b"IDAT", zlib.compress(bytes(10**6))) + chunk(b"IEND", b"")
-
-
 @pytest.mark.parametrize("side", [9_000, 50_000])
 def test_a_huge_png_is_refused_by_its_header(seeing, side, monkeypatch):
     monkeypatch.setattr(ImageFile.ImageFile, "load", None)
     with pytest.raises(RequestError, match=r"\['image'\]\[0\] .*max_image_pixels"):
-        tiles(seeing, _png_of_zeros(side))
+        tiles(seeing, png_of_zeros(side))
 
 
 @pytest.mark.parametrize(

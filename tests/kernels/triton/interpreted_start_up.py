@@ -6,8 +6,9 @@ import torch
 from samebit.kernels.reference.tensor_cores import TENSOR_CORES
 from samebit.kernels.triton import backend
 from samebit.kernels.triton.interpreter import Interpreter
+from samebit.kernels.triton.start_up import StartUpCheck
 from samebit.workers import worker
-from tests.checkpoints import DECODERS, ENCODERS
+from tests.checkpoints import DECODERS, ENCODERS, TOWERS
 from tests.engines import start
 
 LIMITS = dict(max_num_batched_tokens=2, max_num_seqs=2, max_model_len=16, dtype="bfloat16")
@@ -89,3 +90,17 @@ def test_every_family_passes(fingerprint_on, tiny, family, caplog):
     limits = dict(max_num_batched_tokens=16) if family in ENCODERS else dict(enable_lora=True)
     fingerprint_on(Device(), tiny(family), **limits)
     assert "cannot verify" not in caplog.text
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", TOWERS)
+def test_a_tower_is_loaded_and_checked_at_once(fingerprint_on, tiny, family, caplog, monkeypatch):
+    check_noted, ops = StartUpCheck.check_noted, set()
+
+    def watched(self, backend, notes):
+        ops.update(op for op, _ in notes.calls)
+        check_noted(self, backend, notes)
+
+    monkeypatch.setattr(StartUpCheck, "check_noted", watched)
+    fingerprint_on(Device(), tiny(family))
+    assert "encoder_attention" in ops and "cannot verify" not in caplog.text
