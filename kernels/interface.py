@@ -152,15 +152,16 @@ class Routing:
 
     top_k: int
     scoring: Literal["softmax", "sigmoid"] = "softmax"
-    normalize: bool = True  # divide the chosen scores by their sum plus 1e-20
+    normalize: bool = True  # divide the chosen scores by their sum plus `epsilon`
     scale: float = 1.0  # then multiplies them
     groups: int = 1
     top_groups: int = 1
+    epsilon: float = 1e-20
 
 
 @dataclass(frozen=True)
-class DeltaHeads:
-    """One rank's heads of a gated delta rule. Neighbouring value heads share a query and a key."""
+class StateHeads:
+    """One rank's heads of a delta rule or a scan. Neighbouring value heads share a q and a k."""
 
     num_key_heads: int
     num_value_heads: int
@@ -382,8 +383,8 @@ class Backend(Protocol):
         """`out = plus + activation(x + bias) * times`, with the bits of `linear`'s epilogue.
 
         Each step rounds to float32, which all inputs are. `bias` is [width]. A `times` buffer is
-        [rows, width], [rows, 1] or [1]. `out` is float32, where it may be any of the inputs, or
-        has the model dtype.
+        [rows, n] or [n], and each factor serves width / n neighbouring columns. `out` is float32,
+        where it may be any input of its width, or has the model dtype.
         """
 
     def linear(
@@ -598,7 +599,7 @@ class Backend(Protocol):
         states: Buffer,
         routes: Buffer,
         batch: Batch,
-        heads: DeltaHeads,
+        heads: StateHeads,
     ) -> None:
         """The gated delta rule. Each value head has a state S, [key_dim, value_dim], and does
 
@@ -608,6 +609,28 @@ class Backend(Protocol):
 
         with q and k each divided by sqrt(its squared length + 1e-6). A row of `gates` is every
         value head's a, then their b. `log_rates` and `step_biases` are [value heads].
+        """
+
+    def selective_scan(
+        self,
+        out: Buffer,
+        qkv: Buffer,
+        gates: Buffer,
+        log_rates: Buffer,
+        step_biases: Buffer,
+        skips: Buffer,
+        states: Buffer,
+        routes: Buffer,
+        batch: Batch,
+        heads: StateHeads,
+    ) -> None:
+        """Mamba-2's scan, whose C, B and x are q, k and v. Each value head has a state S, and does
+
+            step = softplus(a + step_bias)
+            S = S * exp(-exp(log_rate) * step) + outer(k, v * step)
+            out = q @ S + skip * v
+
+        A row of `gates` is every value head's a. The three vectors are [value heads].
         """
 
     # Sampling. `logits` is float32 [rows, vocab], and no op makes a second array of that size.

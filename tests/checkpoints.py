@@ -69,6 +69,25 @@ _GROUPED_EXPERTS = dict(
     moe_intermediate_size=24,
     first_k_dense_replace=1,
 )
+_LATENT = dict(
+    _DECODER,
+    **_GROUPED_EXPERTS,
+    num_key_value_heads=6,
+    q_lora_rank=44,
+    kv_lora_rank=38,
+    qk_nope_head_dim=10,
+    qk_rope_head_dim=8,
+    v_head_dim=14,
+    n_shared_experts=2,
+    attention_bias=True,
+    rms_norm_eps=1e-3,
+)
+_QWEN_EXPERTS = dict(
+    num_experts=7,
+    num_experts_per_tok=3,
+    moe_intermediate_size=40,
+    shared_expert_intermediate_size=56,
+)
 # A row for each family: its config, under its `model_type` unless the row names one.
 DECODERS = {
     "llama": _DECODER,
@@ -128,19 +147,11 @@ DECODERS = {
     "olmo2": dict(_DECODER, attention_bias=True),
     "olmo3": dict(_DECODER, **_ALTERNATING, rope_parameters=dict(_TWO_ROPES, full_attention=_YARN)),
     "smollm3": dict(_DECODER, no_rope_layer_interval=2, use_sliding_window=True, sliding_window=20),
-    "deepseek_v3": dict(
-        _DECODER,
-        **_GROUPED_EXPERTS,
-        num_key_value_heads=6,
-        q_lora_rank=44,
-        kv_lora_rank=38,
-        qk_nope_head_dim=10,
-        qk_rope_head_dim=8,
-        v_head_dim=14,
-        n_shared_experts=2,
-        attention_bias=True,
-        rms_norm_eps=1e-3,
-        rope_parameters=dict(_YARN, mscale=1.2, mscale_all_dim=0.7),
+    "deepseek_v3": dict(_LATENT, rope_parameters=dict(_YARN, mscale=1.2, mscale_all_dim=0.7)),
+    "glm4_moe_lite": dict(_LATENT, mlp_layer_types=["sparse", "dense"]),
+    "mistral4": dict(
+        _LATENT,
+        rope_parameters=dict(_YARN, mscale=1.2, mscale_all_dim=0.7, llama_4_scaling_beta=0.3),
     ),
     "glm4_moe": dict(
         _DECODER,
@@ -196,10 +207,64 @@ DECODERS = {
         layer_types=["linear_attention", "full_attention"],
         linear_num_value_heads=2,
         linear_conv_kernel_dim=3,
+        **_QWEN_EXPERTS,
+    ),
+    "qwen3_next": dict(
+        _QWEN3_5,
+        **_QWEN_EXPERTS,
+        num_hidden_layers=2,
+        layer_types=["linear_attention", "full_attention"],
+        norm_topk_prob=False,
+    ),
+    "qwen2_moe": dict(
+        _DECODER, **_QWEN_EXPERTS, mlp_only_layers=[0], use_sliding_window=True, sliding_window=20
+    ),
+    "olmoe": dict(_DECODER, num_experts=6, num_experts_per_tok=2, attention_bias=True),
+    "lfm2_moe": dict(
+        _DECODER,
+        layer_types=["conv", "full_attention"],
+        num_dense_layers=1,
         num_experts=7,
         num_experts_per_tok=3,
         moe_intermediate_size=40,
-        shared_expert_intermediate_size=56,
+        routed_scaling_factor=1.5,
+    ),
+    "lfm3": dict(
+        _DECODER,
+        num_hidden_layers=3,
+        layer_types=["sliding_attention", "conv", "full_attention"],
+        head_dim=16,
+        sliding_window=20,
+        attention_bias=True,
+        norm_eps=1e-3,
+    ),
+    "granite_mamba": dict(
+        _GRANITE,
+        **_EXPERTS,
+        model_type="granitemoehybrid",
+        layer_types=["mamba", "attention"],
+        intermediate_size=40,
+        shared_intermediate_size=56,
+        mamba_n_heads=4,
+        mamba_d_state=12,
+        mamba_proj_bias=True,
+    ),
+    "nemotron_h": dict(
+        _DECODER,
+        **_GROUPED_EXPERTS,
+        num_hidden_layers=4,
+        hybrid_override_pattern="ME*-",
+        head_dim=16,
+        mamba_num_heads=6,
+        mamba_head_dim=20,
+        n_groups=2,
+        ssm_state_size=12,
+        conv_kernel=3,
+        moe_shared_expert_intermediate_size=56,
+        moe_latent_size=40,
+        routed_scaling_factor=0.5,
+        mlp_bias=True,
+        layer_norm_epsilon=1e-3,
     ),
 }
 ENCODERS = {
@@ -283,11 +348,10 @@ def save_tiny(
         head = "" if is_encoder else "ForCausalLM"
     with torch.random.fork_rng(), torch.no_grad():
         torch.manual_seed(seed)
-        model = getattr(transformers, f"AutoModel{head}").from_config(
-            transformers.AutoConfig.for_model(**settings)
-        )
+        parsed = transformers.AutoConfig.for_model(**settings)
+        model = auto_class(head, parsed).from_config(parsed)
         # Fresh models have zero biases and unit norms, which would hide a loader that drops them.
-        learned = ("layer_scalar", "e_score_correction_bias")
+        learned = ("layer_scalar", "e_score_correction_bias", "expert_bias")
         buffers = [pair for pair in model.named_buffers() if pair[0].endswith(learned)]
         for name, parameter in [*model.named_parameters(), *buffers]:
             is_scale = parameter.ndim == 1 and name.endswith(("weight", "layer_scalar", "scale"))
@@ -321,6 +385,16 @@ def processor_of(family):
     images = getattr(transformers, f"{row.processor}ImageProcessorPil")(**row.image_processor)
     processor = getattr(transformers, f"{row.processor}Processor")
     return processor(images, tokenizer=tokenizer, chat_template=template, **row.processor_settings)
+
+
+def auto_class(head, config):
+    """Returns the Auto class for a head. transformers leaves Mistral 4 out of one of its tables."""
+    import transformers
+
+    if config.model_type == "mistral4":
+        table = transformers.AutoModelForCausalLM._model_mapping
+        table._extra_content[type(config)] = transformers.Mistral4ForCausalLM
+    return getattr(transformers, f"AutoModel{head}")
 
 
 def edited(folder, copy, name="config.json", *, without=(), **changes):

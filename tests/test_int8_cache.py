@@ -44,7 +44,7 @@ def error(model, **args):
     [
         pytest.param(name, marks=[pytest.mark.slow] * (name not in _QUICK))
         for name in DECODERS
-        if name != "deepseek_v3"
+        if "kv_lora_rank" not in DECODERS[name]
     ],
 )
 def test_a_family_is_near_transformers_and_equal_to_itself(tiny, family):

@@ -377,10 +377,13 @@ class Forward(_Program):
         if isinstance(node, v.Conv):
             conv = partial(backend.causal_conv, out, self._buffer(node.x), weights.taps(node.parts))
             return partial(conv, bias=weights.bias(node.parts), activation=node.activation)
-        assert isinstance(node, v.DeltaRule)
+        assert isinstance(node, v.HeadRecurrence)
         inputs = (self._buffer(node.qkv), self._buffer(node.gates))
         by_head = (weights.entries(node.log_rates), weights.entries(node.step_biases))
-        return partial(backend.delta_rule, out, *inputs, *by_head, heads=node.heads)
+        if node.skips is None:
+            return partial(backend.delta_rule, out, *inputs, *by_head, heads=node.heads)
+        skips = weights.entries(node.skips)
+        return partial(backend.selective_scan, out, *inputs, *by_head, skips, heads=node.heads)
 
     def _store_kv(self, node: v.StoreKV, batch: Batch) -> Call:
         qkv, rope = self._buffer(node, width=node.qkv.width), node.rope

@@ -59,7 +59,7 @@ class Device:
     clamped_gate: Callable[..., None]
     combine: Callable[..., None]
     causal_conv: Callable[..., None]
-    delta_rule: Callable[..., None]
+    head_recurrence: Callable[..., None]
     scatter: Callable[..., None]
     penalize: Callable[..., None]
     add_bias: Callable[..., None]

@@ -19,7 +19,6 @@ from samebit.kernels.interface import (
     Batch,
     Buffer,
     Communicator,
-    DeltaHeads,
     Draws,
     KVCache,
     LowRank,
@@ -32,6 +31,7 @@ from samebit.kernels.interface import (
     RowActivation,
     Rows,
     Segments,
+    StateHeads,
     arithmetic_for,
 )
 
@@ -408,10 +408,27 @@ class CpuBackend:
         states: Buffer,
         routes: Buffer,
         batch: Batch,
-        heads: DeltaHeads,
+        heads: StateHeads,
     ) -> None:
-        self._device.delta_rule(
-            out, qkv, gates, log_rates, step_biases, states, routes, batch, heads
+        self._device.head_recurrence(
+            out, qkv, gates, log_rates, step_biases, None, states, routes, batch, heads
+        )
+
+    def selective_scan(
+        self,
+        out: Buffer,
+        qkv: Buffer,
+        gates: Buffer,
+        log_rates: Buffer,
+        step_biases: Buffer,
+        skips: Buffer,
+        states: Buffer,
+        routes: Buffer,
+        batch: Batch,
+        heads: StateHeads,
+    ) -> None:
+        self._device.head_recurrence(
+            out, qkv, gates, log_rates, step_biases, skips, states, routes, batch, heads
         )
 
     # Sampling

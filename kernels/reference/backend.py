@@ -256,8 +256,8 @@ class ReferenceBackend(AttentionOps, ExpertOps, LowRankOps, OutputOps, Recurrent
     ) -> None:
         out = leading(out, rows)
         y = activated(biased(x[: len(out)], bias), activation)
-        factors = np.asarray(1.0 if times is None else times, np.float32)
-        y = mul(y, factors[: len(out)] if factors.ndim == 2 else factors)
+        factors = np.atleast_2d(np.asarray(1.0 if times is None else times, np.float32))
+        y = mul(y, factors[: len(out)].repeat(y.shape[1] // max(factors.shape[1], 1), axis=1))
         store(out, y if plus is None else add(plus[: len(out)], y))
 
     def linear(

@@ -36,7 +36,7 @@ class ExpertOps:
             ids[row] = chosen = _chosen(merits, routing)
             shares = scores[row, chosen]
             if routing.normalize:
-                shares = div(shares, add(reduce(add, shares), 1e-20))
+                shares = div(shares, add(reduce(add, shares), routing.epsilon))
             weights[row] = mul(mul(shares, routing.scale), 1 if scales is None else scales[chosen])
 
     def grouped_linear(

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from samebit.kernels.dtypes import HostArray
-from samebit.kernels.interface import Activation, DeltaHeads
+from samebit.kernels.interface import Activation, StateHeads
 from samebit.kernels.reference.arrays import Array, sum_of_squares
 from samebit.kernels.reference.elementary import activated, exp, softplus
 from samebit.kernels.reference.float32 import add, div, fma, mul, sqrt, sub
@@ -44,28 +44,60 @@ class RecurrentOps:
         states: Array,
         routes: Array,
         batch: Any,
-        heads: DeltaHeads,
+        heads: StateHeads,
     ) -> None:
-        group = heads.num_value_heads // heads.num_key_heads
-
         def advance(state: HostArray, row: int) -> HostArray:
-            # Every array here has a row for each value head.
-            q, k, v = np.split(qkv[row], np.cumsum(heads.widths[:2]))
-            q, k = (np.repeat(x.reshape(-1, heads.key_dim), group, axis=0) for x in (q, k))
+            q, k, v = _by_value_head(qkv[row], heads)
             q_scale = div(1.0, sqrt(mul(add(sum_of_squares(q), _EPSILON), heads.key_dim)))
             k_scale = div(1.0, sqrt(add(sum_of_squares(k), _EPSILON)))
             steps, logits = np.split(gates[row], 2)
-            decay = exp(sub(0.0, mul(exp(log_rates), softplus(add(steps, step_biases)))))[:, None]
+            decay = _decay(log_rates, softplus(add(steps, step_biases)))[:, None]
             strength = activated(logits, "sigmoid")[:, None]
 
             state = state.reshape(-1, heads.key_dim, heads.value_dim)
             recalled = mul(_chain(k.T[..., None], state.swapaxes(0, 1)), mul(decay, k_scale))
-            change = mul(sub(v.reshape(recalled.shape), recalled), mul(strength, k_scale))
+            change = mul(sub(v, recalled), mul(strength, k_scale))
             state = fma(k[..., None], change[:, None], mul(state, decay[..., None]))
             out[row] = mul(_chain(q.T[..., None], state.swapaxes(0, 1)), q_scale).ravel()
             return state
 
         _recur(advance, states, routes, batch)
+
+    def selective_scan(
+        self,
+        out: Array,
+        qkv: Array,
+        gates: Array,
+        log_rates: Array,
+        step_biases: Array,
+        skips: Array,
+        states: Array,
+        routes: Array,
+        batch: Any,
+        heads: StateHeads,
+    ) -> None:
+        def advance(state: HostArray, row: int) -> HostArray:
+            q, k, v = _by_value_head(qkv[row], heads)
+            step = softplus(add(gates[row], step_biases))
+            state = state.reshape(-1, heads.key_dim, heads.value_dim)
+            state = mul(state, _decay(log_rates, step)[:, None, None])
+            state = fma(k[..., None], mul(v, step[:, None])[:, None], state)
+            out[row] = fma(skips[:, None], v, _chain(q.T[..., None], state.swapaxes(0, 1))).ravel()
+            return state
+
+        _recur(advance, states, routes, batch)
+
+
+def _by_value_head(qkv: HostArray, heads: StateHeads) -> tuple[HostArray, HostArray, HostArray]:
+    """Returns one position's queries, keys and values, each with a row for each value head."""
+    group = heads.num_value_heads // heads.num_key_heads
+    q, k, v = np.split(qkv, np.cumsum(heads.widths[:2]))
+    q, k = (np.repeat(x.reshape(-1, heads.key_dim), group, axis=0) for x in (q, k))
+    return q, k, v.reshape(-1, heads.value_dim)
+
+
+def _decay(log_rates: HostArray, steps: HostArray) -> HostArray:
+    return exp(sub(0.0, mul(exp(log_rates), steps)))
 
 
 def _chain(a: HostArray, b: HostArray, total: Array = 0.0) -> HostArray:

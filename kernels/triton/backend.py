@@ -75,6 +75,7 @@ class TritonBackend(Launcher):
     norm_and_route = noted(merging.norm_and_route)
     causal_conv = noted(recurrent.causal_conv)
     delta_rule = noted(recurrent.delta_rule)
+    selective_scan = noted(recurrent.selective_scan)
     scatter = logit_edits.scatter
     penalize = logit_edits.penalize
     add_bias = logit_edits.add_bias

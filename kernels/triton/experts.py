@@ -29,11 +29,12 @@ class Router(NamedTuple):
     top_k: int
     softmax: bool
     normalize: bool
+    epsilon: float
 
 
 def router_of(routing: Routing, num_experts: int) -> Router:
     sizes = (routing.groups, routing.top_groups, num_experts // routing.groups, routing.top_k)
-    return Router(*sizes, routing.scoring == "softmax", routing.normalize)
+    return Router(*sizes, routing.scoring == "softmax", routing.normalize, routing.epsilon)
 
 
 @inline
@@ -91,7 +92,7 @@ def route_rows(
         shares = tl.where(choices == choice, score, shares)
         total += score
     if ROUTER.normalize:
-        shares = tl.div_rn(shares, total + 1e-20)
+        shares = tl.div_rn(shares, total + ROUTER.epsilon)
     shares *= scale
     if scales is not None:
         shares *= tl.load(scales + chosen)

@@ -1,4 +1,4 @@
-"""The causal convolution and the gated delta rule: the CPU's arithmetic, step for step.
+"""The convolution, the delta rule and the selective scan: the CPU's arithmetic, step for step.
 
 A program owns some columns of one chunk and walks its rows in order. So no other program touches
 its part of a state, and the chunk may write the state that it read.
@@ -6,14 +6,14 @@ its part of a state, and the chunk may write the state that it read.
 
 import triton.language as tl
 
-from samebit.kernels.interface import Activation, DeltaHeads
+from samebit.kernels.interface import Activation, StateHeads
 from samebit.kernels.triton.elementary import activate, exp, softplus, times_sigmoid
 from samebit.kernels.triton.language import dot, inline, kernel, live_rows, multiply
 from samebit.kernels.triton.launcher import AnyBatch, Launcher, Tensor, ceil_div, power_of_two
 from samebit.kernels.triton.norms import sum_in_lanes
 
 COLUMNS = tl.constexpr(64)  # of a convolution, in a program
-STATE_COLUMNS = tl.constexpr(32)  # of the delta rule
+STATE_COLUMNS = tl.constexpr(32)  # of a head's state, in a program
 HEADS = tl.constexpr(32)  # (row, value head) pairs in a program
 EPSILON = tl.constexpr(1e-6)
 
@@ -83,12 +83,13 @@ def _causal_conv(
 
 
 @kernel()
-def _delta_factors(
+def _factors(
     factors: tl.tensor,
     qkv: tl.tensor,
     gates: tl.tensor,
     log_rates: tl.tensor,
     step_biases: tl.tensor,
+    skips: tl.tensor,
     count: tl.tensor,
     limit: tl.tensor,
     num_key_heads: tl.tensor,
@@ -97,22 +98,25 @@ def _delta_factors(
     GROUP: tl.constexpr,
     KEY_DIM: tl.constexpr,
 ) -> None:
-    """Computes `_delta_rule`'s four factors that need no state, as [rows, value heads, 4]."""
+    """Computes `_advance_heads`' factors that need no state, as [rows, value heads, 4]."""
     numbers = (tl.program_id(0) * HEADS + tl.arange(0, HEADS))[:, None]
     num_heads = num_key_heads * GROUP
     rows, heads = (numbers // num_heads).to(tl.int64), numbers % num_heads
     live = rows < live_rows(count, limit)
-    queries = qkv + rows * qkv_stride + heads // GROUP * KEY_DIM
-    q_squares = sum_in_lanes(queries, live, 0.0, KEY_DIM, "squares")
-    k_squares = sum_in_lanes(queries + num_key_heads * KEY_DIM, live, 0.0, KEY_DIM, "squares")
-    q_scale = tl.div_rn(1.0, tl.sqrt_rn((q_squares + EPSILON) * KEY_DIM))
-    k_scale = tl.div_rn(1.0, tl.sqrt_rn(k_squares + EPSILON))
     gates += rows * gates_stride + heads
     steps = softplus(tl.load(gates, mask=live) + tl.load(step_biases + heads))
     decay = exp(0.0 - multiply(exp(tl.load(log_rates + heads)), steps))
-    strength = times_sigmoid(1.0, tl.load(gates + num_heads, mask=live))
-    values = (decay, decay * k_scale, strength * k_scale, q_scale)
-    for i in tl.static_range(4):
+    if skips is None:
+        queries = qkv + rows * qkv_stride + heads // GROUP * KEY_DIM
+        q_squares = sum_in_lanes(queries, live, 0.0, KEY_DIM, "squares")
+        k_squares = sum_in_lanes(queries + num_key_heads * KEY_DIM, live, 0.0, KEY_DIM, "squares")
+        q_scale = tl.div_rn(1.0, tl.sqrt_rn((q_squares + EPSILON) * KEY_DIM))
+        k_scale = tl.div_rn(1.0, tl.sqrt_rn(k_squares + EPSILON))
+        strength = times_sigmoid(1.0, tl.load(gates + num_heads, mask=live))
+        values = (decay, strength * k_scale, q_scale, decay * k_scale)
+    else:
+        values = (decay, steps, tl.load(skips + heads))  # type: ignore[assignment]
+    for i in tl.static_range(len(values)):
         tl.store(factors + 4 * numbers + i, values[i], mask=live)
 
 
@@ -128,7 +132,7 @@ def _read_state(
 
 
 @kernel("qkv", "states", "qkv_stride", "states_stride")
-def _delta_rule(
+def _advance_heads(
     out: tl.tensor,
     qkv: tl.tensor,
     factors: tl.tensor,
@@ -145,8 +149,9 @@ def _delta_rule(
     KEY_DIM: tl.constexpr,
     VALUE_DIM: tl.constexpr,
     PADDED_KEY_DIM: tl.constexpr,
+    IS_DELTA: tl.constexpr,
 ) -> None:
-    """A state is [key heads, KEY_DIM, the values that share the key]."""
+    """Runs the delta rule or the scan. A state is [key heads, KEY_DIM, the key's values]."""
     if tl.program_id(0) >= tl.load(header + 1):
         return
     first, end, source = _own_chunk(first_rows, positions, routes, routes_stride)
@@ -168,15 +173,18 @@ def _delta_rule(
     _, recalled = _read_state(state, qkv + dims + is_key * to_keys, real)
     for row in range(first.to(tl.int64), end.to(tl.int64)):
         own = factors + 4 * (row * (num_key_heads * GROUP) + columns // VALUE_DIM)
-        decay, recall_scale = tl.load(own, mask=inside), tl.load(own + 1, mask=inside)
-        change_scale, out_scale = tl.load(own + 2, mask=inside), tl.load(own + 3, mask=inside)
+        decay, change_scale = tl.load(own, mask=inside), tl.load(own + 1, mask=inside)
+        out_scale = tl.load(own + 2, mask=inside)  # of the sums, or in the scan of the value
         value = tl.load(qkv + 2 * to_keys + columns, mask=inside)
-        change = (value - multiply(recalled, recall_scale)) * change_scale
+        if IS_DELTA:
+            value -= multiply(recalled, tl.load(own + 3, mask=inside))
+        change = value * change_scale
         key = tl.load(qkv + to_keys + dims, mask=real)
         state = tl.where(real[:, None], tl.fma(key[:, None], change, state * decay), 0.0)
         to_next_key = to_keys + tl.where(row + 1 < end, qkv_stride, 0)
         sums, recalled = _read_state(state, qkv + dims + is_key * to_next_key, real)
-        tl.store(out + row * out_stride + columns, sums * out_scale, mask=inside)
+        sums = sums * out_scale if IS_DELTA else tl.fma(out_scale, value, sums)
+        tl.store(out + row * out_stride + columns, sums, mask=inside)
         kept = tl.load(routes + row * routes_stride + 1)
         if kept >= 0:
             tl.store(states + kept.to(tl.int64) * states_stride, state, mask=in_state)
@@ -218,17 +226,50 @@ def delta_rule(
     states: Tensor,
     routes: Tensor,
     batch: AnyBatch,
-    heads: DeltaHeads,
+    heads: StateHeads,
 ) -> None:
+    by_head = (log_rates, step_biases, None)
+    _launch_heads(launcher, out, qkv, gates, by_head, states, routes, batch, heads)
+
+
+def selective_scan(
+    launcher: Launcher,
+    out: Tensor,
+    qkv: Tensor,
+    gates: Tensor,
+    log_rates: Tensor,
+    step_biases: Tensor,
+    skips: Tensor,
+    states: Tensor,
+    routes: Tensor,
+    batch: AnyBatch,
+    heads: StateHeads,
+) -> None:
+    by_head = (log_rates, step_biases, skips)
+    _launch_heads(launcher, out, qkv, gates, by_head, states, routes, batch, heads)
+
+
+def _launch_heads(
+    launcher: Launcher,
+    out: Tensor,
+    qkv: Tensor,
+    gates: Tensor,
+    by_head: tuple[Tensor, Tensor, Tensor | None],
+    states: Tensor,
+    routes: Tensor,
+    batch: AnyBatch,
+    heads: StateHeads,
+) -> None:
+    """`by_head` is the log rates, the step biases and the skips, which the delta rule lacks."""
     extent = launcher.extent(batch.rows, out)
     if heads.num_key_heads == 0:
         return
     group = heads.num_value_heads // heads.num_key_heads
     factors = launcher.borrow((extent.limit, heads.num_value_heads, 4), out.dtype)
     launcher.launch(
-        _delta_factors,
+        _factors,
         (ceil_div(extent.limit * heads.num_value_heads, HEADS.value),),
-        *(factors, qkv, gates, log_rates, step_biases, *extent, heads.num_key_heads),
+        *(factors, qkv, gates, *by_head, *extent, heads.num_key_heads),
         *(qkv.stride(0), gates.stride(0)),
         GROUP=group,
         KEY_DIM=heads.key_dim,
@@ -236,7 +277,7 @@ def delta_rule(
     padded_key_dim = max(power_of_two(heads.key_dim), 16)
     parts = ceil_div(group * heads.value_dim, STATE_COLUMNS.value)
     launcher.launch(
-        _delta_rule,
+        _advance_heads,
         (batch.chunk_limit, parts, heads.num_key_heads),
         *(out, qkv, factors, states, routes, batch.header, batch.first_rows, batch.positions),
         *(buffer.stride(0) for buffer in (out, qkv, states, routes)),
@@ -244,5 +285,6 @@ def delta_rule(
         KEY_DIM=heads.key_dim,
         VALUE_DIM=heads.value_dim,
         PADDED_KEY_DIM=padded_key_dim,
+        IS_DELTA=by_head[2] is None,
         num_warps=max(4, padded_key_dim // 32),
     )

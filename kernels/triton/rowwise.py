@@ -77,8 +77,9 @@ def _pointwise(
     plus_stride: tl.tensor,
     ACTIVATION: tl.constexpr,
     FACTORS: tl.constexpr,
+    SPAN: tl.constexpr,
 ) -> None:
-    """`times` is a number, or points to one factor for a row or for each of its elements."""
+    """`times` is a number, or points to one factor for a row or for each SPAN of its elements."""
     rows = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
     columns = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
     live = rows < live_rows(count, limit)
@@ -87,7 +88,7 @@ def _pointwise(
     if bias is not None:
         values += tl.load(bias + columns, mask=columns < width)
     if FACTORS == "elements":
-        times = tl.load(times + rows * times_stride + columns, mask=mask)
+        times = tl.load(times + rows * times_stride + columns // SPAN, mask=mask)
     elif FACTORS == "rows":
         times = tl.load(times + rows * times_stride, mask=live)
     values = multiply(activate(values, ACTIVATION), times)
@@ -151,8 +152,9 @@ def pointwise(
     if isinstance(times, torch.Tensor):
         factors = "elements" if times.shape[-1] > 1 else "rows"
         times_stride = times.stride(0) if times.ndim > 1 else 0
+        span = width // times.shape[-1] if factors == "elements" else 1
     else:
-        times, factors, times_stride = 1.0 if times is None else float(times), "number", 0
+        times, factors, times_stride, span = 1.0 if times is None else float(times), "number", 0, 1
     launcher.launch(
         _pointwise,
         (ceil_div(extent.limit, ROWS.value), ceil_div(width, COLUMNS.value)),
@@ -160,4 +162,5 @@ def pointwise(
         *(times_stride, 0 if plus is None else plus.stride(0)),
         ACTIVATION=activation,
         FACTORS=factors,
+        SPAN=span,
     )

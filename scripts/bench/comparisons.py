@@ -246,6 +246,14 @@ def experts(bench):
         yield from _against_llama_cpp(bench, what, folder, ours, theirs, SHORT_WORKLOADS, goals)
 
 
+def hybrid(bench):
+    """The shape of Granite-4.0-H-1B, with its Mamba layers, against llama.cpp on the same files."""
+    folder, goals = models.hybrid_model(), dict.fromkeys(SHORT_WORKLOADS, 1)
+    for kind in bench.types:
+        path = gguf_files.file_of(folder, kind)
+        yield from _against_llama_cpp(bench, kind, folder, path, [kind], SHORT_WORKLOADS, goals)
+
+
 def quantized(bench):
     """SmolLM2-1.7B against llama.cpp on the same GGUF files: speed, memory and start."""
     folder = _folder(bench, LARGE_SMOL)
@@ -301,4 +309,4 @@ def divergence(bench):
         yield Figure(f"{file_type}, KL", measured, "1.05× llama.cpp's", ours <= 1.05 * theirs)
 
 
-BENCHMARKS = checkout, peers, start, answers, large, granite, experts, quantized, divergence
+BENCHMARKS = checkout, peers, start, answers, large, granite, experts, hybrid, quantized, divergence

@@ -32,6 +32,7 @@ NUM_WEIGHTS = NUM_LAYERS * sum(rows * (1 + gated) * width for rows, width, gated
 PREFILL_ROWS = 512
 DECODE_PASSES = 16
 CONTEXT, BLOCK_SIZE = 8192, 16
+RECURRENCES = "delta_rule", "selective_scan", "causal_conv"
 LEAST_SHARE = 0.02  # an op that stays below this in every workload gets no column
 
 
@@ -264,20 +265,23 @@ def breakdown(bench):
 
 
 def recurrent(bench):
-    """Recurrent layers in a prefill and a chat's second turn, on the shape of Qwen3.5-0.8B."""
+    """Recurrent layers in a prefill and a chat's second turn, on two published shapes."""
     from tests.workers.published import PUBLISHED
 
     args = dict(load_format="dummy", skip_tokenizer_init=True, block_size=BLOCK_SIZE)
     workload = bench.scaled(Workload(1, 1024, 1))
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(json.dumps(PUBLISHED["Qwen3.5-0.8B"]))
-        with _engine_and_backend(bench, bench.model or folder, dtype="bfloat16", **args) as engine:
-            seconds, shares = _shares_by_op(bench, *engine, workload)
-            rule, conv = shares["delta_rule"], shares["causal_conv"]
-            what = f"the recurrences' share of a prefill of {workload.tokens_in:,} tokens"
-            measured = f"{rule:.1%} delta rule and {conv:.1%} convolution, of {seconds:.2f} s"
-            yield Figure(what, measured, "under 25%", rule + conv < 0.25)
-            yield from _second_turn(bench, engine[0], round(1000 * bench.scale))
+    for name in [bench.model] if bench.model else ["Qwen3.5-0.8B", "granite-4.0-h-1b"]:
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, "config.json").write_text(json.dumps(PUBLISHED.get(name)))
+            model = folder if name in PUBLISHED else name
+            with _engine_and_backend(bench, model, dtype="bfloat16", **args) as engine:
+                seconds, shares = _shares_by_op(bench, *engine, workload)
+                own = {op: shares[op] for op in RECURRENCES if op in shares}
+                what = f"{name}: the recurrences in a prefill of {workload.tokens_in:,} tokens"
+                measured = " and ".join(f"{share:.1%} {op}" for op, share in own.items())
+                is_met = sum(own.values()) < 0.25
+                yield Figure(what, f"{measured}, of {seconds:.2f} s", "under 25%", is_met)
+                yield from _second_turn(bench, engine[0], round(1000 * bench.scale))
 
 
 def _second_turn(bench, llm, length):

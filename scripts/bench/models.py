@@ -5,15 +5,17 @@ import json
 import math
 import sys
 import tempfile
+from copy import deepcopy
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 
 from safetensors import safe_open
 
-from tests.checkpoints import SMOL
+from tests.checkpoints import GRANITE, SMOL
 from tests.environments import OFFLINE, PEERS, environment, pip
 from tests.programs import run
+from tests.workers.published import PUBLISHED
 
 MODELS = PEERS / "models"
 LLAMA_3_2_1B = dict(
@@ -66,18 +68,28 @@ def for_openvino(folder):
     return converted(folder, "openvino", export)
 
 
-def large_model():
-    """Random weights in the shape of Llama 3.2 1B, with SmolLM2's smaller tokenizer."""
-
+def _random_model(name, config, tokenizer):
     def make(folder):
-        from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, set_seed
+        from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, set_seed
 
         set_seed(0)
-        config = LlamaConfig(**LLAMA_3_2_1B)
-        AutoModelForCausalLM.from_config(config, dtype="bfloat16").save_pretrained(folder)
-        AutoTokenizer.from_pretrained(SMOL).save_pretrained(folder)
+        parsed = AutoConfig.for_model(**deepcopy(config))
+        AutoModelForCausalLM.from_config(parsed, dtype="bfloat16").save_pretrained(folder)
+        AutoTokenizer.from_pretrained(tokenizer).save_pretrained(folder)
+        # llama.cpp's converter knows only the published words for the kinds of layers.
+        (folder / "config.json").write_text(json.dumps(read_config(folder) | config))
 
-    return made_once("llama-1b-shape", make)
+    return made_once(name, make)
+
+
+def large_model():
+    """Random weights in the shape of Llama 3.2 1B, with SmolLM2's smaller tokenizer."""
+    return _random_model("llama-1b-shape", dict(LLAMA_3_2_1B, model_type="llama"), SMOL)
+
+
+def hybrid_model():
+    """Random weights in the shape of Granite-4.0-H-1B."""
+    return _random_model("granite-h-1b-shape", PUBLISHED["granite-4.0-h-1b"], GRANITE)
 
 
 def read_config(folder):

@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 
 from samebit.kernels.block_formats import FORMATS
-from samebit.kernels.interface import Attention, DeltaHeads, Norm, Routing
+from samebit.kernels.interface import Attention, Norm, Routing, StateHeads
 from samebit.kernels.triton.tiles import grouped_tiles
 from scripts.gpu.variants import LLAMA_HEADS, OTHER_HEADS, attention, steps
 
@@ -75,7 +75,8 @@ def launch_recurrent(backend):
     if backend.dtype == "float32":  # they never see the model's type
         yield "convolution of LFM2", partial(_conv, backend, 2048, 3, "identity")
         yield "convolution of Qwen3.5", partial(_conv, backend, 8192, 4, "silu")
-        yield "16/32 delta heads of 128", partial(_delta, backend, DeltaHeads(16, 32, 128, 128))
+        yield "16/32 delta heads of 128", partial(_delta, backend, StateHeads(16, 32, 128, 128))
+        yield "1/48 Mamba heads of 64", partial(_scan, backend, StateHeads(1, 48, 128, 64))
 
 
 def _route(backend, experts, routing):
@@ -148,10 +149,21 @@ def _conv(backend, width, num_taps, activation):
         backend.causal_conv(x, x, x[:num_taps], states, routes, batch, **options)
 
 
-def _delta(backend, heads):
+def _head_buffers(backend, heads, gates_a_head):
     qkv = backend.zeros((2048, sum(heads.widths)), "float32")
     routes = backend.zeros((2048, 2), "int32")
-    out, gates = qkv[:, : heads.widths[2]], qkv[:, : 2 * heads.num_value_heads]
+    out, gates = qkv[:, : heads.widths[2]], qkv[:, : gates_a_head * heads.num_value_heads]
     states = backend.zeros((8, heads.state_size), "float32")
+    return (out, qkv, gates), qkv[0], (states, routes)
+
+
+def _delta(backend, heads):
+    rows, vector, carried = _head_buffers(backend, heads, 2)
     for batch in steps(backend):
-        backend.delta_rule(out, qkv, gates, qkv[0], qkv[0], states, routes, batch, heads)
+        backend.delta_rule(*rows, vector, vector, *carried, batch, heads)
+
+
+def _scan(backend, heads):
+    rows, vector, carried = _head_buffers(backend, heads, 1)
+    for batch in steps(backend):
+        backend.selective_scan(*rows, vector, vector, vector, *carried, batch, heads)

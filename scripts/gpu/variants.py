@@ -156,6 +156,7 @@ def _unfused(backend):
     x, out = backend.zeros((16, 768), "float32"), backend.zeros((16, 768), backend.dtype)
     for activation in get_args(Activation):
         backend.pointwise(out, x, bias=x[0], activation=activation, times=x, plus=x)
+    backend.pointwise(out, x, times=x[:, :6])  # a gate for each head
     for interleaved in (False, True):
         backend.rotate(out, x, x[:, :48], next(steps(backend)), 64, interleaved=interleaved)
 

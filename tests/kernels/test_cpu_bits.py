@@ -16,7 +16,7 @@ import pytest
 from samebit.kernels.block_formats import FORMATS
 from samebit.kernels.cpu.backend import CpuBackend
 from samebit.kernels.dtypes import NUMPY_TYPES, convert
-from samebit.kernels.interface import Attention, DeltaHeads, Draws, Norm, Penalties, Segments
+from samebit.kernels.interface import Attention, Draws, Norm, Penalties, Segments, StateHeads
 from samebit.kernels.reference.backend import ReferenceBackend
 from tests.kernels.ops.harness import Device, assert_same_bits, floats, ints, numbers, random_words
 from tests.kernels.ops.quantized import quantized_matrix, random_blocks
@@ -67,6 +67,7 @@ GOLDEN_RECURRENT = {
     "causal_conv": "ab74f4d51241b3eb",
     "delta_rule": "1fa96f3c54d0629d",
     "sigmoid": "8b0f65ccb42f945c",
+    "selective_scan": "ab6f65985b35d604",
 }
 GOLDEN_QUANTIZED = {
     "Q4_0": "e3e9460da077d514",
@@ -240,10 +241,11 @@ def test_bits_are_those_of_every_other_machine(isa, dtype):
 
 @pytest.mark.parametrize("isa", ["reference", *ISAS])
 def test_recurrent_bits_are_those_of_every_other_machine(isa):
-    backend, heads = backend_for(isa, "bfloat16", num_threads=2), DeltaHeads(2, 4, 40, 50)
+    backend, heads = backend_for(isa, "bfloat16", num_threads=2), StateHeads(2, 4, 40, 50)
     x, gates = numbers(26, 70, 360, size=4), numbers(27, 70, 8, size=8)
     batch, routes = Device(backend).batch([(0, 0, 70)]), np.full((70, 2), -1, np.int32)
-    conv, delta, sigmoid = (backend.zeros((70, width), "float32") for width in (360, 200, 360))
+    outs = [backend.zeros((70, width), "float32") for width in (360, 200, 360, 200)]
+    conv, delta, sigmoid, scan = outs
     taps, states = numbers(28, 4, 360), backend.zeros((1, heads.state_size), "float32")
     backend.causal_conv(
         conv, x, taps, states[:, :1080], routes, batch, bias=x[0], activation="silu"
@@ -251,8 +253,10 @@ def test_recurrent_bits_are_those_of_every_other_machine(isa):
     backend.delta_rule(
         delta, x, gates, numbers(29, 4), numbers(30, 4), states, routes, batch, heads
     )
+    by_head = (numbers(seed, 4) for seed in (29, 30, 31))
+    backend.selective_scan(scan, x, gates[:, :4], *by_head, states, routes, batch, heads)
     backend.pointwise(sigmoid, x, activation="sigmoid")
-    found = (hashlib.sha256(out.tobytes()).hexdigest()[:16] for out in (conv, delta, sigmoid))
+    found = (hashlib.sha256(out.tobytes()).hexdigest()[:16] for out in outs)
     assert dict(zip(GOLDEN_RECURRENT, found, strict=True)) == GOLDEN_RECURRENT
 
 

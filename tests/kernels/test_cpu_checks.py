@@ -8,12 +8,12 @@ import pytest
 from samebit.kernels.cpu.backend import CpuBackend, available_isas
 from samebit.kernels.interface import (
     Attention,
-    DeltaHeads,
     Draws,
     Norm,
     Penalties,
     Routing,
     Segments,
+    StateHeads,
 )
 from tests.kernels.ops.harness import Device, floats, ints, normal, set_chunks
 
@@ -48,7 +48,7 @@ def good_arguments(backend):
     norm, yes, unit = Norm("rms", f32(10), None, 1e-5), np.array([True]), floats([1])
     paged = dict(cache=cache, block_table=i32(2, 2), batch=batch, heads=HEADS)
     carried = dict(routes=ints([[1, -1], [0, -1], [0, 1]]), states=f32(2, 12), batch=batch)
-    delta = dict(log_rates=f32(2), step_biases=f32(2), heads=DeltaHeads(1, 2, 3, 2), **carried)
+    delta = dict(log_rates=f32(2), step_biases=f32(2), heads=StateHeads(1, 2, 3, 2), **carried)
     logits = dict(logits=f32(2, 40))
     draws = Draws(zero, unit, zero, unit, floats([0]), np.zeros(1, np.uint64), zero, zero, yes)
     scores = dict(ids=i32(1, 3), values=f32(1, 3), ranks=i32(1, 3), normalize=yes)
@@ -77,6 +77,9 @@ def good_arguments(backend):
         "encoder_attention": dict(out=bf16(3, 16), qkv=bf16(3, 32), batch=batch, heads=HEADS),
         "causal_conv": dict(out=f32(3, 4), x=f32(3, 4), taps=f32(4, 4), **carried),
         "delta_rule": dict(out=f32(3, 4), qkv=f32(3, 10), gates=f32(3, 4), **delta),
+        "selective_scan": dict(
+            out=f32(3, 4), qkv=f32(3, 10), gates=f32(3, 2), skips=f32(2), **delta
+        ),
         "scatter": dict(table=i32(2, 3), slots=one, columns=one, values=one),
         "penalize": dict(
             tokens=i32(2, 3), penalties=Penalties(zero, zero, zero, one, unit, unit, unit), **logits
@@ -134,7 +137,10 @@ BAD = [
     ("delta_rule", "qkv", f32(3, 9), "qkv has 9 columns but needs 10"),
     ("delta_rule", "gates", f32(2, 4), "gates has 2 rows but needs 3"),
     ("delta_rule", "log_rates", f32(1), "log_rates has 1 entries but needs 2"),
-    ("delta_rule", "heads", DeltaHeads(2, 3, 3, 2), "num_key_heads must divide"),
+    ("delta_rule", "heads", StateHeads(2, 3, 3, 2), "num_key_heads must divide"),
+    ("selective_scan", "gates", f32(3, 4), "gates has 4 columns but needs 2"),
+    ("selective_scan", "skips", f32(1), "skips has 1 entries but needs 2"),
+    ("selective_scan", "routes", ints([[1, 2]] * 3), "routes names a state outside states"),
     ("linear", "out", i32(3, 6), "out must be bfloat16 .* or float32, not int32"),
     ("linear", "out", np.zeros((3, 6)), "out must be .* not another dtype"),
     ("linear", "out", np.zeros((3, 6), ">f4"), "out must be"),
@@ -190,9 +196,9 @@ BAD = [
     ("pointwise", "x", f32(2, 4), "x has 2 rows but needs 3"),
     ("pointwise", "out", f32(3, 5), "out has 5 columns but needs 4"),
     ("pointwise", "bias", f32(3), "bias has 3 entries but needs 4"),
-    ("pointwise", "times", f32(3), "times has 3 entries but needs 1"),
+    ("pointwise", "times", f32(3), "times has 3 factors in a row, which does not divide 4"),
     ("pointwise", "times", f32(1, 1), "times has 1 rows but needs 3"),
-    ("pointwise", "times", f32(3, 2), "times has 2 columns but needs 4"),
+    ("pointwise", "times", f32(8)[::2], "times must be contiguous"),
     ("pointwise", "plus", f32(2, 4), "plus has 2 rows but needs 3"),
     ("pointwise", "plus", f32(3, 1), "plus has 1 columns but needs 4"),
     ("rotate", "head_dim", 6, "x has 16 columns, which are not whole heads of 6"),

@@ -23,7 +23,7 @@ FOLLOWED = [
     *("llama", "qwen2", "qwen3", "mistral", "ministral3", "gpt2", "phi3", "cohere", "smollm3"),
     *("gemma2", "gemma3_text", "gemma4_text", "granite", "granitemoehybrid", "olmo2", "olmo3"),
     *("mixtral", "granitemoe", "granitemoeshared", "qwen3_moe", "glm4_moe", "gemma4_moe"),
-    "gemma4_unified_text",
+    *("gemma4_unified_text", "qwen2_moe", "olmoe"),
 ]
 every_followed = pytest.mark.parametrize("name", FOLLOWED)
 

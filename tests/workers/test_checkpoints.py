@@ -62,7 +62,7 @@ def saved(folder, tensors):
         ("llama", dict(architectures=["LlamaBidirectionalModel"]), "LlamaBidirectionalModel"),
         ("llama", dict(architectures=["MyForCausalLM"], auto_map={"AutoModel": "m.My"}), "MyFor"),
         ("llama", dict(model_type="mamba"), "types are: bert, .*gemma4_text.*llama"),
-        ("llama", dict(model_type="mistral3", text_config={"model_type": "mistral4"}), "mistral4"),
+        ("llama", dict(model_type="mistral3", text_config={"model_type": "jamba"}), "jamba"),
         ("mistral", dict(sliding_window=0), "sliding_window=0"),
         ("mistral", dict(layer_types=["full_attention"]), "layer_types has 1 entries for 2"),
         ("gemma2", dict(use_bidirectional_attention=True), "use_bidirectional_attention"),
@@ -72,8 +72,8 @@ def saved(folder, tensors):
         ("gemma4_text", dict(num_kv_shared_layers=3), "num_kv_shared_layers"),
         ("gemma4_text", dict(per_layer_config={"1": {"skip": ["mlp"]}}), "skip"),
         ("phi3", dict(head_dim=16), "short_factor and long_factor need 4 entries"),
-        ("granitemoehybrid", dict(layer_types=["attention", "mamba"]), "mamba layers"),
-        ("granitemoehybrid", dict(num_local_experts=4), "num_local_experts"),
+        ("granitemoehybrid", dict(layer_types=["attention", "conv"]), "layer_types"),
+        ("granite_mamba", dict(mamba_n_groups=3), "cannot share 3 key heads or groups"),
         ("mpnet", dict(relative_attention_num_buckets=16), "relative_attention_num_buckets"),
         ("nomic_bert", dict(prenorm=True), "prenorm"),
         ("gpt2", dict(add_cross_attention=True), "add_cross_attention"),
@@ -157,12 +157,9 @@ def test_a_missing_shard_is_named(tiny, tmp_path):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_settings_left_out_take_the_defaults_of_transformers(tmp_path, family):
-    # The default Granite 4 has experts and recurrent layers.
-    dense = dict(num_local_experts=0, layer_types=["attention"] * 32)
-    needed = dense if family == "granitemoehybrid" else {}
-    AutoConfig.for_model(family, **needed).save_pretrained(tmp_path)
+    AutoConfig.for_model(family).save_pretrained(tmp_path)
     spelled_out = canonical_form(describe(open_checkpoint(tmp_path)))
-    (tmp_path / "config.json").write_text(json.dumps({"model_type": family} | needed))
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": family}))
     assert canonical_form(describe(open_checkpoint(tmp_path))) == spelled_out
 
 

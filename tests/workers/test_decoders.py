@@ -60,6 +60,19 @@ VARIANTS = {
     ),
     "gemma4, heads of 512": ("gemma4_text", dict(global_head_dim=512, attention_bias=True)),
     "granite 4, no positions": ("granitemoehybrid", dict(position_embedding_type="nope")),
+    "granite 4, Mamba in groups and no experts": (
+        "granite_mamba",
+        dict(mamba_n_groups=2, mamba_conv_bias=False, mamba_proj_bias=False, num_local_experts=0),
+    ),
+    "nemotron, one group and no latent": (
+        "nemotron_h",
+        dict(n_groups=1, moe_latent_size=None, use_bias=True, mlp_hidden_act="gelu"),
+    ),
+    "lfm3, no gates or sandwiches": (
+        "lfm3",
+        dict(use_attention_gate=False, use_sandwich_norm=False),
+    ),
+    "lfm2 with experts, unbiased": ("lfm2_moe", dict(use_expert_bias=False, norm_topk_prob=False)),
     "deepseek, plain queries and no shared expert": (
         "deepseek_v3",
         dict(q_lora_rank=None, n_shared_experts=0, rope_interleave=False, rope_parameters=None),

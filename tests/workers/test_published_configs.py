@@ -14,7 +14,7 @@ from safetensors.torch import save_file
 from samebit.workers.models import describe, open_checkpoint
 from samebit.workers.models.digest import canonical_form
 from samebit.workers.protocol import CheckpointError
-from tests.checkpoints import VOCAB_SIZE, edited, tensors_of
+from tests.checkpoints import VOCAB_SIZE, auto_class, edited, tensors_of
 from tests.workers.driver import outputs, token_ids
 from tests.workers.published import PUBLISHED
 
@@ -51,6 +51,11 @@ def shallow(name):
         kinds = ["sliding_attention", "full_attention"] * repeats
         text |= dict(num_hidden_layers=len(kinds), layer_types=kinds)
         text |= dict(num_kv_shared_layers=2) if repeats == 2 else {}
+    if text["model_type"].startswith(("lfm2_moe", "lfm3", "granite")):
+        kinds = list(dict.fromkeys(text["layer_types"]))
+        text |= dict(num_hidden_layers=len(kinds), layer_types=kinds, num_dense_layers=1)
+    if pattern := "".join(dict.fromkeys(text.get("hybrid_override_pattern", ""))):
+        text |= dict(num_hidden_layers=len(pattern), hybrid_override_pattern=pattern)
     if "linear_num_key_heads" in text:
         text |= dict(num_hidden_layers=2, layer_types=["linear_attention", "full_attention"])
     if text.get("moe_intermediate_size"):
@@ -73,6 +78,7 @@ def narrow(text):
     if text["model_type"].startswith("gemma") and "num_key_value_heads" not in text:
         text["num_key_value_heads"] = 4
         counts.append("num_key_value_heads")
+    counts += [key for key in ("mamba_n_heads", "mamba_num_heads") if key in text]
     groups = math.gcd(*(text[key] for key in counts))
     is_free = {"head_dim", "v_head_dim"} & set(text) or text["model_type"].startswith("gemma")
     text["hidden_size"] = 32 * heads // groups if is_free else text["hidden_size"] // groups
@@ -86,8 +92,8 @@ def save_random(folder, config):
     head = (
         config["architectures"][0].partition("For")[2].replace("ConditionalGeneration", "CausalLM")
     )
-    auto = getattr(transformers, "AutoModel" + (head and f"For{head}"))
     parsed = transformers.AutoConfig.for_model(**deepcopy(config)).get_text_config()
+    auto = auto_class(head and f"For{head}", parsed)
     with torch.random.fork_rng(), torch.no_grad():
         torch.manual_seed(0)
         model = auto.from_config(
@@ -157,6 +163,8 @@ def test_modernbert_takes_a_window_and_scaling_laid_over_a_saved_config(tmp_path
 
 _YARN = dict(rope_type="yarn", factor=4.0)
 _BY_LAYER = dict(full_attention=dict(rope_theta=5e4), sliding_attention=dict(rope_theta=300.0))
+_PARTIAL_DEFAULT = _BY_LAYER | dict(full_attention=dict(partial_rotary_factor=0.5))
+_PARTIAL_MISTRAL = dict(model_type="mistral4", partial_rotary_factor=0.25)
 
 
 @pytest.mark.parametrize(
@@ -193,6 +201,16 @@ def test_two_spellings_give_the_same_settings(tmp_path, name, one, other):
         ("DeepSeek-V3", dict(scoring_func="softmax"), "scoring_func='softmax'"),
         ("DeepSeek-V3", dict(topk_method="greedy"), "topk_method='greedy'"),
         ("DeepSeek-V3", dict(moe_layer_freq=2), "moe_layer_freq=2"),
+        ("Mistral-Small-4-119B-2603", dict(text_config=_PARTIAL_MISTRAL), "partial_rotary_factor"),
+        ("OLMoE-1B-7B-0924", dict(clip_qkv=8.0), "clip_qkv=8.0"),
+        ("Qwen3-Next-80B-A3B-Instruct", dict(decoder_sparse_step=2), "decoder_sparse_step=2"),
+        ("LFM3-1.7B", dict(rope_parameters=_PARTIAL_DEFAULT), "partial_rotary_factor=0.5"),
+        ("LFM3-1.7B", dict(rope_parameters=dict(rope_theta=1e6)), "no entry for sliding_attention"),
+        ("granite-4.0-h-1b", dict(time_step_limit=[0.001, 0.1]), "time_step_limit"),
+        ("granite-4.0-h-1b", dict(layer_types=["mamba"]), "1 entries for 40 layers"),
+        ("NVIDIA-Nemotron-Nano-9B-v2", dict(mamba_dt_limit=[0, 100]), "mamba_dt_limit"),
+        ("NVIDIA-Nemotron-Nano-9B-v2", dict(hybrid_override_pattern="M?"), "hybrid_override_pat"),
+        ("NVIDIA-Nemotron-Nano-9B-v2", dict(sliding_window=512), "sliding_window=512"),
         ("gpt-oss-20b", dict(partial_rotary_factor=0.5), "partial_rotary_factor=0.5"),
         ("Phi-4-mini-instruct", dict(partial_rotary_factor=0), "partial_rotary_factor"),
         (

@@ -42,7 +42,7 @@ class Model(NamedTuple):
             return llm.stats()
 
 
-@pytest.fixture(scope="module", params=[QWEN, LFM2])
+@pytest.fixture(scope="module", params=[QWEN, LFM2, "granite_mamba"])
 def model(tiny, request):
     folder = tiny(request.param, **WIDE)
     with start(folder, enable_prefix_caching=False) as llm:
@@ -199,7 +199,7 @@ def test_states_get_half_of_the_cache_and_bound_the_running_requests(tiny, monke
     ("family", "changes", "message"),
     [
         (QWEN, dict(linear_num_value_heads=5), "5 linear value heads cannot share 2"),
-        (QWEN, dict(linear_key_head_dim=513), "513 elements, but may have at most 512"),
+        (QWEN, dict(linear_key_head_dim=513), "513 elements, but may have 1 to 512"),
         (QWEN, dict(linear_conv_kernel_dim=65), "65 positions, but may take at most 64"),
         (QWEN, dict(layer_types=["conv"] * 3), "layer_types"),
         (QWEN, dict(layer_types=["linear_attention"]), "layer_types"),

@@ -11,8 +11,8 @@ from samebit.kernels.interface import (
     MAX_TAPS,
     Activation,
     Attention,
-    DeltaHeads,
     Routing,
+    StateHeads,
 )
 from samebit.kernels.rotary import PositionTable
 from samebit.workers.graph import values as v
@@ -22,6 +22,7 @@ from samebit.workers.protocol import CheckpointError
 TOKENS, TOKEN_TYPES, POSITIONS = Ids("tokens"), Ids("token_types"), Ids("positions")
 IS_IMAGE = v.GivenIds("is_image")  # 1 for an image's tokens, and else 0
 IMAGE_EMBEDDINGS = "image_embeddings"  # the name of a tower's main output
+Nonlinearity = Activation | Literal["relu2"]
 
 
 class Heads(NamedTuple):
@@ -171,10 +172,12 @@ class Scope:
         x: Value,
         choices: v.Route,
         width: int,
-        activation: Activation | v.Clamp,
+        activation: Nonlinearity | v.Clamp,
         bias: bool = False,
+        *,
+        gated: bool = True,
     ) -> Value:
-        """Returns the weighted sum of the gated MLPs that each row has chosen."""
+        """Returns the weighted sum of the MLPs that each row has chosen."""
         top_k = choices.routing.top_k
         ids, weights = choices[:top_k], choices[top_k:]
 
@@ -193,7 +196,7 @@ class Scope:
         if isinstance(activation, v.Clamp):
             inner: Value = v.ClampedGate(width=up.width, gate=gate, up=up, clamp=activation)
         else:
-            inner = activate(gate, activation) * up
+            inner = activate(gate, activation) * up if gated else activate(up, activation)
         outputs = project("down_proj", inner, x.width, width)
         return v.Combine(width=x.width, x=outputs, weights=weights)
 
@@ -206,6 +209,13 @@ class Scope:
         return v.Norm(
             width=x.width, x=x, weights=NormWeights("rms", width, eps, weight, offset=offset)
         )
+
+    def group_norm(self, name: str, x: Value, eps: float, groups: int) -> Value:
+        """An RMS norm of each of `groups` ranges, whose weight has an entry for every column."""
+        if groups == 1:
+            return self.rms_norm(name, x, eps)
+        x = self.rms_norm(None, x, eps, width=x.width // groups)
+        return v.Pointwise(width=x.width, x=x, times=self._weight(name, x.width, is_scale=True))
 
     def layer_norm(self, name: str, x: Value, eps: float, bias: bool = True) -> Value:
         weight = self._weight(name, x.width, is_scale=True)
@@ -291,21 +301,38 @@ class Scope:
             for x, part in zip(xs, parts, strict=True)
         ]
 
-    def delta_rule(self, qkv: Sequence[Value], gates: Sequence[Value], heads: DeltaHeads) -> Value:
+    def delta_rule(self, qkv: Sequence[Value], gates: Sequence[Value], heads: StateHeads) -> Value:
         """Runs the gated delta rule. `gates` set how much each value head forgets and writes."""
-        _check_delta(heads)
-        count = heads.num_value_heads
-        log_rates, step_biases = (
-            Part(Weight(self.prefix + name, (count,)), None, (0, count))
-            for name in ("A_log", "dt_bias")
-        )
-        return v.DeltaRule(
+        return self._head_recurrence(qkv, gates, heads, heads.num_key_heads)
+
+    def selective_scan(
+        self, cbx: Sequence[Value], steps: Value, heads: StateHeads, groups: int
+    ) -> Value:
+        """Runs Mamba-2's scan. Ranks keep each of `groups` equal ranges of the heads whole."""
+        return self._head_recurrence(cbx, [steps], heads, groups, skips="D")
+
+    def _head_recurrence(
+        self,
+        qkv: Sequence[Value],
+        gates: Sequence[Value],
+        heads: StateHeads,
+        groups: int,
+        skips: str | None = None,
+    ) -> Value:
+        def by_head(name: str) -> Part:
+            count = heads.num_value_heads
+            return Part(Weight(self.prefix + name, (count,)), None, (0, count))
+
+        _check_state(heads)
+        return v.HeadRecurrence(
             width=heads.widths[2],
             qkv=concat(qkv),
             gates=concat(gates),
-            log_rates=log_rates,
-            step_biases=step_biases,
+            log_rates=by_head("A_log"),
+            step_biases=by_head("dt_bias"),
+            skips=by_head(skips) if skips else None,
             heads=heads,
+            groups=groups,
             cache=v.Cache(),
         )
 
@@ -323,7 +350,10 @@ class Scope:
         return x if x.rounded else self._rounded.setdefault(x, v.Round(width=x.width, x=x))
 
 
-def activate(x: Value, activation: Activation) -> Value:
+def activate(x: Value, activation: Nonlinearity) -> Value:
+    if activation == "relu2":
+        x = activate(x, "relu")
+        return x * x
     return x if activation == "identity" else v.Pointwise(width=x.width, x=x, activation=activation)
 
 
@@ -351,16 +381,17 @@ def concat(parts: Sequence[Value]) -> Value:
     return v.Concat(width=sum(x.width for x in parts), rounded=parts[0].rounded, parts=tuple(parts))
 
 
-def _check_delta(heads: DeltaHeads) -> None:
+def _check_state(heads: StateHeads) -> None:
     if heads.num_value_heads % heads.num_key_heads:
         raise CheckpointError(
             f"config.json: {heads.num_value_heads} linear value heads cannot share "
-            f"{heads.num_key_heads} key heads evenly"
+            f"{heads.num_key_heads} key heads or groups evenly"
         )
-    if (size := max(heads.key_dim, heads.value_dim)) > MAX_HEAD_DIM:
-        raise CheckpointError(
-            f"config.json: a linear head has {size} elements, but may have at most {MAX_HEAD_DIM}"
-        )
+    for size in (heads.key_dim, heads.value_dim):
+        if not 0 < size <= MAX_HEAD_DIM:
+            raise CheckpointError(
+                f"config.json: a linear head has {size} elements, but may have 1 to {MAX_HEAD_DIM}"
+            )
 
 
 def _check(heads: Heads, window: int | None) -> None:

@@ -29,6 +29,11 @@ class Split:
     def own_width(self) -> int:
         return (self.own[1] - self.own[0]) * self.repeats
 
+    def narrowed(self, span: int) -> "Split":
+        """Returns the split of a value that has one column for each `span` of these."""
+        own, *ranges = ((start // span, stop // span) for start, stop in (self.own, *self.ranges))
+        return replace(self, width=self.width // span, ranges=tuple(ranges), own=own)
+
 
 @dataclass(frozen=True)
 class Shard:
@@ -103,8 +108,8 @@ class _Sharder:
                 return self._shard.heads(node.width, groups)
             case v.Linear():
                 return self._split_part(node.parts[0])
-            case v.DeltaRule():
-                return self._shard.heads(node.width, node.heads.num_key_heads)
+            case v.HeadRecurrence():
+                return self._shard.heads(node.width, node.groups)
             case v.HeadLinear():
                 return self._shard.heads(node.width, len(node.matrices))
             case v.StoreKV() | v.CausalAttention() if node.heads.rope_dim:
@@ -121,6 +126,10 @@ class _Sharder:
                 return self._kept_split(node.x, node.weights.width)
             case v.Rotate():
                 return self._kept_split(node.x, node.rope.head_dim)
+            case v.Pointwise(times=v.Weight(shape=(count,))) if count > 1:
+                return None
+            case v.Pointwise(times=Value(width=count)) if count > 1:
+                return self._kept_split(node.x, node.width // count)
             case v.Pointwise() | v.Round() | v.Conv():
                 return self._kept_split(node.x, 1)
         return None
@@ -158,8 +167,8 @@ class _Sharder:
             case v.Conv():
                 parts = (_own_rows(node.parts[0], split),)
                 return replace(node, x=self._part(node.x, split), parts=parts)
-            case v.DeltaRule():
-                return self._own_delta_rule(node)
+            case v.HeadRecurrence():
+                return self._own_recurrence(node)
             case v.CausalAttention():
                 q = self._local[node.q][0] if node.heads.rope_dim else self._part(node.q, split)
                 by_head = self._shard.heads(node.heads.num_heads, node.heads.num_kv_heads)
@@ -178,26 +187,35 @@ class _Sharder:
                 bias = node.position_bias and node.position_bias._replace(heads=(first, last))
                 heads = _own(node.heads, split)
                 return replace(node, qkv=self._own_qkv(node), heads=heads, position_bias=bias)
-        # A factor for each row is narrower than the node, and every rank needs it.
-        return node.with_inputs(
-            lambda x: self._part(x, split) if x.width == node.width else self.whole(x)
-        )
+
+        def own_input(x: Value) -> Value:
+            if x.width == 1 < node.width:  # a factor for the whole row, which every rank needs
+                return self.whole(x)
+            return self._part(x, split.narrowed(node.width // x.width))
+
+        return node.with_inputs(own_input)
 
     def _own_qkv(self, node: v.StoreKV | v.EncoderAttention) -> Value:
         return self._own_groups(node.qkv, node.heads.num_kv_heads)
 
     def _own_groups(self, joined: Value, groups: int) -> Value:
-        return concat([self._part(x, self._shard.heads(x.width, groups)) for x in joined.inputs])
+        return concat([self._own_heads(x, groups) for x in joined.inputs])
 
-    def _own_delta_rule(self, node: v.DeltaRule) -> Value:
-        heads, groups = node.heads, node.heads.num_key_heads
-        keys, values = (self._shard.heads(n, groups) for n in (groups, heads.num_value_heads))
+    def _own_heads(self, x: Value, groups: int) -> Value:
+        return self._part(x, self._shard.heads(x.width, groups))
+
+    def _own_recurrence(self, node: v.HeadRecurrence) -> Value:
+        heads, (q, k, x) = node.heads, node.qkv.inputs
+        keys = self._shard.heads(heads.num_key_heads, heads.num_key_heads)
+        values = self._shard.heads(heads.num_value_heads, node.groups)
+        q, k = (self._own_heads(each, heads.num_key_heads) for each in (q, k))
         return replace(
             node,
-            qkv=self._own_groups(node.qkv, groups),
-            gates=self._own_groups(node.gates, groups),
+            qkv=concat([q, k, self._own_heads(x, node.groups)]),
+            gates=self._own_groups(node.gates, node.groups),
             log_rates=_own_rows(node.log_rates, values),
             step_biases=_own_rows(node.step_biases, values),
+            skips=node.skips and _own_rows(node.skips, values),
             heads=replace(heads, num_key_heads=keys.own_width, num_value_heads=values.own_width),
         )
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, fields, replace
 from typing import Any, Literal, NamedTuple, TypeVar, dataclass_transform
 
-from samebit.kernels.interface import Activation, Attention, DeltaHeads, Routing
+from samebit.kernels.interface import Activation, Attention, Routing, StateHeads
 from samebit.kernels.rotary import PositionTable, RotaryTable
 
 Range = tuple[int, int]
@@ -133,7 +133,7 @@ class Value:
         return Pointwise(width=self.width, x=other, plus=self)
 
     def __mul__(self, other: "Value | float") -> "Value":
-        """Multiplies by a number, by a value of this width, or by one factor a row."""
+        """Multiplies by a number, or by a value whose columns each serve an equal share of ours."""
         return self if other == 1 else Pointwise(width=self.width, x=self, times=other)
 
     def __getitem__(self, columns: slice) -> "Value":
@@ -343,12 +343,16 @@ class Conv(Recurrence):
 
 
 @_node
-class DeltaRule(Recurrence):
+class HeadRecurrence(Recurrence):
+    """The selective scan, or without `skips` the gated delta rule."""
+
     qkv: Value
     gates: Value
     log_rates: Part
     step_biases: Part
-    heads: DeltaHeads
+    skips: Part | None
+    heads: StateHeads
+    groups: int  # of value heads, which ranks keep whole
 
     @property
     def state_size(self) -> int:

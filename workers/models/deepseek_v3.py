@@ -9,7 +9,7 @@ from msgspec import Struct, field
 from samebit.kernels.interface import Routing
 from samebit.kernels.rotary import yarn_amplitude
 from samebit.workers.graph.scope import Scope, rotate
-from samebit.workers.graph.values import Rope, Value
+from samebit.workers.graph.values import Rope, Route, Value
 from samebit.workers.loading.gguf.model import GgufModel
 from samebit.workers.models.config import Config, Count, NonNegative, Positive, Size, parse
 from samebit.workers.models.heads import Purpose
@@ -24,7 +24,7 @@ class _Scaling(Struct):
 
 
 class DeepseekMoe(Llama, kw_only=True):
-    """The layers of experts that DeepSeek-V3 and GLM-4-MoE share."""
+    """The layers of experts that DeepSeek-V3 shares with several other families."""
 
     unfollowed: ClassVar[Mapping[str, object]] = dict(
         Llama.unfollowed,
@@ -48,7 +48,7 @@ class DeepseekMoe(Llama, kw_only=True):
     def layer(self, m: Scope, h: Value, i: int) -> Value:
         h = h + self.attention(m.at("self_attn"), self.norm(m, "input_layernorm", h), i)
         x = self.norm(m, "post_attention_layernorm", h)
-        if i < self.first_k_dense_replace:
+        if not self.has_experts(i):
             return h + self.mlp(m, x)
         h = h + self.mixture(m.at("mlp"), x)
         if width := self.n_shared_experts * self.moe_intermediate_size:
@@ -56,7 +56,18 @@ class DeepseekMoe(Llama, kw_only=True):
         return h
 
     def mixture(self, m: Scope, x: Value) -> Value:
-        routing = Routing(
+        choices = self.choose(m, m.router("gate", x, self.n_routed_experts))
+        return m.experts("experts", x, choices, self.moe_intermediate_size, self.activation)
+
+    def choose(self, m: Scope, logits: Value) -> Route:
+        return m.route(logits, self.routing, bias="gate.e_score_correction_bias")
+
+    def has_experts(self, i: int) -> bool:
+        return i >= self.first_k_dense_replace
+
+    @property
+    def routing(self) -> Routing:
+        return Routing(
             self.num_experts_per_tok,
             scoring="sigmoid",
             normalize=self.norm_topk_prob,
@@ -64,9 +75,6 @@ class DeepseekMoe(Llama, kw_only=True):
             groups=self.n_group,
             top_groups=self.topk_group,
         )
-        logits = m.router("gate", x, self.n_routed_experts)
-        choices = m.route(logits, routing, bias="gate.e_score_correction_bias")
-        return m.experts("experts", x, choices, self.moe_intermediate_size, self.activation)
 
     def resolve(self, config: Config, max_model_len: int | None) -> None:
         self.n_routed_experts = self.num_local_experts or self.n_routed_experts
@@ -133,15 +141,18 @@ class DeepseekV3(DeepseekMoe, kw_only=True):
         self.mscale = yarn_amplitude(self.rotary.factor, scaling.mscale_all_dim)
 
 
-def experts_from_gguf(file: GgufModel, model_type: str) -> Config:
-    """Reads the experts' settings. A file that omits sigmoid routing shows it by its biases."""
+def require_sigmoid_routing(file: GgufModel) -> None:
+    """A file that omits the key shows it by its biases."""
     gating = file.get("expert_gating_func", 0)  # 1 is softmax, and 2 sigmoid
-    has_biases = file.has(f"blk.{file.layers[-1]}.exp_probs_b.bias")
+    has_biases = file.has_in_layers("exp_probs_b.bias")
     if gating not in (0, 2) or (file.num_experts and not has_biases):
         raise file.refuse(
             f"routing other than by sigmoid with exp_probs_b, as in DeepSeek-V2 "
             f"(expert_gating_func={gating}),"
         )
+
+
+def experts_from_gguf(file: GgufModel, model_type: str) -> Config:
     file.rename({f"ffn_{x}_shexp": f"mlp.shared_experts.{x}_proj" for x in MLP})
     file.rename({"exp_probs_b.bias": "mlp.gate.e_score_correction_bias"})
     width, shared = file.width("expert_feed_forward_length"), file.get("expert_shared_count", 0)
@@ -157,14 +168,12 @@ def experts_from_gguf(file: GgufModel, model_type: str) -> Config:
     }
 
 
-def _from_gguf(file: GgufModel) -> Config:
-    if file.get("attention.temperature_scale", 0.0):
-        raise file.refuse("latent attention with attention.temperature_scale")
+def latent_from_gguf(file: GgufModel, model_type: str) -> Config:
     # Older files have kv_b, and newer ones k_b and v_b.
     file.rename({f"attn_{x}": f"self_attn.{x}_proj" for x in ("q_a", "q_b", "kv_b", "k_b", "v_b")})
     file.rename({f"attn_{x}_norm": f"self_attn.{x}_layernorm" for x in ("q_a", "kv_a")})
     file.rename({"attn_kv_a_mqa": "self_attn.kv_a_proj_with_mqa"})
-    config, rope_dim = experts_from_gguf(file, "deepseek_v3"), file.get("rope.dimension_count", 0)
+    config, rope_dim = experts_from_gguf(file, model_type), file.get("rope.dimension_count", 0)
     rope = config["rope_parameters"]
     rope.pop("partial_rotary_factor", None)
     if "mscale" in rope:  # this converter writes a tenth of it, and llama.cpp takes it for both
@@ -178,6 +187,13 @@ def _from_gguf(file: GgufModel) -> Config:
         "qk_rope_head_dim": rope_dim,
         "v_head_dim": value_dim,
     }
+
+
+def _from_gguf(file: GgufModel) -> Config:
+    if file.get("attention.temperature_scale", 0.0):
+        raise file.refuse("deepseek2 with attention.temperature_scale")
+    require_sigmoid_routing(file)
+    return latent_from_gguf(file, "deepseek_v3")
 
 
 GGUF = {"deepseek2": _from_gguf}

@@ -187,15 +187,8 @@ def _from_gguf(file: GgufModel) -> Config:
     for i, kind in enumerate(kinds):
         head_dim = file.head_dim if kind == "full_attention" else sliding_dim
         file.split_qkv(i, file.num_heads * head_dim, kv_heads[i] * head_dim)
-    # The pairs that do not turn have a huge divisor.
-    num_turning = 2 * file.divisors("rope_freqs.weight").count(1.0)
-    rope = {
-        "rope_type": "proportional",
-        "rope_theta": file.get("rope.freq_base", 1e4),
-        "partial_rotary_factor": file.share_of_head(num_turning or file.head_dim),
-    }
     return config | {
-        **file.two_ropes(rope),
+        **file.two_ropes(file.proportional_rope()),
         "head_dim": sliding_dim,
         "global_head_dim": file.head_dim,
         "num_key_value_heads": kv_heads[0],

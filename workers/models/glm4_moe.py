@@ -7,7 +7,11 @@ from samebit.workers.graph.scope import Scope, rotate
 from samebit.workers.graph.values import Value
 from samebit.workers.loading.gguf.model import GgufModel
 from samebit.workers.models.config import Config, Count, Positive, Size
-from samebit.workers.models.deepseek_v3 import DeepseekMoe, experts_from_gguf
+from samebit.workers.models.deepseek_v3 import (
+    DeepseekMoe,
+    experts_from_gguf,
+    require_sigmoid_routing,
+)
 from samebit.workers.models.rope import read_rotary, rope_settings
 
 
@@ -45,6 +49,7 @@ class Glm4Moe(DeepseekMoe, kw_only=True):
 
 
 def _from_gguf(file: GgufModel) -> Config:
+    require_sigmoid_routing(file)
     config = experts_from_gguf(file, "glm4_moe")
     config["rope_parameters"].setdefault("partial_rotary_factor", 1.0)
     return config | {

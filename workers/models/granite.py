@@ -4,11 +4,10 @@ from math import sqrt
 from typing import ClassVar
 
 from samebit.workers.graph.scope import Scope
-from samebit.workers.graph.values import Rope, Value
+from samebit.workers.graph.values import Value
 from samebit.workers.loading.gguf.model import GgufModel
-from samebit.workers.models.config import Config, Positive, Size, require
+from samebit.workers.models.config import Config, Positive
 from samebit.workers.models.llama import Llama, llama_from_gguf
-from samebit.workers.protocol import CheckpointError
 
 
 class Granite(Llama, kw_only=True):
@@ -24,10 +23,13 @@ class Granite(Llama, kw_only=True):
         return super().embed(m) * self.embedding_multiplier
 
     def layer(self, m: Scope, h: Value, i: int) -> Value:
-        a = self.attention(m.at("self_attn"), self.norm(m, "input_layernorm", h), i)
+        a = self.mixer(m, self.norm(m, "input_layernorm", h), i)
         h = h + a * self.residual_multiplier
         y = self.mlp(m, self.norm(m, "post_attention_layernorm", h))
         return h + y * self.residual_multiplier
+
+    def mixer(self, m: Scope, x: Value, i: int) -> Value:
+        return self.attention(m.at("self_attn"), x, i)
 
     def attend(self, m: Scope, q: Value, k: Value, v: Value, i: int) -> Value:
         return m.attention(q, k, v, self.heads, scale=self.attention_multiplier)
@@ -36,39 +38,10 @@ class Granite(Llama, kw_only=True):
         return super().logits(h) * (1 / self.logits_scaling)
 
 
-class GraniteHybrid(Granite, kw_only=True):
-    """Granite 4, where every layer is attention and there are no experts."""
-
-    model_type: ClassVar[str] = "granitemoehybrid"
-    class_prefix: ClassVar[str] = "GraniteMoeHybrid"
-
-    shared_intermediate_size: Size = 1024
-    position_embedding_type: str | None = None
-    layer_types: list[str] | None = None  # type: ignore[assignment]
-
-    def mlp(self, m: Scope, x: Value) -> Value:
-        names = dict(gate_and_up="input_linear", down="output_linear")
-        width = self.shared_intermediate_size
-        return m.at("shared_mlp").gated_mlp(x, width, self.activation, False, **names)
-
-    def rope(self, i: int) -> Rope | None:
-        return super().rope(i) if self.position_embedding_type == "rope" else None
-
-    def resolve(self, config: Config, max_model_len: int | None) -> None:
-        kinds = set(self.layer_types or ["mamba"]) - {"attention", "full_attention"}
-        if kinds:
-            raise CheckpointError(
-                f"config.json: layer_types has {', '.join(sorted(kinds))} layers, which are not "
-                "supported; Granite 4 models whose layers are all attention are"
-            )
-        require({"num_local_experts": 8} | config, num_local_experts=0)
-        super().resolve(config, max_model_len)
-
-
-def granite_from_gguf(file: GgufModel) -> Config:
-    if not file.get("rope.scaling.finetuned", True):
+def granite_from_gguf(file: GgufModel, model_type: str = "granite") -> Config:
+    if model_type != "granitemoehybrid" and not file.get("rope.scaling.finetuned", True):
         raise file.refuse("Granite without rotary positions (rope.scaling.finetuned=False)")
-    config = llama_from_gguf(file, "granite")
+    config = llama_from_gguf(file, model_type)
     file.unpair_rotary_rows()
     # Granite 4 without experts is left with only the MLP that they would share.
     shared = 0 if file.num_experts else file.width("expert_shared_feed_forward_length")

@@ -41,23 +41,25 @@ class GraniteMoeShared(GraniteMoe, kw_only=True):
 
     def mlp(self, m: Scope, x: Value) -> Value:
         routed = super().mlp(m, x)
-        if not (width := self.shared_intermediate_size):
-            return routed
+        return routed + self.shared_mlp(m, x) if self.shared_intermediate_size else routed
+
+    def shared_mlp(self, m: Scope, x: Value) -> Value:
         names = ("gate_proj", "up_proj") if self.stores_gate_apart else "input_linear"
-        return routed + m.at("shared_mlp").gated_mlp(
-            x, width, self.activation, gate_and_up=names, down="output_linear"
-        )
+        m, width = m.at("shared_mlp"), self.shared_intermediate_size
+        return m.gated_mlp(x, width, self.activation, gate_and_up=names, down="output_linear")
+
+
+def shared_mlp_from_gguf(file: GgufModel, ending: str = "_shexp") -> Config:
+    file.rename({f"ffn_{x}{ending}": f"shared_mlp.{x}_proj" for x in ("gate", "up")})
+    file.rename({f"ffn_down{ending}": "shared_mlp.output_linear"})
+    width = file.width("expert_shared_feed_forward_length")
+    return {"shared_intermediate_size": width, "_stores_gate_apart": True}
 
 
 def _from_gguf(file: GgufModel) -> Config:
-    file.rename({f"ffn_{x}_shexp": f"shared_mlp.{x}_proj" for x in ("gate", "up")})
-    file.rename({"ffn_down_shexp": "shared_mlp.output_linear"})
-    shared = file.width("expert_shared_feed_forward_length")
-    return granite_from_gguf(file) | {
-        "model_type": "granitemoeshared" if shared else "granitemoe",
-        "shared_intermediate_size": shared,
-        "_stores_gate_apart": True,
-    }
+    shared = shared_mlp_from_gguf(file)
+    model_type = "granitemoeshared" if shared["shared_intermediate_size"] else "granitemoe"
+    return granite_from_gguf(file, model_type) | shared
 
 
 GGUF = {"granitemoe": _from_gguf}

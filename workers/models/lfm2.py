@@ -1,12 +1,16 @@
 """LFM2: most layers mix positions with a short convolution between two gates, not by attention."""
 
+from collections.abc import Mapping
+from functools import partial
 from typing import ClassVar, Literal
 
 from samebit.workers.graph.scope import Scope, rotate
 from samebit.workers.graph.values import Value
 from samebit.workers.loading.gguf.model import GgufModel, unsqueezed
 from samebit.workers.models.config import Config, Positive, Size, require_one_a_layer
-from samebit.workers.models.llama import GGUF_NAMES, MLP, QKV, Llama
+from samebit.workers.models.llama import GGUF_NAMES, QKV, Llama
+
+MLP_NAMES: Mapping[str, str] = {"gate": "w1", "up": "w3", "down": "w2"}
 
 
 class Lfm2(Llama, kw_only=True):
@@ -40,12 +44,13 @@ class Lfm2(Llama, kw_only=True):
         return self.norm(m, "embedding_norm", h)
 
     def layer(self, m: Scope, h: Value, i: int) -> Value:
-        x = self.norm(m, "operator_norm", h)
+        h = h + self.operator(m, self.norm(m, "operator_norm", h), i)
+        return h + self.feed_forward(m, self.norm(m, "ffn_norm", h), i)
+
+    def operator(self, m: Scope, x: Value, i: int) -> Value:
         if self.layer_types and self.layer_types[i] == "conv":
-            h = h + self.convolution(m.at("conv"), x)
-        else:
-            h = h + self.attention(m.at("self_attn"), x, i)
-        return h + self.mlp(m.at("feed_forward"), self.norm(m, "ffn_norm", h))
+            return self.convolution(m.at("conv"), x)
+        return self.attention(m.at("self_attn"), x, i)
 
     def convolution(self, m: Scope, x: Value) -> Value:
         before, after, y = m.linears("in_proj", x, [x.width] * 3, self.conv_bias)
@@ -58,8 +63,9 @@ class Lfm2(Llama, kw_only=True):
         k = rotate(self.norm(m, "k_layernorm", k, self.heads.head_dim), self.rope(i))
         return m.linear("out_proj", self.attend(m, q, k, v, i), x.width)
 
-    def mlp(self, m: Scope, x: Value) -> Value:
-        return m.gated_mlp(x, self.mlp_width, "silu", gate_and_up=("w1", "w3"), down="w2")
+    def feed_forward(self, m: Scope, x: Value, i: int) -> Value:
+        m, (gate, up, down) = m.at("feed_forward"), MLP_NAMES.values()
+        return m.gated_mlp(x, self.mlp_width, "silu", gate_and_up=(gate, up), down=down)
 
     def norm(self, m: Scope, name: str, x: Value, width: int = 0) -> Value:
         return m.rms_norm(name, x, self.norm_eps, width=width)
@@ -87,12 +93,12 @@ class Lfm2(Llama, kw_only=True):
         return -(-int(self.block_ffn_dim_multiplier * width) // unit) * unit
 
 
-def _from_gguf(file: GgufModel) -> Config:
-    if file.get("attention.sliding_window", 0):
+def lfm2_from_gguf(file: GgufModel, model_type: str) -> Config:
+    if model_type != "lfm3" and file.get("attention.sliding_window", 0):
         raise file.refuse("LFM2 with attention.sliding_window")
     file.rename({**GGUF_NAMES, **_GGUF_NAMES})
     file.restore(r"shortconv\.conv\.weight", unsqueezed)
-    config, kv_heads = file.sizes("lfm2"), file.by_layer("attention.head_count_kv")
+    config, kv_heads = file.sizes(model_type), file.by_layer("attention.head_count_kv")
     for i, count in enumerate(kv_heads):
         file.split_qkv(i, file.num_heads * file.head_dim, count * file.head_dim)
     config["norm_eps"] = config.pop("rms_norm_eps")
@@ -102,7 +108,7 @@ def _from_gguf(file: GgufModel) -> Config:
         "intermediate_size": file.uniform("feed_forward_length"),
         "block_auto_adjust_ff_dim": False,
         "conv_L_cache": file.get("shortconv.l_cache", 0),
-        "conv_bias": any(file.has(f"blk.{i}.shortconv.conv.bias") for i in file.layers),
+        "conv_bias": file.has_in_layers("shortconv.conv.bias"),
         "rope_parameters": file.rope(),
     }
 
@@ -114,6 +120,6 @@ _GGUF_NAMES = {
     "attn_output": "self_attn.out_proj",
     **{f"shortconv.{x}": f"conv.{x}" for x in ("conv", "in_proj", "out_proj")},
     "ffn_norm": "ffn_norm",
-    **{f"ffn_{x}": f"feed_forward.w{n}" for x, n in zip(MLP, (1, 3, 2), strict=True)},
+    **{f"ffn_{x}": f"feed_forward.{name}" for x, name in MLP_NAMES.items()},
 }
-GGUF = {"lfm2": _from_gguf}
+GGUF = {"lfm2": partial(lfm2_from_gguf, model_type="lfm2")}

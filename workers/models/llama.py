@@ -187,7 +187,7 @@ def llama_from_gguf(file: GgufModel, model_type: str, query_parts: int = 1) -> C
     config = file.sizes(model_type) | {
         "intermediate_size": file.uniform("feed_forward_length"),
         "num_key_value_heads": kv_heads,
-        "attention_bias": file.has("blk.0.attn_output.bias"),
+        "attention_bias": file.has_in_layers("attn_output.bias"),
         "mlp_bias": file.has("blk.0.ffn_down.bias"),
         "rope_parameters": file.rope(),
     }

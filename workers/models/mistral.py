@@ -32,6 +32,14 @@ class _QueryScale(Struct):
     original_max_position_embeddings: Size
 
 
+def take_query_scale(rope: Config) -> tuple[float, int]:
+    """Takes the scale's beta out of the rotary settings, and returns it with its period."""
+    scale = parse(rope, _QueryScale, "config.json's rope_parameters")
+    del rope["llama_4_scaling_beta"]
+    rope.pop("max_position_embeddings", None)
+    return scale.llama_4_scaling_beta, scale.original_max_position_embeddings
+
+
 class Ministral3(Mistral, kw_only=True):
     model_type: ClassVar[str] = "ministral3"
     class_prefix: ClassVar[str] = "Ministral3"
@@ -54,10 +62,7 @@ class Ministral3(Mistral, kw_only=True):
         if not config.get("rope_parameters") and not config.get("rope_scaling"):
             given = dict(rope_type="yarn", rope_theta=1e6, factor=16, attention_factor=1)
             given |= dict(original_max_position_embeddings=16384, llama_4_scaling_beta=0.1)
-        scale = parse(given, _QueryScale, "config.json's rope_parameters")
-        self.query_scale = scale.llama_4_scaling_beta, scale.original_max_position_embeddings
-        del given["llama_4_scaling_beta"]
-        given.pop("max_position_embeddings", None)
+        self.query_scale = take_query_scale(given)
         theta, trained = config.get("rope_theta", self.default_theta), self.max_position_embeddings
         return read_rotary(config, given, theta, trained, max_model_len)
 

@@ -4,24 +4,29 @@ The larger models have a mixture of experts for each MLP, with one more that eve
 """
 
 from collections.abc import Mapping
-from decimal import Context, Decimal
 from functools import partial
 from typing import ClassVar, Literal
 
 import numpy as np
 
-from samebit.kernels.dtypes import FloatType, HostArray, convert
-from samebit.kernels.interface import DeltaHeads, Routing
+from samebit.kernels.dtypes import HostArray
+from samebit.kernels.interface import Routing, StateHeads
 from samebit.kernels.rotary import Rotary
 from samebit.workers.graph.scope import Scope, activate, rotate
 from samebit.workers.graph.values import Value
-from samebit.workers.loading.gguf.model import GgufModel, less_one, require_size, unsqueezed
+from samebit.workers.loading.gguf.model import (
+    GgufModel,
+    less_one,
+    log_rates,
+    require_size,
+    unsqueezed,
+)
 from samebit.workers.loading.tensors import Tensor, picked_rows
 from samebit.workers.models.config import Config, Size, require_one_a_layer
 from samebit.workers.models.heads import Purpose
-from samebit.workers.models.llama import MLP, Llama, llama_from_gguf
+from samebit.workers.models.llama import Llama, llama_from_gguf
+from samebit.workers.models.qwen2_moe import qwen_experts_from_gguf, shared_expert
 from samebit.workers.models.rope import read_rotary, rope_settings
-from samebit.workers.protocol import CheckpointError
 
 _LayerType = Literal["linear_attention", "full_attention"]
 
@@ -57,14 +62,20 @@ class Qwen3_5(Llama, kw_only=True):
 
     def delta_net(self, m: Scope, x: Value) -> Value:
         heads = self.delta_heads
-        groups, count = heads.num_key_heads, heads.num_value_heads
-        qkv = m.linears("in_proj_qkv", x, heads.widths, groups=groups)
-        (z,) = m.linears("in_proj_z", x, heads.widths[2:], groups=groups)
-        gates = m.linears(("in_proj_a", "in_proj_b"), x, (count, count), groups=groups)
+        *qkv, z = self.delta_qkvz(m, x)
         qkv = m.conv("conv1d", qkv, self.linear_conv_kernel_dim, self.activation)
-        y = m.delta_rule(qkv, gates, heads)
+        y = m.delta_rule(qkv, self.delta_gates(m, x), heads)
         y = m.rms_norm("norm", y, self.rms_norm_eps, width=heads.value_dim)
         return m.linear("out_proj", y * activate(z, "silu"), x.width)
+
+    def delta_qkvz(self, m: Scope, x: Value) -> list[Value]:
+        widths, groups = self.delta_heads.widths, self.linear_num_key_heads
+        qkv = m.linears("in_proj_qkv", x, widths, groups=groups)
+        return qkv + m.linears("in_proj_z", x, widths[2:], groups=groups)
+
+    def delta_gates(self, m: Scope, x: Value) -> list[Value]:
+        widths, groups = [self.linear_num_value_heads] * 2, self.linear_num_key_heads
+        return m.linears(("in_proj_a", "in_proj_b"), x, widths, groups=groups)
 
     def attention(self, m: Scope, x: Value, i: int) -> Value:
         heads, bias = self.heads, self.attention_bias
@@ -102,8 +113,8 @@ class Qwen3_5(Llama, kw_only=True):
         return super().unused_tensors(purpose) + r"|(mtp|visual)\..*"
 
     @property
-    def delta_heads(self) -> DeltaHeads:
-        return DeltaHeads(
+    def delta_heads(self) -> StateHeads:
+        return StateHeads(
             self.linear_num_key_heads,
             self.linear_num_value_heads,
             self.linear_key_head_dim,
@@ -125,62 +136,51 @@ class Qwen3_5Moe(Qwen3_5, kw_only=True):
 
     def mlp(self, m: Scope, x: Value) -> Value:
         m, activation = m.at("mlp"), self.activation
-        choices = m.route(m.router("gate", x, self.num_experts), Routing(self.num_experts_per_tok))
+        choices = m.route(m.router("gate", x, self.num_experts), self.routing)
         routed = m.experts("experts", x, choices, self.moe_intermediate_size, activation)
-        shared = m.at("shared_expert").gated_mlp(
-            x, self.shared_expert_intermediate_size, activation
-        )
-        return routed + shared * activate(m.router("shared_expert_gate", x, 1), "sigmoid")
+        return routed + shared_expert(m, x, self.shared_expert_intermediate_size, activation)
+
+    @property
+    def routing(self) -> Routing:
+        return Routing(self.num_experts_per_tok)
 
 
 # From GGUF files
 
 
-def _from_gguf(file: GgufModel) -> Config:
-    key_heads, value_heads = file.get("ssm.group_count", 0), file.get("ssm.time_step_rank", 0)
-    width, key_dim = file.width("ssm.inner_size"), file.get("ssm.state_size", 0)
-    if not (key_heads and value_heads and width) or value_heads % key_heads or width % value_heads:
-        raise file.refuse(
-            f"ssm.inner_size={width} with ssm.time_step_rank={value_heads} and "
-            f"ssm.group_count={key_heads}"
-        )
-    file.fitting("ssm.group_count times state_size", key_heads * key_dim)
-    config = llama_from_gguf(file, "qwen3_5_text", query_parts=2)  # each with its gate
+def delta_net_from_gguf(file: GgufModel, model_type: str) -> Config:
+    key_heads, value_heads, width = file.ssm_heads()
+    config = llama_from_gguf(file, model_type, query_parts=2)  # each with its gate
     config["rope_parameters"].setdefault("partial_rotary_factor", 1.0)
     file.rename(_GGUF_NAMES)
     file.restore(r"(?!ssm).*norm\.weight", less_one)
-    _restore_delta_net(file, DeltaHeads(key_heads, value_heads, key_dim, width // value_heads))
+    file.restore(r"ssm_conv1d\.weight", unsqueezed)
+    file.restore("ssm_a", log_rates)
     is_linear = [file.has(f"blk.{i}.ssm_conv1d.weight") for i in file.layers]
     return config | {
         "layer_types": ["linear_attention" if each else "full_attention" for each in is_linear],
-        "attention_bias": any(file.has(f"blk.{i}.attn_output.bias") for i in file.layers),
         "linear_conv_kernel_dim": file.get("ssm.conv_kernel", 0),
         "linear_num_key_heads": key_heads,
         "linear_num_value_heads": value_heads,
-        "linear_key_head_dim": key_dim,
+        "linear_key_head_dim": file.get("ssm.state_size", 0),
         "linear_value_head_dim": width // value_heads,
     }
 
 
+def _from_gguf(file: GgufModel) -> Config:
+    config = delta_net_from_gguf(file, "qwen3_5_text")
+    sizes = ("num_key_heads", "num_value_heads", "key_head_dim", "value_head_dim")
+    _restore_order(file, StateHeads(*(config[f"linear_{name}"] for name in sizes)))
+    return config
+
+
 def _moe_from_gguf(file: GgufModel) -> Config:
-    def as_row(gate: Tensor) -> Tensor:
-        """Returns the shared expert's gate as a matrix of one row. Some files hold a vector."""
-        shape = (1, width := gate.shape[0])
-        row = gate.view(lambda _, __, dtype: gate.read(0, width, dtype)[None], shape=shape)
-        return row if len(gate.shape) == 1 else gate
-
-    config = _from_gguf(file)
+    config = _from_gguf(file) | qwen_experts_from_gguf(file)
     del config["intermediate_size"]
-    file.restore(r"ffn_gate_inp_shexp\.weight", as_row)
-    return config | {
-        "model_type": "qwen3_5_moe_text",
-        "num_experts": file.num_experts,
-        "moe_intermediate_size": file.width("expert_feed_forward_length"),
-        "shared_expert_intermediate_size": file.width("expert_shared_feed_forward_length"),
-    }
+    return config | {"model_type": "qwen3_5_moe_text"}
 
 
-def _restore_delta_net(file: GgufModel, sizes: DeltaHeads) -> None:
+def _restore_order(file: GgufModel, sizes: StateHeads) -> None:
     """In a model, the value heads that share a key are neighbours. A file has the first value
     head of every key, then the second of every key, and so on. Newer files also join matrices.
     """
@@ -208,21 +208,6 @@ def _restore_delta_net(file: GgufModel, sizes: DeltaHeads) -> None:
     file.restore(r"attn_gate\.weight", partial(in_order, values))
     file.restore(r"ssm_(alpha\.weight|beta\.weight|dt\.bias|a)", partial(in_order, heads))
     file.restore(r"ssm_out\.weight", columns_in_order)
-    file.restore(r"ssm_conv1d\.weight", unsqueezed)
-    file.restore("ssm_a", _log_rates)
-
-
-def _log_rates(stored: Tensor) -> Tensor:
-    """Recovers A_log from -exp(A_log) in decimal, as a maths library's log differs by host."""
-
-    def read(start: int, stop: int, dtype: FloatType) -> HostArray:
-        rates, context = -stored.read(start, stop, "float32"), Context(prec=30, traps=[])
-        if not (rates >= 0).all():
-            raise CheckpointError(f"{stored.name} holds {-rates.min()}, but must be negative")
-        logs = [float(Decimal.from_float(rate).ln(context)) for rate in rates.tolist()]
-        return convert(np.array(logs).astype(np.float32), dtype)
-
-    return stored.view(read)
 
 
 _GGUF_NAMES = {
@@ -235,7 +220,5 @@ _GGUF_NAMES = {
     "ssm_a": "linear_attn.A_log",
     "ssm_norm": "linear_attn.norm",
     "ssm_out": "linear_attn.out_proj",
-    "ffn_gate_inp_shexp": "mlp.shared_expert_gate",
-    **{f"ffn_{x}_shexp": f"mlp.shared_expert.{x}_proj" for x in MLP},
 }
 GGUF = {"qwen35": _from_gguf, "qwen35moe": _moe_from_gguf}

@@ -52,10 +52,14 @@ class Qwen3Moe(Qwen3, kw_only=True):
         super().resolve(config, max_model_len)
 
 
+def dense_layers(file: GgufModel) -> list[int]:
+    return [i for i in file.layers if not file.has(f"blk.{i}.ffn_gate_inp.weight")]
+
+
 def _from_gguf(file: GgufModel) -> Config:
     return llama_from_gguf(file, "qwen3_moe") | {
         "moe_intermediate_size": file.width("expert_feed_forward_length"),
-        "mlp_only_layers": [i for i in file.layers if not file.has(f"blk.{i}.ffn_gate_inp.weight")],
+        "mlp_only_layers": dense_layers(file),
         "norm_topk_prob": True,  # the file lacks this setting, and llama.cpp assumes it
     }
 

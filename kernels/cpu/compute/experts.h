@@ -61,7 +61,7 @@ void route(const Route& op, Index row, Workspace& workspace) {
 
   float total = 0;
   for (Index i = 0; i < top_k; ++i) total += scores[id_of(keys[i])];
-  const float divisor = op.normalize ? total + 1e-20f : 1;
+  const float divisor = op.normalize ? total + op.epsilon : 1;
   for (Index i = 0; i < top_k; ++i) {
     const int32_t id = id_of(keys[i]);
     row_of<float>(op.ids, row)[i] = float(id);

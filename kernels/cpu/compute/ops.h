@@ -139,7 +139,7 @@ struct AddLowRank {  // an item is one slot for one block of rows
 
 struct Pointwise {
   View out, x;
-  View times, plus;  // no columns where absent; one column of `times` serves a whole row
+  View times, plus;  // no columns where absent; a factor may serve several columns
   const float* bias;
   Activation activation;
 };
@@ -223,7 +223,7 @@ struct Route {
   View ids, weights, logits;
   const float *bias, *scales;
   Index groups, top_groups;
-  float scale;
+  float scale, epsilon;
   bool softmax, normalize;
 };
 

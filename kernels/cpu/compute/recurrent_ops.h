@@ -6,7 +6,7 @@
 namespace samebit {
 
 constexpr Index kConvColumns = 128;  // in one item of a convolution
-constexpr Index kDeltaColumns = 32;  // of a head's values, in one item of the delta rule
+constexpr Index kStateColumns = 32;  // of a head's values, in one item of a HeadRecurrence
 
 struct Chunk {
   int32_t slot, start, count, first_row;
@@ -25,9 +25,10 @@ struct CausalConv {  // an item is kConvColumns of one chunk
   Recurrence recurrence;
 };
 
-struct DeltaRule {  // an item is kDeltaColumns of one value head of one chunk
+// The delta rule or the selective scan. Only the scan has `skips`.
+struct HeadRecurrence {  // an item is kStateColumns of one value head of one chunk
   View out, qkv, gates;
-  const float *log_rates, *step_biases;
+  const float *log_rates, *step_biases, *skips;
   Index key_heads, value_heads, key_dim, value_dim;
   Recurrence recurrence;
 };
@@ -35,7 +36,7 @@ struct DeltaRule {  // an item is kDeltaColumns of one value head of one chunk
 // They work on float32 alone, whatever the model's dtype.
 struct RecurrentKernels {
   Kernel<CausalConv> causal_conv;
-  Kernel<DeltaRule> delta_rule;
+  Kernel<HeadRecurrence> delta_rule, selective_scan;
 };
 
 RecurrentKernels portable_recurrent_kernels();

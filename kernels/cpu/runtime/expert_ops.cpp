@@ -181,6 +181,7 @@ void route(Device& device, nb::handle ids, nb::handle weights, nb::handle logits
   op.softmax = parse<bool>(scoring.c_str(), {"sigmoid", "softmax"}, "scoring");
   op.normalize = nb::cast<bool>(routing.attr("normalize"));
   op.scale = nb::cast<float>(routing.attr("scale"));
+  op.epsilon = nb::cast<float>(routing.attr("epsilon"));
   if (!bias.is_none()) op.bias = buffers.list<const float>(bias, "bias", experts);
   if (!scales.is_none()) op.scales = buffers.list<const float>(scales, "scales", experts);
   const Index scratch = (experts + op.groups) * sizeof(uint64_t) + experts * sizeof(float);

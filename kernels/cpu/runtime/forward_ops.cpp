@@ -133,11 +133,13 @@ void pointwise(Device& device, nb::handle out, nb::handle x, nb::handle rows, nb
   op.times.rows = op.plus.rows = kMaxSize;
   if (!times.is_none()) {
     op.times = buffers.view(times, "times", Type::float32);
-    if (op.times.columns != 1) require_columns(op.times, "times", op.x.columns);
-    if (nb::cast<int>(times.attr("ndim")) == 1) {
-      require(op.times.rows == 1, "times has ", op.times.rows, " entries but needs 1");
+    if (nb::cast<int>(times.attr("ndim")) == 1) {  // one row of factors serves every row
+      buffers.list<const float>(times, "times", 0, &op.times.columns);
       op.times.rows = kMaxSize, op.times.stride = 0;
     }
+    const Index factors = op.times.columns, width = op.x.columns;
+    require(factors ? width % factors == 0 : width == 0, "times has ", factors,
+            " factors in a row, which does not divide ", width, " columns");
   }
   if (!plus.is_none()) {
     op.plus = buffers.view(plus, "plus", Type::float32);

@@ -49,15 +49,17 @@ void causal_conv(Device& device, nb::handle out, nb::handle x, nb::handle taps, 
   });
 }
 
-void delta_rule(Device& device, nb::handle out, nb::handle qkv, nb::handle gates,
-                nb::handle log_rates, nb::handle step_biases, nb::handle states, nb::handle routes,
-                nb::handle batch_handle, nb::handle heads) {
+// The selective scan, or without `skips` the delta rule.
+void head_recurrence(Device& device, nb::handle out, nb::handle qkv, nb::handle gates,
+                     nb::handle log_rates, nb::handle step_biases, nb::handle skips,
+                     nb::handle states, nb::handle routes, nb::handle batch_handle,
+                     nb::handle heads) {
   const auto size = [&](const char* name, Index most) {
     const Index value = nb::cast<Index>(heads.attr(name));
     require_within(value, 1, most, name);
     return value;
   };
-  DeltaRule op{};
+  HeadRecurrence op{};
   op.key_heads = size("num_key_heads", kMaxHeads), op.key_dim = size("key_dim", kMaxHeadDim);
   op.value_heads = size("num_value_heads", kMaxHeads), op.value_dim = size("value_dim", kMaxHeadDim);
   require(op.value_heads % op.key_heads == 0, "num_key_heads must divide num_value_heads");
@@ -68,7 +70,8 @@ void delta_rule(Device& device, nb::handle out, nb::handle qkv, nb::handle gates
   op.gates = buffers.view(gates, "gates", Type::float32);
   require_columns(op.out, "out", width);
   require_columns(op.qkv, "qkv", 2 * op.key_heads * op.key_dim + width);
-  require_columns(op.gates, "gates", 2 * op.value_heads);
+  if (!skips.is_none()) op.skips = buffers.list<const float>(skips, "skips", op.value_heads);
+  require_columns(op.gates, "gates", (op.skips ? 1 : 2) * op.value_heads);
   op.log_rates = buffers.list<const float>(log_rates, "log_rates", op.value_heads);
   op.step_biases = buffers.list<const float>(step_biases, "step_biases", op.value_heads);
   op.recurrence = read_recurrence(buffers, states, routes, op.key_dim * width);
@@ -77,9 +80,10 @@ void delta_rule(Device& device, nb::handle out, nb::handle qkv, nb::handle gates
     require_rows(op.qkv.rows, "qkv", batch.rows());
     require_rows(op.gates.rows, "gates", batch.rows());
     const Index rows = plan_chunks(op.recurrence, op.out, batch);
-    const Index tiles = op.value_heads * ceil_div(op.value_dim, kDeltaColumns);
-    schedule.add("delta_rule", device.recurrent.delta_rule, op, batch.chunks.size() * tiles,
-                 4 * (rows + 4) * op.key_dim, op.key_dim * kDeltaColumns * sizeof(float));
+    const Index tiles = op.value_heads * ceil_div(op.value_dim, kStateColumns);
+    const auto kernel = op.skips ? device.recurrent.selective_scan : device.recurrent.delta_rule;
+    schedule.add(op.skips ? "selective_scan" : "delta_rule", kernel, op, batch.chunks.size() * tiles,
+                 4 * (rows + 4) * op.key_dim, op.key_dim * kStateColumns * sizeof(float));
   });
 }
 
@@ -90,7 +94,8 @@ void bind_recurrent_ops(nb::class_<Device>& device) {
   device
       .def("causal_conv", causal_conv, "out"_a, "x"_a, "taps"_a, "states"_a, "routes"_a, "batch"_a,
            "bias"_a.none(), "activation"_a)
-      .def("delta_rule", delta_rule);
+      .def("head_recurrence", head_recurrence, "out"_a, "qkv"_a, "gates"_a, "log_rates"_a,
+           "step_biases"_a, "skips"_a.none(), "states"_a, "routes"_a, "batch"_a, "heads"_a);
 }
 
 }  // namespace samebit

@@ -23,6 +23,7 @@ from tests.kernels.ops.quantized import quantized_matrix, random_blocks
 ROUTINGS = (
     (1, Routing(1)),
     (8, Routing(2)),
+    (6, Routing(2, "sigmoid", epsilon=0.25)),
     (37, Routing(5, normalize=False)),
     (24, Routing(24, "sigmoid", normalize=False, scale=0.5)),
     (256, Routing(8, "sigmoid", scale=2.5, groups=8, top_groups=4)),

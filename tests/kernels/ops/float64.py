@@ -25,7 +25,8 @@ class Float64Backend(ReferenceBackend):
             y = activated(biased(widen(x[row]), bias), activation)
             if times is not None:
                 factors = np.asarray(times, np.float32)
-                y = rounded(y * (factors[row] if factors.ndim == 2 else factors))
+                factors = factors[row] if factors.ndim == 2 else factors
+                y = rounded(y.reshape(factors.size, -1) * factors.reshape(-1, 1)).ravel()
             store(out[row], y if plus is None else plus[row] + y)
 
     def linear(
@@ -122,7 +123,8 @@ class Float64Backend(ReferenceBackend):
             with np.errstate(invalid="ignore"):
                 scores = rounded(score(widen(logits[row])))
             chosen = _chosen(scores if bias is None else rounded(scores + bias), routing)
-            shares = scores[chosen] / (scores[chosen].sum() + 1e-20 if routing.normalize else 1)
+            shares = scores[chosen]
+            shares = shares / (shares.sum() + routing.epsilon if routing.normalize else 1)
             ids[row] = chosen
             store(weights[row], shares * routing.scale * (1 if scales is None else scales[chosen]))
 
@@ -165,6 +167,24 @@ class Float64Backend(ReferenceBackend):
             recalled = (k * state).sum(axis=1, keepdims=True)
             state = rounded(state + k * (v - recalled) * sigmoid(logits)[:, None, None])
             store(out[row], (q * state).sum(axis=1).ravel() / np.sqrt(heads.key_dim))
+            return state
+
+        _recur(advance, states, routes, batch)
+
+    def selective_scan(
+        self, out, qkv, gates, log_rates, step_biases, skips, states, routes, batch, heads
+    ):
+        groups = heads.num_key_heads
+
+        def advance(state, row):  # as [groups, heads of a group, value_dim, key_dim]
+            c, b, x = np.split(widen(qkv[row]), np.cumsum(heads.widths[:2]))
+            c, b = (each.reshape(groups, 1, 1, -1) for each in (c, b))
+            x = x.reshape(groups, -1, heads.value_dim, 1)
+            steps = np.logaddexp(0, widen(gates[row]) + step_biases).reshape(groups, -1, 1, 1)
+            decays = np.exp(-np.exp(widen(log_rates)).reshape(steps.shape) * steps)
+            state = rounded(state.reshape(*x.shape[:3], -1) * decays + steps * x * b)
+            y = (state * c).sum(axis=3, keepdims=True) + skips.reshape(steps.shape) * x
+            store(out[row], y.ravel())
             return state
 
         _recur(advance, states, routes, batch)

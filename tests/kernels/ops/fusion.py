@@ -1,6 +1,7 @@
 """Ops that a model graph may fuse: each by itself, and equal bits fused and unfused."""
 
 import itertools
+import math
 import typing
 
 from samebit.kernels.interface import Activation, Attention
@@ -22,6 +23,7 @@ def pointwise_matches_float64_within_its_views_and_rows(backend, size=FULL):
         out = named[out_dtype] if out_dtype in named else device.filled(x.shape, out_dtype)
         inside = slice(2, width + 2)
         choices = {"each": factors[:, inside], "row": factors[:, :1], "one": factors[0, :1]}
+        choices |= {"column": factors[0, inside], "head": factors[:, : math.gcd(width, 12)]}
         device.backend.pointwise(
             out[:, inside],
             x[:, inside],
@@ -35,6 +37,7 @@ def pointwise_matches_float64_within_its_views_and_rows(backend, size=FULL):
 
     variants = [
         *itertools.product((None, 0.3, "each", "row", "one"), (False, True), out_dtypes(backend)),
+        *((times, False, backend.dtype) for times in ("column", "head")),
         *(("each", True, name) for name in ("x", "times", "plus")),
     ]
     for width, variant in itertools.product(size.widths, variants):

@@ -1,4 +1,4 @@
-"""The causal convolution and the gated delta rule."""
+"""The causal convolution, the gated delta rule and the selective scan."""
 
 from functools import partial
 from itertools import pairwise
@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from samebit.kernels.interface import DeltaHeads
+from samebit.kernels.interface import StateHeads
 from tests.kernels.ops.harness import (
     FULL,
     Device,
@@ -39,7 +39,7 @@ class Conv(NamedTuple):
 
 
 class Delta(NamedTuple):
-    heads: DeltaHeads
+    heads: StateHeads
     step_bias: float = -2.0  # a memory of about eight positions
 
     def sizes(self):
@@ -53,16 +53,29 @@ class Delta(NamedTuple):
         return partial(rule, heads=self.heads)
 
 
+class Scan(Delta):
+    def sizes(self):
+        inputs, *others = super().sizes()
+        return inputs - self.heads.num_value_heads, *others
+
+    def bind(self, device, out, x):
+        rule = super().bind(device, out, x)
+        skips = device.put(normal(5, self.heads.num_value_heads))
+        return partial(device.backend.selective_scan, *rule.args, skips, heads=self.heads)
+
+
 def _layers(size):
     layers = [
         Conv(7, 3, "identity", True),
         Conv(150, 4),
         Conv(16, 1),
-        Delta(DeltaHeads(2, 4, 6, 40)),
+        Delta(StateHeads(2, 4, 6, 40)),
+        Scan(StateHeads(2, 4, 6, 40)),
     ]
     if size is FULL:
         shapes = [(1, 1, 1, 1), (2, 2, 128, 128), (1, 3, 33, 7), (1, 1, 256, 96)]
-        layers += [Conv(1024, 4), Conv(333, 7), *(Delta(DeltaHeads(*shape)) for shape in shapes)]
+        layers += [Conv(1024, 4), Conv(333, 7), *(Delta(StateHeads(*shape)) for shape in shapes)]
+        layers += [Scan(StateHeads(*shape)) for shape in (*shapes[::2], (1, 2, 128, 80))]
     return layers
 
 
@@ -145,19 +158,19 @@ def a_state_from_within_a_chunk_is_gone_on_from_with_the_same_bits(backend, size
         assert untouched[[1, 4, 5, 6, 7]].all() and untouched[:, np.r_[:16, -16:0]].all(), layer
 
 
-def the_delta_rule_takes_extreme_gates_and_keys_of_zeros(backend, size=FULL):
-    heads = DeltaHeads(1, 2, 16, 16)
+def extreme_gates_and_keys_of_zeros_match_float64(backend, size=FULL):
+    heads = StateHeads(1, 2, 16, 16)
     (rows,) = _inputs(Delta(heads), [12])
     rows[3, :32], rows[5, :32] = 0, rows[5, :32] * 1e4
     rows[6:10, -4:] = floats([[200], [-200], [30], [-30]])
     for step_bias in (-12.0, 0.0):
-        layer = Delta(heads, step_bias)
-        assert_like_reference(backend, _whole, layer, [rows], what=layer)
+        for layer in (Delta(heads, step_bias), Scan(heads, step_bias)):
+            assert_like_reference(backend, _whole, layer, [rows[:, : layer.sizes()[0]]], what=layer)
 
 
 def nan_spoils_only_what_follows_it_in_its_own_sequence(backend, size=FULL):
     device = Device(backend)
-    for layer in (Conv(20, 3), Delta(DeltaHeads(1, 2, 8, 8))):
+    for layer in (Conv(20, 3), Delta(StateHeads(1, 2, 8, 8)), Scan(StateHeads(1, 2, 8, 8))):
         sequences = _inputs(layer, [5, 5])
         first, second = _whole(device, layer, sequences)
         sequences[0][3] = np.nan
@@ -171,6 +184,6 @@ CASES = [
     recurrences_match_float64,
     a_recurrence_gives_the_same_bits_in_any_chunks_and_company,
     a_state_from_within_a_chunk_is_gone_on_from_with_the_same_bits,
-    the_delta_rule_takes_extreme_gates_and_keys_of_zeros,
+    extreme_gates_and_keys_of_zeros_match_float64,
     nan_spoils_only_what_follows_it_in_its_own_sequence,
 ]

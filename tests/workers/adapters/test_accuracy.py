@@ -29,10 +29,11 @@ def result(llm, adapter):
 def test_every_family(tiny, tmp_path, name):
     model, head = tiny(name), "" if name in ENCODERS else "ForCausalLM"
     config = dict(target_modules=EVERYTHING, fan_in_fan_out=name == "gpt2")
-    if name == "deepseek_v3":  # all but kv_b_proj, which is refused
+    if "kv_lora_rank" in DECODERS.get(name, ()):  # all but kv_b_proj, which is refused
         config["target_modules"] = ["q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "o_proj"]
-    if name in ("glm4_moe", "qwen3_moe"):  # PEFT takes the other names for the experts'
-        config["target_modules"] = ["q_proj", "k_proj", "v_proj", "o_proj"]
+    # PEFT takes the other names for the experts', and refuses Mamba's out_proj.
+    if name in ("glm4_moe", "qwen2_moe", "qwen3_moe", "qwen3_next", "nemotron_h"):
+        config["target_modules"] = r".*\.([qkvo]_proj|in_proj\w*)"
     adapter = save_adapter(model, tmp_path, head=head, **config)
     with start_bare(model, enable_lora=True) as llm:
         adapted, plain = result(llm, adapter), result(llm, None)

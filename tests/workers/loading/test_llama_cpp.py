@@ -1,5 +1,6 @@
 """Files from llama.cpp's own converter and quantizer, and its tokenizer as the oracle of ids."""
 
+import json
 import random
 import re
 from pathlib import Path
@@ -7,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
+from transformers import AutoConfig
 
 from samebit import SamplingParams
 from samebit.frontend.model import gguf_tokenizer
@@ -21,12 +23,13 @@ from tests.workers.loading.test_gguf import SEEDED
 
 pytestmark = pytest.mark.slow
 
-# The converter knows tokenizers by a hash, and would refuse that of the tiny checkpoints.
+# The converter knows tokenizers by a hash, and would refuse that of the tiny checkpoints. It would
+# also take every Nemotron for one with experts, once transformers has filled in the defaults.
 CONVERT = """
-import runpy, sys
+import json, runpy, sys
 source, *folders = sys.argv[1:]
 sys.path.insert(0, source)
-from conversion.base import TextModel
+from conversion.base import ModelBase, TextModel
 prepare = TextModel.prepare_metadata
 def without_vocabulary(self, vocab_only):
     self.set_vocab = self._set_vocab_none
@@ -34,6 +37,11 @@ def without_vocabulary(self, vocab_only):
         self.gguf_writer.add_vocab_size(self.hparams["vocab_size"])
     prepare(self, vocab_only)
 TextModel.prepare_metadata = without_vocabulary
+load = ModelBase.load_hparams
+def as_stored(folder, *args, **options):
+    stored = json.loads((folder / "config.json").read_text())
+    return stored if stored["model_type"] == "nemotron_h" else load(folder, *args, **options)
+ModelBase.load_hparams = staticmethod(as_stored)
 for folder in folders:
     for ending, flags in ((".gguf", []), ("-fused.gguf", ["--fuse-qkv"])):
         sys.argv = ["", folder, "--outtype", "f32", "--outfile", folder + ending, *flags]
@@ -80,6 +88,30 @@ CASES = {
     "lfm2": ("lfm2", dict(conv_bias=False)),
     "deepseek_v3": ("deepseek_v3", dict(rope_parameters=_DEEPSEEK_YARN, attention_bias=False)),
     "glm4_moe": ("glm4_moe", {}),
+    "glm4_moe_lite": (
+        "glm4_moe_lite",
+        dict(mlp_layer_types=["dense", "sparse"], attention_bias=False, scoring_func="sigmoid"),
+    ),
+    "mistral4": (
+        "mistral4",
+        dict(rope_parameters=_DEEPSEEK_YARN | dict(llama_4_scaling_beta=0.0), attention_bias=False),
+    ),
+    "qwen2_moe": ("qwen2_moe", dict(mlp_only_layers=[], use_sliding_window=False)),
+    "qwen3_next": ("qwen3_next", dict(norm_topk_prob=True, linear_value_head_dim=12)),
+    "olmoe": ("olmoe", dict(attention_bias=False, num_key_value_heads=6)),
+    "lfm2_moe": ("lfm2_moe", dict(routed_scaling_factor=1.0)),
+    "lfm3": ("lfm3", dict(attention_bias=False)),
+    "granite_mamba": ("granite_mamba", dict(mamba_proj_bias=False)),
+    "granite_mamba_dense": (
+        "granite_mamba",
+        dict(num_local_experts=0, num_experts_per_tok=0, intermediate_size=56, mamba_n_groups=2)
+        | dict(mamba_proj_bias=False),
+    ),
+    "nemotron_h": ("nemotron_h", dict(hybrid_override_pattern="M*-M", mamba_head_dim=32)),
+    "nemotron_h_moe": (
+        "nemotron_h",
+        dict(hybrid_override_pattern="ME*E", mamba_head_dim=32, mlp_bias=False),
+    ),
     "gpt_oss": ("gpt_oss", dict(swiglu_limit=7.0)),
     "cohere": ("cohere", {}),
     "olmo2": ("olmo2", {}),
@@ -148,6 +180,27 @@ def add_drafting_layer(folder):
     save_file(tensors | {f"mtp.{name}": values for name, values in own.items()}, path)
 
 
+def as_published(folder, copy):
+    """transformers now saves other words than published checkpoints and the converter have."""
+    config = json.loads(Path(folder, "config.json").read_text())
+    match config["model_type"]:
+        case "granitemoehybrid":
+            words = dict(full_attention="attention", linear_attention="mamba")
+            return edited(folder, copy, layer_types=[words[x] for x in config["layer_types"]])
+        case "nemotron_h":
+            pattern = AutoConfig.from_pretrained(folder).hybrid_override_pattern
+            without = ["layers_block_type"] + ["num_experts_per_tok"] * ("E" not in pattern)
+            layers = dict(hybrid_override_pattern=pattern, num_hidden_layers=len(pattern))
+            return edited(folder, copy, without=without, **layers)
+        case "mistral4":
+            wrapper = dict(
+                architectures=["Mistral3ForConditionalGeneration"], model_type="mistral3"
+            )
+            text = {key: x for key, x in config.items() if key != "architectures"}
+            return edited(folder, copy, without=config, text_config=text, **wrapper)
+    return edited(folder, copy)
+
+
 @pytest.fixture(scope="module")
 def converted(tiny, tmp_path_factory):
     """By case: a checkpoint's folder. Its files' names add ".gguf" and "-fused.gguf"."""
@@ -161,10 +214,8 @@ def converted(tiny, tmp_path_factory):
         "wide_gpt_oss": ("gpt_oss", WIDE | WIDE_GPT_OSS),
     }
     for name, (family, config) in cases.items():
-        # transformers now saves another word than published checkpoints have.
-        published = dict(layer_types=["attention"] * 2) if name == "granite4" else {}
-        folders[name] = edited(tiny(family, **config), scratch / name, **published)
-        if family.startswith("qwen3_5"):
+        folders[name] = as_published(tiny(family, **config), scratch / name)
+        if family.startswith(("qwen3_5", "qwen3_next")):
             add_drafting_layer(folders[name])
     folders["mxfp4"] = mxfp4_stacks(folders["wide_gpt_oss"], scratch / "mxfp4")[0]
     run_python("-c", CONVERT, gguf_files.source(), *folders.values())
@@ -185,6 +236,8 @@ def test_a_converted_family_gives_the_logits_of_its_folder(converted, name, leng
     [
         *("llama", "llama3", "mistral", "ministral3", "mixtral", "qwen2", "qwen3", "qwen3_yarn"),
         *("gpt2", "gemma2", "gemma3", "gemma4", "granite", "granitemoe", "lfm2"),
+        *("qwen2_moe", "qwen3_next", "olmoe", "lfm2_moe", "lfm3", "glm4_moe_lite", "mistral4"),
+        *("granite_mamba", "granite_mamba_dense", "nemotron_h", "nemotron_h_moe"),
     ],
 )
 def test_a_converted_family_gives_the_logits_of_llama_cpp(converted, name):

@@ -7,13 +7,14 @@ reads. That function returns the config.json, and has the tensors renamed and re
 import math
 import re
 from collections.abc import Callable, Mapping
+from decimal import Context, Decimal
 from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 import numpy as np
 from msgspec import Meta
 
-from samebit.kernels.dtypes import convert
+from samebit.kernels.dtypes import FloatType, HostArray, convert
 from samebit.kernels.rotary import yarn_amplitude
 from samebit.workers.loading.gguf.header import Header
 from samebit.workers.loading.tensors import Tensor, picked_rows
@@ -132,9 +133,22 @@ class GgufModel:
         return [self.fitting(key, int(value)) for value in values[: len(self.layers)]]
 
     def uniform(self, key: str, default: int = 0) -> int:
-        if len(set(values := self.by_layer(key, default))) > 1:
+        """Returns the size that all layers have, but for those without the part, which have 0."""
+        if len(values := set(self.by_layer(key, default)) - {0}) > 1:
             raise self.refuse(f"{key} that differs between layers")
-        return values[0]
+        return max(values, default=0)
+
+    def ssm_heads(self) -> tuple[int, int, int]:
+        """Returns the recurrent layers' groups, their heads, and the width of all heads."""
+        groups, heads = self.get("ssm.group_count", 0), self.get("ssm.time_step_rank", 0)
+        width = self.width("ssm.inner_size")
+        if not (groups and heads and width) or heads % groups or width % heads:
+            raise self.refuse(
+                f"ssm.inner_size={width} with ssm.time_step_rank={heads} and "
+                f"ssm.group_count={groups}"
+            )
+        self.fitting("ssm.group_count times state_size", groups * self.get("ssm.state_size", 0))
+        return groups, heads, width
 
     def sizes(self, model_type: str) -> Config:
         return {
@@ -211,6 +225,15 @@ class GgufModel:
             yarn["attention_factor"] = stated
         return {name: value for name, value in yarn.items() if value is not None}
 
+    def proportional_rope(self) -> Config:
+        """Reads a rotary in which the pairs that do not turn have a huge divisor."""
+        num_turning = 2 * self.divisors("rope_freqs.weight").count(1.0)
+        return {
+            "rope_type": "proportional",
+            "rope_theta": self.get("rope.freq_base", 1e4),
+            "partial_rotary_factor": self.share_of_head(num_turning or self.head_dim),
+        }
+
     def two_ropes(self, full: Config, sliding_theta: float = 1e4) -> Config:
         theta = self.get("rope.freq_base_swa", 0.0) or sliding_theta
         sliding = {"rope_type": "default", "rope_theta": theta}
@@ -237,6 +260,9 @@ class GgufModel:
 
     def has(self, full_name: str) -> bool:
         return full_name in self._header.tensors
+
+    def has_in_layers(self, *names: str) -> bool:
+        return any(self.has(f"blk.{layer}.{name}") for layer in self.layers for name in names)
 
     def rename(self, names: Mapping[str, str]) -> None:
         """Adds transformers' names: each for a module's weight and bias, or for one tensor."""
@@ -304,6 +330,30 @@ def require_size(tensor: Tensor, dimension: int, size: int) -> int:
 def less_one(norm: Tensor) -> Tensor:
     """Subtracts the 1 that the converter has added, as the family's equations add it again."""
     return norm.view(lambda a, b, dtype: convert(norm.read(a, b, "float32") - np.float32(1), dtype))
+
+
+def log_rates(stored: Tensor) -> Tensor:
+    """Recovers A_log from -exp(A_log) in decimal, as a maths library's log differs by host."""
+
+    def read(start: int, stop: int, dtype: FloatType) -> HostArray:
+        rates, context = -stored.read(start, stop, "float32"), Context(prec=30, traps=[])
+        if not (rates >= 0).all():
+            raise CheckpointError(f"{stored.name} holds {-rates.min()}, but must be negative")
+        logs = [float(Decimal.from_float(rate).ln(context)) for rate in rates.tolist()]
+        return convert(np.array(logs).astype(np.float32), dtype)
+
+    return stored.view(read)
+
+
+def reshaped(small: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """Gives a small tensor another shape. One of the wrong size stays as it is, to be refused."""
+    if small.format or small.shape == shape or math.prod(small.shape) != math.prod(shape):
+        return small
+
+    def read(start: int, stop: int, dtype: FloatType) -> HostArray:
+        return small.read(0, small.shape[0], dtype).reshape(shape)[start:stop]
+
+    return small.view(read, shape=shape)
 
 
 def unsqueezed(taps: Tensor) -> Tensor:
