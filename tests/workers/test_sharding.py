@@ -92,7 +92,7 @@ def test_each_of_two_ranks_holds_and_reads_about_half(tiny, monkeypatch):
     monkeypatch.setattr(StoredTensor, "read", counting)
     halves = on_ranks(2, tiny(), lambda driver: driver.info.weight_bytes)
     assert all(0.44 < half / whole < 0.56 for half in halves)
-    assert sorted(rows_read) == [(0, 192), (0, 384), (192, 384)]  # one rank also hashes it
+    assert sorted(rows_read) == [(0, 192), (0, 384)]  # the rank that hashes it reads it once
 
 
 @given(width=st.integers(1, 5000), size=st.integers(1, 20))
