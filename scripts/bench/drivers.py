@@ -63,6 +63,8 @@ class Vllm(Samebit):
 class Transformers:
     """One static batch through `generate`."""
 
+    auto = "AutoModelForCausalLM"
+
     def __init__(self, model, threads, dtype):
         import torch
         import transformers
@@ -70,7 +72,7 @@ class Transformers:
         torch.set_num_threads(threads)
         self.torch = torch
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(model)
-        self.model = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=dtype)
+        self.model = getattr(transformers, self.auto).from_pretrained(model, dtype=dtype)
         self.model.generation_config = transformers.GenerationConfig(pad_token_id=0)
 
     def describe(self):
@@ -234,7 +236,76 @@ class LlamaCpp:
         return int(self.numpy.ctypeslib.as_array(logits, (self.vocab_size,)).argmax())
 
 
+class SamebitWithImages(Samebit):
+    def look(self, prompt, image, edge):
+        prompt = {"prompt": prompt, "multi_modal_data": {"image": image}}
+        prompt["mm_processor_kwargs"] = {"size": {"longest_edge": edge}}
+        params = self.api.SamplingParams(max_tokens=1, temperature=0)
+        (output,) = self.llm.generate(prompt, params, use_tqdm=False)
+        return output.outputs[0].token_ids[0], len(output.prompt_token_ids)
+
+
+class TransformersWithImages(Transformers):
+    auto = "AutoModelForImageTextToText"
+
+    def __init__(self, model, threads, dtype):
+        super().__init__(model, threads, dtype)
+        self.processor = import_module("transformers").AutoProcessor.from_pretrained(model)
+
+    def look(self, prompt, image, edge):
+        size = {"longest_edge": edge}
+        inputs = self.processor(text=prompt, images=[image], size=size, return_tensors="pt")
+        with self.torch.inference_mode():
+            (ids,) = self.model.generate(**inputs, max_new_tokens=1).tolist()
+        return ids[-1], len(ids) - 1
+
+
+class LlamaCppWithImages(LlamaCpp):
+    """libmtmd, with its defaults. Pillow decodes the file, as for the others."""
+
+    def __init__(self, model, threads, dtype):
+        super().__init__(model, threads, dtype)
+        self.mtmd, self.towers = import_module("llama_cpp.mtmd_cpp"), {}
+
+    def load(self, mmproj):
+        if mmproj not in self.towers:
+            params = self.mtmd.mtmd_context_params_default()
+            params.n_threads, params.use_gpu = self.threads, False
+            self.towers[mmproj] = self.mtmd.mtmd_init_from_file(mmproj.encode(), self.model, params)
+        self.tower = self.towers[mmproj]
+
+    def look(self, prompt, image, edge):
+        import ctypes
+
+        mtmd, pixels = self.mtmd, image.tobytes()
+        data = (ctypes.c_uint8 * len(pixels)).from_buffer_copy(pixels)
+        bitmap = mtmd.mtmd_bitmap_init(*image.size, data)
+        text = prompt.encode().replace(b"<image>", mtmd.mtmd_default_marker())
+        given = ctypes.pointer(mtmd.mtmd_input_text(text, len(text), False, True))
+        chunks, bitmaps = mtmd.mtmd_input_chunks_init(), (mtmd.mtmd_bitmap_p_ctypes * 1)(bitmap)
+        if mtmd.mtmd_tokenize(self.tower, chunks, given, bitmaps, 1):
+            raise RuntimeError("mtmd_tokenize failed")
+        each = [
+            mtmd.mtmd_input_chunks_get(chunks, i)
+            for i in range(mtmd.mtmd_input_chunks_size(chunks))
+        ]
+        tiles = [chunk for chunk in each if mtmd.mtmd_input_chunk_get_type(chunk)]
+        if len(tiles) == 2:  # it reads a lone tile twice, which the model's processor does not
+            each.remove(tiles[0])
+        length = self.api.llama_pos(0)
+        for chunk in each:
+            where = length.value, 0, self.params.n_batch, chunk == each[-1], ctypes.byref(length)
+            if mtmd.mtmd_helper_eval_chunk_single(self.tower, self.context, chunk, *where):
+                raise RuntimeError("mtmd_helper_eval_chunk_single failed")
+        mtmd.mtmd_input_chunks_free(chunks)
+        mtmd.mtmd_bitmap_free(bitmap)
+        return self._choose(None, -1), length.value
+
+
 DRIVERS = {
+    "samebit with images": SamebitWithImages,
+    "transformers with images": TransformersWithImages,
+    "llama.cpp with images": LlamaCppWithImages,
     "samebit": Samebit,
     "llama.cpp": LlamaCpp,
     "openvino": OpenVino,
@@ -251,6 +322,17 @@ def timed_run(driver, order):
     return {"seconds": time.perf_counter() - start, "tokens": tokens}
 
 
+def timed_look(driver, prompt, path, edge, mmproj=None):
+    from PIL import Image
+
+    driver.prepare(1, 2048)
+    if mmproj:
+        driver.load(mmproj)
+    start = time.perf_counter()
+    token, length = driver.look(prompt, Image.open(path), edge)
+    return {"seconds": time.perf_counter() - start, "token": token, "prompt_tokens": length}
+
+
 def main():
     # Engines print, so replies get a descriptor of their own.
     replies = os.fdopen(os.dup(1), "w")
@@ -258,7 +340,10 @@ def main():
     driver = DRIVERS[sys.argv[1]](**json.loads(sys.argv[2]))
     for line in sys.stdin:
         order = json.loads(line)
-        reply = timed_run(driver, order) if order else driver.describe()
+        if "path" in order:
+            reply = timed_look(driver, **order)
+        else:
+            reply = timed_run(driver, order) if order else driver.describe()
         print(json.dumps(reply), file=replies, flush=True)
 
 

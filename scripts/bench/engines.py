@@ -72,6 +72,10 @@ class Engine:
             raise RuntimeError(f"{self.title} gave {counts} tokens, not {num_tokens} a request")
         return reply["tokens"], reply["seconds"]
 
+    def look(self, prompt, path, edge, **options):
+        """Returns the first token after an image's file, the prompt's length, and the seconds."""
+        return self._ask({"prompt": prompt, "path": path, "edge": edge} | options)
+
     def run(self, workload, vocab_size, seed):
         """Returns the seconds of one round. Only Samebit is asked for logprobs."""
         workload = for_round(workload, seed)

@@ -20,7 +20,7 @@ FROM_SOURCE = "--no-binary", "llama-cpp-python", "--no-cache-dir", "llama-cpp-py
 
 @cache
 def python():
-    variables = {"CMAKE_ARGS": "-DGGML_NATIVE=ON -DLLAVA_BUILD=OFF"}
+    variables = {"CMAKE_ARGS": "-DGGML_NATIVE=ON"}
     # GCC 12 takes the stores that configure AMX's tiles for dead, and llama.cpp then crashes.
     if "amx_tile" in Path("/proc/cpuinfo").read_text():
         variables["CXXFLAGS"] = "-fno-tree-dse -fno-dse"
