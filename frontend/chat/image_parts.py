@@ -80,8 +80,10 @@ def run_with_images(run: Run, messages: list[dict[str, Any]], marker: str, only_
     """
     marks = [mark for m in messages for mark in IMAGE_MARK.findall(m["content"] or "")]
 
-    def attempt(takes_parts: Callable[[str], bool]) -> str:
-        text = run([_written(m, takes_parts(m["role"]), marker, only_parts) for m in messages])
+    def attempt(roles_with_parts: set[str]) -> str:
+        text = run(
+            [_written(m, m["role"] in roles_with_parts, marker, only_parts) for m in messages]
+        )
         if not (marks and marker):
             return text
         first, *rest = text.split(marker)
@@ -89,10 +91,10 @@ def run_with_images(run: Run, messages: list[dict[str, Any]], marker: str, only_
             raise ValueError(f"it writes {marker} {len(rest)} times for {len(marks)} images")
         return first + "".join(mark + after for mark, after in zip(marks, rest, strict=True))
 
-    for takes_parts in (bool, "user".__eq__) if marks else ():
+    for roles in ({m["role"] for m in messages}, {"user"}) if marks else ():
         with suppress(Exception):  # a template can fail in any way
-            return attempt(takes_parts)
-    return attempt(lambda role: False)
+            return attempt(roles)
+    return attempt(set())
 
 
 def _written(message: dict[str, Any], as_parts: bool, marker: str, only_parts: bool) -> Any:

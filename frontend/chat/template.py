@@ -99,6 +99,7 @@ class _Template:
     def __init__(self, tokenizer: Any, chat: ChatPrompt, image_marker: str) -> None:
         self._tokenizer, self._image_marker = tokenizer, image_marker
         self._chat = chat
+        self._only_parts: bool | None = None  # found at its first run
         self._variables = _template_variables(chat.chat_template_kwargs)
 
     def write(self, messages: list[Message]) -> str:
@@ -133,9 +134,10 @@ class _Template:
         functions = {"strftime_now": lambda form: now.astimezone(chat.time_zone).strftime(form)}
 
         def run(messages: list[Message]) -> str:
-            source = template_source(self._tokenizer, chat)
-            only_parts = bool(_NAMES_IMAGES.search(source)) and _drops_strings(run_plainly)
-            return run_with_images(run_plainly, messages, self._image_marker, only_parts)
+            if self._only_parts is None:
+                names_images = _NAMES_IMAGES.search(template_source(self._tokenizer, chat))
+                self._only_parts = bool(names_images) and _drops_strings(run_plainly)
+            return run_with_images(run_plainly, messages, self._image_marker, self._only_parts)
 
         def run_plainly(messages: list[Message]) -> str:
             given = {
