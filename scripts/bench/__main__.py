@@ -20,6 +20,7 @@ from scripts.bench import (
     int8_cache,
     internals,
     machine,
+    quantized_matmuls,
     report,
     starting,
     training,
@@ -30,6 +31,7 @@ BENCHMARKS = {
     benchmark.__name__: benchmark
     for module in (
         comparisons,
+        quantized_matmuls,
         starting,
         features,
         int8_cache,
@@ -59,6 +61,7 @@ def parse_arguments(words):
     add("--peers", nargs="*", choices=Bench.peers)
     add("--vllm-python", metavar="PYTHON", help="also measure the vLLM that this Python has")
     add("--llama-cpp-python", metavar="PYTHON", help="for first_token, in place of compiling it")
+    add("--ik-program", type=Path, metavar="PATH", help="ik_llama.cpp's llama-batched-bench")
     add("--types", nargs="+", help="of GGUF files, by llama.cpp's names")
     add("--workloads", nargs="+", choices=Bench.workloads)
     add("--rounds", type=int, help=f"after a warm-up (default: {Bench.rounds})")
@@ -69,6 +72,8 @@ def parse_arguments(words):
     args = parser.parse_args(words)
     if "checkout" in args.names and not args.against:
         parser.error("checkout needs --against")
+    if "ik_llama" in args.names and not args.ik_program:
+        parser.error("ik_llama needs --ik-program")
     return {name: value for name, value in vars(args).items() if value is not None}
 
 

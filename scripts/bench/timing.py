@@ -22,6 +22,7 @@ class Bench:
     peers: Sequence[str] = ("llama.cpp", "openvino", "transformers")
     vllm_python: str | None = None
     llama_cpp_python: str | None = None
+    ik_program: Path | None = None
     types: Sequence[str] = ("Q4_K_M", "Q4_0", "Q8_0", "F16")
     workloads: Sequence[str] = (*WORKLOADS, "http")
     rounds: int = 3
