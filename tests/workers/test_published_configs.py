@@ -63,7 +63,7 @@ def shallow(name):
     if "full_attn_idxs" in text:
         text |= dict(num_hidden_layers=2, full_attn_idxs=[1], block_ff_dim=96)
     if "first_k_dense_replace" in text:
-        text |= dict(first_k_dense_replace=0, moe_intermediate_size=32)
+        text |= dict(first_k_dense_replace=0, mlp_layer_types=["sparse"], moe_intermediate_size=32)
     config.pop("quantization_config", None)
     if "no_rope_layers" in text:
         text |= dict(num_hidden_layers=2, no_rope_layers=[1, 0], layer_types=["full_attention"] * 2)

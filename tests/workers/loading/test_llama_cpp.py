@@ -53,6 +53,7 @@ _R1_YARN = dict(
 )
 _SIX_LAYERS = dict(num_hidden_layers=6, layer_types=["sliding_attention"] * 5 + ["full_attention"])
 _DEEPSEEK_YARN = DECODERS["deepseek_v3"]["rope_parameters"] | dict(mscale=0.7)
+_MISTRAL4_YARN = _DEEPSEEK_YARN | dict(mscale=1.0, mscale_all_dim=1.0, llama_4_scaling_beta=0.0)
 # Changes to each family's tiny config. A file has no room for the settings that they take back.
 CASES = {
     "llama": ("llama", dict(attention_bias=True, mlp_bias=True)),
@@ -94,7 +95,7 @@ CASES = {
     ),
     "mistral4": (
         "mistral4",
-        dict(rope_parameters=_DEEPSEEK_YARN | dict(llama_4_scaling_beta=0.0), attention_bias=False),
+        dict(rope_parameters=_MISTRAL4_YARN, attention_bias=False),
     ),
     "qwen2_moe": ("qwen2_moe", dict(mlp_only_layers=[], use_sliding_window=False)),
     "qwen3_next": ("qwen3_next", dict(norm_topk_prob=True, linear_value_head_dim=12)),
@@ -189,7 +190,8 @@ def as_published(folder, copy):
             return edited(folder, copy, layer_types=[words[x] for x in config["layer_types"]])
         case "nemotron_h":
             pattern = AutoConfig.from_pretrained(folder).hybrid_override_pattern
-            without = ["layers_block_type"] + ["num_experts_per_tok"] * ("E" not in pattern)
+            experts = ["num_experts_per_tok", "n_routed_experts", "n_group", "topk_group"]
+            without = ["layers_block_type"] + experts * ("E" not in pattern)
             layers = dict(hybrid_override_pattern=pattern, num_hidden_layers=len(pattern))
             return edited(folder, copy, without=without, **layers)
         case "mistral4":
