@@ -1,7 +1,6 @@
 """Running the application under uvicorn, until a signal drains it."""
 
 import asyncio
-import gc
 import ipaddress
 import logging
 import signal
@@ -27,8 +26,6 @@ from samebit.frontend.server.pacing import Pacer, competes_for_cores
 logger = logging.getLogger(__name__)
 
 _BACKLOG = 4096
-# A step's objects come and go without a collection. Full ones are about as frequent as by default.
-_GC_THRESHOLDS = 10_000, 2, 2
 _SPARE_CONNECTIONS = 32  # that no generation may take, so that /health and /metrics get through
 
 
@@ -46,9 +43,8 @@ class HttpSettings:
 
 def serve(service: Service, listener: socket.socket, settings: HttpSettings) -> None:
     heap.keep_little()
-    gc.freeze()  # or each full collection would walk all modules, and stall every stream
-    gc.set_threshold(*_GC_THRESHOLDS)
-    uvloop.run(_run(service, listener, settings))
+    with heap.short_collections():
+        uvloop.run(_run(service, listener, settings))
 
 
 class _Server(uvicorn.Server):

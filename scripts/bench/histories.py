@@ -7,6 +7,7 @@ from functools import partial
 from statistics import median
 
 from samebit import AsyncLLM, CompletionOutput
+from samebit.frontend.protocols.heap import short_collections
 from samebit.frontend.protocols.service import Service
 from scripts.bench.fake_replica import faking
 from scripts.bench.report import Figure
@@ -84,7 +85,7 @@ def histories(bench):
         what = f"{large:,} {what}, against {small:,}"
         return Figure(what, measured, f"at most {GOAL}", many / few <= GOAL)
 
-    with faking(), AsyncLLM(SMOL, max_prompt_chars=2**26) as engine:
+    with faking(), AsyncLLM(SMOL, max_prompt_chars=2**26) as engine, short_collections():
         template = FAMILIES["hermes"].template
         service = Service(engine=engine, model_names=(SMOL,), chat_template=template)
         sizes = _requests(small), _requests(large)
