@@ -204,11 +204,11 @@ def test_any_history_reaches_a_template_that_wants_two_roles_in_turn(llm):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("model", [GRANITE, GRANITE_MOE, SMOLLM3, OLMO])
-def test_published_templates_lose_no_call_failure_or_name(llm, model):
+def test_published_templates_lose_no_call_failure_or_name(smol, model):
     from transformers import AutoTokenizer
 
     messages = [QUESTION | {"name": "Ann"}, LOOP[1], LOOP[2] | {"is_error": True}]
-    prompt = prompt_of(llm, messages, AutoTokenizer.from_pretrained(model).chat_template)
+    prompt = prompt_of(smol, messages, AutoTokenizer.from_pretrained(model).chat_template)
     assert prompt.index("Ann: Rain?") < prompt.index('"weather"') < prompt.index("Error: wet")
 
 
