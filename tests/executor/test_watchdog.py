@@ -12,6 +12,11 @@ from samebit.executor.activity import Activity
 from samebit.executor.watchdog import StepWatchdog
 
 
+def step_of(rows, patches=0):
+    tile = SimpleNamespace(start=0, stop=patches, tile=SimpleNamespace(num_patches=patches))
+    return SimpleNamespace(starts=[0], counts=[rows], tower_work=[tile])
+
+
 def test_the_cpu_time_of_earlier_steps_is_not_held_against_a_long_one():
     readings, stalls = [], []
 
@@ -27,13 +32,16 @@ def test_the_cpu_time_of_earlier_steps_is_not_held_against_a_long_one():
     info = SimpleNamespace(cpu_isa="portable", weight_bytes=1, model=SimpleNamespace(hidden_size=8))
     ranks = SimpleNamespace(infos=[info], submit=long_step, rank_activity=rank_activity)
     with closing(StepWatchdog(ranks, 0.2, stalls.append)) as watchdog:
-        watchdog.submit(SimpleNamespace(starts=[0], counts=[1]))
+        watchdog.submit(step_of(1))
     assert stalls == []
 
 
-@pytest.mark.parametrize(("num_rows", "is_stall"), [(8192, False), (1, True)])
+@pytest.mark.parametrize(
+    ("step", "is_stall"),
+    [(step_of(8192), False), (step_of(1, patches=8192), False), (step_of(1), True)],
+)
 def test_a_wait_for_a_gpu_is_a_stall_only_once_it_outlasts_the_step_s_arithmetic(
-    monkeypatch, num_rows, is_stall
+    monkeypatch, step, is_stall
 ):
     def wait_for_gpu():
         stalled.wait(30 if is_stall else 1.5)
@@ -48,6 +56,6 @@ def test_a_wait_for_a_gpu_is_a_stall_only_once_it_outlasts_the_step_s_arithmetic
         rank_activity=list,
     )
     with closing(StepWatchdog(gpu, 0.2, lambda cause: stalled.set())) as watchdog:
-        watchdog.submit(SimpleNamespace(starts=[0], counts=[num_rows]))
+        watchdog.submit(step)
         watchdog.collect()
     assert stalled.is_set() == is_stall

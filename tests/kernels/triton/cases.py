@@ -72,11 +72,12 @@ def splitting_attention_changes_no_bit_whatever_the_scratch_holds(backend, size)
     # A chunk across the last boundary, one row just past another, and one row in segment 0.
     chunks = [(0, length - 4, 4), (0, SEGMENT.value, 1), (0, 7, 1)]
     contents = normal(0, -(-length // 16), 1, 2, 16, 16)
+    by_position = contents.transpose(0, 3, 2, 1, 4).reshape(-1, 16, 32)  # the reference's layout
 
     def run(backend, heads, **pieces):
         device = Device(backend)
         is_reference = isinstance(backend, ReferenceBackend)
-        cache = device.put(contents.transpose(0, 3, 2, 1, 4) if is_reference else contents, dtype)
+        cache = device.put(by_position if is_reference else contents, dtype)
         table, out = device.put(ints([range(len(contents))])), device.filled((6, 32), dtype)
         q = device.put(normal(1, 6, 32))
         backend.attention(out, q, cache, table, device.batch(chunks), heads, **pieces)
