@@ -30,8 +30,7 @@ class Notes:
         self._stores: dict[int, dict[str, Any]] = {}
 
     def launched(self, kernel: Kernel, options: Mapping[str, Any]) -> None:
-        source = getattr(kernel, "cache_key", None)  # an interpreted kernel has none
-        self._launches.append((kernel.__name__, source, tuple(options.items())))
+        self._launches.append((kernel.__name__, tuple(options.items())))
 
     def called(self, op: str, arguments: dict[str, Any]) -> None:
         launches, self._launches = tuple(self._launches), []

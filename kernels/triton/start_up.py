@@ -8,6 +8,7 @@ A trial that has passed is remembered in Triton's cache, beside the binaries tha
 import hashlib
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,8 @@ from samebit.kernels.triton.trials import Results, run_call, run_draws, run_smal
 
 Trial = Callable[[Any], Results]
 
+# The kernels, their launchers, the trials and the reference. A change to any of them voids a pass.
+SOURCES = Path(__file__).parents[1]
 # A value may be off by this share of the largest, and by one last place of a 16-bit result.
 TOLERANCE = 3e-5
 LAST_PLACE = {NUMPY_TYPES["bfloat16"]: 2.0**-7, NUMPY_TYPES["float16"]: 2.0**-10}
@@ -29,8 +32,8 @@ ROUNDING_INSIDE = ("attention", "encoder_attention", "add_low_rank")
 
 class StartUpCheck:
     def __init__(self, reference: ReferenceBackend, identity: Hashable) -> None:
-        """Passes are cached by `identity` and the shapes. If it is None, nothing is cached."""
-        self._reference, self._identity = reference, identity
+        """Passes are cached by `identity`, the source and the shapes. With None, none is."""
+        self._reference, self._identity = reference, identity and (identity, _source_digest())
         self._tried: set[str] = set()
         self.inexact_ops: set[str] = set()
 
@@ -70,6 +73,11 @@ class StartUpCheck:
                 inexact.add(op)
         self.inexact_ops |= inexact
         return not inexact
+
+
+def _source_digest() -> str:
+    files = sorted(SOURCES.rglob("*.py"))
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
 
 
 def _refusal(backend: Any, fault: str) -> RuntimeError:

@@ -1,12 +1,15 @@
 """Choosing the GPU, and a worker's warm-up and captures on a mock driver."""
 
+import shutil
+
 import pytest
 import torch
 
 pytest.importorskip("triton", reason="Triton runs on Linux only")
 
-from samebit.kernels.triton import backend, norms
+from samebit.kernels.triton import backend, norms, start_up
 from samebit.kernels.triton.backend import TritonBackend
+from samebit.kernels.triton.notes import Notes
 from samebit.workers import device, worker
 from scripts.gpu.mock_driver import SHAPE, MockGpu, rehearse, rehearse_family
 from tests.checkpoints import DECODERS
@@ -37,6 +40,22 @@ def test_a_device_that_does_nothing_is_refused(tiny, monkeypatch):
     monkeypatch.setattr(backend, "Gpu", lambda _: MockGpu())
     with pytest.raises(RuntimeError, match=r'linear gives wrong values\. Use device="cpu"'):
         start(tiny("llama"), device="auto")
+
+
+def test_a_remembered_pass_ends_when_a_kernel_or_the_reference_changes(tmp_path, monkeypatch):
+    def is_tried():
+        tried = []
+        monkeypatch.setattr(start_up, "run_draws", lambda on: tried.append(on) or {})
+        start_up.StartUpCheck("reference", "GPU 1").check_noted("device", Notes())
+        return "device" in tried
+
+    sources = shutil.copytree(start_up.SOURCES, tmp_path / "kernels")
+    monkeypatch.setattr(start_up, "SOURCES", sources)
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "cache"))
+    assert [is_tried(), is_tried()] == [True, False]
+    for name in ("triton/sampling.py", "reference/outputs.py"):
+        (sources / name).write_text((sources / name).read_text() + "CHANGED = True\n")
+        assert [is_tried(), is_tried()] == [True, False], name
 
 
 def test_a_warm_up_leaves_nothing_for_a_decode_step_and_captures_only_launch(tmp_path):
