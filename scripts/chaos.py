@@ -138,7 +138,7 @@ class Storm:
 async def run_chaos(model, size, num_requests, faults, seed):
     requests = mixed_requests(num_requests, seed=seed, length=40)
     requests = list(with_costly_grammars(requests))
-    with LLM(model, num_threads=1) as llm:
+    with LLM(model, num_threads=1, speculative_config=False) as llm:
         calm = [run_calmly(llm, request) for request in requests]
     report, bystanders = Report(size), set(engine_processes())
     async with AsyncLLM(model, tensor_parallel_size=size, **ENGINE) as engine:

@@ -111,7 +111,7 @@ def refusal(model, **options):
 
 
 def results_at_size_one(model):
-    with LLM(model, num_threads=1) as llm:
+    with LLM(model, num_threads=1, speculative_config=False) as llm:
         return run_offline(llm, REQUESTS)
 
 

@@ -1,8 +1,8 @@
 """Shows that greedy answers keep every bit from run to run, under load and alone.
 
 Sends 198 different chat questions at once through AsyncLLM, twice in each process mode, then each
-one alone. Then sends one question 100 times among requests at other temperatures. Exits with 1 if
-any token, text or logprob differs.
+one alone. Then sends one question 100 times among requests at other temperatures. Only the first
+two runs, the baseline, make no drafts. Exits with 1 if any token, text or logprob differs.
 """
 
 import argparse
@@ -107,9 +107,10 @@ async def repeated_among_others(engine, questions, repeats, max_tokens):
 
 async def main(args):
     questions, report = make_questions(args.questions), Report()
-    for mode, name in (("0", "one process"), ("1", "multiprocess")):
+    for mode, name, drafts in (("0", "one process", False), ("1", "multiprocess", None)):
         os.environ["ENGINE_MULTIPROCESSING"] = mode
-        async with AsyncLLM(args.model, num_threads=args.num_threads) as engine:
+        options = dict(num_threads=args.num_threads, speculative_config=drafts)
+        async with AsyncLLM(args.model, **options) as engine:
             for run in (1, 2):
                 await report.add(
                     f"{name}, at once, run {run}",

@@ -14,6 +14,7 @@ from tests.processes import cores, has_ended, ranks, wait_until
 from tests.traffic import KINDS, NGRAM, mixed_requests, run_offline, start_all
 
 ENGINE = dict(num_threads=1, speculative_config=NGRAM, max_num_batched_tokens=32, stall_timeout=1)
+CALM = dict(num_threads=1, speculative_config=False)
 REQUESTS = mixed_requests(len(KINDS), length=30)
 POISON = [101, 102, 103, 104]
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
@@ -21,7 +22,7 @@ slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 
 @pytest.fixture(scope="module")
 def calm(tiny):
-    with LLM(tiny(), num_threads=1) as llm:
+    with LLM(tiny(), **CALM) as llm:
         return run_offline(llm, REQUESTS)
 
 
@@ -85,7 +86,7 @@ def test_a_prompt_read_halfway_delivers_each_row_once(tiny, in_children, tmp_pat
         return_hidden_states=True,
     )
     requests = [({"prompt_token_ids": list(range(3, 303))}, params)]
-    with LLM(tiny(), num_threads=1) as llm:
+    with LLM(tiny(), **CALM) as llm:
         expected = run_offline(llm, requests)
     strikes = strike_at(in_children, tmp_path, (4, 7), send("SIGKILL"))
     with LLM(tiny(), **ENGINE) as llm:
@@ -165,7 +166,7 @@ def test_restarts_that_keep_failing_end_the_engine_with_the_cause(tiny, in_child
 @pytest.mark.parametrize("size", [1, slow(2)])
 def test_a_restart_keeps_updated_weights(tiny, calm, own_processes, size):
     tensors = tensors_of(tiny(seed=1))
-    with LLM(tiny(seed=1), num_threads=1) as llm:
+    with LLM(tiny(seed=1), **CALM) as llm:
         expected = run_offline(llm, REQUESTS)
     with LLM(tiny(), tensor_parallel_size=size, **ENGINE) as llm:
         for half in (0, 1):
@@ -176,7 +177,7 @@ def test_a_restart_keeps_updated_weights(tiny, calm, own_processes, size):
 
 
 def test_a_crash_during_an_update_never_goes_back_silently(tiny, calm, in_children, tmp_path):
-    with LLM(tiny(seed=1), num_threads=1) as llm:
+    with LLM(tiny(seed=1), **CALM) as llm:
         updated = run_offline(llm, REQUESTS)
     in_children(f"""
         @before('update_weights')

@@ -27,6 +27,8 @@ def as_threads(monkeypatch, own_processes):
 
 
 def run(model, size, requests=REQUESTS, **options):
+    if size == 1:  # the baseline
+        options["speculative_config"] = False
     with LLM(model, tensor_parallel_size=size, **ENGINE | options) as llm:
         assert len(llm.stats().weight_bytes) == size
         return run_offline(llm, requests)
