@@ -123,7 +123,7 @@ class EngineArgs:
     gpu_memory_utilization: float = _argument(0.9, "the share of a GPU to use", type=float)
     enforce_eager: bool = _argument(False, "use no CUDA graphs")
     speculative_config: dict[str, Any] | Literal[False] | None = _argument(
-        None, 'JSON, such as {"model": "a draft model"}; false: no drafts', type=json.loads
+        None, 'JSON, such as {"model": "a draft model"}; false: no drafts', type=flags.from_json
     )
     generation_config: str = _argument(
         "auto", "sampling defaults: auto (the model's), vllm (neutral ones) or a folder"
@@ -144,7 +144,7 @@ class EngineArgs:
     limits: Limits = field(default_factory=Limits)
     data_parallel_size: int = _argument(1, "replicas of the model, behind one frontend", type=int)
     hf_overrides: dict[str, Any] | None = _argument(
-        None, "JSON that is laid over the model's config.json", type=json.loads
+        None, "JSON that is laid over the model's config.json", type=flags.from_json
     )
     quantization: str | None = _argument(
         None, "q8_0 or q4_0: quantize a float checkpoint while it loads"
@@ -157,10 +157,10 @@ class EngineArgs:
         None, "for the hub (default: its saved one)", secret=True, nargs="?", const=True
     )
     override_generation_config: dict[str, Any] | None = _argument(
-        None, "JSON that is laid over the sampling defaults", type=json.loads
+        None, "JSON that is laid over the sampling defaults", type=flags.from_json
     )
     pooler_config: PoolerConfig | None = _argument(
-        None, 'JSON, such as {"pooling_type": "MEAN"}', type=json.loads
+        None, 'JSON, such as {"pooling_type": "MEAN"}', type=flags.from_json
     )
     emulate: GpuFamily | None = _argument(
         None, "compute that family of GPUs' bits on the CPU", choices=get_args(GpuFamily)
@@ -172,10 +172,10 @@ class EngineArgs:
     enable_log_requests: bool = _argument(False, "log each request's id and sizes, never its text")
     language_model_only: bool = _argument(False, "refuse images, and set no memory aside for them")
     limit_mm_per_prompt: dict[str, Any] | None = _argument(
-        None, 'JSON, such as {"image": 4}: the most images in a prompt', type=json.loads
+        None, 'JSON, such as {"image": 4}: the most images in a prompt', type=flags.from_json
     )
     mm_processor_kwargs: dict[str, Any] | None = _argument(
-        None, "JSON that is laid over the settings for resizing images", type=json.loads
+        None, "JSON that is laid over the settings for resizing images", type=flags.from_json
     )
     allowed_media_domains: list[str] | None = _argument(
         None, "hosts that images may be fetched from (default: none)", nargs="+", metavar="HOST"
@@ -299,7 +299,7 @@ class EngineArgs:
                         "metavar": "N",
                     }
                 flags.add_flag(parser, group, argument.name, **flag)
-        older = dict(type=json.loads, default=argparse.SUPPRESS, help=argparse.SUPPRESS)
+        older = dict(type=flags.from_json, default=argparse.SUPPRESS, help=argparse.SUPPRESS)
         flags.add_flag(parser, engine, "override_pooler_config", **older)
         flags.add_hidden_flags(parser, vllm_options.ENGINE)
         return parser

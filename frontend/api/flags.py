@@ -57,6 +57,13 @@ def count(text: str) -> int | None:
     return int(text)
 
 
+def from_json(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(f"{text!r:.80} is not JSON: {error}") from None
+
+
 def _value(text: str) -> Any:
     try:
         return json.loads(text)

@@ -4,7 +4,6 @@ The file may be a stranger's. So it cannot have code run, or a path read that th
 opened to it, and it has no say in where or how the engine runs.
 """
 
-import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import fields
 from itertools import chain
@@ -14,6 +13,7 @@ from typing import Any, NamedTuple, get_args, get_type_hints
 import msgspec
 
 from samebit.frontend.api.engine_args import EngineArgs
+from samebit.frontend.api.flags import from_json
 from samebit.frontend.api.limits import Limits
 from samebit.frontend.api.setup import LOCAL, Setup
 from samebit.frontend.batch.stored import Stored
@@ -111,7 +111,7 @@ def safe_arguments(
         flag = "--" + name.replace("_", "-")
         if name not in declared or name == "limits":
             raise ValueError(f"it was run with {flag}, which this release lacks; upgrade Samebit")
-        is_json = declared[name].metadata.get("type") is json.loads  # EngineArgs checks those
+        is_json = declared[name].metadata.get("type") is from_json  # EngineArgs checks those
         value = _converted(flag, value, Any if is_json else types[name])
         if name == "trust_remote_code":
             refuse(f"it was run with {flag}, which only you can give")

@@ -134,6 +134,7 @@ def test_a_mistake_gets_one_line_and_status_2(samebit, tiny, without_template, t
         "unrecognized arguments: -d": ("serve", tiny(), "-d", 2),
         "unrecognized arguments: -ot": ("verify", tiny(), "-ot"),
         "give a MODEL": ("check",),
+        "'False' is not JSON": ("chat", tiny(), "--speculative-config", "False"),
     }
     for cause, argv in mistakes.items():
         status, out, err = samebit(*argv)
