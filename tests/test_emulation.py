@@ -15,6 +15,7 @@ from samebit.workers import worker
 from samebit.workers.device import open_backend
 from tests.checkpoints import DECODERS, ENCODERS
 from tests.engines import bits, generate, one, sampled, start, verify
+from tests.released.formats import save_packed
 from tests.training.support import bits_of_folder, load, trainer_bits
 from tests.workers.adapters.making import EVERYTHING, save_adapter
 
@@ -114,7 +115,20 @@ def test_verify_says_what_to_pass(model, outputs):
         cpu, hopper, ampere = verify(llm, list(outputs.values()))
     assert hopper.ok and cpu.other_fingerprint and ampere.other_fingerprint
     assert cpu.reason.endswith("pass device='cpu' and no emulate")
-    assert ampere.reason.endswith("pass emulate='ampere'")
+    assert ampere.reason.endswith("and emulate='ampere'")
+
+
+def test_verify_advises_no_emulate_to_an_engine_that_has_it(tmp_path):
+    model = save_packed(tmp_path, None)
+    args = dict(emulate="hopper", quantization="q8_0", kv_cache_dtype="int8", enable_lora=True)
+    args |= dict(dtype="float16", skip_tokenizer_init=True)
+    with start(model, **args) as llm:
+        output = one(llm, {"prompt_token_ids": [5, 6]}, PARAMS)
+    for name, value in (("enable_lora", False), ("dtype", "float32")):
+        with start(model, **args | {name: value}) as llm:
+            (verdict,) = verify(llm, [output])
+        assert verdict.other_fingerprint and "not 'cpu'" in verdict.reason
+        assert name in verdict.reason and "emulate" not in verdict.reason
 
 
 def test_the_command_verifies_each_record_in_its_own_arithmetic(samebit, model, outputs, tmp_path):

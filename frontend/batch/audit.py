@@ -186,7 +186,8 @@ def _of_another_model(service: Service, stored: Stored, entry: Entry, result: Re
     if made.fingerprint == own or made.fingerprint in stored.confirmed:
         return ""
     note = f"its fingerprint is {made.fingerprint!r}, and this engine's is {own!r}"
-    advice = advice_on(made.arithmetic, service.engine.model_info.arithmetic)
+    engine = service.engine
+    advice = advice_on(made.arithmetic, engine.model_info.arithmetic, engine.args.emulate)
     return f"{note}; {advice}" if advice else note
 
 

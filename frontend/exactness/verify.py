@@ -55,6 +55,7 @@ class Claim:
     output: Any  # a RequestOutput, if it is well formed
     fingerprint: str  # the engine's, when it was asked
     arithmetic: str  # the engine's
+    emulate: str | None  # the engine's
     part: spans.Part | None = None  # which `output` is, of a result that has several weights
     flaw: Exception | None = None  # why its spans are malformed
     prompt_note: str | None = None  # set by `plan` if the text does not give the ids
@@ -68,14 +69,15 @@ class Replay:
     starts: list[int]  # by choice: how many of those are given, and not computed
 
 
-def claims_of(output: Any, fingerprint: str, arithmetic: str) -> list[Claim]:
+def claims_of(output: Any, fingerprint: str, arithmetic: str, emulate: str | None) -> list[Claim]:
     """Returns one claim, or one for each part of a result whose weights changed meanwhile."""
+    engine = fingerprint, arithmetic, emulate
     try:
         if isinstance(output, RequestOutput) and spans.is_mixed(output):
-            return [Claim(p.output, fingerprint, arithmetic, p) for p in spans.part(output)]
+            return [Claim(p.output, *engine, p) for p in spans.part(output)]
     except _MALFORMED as error:
-        return [Claim(output, fingerprint, arithmetic, flaw=error)]
-    return [Claim(output, fingerprint, arithmetic)]
+        return [Claim(output, *engine, flaw=error)]
+    return [Claim(output, *engine)]
 
 
 def plan(
@@ -234,7 +236,7 @@ def _malformed(cause: object) -> Verification:
 
 
 def _of_another_model(claim: Claim, fingerprint: str) -> Verification:
-    advice = advice_on(claim.output.arithmetic, claim.arithmetic) or (
+    advice = advice_on(claim.output.arithmetic, claim.arithmetic, claim.emulate) or (
         "verify it with the weights, adapter, tokenizer, dtype, kv_cache_dtype and device "
         "that made it"
     )
@@ -245,7 +247,7 @@ def _of_another_model(claim: Claim, fingerprint: str) -> Verification:
     return Verification(False, reason=reason, other_fingerprint=True)
 
 
-def advice_on(claimed: str | None, own: str) -> str | None:
+def advice_on(claimed: str | None, own: str, emulate: str | None) -> str | None:
     """Says how to get an engine with a result's arithmetic, if this one has another."""
     if claimed in (None, own):
         return None
@@ -253,7 +255,9 @@ def advice_on(claimed: str | None, own: str) -> str | None:
     if claimed == "cpu":
         return f"{made} pass device='cpu' and no emulate"
     if claimed in get_args(GpuFamily):
-        return f"{made} pass emulate={claimed!r}"
+        # A model that takes no step on tensor cores has the CPU's arithmetic on every device.
+        flags = "the dtype, quantization, kv_cache_dtype and enable_lora that made it"
+        return f"{made} pass {flags}" + f", and emulate={claimed!r}" * (emulate != claimed)
     return f"{made} only the same kind of GPU and version of Triton can verify it"
 
 

@@ -190,7 +190,8 @@ class Processor:
         """Claims take no numbers, so verifying moves no later request's seed."""
         self.require("generate")
         given = list(outputs) if isinstance(outputs, Iterable) else [outputs]
-        claims = [verify.claims_of(output, fingerprint, self.model.arithmetic) for output in given]
+        engine = fingerprint, self.model.arithmetic, self._args.emulate
+        claims = [verify.claims_of(output, *engine) for output in given]
         if lora_request is None and self.model.adapter_targets is not None:
             # A result that has not been saved still knows its adapter.
             lora_request = [getattr(output, "lora_request", None) for output in given]
