@@ -5,13 +5,13 @@ from typing import Any
 
 # These count wherever they hold a single value. Where they hold more, their own fields decide.
 _VALUES = frozenset(
-    """arguments content count data finish_reason incomplete_details index label name namespace
-    num_classes prompt reason reasoning relevance_score score seed signature status stop_reason
-    stop_sequence text thinking""".split()  # noqa: SIM905
+    """arguments content count data finish_reason incomplete_details index instructions label name
+    namespace num_classes prompt reason reasoning reasoning_content refusal relevance_score role
+    score seed signature status stop_reason stop_sequence text thinking type""".split()  # noqa: SIM905
 )
 # These count with all that they hold.
 _TREES = frozenset(
-    """embedding hidden_states input logits logprobs probs prompt_hidden_states prompt_logits
+    """embedding error hidden_states input logits logprobs probs prompt_hidden_states prompt_logits
     prompt_logprobs prompt_token_ids sampling_params shape spans token_ids token_strs
     tokens""".split()  # noqa: SIM905
 )

@@ -220,7 +220,7 @@ APART, FAILED = Outcome.OTHER_RELEASE, Outcome.FAILED
     [
         ("chat", lambda r: message(r).update(content="x"), APART, "message.content"),
         ("chat", lambda r: message(r).update(reasoning="x"), APART, "message.reasoning"),
-        ("call", lambda r: message(r).pop("tool_calls"), APART, "function.name"),
+        ("call", lambda r: message(r).pop("tool_calls"), APART, "tool_calls[0].type"),
         ("schema", lambda r: record(r)["sampling_params"].update(top_k=96), APART, "top_k"),
         ("embed", lambda r: r["response"]["body"]["data"].reverse(), APART, "data[0]"),
         ("chat", lambda r: record(r)["outputs"][0]["token_ids"].reverse(), FAILED, "model chose"),
@@ -258,6 +258,6 @@ def test_only_fields_that_say_nothing_of_the_models_work_go_uncompared():
         for echoed in ("usage", "tools"):
             reply.pop(echoed, None)
         uncompared |= {key for key, edited in edits(reply) if not first_difference(edited, reply)}
-    envelope = "id call_id created created_at model system_fingerprint object type role error"
-    settings = "instructions max_output_tokens temperature top_p tool_choice parallel_tool_calls"
+    envelope = "id call_id created created_at model system_fingerprint object"
+    settings = "max_output_tokens temperature top_p tool_choice parallel_tool_calls"
     assert uncompared == {*envelope.split(), *settings.split(), "store", "max_model_len"}

@@ -100,8 +100,12 @@ def called(line):
     return choice(line)["message"]["tool_calls"][0]["function"]
 
 
+def body_of(line):
+    return line["response"]["body"]
+
+
 def choice(line):
-    return line["response"]["body"]["choices"][0]
+    return body_of(line)["choices"][0]
 
 
 def test_only_its_owner_reads_the_record_and_it_holds_no_key(run):
@@ -161,10 +165,14 @@ FALSE = {
     "token in the reply": (TOKENS, lambda x: choice(x)["token_ids"].append(5)),
     "text": (COMPLETION, lambda x: choice(x).update(text="x")),
     "thought": (CHAT, lambda x: choice(x)["message"].update(reasoning="x")),
+    "thought as the answer": (RESPONSE, lambda x: body_of(x)["output"][0].update(type="message")),
+    "added refusal": (CHAT, lambda x: choice(x)["message"].update(refusal="No.")),
+    "echoed prompt": (RESPONSE, lambda x: body_of(x).update(instructions="Lie.")),
+    "error in the answer": (RESPONSE, lambda x: body_of(x).update(error=dict(code="x"))),
     "call": (CHAT, lambda x: called(x).update(arguments='{"city": "Brest"}')),
-    "tool_use": (MESSAGE, lambda x: x["response"]["body"]["content"][-1].update(input={})),
+    "tool_use": (MESSAGE, lambda x: body_of(x)["content"][-1].update(input={})),
     "logprob": (CHAT, lambda x: nudge(choice(x)["logprobs"])),
-    "embedding": (EMBEDDING, lambda x: x["response"]["body"]["data"][0]["embedding"].append(0)),
+    "embedding": (EMBEDDING, lambda x: body_of(x)["data"][0]["embedding"].append(0)),
     "date": (CHAT, lambda x: x["samebit"].update(time_zone=[0, "UTC"])),
     "impossible zone": (CHAT, lambda x: x["samebit"].update(time_zone=[10**9, "UTC"])),
     "abort in the reply": (CHAT, lambda x: choice(x).update(finish_reason="abort")),
