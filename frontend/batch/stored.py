@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass, field, replace
-from itertools import chain, pairwise
+from itertools import chain, islice, pairwise
 from pathlib import Path
 
 from msgspec import structs
@@ -17,6 +17,8 @@ from samebit.frontend.batch.results import Result, parse_header, parse_result
 from samebit.frontend.batch.verdict import Check, Outcome
 from samebit.frontend.exactness.jsonl import Line, read_lines
 from samebit.frontend.exactness.records import NewerFormatError, from_record
+
+_MAX_LEADING_LINES = 100  # within which a file must show that it holds results
 
 
 @dataclass
@@ -61,7 +63,7 @@ def read_file(path: Path) -> Iterator[Stored]:
     """Yields each result of a server's record, of `save_outputs`, or of a batch with no input."""
     served: Setup | None = None  # from the last header
     names = _AdapterNames()
-    for line, following in pairwise(chain(read_lines(path), [None])):
+    for line, following in pairwise(chain(_lines_of_results(path), [None])):
         assert line is not None
         try:
             match data := line.parse():
@@ -78,6 +80,19 @@ def read_file(path: Path) -> Iterator[Stored]:
         except ValueError as error:
             yield Stored(line.number, known=_unreadable(line, error, is_last=following is None))
     yield from names.doubts()
+
+
+def _lines_of_results(path: Path) -> Iterator[Line]:
+    """Refuses a file of another kind, whose lines would otherwise count as false results."""
+    lines, read = read_lines(path), []
+    for line in islice(lines, _MAX_LEADING_LINES):
+        read.append(line)
+        if line.text.startswith("{") and '"samebit' in line.text:
+            return chain(read, lines)
+    raise ValueError(
+        f"{path} holds no results; give the file as Samebit wrote it, uncompressed and with one "
+        "JSON object on each line"
+    )
 
 
 class _AdapterNames:
@@ -123,7 +138,8 @@ def _read_result(number: int, result: Result, served: Setup | None) -> Stored:
         records = list(map(from_record, made.records))
         return Stored(number, result.custom_id, records, setup=setup, known=known)
     if request.digest(result.custom_id) != made.request_sha256:
-        return _false(number, result, "it answers another request than the one on its line")
+        fault = "its request has been changed, if only in the order of keys or a number's spelling"
+        return _false(number, result, fault)
     body = bytes(request.body) if request.unparsed is None else request.unparsed
     entry = Entry(number, made.request_sha256, result.custom_id, request.url, body, None)
     return replace(pair(number, entry, result), setup=setup)

@@ -1,6 +1,7 @@
 """`serve --record`, and `verify` of what it wrote."""
 
 import copy
+import gzip
 import json
 import shutil
 import stat
@@ -121,6 +122,18 @@ def test_the_record_verifies_from_the_file_alone(run, verify):
     count = len(run.lines)
     assert (status, out) == (0, f"{count} of {count} verified (4 with an error that recurs)\n")
     assert said.startswith(f"loading {run.model} with ") and "max_model_len=800" in said
+
+
+def test_a_file_in_another_form_is_refused_and_not_called_false(run, verify, tmp_path):
+    lines, path = [run.header, *run.lines[:2]], tmp_path / "other"
+    texts = json.dumps(lines), json.dumps(run.header, indent=2), json.dumps(run.lines[0]["request"])
+    for content in (*map(str.encode, texts), gzip.compress(run.path.read_bytes()), b""):
+        path.write_bytes(content)
+        status, out, said = verify(path)
+        assert (status, out) == (2, "") and "holds no results" in said
+    path.write_text("\r\n".join(["My run", *map(json.dumps, lines)]), "utf-16")
+    status, out, _ = verify(path)
+    assert (status, out.splitlines()[-1]) == (1, "2 of 3 verified, 1 failed")
 
 
 def record_of(line):
