@@ -69,7 +69,7 @@ class BlocksGeneration(Generation):
         for completion in output.outputs:
             if completion.finish_reason == "abort":
                 # Neither protocol has such a reason to stop, and their clients retry this error.
-                raise RequestAbortedError("a pause aborted the request; send it again")
+                raise RequestAbortedError("a pause or /abort_requests ended it; send it again")
             self._token_ids += completion.token_ids
             self._spans_so_far = self._spans(completion)
             events += self._answer.read(completion)

@@ -230,7 +230,7 @@ async def _run(service: Service, states: list[RequestState]) -> list[PoolingRequ
     with service.engine.submit(states, wait=service.wait) as stream:
         outputs = {index: output async for index, output in stream}
     if len(outputs) < len(states):
-        raise RequestAbortedError("a pause aborted the request; send it again")
+        raise RequestAbortedError("a pause or /abort_requests ended it; send it again")
     return [outputs[index] for index in range(len(states))]
 
 

@@ -82,3 +82,4 @@ def test_a_pause_that_aborts_requests_answers_each_by_its_kind(tiny):
     assert error == message.json()
     assert failure["type"] == "response.failed"
     assert failure["response"]["error"]["code"] == "engine_paused"
+    assert "a pause or /abort_requests" in failure["response"]["error"]["message"]
