@@ -229,13 +229,13 @@ ENGINE_KEYWORDS = _table(
 SERVER = _table(
     _harmless(
         """
-        api_server_count disable_access_log_for_endpoints h11_max_header_count
-        h11_max_incomplete_event_size max_log_len sse_keep_alive_interval
+        api_server_count h11_max_header_count h11_max_incomplete_event_size max_log_len
+        sse_keep_alive_interval
         """
     ),
     _harmless(
         """
-        disable_fastapi_docs disable_frontend_multiprocessing disable_uvicorn_access_log
+        disable_fastapi_docs disable_frontend_multiprocessing
         enable_flash_late_interaction enable_log_deltas enable_offline_docs
         enable_prompt_tokens_details enable_request_id_headers enable_scale_out
         enable_tokenizer_info_endpoint

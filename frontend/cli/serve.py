@@ -12,7 +12,7 @@ import ssl
 import time
 from contextlib import ExitStack, closing
 from pathlib import Path
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from samebit.frontend.api import flags, vllm_options
 from samebit.frontend.api.engine_args import EngineArgs
@@ -108,6 +108,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="info adds an access log (default: %(default)s)",
     )
     parser.add_argument(
+        "--disable-uvicorn-access-log",
+        action=argparse.BooleanOptionalAction,
+        help="keep no access log at any level",
+    )
+    parser.add_argument(
+        "--disable-access-log-for-endpoints",
+        default="",
+        metavar="PATHS",
+        help="leave these out of the access log, such as /health,/metrics",
+    )
+    parser.add_argument(
         "--stream-pacing",
         action=argparse.BooleanOptionalAction,
         help="group the tokens of many streams (default: if the model's threads take every core)",
@@ -144,8 +155,7 @@ def run(args: argparse.Namespace) -> int:
     tls = _load_tls(args.ssl_certfile, args.ssl_keyfile)
     engine_args = EngineArgs.from_cli_args(args)
     signal.signal(signal.SIGTERM, _exit_cleanly)
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%F %T")
-    logging.getLogger("samebit").setLevel(args.own_log_level)
+    _set_up_logging(args)
     with closing(_bind(args.host, args.port)) as listener, ExitStack() as stack:
         access, recorder = _read_access(args, listener), None
         if args.record:
@@ -178,6 +188,18 @@ def run(args: argparse.Namespace) -> int:
             )
             serve(service, listener, settings)
     return 0
+
+
+def _set_up_logging(args: argparse.Namespace) -> None:
+    unlogged = {path.strip() for path in args.disable_access_log_for_endpoints.split(",")}
+
+    def is_wanted(record: Any) -> bool:
+        _client, _method, target, *_ = record.args
+        return not args.disable_uvicorn_access_log and target.partition("?")[0] not in unlogged
+
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%F %T")
+    logging.getLogger("samebit").setLevel(args.own_log_level)
+    logging.getLogger("uvicorn.access").addFilter(is_wanted)
 
 
 def _metrics_prefix(text: str) -> str:

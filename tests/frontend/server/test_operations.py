@@ -254,13 +254,21 @@ def test_metrics_count_tokens_and_time_them(server, stream):
 
 
 def test_an_operator_chooses_the_metrics_prefix_and_a_log_of_requests_without_their_text(tiny):
-    with Server(tiny(), "--metrics-prefix=vllm", "--enable-log-requests") as server:
+    flags = "--metrics-prefix=vllm", "--enable-log-requests", "--uvicorn-log-level=info"
+    with Server(tiny(), *flags, "--disable-access-log-for-endpoints=/health, /metrics") as server:
         reply = server.post(PATH, prompt="a secret", max_tokens=3, ignore_eos=True)
-        metrics, log = server.http.get("/metrics").text, server.log
+        metrics, log = server.http.get("/metrics?a=b").text, server.log
     assert 'vllm:request_success_total{finished_reason="length",model_name=' in metrics
     assert "samebit:" not in metrics
     assert f"begins with {reply['usage']['prompt_tokens']} prompt tokens" in log
     assert "finished after 3 output tokens" in log and "secret" not in log
+    assert f'"POST {PATH} ' in log and '"GET /metrics' not in log
+
+
+def test_the_access_log_can_be_turned_off_at_any_level(tiny):
+    with Server(tiny(), "--uvicorn-log-level=info", "--disable-uvicorn-access-log") as server:
+        server.post(PATH, prompt="a", max_tokens=1)
+        assert "Started server process" in server.log and '"POST' not in server.log
 
 
 @pytest.mark.parametrize(
