@@ -112,7 +112,7 @@ def test_its_records_verify_only_with_it(samebit, tiny, tmp_path):
     assert samebit("verify", tiny(), path, "--kv-cache-dtype", "int8")[0] == 0
     with start(tiny()) as llm:
         verdict = verify(llm, outputs)[0]
-    assert verdict.other_fingerprint and "kv_cache_dtype" in verdict.reason
+    assert verdict.other_fingerprint and "quantization, kv_cache_dtype" in verdict.reason
 
 
 def test_a_quantized_model_has_one_fingerprint_and_the_same_bits_on_every_device(tmp_path):

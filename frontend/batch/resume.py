@@ -105,8 +105,8 @@ def _check_fingerprints(service: Service, output: OutputFile, progress: Progress
         if fingerprint != own.engine:
             raise ValueError(
                 f"{output.path} holds results of fingerprint {fingerprint!r}, but this engine's is "
-                f"{own.engine!r}; use the same model, dtype, KV cache dtype, adapters and device "
-                "(or --emulate), or another output file"
+                f"{own.engine!r}; use the same model, dtype, quantization, KV cache dtype, "
+                "adapters and device (or --emulate), or another output file"
             )
         if system_fingerprint != own.system:
             raise ValueError(

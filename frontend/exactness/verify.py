@@ -237,8 +237,8 @@ def _malformed(cause: object) -> Verification:
 
 def _of_another_model(claim: Claim, fingerprint: str) -> Verification:
     advice = advice_on(claim.output.arithmetic, claim.arithmetic, claim.emulate) or (
-        "verify it with the weights, adapter, tokenizer, dtype, kv_cache_dtype and device "
-        "that made it"
+        "verify it with the weights, adapter, tokenizer, dtype, quantization, kv_cache_dtype "
+        "and device that made it"
     )
     reason = (
         f"it has another fingerprint, {claim.output.fingerprint!r:.80}, and this engine has "

@@ -154,7 +154,9 @@ def test_a_batch_runs_resumes_and_verifies_only_with_its_own_adapters(
     for name, adapter in ((model, None), ("a", adapters[0]), ("b", adapters[1])):
         assert answered(bodies[name]) == expected(llm, adapter)
     status, said = samebit("run-batch", "--model", model, *files, *swapped)
-    assert status == 2 and "use the same model, dtype, KV cache dtype, adapters" in said
+    assert (
+        status == 2 and "use the same model, dtype, quantization, KV cache dtype, adapters" in said
+    )
 
     assert "5 of 5 verified" in samebit("verify", model, *files, *own)[1]
     status, said = samebit("verify", model, *files, *swapped)
