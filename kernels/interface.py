@@ -427,12 +427,13 @@ class Backend(Protocol):
         head_dim: int,
         *,
         interleaved: bool = False,
+        by_row: bool = False,
     ) -> None:
         """Turn the first r elements of each head of float32 `x`, and copy the rest.
 
         `rotary` is float32 [positions, r], cosines then sines, and r is even. Element i turns with
-        i + r / 2, or 2i with 2i + 1 if interleaved. `out` is float32, where it may be `x`, or has
-        the model dtype.
+        i + r / 2, or 2i with 2i + 1 if interleaved. With `by_row`, `rotary` has a row for each row
+        of `x` instead. `out` is float32, where it may be `x`, or has the model dtype.
         """
 
     def store_kv(
@@ -445,6 +446,7 @@ class Backend(Protocol):
         *,
         rotary: Buffer | None = None,
         interleaved: bool = False,
+        by_row: bool = False,
         q_norm: Norm | None = None,
         k_norm: Norm | None = None,
         v_norm: Norm | None = None,

@@ -78,7 +78,11 @@ class RotaryTable:
         return _frequencies(self.rotary, self.width)
 
     def rows(self, start: int, stop: int) -> HostArray:
-        angles = np.arange(start, stop).astype(np.float32)[:, None] * self.frequencies
+        return self.at(np.arange(start, stop)[:, None])
+
+    def at(self, positions: HostArray) -> HostArray:
+        """Returns a row for each row of `positions`, which has one in all or one a pair."""
+        angles = positions.astype(np.float32) * self.frequencies
         table = np.concatenate(_cosine_and_sine(angles.astype(np.float64)), axis=1)
         return table.astype(np.float32) * np.float32(_amplitude(self.rotary))
 

@@ -3,7 +3,9 @@
 import itertools
 import json
 import shutil
+import sys
 from copy import deepcopy
+from importlib import import_module
 from pathlib import Path
 from typing import NamedTuple
 
@@ -308,6 +310,36 @@ class TowerRow(NamedTuple):
 
 _SIGLIP = dict(hidden_size=40, num_hidden_layers=2, num_attention_heads=4, intermediate_size=56)
 _PIXELS = dict(image_mean=[0.4, 0.5, 0.6], image_std=[0.3, 0.25, 0.2])
+_AXIAL = dict(rope_type="axial", rope_theta=50.0)
+_QWEN_VISION = dict(
+    depth=3,
+    hidden_size=32,
+    intermediate_size=56,
+    num_heads=4,
+    patch_size=4,
+    spatial_merge_size=3,
+    temporal_patch_size=3,
+    out_hidden_size=72,
+    rope_parameters=_AXIAL,
+)
+
+
+def _qwen(text, model_type, vision, sections, processor="Qwen3VL", **text_config):
+    sizes = dict(patch_size=4, merge_size=3, temporal_patch_size=3)
+    rope = DECODERS[text].get("rope_parameters", dict(rope_type="default", rope_theta=70.0))
+    text_config["rope_parameters"] = dict(rope, mrope_section=sections)
+    return TowerRow(
+        text,
+        dict(vision_config=_QWEN_VISION | vision, image_token_id=VOCAB_SIZE),
+        processor,
+        dict(_PIXELS, **sizes, size=dict(shortest_edge=1500, longest_edge=3900), resample=2),
+        ["<|image_pad|>", "<|vision_start|>", "<|vision_end|>", "<|video_pad|>"],
+        "<|vision_start|><|image_pad|><|vision_end|>",
+        text_config=dict(text_config, model_type=model_type),
+    )
+
+
+_TABLE = dict(num_position_embeddings=25, hidden_act="silu")
 TOWERS = {
     "idefics3": TowerRow(
         "llama",
@@ -322,6 +354,40 @@ TOWERS = {
         "<image>",
         processor_settings=dict(image_seq_len=16),
     ),
+    "mistral3": TowerRow(
+        "ministral3",
+        dict(
+            vision_config=dict(
+                _SIGLIP, hidden_size=48, patch_size=4, hidden_act="silu", rope_parameters=_AXIAL
+            ),
+            spatial_merge_size=3,
+            multimodal_projector_bias=True,
+            projector_hidden_act="relu",
+            image_token_index=VOCAB_SIZE,
+            tie_word_embeddings=False,
+        ),
+        "Pixtral",
+        dict(_PIXELS, size={"longest_edge": 96}, resample=2),
+        ["[IMG]", "[IMG_BREAK]", "[IMG_END]"],
+        "[IMG]",
+        processor_settings=dict(patch_size=4, spatial_merge_size=3),
+        text_config=dict(rms_norm_eps=1e-2),
+    ),
+    "qwen2_5_vl": _qwen(
+        "qwen2",
+        "qwen2_5_vl_text",
+        dict(window_size=40, fullatt_block_indexes=[1], hidden_act="gelu"),
+        [1, 2, 3],
+        "Qwen2_5_VL",
+    ),
+    "qwen3_vl": _qwen(
+        "qwen3", "qwen3_vl_text", dict(_TABLE, deepstack_visual_indexes=[1, 0]), [5, 2, 1]
+    ),
+    "qwen3_vl_moe": _qwen(
+        "qwen3_moe", "qwen3_vl_moe_text", dict(_TABLE, deepstack_visual_indexes=[2]), [3, 3, 2]
+    ),
+    "qwen3_5": _qwen("qwen3_5_text", "qwen3_5_text", _TABLE, [2, 1, 1]),
+    "qwen3_5_moe": _qwen("qwen3_5_moe_text", "qwen3_5_moe_text", _TABLE, [3, 1, 0]),
 }
 
 
@@ -382,9 +448,26 @@ def processor_of(family):
     parts = "{% for p in m.content %}{{ p.text if p.type == 'text' else image }}{% endfor %}"
     content = "{% if m.content is string %}{{ m.content }}{% else %}" + parts + "{% endif %}"
     template = CHAT_TEMPLATE.replace("{{ m.content }}", content.replace("image", repr(row.image)))
-    images = getattr(transformers, f"{row.processor}ImageProcessorPil")(**row.image_processor)
-    processor = getattr(transformers, f"{row.processor}Processor")
+    prefix = "Qwen2VL" if row.processor.startswith("Qwen") else row.processor
+    images = getattr(transformers, f"{prefix}ImageProcessorPil")(**deepcopy(row.image_processor))
+    processor = _processor_class(row.processor)
     return processor(images, tokenizer=tokenizer, chat_template=template, **row.processor_settings)
+
+
+def _processor_class(prefix):
+    """Returns transformers' class, in a form that needs no torchvision."""
+    import transformers
+
+    if prefix == "Pixtral":  # it imports one function, which the module for Pillow has too
+        package = "transformers.models.pixtral"
+        twin = import_module(f"{package}.image_processing_pil_pixtral")
+        sys.modules.setdefault(f"{package}.image_processing_pixtral", twin)
+        return import_module(f"{package}.processing_pixtral").PixtralProcessor
+    processor = getattr(transformers, f"{prefix}Processor")
+    if not prefix.startswith("Qwen"):
+        return processor
+    without_video = classmethod(lambda _: ["image_processor", "tokenizer"])
+    return type(processor.__name__, (processor,), {"get_attributes": without_video})
 
 
 def auto_class(head, config):

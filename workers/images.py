@@ -9,12 +9,14 @@ import numpy as np
 from samebit.kernels.dtypes import NUMPY_TYPES, HostArray
 from samebit.kernels.interface import Backend, Buffer
 from samebit.workers.graph.buffers import assign_places, storage_divisors
-from samebit.workers.graph.scope import IS_IMAGE
+from samebit.workers.graph.scope import IS_IMAGE, Scope
 from samebit.workers.graph.sharding import Shard
-from samebit.workers.graph.values import nodes_of
+from samebit.workers.graph.values import Value, nodes_of
 from samebit.workers.loading.dummy_weights import dummy_tensors
 from samebit.workers.loading.tensors import Tensor
 from samebit.workers.loading.weights import Weights
+from samebit.workers.models.model import Model
+from samebit.workers.mrope import MRope
 from samebit.workers.program import Call, TowerPass
 from samebit.workers.protocol import Step, Tile, TowerInfo, TowerWork
 from samebit.workers.stored_tower import StoredTower
@@ -35,8 +37,10 @@ class ImageRunner:
         self._digest = ""
         self._rows: dict[bytes, Mapping[str, Buffer]] = {}  # by the tile's digest, then by name
         self._calls: list[Call] = []  # of the tile under way
-        self._tiles: dict[int, list[Tile]] = {}  # by slot
-        self._had_images = False  # in the last step
+        self._tiles: dict[int, list[Tile]] = {}  # by slot, for those that have any
+        self._had_images = False  # whether a sequence of the last step had
+        axes = stored.tower.pair_axes
+        self._mrope = MRope(backend, axes, stored.tower.token_side) if axes else None
 
     @property
     def info(self) -> TowerInfo:
@@ -45,6 +49,11 @@ class ImageRunner:
             max_tile_tokens=self._max_tokens,
             cached_tokens=max(_CACHED_TOKENS, self._max_tokens),
         )
+
+    def text_graph(self, model: Model) -> Value:
+        """Returns the model's final states, from a graph that takes what `run` gives it."""
+        graph = model.states(Scope(image_widths=self.stored.widths))
+        return self._mrope.with_given_angles(graph) if self._mrope else graph
 
     def bytes_to_come(self) -> int:
         """Estimates the memory that images have yet to take: weights, buffers and cached rows."""
@@ -71,13 +80,19 @@ class ImageRunner:
     def run(self, step: Step, given: Mapping[str, Buffer]) -> None:
         """Does the step's work on tiles, and fills the inputs that the forward pass is `given`."""
         for admit in step.admits:
-            self._tiles[admit.slot] = admit.tiles
+            self._tiles.pop(admit.slot, None)
+            if admit.tiles:
+                self._tiles[admit.slot] = admit.tiles
         for digest in step.dropped_tiles:
             del self._rows[digest]
         for work in step.tower_work:
             self._work(work)
-        if self._had_images or self._rows:
+        has_images = not self._tiles.keys().isdisjoint(step.slots)
+        if step.slots and (has_images or self._had_images):
+            self._had_images = has_images
             self._place_rows(step, given)
+            if self._mrope:
+                self._mrope.fill(step, self._tiles, given)
 
     def _work(self, work: TowerWork) -> None:
         tile = work.tile
@@ -95,16 +110,15 @@ class ImageRunner:
     def _place_rows(self, step: Step, given: Mapping[str, Buffer]) -> None:
         is_image, first_row = np.zeros(given[IS_IMAGE.name].shape, np.int32), 0
         for slot, start, count in zip(step.slots, step.starts, step.counts, strict=True):
-            for tile in self._tiles[slot]:
+            for tile in self._tiles.get(slot, ()):
                 for position, own, length in tile.runs_within(start, start + count):
                     here = slice(row := first_row + position - start, row + length)
                     is_image[here] = 1
                     for name, rows in self._rows[tile.digest].items():
-                        self._backend.copy_rows(given[name][here], rows[own : own + length])
+                        if name in given:  # DeepStack may have more than the model has layers
+                            self._backend.copy_rows(given[name][here], rows[own : own + length])
             first_row += count
-        if (has_images := bool(is_image.any())) or self._had_images:
-            self._backend.upload(given[IS_IMAGE.name], is_image)
-        self._had_images = has_images
+        self._backend.upload(given[IS_IMAGE.name], is_image)
 
     def _bind(self, pixels: HostArray) -> tuple[list[Call], Mapping[str, Buffer]]:
         return self._program(self.stored.tower.inputs(pixels))

@@ -57,8 +57,8 @@ class _Program:
             n.name: self._buffer(n) for n in self.nodes if isinstance(n, v.Input) and n.name
         }
         for node in self.nodes:
-            if isinstance(node, v.Embed | v.TakePart) and isinstance(node.ids, v.GivenIds):
-                self.given[node.ids.name] = backend.zeros((num_rows,), "int32")
+            if isinstance(ids := getattr(node, "ids", None), v.GivenIds):
+                self.given[ids.name] = backend.zeros((num_rows,), "int32")
         self.output = self._buffer(self.nodes[-1])
 
     @property
@@ -76,6 +76,10 @@ class _Program:
 
     def _batch(self, node: Value) -> Batch:
         raise NotImplementedError
+
+    def _angles(self, node: v.Rotate | v.StoreKV) -> Buffer:
+        assert node.angles is not None
+        return self._buffer(node.angles)
 
     def _ids(self, node: v.Embed | v.TakePart | v.EmbedFactors) -> Buffer:
         assert isinstance(node.ids, v.GivenIds)
@@ -119,6 +123,13 @@ class _Program:
                 yield partial(
                     backend.encoder_attention, out, qkv, batch, node.heads, position_bias=bias
                 )
+            case v.Rotate(rope=rope):
+                x, angles = self._buffer(node.x), self._angles(node)
+                rotate = partial(backend.rotate, out, x, angles, self._batch(node), rope.head_dim)
+                yield partial(rotate, interleaved=rope.interleaved, by_row=node.angles is not None)
+            case v.PickRows():
+                index = self.given[node.ids.name]
+                yield partial(backend.copy_rows, out, self._buffer(node.x), index=index)
             case v.MergeRows(count=count):
                 x, width = self._buffer(node.x), node.x.width
                 for nth in range(count):
@@ -268,7 +279,8 @@ class TowerPass(_Program):
     def __init__(self, outputs: v.Outputs, weights: Weights) -> None:
         self._num_rows = 0
         super().__init__(outputs, weights, 0, None)
-        self._tile = weights.backend.batch(1, 1)
+        groupings = {None, *(n.within for n in self.nodes if isinstance(n, v.EncoderAttention))}
+        self._batches = dict.fromkeys(groupings, weights.backend.batch(1, 1))
         self._bind()
 
     def bind(self, inputs: Mapping[str, HostArray]) -> tuple[list[Call], dict[str, Buffer]]:
@@ -278,8 +290,11 @@ class TowerPass(_Program):
         self._allocate(num_rows)
         for name, buffer in self.given.items():
             backend.upload(buffer, np.ascontiguousarray(inputs[name]).reshape(buffer.shape))
-        self._tile = backend.batch(1, num_rows)
-        self._tile.set(*np.array([[0], [0], [num_rows]], np.int32))
+        for within in self._batches:
+            ids = inputs[within.name] if within else np.zeros(num_rows)
+            counts = np.unique(ids, return_counts=True)[1].astype(np.int32)
+            self._batches[within] = batch = backend.batch(len(counts), num_rows)
+            batch.set(np.zeros_like(counts), np.zeros_like(counts), counts)
         calls, results = self._bind(), {}
         for name, rows in self.outputs.items():  # a copy holds on to none of the other buffers
             results[name] = backend.zeros(tuple(rows.shape), "float32")
@@ -295,7 +310,7 @@ class TowerPass(_Program):
         return super()._buffer(node, offset, width)[: self._num_rows // self._divisors[node]]
 
     def _batch(self, node: Value) -> Batch:
-        return self._tile
+        return self._batches[node.within if isinstance(node, v.EncoderAttention) else None]
 
 
 class Forward(_Program):
@@ -321,6 +336,11 @@ class Forward(_Program):
     def _rows(self, node: Value) -> Rows:
         return self._batch(node).rows
 
+    def _angles(self, node: v.Rotate | v.StoreKV) -> Buffer:
+        if node.rope and node.angles is None:
+            return self.inputs.position_table(node.rope.table)
+        return super()._angles(node)
+
     def _ids(self, node: v.Embed | v.TakePart | v.EmbedFactors) -> Buffer:
         if isinstance(node.ids, v.GivenIds):
             return super()._ids(node)
@@ -344,10 +364,6 @@ class Forward(_Program):
             case v.TakeWanted():
                 x = self._buffer(node.x)
                 yield partial(backend.copy_rows, out, x, batch.rows, index=inputs.wanted_index)
-            case v.Rotate(rope=rope):
-                x, angles = self._buffer(node.x), inputs.position_table(rope.table)
-                rotate = partial(backend.rotate, out, x, angles, batch, rope.head_dim)
-                yield partial(rotate, interleaved=rope.interleaved)
             case v.EmbedFactors() if adapters := self.adapters:
                 for slot, factor in enumerate(adapters.embedding(node.table).tables):
                     own = self._buffer(node, slot * adapters.max_rank, adapters.max_rank)
@@ -391,8 +407,9 @@ class Forward(_Program):
         q_norm, k_norm, v_norm = (norm and self._norm(norm) for norm in node.norms)
         store = partial(
             self._backend.store_kv,
-            rotary=rope and self.inputs.position_table(rope.table),
+            rotary=rope and self._angles(node),
             interleaved=rope is not None and rope.interleaved,
+            by_row=node.angles is not None,
             q_norm=q_norm,
             k_norm=k_norm,
             v_norm=v_norm,

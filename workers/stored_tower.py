@@ -28,8 +28,8 @@ from samebit.workers.towers import read_tower
 class StoredTower:
     """Opening it reads only settings. A CheckpointError says why the model takes no images."""
 
-    def __init__(self, checkpoint: Checkpoint, config: WorkerConfig, text_width: int) -> None:
-        self.tower, processor = read_tower(checkpoint, text_width)
+    def __init__(self, checkpoint: Checkpoint, config: WorkerConfig) -> None:
+        self.tower, processor = read_tower(checkpoint)
         self.resizing = parse(
             processor | config.mm_processor_kwargs, self.tower.resizing, "the image processor"
         )
@@ -73,7 +73,11 @@ class StoredTower:
     def _fitted(self, stored: Mapping[str, Tensor], *, complete: bool) -> dict[str, Tensor]:
         tensors = rename(stored, self._names)
         check_names(tensors, self.declared, complete=complete)
-        return {n: _as_declared(tensors[n], w) for n, w in self.declared.items() if n in tensors}
+        return {
+            name: self.tower.arranged(name, _as_declared(tensors[name], weight))
+            for name, weight in self.declared.items()
+            if name in tensors
+        }
 
 
 def _as_declared(tensor: Tensor, weight: Weight) -> Tensor:

@@ -1,7 +1,5 @@
 """One rank: loads its shard of a model, sizes its memory, and runs the steps that it is sent."""
 
-from collections.abc import Mapping
-
 from msgspec.structs import replace
 
 from samebit.kernels.interface import Communicator
@@ -123,11 +121,11 @@ class Worker:
 
     def _open_tower(self, device: Device) -> tuple[ImageRunner | None, str]:
         """Returns what reads images, or else why nothing does. Text is served either way."""
-        config, width = self._config, self._description.model.hidden_size
+        config = self._config
         if config.language_model_only:
             return None, "language_model_only or limit_mm_per_prompt turns them off"
         try:
-            stored = StoredTower(self._stored.checkpoint, config, width)
+            stored = StoredTower(self._stored.checkpoint, config)
             if device == "cuda":  # which loads it at once, and so must know that it can
                 stored.tensors()
         except CheckpointError as error:
@@ -147,7 +145,7 @@ class Worker:
         model, head = self._description.model, self._description.head
         backend.self_check()
         images = self._images
-        graph = self._graph_of(model, images.stored.widths if images else {})
+        graph = self._graph_of(model, images)
         caches = cached_heads(graph)
         if self._config.kv_cache_dtype == "int8" and any(heads.rope_dim for heads in caches):
             raise CheckpointError(
@@ -194,8 +192,8 @@ class Worker:
             tensor_digests=digests,
         )
 
-    def _graph_of(self, model: Model, image_widths: Mapping[str, int]) -> Value:
-        graph = model.states(Scope(image_widths=image_widths))
+    def _graph_of(self, model: Model, images: ImageRunner | None = None) -> Value:
+        graph = images.text_graph(model) if images else model.states(Scope())
         return with_int8_cache(graph) if self._config.kv_cache_dtype == "int8" else graph
 
     def _arithmetic(self, graph: Value) -> str:
@@ -224,7 +222,7 @@ class Worker:
     def _load_draft(self, draft: StoredModel, inputs: StepInputs) -> DraftModel:
         model = draft.description.model
         weights = draft.make_weights(self._backend, self._shard, self._threads)
-        forward = Forward(self._graph_of(model, {}), weights, inputs.for_draft())
+        forward = Forward(self._graph_of(model), weights, inputs.for_draft())
         logits = Logits(weights, model.logits, forward.output, _DRAFT_LOGIT_ROWS)
         weights.write(draft.read(weights), hashing=None)  # no result depends on them
         return DraftModel(forward, logits, weights.num_bytes)

@@ -39,7 +39,7 @@ class ModelTower:
         _, config = self.info, self._config
         try:
             checkpoint = open_checkpoint(Path(config.model), config.hf_overrides)
-            return StoredTower(checkpoint, config, self._model.hidden_size)
+            return StoredTower(checkpoint, config)
         except CheckpointError as error:
             raise self._refusal(error) from None
 

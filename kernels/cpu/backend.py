@@ -267,8 +267,9 @@ class CpuBackend:
         head_dim: int,
         *,
         interleaved: bool = False,
+        by_row: bool = False,
     ) -> None:
-        self._device.rotate(out, x, rotary, batch, head_dim, interleaved)
+        self._device.rotate(out, x, rotary, batch, head_dim, interleaved, by_row)
 
     def store_kv(
         self,
@@ -280,12 +281,13 @@ class CpuBackend:
         *,
         rotary: Buffer | None = None,
         interleaved: bool = False,
+        by_row: bool = False,
         q_norm: Norm | None = None,
         k_norm: Norm | None = None,
         v_norm: Norm | None = None,
         key_shift: Buffer | None = None,
     ) -> None:
-        changes = rotary, interleaved, q_norm, k_norm, v_norm, key_shift
+        changes = rotary, interleaved, by_row, q_norm, k_norm, v_norm, key_shift
         self._device.store_kv(qkv, cache, block_table, batch, heads, *changes)
 
     def attention(

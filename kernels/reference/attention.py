@@ -25,10 +25,11 @@ class AttentionOps:
         head_dim: int,
         *,
         interleaved: bool = False,
+        by_row: bool = False,
     ) -> None:
         x, out = leading(x, batch.rows), leading(out, batch.rows)
         by_head = x.reshape(len(x), x.shape[1] // head_dim, head_dim)
-        angles = rotary[leading(batch.positions, batch.rows)]
+        angles = _angles(rotary, batch, by_row)
         store(out, _rotated(by_head, angles, interleaved).reshape(out.shape))
 
     def store_kv(
@@ -41,6 +42,7 @@ class AttentionOps:
         *,
         rotary: Array | None = None,
         interleaved: bool = False,
+        by_row: bool = False,
         q_norm: Norm | None = None,
         k_norm: Norm | None = None,
         v_norm: Norm | None = None,
@@ -53,7 +55,7 @@ class AttentionOps:
                 for x, norm in zip(_split_heads(qkv, heads), (q_norm, k_norm, v_norm), strict=True)
             )
             if rotary is not None:
-                angles = rotary[leading(batch.positions, batch.rows)]
+                angles = _angles(rotary, batch, by_row)
                 queries, keys = (_rotated(x, angles, interleaved) for x in (queries, keys))
             if key_shift is not None:
                 keys = add(keys, key_shift.reshape(keys.shape[1:]))
@@ -142,6 +144,10 @@ def _split_heads(qkv: HostArray, heads: Attention) -> list[HostArray]:
     """Splits [rows, width] into queries, keys and values, each [rows, heads, head_dim]."""
     by_head = qkv.reshape(len(qkv), qkv.shape[1] // heads.head_dim, heads.head_dim)
     return np.split(by_head, [heads.num_heads, heads.num_heads + heads.num_kv_heads], axis=-2)
+
+
+def _angles(rotary: Array, batch: Any, by_row: bool) -> HostArray:
+    return leading(rotary, batch.rows) if by_row else rotary[leading(batch.positions, batch.rows)]
 
 
 def _rotated(x: HostArray, angles: HostArray, interleaved: bool) -> HostArray:

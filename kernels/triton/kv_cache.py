@@ -108,13 +108,15 @@ def _rotate(
     HALF: tl.constexpr,
     TURNED: tl.constexpr,
     INTERLEAVED: tl.constexpr,
+    BY_ROW: tl.constexpr,
 ) -> None:
     numbers = (tl.program_id(0) * HEADS + tl.arange(0, HEADS))[:, None]
     rows, columns = (numbers // num_heads).to(tl.int64), numbers % num_heads * (2 * HALF)
     live = rows < live_rows(count, limit)
     dims = _pair_dims(HALF, TURNED, INTERLEAVED)
     low, high = _load_heads(x + rows * x_stride + columns, live, dims, None, None, 0.0, False, HALF)
-    low, high = _turn(low, high, rotary, tl.load(row_positions + rows, mask=live, other=0), TURNED)
+    places = tl.where(live, rows, 0) if BY_ROW else tl.load(row_positions + rows, live, other=0)
+    low, high = _turn(low, high, rotary, places, TURNED)
     tl.debug_barrier()  # `out` may be `x`
     _store_heads(out + rows * out_stride + columns, live, dims, low, high)
 
@@ -150,6 +152,7 @@ def _store_kv(
     HALF: tl.constexpr,
     TURNED: tl.constexpr,
     INTERLEAVED: tl.constexpr,
+    BY_ROW: tl.constexpr,
 ) -> None:
     """The first programs take query heads, and the others a key head with its value head."""
     is_query = tl.program_id(0) < num_query_programs
@@ -159,18 +162,19 @@ def _store_kv(
     rows, heads = numbers // heads_per_row, numbers % heads_per_row
     live = rows < live_rows(count, limit)
     positions = tl.load(row_positions + rows, mask=live, other=0)
+    places = tl.where(live, rows, 0) if BY_ROW else positions
     dims = _pair_dims(HALF, TURNED, INTERLEAVED)
     starts = qkv + rows.to(tl.int64) * qkv_stride + heads * (2 * HALF)
     if is_query:
         low, high = _load_heads(starts, live, dims, q_weight, q_bias, q_eps, Q_CENTER, HALF)
-        low, high = _turn(low, high, rotary, positions, TURNED)
+        low, high = _turn(low, high, rotary, places, TURNED)
         tl.debug_barrier()  # every warp has read its heads
         _store_heads(starts, live, dims, low, high)
     else:
         DTYPE: tl.constexpr = cache.dtype.element_ty
         starts += num_heads * (2 * HALF)
         low, high = _load_heads(starts, live, dims, k_weight, k_bias, k_eps, K_CENTER, HALF)
-        low, high = _turn(low, high, rotary, positions, TURNED)
+        low, high = _turn(low, high, rotary, places, TURNED)
         starts += num_kv_heads * (2 * HALF)
         v_low, v_high = _load_heads(starts, live, dims, v_weight, v_bias, v_eps, V_CENTER, HALF)
         v_low, v_high = widen(narrow(v_low, DTYPE)), widen(narrow(v_high, DTYPE))
@@ -247,13 +251,14 @@ def rotate(
     head_dim: int,
     *,
     interleaved: bool = False,
+    by_row: bool = False,
 ) -> None:
     extent, num_heads = launcher.extent(batch.rows, out), x.shape[1] // head_dim
     launcher.launch(
         _rotate,
         (ceil_div(extent.limit * num_heads, HEADS.value),),
         *(out, x, rotary, batch.positions, *extent, num_heads, out.stride(0), x.stride(0)),
-        **_head_options(head_dim, rotary, interleaved),
+        **_head_options(head_dim, rotary, interleaved, by_row),
     )
 
 
@@ -267,6 +272,7 @@ def store_kv(
     *,
     rotary: Tensor | None = None,
     interleaved: bool = False,
+    by_row: bool = False,
     q_norm: Norm | None = None,
     k_norm: Norm | None = None,
     v_norm: Norm | None = None,
@@ -279,7 +285,8 @@ def store_kv(
                 norms.norm(launcher, part, part, norm, batch.rows)
         if rotary is not None:
             turned = qkv[:, : -heads.kv_width // 2]
-            rotate(launcher, turned, turned, rotary, batch, heads.head_dim, interleaved=interleaved)
+            order = dict(interleaved=interleaved, by_row=by_row)
+            rotate(launcher, turned, turned, rotary, batch, heads.head_dim, **order)
         int8_cache.store_codes(launcher, qkv, cache, block_table, batch, heads, key_shift)
         return
     extent = launcher.extent(batch.rows, qkv)
@@ -305,13 +312,17 @@ def store_kv(
         *(qkv.stride(0), block_table.stride(0)),
         *(*_unpack(q_norm), *_unpack(k_norm), *_unpack(v_norm)),
         BLOCK_SIZE=cache.shape[3],
-        **_head_options(heads.head_dim, rotary, interleaved),
+        **_head_options(heads.head_dim, rotary, interleaved, by_row),
     )
 
 
-def _head_options(head_dim: int, rotary: Tensor | None, interleaved: bool) -> dict[str, int]:
+def _head_options(
+    head_dim: int, rotary: Tensor | None, interleaved: bool, by_row: bool
+) -> dict[str, int]:
     turned = 0 if rotary is None else rotary.shape[1] // 2
-    return {"HALF": head_dim // 2, "TURNED": turned, "INTERLEAVED": interleaved, "num_warps": 8}
+    return dict(
+        HALF=head_dim // 2, TURNED=turned, INTERLEAVED=interleaved, BY_ROW=by_row, num_warps=8
+    )
 
 
 def _unpack(norm: Norm | None) -> tuple[Any, Any, float, bool]:

@@ -83,7 +83,8 @@ class _Planner:
 
     def _add(self, node: Value) -> None:
         # These read a row before they write it, so they may write over their input.
-        may_overwrite = isinstance(node, v.Norm | v.Pointwise | v.Rotate)
+        turns_by_table = isinstance(node, v.Rotate) and node.angles is None
+        may_overwrite = turns_by_table or isinstance(node, v.Norm | v.Pointwise)
         may_overwrite = may_overwrite and updated_input(node) is None and node not in self._joins
         if may_overwrite:
             self._release_inputs(node)

@@ -111,16 +111,16 @@ def _gated_group(gate: v.GroupedLinear, up: v.GroupedLinear, layout_of: LayoutOf
 
 
 def _into_cache_write(node: v.StoreKV, parts: list[Value], uses: Counter[Value]) -> Value:
-    rope = None
     match parts:
-        case [v.Rotate() as q, v.Rotate() as k, _] if q.rope == k.rope and uses[q] == uses[k] == 1:
-            rope, parts[:2] = q.rope, (q.x, k.x)
+        case [v.Rotate() as q, v.Rotate() as k, _] if uses[q] == uses[k] == 1:
+            if (q.rope, q.angles) == (k.rope, k.angles):
+                node, parts[:2] = replace(node, rope=q.rope, angles=q.angles), (q.x, k.x)
     norms: list[v.NormWeights | None] = [None] * 3
     for i, x in enumerate(parts):
         match x:
             case v.Norm(plus=None) if x.weights.width == node.heads.head_dim and uses[x] == 1:
                 norms[i], parts[i] = x.weights, x.x
-    return replace(node, qkv=concat(parts), norms=tuple(norms), rope=rope)
+    return replace(node, qkv=concat(parts), norms=tuple(norms))
 
 
 def _side_by_side(left: Value, right: Value, layout_of: LayoutOf) -> v.Linear | None:

@@ -14,7 +14,7 @@ from samebit.kernels.interface import (
     Routing,
     StateHeads,
 )
-from samebit.kernels.rotary import PositionTable
+from samebit.kernels.rotary import PositionTable, Rotary, RotaryTable
 from samebit.workers.graph import values as v
 from samebit.workers.graph.values import Ids, NormWeights, Part, Rope, Value, Weight
 from samebit.workers.protocol import CheckpointError
@@ -246,6 +246,7 @@ class Scope:
         position_bias: v.PositionBias | None = None,
         rounded: bool = True,
         sinks: str | None = None,
+        within: v.GivenIds | None = None,
     ) -> Value:
         """Attends to keys less than `window` away. Layers with the same keys share a cache."""
         _check(heads, window)
@@ -254,7 +255,7 @@ class Scope:
         if not causal:
             qkv = concat([self._round(x) for x in (q, k, values)])
             return v.EncoderAttention(
-                width=q.width, qkv=qkv, heads=settings, position_bias=position_bias
+                width=q.width, qkv=qkv, heads=settings, position_bias=position_bias, within=within
             )
         assert position_bias is None, "only encoders have a position bias"
         is_shared = (k, values) in self._caches
@@ -350,6 +351,11 @@ class Scope:
         return x if x.rounded else self._rounded.setdefault(x, v.Round(width=x.width, x=x))
 
 
+def after_layer(i: int) -> str:
+    """Returns the name of a tower's output that is added to what text layer i gives."""
+    return f"after layer {i}"
+
+
 def activate(x: Value, activation: Nonlinearity) -> Value:
     if activation == "relu2":
         x = activate(x, "relu")
@@ -365,12 +371,22 @@ def rotate(x: Value, rope: Rope | None) -> Value:
     return x if rope is None else v.Rotate(width=x.width, x=x, rope=rope)
 
 
+def rotate_rows(x: Value, angles: Value) -> Value:
+    """Turns whole heads, which are as wide as `angles`."""
+    rope = Rope(RotaryTable(Rotary(), angles.width), angles.width)  # only its sizes count
+    return v.Rotate(width=x.width, x=x, rope=rope, angles=angles)
+
+
 def by_position(table: PositionTable) -> Value:
     return v.ByPosition(width=table.width, table=table)
 
 
 def merge_rows(x: Value, count: int) -> Value:
     return v.MergeRows(width=count * x.width, rounded=x.rounded, x=x, count=count)
+
+
+def pick_rows(x: Value, ids: v.GivenIds) -> Value:
+    return v.PickRows(width=x.width, rounded=x.rounded, x=x, ids=ids)
 
 
 def unit_length(x: Value) -> Value:

@@ -167,6 +167,8 @@ class _Sharder:
             case v.Conv():
                 parts = (_own_rows(node.parts[0], split),)
                 return replace(node, x=self._part(node.x, split), parts=parts)
+            case v.Rotate(angles=Value() as angles):
+                return replace(node, x=self._part(node.x, split), angles=self.whole(angles))
             case v.HeadRecurrence():
                 return self._own_recurrence(node)
             case v.CausalAttention():
@@ -180,8 +182,9 @@ class _Sharder:
                 keys = self._shard.heads(node.heads.kv_width // 2, node.heads.num_kv_heads)
                 shift = node.key_shift
                 shift = shift and shift._replace(bias=_own_rows(shift.bias, keys))
-                heads = _own(node.heads, split)
-                return replace(node, qkv=self._own_qkv(node), heads=heads, key_shift=shift)
+                heads, qkv = _own(node.heads, split), self._own_qkv(node)
+                angles = node.angles and self.whole(node.angles)
+                return replace(node, qkv=qkv, heads=heads, key_shift=shift, angles=angles)
             case v.EncoderAttention():
                 first, last = (edge // node.heads.head_dim for edge in split.own)
                 bias = node.position_bias and node.position_bias._replace(heads=(first, last))

@@ -219,6 +219,7 @@ class UnitLength(Value):
 class Rotate(Value):
     x: Value
     rope: Rope
+    angles: Value | None = None  # each row's own, in place of its position's row of the table
 
 
 @_node
@@ -247,6 +248,14 @@ class MergeRows(Value):
 
 
 @_node
+class PickRows(Value):
+    """The row of `x` that each id names. Only a tower has this."""
+
+    x: Value
+    ids: GivenIds
+
+
+@_node
 class StoreKV(Value):
     """Writes the keys and values of `qkv` to a cache. Its own value is the queries."""
 
@@ -257,6 +266,7 @@ class StoreKV(Value):
     # Fused
     norms: tuple[NormWeights | None, ...] = (None, None, None)  # of queries, keys and values
     rope: Rope | None = None
+    angles: Value | None = None
 
 
 @_node
@@ -275,6 +285,7 @@ class EncoderAttention(Value):
     qkv: Value
     heads: Attention
     position_bias: PositionBias | None
+    within: GivenIds | None = None  # in a tower: ids that never fall; a row sees those with its own
     rounded: bool = True
 
 

@@ -15,10 +15,13 @@ _NAME = re.compile(
 )
 
 
-def split_experts(name: str, tensor: Tensor, interleaved: bool) -> dict[str, Tensor]:
+def split_experts(
+    name: str, tensor: Tensor, interleaved: bool, width: int | None = None
+) -> dict[str, Tensor]:
     """Returns each expert's tensors by name, or any other tensor as it is.
 
-    If `interleaved`, gate and up take turns, and a stack is [experts, inputs, outputs].
+    If `interleaved`, gate and up take turns, and a stack is [experts, inputs, outputs]. With a
+    `width`, that of an expert's input and output, a stack may be either way round.
     """
     if not (match := _NAME.fullmatch(name)):
         return {name: tensor}
@@ -32,7 +35,11 @@ def split_experts(name: str, tensor: Tensor, interleaved: bool) -> dict[str, Ten
         )
     experts = {match["expert"]: tensor}
     if is_stacked:
-        experts = dict(enumerate(_unstacked(tensor, interleaved and kind == "weight")))
+        is_turned = interleaved or width not in (
+            None,
+            tensor.shape[1 if projection == "down_proj" else -1],
+        )
+        experts = dict(enumerate(_unstacked(tensor, is_turned and kind == "weight")))
     return {
         f"{base}.{expert}.{own}.{kind}": part
         for expert, whole in experts.items()

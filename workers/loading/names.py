@@ -23,6 +23,7 @@ class TensorNames(NamedTuple):
     aliases: Mapping[str, str] = {}  # patterns for other spellings, and what replaces them
     interleaves_experts: bool = False
     latent_head_dims: tuple[int, int] | None = None  # of the keys and values made from a latent
+    experts_width: int | None = None  # see `split_experts`
 
     def canonical(self, name: str) -> str | None:
         name = re.sub(f"^(?:{self.base})", "", re.sub(_WRAPPERS, "", name))
@@ -55,7 +56,7 @@ def rename(stored: Mapping[str, Tensor], names: TensorNames) -> dict[str, Tensor
         if names.latent_head_dims and ".self_attn." in name:
             parts = split_heads(name, tensor, *names.latent_head_dims)
         else:
-            parts = split_experts(name, tensor, names.interleaves_experts)
+            parts = split_experts(name, tensor, names.interleaves_experts, names.experts_width)
         for own, part in parts.items():
             if own in tensors:
                 raise CheckpointError(f"{tensors[own].name} and {part.name} name the same weight")

@@ -14,6 +14,7 @@ from samebit.workers.models.config import Config, parse, require
 from samebit.workers.models.description import Description
 from samebit.workers.models.heads import Purpose
 from samebit.workers.models.model import Model
+from samebit.workers.models.qwen_vl import AS_FAMILY
 from samebit.workers.models.sentence_pipeline import read_pipeline
 from samebit.workers.protocol import CheckpointError, PromptRules
 
@@ -28,8 +29,11 @@ WRAPPERS: Mapping[str, str] = {
     "gemma4_unified": "gemma4_unified_text",
     "idefics3": "llama",
     "mistral3": "mistral",
+    "qwen2_5_vl": "qwen2",
     "qwen3_5": "qwen3_5_text",
     "qwen3_5_moe": "qwen3_5_moe_text",
+    "qwen3_vl": "qwen3",
+    "qwen3_vl_moe": "qwen3_moe",
     "smolvlm": "llama",
 }
 _KNOWN_TYPES = (*FAMILIES, *WRAPPERS)
@@ -37,7 +41,7 @@ _KNOWN_TYPES = (*FAMILIES, *WRAPPERS)
 _TEXT_MODEL = r"(model\.)?(language|text)_model\.(model\.)?|model\."
 _TOWERS = (
     r"((vision|audio)_tower|multi_modal_projector|vision_(embedder|model)|embed_(vision|audio)"
-    r"|connector)\..*"
+    r"|connector|visual)\..*"
 )
 
 _CLASSIFIERS: Mapping[str, Purpose] = {
@@ -81,13 +85,13 @@ def describe(checkpoint: Checkpoint, max_model_len: int | None = None) -> Descri
     identity = parse(config, _Identity)
     is_wrapped = identity.model_type in WRAPPERS
     if is_wrapped:
-        config = _text_config(config, identity)
+        config = text_config(config)
     model_type = parse(config, _Identity).model_type
     if model_type not in FAMILIES:
         raise _unsupported(identity, model_type)
     pipeline = read_pipeline(checkpoint.path, config)
     length = max_model_len or (pipeline.max_length if pipeline else None)
-    model = _read_model(model_type, config, length)
+    model = read_model(model_type, config, length)
     architecture, purpose = _identify(identity, model)
     default_length = model.default_length
     if pipeline is None:
@@ -107,6 +111,7 @@ def describe(checkpoint: Checkpoint, max_model_len: int | None = None) -> Descri
         aliases=model.tensor_aliases,
         interleaves_experts=model.interleaves_experts,
         latent_head_dims=model.latent_head_dims,
+        experts_width=model.hidden_size if identity.model_type == "qwen3_vl_moe" else None,
     )
     return Description(
         architecture=architecture,
@@ -121,14 +126,16 @@ def describe(checkpoint: Checkpoint, max_model_len: int | None = None) -> Descri
     )
 
 
-def _text_config(config: Config, identity: _Identity) -> Config:
+def text_config(config: Config) -> Config:
     """Returns the text model's config, with the wrapper's settings for the head."""
+    identity = parse(config, _Identity)
     outer = ("tie_word_embeddings", "id2label", "num_labels", "problem_type")
     text = {"model_type": WRAPPERS[identity.model_type]} | (identity.text_config or {})
-    return text | {key: config[key] for key in outer if config.get(key) is not None}
+    text |= {key: config[key] for key in outer if config.get(key) is not None}
+    return as_family(config, text) if (as_family := AS_FAMILY.get(identity.model_type)) else text
 
 
-def _read_model(model_type: str, config: Config, max_model_len: int | None) -> Model:
+def read_model(model_type: str, config: Config, max_model_len: int | None) -> Model:
     family = FAMILIES[model_type]
     require(config, add_cross_attention=False, pruned_heads={}, **family.unfollowed)
     model = parse(config, family)
@@ -143,14 +150,19 @@ def _identify(identity: _Identity, model: Model) -> tuple[str, Purpose]:
         suffix, purpose = next(iter(suffixes.items()))
         return model.class_prefix + suffix, purpose
     named = identity.architectures[0]
-    known = {family.class_prefix.lower() for family in FAMILIES.values()} | WRAPPERS.keys()
+    prefixes = (*(family.class_prefix for family in FAMILIES.values()), *WRAPPERS)
+    known = set(map(_folded, prefixes))
     for suffix, purpose in suffixes.items():
         prefix = named.removesuffix(suffix)
         # Under an unknown name, a checkpoint's own code or a bare model may compute anything.
         is_plain = not identity.auto_map and suffix != "Model"
-        if prefix != named and (is_plain or prefix.lower().removesuffix("text") in known):
+        if prefix != named and (is_plain or _folded(prefix).removesuffix("text") in known):
             return named, purpose
     raise _unsupported(identity, identity.model_type)
+
+
+def _folded(name: str) -> str:
+    return name.lower().replace("_", "")
 
 
 def _unsupported(identity: _Identity, model_type: str) -> CheckpointError:

@@ -7,7 +7,7 @@ from msgspec import field
 
 from samebit.kernels.interface import Activation
 from samebit.kernels.rotary import Rotary
-from samebit.workers.graph.scope import Heads, Scope, rotate
+from samebit.workers.graph.scope import Heads, Scope, after_layer, rotate
 from samebit.workers.graph.values import Rope, Value
 from samebit.workers.loading.gguf.model import GgufModel
 from samebit.workers.models.config import (
@@ -68,6 +68,7 @@ class Llama(Model, kw_only=True):
         h = m.with_images(self.embed(m))
         for i in range(self.num_hidden_layers):
             h = self.layer(m.at(f"layers.{i}"), h, i)
+            h = m.with_images(h, after_layer(i), add=True)
         return self.norm(m, "norm", h)
 
     def embed(self, m: Scope) -> Value:

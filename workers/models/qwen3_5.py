@@ -103,9 +103,7 @@ class Qwen3_5(Llama, kw_only=True):
         self.layer_types, self.full_attention_interval = kinds, 4
 
     def read_rotary(self, config: Config, max_model_len: int | None) -> Rotary:
-        # The sections share the angles out among an image's axes. A text has one axis.
-        given = {k: x for k, x in (rope_settings(config) or {}).items() if "mrope" not in k}
-        config = {"partial_rotary_factor": 0.25} | config
+        given, config = rope_settings(config), {"partial_rotary_factor": 0.25} | config
         theta, trained = config.get("rope_theta", self.default_theta), self.max_position_embeddings
         return read_rotary(config, given, theta, trained, max_model_len, partial=True)
 

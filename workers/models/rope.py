@@ -89,8 +89,8 @@ def read_rotary(
     for key in _TYPES[kind]:
         if key not in given:
             raise CheckpointError(f"{source}: rope_type {kind!r} needs {key}")
-    for key in _IGNORED:
-        given.pop(key, None)
+    # M-RoPE shares the angles out among an image's axes, and a text has one axis.
+    given = {key: x for key, x in given.items() if key not in _IGNORED and "mrope" not in key}
     if (share := config.get("partial_rotary_factor")) is not None:
         given.setdefault("partial_rotary_factor", share)
     if not partial and kind != "proportional":

@@ -8,6 +8,7 @@ from pkgutil import iter_modules
 
 from samebit.workers.loading.checkpoint import Checkpoint
 from samebit.workers.loading.files import read_optional_json
+from samebit.workers.models import read_model, text_config
 from samebit.workers.models.config import Config, parse
 from samebit.workers.protocol import CheckpointError
 from samebit.workers.towers.tower import Tower
@@ -19,15 +20,17 @@ _CLASSES = [c for each in _MODULES for c in each.values() if isclass(c) and issu
 TOWERS: Mapping[str, type[Tower]] = {n: c for c in _CLASSES for n in vars(c).get("model_types", ())}
 
 
-def read_tower(checkpoint: Checkpoint, text_width: int) -> tuple[Tower, Config]:
+def read_tower(checkpoint: Checkpoint) -> tuple[Tower, Config]:
     """Returns the tower and its processor's settings, or raises why there is none to use."""
     config = checkpoint.config
     if (model_type := str(config.get("model_type"))) not in TOWERS:
         known = ", ".join(sorted(TOWERS))
         raise CheckpointError(f"it has no tower that is supported; these types have one: {known}")
-    processor = _processor_settings(checkpoint.path)
-    tower = parse(config | {"_text_width": text_width, "_processor": processor}, TOWERS[model_type])
-    tower.resolve(config)
+    processor = TOWERS[model_type].processor_settings(_processor_settings(checkpoint.path))
+    text = read_model((own := text_config(config))["model_type"], own, None)
+    added = {"_text_width": text.hidden_size, "_processor": processor}
+    tower = parse(config | added, TOWERS[model_type])
+    tower.resolve(config, text)
     return tower, processor
 
 

@@ -8,9 +8,10 @@ from samebit.kernels.dtypes import HostArray
 from samebit.workers.graph.scope import IMAGE_EMBEDDINGS, Scope, merge_rows
 from samebit.workers.graph.values import Value
 from samebit.workers.models.config import Config, Count, Size
+from samebit.workers.models.model import Model
 from samebit.workers.protocol import CheckpointError
 from samebit.workers.towers.siglip import Siglip
-from samebit.workers.towers.tower import Cut, Tower
+from samebit.workers.towers.tower import Cut, Resample, Tower
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -28,7 +29,7 @@ class _Resizing(Struct, kw_only=True):
     size: _Edge = _Edge(4 * 364)
     do_image_splitting: bool = True
     max_image_size: _Edge = _Edge(364)  # of a tile
-    resample: Literal[0, 1, 2, 3, 4, 5] = 1  # Pillow's number of the filter
+    resample: Resample = 1
 
 
 class _Vision(Siglip, kw_only=True):
@@ -75,7 +76,7 @@ class SmolVLM(Tower, kw_only=True):
         tiles.append(image.resize((side, side), resample))
         return Cut(tiles, f"{text}{_AROUND}{_WHOLE}{placeholders}{_AROUND}")
 
-    def resolve(self, config: Config) -> None:
+    def resolve(self, config: Config, text: Model) -> None:
         if self.fixed_side % self.token_side:
             raise CheckpointError(
                 f"config.json: the tower's image_size, {self.fixed_side}, is no multiple of "

@@ -5,7 +5,7 @@ tower's rows. They come block by block, so that the patches which make one token
 """
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
 from msgspec import Struct, field
@@ -14,10 +14,17 @@ from samebit.kernels.dtypes import HostArray
 from samebit.kernels.pixels import PixelScale
 from samebit.workers.graph.scope import Scope
 from samebit.workers.graph.values import Value
+from samebit.workers.loading.tensors import Tensor
 from samebit.workers.models.config import Config, Count
+from samebit.workers.models.model import Model
 
 if TYPE_CHECKING:
     from PIL.Image import Image
+
+Resample = Literal[0, 1, 2, 3, 4, 5]  # Pillow's number of a filter
+CLIP_SCALE: Config = dict(
+    image_mean=(0.48145466, 0.4578275, 0.40821073), image_std=(0.26862954, 0.26130258, 0.27577711)
+)
 
 
 class Cut(NamedTuple):
@@ -41,9 +48,20 @@ class Tower(Struct, kw_only=True):
     image_token_id: Count  # the placeholder
     text_width: int = field(default=0, name="_text_width")
     pixel_scale: PixelScale = field(default=PixelScale(), name="_processor")
+    # With M-RoPE, what each pair of the text's rotary turns by: 0 is time, 1 a row and 2 a column.
+    pair_axes: tuple[int, ...] = field(default=(), name="_pair_axes")
 
-    def resolve(self, config: Config) -> None:
+    @classmethod
+    def processor_settings(cls, stored: Config) -> Config:
+        """Returns the image processor's settings with its defaults, and in one spelling."""
+        return stored
+
+    def resolve(self, config: Config, text: Model) -> None:
         """Refuses the settings that it cannot follow, and fills in implicit ones."""
+
+    def arranged(self, name: str, tensor: Tensor) -> Tensor:
+        """Returns a stored tensor, of the declared shape, as the equations read it."""
+        return tensor
 
     def cut(self, image: "Image", resizing: Any) -> Cut:
         """Resizes an RGB image as the model's processor does. A ValueError refuses it."""

@@ -95,7 +95,7 @@ void store_latent(const StoreKv& op, Index row, Workspace& workspace) {
 [[maybe_unused]] void norm_and_rotate(const StoreKv& op, Index row) {
   const Heads heads = op.heads;
   float* qkv = row_of<float>(op.qkv, row);
-  const Rotation rotation(op.rotary, op.places[row].position);
+  const Rotation rotation(op.rotary, row, op.places[row].position);
   for (Index head = 0; head < heads.queries + heads.kv; ++head) {
     float* x = qkv + head * heads.dim;
     const Norm& norm = head < heads.queries ? op.q_norm : op.k_norm;

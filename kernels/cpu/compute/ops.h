@@ -179,6 +179,7 @@ struct NormRows {
 struct Rotary {
   View angles;  // no columns for no rotation
   bool interleaved;
+  bool by_row;  // and not by position
 };
 
 struct Rotate {

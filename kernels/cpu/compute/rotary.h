@@ -14,11 +14,11 @@ SAMEBIT_INLINE Floats swap_neighbours(const Floats& x) {
   SAMEBIT_EACH_PART(Floats, (FloatRegister)((Pairs)x.part[i] << 32 | (Pairs)x.part[i] >> 32));
 }
 
-// One position's angles, to turn each of a row's heads by.
+// One row's angles, to turn each of its heads by.
 class Rotation {
  public:
-  Rotation(const Rotary& rotary, Index position)
-      : angles_(row_of<float>(rotary.angles, position)),
+  Rotation(const Rotary& rotary, Index row, Index position)
+      : angles_(row_of<float>(rotary.angles, rotary.by_row ? row : position)),
         half_(rotary.angles.columns / 2),
         interleaved_(rotary.interleaved) {
     for (Index i = 0; interleaved_ && i < half_; ++i) {
@@ -56,7 +56,7 @@ class Rotation {
 
 template <class Out>
 void rotate_row(const Rotate& op, Index row) {
-  const Rotation rotation(op.rotary, op.places[row].position);
+  const Rotation rotation(op.rotary, row, op.places[row].position);
   const Index turned = op.rotary.angles.columns;
   for (Index head = 0; head < op.x.columns; head += op.head_dim) {
     Out* out = row_of<Out>(op.out, row) + head;

@@ -95,20 +95,25 @@ void require_table_covers(const View& table, const Cache& cache, const Batch& ba
   require_within(batch.position_limit - 1, -1, table.columns * cache.block_size - 1, "a position");
 }
 
-Rotary read_rotary(Buffers& buffers, nb::handle rotary, Index head_dim, bool interleaved) {
+Rotary read_rotary(Buffers& buffers, nb::handle rotary, Index head_dim, bool interleaved,
+                   bool by_row) {
   const View angles = buffers.view(rotary, "rotary", Type::float32);
   require(angles.columns >= 2 && angles.columns <= head_dim && angles.columns % 2 == 0,
           "rotary has ", angles.columns, " columns but needs an even number from 2 to ", head_dim);
-  return {angles, interleaved};
+  return {angles, interleaved, by_row};
+}
+
+void require_angles(const Rotary& rotary, const Batch& batch) {
+  require_rows(rotary.angles.rows, "rotary", rotary.by_row ? batch.rows() : batch.position_limit);
 }
 
 void rotate(Device& device, nb::handle out, nb::handle x, nb::handle rotary,
-            nb::handle batch_handle, Index head_dim, bool interleaved) {
+            nb::handle batch_handle, Index head_dim, bool interleaved, bool by_row) {
   require_within(head_dim, 2, kMaxHeadDim, "head_dim");
   Buffers buffers;
   Rotate op{buffers.view(out, "out", Types(device.dtype, Type::float32), Access::write),
             buffers.view(x, "x", Type::float32),
-            read_rotary(buffers, rotary, head_dim, interleaved), head_dim, nullptr};
+            read_rotary(buffers, rotary, head_dim, interleaved, by_row), head_dim, nullptr};
   require_columns(op.out, "out", op.x.columns);
   require(op.x.columns % head_dim == 0, "x has ", op.x.columns,
           " columns, which are not whole heads of ", head_dim);
@@ -116,7 +121,7 @@ void rotate(Device& device, nb::handle out, nb::handle x, nb::handle rotary,
   device.submit(std::move(buffers), [op, &batch, &device](Schedule& schedule) mutable {
     require_rows(op.out.rows, "out", batch.rows());
     require_rows(op.x.rows, "x", batch.rows());
-    require_rows(op.rotary.angles.rows, "rotary", batch.position_limit);
+    require_angles(op.rotary, batch);
     op.places = batch.places.data();
     schedule.add("rotate", device.kernels.rotate, op, batch.rows(), op.x.columns / 4);
   });
@@ -124,7 +129,8 @@ void rotate(Device& device, nb::handle out, nb::handle x, nb::handle rotary,
 
 void store_kv(Device& device, nb::handle qkv, nb::handle cache, nb::handle block_table,
               nb::handle batch_handle, nb::handle heads, nb::handle rotary, bool interleaved,
-              nb::handle q_norm, nb::handle k_norm, nb::handle v_norm, nb::handle key_shift) {
+              bool by_row, nb::handle q_norm, nb::handle k_norm, nb::handle v_norm,
+              nb::handle key_shift) {
   Buffers buffers;
   StoreKv op{};
   op.heads = read_heads(heads);
@@ -134,7 +140,7 @@ void store_kv(Device& device, nb::handle qkv, nb::handle cache, nb::handle block
   require(plain || !op.heads.rope_dim, "a latent is stored as it is, with no norm or rotation");
   op.cache = read_cache(device, buffers, cache, op.heads);
   op.block_table = buffers.view(block_table, "block_table", Type::int32);
-  if (!rotary.is_none()) op.rotary = read_rotary(buffers, rotary, op.heads.dim, interleaved);
+  if (!rotary.is_none()) op.rotary = read_rotary(buffers, rotary, op.heads.dim, interleaved, by_row);
   if (!q_norm.is_none()) op.q_norm = read_norm(buffers, q_norm, op.heads.dim);
   if (!k_norm.is_none()) op.k_norm = read_norm(buffers, k_norm, op.heads.dim);
   if (!v_norm.is_none()) op.v_norm = read_norm(buffers, v_norm, op.heads.dim);
@@ -146,8 +152,7 @@ void store_kv(Device& device, nb::handle qkv, nb::handle cache, nb::handle block
   device.submit(std::move(buffers), [op, &batch, &device](Schedule& schedule) mutable {
     require_rows(op.qkv.rows, "qkv", batch.rows());
     require_table_covers(op.block_table, op.cache, batch);
-    const View& angles = op.rotary.angles;
-    if (angles.columns) require_rows(angles.rows, "rotary", batch.position_limit);
+    if (op.rotary.angles.columns) require_angles(op.rotary, batch);
     op.places = batch.places.data();
     const Index columns = op.heads.rope_dim ? op.heads.key_dim : op.qkv.columns;
     schedule.add("store_kv", kernels_for(device, op.heads).store_kv, op, batch.rows(), columns / 2);
@@ -293,7 +298,7 @@ void bind_attention_ops(nb::class_<Device>& device) {
       .def("kv_caches", kv_caches)
       .def("rotate", rotate)
       .def("store_kv", store_kv, "qkv"_a, "cache"_a, "block_table"_a, "batch"_a, "heads"_a,
-           "rotary"_a.none(), "interleaved"_a, "q_norm"_a.none(), "k_norm"_a.none(),
+           "rotary"_a.none(), "interleaved"_a, "by_row"_a, "q_norm"_a.none(), "k_norm"_a.none(),
            "v_norm"_a.none(), "key_shift"_a.none())
       .def("attention", attention, "out"_a, "q"_a, "cache"_a, "block_table"_a, "batch"_a,
            "heads"_a, "sinks"_a.none())

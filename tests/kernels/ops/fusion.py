@@ -128,10 +128,30 @@ def store_kv_has_the_bits_of_norm_then_rotate_then_a_plain_store(backend, size=F
             assert_same_bits(device.get(queries), device.get(qkv[:, :keys]), f"queries of {what}")
 
 
+def angles_by_row_give_the_bits_of_those_by_position(backend, size=FULL):
+    device, chunks, (num_heads, num_kv_heads, dim) = (
+        Device(backend),
+        [(1, 0, 4), (0, 0, 3)],
+        size.heads[0],
+    )
+    table, rows = rotary_table(4, dim), normal(7, 7, (num_heads + 2 * num_kv_heads) * dim)
+    by_row = dict(rotary=device.put(table[[0, 1, 2, 3, 0, 1, 2]]), by_row=True)
+    for int8 in (False, True):
+        heads, results = Attention(num_heads, num_kv_heads, dim, dim**-0.5, int8=int8), []
+        for angles in (dict(rotary=device.put(table)), by_row):
+            x = device.put(rows)
+            backend.rotate(x, x, batch=device.batch(chunks), head_dim=dim, **angles)
+            paged = Paged(device, heads, [rows[4:], rows[:4]], **angles)
+            results.append((device.get(x), paged.step(chunks)))
+        for ours, expected in zip(*results, strict=True):
+            assert_same_bits(ours, expected, f"{heads}")
+
+
 CASES = [
     pointwise_matches_float64_within_its_views_and_rows,
     a_fused_epilogue_has_the_bits_of_pointwise,
     a_norm_of_groups_has_the_bits_of_each_alone_and_then_an_addition,
     rotate_matches_float64,
+    angles_by_row_give_the_bits_of_those_by_position,
     store_kv_has_the_bits_of_norm_then_rotate_then_a_plain_store,
 ]
