@@ -185,6 +185,7 @@ class Scheduler:
     def _advance_each_by_one(self, plan: Plan) -> bool:
         """Gives every running request a position first, so that no stream waits for a prefill.
 
+        One that is at an image whose tokens see each other gets all of those.
         Returns False if that took a preemption. The last goes, so the first always finishes.
         """
         has_room = True
@@ -192,13 +193,17 @@ class Scheduler:
             allocation = sequence.allocation
             if allocation is None or not plan.budget or not sequence.num_unscheduled(allocation):
                 continue
-            while sequence.allocation and not self.kv_cache.reserve(
-                allocation, 1, plan.block_writes
+            position = allocation.num_scheduled
+            count = sequence.run_at(position).stop - position if sequence.tiles else 1
+            if count > plan.budget:
+                continue
+            while sequence.allocation and count > self.kv_cache.reserve(
+                allocation, count, plan.block_writes
             ):
                 self._preempt(self._running.last())
                 has_room = False
             if sequence.allocation:
-                self._grant(plan, sequence, allocation, 1)
+                self._grant(plan, sequence, allocation, count)
         return has_room
 
     def _preempt(self, sequence: Sequence) -> None:
@@ -310,8 +315,9 @@ class Scheduler:
         wanted = sequence.num_unscheduled(allocation)
         limit = min(wanted, limit, sequence.max_step_rows - chunk.count)
         if sequence.tiles:
-            limit = self._tiles.reach(sequence, chunk.start, position + limit) - position
-            if not limit:
+            stop = self._tiles.reach(sequence, chunk.start, position + limit)
+            limit = sequence.run_at(self.kv_cache.room(allocation, stop)).start - position
+            if limit <= 0:
                 return
         plan.chunks[sequence] = chunk
         count = self.kv_cache.reserve(allocation, limit, plan.block_writes)

@@ -55,7 +55,9 @@ class Sequence:
             self._outputs = replace(
                 self._outputs, prompt_logprobs=None, prompt_logits=False, prompt_hidden_states=False
             )
-        self.max_step_rows = _max_step_rows(self._outputs)
+        runs = (run for tile in request.tiles if tile.sees_ahead for run in tile.runs)
+        self._whole_runs = [range(first, first + length) for first, length in runs]
+        self.max_step_rows = max([_max_step_rows(self._outputs), *map(len, self._whole_runs)])
         self._hashes = [root_hash]
         self._block_size = block_size
 
@@ -97,6 +99,11 @@ class Sequence:
         if in_flight and (self.has_masks or self.drafts or in_flight >= self.num_tokens_left):
             return 0
         return len(self.token_ids) + in_flight - allocation.num_scheduled
+
+    def run_at(self, position: int) -> range:
+        """Returns the positions around this one between which no chunk may end."""
+        runs = (run for run in self._whole_runs if position in run)
+        return next(runs, range(position, position + 1))
 
     def num_final(self, allocation: Allocation) -> int:
         """Returns how many positions are scheduled with a confirmed token, and so are final."""

@@ -470,12 +470,14 @@ class Backend(Protocol):
         heads: Attention,
         *,
         sinks: Buffer | None = None,
+        ahead: Buffer | None = None,
     ) -> None:
         """Causal attention of float32 `q` over the cache. `out` has the model dtype or float32.
 
         What the cache and the table hold past a row's position may be anything, NaN too.
         `sinks` is float32 [num_heads]: one more score in each softmax, neither scaled nor capped,
-        whose value is zero.
+        whose value is zero. `ahead` is int32 [rows], which only `upload` writes: each row also sees
+        so many later rows of its chunk, and no row's sight ends before an earlier row's.
         """
 
     def encoder_attention(
@@ -487,8 +489,9 @@ class Backend(Protocol):
         *,
         position_bias: Buffer | None = None,
     ) -> None:
-        """Non-causal attention within each whole sequence. `qkv` and `out` have the model dtype.
+        """Non-causal attention within each whole sequence. `qkv` has the model dtype.
 
+        `out` has it too, or is float32.
         With a window w, position p sees p - w + 1 to p + w - 1. `position_bias` is finite float32
         [num_heads, 2 * reach + 1]: entry `clip(key - query, -reach, reach) + reach` is added to
         the scaled score, before any soft cap.

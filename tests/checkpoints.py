@@ -306,6 +306,7 @@ class TowerRow(NamedTuple):
     processor_settings: dict = {}  # noqa: RUF012
     text_config: dict = {}  # noqa: RUF012
     token_names: dict = {}  # noqa: RUF012 (attributes of the tokenizer that the processor reads)
+    least_rows: int = 0  # of a step, if an image's tokens see each other
 
 
 _SIGLIP = dict(hidden_size=40, num_hidden_layers=2, num_attention_heads=4, intermediate_size=56)
@@ -339,6 +340,27 @@ def _qwen(text, model_type, vision, sections, processor="Qwen3VL", **text_config
     )
 
 
+def _gemma4(text, least_rows, vision, **text_config):
+    names = dict(image_token="<|image|>", boi_token="<|image>", eoi_token="<image|>")
+    names |= dict(audio_token="<|audio|>", boa_token="<|audio>", eoa_token="<audio|>")
+    vision = dict(_SIGLIP, **vision, head_dim=12, num_key_value_heads=2, rms_norm_eps=1e-3)
+    vision |= dict(patch_size=3, pooling_kernel_size=2, position_embedding_size=150)
+    return TowerRow(
+        text,
+        dict(model_type="gemma4", vision_config=vision, image_token_id=VOCAB_SIZE),
+        "Gemma4",
+        dict(patch_size=3, pooling_kernel_size=2, max_soft_tokens=70, resample=2),
+        [*names.values(), "<|video|>"],
+        "<|image|>",
+        text_config=text_config,
+        token_names=names,
+        least_rows=least_rows,
+    )
+
+
+_GEMMA3_TOKENS = dict(
+    image_token="<image_soft_token>", boi_token="<start_of_image>", eoi_token="<end_of_image>"
+)
 _TABLE = dict(num_position_embeddings=25, hidden_act="silu")
 TOWERS = {
     "idefics3": TowerRow(
@@ -388,6 +410,30 @@ TOWERS = {
     ),
     "qwen3_5": _qwen("qwen3_5_text", "qwen3_5_text", _TABLE, [2, 1, 1]),
     "qwen3_5_moe": _qwen("qwen3_5_moe_text", "qwen3_5_moe_text", _TABLE, [3, 1, 0]),
+    "gemma3": TowerRow(
+        "gemma3_text",
+        dict(
+            vision_config=dict(_SIGLIP, image_size=40, patch_size=4, layer_norm_eps=1e-3),
+            mm_tokens_per_image=25,
+            image_token_index=VOCAB_SIZE,
+        ),
+        "Gemma3",
+        dict(_PIXELS, size=dict(height=40, width=40), resample=3),
+        list(_GEMMA3_TOKENS.values()),
+        "<start_of_image>",
+        processor_settings=dict(image_seq_length=25),
+        token_names=_GEMMA3_TOKENS,
+        least_rows=25,
+    ),
+    "gemma4": _gemma4(
+        "gemma4_text",
+        0,
+        dict(use_clipped_linears=True, rope_parameters=_AXIAL),
+        vocab_size_per_layer_input=VOCAB_SIZE + 7,
+    ),
+    "gemma4_large": _gemma4(
+        "gemma4_moe", 70, dict(standardize=True), use_bidirectional_attention="vision"
+    ),
 }
 
 
@@ -417,13 +463,22 @@ def save_tiny(
         parsed = transformers.AutoConfig.for_model(**settings)
         model = auto_class(head, parsed).from_config(parsed)
         # Fresh models have zero biases and unit norms, which would hide a loader that drops them.
-        learned = ("layer_scalar", "e_score_correction_bias", "expert_bias")
+        learned = (
+            "layer_scalar",
+            "e_score_correction_bias",
+            "expert_bias",
+            "std_bias",
+            "std_scale",
+        )
         buffers = [pair for pair in model.named_buffers() if pair[0].endswith(learned)]
         for name, parameter in [*model.named_parameters(), *buffers]:
             is_scale = parameter.ndim == 1 and name.endswith(("weight", "layer_scalar", "scale"))
             parameter.normal_(mean=1.0 if is_scale else 0.0, std=0.15)
             if name.endswith("dt_bias"):
                 parameter -= torch.arange(len(parameter))  # heads that remember for longer
+        for name, bound in model.named_buffers():
+            if name.endswith(("put_min", "put_max")):
+                bound.uniform_(0.8, 2).mul_(1 if name.endswith("max") else -1)
     model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size=max_shard_size)
     if tower:
         processor_of(family).save_pretrained(folder)
@@ -451,7 +506,11 @@ def processor_of(family):
     prefix = "Qwen2VL" if row.processor.startswith("Qwen") else row.processor
     images = getattr(transformers, f"{prefix}ImageProcessorPil")(**deepcopy(row.image_processor))
     processor = _processor_class(row.processor)
-    return processor(images, tokenizer=tokenizer, chat_template=template, **row.processor_settings)
+    parts = dict(image_processor=images, tokenizer=tokenizer)
+    parts |= dict.fromkeys(set(processor.get_attributes()) - set(parts))
+    whole = processor(**parts, chat_template=template, **row.processor_settings)
+    type(whole).get_attributes = classmethod(lambda _: ["image_processor", "tokenizer"])
+    return whole
 
 
 def _processor_class(prefix):
@@ -462,12 +521,11 @@ def _processor_class(prefix):
         package = "transformers.models.pixtral"
         twin = import_module(f"{package}.image_processing_pil_pixtral")
         sys.modules.setdefault(f"{package}.image_processing_pixtral", twin)
-        return import_module(f"{package}.processing_pixtral").PixtralProcessor
-    processor = getattr(transformers, f"{prefix}Processor")
-    if not prefix.startswith("Qwen"):
-        return processor
-    without_video = classmethod(lambda _: ["image_processor", "tokenizer"])
-    return type(processor.__name__, (processor,), {"get_attributes": without_video})
+        processor = import_module(f"{package}.processing_pixtral").PixtralProcessor
+    else:
+        processor = getattr(transformers, f"{prefix}Processor")
+    unchecked = {"check_argument_for_proper_class": lambda *_: None}  # video and audio are None
+    return type(processor.__name__, (processor,), unchecked)
 
 
 def auto_class(head, config):

@@ -55,6 +55,8 @@ class Family(NamedTuple):
 
     def run(self, rounds=1, indices=ALL, **args):
         """Asserts that all requests at once give what each gave alone, and returns the stats."""
+        if rows := args.get("max_num_batched_tokens"):
+            args["max_num_batched_tokens"] = max(rows, TOWERS[self.name].least_rows)
         with start(self.folder, dtype="bfloat16", **args) as llm:
             for _ in range(rounds):
                 assert results(llm, self.name, indices) == [self.alone[i] for i in indices]

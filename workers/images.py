@@ -1,7 +1,9 @@
 """Runs a tower on the tiles that the core names, keeps their rows, and puts those into steps."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -11,7 +13,7 @@ from samebit.kernels.interface import Backend, Buffer
 from samebit.workers.graph.buffers import assign_places, storage_divisors
 from samebit.workers.graph.scope import IS_IMAGE, Scope
 from samebit.workers.graph.sharding import Shard
-from samebit.workers.graph.values import Value, nodes_of
+from samebit.workers.graph.values import CausalAttention, GivenIds, Value, nodes_of, rewrite
 from samebit.workers.loading.dummy_weights import dummy_tensors
 from samebit.workers.loading.tensors import Tensor
 from samebit.workers.loading.weights import Weights
@@ -19,20 +21,28 @@ from samebit.workers.models.model import Model
 from samebit.workers.mrope import MRope
 from samebit.workers.program import Call, TowerPass
 from samebit.workers.protocol import Step, Tile, TowerInfo, TowerWork
+from samebit.workers.step_inputs import StepLimits
 from samebit.workers.stored_tower import StoredTower
 
 _CACHED_TOKENS = 8192  # or one tile, if that has more
+_AHEAD = GivenIds("ahead")
 
 
 class ImageRunner:
     """It reads the tower's weights when it is first given a tile."""
 
     def __init__(
-        self, stored: StoredTower, backend: Backend, shard: Shard, num_threads: int, max_tokens: int
+        self,
+        stored: StoredTower,
+        backend: Backend,
+        shard: Shard,
+        num_threads: int,
+        limits: StepLimits,
     ) -> None:
         self.stored = stored
         self._backend, self._shard, self._num_threads = backend, shard, num_threads
-        self._max_tokens = min(stored.tower.max_tokens(stored.resizing), max_tokens)
+        self._max_tokens = min(stored.tower.max_tokens(stored.resizing), limits.max_model_len)
+        self._max_rows = limits.max_rows
         self._weights: Weights | None = None
         self._digest = ""
         self._rows: dict[bytes, Mapping[str, Buffer]] = {}  # by the tile's digest, then by name
@@ -47,12 +57,15 @@ class ImageRunner:
         return TowerInfo(
             arithmetic=self._backend.name,
             max_tile_tokens=self._max_tokens,
+            max_step_tokens=self._max_rows,
             cached_tokens=max(_CACHED_TOKENS, self._max_tokens),
         )
 
     def text_graph(self, model: Model) -> Value:
         """Returns the model's final states, from a graph that takes what `run` gives it."""
         graph = model.states(Scope(image_widths=self.stored.widths))
+        if layers := self.stored.tower.sees_ahead_in:
+            graph = _seeing_ahead(graph, sliding_only=layers == "sliding")
         return self._mrope.with_given_angles(graph) if self._mrope else graph
 
     def bytes_to_come(self) -> int:
@@ -108,17 +121,19 @@ class ImageRunner:
             self._calls = []  # which frees their buffers
 
     def _place_rows(self, step: Step, given: Mapping[str, Buffer]) -> None:
-        is_image, first_row = np.zeros(given[IS_IMAGE.name].shape, np.int32), 0
+        (is_image, ahead), first_row = np.zeros((2, *given[IS_IMAGE.name].shape), np.int32), 0
         for slot, start, count in zip(step.slots, step.starts, step.counts, strict=True):
             for tile in self._tiles.get(slot, ()):
                 for position, own, length in tile.runs_within(start, start + count):
                     here = slice(row := first_row + position - start, row + length)
-                    is_image[here] = 1
+                    is_image[here], ahead[here] = 1, np.arange(length)[::-1]
                     for name, rows in self._rows[tile.digest].items():
                         if name in given:  # DeepStack may have more than the model has layers
                             self._backend.copy_rows(given[name][here], rows[own : own + length])
             first_row += count
         self._backend.upload(given[IS_IMAGE.name], is_image)
+        if _AHEAD.name in given:  # then no chunk ends inside a run
+            self._backend.upload(given[_AHEAD.name], ahead)
 
     def _bind(self, pixels: HostArray) -> tuple[list[Call], Mapping[str, Buffer]]:
         return self._program(self.stored.tower.inputs(pixels))
@@ -145,3 +160,12 @@ class ImageRunner:
     def _write(self, weights: Weights, tensors: Mapping[str, Tensor]) -> None:
         weights.write(weights.check(tensors, complete=False), hashing=None)
         self._digest = self.stored.digest(self._backend.dtype)
+
+
+def _seeing_ahead(output: Value, sliding_only: bool) -> Value:
+    def changed(node: Value, _: Counter[Value]) -> Value:
+        if isinstance(node, CausalAttention) and (node.heads.window or not sliding_only):
+            return replace(node, ids=_AHEAD)
+        return node
+
+    return rewrite(output, changed)

@@ -159,12 +159,13 @@ class _Program:
             case v.Norm():
                 x, norm = self._buffer(node.x), self._norm(node.weights)
                 yield partial(backend.norm, out, x, norm, rows, accumulate=node.plus is not None)
-            case v.Pointwise():
+            case v.Pointwise() | v.Biased():
                 yield partial(
                     backend.pointwise,
                     out,
                     self._buffer(node.x),
                     rows,
+                    bias=weights.vector(node.bias) if isinstance(node, v.Biased) else None,
                     activation=node.activation,
                     times=self._factor(node.times),
                     plus=self._buffer(node.plus) if node.plus else None,
@@ -344,6 +345,8 @@ class Forward(_Program):
     def _ids(self, node: v.Embed | v.TakePart | v.EmbedFactors) -> Buffer:
         if isinstance(node.ids, v.GivenIds):
             return super()._ids(node)
+        if isinstance(node.ids, v.FixedId):
+            return self.inputs.fixed_ids(node.ids.value)
         is_plain = self.inputs.id_table(node.ids) is None
         return self._batch(node).positions if is_plain else self._looked_up
 
@@ -379,9 +382,10 @@ class Forward(_Program):
                 yield self._store_kv(node, batch)
             case v.CausalAttention(cache=cache, heads=heads):
                 q, blocks = self._buffer(node.q), inputs.block_table(heads.window)
-                sinks = {"sinks": self._weights.entries(node.sinks)} if node.sinks else {}
+                more = {"sinks": self._weights.entries(node.sinks)} if node.sinks else {}
+                more |= {"ahead": self.given[node.ids.name]} if node.ids else {}
                 attend = partial(backend.attention, out, q)
-                yield lambda: attend(self.caches[cache], blocks, batch, heads, **sinks)
+                yield lambda: attend(self.caches[cache], blocks, batch, heads, **more)
             case v.Recurrence(cache=cache):
                 op, routes = self._recurrence(node, out), inputs.state_routes()
                 yield lambda: op(self.caches[cache], routes, batch)

@@ -107,6 +107,7 @@ class Adapter(Struct, frozen=True, weakref=True):
 class TowerInfo(Struct, frozen=True, kw_only=True):
     arithmetic: str  # as in ModelInfo, for a request with images
     max_tile_tokens: int
+    max_step_tokens: int  # which bounds a tile that `sees_ahead`
     cached_tokens: int  # the workers have room for the rows of this many
 
 
@@ -203,6 +204,7 @@ class Tile(Struct, frozen=True, array_like=True):
     num_patches: int
     runs: tuple[tuple[int, int], ...]  # the first position and the length of each
     pixels: bytes  # uint8 [height, width, 3]; empty where they are not needed
+    sees_ahead: bool = False  # a run's tokens see its later ones, so no chunk may end inside it
 
     @property
     def start(self) -> int:

@@ -64,6 +64,7 @@ class StepInputs:
         self.wanted_index = backend.zeros((limits.max_wanted_rows,), "int32")  # rows of `batch`
         self._id_tables = {TOKENS: self.tokens}
         self._position_tables: dict[PositionTable, Buffer] = {}
+        self._fixed_ids: dict[int, Buffer] = {}
         self._num_positions = 0
         self._state_routes: Buffer | None = None
 
@@ -72,6 +73,13 @@ class StepInputs:
         if ids != POSITIONS and ids not in self._id_tables:
             self._id_tables[ids] = self._backend.zeros(self.tokens.shape, "int32")
         return self._id_tables.get(ids)
+
+    def fixed_ids(self, value: int) -> Buffer:
+        if value not in self._fixed_ids:
+            ids = np.full(self.limits.max_wanted_rows, value, np.int32)
+            self._fixed_ids[value] = self._backend.zeros(ids.shape, "int32")
+            self._backend.upload(self._fixed_ids[value], ids)
+        return self._fixed_ids[value]
 
     def position_table(self, table: PositionTable) -> Buffer:
         if table not in self._position_tables:

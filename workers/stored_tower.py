@@ -74,7 +74,7 @@ class StoredTower:
         tensors = rename(stored, self._names)
         check_names(tensors, self.declared, complete=complete)
         return {
-            name: self.tower.arranged(name, _as_declared(tensors[name], weight))
+            name: _as_declared(self.tower.arranged(tensors[name], weight), weight)
             for name, weight in self.declared.items()
             if name in tensors
         }

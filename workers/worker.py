@@ -130,8 +130,7 @@ class Worker:
                 stored.tensors()
         except CheckpointError as error:
             return None, str(error)
-        length = self._limits.max_model_len
-        return ImageRunner(stored, self._backend, self._shard, self._threads, length), ""
+        return ImageRunner(stored, self._backend, self._shard, self._threads, self._limits), ""
 
     def _require_room(self, draft: StoredModel | None) -> None:
         needed = footprint.matrix_bytes(self._stored, self._weights)

@@ -119,6 +119,14 @@ class CutImages:
                 f"has a tile of {count:,} tokens, but the engine's own mm_processor_kwargs allow "
                 f"{most:,}; make it smaller"
             )
+        if (
+            self._tower.sees_ahead_in
+            and self._max_tokens >= count > self._model_tower.info.max_step_tokens
+        ):
+            raise ValueError(
+                f"has a tile of {count:,} tokens, which this model computes in one step; raise "
+                "max_num_batched_tokens to that"
+            )
         self.tiles.append(tile)
         self.num_tokens += count
         self.num_bytes += len(pixels)
@@ -172,7 +180,8 @@ class CutImages:
             runs = [list(run) for _, run in groupby(enumerate(own), lambda at: at[1] - at[0])]
             digest = sha256(f"{height} {width} ".encode() + pixels).digest()
             places = tuple((run[0][1], len(run)) for run in runs)
-            tiles.append(Tile(digest, height, width, count * tower.block_side**2, places, pixels))
+            patches, sees_ahead = count * tower.block_side**2, bool(tower.sees_ahead_in)
+            tiles.append(Tile(digest, height, width, patches, places, pixels, sees_ahead))
         return PromptImages(tiles, self._model_tower, self._model_tower.digest())
 
     def _check_markers(self, count: int) -> None:

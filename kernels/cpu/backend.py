@@ -300,8 +300,9 @@ class CpuBackend:
         heads: Attention,
         *,
         sinks: Buffer | None = None,
+        ahead: Buffer | None = None,
     ) -> None:
-        self._device.attention(out, q, cache, block_table, batch, heads, sinks)
+        self._device.attention(out, q, cache, block_table, batch, heads, sinks, ahead)
 
     def encoder_attention(
         self,

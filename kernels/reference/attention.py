@@ -77,6 +77,7 @@ class AttentionOps:
         heads: Attention,
         *,
         sinks: Array | None = None,
+        ahead: Array | None = None,
     ) -> None:
         dim = heads.head_dim
         for rows, slot, start in batch.spans():
@@ -84,7 +85,8 @@ class AttentionOps:
             queries = np.dstack([x.reshape(len(x), heads.num_heads, -1) for x in parts if x.size])
             end = start + len(queries)
             distances = np.arange(start, end)[:, None] - np.arange(end)
-            seen = (distances >= 0) & (distances < (heads.window or end))
+            later = 0 if ahead is None else ahead[rows, None]
+            seen = (distances >= -later) & (distances < (heads.window or end))
             # The blocks that no query sees need not exist.
             needed, entries = seen.any(axis=0), np.zeros((end, cache.shape[2]), cache.dtype)
             blocks, offsets = np.divmod(np.flatnonzero(needed), cache.shape[1])

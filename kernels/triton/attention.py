@@ -73,6 +73,7 @@ def _attend(
     block_table: tl.tensor,
     position_bias: tl.tensor,
     sinks: tl.tensor,
+    ahead: tl.tensor,
     pieces: tl.tensor,
     count: tl.tensor,
     limit: tl.tensor,
@@ -156,6 +157,10 @@ def _attend(
         if ROPE_DIM:
             stride, to_values = BLOCK_SIZE * CACHE_ROW, 0
         last_seen, span = own, window
+        if ahead is not None:
+            later = tl.load(ahead + first_row + pairs // group, pairs < num_tokens * group, other=0)
+            last_seen, span = own + later, (window + later)[:, None]
+            end += tl.load(ahead + first_row + end - 1 - start)
         block_table += tl.load(slots + first_row).to(tl.int64) * table_stride
     if position_bias is not None:
         position_bias += (kv_head * group + pairs % group) * table_stride + reach
@@ -227,6 +232,7 @@ def _fold_pieces(
     out: tl.tensor,
     pieces: tl.tensor,
     sinks: tl.tensor,
+    ahead: tl.tensor,
     count: tl.tensor,
     limit: tl.tensor,
     row_positions: tl.tensor,
@@ -245,7 +251,8 @@ def _fold_pieces(
     position = tl.load(row_positions + row)
     shared = _shared_segments(count, num_pieces)
     first_piece = tl.maximum(tl.maximum(position - window + 1, 0) // SEGMENT - shared, 0)
-    last_piece = tl.maximum(position // SEGMENT - shared, 0)
+    last_seen = position if ahead is None else position + tl.load(ahead + row)
+    last_piece = tl.maximum(last_seen // SEGMENT - shared, 0)
     heads = tl.program_id(1) * HEADS + tl.arange(0, HEADS)
     dims = tl.arange(0, PADDED_DIM)[None, :]
     live = heads < num_heads
@@ -277,6 +284,7 @@ def attention(
     heads: Attention,
     *,
     sinks: Tensor | None = None,
+    ahead: Tensor | None = None,
     num_pieces: int | None = None,
     unrounded: Tensor | None = None,
 ) -> None:
@@ -295,18 +303,18 @@ def attention(
         lopsided = batch.rows.has_long_context and extent.limit <= MAX_LOPSIDED_ROWS
         num_pieces = most if most > 1 and (lopsided or programs < ENOUGH_PROGRAMS) else 0
     if num_pieces == 0:
-        _launch_attend(launcher, out, q, cache, batch, heads, block_table, sinks=sinks)
+        _launch_attend(launcher, out, q, cache, batch, heads, block_table, None, sinks, ahead)
         return
     spread = min(num_pieces, max(ceil_div(2 * ENOUGH_PROGRAMS, programs), 4))
     _launch_attend(
-        launcher, out, q, cache, batch, heads, block_table, None, sinks, num_pieces, spread
+        launcher, out, q, cache, batch, heads, block_table, None, sinks, ahead, num_pieces, spread
     )
     out = out if unrounded is None else unrounded
     launcher.launch(
         _fold_pieces,
         (extent.limit, ceil_div(heads.num_heads, 4)),
-        *(out, launcher.scratch.view(torch.float32), sinks, *extent, batch.positions, num_pieces),
-        *(heads.num_heads, _window(heads), out.stride(0)),
+        *(out, launcher.scratch.view(torch.float32), sinks, ahead, *extent, batch.positions),
+        *(num_pieces, heads.num_heads, _window(heads), out.stride(0)),
         HEAD_DIM=heads.head_dim,
         PADDED_DIM=power_of_two(heads.head_dim),
         HEADS=4,
@@ -351,6 +359,7 @@ def _launch_attend(
     block_table: Any,
     position_bias: Any = None,
     sinks: Any = None,
+    ahead: Any = None,
     num_pieces: int = 0,
     spread: int = 1,
 ) -> None:
@@ -359,7 +368,8 @@ def _launch_attend(
     launcher.launch(
         _attend_aligned if heads.head_dim % 16 == heads.rope_dim % 16 == 0 else _attend_unaligned,
         (*_grid(launcher, batch, heads), spread),
-        *(out, q, keys, block_table, position_bias, sinks, launcher.scratch.view(torch.float32)),
+        *(out, q, keys, block_table, position_bias, sinks, ahead),
+        launcher.scratch.view(torch.float32),
         *(*launcher.extent(batch.rows, out), batch.first_rows, batch.slots, batch.positions),
         *(num_pieces, heads.num_heads, heads.num_kv_heads, _window(heads)),
         0 if position_bias is None else position_bias.shape[1] // 2,

@@ -12,14 +12,15 @@ from samebit.workers.protocol import KVPool, StepResult, Tile
 BLOCK_SIZE, PATCHES_PER_TOKEN = 4, 4
 
 
-def sequence(id, *parts, max_tokens=3):
+def sequence(id, *parts, max_tokens=3, sees_ahead=False):
     """A part is a number of text tokens, or a tile's name and its tokens."""
     length, tiles = 0, []
     for part in parts:
         if isinstance(part, tuple):
             name, part = part
             patches = PATCHES_PER_TOKEN * part
-            tiles.append(Tile(f"{name} {part}".encode(), 1, 1, patches, ((length, part),), b"rgb"))
+            digest, runs = f"{name} {part}".encode(), ((length, part),)
+            tiles.append(Tile(digest, 1, 1, patches, runs, b"rgb", sees_ahead))
         length += part
     request = CoreRequest(
         choices=[Choice(id)], prompt_token_ids=[1] * length, max_tokens=max_tokens, tiles=tiles
@@ -29,7 +30,7 @@ def sequence(id, *parts, max_tokens=3):
 
 class Books:
     def __init__(self, budget, room, blocks=200, **config):
-        pools = (KVPool(None, blocks),)
+        pools = (KVPool(None, blocks), KVPool(6, min(blocks, 30)))
         sizes = dict(max_num_seqs=8, max_num_batched_tokens=budget, block_size=BLOCK_SIZE)
         config = SchedulerConfig(**sizes, kv_pools=pools, cached_image_tokens=room, **config)
         self.scheduler, self.budget, self.room = Scheduler(config), budget, room
@@ -55,6 +56,7 @@ class Books:
             for tile in self.by_slot[slot]:
                 if any(tile.runs_within(start, start + count)):
                     assert self.done[tile.digest] == tile.num_patches
+                    assert not tile.sees_ahead or tile.stop <= start + count
         self.num_rows = sum(step.counts)
         result = StepResult(step_id=step.step_id, token_ids=[[2] * n for n in step.num_samples])
         return [update.id for _, update in self.scheduler.confirm(plan, result) if update.token_ids]
@@ -90,15 +92,23 @@ def test_choices_of_one_prompt_read_its_tiles_and_its_text_once():
     assert num_rows <= 45 + 3 * BLOCK_SIZE
 
 
+def test_an_image_that_needs_most_of_a_step_is_not_passed_for_ever():
+    books, id = Books(budget=16, room=100), 1
+    books.scheduler.add(sequence(0, 1, ("a", 15), 1, max_tokens=1, sees_ahead=True))
+    while 0 not in books.step():
+        books.scheduler.add(sequence(id := id + 1, 3))
+        assert id < 20
+
+
+@pytest.mark.parametrize("sees_ahead", [False, True])
 @pytest.mark.parametrize("seed", range(40))
-def test_all_requests_end_whatever_the_room_and_the_aborts(seed):
+def test_all_requests_end_whatever_the_room_and_the_aborts(seed, sees_ahead):
     choose = random.Random(seed)
     room, caching = choose.choice([9, 20, 100]), choose.random() < 0.7
-    books = Books(
-        choose.choice([1, 5, 64]), room, choose.choice([12, 200]), enable_prefix_caching=caching
-    )
+    budget = choose.choice([9, 12, 64] if sees_ahead else [1, 5, 64])
+    books = Books(budget, room, choose.choice([12, 200]), enable_prefix_caching=caching)
     parts = [*range(1, 5), *((name, size) for name in "abc" for size in (1, 4, 9))]
-    waiting = [sequence(id, *choose.choices(parts, k=4)) for id in range(12)]
+    waiting = [sequence(id, *choose.choices(parts, k=4), sees_ahead=sees_ahead) for id in range(12)]
     for _ in range(3000):
         if waiting and (choose.random() < 0.3 or not books.scheduler.num_open):
             books.scheduler.add(waiting.pop())

@@ -6,10 +6,9 @@ Those steps have the same bits as ops of their own, so a row without an adapter 
 
 from collections import Counter
 from dataclasses import fields, replace
-from typing import TypeGuard
 
 from samebit.workers.graph import values as v
-from samebit.workers.graph.scope import TOKENS
+from samebit.workers.graph.scope import is_of_tokens
 from samebit.workers.graph.values import Value
 
 
@@ -25,25 +24,21 @@ def adaptable_weights(output: Value) -> set[v.Weight]:
 
 
 def token_tables(output: Value) -> set[v.Weight]:
-    return {node.table.weight for node in v.nodes_of(output) if _embeds_tokens(node)}
+    return {node.table.weight for node in v.nodes_of(output) if is_of_tokens(node)}
 
 
 def adapt_embeddings(output: Value, num_slots: int, max_rank: int) -> Value:
     """Adds adapters to embeddings. It runs before sharding, so each rank adds to whole rows."""
 
     def adapted(node: Value, _: Counter[Value]) -> Value:
-        if not _embeds_tokens(node):
+        if not is_of_tokens(node):
             return node
         table = node.table.weight
-        factors = v.EmbedFactors(width=num_slots * max_rank, table=table, ids=TOKENS)
+        factors = v.EmbedFactors(width=num_slots * max_rank, table=table, ids=node.ids)
         rounded = v.Round(width=max_rank, x=v.OwnFactors(width=max_rank, x=factors))
         return v.AddLowRankEmbedding(width=node.width, base=node, factors=rounded, table=table)
 
     return v.rewrite(output, adapted)
-
-
-def _embeds_tokens(node: Value) -> TypeGuard[v.Embed]:
-    return isinstance(node, v.Embed) and node.ids == TOKENS
 
 
 def add_low_ranks(output: Value) -> Value:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import accumulate, pairwise
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, TypeGuard
 
 from samebit.kernels.interface import (
     MAX_HEAD_DIM,
@@ -57,10 +57,15 @@ class Scope:
         if name not in self.image_widths:
             return h
         rows = v.Input(name=name, width=self.image_widths[name])
-        both = concat([h, h + rows if add else rows])
-        return v.TakePart(width=h.width, x=both, ids=IS_IMAGE, ids_per_part=1)
+        return self.for_images(h, h + rows if add else rows)
 
-    def embed(self, name: str, num_ids: int, width: int, ids: Ids | v.GivenIds = TOKENS) -> Value:
+    def for_images(self, text: Value, images: Value) -> Value:
+        """Takes the images' rows from one value, and all other rows from another."""
+        if not self.image_widths:
+            return text
+        return v.TakePart(width=text.width, x=concat([text, images]), ids=IS_IMAGE, ids_per_part=1)
+
+    def embed(self, name: str, num_ids: int, width: int, ids: v.AnyIds = TOKENS) -> Value:
         table = Part(self._weight(name, num_ids, width), None, (0, num_ids), "vocabulary")
         return v.Embed(width=width, table=table, ids=ids)
 
@@ -215,7 +220,7 @@ class Scope:
         if groups == 1:
             return self.rms_norm(name, x, eps)
         x = self.rms_norm(None, x, eps, width=x.width // groups)
-        return v.Pointwise(width=x.width, x=x, times=self._weight(name, x.width, is_scale=True))
+        return self.times_vector(f"{name}.weight", x)
 
     def layer_norm(self, name: str, x: Value, eps: float, bias: bool = True) -> Value:
         weight = self._weight(name, x.width, is_scale=True)
@@ -225,6 +230,23 @@ class Scope:
     def times_scalar(self, full_name: str, x: Value) -> Value:
         factor = Weight(self.prefix + full_name, (1,), is_scale=True)
         return v.Pointwise(width=x.width, x=x, times=factor)
+
+    def times_vector(self, full_name: str, x: Value) -> Value:
+        factors = Weight(self.prefix + full_name, (x.width,), is_scale=True)
+        return v.Pointwise(width=x.width, x=x, times=factors)
+
+    def biased(
+        self,
+        full_name: str,
+        x: Value,
+        activation: Activation = "identity",
+        times: float | None = None,
+        plus: Value | None = None,
+    ) -> Value:
+        bias = Weight(self.prefix + full_name, (x.width,))
+        return v.Biased(
+            width=x.width, x=x, bias=bias, activation=activation, times=times, plus=plus
+        )
 
     def position_bias(
         self, name: str, num_buckets: int, num_heads: int, buckets: Sequence[int]
@@ -255,7 +277,12 @@ class Scope:
         if not causal:
             qkv = concat([self._round(x) for x in (q, k, values)])
             return v.EncoderAttention(
-                width=q.width, qkv=qkv, heads=settings, position_bias=position_bias, within=within
+                width=q.width,
+                rounded=rounded,
+                qkv=qkv,
+                heads=settings,
+                position_bias=position_bias,
+                within=within,
             )
         assert position_bias is None, "only encoders have a position bias"
         is_shared = (k, values) in self._caches
@@ -383,6 +410,17 @@ def by_position(table: PositionTable) -> Value:
 
 def merge_rows(x: Value, count: int) -> Value:
     return v.MergeRows(width=count * x.width, rounded=x.rounded, x=x, count=count)
+
+
+def mean_rows(x: Value, count: int) -> Value:
+    merged = merge_rows(x, count)
+    first, *others = (merged[start : start + x.width] for start in range(0, merged.width, x.width))
+    return sum(others, first) * (1 / count)
+
+
+def is_of_tokens(node: Value) -> TypeGuard[v.Embed]:
+    """Returns whether it reads a table with a row for each token of the vocabulary."""
+    return isinstance(node, v.Embed) and (node.ids == TOKENS or isinstance(node.ids, v.FixedId))
 
 
 def pick_rows(x: Value, ids: v.GivenIds) -> Value:

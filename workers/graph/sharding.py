@@ -10,7 +10,7 @@ from itertools import pairwise
 
 from samebit.kernels.interface import Attention
 from samebit.workers.graph import values as v
-from samebit.workers.graph.scope import TOKENS, concat
+from samebit.workers.graph.scope import concat, is_of_tokens
 from samebit.workers.graph.values import Part, Range, Value
 
 _ALIGNMENT = 16  # columns: both backends are quickest from such an edge
@@ -90,7 +90,7 @@ class _Sharder:
 
     def add(self, node: Value) -> None:
         split = self._split_of(node)
-        if isinstance(node, v.Embed) and node.ids == TOKENS:
+        if is_of_tokens(node):
             self._local[node] = self._embed_tokens(node), None
         elif split is None:
             # An op on heads takes a Concat's parts one by one, so none is gathered yet.

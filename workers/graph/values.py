@@ -59,6 +59,15 @@ class GivenIds(NamedTuple):
     name: str
 
 
+class FixedId(NamedTuple):
+    """The same token for every row."""
+
+    value: int
+
+
+AnyIds = Ids | GivenIds | FixedId
+
+
 class NormWeights(NamedTuple):
     kind: Literal["rms", "layer"]
     width: int  # a wider value is normed in groups of this many columns
@@ -159,7 +168,7 @@ class Outputs(Value):
 @_node
 class Embed(Value):
     table: Part
-    ids: Ids | GivenIds
+    ids: AnyIds
     # Fused
     plus: Value | None = None
 
@@ -208,6 +217,17 @@ class Pointwise(Value):
     activation: Activation = "identity"
     times: Value | Weight | float | None = None
     plus: Value | None = None
+
+
+@_node
+class Biased(Value):
+    """`plus + activation(x + bias) * times`."""
+
+    x: Value
+    bias: Weight
+    activation: Activation
+    times: float | None
+    plus: Value | None
 
 
 @_node
@@ -277,6 +297,7 @@ class CausalAttention(Value):
     cache: Cache
     heads: Attention
     sinks: Part | None = None  # a score for each head
+    ids: GivenIds | None = None  # how many later positions each row sees too
     rounded: bool = True
 
 
@@ -401,7 +422,7 @@ class EmbedFactors(Value):
     """For each adapter slot, side by side: the token's column of the A that adapts `table`."""
 
     table: Weight
-    ids: Ids
+    ids: AnyIds
 
 
 @_node
@@ -425,7 +446,7 @@ class TakePart(Value):
     """The part of `x` that each row's id falls in, such as that of the rank that holds a token."""
 
     x: Value
-    ids: Ids | GivenIds
+    ids: AnyIds
     ids_per_part: int
 
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from functools import partial
 from typing import ClassVar
 
 from msgspec import Struct, field
@@ -9,7 +10,7 @@ from msgspec import Struct, field
 from samebit.kernels.interface import Routing
 from samebit.kernels.rotary import Rotary
 from samebit.workers.graph.scope import Heads, Scope, activate, rotate
-from samebit.workers.graph.values import Value
+from samebit.workers.graph.values import FixedId, Value
 from samebit.workers.loading.gguf.model import GgufModel
 from samebit.workers.models.config import Config, Count, Size, parse
 from samebit.workers.models.gemma import GGUF_NORMS, Gemma3
@@ -58,7 +59,7 @@ class Gemma4(Gemma3, kw_only=True):
     layer_heads: tuple[Heads, ...] = field(default=(), name="_layer_heads")  # set by `resolve`
 
     def states(self, m: Scope) -> Value:
-        h = self.embed(m)
+        h = m.with_images(self.embed(m))
         width = self.hidden_size_per_layer_input
         layer_inputs = self.layer_inputs(m, h, width) if width else None
         latest: dict[bool, list[Value]] = {}  # keys and values, by whether the layer slides
@@ -75,7 +76,8 @@ class Gemma4(Gemma3, kw_only=True):
 
     def layer_inputs(self, m: Scope, h: Value, width: int) -> Value:
         total = self.num_hidden_layers * width
-        own = m.embed("embed_tokens_per_layer", self.vocab_size_per_layer_input, total)
+        table = partial(m.embed, "embed_tokens_per_layer", self.vocab_size_per_layer_input, total)
+        own = m.for_images(table(), table(FixedId(self.pad_token_id or 0)))
         projected = m.linear("per_layer_model_projection", h, total) * (1 / math.sqrt(h.width))
         projected = self.norm(m, "per_layer_projection_norm", projected, width)
         return (projected + own * math.sqrt(width)) * math.sqrt(0.5)

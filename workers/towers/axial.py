@@ -11,12 +11,9 @@ from samebit.workers.protocol import CheckpointError
 _SOURCE = "config.json's vision_config"
 
 
-def read_axial(vision_config: Config, width: int, num_heads: int) -> Rotary:
-    if width % (4 * num_heads):
-        raise CheckpointError(
-            f"{_SOURCE}: hidden_size, {width}, does not give each of {num_heads} heads a "
-            "multiple of 4 elements"
-        )
+def read_axial(vision_config: Config, head_dim: float) -> Rotary:
+    if head_dim % 4:
+        raise CheckpointError(f"{_SOURCE}: a head has {head_dim:g} elements, no multiple of 4")
     given = rope_settings(vision_config) or {}
     if given["rope_type"] != "default":
         require(given, _SOURCE, rope_type="axial")

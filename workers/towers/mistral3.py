@@ -16,7 +16,7 @@ from samebit.workers.graph.scope import (
     merge_rows,
     rotate_rows,
 )
-from samebit.workers.graph.values import Input, Value
+from samebit.workers.graph.values import Input, Value, Weight
 from samebit.workers.loading.tensors import Tensor
 from samebit.workers.models.config import Config, Count, Size, activation_named
 from samebit.workers.models.llama import QKV, Llama
@@ -102,9 +102,9 @@ class Mistral3(Tower, kw_only=True):
         angles = axial_angles(table, self.patch_places(pixels), (np.s_[::2], np.s_[1::2]))
         return {"patches": self.patches(pixels), "angles": angles}
 
-    def arranged(self, name: str, tensor: Tensor) -> Tensor:
+    def arranged(self, tensor: Tensor, weight: Weight) -> Tensor:
         """The merger's columns are stored feature by feature, and read patch by patch."""
-        if not name.endswith(f"{_MERGER}.weight"):
+        if not weight.name.endswith(f"{_MERGER}.weight") or tensor.shape != weight.shape:
             return tensor
         if tensor.format:
             raise CheckpointError(f"{tensor.name} must be stored as floats")
@@ -128,7 +128,7 @@ class Mistral3(Tower, kw_only=True):
 
     def resolve(self, config: Config, text: Model) -> None:
         vision = self.vision_config
-        self.rotary = read_axial(config["vision_config"], vision.hidden_size, vision.heads[0])
+        self.rotary = read_axial(config["vision_config"], vision.hidden_size / vision.heads[0])
         if not isinstance(text, Llama):
             raise CheckpointError(f"its text model, {text.model_type}, has no rms_norm_eps")
         self.text_eps = text.rms_norm_eps

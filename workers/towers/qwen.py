@@ -120,7 +120,7 @@ class QwenTower(Tower, kw_only=True):
 
     def resolve(self, config: Config, text: Model) -> None:
         vision = self.vision_config
-        self.rotary = read_axial(config["vision_config"], vision.hidden_size, vision.num_heads)
+        self.rotary = read_axial(config["vision_config"], vision.hidden_size / vision.num_heads)
         if vision.out_hidden_size != text.hidden_size:
             raise CheckpointError("config.json: out_hidden_size is not the text's hidden_size")
         if not isinstance(text, Llama) or not (rope := text.rope(0)):

@@ -2,13 +2,14 @@
 
 from msgspec import Struct
 
+from samebit.kernels.dtypes import HostArray
 from samebit.workers.graph.scope import Heads, Scope, activate
 from samebit.workers.graph.values import GivenIds, Input, Value
 from samebit.workers.models.config import Positive, Size, activation_named
 
 
 class Siglip(Struct, kw_only=True):
-    """A `vision_config`. It reads the inputs "patches" and "places", the ids of their positions."""
+    """A `vision_config`."""
 
     hidden_size: Size = 768
     intermediate_size: Size = 3072
@@ -43,6 +44,11 @@ class Siglip(Struct, kw_only=True):
         heads = Heads(count, count, x.width // count)
         q, k, v = m.linears(("q_proj", "k_proj", "v_proj"), x, heads, bias=True)
         return m.linear("out_proj", m.attention(q, k, v, heads, causal=False), x.width, bias=True)
+
+    def inputs(
+        self, patches: HostArray, places: tuple[HostArray, HostArray]
+    ) -> dict[str, HostArray]:
+        return {"patches": patches, "places": places[0] * self.side + places[1]}
 
     @property
     def side(self) -> int:

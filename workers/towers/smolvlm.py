@@ -54,8 +54,7 @@ class SmolVLM(Tower, kw_only=True):
         return {IMAGE_EMBEDDINGS: m.linear(projection, h, self.text_width)}
 
     def inputs(self, pixels: HostArray) -> dict[str, HostArray]:
-        rows, columns = self.patch_places(pixels)
-        return {"patches": self.patches(pixels), "places": rows * self.vision_config.side + columns}
+        return self.vision_config.inputs(self.patches(pixels), self.patch_places(pixels))
 
     def cut(self, image: "Image", resizing: _Resizing) -> Cut:
         side, resample = self.fixed_side, resizing.resample

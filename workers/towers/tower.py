@@ -13,7 +13,7 @@ from msgspec import Struct, field
 from samebit.kernels.dtypes import HostArray
 from samebit.kernels.pixels import PixelScale
 from samebit.workers.graph.scope import Scope
-from samebit.workers.graph.values import Value
+from samebit.workers.graph.values import Value, Weight
 from samebit.workers.loading.tensors import Tensor
 from samebit.workers.models.config import Config, Count
 from samebit.workers.models.model import Model
@@ -50,6 +50,8 @@ class Tower(Struct, kw_only=True):
     pixel_scale: PixelScale = field(default=PixelScale(), name="_processor")
     # With M-RoPE, what each pair of the text's rotary turns by: 0 is time, 1 a row and 2 a column.
     pair_axes: tuple[int, ...] = field(default=(), name="_pair_axes")
+    # The text's layers in which an image's tokens also see its later ones.
+    sees_ahead_in: Literal["all", "sliding"] | None = field(default=None, name="_sees_ahead_in")
 
     @classmethod
     def processor_settings(cls, stored: Config) -> Config:
@@ -59,8 +61,8 @@ class Tower(Struct, kw_only=True):
     def resolve(self, config: Config, text: Model) -> None:
         """Refuses the settings that it cannot follow, and fills in implicit ones."""
 
-    def arranged(self, name: str, tensor: Tensor) -> Tensor:
-        """Returns a stored tensor, of the declared shape, as the equations read it."""
+    def arranged(self, tensor: Tensor, weight: Weight) -> Tensor:
+        """Returns a stored tensor as the equations read it. Its shape is checked afterwards."""
         return tensor
 
     def cut(self, image: "Image", resizing: Any) -> Cut:

@@ -88,7 +88,8 @@ void write_results(const Attention& op, const AttentionTask& task, const float* 
 // The positions that a row's queries see.
 SAMEBIT_INLINE Span seen_by(const Attention& op, const AttentionTask& task, Index row) {
   const Index position = task.chunk_start + row - task.chunk_row, window = op.heads.window;
-  const Index end = op.cache.data ? position + 1 : min(task.chunk_length, position + window);
+  const Index last = position + (op.ahead ? op.ahead[row] : 0);
+  const Index end = op.cache.data ? last + 1 : min(task.chunk_length, position + window);
   return {max(0, position - window + 1), end};
 }
 

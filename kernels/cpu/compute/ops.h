@@ -211,6 +211,7 @@ struct Attention {
   View out, q, block_table;
   View position_bias;  // no columns for none
   const float* sinks;  // or null
+  const int32_t* ahead;  // for each row, the later positions that it sees; or null
   Cache cache;  // no data for an encoder, whose keys and values follow the queries in `q`
   Heads heads;
   const AttentionTask* tasks;

@@ -162,13 +162,14 @@ void store_kv(Device& device, nb::handle qkv, nb::handle cache, nb::handle block
 // Cuts a batch into tasks. How it is cut changes the speed, and never the bits.
 class AttentionPlan {
  public:
-  AttentionPlan(const Attention& op, const Batch& batch, Device& device)
-      : op_(op), batch_(batch), device_(device) {}
+  AttentionPlan(const Attention& op, const Batch& batch, Device& device, Index ahead_rows = 0)
+      : op_(op), batch_(batch), device_(device), ahead_rows_(ahead_rows) {}
 
   void operator()(Schedule& schedule) {
     require_rows(op_.out.rows, "out", batch_.rows());
     require_rows(op_.q.rows, "q", batch_.rows());
     if (op_.cache.data) require_table_covers(op_.block_table, op_.cache, batch_);
+    if (op_.ahead) check_ahead();
     tasks_.clear(), merges_.clear();
     for (const Batch::Chunk& chunk : batch_.chunks) add_tasks(chunk);
     if (tasks_.empty()) return;
@@ -195,6 +196,18 @@ class AttentionPlan {
     return std::max(task.count, 12) * positions * op_.heads.padded_dim / 24;
   }
 
+  void check_ahead() const {
+    require_rows(ahead_rows_, "ahead", batch_.rows());
+    for (const Batch::Chunk& chunk : batch_.chunks) {
+      Index least = 0;
+      for (Index r = 0; r < chunk.count; ++r) {
+        const Index ahead = op_.ahead[chunk.first_row + r];
+        require_within(ahead, least, chunk.count - 1 - r, "a row's sight ahead");
+        least = std::max<Index>(ahead - 1, 0);
+      }
+    }
+  }
+
   // A head's last queries come first. They cost the most, and threads take from each other's ends.
   void add_tasks(const Batch::Chunk& chunk) {
     const bool causal = op_.cache.data;
@@ -207,8 +220,9 @@ class AttentionPlan {
         const Index count = std::min(kMaxTaskQueries, queries - first);
         const Index lowest = start + first / group, highest = start + (first + count - 1) / group;
         const Index begin = std::max<Index>(0, lowest - op_.heads.window + 1);
+        const Index ahead = op_.ahead ? op_.ahead[chunk.first_row + highest - start] : 0;
         const Index end =
-            causal ? highest + 1 : std::min<Index>(chunk.count, highest + op_.heads.window);
+            causal ? highest + ahead + 1 : std::min<Index>(chunk.count, highest + op_.heads.window);
         tasks_.push_back({chunk.slot, head, chunk.first_row, start, chunk.count, int32_t(first),
                           int32_t(count), int32_t(begin / kSegment),
                           int32_t(ceil_div(end, kSegment)), -1});
@@ -246,6 +260,7 @@ class AttentionPlan {
   Attention op_;
   const Batch& batch_;
   Device& device_;
+  Index ahead_rows_;
   std::vector<AttentionTask> tasks_, merges_, whole_;
 };
 
@@ -259,7 +274,8 @@ Attention read_attention(const Device& device, Buffers& buffers, nb::handle out,
 }
 
 void attention(Device& device, nb::handle out, nb::handle q, nb::handle cache,
-               nb::handle block_table, nb::handle batch, nb::handle heads, nb::handle sinks) {
+               nb::handle block_table, nb::handle batch, nb::handle heads, nb::handle sinks,
+               nb::handle ahead) {
   Buffers buffers;
   Attention op = read_attention(device, buffers, out, heads);
   op.q = buffers.view(q, "q", Type::float32);
@@ -268,7 +284,9 @@ void attention(Device& device, nb::handle out, nb::handle q, nb::handle cache,
   if (!sinks.is_none()) op.sinks = buffers.list<const float>(sinks, "sinks", op.heads.queries);
   op.cache = read_cache(device, buffers, cache, op.heads);
   op.block_table = buffers.view(block_table, "block_table", Type::int32);
-  const AttentionPlan plan(op, buffers.object<Batch>(batch, "the batch"), device);
+  Index ahead_rows = 0;
+  if (!ahead.is_none()) op.ahead = buffers.list<const int32_t>(ahead, "ahead", 0, &ahead_rows);
+  const AttentionPlan plan(op, buffers.object<Batch>(batch, "the batch"), device, ahead_rows);
   device.submit(std::move(buffers), plan);
 }
 
@@ -301,7 +319,7 @@ void bind_attention_ops(nb::class_<Device>& device) {
            "rotary"_a.none(), "interleaved"_a, "by_row"_a, "q_norm"_a.none(), "k_norm"_a.none(),
            "v_norm"_a.none(), "key_shift"_a.none())
       .def("attention", attention, "out"_a, "q"_a, "cache"_a, "block_table"_a, "batch"_a,
-           "heads"_a, "sinks"_a.none())
+           "heads"_a, "sinks"_a.none(), "ahead"_a.none())
       .def("encoder_attention", encoder_attention, "out"_a, "qkv"_a, "batch"_a, "heads"_a,
            "position_bias"_a.none());
 }

@@ -308,12 +308,35 @@ def the_widest_heads_match_float64(backend, size=FULL):
     assert_like_reference(backend, run, what=heads, tolerance=2 * _tolerance(backend))
 
 
+def rows_that_see_ahead_match_float64_in_any_chunks(backend, size=FULL):
+    """The last run crosses from one segment of 256 positions into the next."""
+    ahead = np.zeros(270, np.int32)
+    ahead[3:20], ahead[240:265] = np.arange(17)[::-1], np.arange(25)[::-1]
+
+    def run(device, heads, chunks):
+        paged, results = Paged(device, heads, _sequences(heads, [270])), []
+        paged.store([(0, 0, 270)])
+        for start, stop in chunks:
+            paged.options = {"ahead": device.put(ahead[start:stop])}
+            results.append(paged.step([(0, start, stop - start)]))
+        return np.concatenate(results)
+
+    whole, in_parts = [(0, 22), (238, 270)], [(0, 3), (3, 22), (238, 265), (265, 270)]
+    for options in ({}, {"window": 9}, {"window": 9, "int8": True}):
+        heads, device = _heads((2, 1, 16), **options), Device(backend)
+        assert_same_bits(run(device, heads, whole), run(device, heads, in_parts), heads)
+        if not heads.int8:
+            tolerance = _tolerance(backend)
+            assert_like_reference(backend, run, heads, whole, what=heads, tolerance=tolerance)
+
+
 CASES = [
     attention_matches_float64,
     attention_into_float32_leaves_out_only_the_last_rounding,
     windows_and_soft_caps_match_float64,
     head_norms_and_rotary_match_float64,
     huge_scores_do_not_overflow,
+    rows_that_see_ahead_match_float64_in_any_chunks,
     chunks_and_decoding_give_the_bits_of_one_prefill,
     a_sequence_gets_the_same_bits_alone,
     a_batch_may_name_a_slot_twice_in_any_order,

@@ -89,11 +89,12 @@ class Float64Backend(ReferenceBackend):
             store(qkv[row, : queries.size], queries.ravel())
             store(entry, np.stack([keys, values]).ravel())
 
-    def attention(self, out, q, cache, block_table, batch, heads, *, sinks=None):
+    def attention(self, out, q, cache, block_table, batch, heads, *, sinks=None, ahead=None):
         count, dim = heads.num_heads, heads.head_dim
         for row, (slot, position) in enumerate(batch.places()):
             first = 0 if heads.window is None else max(0, position - heads.window + 1)
-            blocks, offsets = np.divmod(np.arange(first, position + 1), cache.shape[1])
+            last = position if ahead is None else position + ahead[row]
+            blocks, offsets = np.divmod(np.arange(first, last + 1), cache.shape[1])
             seen = widen(cache[block_table[slot, blocks], offsets])
             if heads.rope_dim:
                 keys, values = seen[:, None], seen[:, None, :dim]
