@@ -47,6 +47,7 @@ class BaseLLM:
             self.args.model,
             revision=self.args.revision,
             weights=self.args.load_format != "dummy",
+            tower=not self.args.language_model_only and self.args.max_images > 0,
             code=self.args.trust_remote_code,
             takes_adapters=self.args.enable_lora,
             **self.args.hub_access,

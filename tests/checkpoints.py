@@ -451,7 +451,7 @@ def save_tiny(
     is_encoder = family in ENCODERS
     if tower := TOWERS.get(family):
         sizes = dict(vocab_size=VOCAB_SIZE + len(tower.tokens))
-        text = _settings(tower.text, tower.text_config | sizes)
+        text = _settings(tower.text, tower.text_config | config.get("text_config", {}) | sizes)
         settings = {"model_type": family} | deepcopy(tower.config | config) | {"text_config": text}
         head = "ForImageTextToText"
     else:

@@ -1,5 +1,6 @@
 """Every row of `TOWERS` in `checkpoints.py`: near transformers, and equal to itself."""
 
+import json
 import os
 import shutil
 from copy import deepcopy
@@ -16,7 +17,15 @@ from samebit import RequestError, SamplingParams
 from samebit.kernels.cpu.backend import available_isas
 from samebit.workers import images, towers
 from samebit.workers.graph import lowering
-from tests.checkpoints import SMOLVLM, TOWERS, model_of, processor_of, tensors_of, with_tensors
+from tests.checkpoints import (
+    SMOLVLM,
+    TOWERS,
+    edited,
+    model_of,
+    processor_of,
+    tensors_of,
+    with_tensors,
+)
 from tests.engines import bits, generate, greedy, is_idle, one, sampled, start
 from tests.images import picture, prompt_with
 from tests.workers.adapters.making import save_adapter
@@ -40,7 +49,14 @@ PARAMS = [
     SamplingParams(**_COMMON, seed=4, allowed_token_ids=[5, 6]),  # so that drafts are found
 ]
 
-every_tower = pytest.mark.parametrize("name", TOWERS)
+
+def slow_but_for(*names):
+    rows = [pytest.param(name, marks=[pytest.mark.slow] * (name not in names)) for name in TOWERS]
+    return pytest.mark.parametrize("name", rows)
+
+
+every_tower = slow_but_for("idefics3")
+every_design = slow_but_for("idefics3", "mistral3", "qwen2_5_vl", "qwen3_vl", "gemma3", "gemma4")
 
 
 def results(llm, name, indices):
@@ -99,7 +115,7 @@ def test_every_tower_has_a_row():
     assert with_rows == set(towers.TOWERS.values())
 
 
-@every_tower
+@pytest.mark.parametrize("name", TOWERS)
 def test_ids_and_logits_are_those_of_transformers(tiny, name):
     processor, model = processor_of(name), model_of(tiny(name), HEAD)
     odd = [(picture(1, 1), "a"), ("b", picture(190, 2)), (picture(5, 150), "c", picture(64, 64))]
@@ -121,6 +137,58 @@ def test_smolvlm_has_the_ids_and_logits_of_transformers(settings):
     }
     with start(SMOLVLM, dtype="float32") as llm:
         assert_like_transformers(llm, processor, model_of(SMOLVLM, HEAD), prompt)
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("gemma3", dict(do_pan_and_scan=True, pan_and_scan_min_crop_size=20)),
+        ("gemma4", dict(max_soft_tokens=140)),
+        ("mistral3", dict(size=dict(longest_edge=50))),
+        ("qwen3_vl", dict(size=dict(shortest_edge=4000, longest_edge=9000))),
+    ],
+)
+def test_a_request_resizes_as_the_processor_does(tiny, name, settings):
+    prompt = prompt_with(name, *PARTS[0], picture(23, 200)) | {"mm_processor_kwargs": settings}
+    with start(tiny(name), mm_processor_kwargs=settings if name != "mistral3" else None) as llm:
+        assert_like_transformers(llm, processor_of(name), model_of(tiny(name), HEAD), prompt)
+
+
+def test_an_image_whose_tokens_see_each_other_must_fit_one_step(tiny):
+    with start(tiny("gemma3"), max_num_batched_tokens=24) as llm:
+        with pytest.raises(RequestError, match=r"25 tokens.*raise max_num_batched_tokens"):
+            results(llm, "gemma3", [2])
+
+
+def test_qwen2_5_vl_loads_from_the_flat_config_that_was_published(load, tmp_path):
+    family = load("qwen2_5_vl")
+    text = json.loads(Path(family.folder, "config.json").read_text())["text_config"]
+    rope = text.pop("rope_parameters")
+    text |= dict(model_type="qwen2_5_vl", rope_theta=rope["rope_theta"])
+    text["rope_scaling"] = dict(type="mrope", mrope_section=rope["mrope_section"])
+    flat = edited(family.folder, tmp_path / "flat", without=["text_config"], **text)
+    family._replace(folder=flat).run(indices=[0, 3])
+
+
+def test_qwen3_vl_takes_its_experts_either_way_round(tiny, tmp_path):
+    def turn(tensors):
+        stacks = [name for name in tensors if ".experts." in name]
+        assert len(stacks) == 2
+        tensors |= {name: tensors[name].transpose(1, 2).contiguous() for name in stacks}
+
+    turned = with_tensors(tiny("qwen3_vl_moe"), tmp_path / "turned", turn)
+    with start(tiny("qwen3_vl_moe")) as llm, start(turned) as other:
+        assert llm.fingerprint == other.fingerprint
+
+
+@every_tower
+@pytest.mark.parametrize("cache", ["auto", "int8"])
+def test_text_has_the_bits_that_it_has_without_a_tower(tiny, name, cache):
+    with start(tiny(name), dtype="bfloat16", kv_cache_dtype=cache) as llm:
+        beside_images = results(llm, name, [0, 3])
+        assert results(llm, name, [0]) == beside_images[:1]
+    with start(tiny(name), dtype="bfloat16", kv_cache_dtype=cache, language_model_only=True) as llm:
+        assert results(llm, name, [3]) == beside_images[1:]
 
 
 @every_tower
@@ -159,7 +227,7 @@ def test_other_images_and_requests_change_no_bit(load, name):
     load(name).run(enable_prefix_caching=False)
 
 
-@every_tower
+@every_design
 def test_ranks_and_replicas_change_no_bit(load, name):
     assert len(load(name).run(tensor_parallel_size=2, data_parallel_size=2).weight_bytes) == 4
 
@@ -179,7 +247,7 @@ def test_fusing_ops_changes_no_bit(load, name, monkeypatch):
     assert unfused
 
 
-@every_tower
+@every_design
 @pytest.mark.parametrize("rows", [7, 45])
 def test_chunks_through_images_and_cache_hits_change_no_bit(load, name, rows):
     stats = load(name).run(rounds=2, max_num_batched_tokens=rows, block_size=8)

@@ -29,7 +29,7 @@ class StoredTower:
     """Opening it reads only settings. A CheckpointError says why the model takes no images."""
 
     def __init__(self, checkpoint: Checkpoint, config: WorkerConfig) -> None:
-        self.tower, processor = read_tower(checkpoint)
+        self.tower, processor, self._checkpoint = read_tower(checkpoint)
         self.resizing = parse(
             processor | config.mm_processor_kwargs, self.tower.resizing, "the image processor"
         )
@@ -39,7 +39,6 @@ class StoredTower:
         settings = (getattr(node, f.name) for node in nodes_of(self.graph) for f in fields(node))
         self.declared = {weight.name: weight for weight in weights_in(tuple(settings))}
         self.is_dummy = config.load_format == "dummy"
-        self._checkpoint = checkpoint
         self._names = TensorNames(
             base=r"model\.",
             unused=f"(?!{self.tower.tensors}).*",

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 from samebit.frontend.model.gguf_files import choose_file, is_gguf
 from samebit.workers.loading.files import INDEX_FILE, indexed_shards, read_optional_json
+from samebit.workers.loading.gguf.beside import choose_mmproj
 from samebit.workers.loading.gguf.header import part_paths
 from samebit.workers.loading.peft import WEIGHT_FILES
 from samebit.workers.loading.peft_config import CONFIG_FILE
@@ -72,6 +73,7 @@ def find_folder(
     revision: str | None = None,
     cache: str | None = None,
     weights: bool = False,
+    tower: bool = False,
     code: bool = False,
     takes_adapters: bool = False,
     token: bool | str | None = None,
@@ -85,7 +87,8 @@ def find_folder(
     if ":" in name and not path.exists():
         name, wanted = name.rsplit(":", 1)
         if not _is_local(name):
-            return _Repository(name, cache, token).load(revision, lambda s: _fetch_gguf(s, wanted))
+            fetch_files = partial(_fetch_gguf, wanted=wanted, tower=tower)
+            return _Repository(name, cache, token).load(revision, fetch_files)
         path = Path(name).expanduser().absolute()
         return Folder(path / choose_file(name, wanted, _files_in(path)))
     if name and path.is_dir():
@@ -186,9 +189,13 @@ def _fetch_adapter(snapshot: _Snapshot) -> Folder:
     return Folder(snapshot.fetch([CONFIG_FILE, weights]), snapshot.commit)
 
 
-def _fetch_gguf(snapshot: _Snapshot, wanted: str) -> Folder:
+def _fetch_gguf(snapshot: _Snapshot, wanted: str, tower: bool) -> Folder:
     first = Path(choose_file(snapshot.name, wanted, snapshot.files))
-    return Folder(snapshot.fetch(list(map(str, part_paths(first)))) / first, snapshot.commit)
+    files = list(map(str, part_paths(first)))
+    mmproj = choose_mmproj(first, map(Path, snapshot.files)) if tower else None
+    if mmproj and not snapshot.is_unknown(str(mmproj)):  # offline, text goes on without it
+        files.append(str(mmproj))
+    return Folder(snapshot.fetch(files) / first, snapshot.commit)
 
 
 @dataclass(frozen=True)

@@ -159,6 +159,7 @@ def _unfused(backend):
     backend.pointwise(out, x, times=x[:, :6])  # a gate for each head
     for interleaved in (False, True):
         backend.rotate(out, x, x[:, :48], next(steps(backend)), 64, interleaved=interleaved)
+    backend.rotate(out, x, x[:, :64], next(steps(backend)), 64, by_row=True)
 
 
 def _copies(backend):

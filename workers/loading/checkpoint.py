@@ -1,7 +1,7 @@
 """A model's config and tensors, from a folder of safetensors files or from a GGUF file."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from samebit.workers.loading.files import INDEX_FILE, read_json
@@ -22,6 +22,7 @@ class Checkpoint:
     config: Config  # in the form of transformers' config.json
     method: str | None  # "gguf", the `quant_method` of quantized safetensors, or None for floats
     _find: Callable[[_IsUsed], Mapping[str, Tensor]] = lambda _: {}
+    metadata: Config = field(default_factory=dict)  # a GGUF file's keys
 
     def find_tensors(self, is_used: _IsUsed = bool) -> Mapping[str, Tensor]:
         """Returns tensors by transformers' names, without quantized layers that are not used."""
@@ -47,7 +48,7 @@ def open_gguf(
     config = readers[architecture](file) | {"dtype": dtype} | overrides
     if _quantization_config(config):
         raise CheckpointError("hf_overrides sets quantization_config, but the model is a GGUF file")
-    return Checkpoint(path, config, "gguf", lambda _: file.tensors())
+    return Checkpoint(path, config, "gguf", lambda _: file.tensors(), header.metadata)
 
 
 def open_folder(path: Path, overrides: Config) -> Checkpoint:

@@ -49,3 +49,4 @@ class Qwen3(_Qwen, kw_only=True):
 
 
 GGUF = {name: partial(llama_from_gguf, model_type=name) for name in ("qwen2", "qwen3")}
+GGUF |= {"qwen2vl": GGUF["qwen2"], "qwen3vl": GGUF["qwen3"]}

@@ -64,4 +64,4 @@ def _from_gguf(file: GgufModel) -> Config:
     }
 
 
-GGUF = {"qwen3moe": _from_gguf}
+GGUF = {"qwen3moe": _from_gguf, "qwen3vlmoe": _from_gguf}

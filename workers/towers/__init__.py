@@ -11,6 +11,7 @@ from samebit.workers.loading.files import read_optional_json
 from samebit.workers.models import read_model, text_config
 from samebit.workers.models.config import Config, parse
 from samebit.workers.protocol import CheckpointError
+from samebit.workers.towers.mmproj import open_mmproj
 from samebit.workers.towers.tower import Tower
 
 PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")
@@ -20,18 +21,23 @@ _CLASSES = [c for each in _MODULES for c in each.values() if isclass(c) and issu
 TOWERS: Mapping[str, type[Tower]] = {n: c for c in _CLASSES for n in vars(c).get("model_types", ())}
 
 
-def read_tower(checkpoint: Checkpoint) -> tuple[Tower, Config]:
-    """Returns the tower and its processor's settings, or raises why there is none to use."""
+def read_tower(checkpoint: Checkpoint) -> tuple[Tower, Config, Checkpoint]:
+    """Returns the tower, its processor's settings and what holds its tensors, or raises why not."""
+    stored = None
+    if checkpoint.method == "gguf":
+        checkpoint, stored = open_mmproj(checkpoint)
     config = checkpoint.config
     if (model_type := str(config.get("model_type"))) not in TOWERS:
         known = ", ".join(sorted(TOWERS))
         raise CheckpointError(f"it has no tower that is supported; these types have one: {known}")
-    processor = TOWERS[model_type].processor_settings(_processor_settings(checkpoint.path))
+    processor = TOWERS[model_type].processor_settings(
+        stored or _processor_settings(checkpoint.path)
+    )
     text = read_model((own := text_config(config))["model_type"], own, None)
     added = {"_text_width": text.hidden_size, "_processor": processor}
     tower = parse(config | added, TOWERS[model_type])
     tower.resolve(config, text)
-    return tower, processor
+    return tower, processor, checkpoint
 
 
 def _processor_settings(folder: Path) -> Config:

@@ -128,7 +128,7 @@ class Gemma4Tower(Tower, kw_only=True):
         name, shape = weight.name, weight.shape
         if isinstance(tensor, StoredTensor) and tensor.shape == (2, shape[0] // 2, *shape[1:]):
             return replace(tensor, shape=shape)  # the table for columns, then the one for rows
-        if isinstance(tensor, StoredTensor) and not tensor.shape:  # one bound for all columns
+        if isinstance(tensor, StoredTensor) and tensor.shape in ((), (1,)):  # one for all columns
             tensor = picked_rows(replace(tensor, shape=(1,)), np.zeros(shape[0], int))
         if name.endswith(("_max", "std_bias")):  # they are subtracted
             return tensor.view(lambda start, stop, _: -tensor.read(start, stop, "float32"))

@@ -211,6 +211,16 @@ def test_a_gguf_file_is_chosen_by_its_type_and_only_its_parts_are_fetched(
         assert cores.all[-1].config.worker.hub_name == NAME  # which Ray's other nodes fetch
 
 
+def test_a_gguf_file_brings_one_mmproj_file_unless_images_are_off(hub, tmp_path):
+    write_gguf(hub.folder, hub.folder / "m-F16.gguf", "F16")
+    for name in ("mmproj-F16.gguf", "mmproj-F32.gguf"):
+        (hub.folder / name).write_text(name)
+    for is_off, more in ((True, []), (False, ["mmproj-F16.gguf"])):
+        with start(f"{NAME}:F16", language_model_only=is_off):
+            fetched = sorted(path.name for path in (tmp_path / "cache").glob("*/snapshots/*/*.*"))
+            assert fetched == ["m-F16.gguf", *more]
+
+
 def test_a_template_in_chat_template_json_and_an_eos_in_text_config_are_found(hub):
     (hub.folder / "chat_template.jinja").unlink()
     (hub.folder / "chat_template.json").write_text(
