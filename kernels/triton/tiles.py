@@ -118,6 +118,8 @@ def attention_tiles(capability: int, dtype: FloatType, head_dim: int) -> dict[st
         rows, value_dims, stages = 16, min(dims, 128), 3
     elif dims <= 64:
         rows, value_dims, stages = 64, dims, 5
+    elif dims == 128 and head_dim % 16:  # as SigLIP's 72, whose scalar loads take registers
+        rows, value_dims, stages = 32, 64, 3
     elif dims == 128:
         # Only Hopper has the registers for 64 rows of whole heads.
         by_major = {9: (64, 128, 7), 10: (64, 64, 5), 11: (64, 64, 5)}

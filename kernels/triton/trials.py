@@ -243,6 +243,8 @@ class _Trial:
             values = np.full(shape, np.nan if is_float else -1)
         elif name == "routes":
             values = np.zeros(shape)
+        elif name == "ahead":  # all rows see each other
+            values = np.arange(shape[0])[::-1]
         elif name == "ids" or not is_float:
             values = _random(name).integers(0, id_limit, shape)
         else:

@@ -62,7 +62,10 @@ def launch_dense(backend):
     for label, heads in {"32/8 heads of 128": LLAMA_HEADS, **OTHER_HEADS}.items():
         yield label, partial(attention, backend, heads)
     yield "normed heads of 128", partial(attention, backend, Attention(16, 8, 128, 1.0), True)
-    for head_dim in (32, 64):
+    for head_dim in (128, 256):
+        heads = Attention(8, 4, head_dim, 1.0, 1024)
+        yield f"heads of {head_dim} with images", partial(attention, backend, heads, images=True)
+    for head_dim in (32, 64, 72, 80):
         yield f"encoder heads of {head_dim}", partial(encoder_attention, backend, head_dim)
     yield "encoder, window and bias", partial(encoder_attention, backend, 64, 65)
     for kind, width in (("rms", 576), ("rms", 4096), ("rms", 16384), ("layer", 768)):
@@ -104,25 +107,27 @@ def steps(backend):
         yield batch
 
 
-def attention(backend, all_heads, normed=False, has_sinks=False, dtype=None):
+def attention(backend, all_heads, normed=False, has_sinks=False, dtype=None, images=False):
     group, head_dim = all_heads.num_heads // all_heads.num_kv_heads, all_heads.head_dim
     table = backend.zeros((256, 512), "int32")
     norm = Norm("rms", backend.zeros((head_dim,), "float32"), None, 1e-6) if normed else None
     options = dict.fromkeys(("q_norm", "k_norm", "v_norm"), norm)
     options["rotary"] = backend.zeros((8192, head_dim), "float32")
+    options["by_row"] = images
+    more = {"ahead": backend.zeros((2048,), "int32") if images else None}
     # One rank with every head, and the last of as many ranks as there are KV heads.
     for heads in (all_heads, replace(all_heads, num_heads=group, num_kv_heads=1)):
         width = heads.num_heads * head_dim
         qkv = backend.zeros((2048, width + 2 * heads.num_kv_heads * head_dim), "float32")
         whole = backend.zeros((2048, all_heads.num_heads * head_dim), dtype or backend.dtype)
         out = whole[:, -width:]
-        sinks = backend.zeros((heads.num_heads,), "float32") if has_sinks else None
+        more["sinks"] = backend.zeros((heads.num_heads,), "float32") if has_sinks else None
         (cache,) = backend.kv_caches(1, 64, 16, heads)
         if heads.int8 and not normed:
             options["key_shift"] = backend.zeros((heads.kv_width // 2,), "float32")
         for batch in steps(backend):
             backend.store_kv(qkv, cache, table, batch, heads, **options)
-            backend.attention(out, qkv[:, :width], cache, table, batch, heads, sinks=sinks)
+            backend.attention(out, qkv[:, :width], cache, table, batch, heads, **more)
 
 
 def encoder_attention(backend, head_dim, window=None):
