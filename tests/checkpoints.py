@@ -340,16 +340,14 @@ def _qwen(text, model_type, vision, sections, processor="Qwen3VL", **text_config
     )
 
 
-def _gemma4(text, least_rows, vision, **text_config):
+def _gemma4(text, least_rows, config, side=3, pooling=2, **text_config):
     names = dict(image_token="<|image|>", boi_token="<|image>", eoi_token="<image|>")
     names |= dict(audio_token="<|audio|>", boa_token="<|audio>", eoa_token="<audio|>")
-    vision = dict(_SIGLIP, **vision, head_dim=12, num_key_value_heads=2, rms_norm_eps=1e-3)
-    vision |= dict(patch_size=3, pooling_kernel_size=2, position_embedding_size=150)
     return TowerRow(
         text,
-        dict(model_type="gemma4", vision_config=vision, image_token_id=VOCAB_SIZE),
+        dict(config, image_token_id=VOCAB_SIZE),
         "Gemma4",
-        dict(patch_size=3, pooling_kernel_size=2, max_soft_tokens=70, resample=2),
+        dict(patch_size=side, pooling_kernel_size=pooling, max_soft_tokens=70, resample=2),
         [*names.values(), "<|video|>"],
         "<|image|>",
         text_config=text_config,
@@ -358,6 +356,8 @@ def _gemma4(text, least_rows, vision, **text_config):
     )
 
 
+_POOLED = dict(patch_size=3, pooling_kernel_size=2, rms_norm_eps=1e-3)
+_GEMMA4 = dict(_SIGLIP, **_POOLED, head_dim=12, num_key_value_heads=2, position_embedding_size=150)
 _GEMMA3_TOKENS = dict(
     image_token="<image_soft_token>", boi_token="<start_of_image>", eoi_token="<end_of_image>"
 )
@@ -428,11 +428,25 @@ TOWERS = {
     "gemma4": _gemma4(
         "gemma4_text",
         0,
-        dict(use_clipped_linears=True, rope_parameters=_AXIAL),
+        dict(vision_config=dict(_GEMMA4, use_clipped_linears=True, rope_parameters=_AXIAL)),
         vocab_size_per_layer_input=VOCAB_SIZE + 7,
     ),
     "gemma4_large": _gemma4(
-        "gemma4_moe", 70, dict(standardize=True), use_bidirectional_attention="vision"
+        "gemma4_moe",
+        70,
+        dict(model_type="gemma4", vision_config=dict(_GEMMA4, standardize=True)),
+        use_bidirectional_attention="vision",
+    ),
+    # Its own processor needs torchvision. Gemma 4's gives the same, with a token for each patch.
+    "gemma4_unified": _gemma4(
+        "gemma4_unified_text",
+        70,
+        dict(
+            vision_config=dict(_POOLED, mm_embed_dim=72, output_proj_dims=72, mm_posemb_size=75),
+            audio_config=dict(audio_embed_dim=8),
+        ),
+        side=6,
+        pooling=1,
     ),
 }
 
@@ -463,13 +477,7 @@ def save_tiny(
         parsed = transformers.AutoConfig.for_model(**settings)
         model = auto_class(head, parsed).from_config(parsed)
         # Fresh models have zero biases and unit norms, which would hide a loader that drops them.
-        learned = (
-            "layer_scalar",
-            "e_score_correction_bias",
-            "expert_bias",
-            "std_bias",
-            "std_scale",
-        )
+        learned = ("layer_scalar", "correction_bias", "expert_bias", "std_bias", "std_scale")
         buffers = [pair for pair in model.named_buffers() if pair[0].endswith(learned)]
         for name, parameter in [*model.named_parameters(), *buffers]:
             is_scale = parameter.ndim == 1 and name.endswith(("weight", "layer_scalar", "scale"))

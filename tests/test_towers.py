@@ -17,12 +17,14 @@ from samebit import RequestError, SamplingParams
 from samebit.kernels.cpu.backend import available_isas
 from samebit.workers import images, towers
 from samebit.workers.graph import lowering
+from scripts.bench import gguf_files
 from tests.checkpoints import (
     SMOLVLM,
     TOWERS,
     edited,
     model_of,
     processor_of,
+    save_tiny,
     tensors_of,
     with_tensors,
 )
@@ -104,6 +106,13 @@ def assert_like_transformers(llm, processor, model, prompt, **options):
         inputs[key] = torch.cat([inputs[key], added], dim=1)
     for key in {"token_type_ids", "mm_token_type_ids"} & set(inputs):
         inputs[key] = torch.cat([inputs[key], more * 0], dim=1)
+    if model.config.model_type == "gemma4_unified":
+        # Its forward pass also opens the full layers to an image's later tokens. We follow the
+        # masks that it makes for generating, which are Gemma 4's and llama.cpp's.
+        rows = model.get_input_embeddings()(inputs["input_ids"])
+        kinds = inputs["mm_token_type_ids"]
+        masks = model.create_masks_for_generate(model.config, rows, None, None, None, kinds)
+        inputs["attention_mask"] = masks
     ours = torch.cat([output.prompt_logits[:-1], output.outputs[0].logits])
     theirs = model(**inputs, use_cache=False).logits[0].detach()
     print(f"largest error: {(ours - theirs).abs().max():.1e}")
@@ -118,7 +127,8 @@ def test_every_tower_has_a_row():
 @pytest.mark.parametrize("name", TOWERS)
 def test_ids_and_logits_are_those_of_transformers(tiny, name):
     processor, model = processor_of(name), model_of(tiny(name), HEAD)
-    odd = [(picture(1, 1), "a"), ("b", picture(190, 2)), (picture(5, 150), "c", picture(64, 64))]
+    dots = picture(1, 1), "a", picture(1, 1, 1)  # transformers' Mistral 3 fails on a lone token
+    odd = [dots, ("b", picture(190, 2)), (picture(5, 150), "c", picture(64, 64))]
     with start(tiny(name)) as llm:
         for parts in (PARTS[0], *odd):
             assert_like_transformers(llm, processor, model, prompt_with(name, *parts))
@@ -139,6 +149,63 @@ def test_smolvlm_has_the_ids_and_logits_of_transformers(settings):
         assert_like_transformers(llm, processor, model_of(SMOLVLM, HEAD), prompt)
 
 
+_GEMMA4_SIZES = dict(patch_size=16, pooling_kernel_size=3)
+_QWEN_SIZES = dict(merge_size=2, temporal_patch_size=2)
+# Changes to a row: the tower's settings beside transformers' defaults, then those of the image
+# processor, of the processor and of the wrapper.
+FULL_WIDTH = {
+    "gemma3": (
+        dict(hidden_size=1152, intermediate_size=4304, num_attention_heads=16, image_size=896),
+        dict(size=dict(height=896, width=896), patch_size=14),
+        dict(image_seq_length=256),
+        dict(mm_tokens_per_image=256),
+    ),
+    "gemma4": ({}, _GEMMA4_SIZES, {}, {}),
+    "gemma4_unified": ({}, dict(patch_size=48), {}, {}),
+    "mistral3": (
+        dict(model_type="pixtral"),
+        dict(size=dict(longest_edge=400), patch_size=14),
+        dict(patch_size=14, spatial_merge_size=2),
+        dict(spatial_merge_size=2),
+    ),
+    "qwen2_5_vl": (
+        dict(hidden_size=1280, fullatt_block_indexes=[1], out_hidden_size=72),
+        dict(_QWEN_SIZES, patch_size=14, max_pixels=150_000),
+        {},
+        {},
+    ),
+    "qwen3_vl": (
+        dict(deepstack_visual_indexes=[0], out_hidden_size=72),
+        dict(_QWEN_SIZES, patch_size=16, max_pixels=150_000),
+        {},
+        {},
+    ),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", FULL_WIDTH)
+def test_two_layers_at_full_width_agree_with_transformers(name, tmp_path, monkeypatch):
+    def narrow_the_spread(tensors):
+        for key in filter(_is_of_tower, tensors):
+            if tensors[key].ndim > 1:
+                tensors[key] = tensors[key] * 0.1
+
+    row, (vision, resizing, processing, wrapper) = TOWERS[name], FULL_WIDTH[name]
+    vision = vision | {"depth" if "qwen" in name else "num_hidden_layers": 2}
+    vision |= {"patch_size": 14} if resizing["patch_size"] == 14 else {}
+    row = row._replace(
+        config=row.config | wrapper | {"vision_config": vision},
+        image_processor=row.image_processor | resizing,
+        processor_settings=row.processor_settings | processing,
+    )
+    monkeypatch.setitem(TOWERS, name, row)
+    folder = with_tensors(save_tiny(tmp_path / "wide", name), tmp_path / "own", narrow_the_spread)
+    prompt = prompt_with(name, "a", picture(50, 33).resize((500, 330)), "b")
+    with start(folder) as llm:
+        assert_like_transformers(llm, processor_of(name), model_of(folder, HEAD), prompt)
+
+
 @pytest.mark.parametrize(
     ("name", "settings"),
     [
@@ -155,9 +222,9 @@ def test_a_request_resizes_as_the_processor_does(tiny, name, settings):
 
 
 def test_an_image_whose_tokens_see_each_other_must_fit_one_step(tiny):
-    with start(tiny("gemma3"), max_num_batched_tokens=24) as llm:
-        with pytest.raises(RequestError, match=r"25 tokens.*raise max_num_batched_tokens"):
-            results(llm, "gemma3", [2])
+    refusal = pytest.raises(RequestError, match=r"25 tokens.*raise max_num_batched_tokens")
+    with start(tiny("gemma3"), max_num_batched_tokens=24) as llm, refusal:
+        results(llm, "gemma3", [2])
 
 
 def test_qwen2_5_vl_loads_from_the_flat_config_that_was_published(load, tmp_path):
@@ -191,25 +258,42 @@ def test_text_has_the_bits_that_it_has_without_a_tower(tiny, name, cache):
         assert results(llm, name, [3]) == beside_images[1:]
 
 
+def turn(role, *parts):
+    kinds = ["text" if isinstance(part, str) else "image" for part in parts]
+    return {"role": role, "content": [{"type": k, k: p} for k, p in zip(kinds, parts, strict=True)]}
+
+
+CHAT = [turn("user", WIDE, "And?"), turn("assistant", "No."), turn("user", "a", TALL, SMALL)]
+
+
+def assert_chat_like_transformers(folder, name, messages, template=None):
+    options = dict(add_generation_prompt=True, tokenize=True, chat_template=template)
+    theirs = processor_of(name).apply_chat_template(deepcopy(messages), **options)
+    with start(folder) as llm:
+        (output,) = llm.chat(messages, greedy(1), chat_template=template, use_tqdm=False)
+    assert [output.prompt_token_ids] == np.asarray(theirs).tolist()
+
+
 @every_tower
 def test_a_chat_has_the_ids_of_transformers(tiny, name):
-    def turn(role, *parts):
-        kinds = ["text" if isinstance(part, str) else "image" for part in parts]
-        return {
-            "role": role,
-            "content": [{"type": k, k: p} for k, p in zip(kinds, parts, strict=True)],
-        }
+    assert_chat_like_transformers(tiny(name), name, CHAT)
 
-    messages = [
-        turn("user", WIDE, "And?"),
-        turn("assistant", "No."),
-        turn("user", "a", TALL, SMALL),
-    ]
-    options = dict(add_generation_prompt=True, tokenize=True)
-    theirs = processor_of(name).apply_chat_template(deepcopy(messages), **options)
-    with start(tiny(name)) as llm:
-        (output,) = llm.chat(messages, greedy(1), use_tqdm=False)
-    assert [output.prompt_token_ids] == theirs
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "file"),
+    [
+        ("gemma4", "google-gemma-4-31B-it"),
+        ("mistral3", "mistralai-Ministral-3-14B-Reasoning-2512"),
+        ("qwen3_5", "Qwen3.5-4B"),
+    ],
+)
+def test_so_it_has_under_a_published_template(tiny, name, file):
+    template = (gguf_files.source() / f"models/templates/{file}.jinja").read_text()
+    if "bos_token" not in template:  # the tiny tokenizer has one, which the processor would add
+        template = "{{ bos_token }}" + template
+    messages = [{"role": "system", "content": "Look."}, *CHAT]
+    assert_chat_like_transformers(tiny(name), name, messages, template)
 
 
 @every_tower
@@ -290,13 +374,14 @@ def test_a_crash_changes_no_bit(load, name, cores):
 @every_tower
 def test_a_later_turn_runs_no_tower_and_another_pixel_shares_no_block(tiny, name):
     before = "a few blocks of text come first: "
+    has_states = "qwen3_5" in name  # which are kept only 8 tokens before a prompt's end
     with start(tiny(name), block_size=4) as llm:
         first = one(llm, prompt_with(name, before, WIDE, "one"), sampled())
         num_tiles = llm.stats().image_tiles
         later = one(llm, prompt_with(name, before, WIDE, "one, and two"), sampled())
         elsewhere = one(llm, prompt_with(name, "b", WIDE), sampled())
         assert llm.stats().image_tiles == num_tiles > 0
-        assert later.num_cached_tokens > len(first.prompt_token_ids) - 8
+        assert later.num_cached_tokens > len(first.prompt_token_ids) - (12 if has_states else 8)
         assert not elsewhere.num_cached_tokens
 
         ids, (tile, *others) = first.prompt_token_ids, first.prompt_tiles
@@ -307,7 +392,7 @@ def test_a_later_turn_runs_no_tower_and_another_pixel_shares_no_block(tiny, name
         )
         assert same.outputs == first.outputs
         placeholder = llm.tokenizer.convert_tokens_to_ids(TOWERS[name].tokens[0])
-        assert other.num_cached_tokens == ids.index(placeholder) // 4 * 4
+        assert other.num_cached_tokens == (0 if has_states else ids.index(placeholder) // 4 * 4)
 
         one(llm, prompt_with(name, before, WIDE) | {"cache_salt": "another"}, sampled())
         assert llm.stats().image_tiles == 2 * num_tiles + 1

@@ -39,11 +39,9 @@ class MRope:
             return v.TakePart(width=table.width, x=both, ids=_HAS_ANGLES, ids_per_part=1)
 
         def changed(node: Value, _: Counter[Value]) -> Value:
-            return (
-                replace(node, angles=angles(node.rope.table))
-                if isinstance(node, v.Rotate)
-                else node
-            )
+            if isinstance(node, v.Rotate):
+                return replace(node, angles=angles(node.rope.table))
+            return node
 
         return v.rewrite(output, changed)
 

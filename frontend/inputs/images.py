@@ -119,10 +119,8 @@ class CutImages:
                 f"has a tile of {count:,} tokens, but the engine's own mm_processor_kwargs allow "
                 f"{most:,}; make it smaller"
             )
-        if (
-            self._tower.sees_ahead_in
-            and self._max_tokens >= count > self._model_tower.info.max_step_tokens
-        ):
+        in_a_step = self._model_tower.info.max_step_tokens
+        if self._tower.sees_ahead_in and self._max_tokens >= count > in_a_step:
             raise ValueError(
                 f"has a tile of {count:,} tokens, which this model computes in one step; raise "
                 "max_num_batched_tokens to that"

@@ -167,8 +167,8 @@ class _Sharder:
             case v.Conv():
                 parts = (_own_rows(node.parts[0], split),)
                 return replace(node, x=self._part(node.x, split), parts=parts)
-            case v.Rotate(angles=Value() as angles):
-                return replace(node, x=self._part(node.x, split), angles=self.whole(angles))
+            case v.Rotate(angles=Value() as by_row):
+                return replace(node, x=self._part(node.x, split), angles=self.whole(by_row))
             case v.HeadRecurrence():
                 return self._own_recurrence(node)
             case v.CausalAttention():

@@ -35,10 +35,8 @@ def split_experts(
         )
     experts = {match["expert"]: tensor}
     if is_stacked:
-        is_turned = interleaved or width not in (
-            None,
-            tensor.shape[1 if projection == "down_proj" else -1],
-        )
+        axis = 1 if projection == "down_proj" else -1  # where the width usually is
+        is_turned = interleaved or width not in (None, tensor.shape[axis])
         experts = dict(enumerate(_unstacked(tensor, is_turned and kind == "weight")))
     return {
         f"{base}.{expert}.{own}.{kind}": part

@@ -16,6 +16,7 @@ import numpy as np
 
 from samebit.kernels.block_formats import FORMATS
 from samebit.kernels.dtypes import FloatType, HostArray, convert
+from samebit.workers.protocol import CheckpointError
 
 # By safetensors' names, of which GGUF shares the floats'. Types that NumPy lacks are their bits.
 FLOAT_TYPES: Mapping[str, np.dtype[Any]] = {
@@ -179,6 +180,16 @@ def picked_rows(source: Tensor, rows: range | HostArray, name: str | None = None
         return np.concatenate([source.read(a, b, dtype)[run - a] for a, b, run in spans])
 
     return source.view(read, name=name or source.name, shape=(len(rows), *source.shape[1:]))
+
+
+def regrouped(source: Tensor, num_runs: int) -> Tensor:
+    """Cuts the last axis of floats into runs, and gives all their first elements, then the next."""
+    if source.format or source.shape[-1] % num_runs:
+        raise CheckpointError(f"{source.name} must be floats, in {num_runs} runs to a row")
+    order = np.arange(source.shape[-1]).reshape(num_runs, -1).T.ravel()
+    if len(source.shape) == 1:
+        return picked_rows(source, order)
+    return source.view(lambda start, stop, dtype: source.read(start, stop, dtype).take(order, -1))
 
 
 def dequantized(source: Tensor) -> Tensor:

@@ -10,9 +10,9 @@ from samebit.kernels.dtypes import HostArray
 from samebit.workers.graph.scope import IMAGE_EMBEDDINGS, Scope, mean_rows
 from samebit.workers.graph.values import Value
 from samebit.workers.models.config import Config, Count, Positive, Size
-from samebit.workers.models.gemma import Gemma3
 from samebit.workers.models.model import Model
 from samebit.workers.protocol import CheckpointError
+from samebit.workers.towers.gemma import require_gemma
 from samebit.workers.towers.siglip import Siglip
 from samebit.workers.towers.tower import Cut, Resample, Tower
 
@@ -79,10 +79,8 @@ class Gemma3Tower(Tower, kw_only=True):
     def resolve(self, config: Config, text: Model) -> None:
         self.sees_ahead_in = "all"
         require_gemma(text)
-        if (
-            not self.block_side
-            or self.num_tokens(*[self.fixed_side] * 2) != self.mm_tokens_per_image
-        ):
+        side = self.fixed_side
+        if not self.block_side or self.num_tokens(side, side) != self.mm_tokens_per_image:
             raise CheckpointError(
                 "config.json: the tower's patches do not make mm_tokens_per_image equal squares"
             )
@@ -98,16 +96,6 @@ class Gemma3Tower(Tower, kw_only=True):
     @property
     def fixed_side(self) -> int:
         return self.vision_config.image_size
-
-
-def require_gemma(text: Model) -> None:
-    """Without a full layer, the KV cache need not have room for a window and an image at once."""
-    if (
-        not isinstance(text, Gemma3)
-        or text.is_encoder
-        or "full_attention" not in (text.layer_types or ())
-    ):
-        raise CheckpointError("its text model is no Gemma decoder with a layer of full attention")
 
 
 def _crops(image: "Image", resizing: _Resizing) -> list["Image"]:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING, ClassVar, Literal
+from typing import ClassVar
 
 import numpy as np
 from msgspec import Struct, field
@@ -20,24 +20,13 @@ from samebit.workers.graph.scope import (
 )
 from samebit.workers.graph.values import GivenIds, Input, Value, Weight
 from samebit.workers.loading.tensors import StoredTensor, Tensor, picked_rows
-from samebit.workers.models import text_config
-from samebit.workers.models.config import Config, Count, Positive, Size, activation_named
+from samebit.workers.models.config import Config, Positive, Size, activation_named
 from samebit.workers.models.llama import QKV
 from samebit.workers.models.model import Model
 from samebit.workers.towers.axial import axial_angles, read_axial
-from samebit.workers.towers.gemma3 import require_gemma
-from samebit.workers.towers.tower import Cut, Resample, Tower
-
-if TYPE_CHECKING:
-    from PIL.Image import Image
+from samebit.workers.towers.gemma import SizedByBudget
 
 _TURNED = tuple(f"{x}_{part}.weight" for x in "qk" for part in ("proj.linear", "norm"))
-
-
-class _Resizing(Struct, kw_only=True):
-    do_resize: Literal[True] = True
-    max_soft_tokens: Literal[70, 140, 280, 560, 1120] = 280
-    resample: Resample = 3
 
 
 class _Vision(Struct, kw_only=True):
@@ -98,15 +87,12 @@ def _clipped(m: Scope, name: str, x: Value) -> Value:
     return m.biased(f"{name}_max", x, "relu", times=-1.0, plus=raised)
 
 
-class Gemma4Tower(Tower, kw_only=True):
+class Gemma4Tower(SizedByBudget, kw_only=True):
     model_types: ClassVar[tuple[str, ...]] = ("gemma4",)
     tensors: ClassVar[str] = r"(vision_tower|embed_vision)\..*"
     tensor_aliases: ClassVar[Mapping[str, str]] = {r"position_embedding_table$": "table.weight"}
-    marker: ClassVar[str] = "<|image|>"
-    resizing: ClassVar[type[Struct]] = _Resizing
 
     vision_config: _Vision
-    image_token_id: Count = 258880
     rotary: Rotary = field(default=Rotary(), name="_rotary")  # set by `resolve`
 
     def rows(self, m: Scope) -> dict[str, Value]:
@@ -139,32 +125,10 @@ class Gemma4Tower(Tower, kw_only=True):
             return picked_rows(tensor, quarters.swapaxes(1, 2).ravel())
         return tensor
 
-    def cut(self, image: "Image", resizing: _Resizing) -> Cut:
-        side, most, (width, height) = self.token_side, resizing.max_soft_tokens, image.size
-        scale = math.sqrt(most * side**2 / (width * height))
-        columns, rows = (math.floor(scale * length / side) for length in image.size)
-        if not rows or not columns:
-            columns, rows = (min(max(a // b, 1), most) for a, b in (image.size, (height, width)))
-        tile = image.resize((columns * side, rows * side), resizing.resample)
-        return Cut([tile], f"<|image>{self.marker * (columns * rows)}<image|>")
-
-    def max_tokens(self, resizing: _Resizing) -> int:
-        return resizing.max_soft_tokens
-
-    def num_tokens(self, height: int, width: int) -> int:
-        fits = max(height, width) <= self.vision_config.position_embedding_size * self.patch_size
-        return super().num_tokens(height, width) if fits else 0
-
-    @classmethod
-    def processor_settings(cls, stored: Config) -> Config:
-        return dict(do_normalize=False, image_mean=0.0, image_std=1.0) | stored
-
     def resolve(self, config: Config, text: Model) -> None:
-        require_gemma(text)
+        super().resolve(config, text)
         given = {"rope_theta": 100.0} | config["vision_config"]
         self.rotary = read_axial(given, self.vision_config.head_dim)
-        is_mutual = text_config(config).get("use_bidirectional_attention") == "vision"
-        self.sees_ahead_in = "sliding" if is_mutual else None
 
     @property
     def patch_size(self) -> int:
@@ -173,3 +137,7 @@ class Gemma4Tower(Tower, kw_only=True):
     @property
     def block_side(self) -> int:
         return self.vision_config.pooling_kernel_size
+
+    @property
+    def num_places(self) -> int:
+        return self.vision_config.position_embedding_size

@@ -17,7 +17,7 @@ from samebit.workers.graph.scope import (
     rotate_rows,
 )
 from samebit.workers.graph.values import Input, Value, Weight
-from samebit.workers.loading.tensors import Tensor
+from samebit.workers.loading.tensors import Tensor, regrouped
 from samebit.workers.models.config import Config, Count, Size, activation_named
 from samebit.workers.models.llama import QKV, Llama
 from samebit.workers.models.model import Model
@@ -104,12 +104,8 @@ class Mistral3(Tower, kw_only=True):
 
     def arranged(self, tensor: Tensor, weight: Weight) -> Tensor:
         """The merger's columns are stored feature by feature, and read patch by patch."""
-        if not weight.name.endswith(f"{_MERGER}.weight") or tensor.shape != weight.shape:
-            return tensor
-        if tensor.format:
-            raise CheckpointError(f"{tensor.name} must be stored as floats")
-        order = np.arange(tensor.shape[1]).reshape(-1, self.block_side**2).T.ravel()
-        return tensor.view(lambda a, b, dtype: tensor.read(a, b, dtype).take(order, axis=1))
+        is_merger = weight.name.endswith(f"{_MERGER}.weight") and tensor.shape == weight.shape
+        return regrouped(tensor, self.vision_config.hidden_size) if is_merger else tensor
 
     def cut(self, image: "Image", resizing: _Resizing) -> Cut:
         side, ratio = self.token_side, max(max(image.size) / resizing.size.longest_edge, 1)

@@ -3,6 +3,7 @@
 A setting that the file lacks gets the value that llama.cpp assumes.
 """
 
+import math
 import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -14,8 +15,8 @@ from samebit.workers.loading.checkpoint import Checkpoint
 from samebit.workers.loading.gguf.beside import find_mmproj
 from samebit.workers.loading.gguf.header import read_header
 from samebit.workers.loading.gguf.model import less_one
-from samebit.workers.loading.tensors import dequantized, picked_rows
-from samebit.workers.models.config import Config, Size
+from samebit.workers.loading.tensors import dequantized, picked_rows, regrouped
+from samebit.workers.models.config import Config, Count, Size
 from samebit.workers.protocol import CheckpointError
 
 _NAME = re.compile(r"(?:v\.blk\.(\d+)\.)?(.*?)(\.(?:weight|bias|(?:in|out)put_m(?:in|ax)))?", re.S)
@@ -27,8 +28,8 @@ class _Keys(Struct, kw_only=True):
     vision_projector_type: str = ""
     vision_projection_dim: Size
     vision_embedding_length: Size
-    vision_block_count: Size
-    vision_attention_head_count: Size
+    vision_block_count: Count
+    vision_attention_head_count: Count
     vision_attention_layer_norm_epsilon: float
     vision_image_size: Size
     vision_patch_size: Size
@@ -57,17 +58,26 @@ class _File:
         return self.tensors[name].shape
 
     def wrapper(self, model_type: str, placeholder: str, **vision: object) -> Config:
-        """Returns the settings that all have. Each tower reads its own spelling of a size."""
-        keys, tokens = self.keys, self.text.metadata.get("tokenizer.ggml.tokens")
+        tokens = self.text.metadata.get("tokenizer.ggml.tokens")
         if not isinstance(tokens, list) or placeholder not in tokens:
             raise CheckpointError(f"{self.path} is not its own: it has no token {placeholder}")
+        return dict(
+            model_type=model_type,
+            text_config=dict(self.text.config),
+            vision_config=(self._sizes() if self.layers else {}) | vision,
+            **dict.fromkeys(("image_token_id", "image_token_index"), tokens.index(placeholder)),
+        )
+
+    def _sizes(self) -> Config:
+        """Returns what all towers with layers have, in each spelling that one of them reads."""
+        keys = self.keys
         if self.shape("v.blk.0.ffn_down.weight")[0] != keys.vision_embedding_length:
             swap = {"up": "down", "down": "up"}  # as early converters did
             self.tensors = {
                 re.sub("(?<=ffn_)(up|down)", lambda match: swap[match[0]], name): tensor
                 for name, tensor in self.tensors.items()
             }
-        sizes = dict(
+        return dict(
             hidden_size=keys.vision_embedding_length,
             intermediate_size=self.shape("v.blk.0.ffn_up.weight")[0],
             patch_size=keys.vision_patch_size,
@@ -76,12 +86,6 @@ class _File:
             out_hidden_size=keys.vision_projection_dim,
             **dict.fromkeys(("num_hidden_layers", "depth"), len(self.layers)),
             **dict.fromkeys(("num_attention_heads", "num_heads"), keys.vision_attention_head_count),
-        )
-        return dict(
-            model_type=model_type,
-            text_config=dict(self.text.config),
-            vision_config=sizes | vision,
-            **dict.fromkeys(("image_token_id", "image_token_index"), tokens.index(placeholder)),
         )
 
     def rename(self, layers: str, in_layer: Mapping[str, str], others: Mapping[str, str]) -> None:
@@ -186,6 +190,36 @@ def _gemma4(file: _File) -> Config:
     return config
 
 
+def _gemma4_unified(file: _File) -> Config:
+    width, num_values = file.shape("v.patch_embd.weight")
+    _, num_places, _ = file.shape("v.position_embd.weight", 3)
+    config = file.wrapper(
+        "gemma4_unified",
+        "<|image|>",
+        patch_size=math.isqrt(num_values // 3),
+        pooling_kernel_size=1,
+        mm_embed_dim=width,
+        mm_posemb_size=num_places,
+        rms_norm_eps=file.keys.vision_attention_layer_norm_epsilon,
+    )
+    config["text_config"]["use_bidirectional_attention"] = "vision"
+    tensors = file.tensors
+    table = tensors["v.position_embd.weight"]  # the entries for columns, then those for rows
+    tensors["v.position_embd.weight"] = table.view(
+        lambda a, b, dtype: table.read(0, 2, dtype).swapaxes(0, 1).reshape(2 * num_places, -1)[a:b],
+        shape=(2 * num_places, table.shape[2]),
+        is_scattered=True,
+    )
+    for name in ("v.patch_embd.weight", "v.patch_norm.1.weight", "v.patch_norm.1.bias"):
+        if name in tensors:  # the file has a patch's values channel by channel
+            tensors[name] = regrouped(tensors[name], 3)
+    own = {"v.patch_embd": "patch_dense", "v.position_embd": "table", "v.patch_norm.3": "pos_norm"}
+    own |= {f"v.patch_norm.{n}": f"patch_ln{n}" for n in (1, 2)}
+    own["mm.input_projection"] = "embedding_projection"
+    file.rename("layers", {}, {short: f"embed_vision.{name}" for short, name in own.items()})
+    return config
+
+
 def _pixtral(file: _File) -> Config:
     keys = file.keys
     config = file.wrapper("mistral3", "[IMG]", hidden_act="silu" if keys.use_silu else "gelu")
@@ -270,6 +304,7 @@ def _qwen3_vl(file: _File) -> Config:
 # By `clip.projector_type`
 _READERS: Mapping[str, Callable[[_File], Config]] = {
     "gemma3": _gemma3,
+    "gemma4uv": _gemma4_unified,
     "gemma4v": _gemma4,
     "idefics3": _idefics3,
     "pixtral": _pixtral,

@@ -28,6 +28,10 @@ _MAX_RATIO = 200  # of an image's sides
 _Least = Annotated[int, Meta(gt=0, le=2**24)]  # an image grows to it before its tokens are counted
 
 
+class _Sections(Struct):
+    mrope_section: Sections | None = None
+
+
 class _Area(Struct, frozen=True):
     """Both are numbers of pixels, whatever their names say."""
 
@@ -63,9 +67,8 @@ class QwenVision(Struct, kw_only=True):
         heads = Heads(self.num_heads, self.num_heads, self.head_dim)
         q, k, v = m.linears("qkv", x, heads, bias=True)
         q, k = rotate_rows(q, angles), rotate_rows(k, angles)
-        return m.linear(
-            "proj", m.attention(q, k, v, heads, causal=False, within=within), x.width, True
-        )
+        a = m.attention(q, k, v, heads, causal=False, within=within)
+        return m.linear("proj", a, x.width, bias=True)
 
     @property
     def head_dim(self) -> int:
@@ -125,8 +128,8 @@ class QwenTower(Tower, kw_only=True):
             raise CheckpointError("config.json: out_hidden_size is not the text's hidden_size")
         if not isinstance(text, Llama) or not (rope := text.rope(0)):
             raise CheckpointError(f"its text model, {text.model_type}, has no rotary")
-        given = (rope_settings(text_config(config)) or {}).get("mrope_section")
-        sections = parse(given or self.default_sections, Sections, "config.json's mrope_section")
+        given = parse(rope_settings(text_config(config)) or {}, _Sections)
+        sections = given.mrope_section or self.default_sections
         self.pair_axes = self.share_pairs(sections, rope.table.width // 2)
 
     def share_pairs(self, sections: Sections, num_pairs: int) -> tuple[int, ...]:

@@ -29,9 +29,8 @@ class _Vision(QwenVision, kw_only=True):
     def rows(self, m: Scope) -> dict[str, Value]:
         h, angles = self.embed(m, bias=True), Input(name="angles", width=self.head_dim)
         for i in range(4):  # the table's entries around a patch
-            entry = m.embed(
-                "pos_embed", self.num_position_embeddings, h.width, GivenIds(f"near {i}")
-            )
+            ids = GivenIds(f"near {i}")
+            entry = m.embed("pos_embed", self.num_position_embeddings, h.width, ids)
             h = h + entry * Input(name=f"share {i}", width=1)
         count, rows = self.spatial_merge_size**2, dict[str, Value]()
         for i in range(self.depth):
@@ -64,10 +63,8 @@ class Qwen3VL(QwenTower, kw_only=True):
         return self.vision_config.rows(m.at("visual"))
 
     def inputs(self, pixels: HostArray) -> dict[str, HostArray]:
-        inputs, side = (
-            super().inputs(pixels),
-            math.isqrt(self.vision_config.num_position_embeddings),
-        )
+        inputs = super().inputs(pixels)
+        side = math.isqrt(self.vision_config.num_position_embeddings)
         by_axis = (_neighbours(places, side) for places in self.patch_places(pixels))
         for i, ((row, down), (column, across)) in enumerate(product(*by_axis)):
             inputs |= {f"near {i}": row * side + column, f"share {i}": down * across}

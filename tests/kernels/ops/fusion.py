@@ -129,11 +129,8 @@ def store_kv_has_the_bits_of_norm_then_rotate_then_a_plain_store(backend, size=F
 
 
 def angles_by_row_give_the_bits_of_those_by_position(backend, size=FULL):
-    device, chunks, (num_heads, num_kv_heads, dim) = (
-        Device(backend),
-        [(1, 0, 4), (0, 0, 3)],
-        size.heads[0],
-    )
+    device, chunks = Device(backend), [(1, 0, 4), (0, 0, 3)]
+    num_heads, num_kv_heads, dim = size.heads[0]
     table, rows = rotary_table(4, dim), normal(7, 7, (num_heads + 2 * num_kv_heads) * dim)
     by_row = dict(rotary=device.put(table[[0, 1, 2, 3, 0, 1, 2]]), by_row=True)
     for int8 in (False, True):

@@ -29,6 +29,7 @@ SLOW = {
     "a_quantized_matrix_may_be_gated_written_in_pieces_and_used_on_views",
     "quantized_tiles_and_slabs_give_the_bits_of_the_reference",
     "the_widest_heads_match_float64",
+    "rows_that_see_ahead_match_float64_in_any_chunks",
     "a_grouped_matmul_gives_the_bits_of_linear_in_any_batch",
     "a_grouped_matmul_takes_every_format",
     "grouped_tiles_and_slabs_give_the_bits_of_linear",

@@ -18,9 +18,11 @@ from tests.workers.loading.test_llama_cpp import CASES
 # The converter knows tokenizers by a hash, and would refuse that of the tiny checkpoints.
 CONVERT = """
 import runpy, sys
-source, kind, *folders = sys.argv[1:]
+source, *folders = sys.argv[1:]
 sys.path.insert(0, source)
 from conversion.base import TextModel
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
+AutoTokenizer.from_pretrained = PreTrainedTokenizerFast.from_pretrained
 TextModel.get_vocab_base_pre = lambda *_: "gpt-2"
 prepare = TextModel.prepare_metadata
 def with_plain_vocabulary(self, vocab_only):
@@ -28,8 +30,8 @@ def with_plain_vocabulary(self, vocab_only):
     prepare(self, vocab_only)
 TextModel.prepare_metadata = with_plain_vocabulary
 for folder in folders:
-    for ending, flags in (("", ["f32"]), ("-mmproj", [kind, "--mmproj"])):
-        sys.argv = ["", folder, "--outfile", f"{folder}{ending}.gguf", "--outtype", *flags]
+    for ending, flags in (("", []), ("-mmproj", ["--mmproj"])):
+        sys.argv = ["", folder, "--outfile", f"{folder}{ending}.gguf", "--outtype", "f32", *flags]
         sys.argv += ["--no-mtp"] * ("qwen3_5" in folder and not ending)
         runpy.run_path(source + "/convert_hf_to_gguf.py", run_name="__main__")
 """
@@ -37,27 +39,29 @@ _QWEN = dict(temporal_patch_size=2, rope_parameters=None, hidden_act="gelu_pytor
 _GEMMA4 = dict(rope_parameters=None, rms_norm_eps=1e-6, pooling_kernel_size=3)
 # Changes to each row's tower and text model. A file has no room for the settings that they undo.
 CHANGES = {
-    "idefics3": ({}, {}),
-    "mistral3": (dict(rope_parameters=None), CASES["ministral3"][1]),
+    "idefics3": ({}, dict(architectures=["VLlama3ForCausalLM"])),
+    "mistral3": (dict(rope_parameters=None, num_hidden_layers=3), CASES["ministral3"][1]),
     "qwen2_5_vl": (dict(_QWEN, hidden_act="silu", window_size=112, spatial_merge_size=2), {}),
     "qwen3_vl": (dict(_QWEN, deepstack_visual_indexes=[0, 1]), {}),
     "qwen3_vl_moe": (_QWEN, dict(decoder_sparse_step=1)),
     "qwen3_5": (_QWEN, {}),
     "qwen3_5_moe": (_QWEN, CASES["qwen3_5_moe"][1]),
     "gemma3": (dict(vision_use_head=False), CASES["gemma3"][1]),
-    "gemma4": (_GEMMA4, {}),
+    "gemma4": (_GEMMA4, dict(pad_token_id=0)),
     "gemma4_large": (_GEMMA4, {}),
+    "gemma4_unified": (dict(rms_norm_eps=1e-6), {}),
 }
 LOGITS = greedy(1, return_prompt_logits=True)
 
 
 def as_published(tensors):
+    """Rounds to float16, as the converter does with some, and gives them the form that it knows."""
+    is_gemma3 = "multi_modal_projector.mm_soft_emb_norm.weight" in tensors
     for name in list(tensors):
-        if (
-            name.startswith("vision_tower.")
-            and "multi_modal_projector.mm_soft_emb_norm.weight" in tensors
-        ):
-            tensors[name.replace("tower.", "tower.vision_model.")] = tensors.pop(name)
+        own = name.replace("vision_tower.", "vision_tower.vision_model.") if is_gemma3 else name
+        tensor = tensors.pop(name).half().float()
+        is_turned = ".experts." in name and any("deepstack" in other for other in tensors)
+        tensors[own] = tensor.mT.contiguous() if is_turned else tensor
 
 
 @pytest.fixture(scope="module")
@@ -66,9 +70,10 @@ def converted(tiny, tmp_path_factory):
     scratch, folders = tmp_path_factory.mktemp("converted"), {}
     for name, (vision, text) in CHANGES.items():
         vision = TOWERS[name].config["vision_config"] | vision
-        saved = tiny(name, vision_config=vision, text_config=text)
+        wrapper = dict(projector_hidden_act="gelu") if name == "mistral3" else {}
+        saved = tiny(name, vision_config=vision, text_config=text, **wrapper)
         folders[name] = with_tensors(saved, scratch / name, as_published)
-    run_python("-c", CONVERT, gguf_files.source(), "f32", *folders.values())
+    run_python("-c", CONVERT, gguf_files.source(), *folders.values())
     return folders
 
 
@@ -87,7 +92,10 @@ def test_a_converted_tower_gives_the_logits_of_its_folder(converted, name):
 
 
 def _roomy(name):
-    return {"qwen": {"max_pixels": 20_000}, "mist": {"size": {"longest_edge": 200}}}.get(name[:4])
+    """Returns settings under which the folder's engine takes the tiles that the file's has cut."""
+    limits = dict(qwen=dict(max_pixels=20_000), mistral3=dict(size=dict(longest_edge=200)))
+    limits["gemma4"] = dict(max_soft_tokens=280)
+    return next((own for kind, own in limits.items() if name.startswith(kind)), None)
 
 
 @pytest.mark.slow
