@@ -142,6 +142,7 @@ def norm(
         CENTER=norm.kind == "layer",
         ACCUMULATE=accumulate,
         num_warps=warps_for(width),
+        maxnreg=128,  # what 16 warps can have; told no limit, ptxas spills to stay within 32
     )
 
 
