@@ -98,9 +98,11 @@ def test_a_tower_is_loaded_and_checked_at_once(fingerprint_on, tiny, family, cap
     check_noted, ops = StartUpCheck.check_noted, set()
 
     def watched(self, backend, notes):
-        ops.update(op for op, _ in notes.calls)
+        calls = [call for each in notes.calls.values() for call in each.values()]
+        ops.update(call.arguments["norm"].kind if call.op == "norm" else call.op for call in calls)
         check_noted(self, backend, notes)
 
     monkeypatch.setattr(StartUpCheck, "check_noted", watched)
     fingerprint_on(Device(), tiny(family))
-    assert "encoder_attention" in ops and "cannot verify" not in caplog.text
+    own = "layer" if family == "gemma4_unified" else "encoder_attention"  # the text has neither
+    assert own in ops and "cannot verify" not in caplog.text
