@@ -15,15 +15,18 @@ def open_image(given: object, limits: Limits) -> Image.Image:
     """Reads no more than a file's header. A ValueError says what is wrong, as a predicate."""
     if isinstance(given, bytes | bytearray):
         image = _open_file(given, limits)
-    elif isinstance(given, np.ndarray) and given.dtype == np.uint8 and given.shape[2:] == (3,):
+    elif isinstance(given, np.ndarray):
+        if given.dtype != np.uint8 or given.ndim < 2 or given.shape[2:] not in ((), (3,), (4,)):
+            raise ValueError(
+                f"is a {given.dtype} array of {list(given.shape)}, but needs uint8 and [height, "
+                "width] or [height, width, 3 or 4]"
+            )
         image = Image.fromarray(given)
     elif isinstance(given, Image.Image):
         image = given
     else:
-        raise ValueError(
-            "must be a PIL image, a file's bytes or a uint8 array of [height, width, 3], not "
-            + type(given).__name__
-        )
+        kind = type(given).__name__
+        raise ValueError(f"must be a PIL image, an array or a file's bytes, not {kind}")
     if not 0 < image.width * image.height <= limits.max_image_pixels:
         raise ValueError(
             f"has {image.width:,} by {image.height:,} pixels, but needs from 1 to "
@@ -41,7 +44,8 @@ def to_rgb(image: Image.Image) -> Image.Image:
         white = Image.new("RGBA", image.size, "white")
         return Image.alpha_composite(white, image.convert("RGBA")).convert("RGB")
     except Exception as error:  # each of Pillow's decoders raises types of its own
-        raise ValueError(f"is cut off or damaged: {error}") from None
+        cause = str(error) or "its file was closed before the pixels were loaded"
+        raise ValueError(f"is cut off or damaged: {cause}") from None
 
 
 def _open_file(data: bytes | bytearray, limits: Limits) -> Image.Image:
@@ -49,8 +53,9 @@ def _open_file(data: bytes | bytearray, limits: Limits) -> Image.Image:
     try:
         return Image.open(BytesIO(data), formats=FORMATS)
     except Image.DecompressionBombError as error:
-        limit = limits.max_image_pixels
-        raise ValueError(f"is too large, as max_image_pixels is {limit:,}: {error}") from None
+        raise ValueError(
+            f"is too large for Pillow, whatever max_image_pixels allows; resize it: {error}"
+        ) from None
     except UnidentifiedImageError:
         raise ValueError("is not a PNG, JPEG, WebP or GIF file, or its header is cut off") from None
     except Exception as error:

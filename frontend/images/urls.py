@@ -1,12 +1,13 @@
 """Gets the bytes that an image's URL names. Only a `data:` URL needs no flag of the engine's."""
 
 import base64
+import string
 import time
 from collections.abc import Collection
 from http.client import HTTPException
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import quote, urlsplit
 from urllib.request import HTTPRedirectHandler, Request, build_opener, url2pathname
 
 from samebit import __version__
@@ -85,6 +86,7 @@ class _WithinAllowedHosts(HTTPRedirectHandler):
 def _fetch(url: str, args: EngineArgs) -> bytes:
     allowed = args.allowed_media_domains or ()
     _check_host(url, allowed, "is at")
+    url = quote(url, safe=string.punctuation)  # as a browser does with spaces and other scripts
     request = Request(url, headers={"User-Agent": f"samebit/{__version__}"})
     data, deadline = bytearray(), time.monotonic() + _FETCH_SECONDS
     try:

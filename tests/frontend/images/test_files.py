@@ -47,6 +47,7 @@ FILES = {
     "grey with alpha": as_file(_translucent("LA")),
     "palette": as_file(PHOTO.quantize(16)),
     "grey": as_file(PHOTO.convert("L"), "JPEG"),
+    "16-bit grey": as_file(Image.fromarray(np.array(PHOTO.convert("L"), np.uint16) * 2)),
     "one bit": as_file(PHOTO.convert("1")),
     "cmyk": as_file(PHOTO.convert("CMYK"), "JPEG"),
     "one pixel": as_file(picture(1, 1)),
@@ -81,6 +82,20 @@ def test_every_form_of_an_image_and_of_its_prompt_gives_one_result(seeing):
         assert output.prompt_token_ids == expected.prompt_token_ids
 
 
+@pytest.mark.parametrize("mode", ["L", "RGBA"])
+def test_an_array_may_be_grey_or_have_alpha(seeing, mode):
+    image = _translucent(mode)
+    assert tiles(seeing, np.array(image)) == tiles(seeing, image)
+
+
+def test_an_image_whose_file_was_closed_too_soon_says_so(seeing, tmp_path):
+    (path := tmp_path / "a.png").write_bytes(FILE)
+    with Image.open(path) as image:
+        pass
+    with pytest.raises(RequestError, match="its file was closed"):
+        tiles(seeing, image)
+
+
 def test_an_embedding_follows_the_image(seeing):
     prompts = [prompt_with("idefics3", image, "a") for image in (PHOTO, FILE, picture(70, 45, 1))]
     first, same, other = (o.outputs.embedding for o in seeing.embed(prompts, use_tqdm=False))
@@ -103,7 +118,9 @@ def test_a_huge_png_is_refused_by_its_header(seeing, side, monkeypatch):
         (as_file(PHOTO, "TIFF"), "is not a PNG, JPEG, WebP or GIF file"),
         (b"", "is not a PNG"),
         (Image.new("RGB", (0, 4)), "has 0 by 4 pixels"),
-        (np.zeros((4, 4, 3)), "must be a PIL image.* not ndarray"),
+        (np.zeros((4, 4, 3)), "is a float64 array"),
+        (np.zeros((3, 8, 8), np.uint8), r"is a uint8 array of \[3, 8, 8\]"),
+        (BytesIO(FILE), "must be a PIL image.* not BytesIO"),
         ("photo.png", "must be a URL"),
         ("data:image/png,abc", "must have the form"),
         ("data:image/png;base64,a", "is not valid base64"),
@@ -184,14 +201,14 @@ def test_a_model_that_takes_no_images_says_why(tiny, family, args, cause):
 
 @pytest.fixture
 def site(monkeypatch):
-    """Makes sites on loopback. Each has /image, /huge and /to/URL, and lists what was asked."""
+    """Makes sites on loopback. Each has some pages and /to/URL, and lists what was asked."""
     monkeypatch.setenv("no_proxy", "*")
-    servers = []
+    servers, pages = [], {"/image": FILE, "/%C3%A9%20b%20c": FILE, "/huge": bytes(10**5)}
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
             self.server.asked.append(self.path)
-            body = {"/image": FILE, "/huge": bytes(10**5)}.get(self.path, b"")
+            body = pages.get(self.path, b"")
             self.send_response(302 if self.path.startswith("/to/") else 200 if body else 404)
             self.send_header("Location", self.path.removeprefix("/to/"))
             self.end_headers()
@@ -227,7 +244,8 @@ def test_urls_and_files_are_read_only_where_flags_allow(tiny, seeing, site, tmp_
 
     args = dict(allowed_media_domains=[allowed.host], allowed_local_media_path=inside)
     with start(tiny("idefics3"), **args, max_image_bytes=50_000) as llm:
-        for url in (image, f"http://{allowed.host}/to/{image}", file):
+        unquoted = f"http://{allowed.host}/é b%20c"
+        for url in (image, unquoted, f"http://{allowed.host}/to/{image}", file):
             assert at(llm, url) == tiles(seeing, PHOTO)
         for url, cause in [
             (f"http://{other.host}/image", "is at .* not in allowed_media_domains"),
