@@ -1,5 +1,6 @@
 """Decodes an image as people have it into upright RGB pixels, and stores tiles as PNG."""
 
+import threading
 from io import BytesIO
 
 import numpy as np
@@ -9,6 +10,8 @@ from samebit.frontend.api.limits import Limits
 from samebit.frontend.api.prompts import ImageTile
 
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
+# Pillow reads a file at its first use, and requests on several threads may share one image.
+_LOADING = [threading.Lock() for _ in range(61)]  # an image's id picks one
 
 
 def open_image(given: object, limits: Limits) -> Image.Image:
@@ -38,7 +41,8 @@ def open_image(given: object, limits: Limits) -> Image.Image:
 def to_rgb(image: Image.Image) -> Image.Image:
     """Decodes the first frame, turns it as its EXIF says, and lays any transparency on white."""
     try:
-        image = ImageOps.exif_transpose(image)
+        with _LOADING[id(image) % len(_LOADING)]:
+            image = ImageOps.exif_transpose(image)  # always a copy
         if not image.has_transparency_data:
             return image if image.mode == "RGB" else image.convert("RGB")
         white = Image.new("RGBA", image.size, "white")

@@ -1,7 +1,10 @@
 """Images as people have them, the limits on them, and the URLs that may name them."""
 
 import threading
+import time
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from io import BytesIO
 
@@ -94,6 +97,17 @@ def test_an_image_whose_file_was_closed_too_soon_says_so(seeing, tmp_path):
         pass
     with pytest.raises(RequestError, match="its file was closed"):
         tiles(seeing, image)
+
+
+def test_threads_may_share_an_image_that_is_not_loaded_yet(seeing):
+    class SlowFile(BytesIO):
+        def read(self, size=-1):
+            time.sleep(0.01)
+            return super().read(size)
+
+    shared = Image.open(SlowFile(FILE))
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(partial(tiles, seeing), [shared] * 4)) == [tiles(seeing, PHOTO)] * 4
 
 
 def test_an_embedding_follows_the_image(seeing):
