@@ -83,8 +83,7 @@ def choose_num_blocks(
 ) -> int:
     """Returns the pool's size, which may hold less than `max_model_len` tokens.
 
-    `set_aside` bytes are for images. On a CPU they come first from the memory that the pool
-    leaves anyway. The pool gives up at most half of its own.
+    `set_aside` bytes are for images, but these take at most half of what is spare.
     """
     if config.num_blocks is not None:
         return config.num_blocks
@@ -100,9 +99,7 @@ def choose_num_blocks(
     spare = backend.spare_device_bytes(config.gpu_memory_utilization)
     remedy = "raise gpu_memory_utilization or tensor_parallel_size, or lower max_num_batched_tokens"
     if spare is None:
-        available = available_memory() // placement.local_size
-        spare = int(available * _HOST_MEMORY_SHARE)
-        set_aside = max(0, set_aside - (available - spare))
+        spare = int(available_memory() * _HOST_MEMORY_SHARE) // placement.local_size
         remedy = "free some memory, or use a smaller model"
     spare -= min(set_aside, spare // 2)
     if spare < block_bytes:

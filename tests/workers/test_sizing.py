@@ -9,7 +9,6 @@ import pytest
 
 from samebit.kernels.cpu.backend import CpuBackend
 from samebit.workers import device, footprint, sizing
-from samebit.workers.images import ImageRunner
 from samebit.workers.protocol import Outputs
 from samebit.workers.resources import available_memory, usable_cores
 from tests.programs import ROOT, run_python
@@ -85,18 +84,6 @@ def test_the_pool_takes_half_of_what_is_free_and_may_hold_less_than_the_context(
         assert len(sized.run([request([5, 6])], 3)[0].tokens) == 3
     with Driver(tiny(), num_blocks=None, kv_cache_memory_bytes=10 * BLOCK_BYTES) as given:
         assert given.info.kv_pools[0].num_blocks == sized.info.kv_pools[0].num_blocks
-
-
-def test_a_tower_shrinks_the_pool_only_where_it_fits_nowhere_else(tiny, monkeypatch):
-    def blocks(available, **config):
-        monkeypatch.setattr(sizing, "available_memory", lambda: available)
-        with Driver(tiny("idefics3"), num_blocks=None, **config) as sized:
-            return sized.info.kv_pools[0].num_blocks
-
-    monkeypatch.setattr(ImageRunner, "bytes_to_come", lambda _: 6 << 20)
-    assert blocks(12 << 20) == blocks(12 << 20, language_model_only=True)
-    assert blocks(10 << 20) == blocks(8 << 20, language_model_only=True)
-    assert blocks(4 << 20) == blocks(2 << 20, language_model_only=True)
 
 
 def test_sizes_that_cannot_work_are_refused_with_the_numbers(tiny, monkeypatch):
