@@ -208,7 +208,10 @@ def _attend(
             places = out + (first_row.to(tl.int64) * out_stride + kv_head * (group * HEAD_DIM))
             places += _pair_offsets(own_pairs, out_stride, HEAD_DIM, group) + value_dims
             own_sinks = None if sinks is None else sinks + kv_head * group + own_pairs % group
-            result = output((total_max, total_weight, total), own_sinks, out.dtype.element_ty)
+            whole = total_max, total_weight, total
+            result = output(
+                whole, own_sinks, out.dtype.element_ty, keys.dtype.element_ty == tl.float32
+            )
             tl.store(places, result, mask=live & (value_dims < HEAD_DIM))
         else:
             head_size = num_pieces * (HEAD_DIM + 4)
@@ -243,6 +246,7 @@ def _fold_pieces(
     HEAD_DIM: tl.constexpr,
     PADDED_DIM: tl.constexpr,
     HEADS: tl.constexpr,
+    FLOAT32: tl.constexpr,
 ) -> None:
     """`pieces` is [rows, heads, num_pieces, HEAD_DIM + 4]: mixed values, maximum, total weight."""
     row = tl.program_id(0)
@@ -270,7 +274,7 @@ def _fold_pieces(
         total_max, total_weight, total = fold((total_max, total_weight, total), state)
     places = out + row.to(tl.int64) * out_stride + heads[:, None] * HEAD_DIM + dims
     own_sinks = None if sinks is None else sinks + heads % num_heads
-    result = output((total_max, total_weight, total), own_sinks, out.dtype.element_ty)
+    result = output((total_max, total_weight, total), own_sinks, out.dtype.element_ty, FLOAT32)
     tl.store(places, result, mask=mask)
 
 
@@ -318,6 +322,7 @@ def attention(
         HEAD_DIM=heads.head_dim,
         PADDED_DIM=power_of_two(heads.head_dim),
         HEADS=4,
+        FLOAT32=cache.dtype == torch.float32,
     )
 
 

@@ -20,6 +20,7 @@ from samebit.kernels.triton.launcher import AnyRows, Launcher, Tensor, ceil_div,
 from samebit.kernels.triton.matmul import (
     DenseMatrix,
     add_product,
+    chain_length,
     dense_tiles,
     epilogue,
     is_aligned,
@@ -57,7 +58,7 @@ def dense_sums(
     ROWS: tl.constexpr = inputs.shape[0]
     depths = tl.arange(0, DEPTH)[None, :]
     sums = tl.full((COLUMNS if SWAP else ROWS, ROWS if SWAP else COLUMNS), 0.0, tl.float32)
-    for k in tl.range(0, in_features, DEPTH, num_stages=STAGES):
+    for k in tl.range(0, chain_length(in_features), DEPTH, num_stages=STAGES):
         a = tl.load(inputs[:, None] + depths + k, mask=depths < in_features - k, other=0.0)
         b = load_tile(weights, stride, first_sum, num_sums, k, stride, COLUMNS, DEPTH)
         sums = add_product(sums, a, b, SWAP)

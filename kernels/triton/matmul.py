@@ -14,9 +14,10 @@ import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from samebit.kernels.block_formats import FORMATS, BlockFormat
-from samebit.kernels.dtypes import HostArray
+from samebit.kernels.dtypes import FloatType, HostArray
 from samebit.kernels.interface import Activation
 from samebit.kernels.reference.float32 import flushed
+from samebit.kernels.reference.products import DEPTH_MULTIPLE
 from samebit.kernels.triton.elementary import activate
 from samebit.kernels.triton.gather import packed_copy
 from samebit.kernels.triton.language import (
@@ -29,17 +30,18 @@ from samebit.kernels.triton.language import (
     widen,
 )
 from samebit.kernels.triton.launcher import AnyRows, Launcher, Tensor, ceil_div
-from samebit.kernels.triton.tiles import Tile, choose_tile, matmul_tiles
+from samebit.kernels.triton.tiles import FLOAT32, Tile, choose_tile, matmul_tiles
 
 ROW_TILES_PER_BAND = tl.constexpr(8)  # programs sweep such a band, which keeps its rows in L2
 UPLOAD_BYTES = 16 << 20
+PADDED_TO = tl.constexpr(DEPTH_MULTIPLE)
 
 
 @dataclass(frozen=True)
 class DenseMatrix:
     """Gate and up rows alternate, so both factors of an output end up in one thread."""
 
-    weights: Tensor  # [rows, in_features rounded up to 16]: twice the outputs if gated
+    weights: Tensor  # [rows, in_features rounded up]: twice the outputs if gated
     in_features: int
     gated: bool
     format: BlockFormat | None  # F32_32, whose weights are float32 whatever the model's dtype
@@ -52,6 +54,12 @@ class DenseMatrix:
     @property
     def depth(self) -> int:
         return int(self.weights.shape[1])
+
+
+@inline
+def chain_length(in_features: tl.tensor) -> tl.tensor:
+    """Returns K with the CPU's padding, whose products turn a sum of -0 into +0."""
+    return (in_features + PADDED_TO - 1) // PADDED_TO * PADDED_TO
 
 
 @inline
@@ -221,7 +229,7 @@ def _matmul(
         return
 
     sums = tl.full((COLUMNS if SWAP else ROWS, ROWS if SWAP else COLUMNS), 0.0, tl.float32)
-    for k in range(0, in_features, DEPTH):
+    for k in range(0, chain_length(in_features), DEPTH):
         a = load_tile(x, x_stride, first_row, num_rows, k, in_features, ROWS, DEPTH)
         b = load_tile(
             weights, weights_stride, first_sum, num_sums, k, weights_stride, COLUMNS, DEPTH
@@ -286,8 +294,13 @@ def matrix(
     gated: bool = False,
     format: str | None = None,
 ) -> DenseMatrix:
-    shape = (out_features * (2 if gated else 1), 16 * ceil_div(in_features, 16))
-    weights = launcher.zeros(shape, "float32" if format else launcher.dtype)
+    dtype: FloatType = "float32" if format else launcher.dtype
+    unit = max(tile.depth for tile in FLOAT32) if dtype == "float32" else 16
+    shape = (out_features * (2 if gated else 1), unit * ceil_div(in_features, unit))
+    weights = launcher.zeros(shape, dtype)
+    if dtype == "float32":
+        # A deep tile goes on past the CPU's padding, and only a product of -0 changes no sum.
+        weights[:, DEPTH_MULTIPLE * ceil_div(in_features, DEPTH_MULTIPLE) :] = -0.0
     return DenseMatrix(weights, in_features, gated, FORMATS[format] if format else None)
 
 

@@ -27,7 +27,9 @@ def fold(left: tl.tuple, right: tl.tuple) -> tuple[tl.tensor, ...]:
 
 
 @inline
-def output(state: tl.tuple, sinks: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+def output(
+    state: tl.tuple, sinks: tl.tensor, DTYPE: tl.constexpr, FLOAT32: tl.constexpr
+) -> tl.tensor:
     """Returns the values divided by their weight. `sinks` is None, or points to each row's."""
     best, weight, values = state
     if sinks is None:
@@ -38,7 +40,11 @@ def output(state: tl.tuple, sinks: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
         share = exp2(best - largest)
         factor = tl.div_rn(share, tl.fma(weight, share, exp2(sink - largest)))
     # Adding 0 turns -0 into +0: a zero's sign is all that an unseen tile can change.
-    return round_to(multiply(values, factor[:, None]) + 0.0, DTYPE)
+    if FLOAT32:  # the CPU's attention keeps the sign of a product that underflows
+        result = multiply(values + 0.0, factor[:, None])
+    else:
+        result = multiply(values, factor[:, None]) + 0.0
+    return round_to(result, DTYPE)
 
 
 @inline

@@ -39,6 +39,21 @@ def with_scratch(backend, scratch_bytes, communicator=None):
     return TritonBackend(backend.dtype, gpu_index=None, communicator=communicator, device=device)
 
 
+def a_float32_sum_that_underflows_has_the_cpu_s_sign_in_every_tile(backend, size):
+    def run(backend, depth, **tile):
+        device = Device(backend)
+        out, x = device.filled((1, 8), "float32"), device.put(np.full((1, depth), 1e-30, "f4"))
+        backend.linear(out, x, device.matrix(np.full((8, depth), -1e-30, "f4")), **tile)
+        return device.get(out)
+
+    gpu = TritonBackend("float32", gpu_index=None, device=backend.device)
+    for depth in (16, 32, 48, 128, 160):
+        expected = run(ReferenceBackend("float32"), depth)
+        assert np.signbit(expected).all() == (depth % 32 == 0)
+        for tile in gpu.tiles:
+            assert_same_bits(run(gpu, depth, tile=tile), expected, (depth, tile))
+
+
 def every_matmul_tile_gives_the_same_bits(backend, size):
     """Through pointers, with K ending inside a tile, and on aligned buffers as a model has them."""
 
@@ -429,6 +444,7 @@ def a_gather_larger_than_the_scratch_goes_in_slabs(backend, size):
 
 
 CASES = [
+    a_float32_sum_that_underflows_has_the_cpu_s_sign_in_every_tile,
     every_matmul_tile_gives_the_same_bits,
     row_tiles_in_several_bands_cover_every_row,
     splitting_attention_changes_no_bit_whatever_the_scratch_holds,
