@@ -227,10 +227,12 @@ def test_distilgpt2_agrees_with_transformers():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [GRANITE, OLMO, SMOLLM3])
-def test_real_weights_agree_with_transformers(name):
+@pytest.mark.parametrize(("name", "states_rtol"), [(GRANITE, 1e-4), (OLMO, 0), (SMOLLM3, 0)])
+def test_real_weights_agree_with_transformers(name, states_rtol):
+    """One of Granite's states, 12.11 at its first token, is 1.6e-3 from that of float64."""
     folder = hub_folder(name)
-    assert_agrees(folder, AutoTokenizer.from_pretrained(folder).encode(TEXT), dtype="float32")
+    ids = AutoTokenizer.from_pretrained(folder).encode(TEXT)
+    assert_agrees(folder, ids, states_rtol=states_rtol, dtype="float32")
 
 
 def test_smollm2_in_bfloat16_is_closer_to_float32_than_transformers_is():
