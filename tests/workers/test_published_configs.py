@@ -51,7 +51,7 @@ def shallow(name):
         kinds = ["sliding_attention", "full_attention"] * repeats
         text |= dict(num_hidden_layers=len(kinds), layer_types=kinds)
         text |= dict(num_kv_shared_layers=2) if repeats == 2 else {}
-    if text["model_type"].startswith(("lfm2_moe", "lfm3", "granite")):
+    if text["model_type"].startswith(("lfm2_moe", "lfm3", "granitemoehybrid")):
         kinds = list(dict.fromkeys(text["layer_types"]))
         text |= dict(num_hidden_layers=len(kinds), layer_types=kinds, num_dense_layers=1)
     if pattern := "".join(dict.fromkeys(text.get("hybrid_override_pattern", ""))):
