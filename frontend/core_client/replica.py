@@ -158,6 +158,8 @@ def _make_private_folder() -> Path:
 def _core_environment(config: CoreConfig, folder: Path) -> dict[str, str]:
     """Returns the environment of a core's process, which its ranks on this machine inherit."""
     environment = os.environ | dict(SINGLE_THREADED_LIBRARIES)
+    # glibc would cache small freed blocks for each grammar thread, and they fragment the heap.
+    environment.setdefault("GLIBC_TUNABLES", "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0")
     paths = [*_import_paths(folder), environment.get("PYTHONPATH", "")]
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
     if config.executor != "ray":
