@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import fields
+from functools import partial
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, Self, get_args
 
@@ -28,6 +29,7 @@ from samebit.frontend.model.adapters import fingerprint_with
 from samebit.frontend.model.draft import check_vocabulary, find_draft
 from samebit.frontend.model.files import ModelFiles
 from samebit.frontend.model.model_config import ModelConfig
+from samebit.frontend.model.precheck import precheck
 from samebit.frontend.model.tower import ModelTower
 from samebit.frontend.results.request_state import RequestState
 from samebit.frontend.results.stream import OutputCollector, Stream
@@ -50,6 +52,7 @@ class BaseLLM:
             tower=not self.args.language_model_only and self.args.max_images > 0,
             code=self.args.trust_remote_code,
             takes_adapters=self.args.enable_lora,
+            check=partial(precheck, self.args),
             **self.args.hub_access,
         )
         draft = find_draft(self.args)

@@ -11,6 +11,8 @@ from samebit import PoolingParams, SamplingParams
 from samebit.kernels.cpu.backend import available_isas
 from samebit.workers.graph import lowering
 from samebit.workers.models import FAMILIES
+from samebit.workers.protocol import WorkerConfig
+from samebit.workers.stored_model import StoredModel
 from tests.checkpoints import DECODERS, ENCODERS, model_of
 from tests.engines import bits, generate, start
 
@@ -72,6 +74,15 @@ every_decoder = pytest.mark.parametrize("name", DECODERS)
 def test_every_family_has_a_row():
     rows = DECODERS | ENCODERS
     assert {row.get("model_type", name) for name, row in rows.items()} == set(FAMILIES)
+
+
+@every_family
+def test_the_check_before_a_download_wants_the_tensors_that_loading_does(tiny, name):
+    stored = StoredModel(WorkerConfig(model=tiny(name)))
+    stored.check()
+    del stored.tensors[max(stored.tensors)]
+    with pytest.raises(ValueError, match="the checkpoint lacks"):
+        stored.check()
 
 
 def oracle(folder, head, token_ids):

@@ -1,19 +1,22 @@
 """A checkpoint on its way to a device: what its files describe, and the tensors that they hold."""
 
-from dataclasses import replace
+from dataclasses import fields, replace
 from pathlib import Path
 
 import numpy as np
 
 from samebit.kernels.dtypes import FloatType
 from samebit.kernels.interface import Backend
+from samebit.workers.graph.scope import Scope
 from samebit.workers.graph.sharding import Shard
+from samebit.workers.graph.values import Input, nodes_of, weights_in
 from samebit.workers.loading import quantizing
+from samebit.workers.loading.checkpoint import Checkpoint
 from samebit.workers.loading.dummy_weights import dummy_tensors
 from samebit.workers.loading.names import merge_tied, module_tensors, rename
 from samebit.workers.loading.safetensors_header import find_tensors
 from samebit.workers.loading.tensors import Tensor, picked_rows
-from samebit.workers.loading.weights import Weights
+from samebit.workers.loading.weights import Weights, check_names, check_shape
 from samebit.workers.models import describe, open_checkpoint
 from samebit.workers.protocol import CheckpointError, WorkerConfig
 
@@ -21,8 +24,9 @@ from samebit.workers.protocol import CheckpointError, WorkerConfig
 class StoredModel:
     """An opened checkpoint. Opening it reads only the config and the headers."""
 
-    def __init__(self, config: WorkerConfig) -> None:
-        self.checkpoint = checkpoint = open_checkpoint(Path(config.model), config.hf_overrides)
+    def __init__(self, config: WorkerConfig, checkpoint: Checkpoint | None = None) -> None:
+        checkpoint = checkpoint or open_checkpoint(Path(config.model), config.hf_overrides)
+        self.checkpoint = checkpoint
         described = describe(checkpoint, config.max_model_len)
         self.description = replace(described, head=described.head.overridden(config.pooling))
         self._is_dummy = config.load_format == "dummy"
@@ -36,6 +40,22 @@ class StoredModel:
         self._load_format = quantizing.choose_load_format(
             config.quantization, checkpoint.method, self.is_quantized
         )
+
+    def check(self) -> None:
+        """Runs the equations and compares the tensors with them, as loading does on a device."""
+        model, head = self.description.model, self.description.head
+        states = model.states(Scope())
+        pooled = Input(width=len(head.pool_modes) * states.width)
+        outputs = [states, head.run_stages(pooled, logits=model.logits)]
+        outputs += [model.logits(states)] if "generate" in head.tasks else []
+        if self._is_dummy:
+            return
+        settings = tuple(getattr(node, f.name) for node in nodes_of(*outputs) for f in fields(node))
+        declared = {weight.name: weight for weight in weights_in(settings)}
+        tensors = merge_tied(self.tensors, self.description.names, "float32")
+        check_names(tensors, declared, complete=True)
+        for name, weight in declared.items():
+            check_shape(tensors[name], weight)
 
     def resize_vocabulary(self, size: int) -> None:
         """Cuts a draft model's tables to the target's size, or repeats their last row."""

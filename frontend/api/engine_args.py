@@ -311,6 +311,10 @@ class EngineArgs:
         names = {*_NAMES, *_LIMIT_NAMES, *vllm_options.ENGINE, "override_pooler_config"}
         return cls(**flags.given(args, names))
 
+    @property
+    def has_other_tokenizer(self) -> bool:
+        return self.tokenizer not in (None, self.model) or self.tokenizer_revision is not None
+
     def core_config(
         self,
         folder: str,

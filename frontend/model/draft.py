@@ -5,6 +5,7 @@ from dataclasses import replace
 from samebit.frontend.api.engine_args import EngineArgs
 from samebit.frontend.model import hub
 from samebit.frontend.model.files import ModelFiles
+from samebit.frontend.model.precheck import precheck
 from samebit.frontend.model.tokenizer import Codec
 from samebit.workers.protocol import CheckpointError
 
@@ -19,14 +20,14 @@ def find_draft(args: EngineArgs) -> hub.Folder | None:
         revision=config.get("revision"),
         weights=weights,
         takes_adapters=True,
+        check=lambda source: precheck(_of_draft(args), source),
         **args.hub_access,
     )
 
 
 def check_vocabulary(args: EngineArgs, folder: hub.Folder, codec: Codec) -> None:
     """Refuses a draft with other tokens. Added ones may differ, as in a base and its chat model."""
-    own = replace(args, tokenizer=None, tokenizer_revision=None, hf_overrides=None)
-    draft = ModelFiles.read(own, folder).codec
+    draft = ModelFiles.read(_of_draft(args), folder).codec
     assert draft is not None
     both = (codec.backend, draft.backend)
     added = {i for backend in both for i in backend.get_added_tokens_decoder()}
@@ -37,3 +38,11 @@ def check_vocabulary(args: EngineArgs, folder: hub.Folder, codec: Codec) -> None
                 f"the draft model {args.draft_model} has another vocabulary: its token {i} is "
                 f"{theirs[i]!r}, and the model's is {ours[i]!r}; choose one with the same tokenizer"
             )
+
+
+def _of_draft(args: EngineArgs) -> EngineArgs:
+    """Returns the arguments without those that are about the model's own files."""
+    quantization = (args.speculative_config or {}).get("quantization")
+    return replace(
+        args, tokenizer=None, tokenizer_revision=None, hf_overrides=None, quantization=quantization
+    )

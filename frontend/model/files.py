@@ -85,7 +85,7 @@ class ModelFiles:
 
 
 def _find_tokenizer(args: EngineArgs, folder: hub.Folder) -> Path:
-    if args.tokenizer not in (None, args.model) or args.tokenizer_revision is not None:
+    if args.has_other_tokenizer:
         name, revision = args.tokenizer or args.model, args.tokenizer_revision
         folder = hub.find_folder(
             name, revision=revision, code=args.trust_remote_code, **args.hub_access

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from glob import escape
 from pathlib import Path
@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from samebit.frontend.model.gguf_files import choose_file, is_gguf
 from samebit.workers.loading.files import INDEX_FILE, indexed_shards, read_optional_json
 from samebit.workers.loading.gguf.beside import choose_mmproj
-from samebit.workers.loading.gguf.header import part_paths
+from samebit.workers.loading.gguf.header import Header, part_paths, read_header, read_local_part
 from samebit.workers.loading.peft import WEIGHT_FILES
 from samebit.workers.loading.peft_config import CONFIG_FILE
 from samebit.workers.protocol import CheckpointError
@@ -47,6 +47,8 @@ _EXPORTS = ("onnx/", "openvino/", "coreml/", "original/")
 _HUB_ADDRESS = re.compile(r"^(https?://)?(hf|huggingface)\.co/")  # as Ollama's names start
 _DOWNLOAD_THREADS = 8
 _RETRY_PAUSES = (0.5, 1.0, 2.0)  # seconds
+# It may refuse a model before its weights come, by its folder of settings or its GGUF header.
+Check = Callable[[Path | Header], None]
 
 
 class Folder(NamedTuple):
@@ -77,6 +79,7 @@ def find_folder(
     code: bool = False,
     takes_adapters: bool = False,
     token: bool | str | None = None,
+    check: Check | None = None,
 ) -> Folder:
     """Returns a local folder or GGUF file, or one that is fetched from the hub or its cache."""
     path = Path(name).expanduser()
@@ -88,7 +91,7 @@ def find_folder(
         name, wanted = name.rsplit(":", 1)
         if not _is_local(name):
             fetch_files = partial(_fetch_gguf, wanted=wanted, tower=tower)
-            return _Repository(name, cache, token).load(revision, fetch_files)
+            return _Repository(name, cache, token, check).load(revision, fetch_files)
         path = Path(name).expanduser().absolute()
         return Folder(path / choose_file(name, wanted, _files_in(path)))
     if name and path.is_dir():
@@ -101,7 +104,7 @@ def find_folder(
         )
     logger.info("fetching the files of %s", name)
     fetch = partial(_fetch_model, weights=weights, code=code, takes_adapters=takes_adapters)
-    return _Repository(name, cache, token).load(revision, fetch)
+    return _Repository(name, cache, token, check).load(revision, fetch)
 
 
 def repository_of(name: str) -> str:
@@ -150,6 +153,7 @@ class _Snapshot(NamedTuple):
     files: list[str]
     fetch: Callable[[Sequence[str]], Path]  # brings these files, and returns the commit's folder
     is_unknown: Callable[[str], bool]  # the model may have this file, but it cannot be fetched
+    check: Callable[[Sequence[str]], None] = lambda _: None  # may refuse these files of weights
 
     def matching(self, patterns: Iterable[str]) -> list[str]:
         files = [file for file in self.files if not file.startswith(_EXPORTS)]
@@ -169,7 +173,8 @@ def _fetch_model(snapshot: _Snapshot, weights: bool, code: bool, takes_adapters:
         unfetched -= set(PIPELINE_FILES[1:])
     if weights:
         _check_for_adapter(snapshot.name, path, snapshot.files, takes_adapters)
-        snapshot.fetch([*_shards(snapshot), *snapshot.matching(["[0-9]_*/model.safetensors"])])
+        snapshot.check(shards := _shards(snapshot))
+        snapshot.fetch([*shards, *snapshot.matching(["[0-9]_*/model.safetensors"])])
     return Folder(path, snapshot.commit, frozenset(unfetched))
 
 
@@ -192,6 +197,7 @@ def _fetch_adapter(snapshot: _Snapshot) -> Folder:
 def _fetch_gguf(snapshot: _Snapshot, wanted: str, tower: bool) -> Folder:
     first = Path(choose_file(snapshot.name, wanted, snapshot.files))
     files = list(map(str, part_paths(first)))
+    snapshot.check(files)
     mmproj = choose_mmproj(first, map(Path, snapshot.files)) if tower else None
     if mmproj and not snapshot.is_unknown(str(mmproj)):  # offline, text goes on without it
         files.append(str(mmproj))
@@ -203,6 +209,7 @@ class _Repository:
     name: str
     cache: str | None
     token: bool | str | None = field(repr=False)
+    check: Check | None = None
 
     def load(self, revision: str | None, fetch: Callable[[_Snapshot], Folder]) -> Folder:
         """Fetches the files. It waits out a hub's passing fault, unless the cache is whole."""
@@ -227,12 +234,35 @@ class _Repository:
             time.sleep(pauses.pop(0))
         commit, files = str(info.sha), [file.rfilename for file in info.siblings or []]
         download = partial(self._download, commit)
-        folder = fetch(_Snapshot(self.name, commit, files, download, lambda _: False))
+        check = partial(self._check, commit, files)
+        folder = fetch(_Snapshot(self.name, commit, files, download, lambda _: False, check))
         with suppress(OSError):  # the cache may be read-only
             self._store_listing(commit, set(_DECIDING_FILES) - set(files))
             # Loads offline follow this reference, so it moves only once the files are here.
             hub.resolve_revision(self.name, revision=revision, cache_dir=self.cache)
         return folder
+
+    def _check(self, commit: str, files: list[str], weights: Sequence[str]) -> None:
+        """Checks a model whose weights are yet to come. Those in the cache cost no request."""
+        from huggingface_hub import try_to_load_from_cache
+
+        cached = {f: try_to_load_from_cache(self.name, f, self.cache, commit) for f in weights}
+        if self.check is None or all(isinstance(path, str) for path in cached.values()):
+            return
+        if not weights[0].lower().endswith(".gguf"):
+            self.check(self._folder(commit))
+            return
+        from samebit.frontend.model import hub_header
+
+        def read_part(path: Path) -> Header:
+            if isinstance(local := cached.get(str(path)), str):
+                return replace(read_local_part(Path(local)), path=path)
+            return hub_header.read_part(self.name, commit, self.token, path)
+
+        try:
+            self.check(read_header(Path(weights[0]), read_part, lambda path: str(path) in files))
+        except hub_header.UnreadableError as error:  # loading makes the same checks
+            logger.warning("%s cannot be checked before it is downloaded: %s", weights[0], error)
 
     def _download(self, commit: str, files: Sequence[str]) -> Path:
         """Fetches the files one by one, which also works on a mirror that lists no trees."""

@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from samebit.workers.loading.files import INDEX_FILE, read_json
-from samebit.workers.loading.gguf.header import read_header
+from samebit.workers.loading.files import INDEX_FILE, read_json, refuse_gguf_files
+from samebit.workers.loading.gguf.header import Header
 from samebit.workers.loading.gguf.model import Config, GgufModel
 from samebit.workers.loading.packed.methods import join_layers
 from samebit.workers.loading.packed.settings import read_settings
@@ -30,10 +30,10 @@ class Checkpoint:
 
 
 def open_gguf(
-    path: Path, overrides: Config, readers: Mapping[str, Callable[[GgufModel], Config]]
+    header: Header, overrides: Config, readers: Mapping[str, Callable[[GgufModel], Config]]
 ) -> Checkpoint:
     """Opens a GGUF file with the family's reader for its `general.architecture`."""
-    header = read_header(path)
+    path = header.path
     if (kind := header.metadata.get("general.type", "model")) != "model":
         raise CheckpointError(f"{path} is not a model: its general.type is {kind!r}")
     if (architecture := str(header.metadata.get("general.architecture"))) not in readers:
@@ -52,9 +52,8 @@ def open_gguf(
 
 
 def open_folder(path: Path, overrides: Config) -> Checkpoint:
-    if not any(path.glob("*.safetensors")) and (files := sorted(path.glob("*.gguf"))):
-        names = ", ".join(file.name for file in files)
-        raise CheckpointError(f"{path} holds GGUF files; choose one and give its path: {names}")
+    if not (path / "config.json").exists():
+        refuse_gguf_files(path)
     config = _overridden(read_json(path / "config.json", Config), overrides)
     if config.get("quantization"):
         raise CheckpointError(f"{path} is quantized for MLX, which is not supported")

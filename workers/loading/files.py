@@ -57,6 +57,7 @@ def weight_files(folder: Path) -> list[Path]:
     if files := sorted(folder.glob("*.safetensors")):
         _require_all_shards(folder, files)
         return files
+    refuse_gguf_files(folder)
     for pattern in ("pytorch_model*.bin", "*.pt", "*.pth"):
         for other in folder.glob(pattern):
             raise CheckpointError(
@@ -64,6 +65,11 @@ def weight_files(folder: Path) -> list[Path]:
                 "load the model with transformers and call save_pretrained"
             )
     raise CheckpointError(f"{folder} has no safetensors file")
+
+
+def refuse_gguf_files(folder: Path) -> None:
+    if names := ", ".join(sorted(file.name for file in folder.glob("*.gguf"))):
+        raise CheckpointError(f"{folder} holds GGUF files; choose one and give its path: {names}")
 
 
 def _require_all_shards(folder: Path, files: list[Path]) -> None:

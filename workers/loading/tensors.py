@@ -134,13 +134,17 @@ class StoredTensor(Tensor):
     def read_raw(self, start: int, stop: int) -> HostArray:
         element, (_, *row) = self._raw_layout()
         values = np.empty((stop - start, *row), element)
+        offset = self.offset + start * math.prod(row) * element.itemsize
+        self._read_into(values.reshape(-1).view(np.uint8).data, offset)
+        return values
+
+    def _read_into(self, buffer: memoryview, offset: int) -> None:
         with self.path.open("rb") as file:
-            file.seek(self.offset + start * math.prod(row) * element.itemsize)
-            is_whole = file.readinto(values.reshape(-1).view(np.uint8).data) == values.nbytes
+            file.seek(offset)
+            is_whole = file.readinto(buffer) == len(buffer)
             # Otherwise the weights could mix two versions, or not be those that were hashed.
             if not is_whole or _version(os.fstat(file.fileno())) != _version(self.file_status):
                 raise OSError(f"{self.path} changed while it was being loaded")
-        return values
 
     def _raw_layout(self) -> tuple[np.dtype[Any], tuple[int, ...]]:
         if self.format is None:

@@ -9,6 +9,7 @@ from pkgutil import iter_modules
 from msgspec import Struct
 
 from samebit.workers.loading.checkpoint import Checkpoint, open_folder, open_gguf
+from samebit.workers.loading.gguf.header import Header, read_header
 from samebit.workers.loading.names import TensorNames
 from samebit.workers.models.config import Config, parse, require
 from samebit.workers.models.description import Description
@@ -73,11 +74,12 @@ class _Identity(Struct):
     auto_map: Config | None = None  # the checkpoint comes with code of its own
 
 
-def open_checkpoint(path: Path, overrides: Config | None = None) -> Checkpoint:
-    """Opens a folder or a GGUF file, and lays `overrides` over its config."""
-    if path.is_file():
-        return open_gguf(path, overrides or {}, _GGUF_READERS)
-    return open_folder(path, overrides or {})
+def open_checkpoint(source: Path | Header, overrides: Config | None = None) -> Checkpoint:
+    """Opens a folder, a GGUF file or its header, and lays `overrides` over its config."""
+    if isinstance(source, Path) and not source.is_file():
+        return open_folder(source, overrides or {})
+    header = read_header(source) if isinstance(source, Path) else source
+    return open_gguf(header, overrides or {}, _GGUF_READERS)
 
 
 def describe(checkpoint: Checkpoint, max_model_len: int | None = None) -> Description:

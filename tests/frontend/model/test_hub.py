@@ -4,12 +4,16 @@ import hashlib
 import json
 import logging
 import shutil
+import socket
+import struct
 import threading
+from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 import huggingface_hub
+import numpy as np
 import pytest
 
 from samebit import LoRARequest, RequestError, SamplingParams
@@ -46,11 +50,21 @@ class Hub(BaseHTTPRequestHandler):
         file = folder / path.split("/", 5)[5]
         if file.name in self.server.forbidden:
             return self.reply(403, b"")
-        return self.reply(200, file.read_bytes()) if file.exists() else self.reply(404, b"")
+        if not file.exists():
+            return self.reply(404, b"")
+        body, wanted = file.read_bytes(), self.headers["Range"]
+        if wanted and self.server.ranges == "fail":
+            return self.reply(500, b"")
+        if wanted and self.server.ranges == "serve":
+            first, last = map(int, wanted.removeprefix("bytes=").split("-"))
+            return self.reply(206, body[first : last + 1])
+        return self.reply(200, body)
 
     do_HEAD = do_GET
 
     def reply(self, status, body):
+        self.server.requests.append(self.path)
+        self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 16)
         self.send_response(status)
         self.send_header("Content-Length", str(len(body)))
         self.send_header("ETag", hashlib.sha1(body).hexdigest())
@@ -58,8 +72,9 @@ class Hub(BaseHTTPRequestHandler):
         if status == 404:
             self.send_header("X-Error-Code", "EntryNotFound")
         self.end_headers()
-        if self.command == "GET":
-            self.wfile.write(body)
+        with suppress(ConnectionError):  # the client has read enough
+            for at in range(0, len(body) * (self.command == "GET"), 1 << 16):
+                self.server.served += self.wfile.write(body[at : at + (1 << 16)])
 
     def log_message(self, *arguments):
         pass
@@ -70,6 +85,7 @@ def hub(tiny, tmp_path, monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.folder, server.failures = shutil.copytree(tiny(), tmp_path / "repository"), 0
         server.has_tree, server.commit, server.forbidden = True, "c" * 40, ()
+        server.ranges, server.requests, server.served = "serve", [], 0
         url = f"http://127.0.0.1:{server.server_port}"
         template = url + "/{repo_id}/resolve/{revision}/{filename}"
         monkeypatch.setenv("no_proxy", "127.0.0.1")
@@ -209,6 +225,116 @@ def test_a_gguf_file_is_chosen_by_its_type_and_only_its_parts_are_fetched(
         with start(f"{address}/{NAME}:F16") as warm:
             assert warm.fingerprint == cold.fingerprint
         assert cores.all[-1].config.worker.hub_name == NAME  # which Ray's other nodes fetch
+
+
+def write_large_gguf(hub, keys=None, **more):
+    """Returns the first part. Its vocabulary is padded so that each table takes 16 MiB."""
+    table = np.zeros((60_000, 72), np.float32)
+    more = {"token_embd.weight": table, "output.weight": table} | more
+    return write_gguf(hub.folder, hub.folder / "m-F32.gguf", "F32", keys, **more)
+
+
+def store_last_norm_as_q8_k(hub):
+    for path in hub.folder.glob("*.gguf"):
+        entry = b"output_norm.weight" + struct.pack("<IQ", 1, 72)
+        path.write_bytes(path.read_bytes().replace(entry + b"\0", entry + b"\x0f"))
+
+
+def cut_off(hub):
+    last = max(hub.folder.glob("*.gguf"))
+    last.write_bytes(last.read_bytes()[:-100])
+
+
+ONES = np.ones(72, np.float32)
+FAULTS = {  # by the refusal: the file's keys, its tensors, and what happens to it then
+    "stored as Q8_K": ({}, {}, store_last_norm_as_q8_k),
+    "is cut off": ({}, {}, cut_off),
+    "architecture 'rwkv7'": ({"general.architecture": "rwkv7"}, {}, None),
+    "pre-tokenizer 'new'": ({"tokenizer.ggml.pre": "new"}, {}, None),
+    r"no place for blk\.0\.new": ({}, {"blk.0.new.weight": ONES}, None),
+    r"lacks norm\.weight": ({}, {"output_norm.weight": None}, None),
+    r"has shape \[32\]": ({}, {"output_norm.weight": ONES[:32]}, None),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize(("ranges", "tensors_per_part"), [("serve", 12), ("ignore", 0)])
+def test_a_gguf_file_is_refused_by_its_header_as_a_local_one_is(
+    hub, tmp_path, fault, ranges, tensors_per_part
+):
+    hub.ranges, (keys, tensors, damage) = ranges, FAULTS[fault]
+    first = write_large_gguf(hub, keys, tensors_per_part=tensors_per_part, **tensors)
+    if damage:
+        damage(hub)
+    with pytest.raises(ValueError, match=fault) as remote:
+        start(f"{NAME}:F32")
+    assert hub.served < 8 << 20  # of 32 MiB; sockets' buffers take some
+    assert not list((tmp_path / "cache").rglob("blobs/*"))
+    with pytest.raises(ValueError) as local:
+        start(first)
+    assert str(remote.value) == str(local.value).replace(f"{hub.folder}/", "")
+
+
+def test_a_missing_part_is_named_before_the_others_are_fetched(hub):
+    write_large_gguf(hub, tensors_per_part=12)
+    (hub.folder / "m-F32-00002-of-00002.gguf").unlink()
+    with pytest.raises(ValueError, match="is missing: it is part 2 of 2"):
+        start(f"{NAME}:F32")
+    assert hub.served < 8 << 20
+
+
+def test_what_mends_a_local_file_mends_one_on_the_hub(hub, tiny):
+    keys = {"tokenizer.ggml.pre": "new"}
+    write_gguf(hub.folder, hub.folder / "m-F32.gguf", "F32", keys, **{"output.weight": None})
+    with pytest.raises(ValueError, match=r"lacks lm_head\.weight"):
+        start(f"{NAME}:F32", tokenizer=tiny(), hf_overrides={"tie_word_embeddings": False})
+    with start(f"{NAME}:F32", tokenizer=tiny()) as engine:
+        assert generate(engine, "a", SamplingParams(max_tokens=1))[0].finished
+
+
+@pytest.mark.parametrize("ranges", ["serve", "ignore", "fail"])
+def test_a_file_with_a_tensor_of_settings_loads_from_any_mirror(hub, caplog, monkeypatch, ranges):
+    monkeypatch.setattr(logging.getLogger("samebit"), "propagate", True)
+    hub.ranges, factors = ranges, {"rope_freqs.weight": np.linspace(1, 8, 6, dtype=np.float32)}
+    path = write_gguf(hub.folder, hub.folder / "m-F32.gguf", **factors)
+    with start(f"{NAME}:F32") as fetched, start(path) as local:
+        assert fetched.fingerprint == local.fingerprint
+    assert ("cannot be checked before" in caplog.text) == (ranges != "serve")
+
+
+def test_a_cached_gguf_file_is_not_asked_for_again(hub):
+    write_gguf(hub.folder, hub.folder / "m-F32.gguf", tensors_per_part=12)
+    huggingface_hub.hf_hub_download(NAME, "m-F32-00001-of-00002.gguf")
+    for cached in ("00001-of", ".gguf"):
+        hub.requests.clear()
+        start(f"{NAME}:F32").shutdown()
+        assert hub.requests and not [path for path in hub.requests if cached in path]
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"model_type": "rwkv7"}, "model_type 'rwkv7'"),
+        ({"quantization_config": {"quant_method": "bitsandbytes"}}, "'bitsandbytes' is not"),
+        ({"hidden_act": "xielu"}, "'xielu' is not supported"),
+    ],
+)
+def test_safetensors_are_refused_by_their_config(hub, tiny, llm, change, message):
+    config = json.loads((hub.folder / "config.json").read_text())
+    (hub.folder / "config.json").write_text(json.dumps(config | change))
+    for model, draft in ((NAME, None), (tiny(), {"model": NAME, "num_speculative_tokens": 2})):
+        with pytest.raises(ValueError, match=message):
+            start(model, speculative_config=draft)
+    assert not [path for path in hub.requests if path.endswith(".safetensors")]
+    with start(NAME, hf_overrides={key: config.get(key) for key in change}) as mended:
+        assert mended.fingerprint == llm.fingerprint
+
+
+def test_a_repository_serves_its_safetensors_after_its_gguf_file(hub, llm):
+    write_gguf(hub.folder, hub.folder / "m-F32.gguf")
+    find_folder(f"{NAME}:F32")
+    with start(NAME) as engine:
+        assert engine.fingerprint == llm.fingerprint
 
 
 def test_a_gguf_file_brings_one_mmproj_file_unless_images_are_off(hub, tmp_path):

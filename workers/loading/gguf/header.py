@@ -7,10 +7,10 @@ for it. The `gguf` package's reader trusts them, and takes seconds over a vocabu
 import os
 import re
 import struct
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, BinaryIO, TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 import numpy as np
@@ -20,6 +20,8 @@ from samebit.workers.loading.tensors import StoredTensor
 from samebit.workers.protocol import CheckpointError
 
 T = TypeVar("T")
+_Read = Callable[[int], bytes | bytearray]  # returns at least so many bytes, if the file has them
+_MakeTensor = Callable[..., StoredTensor]
 
 # By the number that a file gives them.
 TENSOR_TYPES: Mapping[int, str] = {
@@ -47,7 +49,7 @@ _NUMBER_TYPES: Mapping[int, str] = {
 }
 _FLOAT32, _STRING, _ARRAY = 6, 8, 9
 _UINT32, _UINT64 = struct.Struct("<I"), struct.Struct("<Q")
-_MAX_HEADER_BYTES = 64 << 20  # four times that of the largest vocabularies
+MAX_HEADER_BYTES = 64 << 20  # four times that of the largest vocabularies
 _MAX_DIMENSIONS = 4
 _PART_NAME = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf")
 
@@ -77,9 +79,21 @@ class _Split(msgspec.Struct):
     tensors_count: int | None = None
 
 
-def read_header(path: Path) -> Header:
+def read_local_part(path: Path) -> Header:
+    try:
+        with path.open("rb") as file:
+            return parse_part(path, file.read, os.fstat(file.fileno()), StoredTensor)
+    except OSError as error:
+        raise CheckpointError(f"cannot read {path}: {error.strerror}") from None
+
+
+def read_header(
+    path: Path,
+    read_part: Callable[[Path], Header] = read_local_part,
+    exists: Callable[[Path], bool] = Path.exists,
+) -> Header:
     """Returns the first part's metadata, and the tensors of all parts."""
-    header = _read_part(path)
+    header = read_part(path)
     split = header.section("split.", _Split)
     if split.count <= 1:
         return header
@@ -92,11 +106,11 @@ def read_header(path: Path) -> Header:
             f"-00001-of-{split.count:05}.gguf for the others to be found"
         )
     for number, part_path in enumerate(paths[1:], 1):
-        if not part_path.exists():
+        if not exists(part_path):
             raise CheckpointError(
                 f"{part_path} is missing: it is part {number + 1} of {len(paths)}"
             )
-        part = _read_part(part_path)
+        part = read_part(part_path)
         if part.section("split.", _Split).no != number or part.tensors.keys() & header.tensors:
             raise CheckpointError(f"{part_path} is not part {number + 1} of {path.name}")
         header.tensors.update(part.tensors)
@@ -116,18 +130,16 @@ def part_paths(path: Path) -> list[Path]:
     return [path]
 
 
-def _read_part(path: Path) -> Header:
-    try:
-        with path.open("rb") as file:
-            return _Parser(path, file).header()
-    except OSError as error:
-        raise CheckpointError(f"cannot read {path}: {error.strerror}") from None
+def parse_part(path: Path, read: _Read, status: os.stat_result, make_tensor: _MakeTensor) -> Header:
+    """Parses a file that `read` gives from its start, wherever that file lies."""
+    return _Parser(path, read, status, make_tensor).header()
 
 
 class _Parser:
-    def __init__(self, path: Path, file: BinaryIO) -> None:
-        self._path, self._file = path, file
-        self._status = os.fstat(file.fileno())
+    def __init__(
+        self, path: Path, read: _Read, status: os.stat_result, make_tensor: _MakeTensor
+    ) -> None:
+        self._path, self._read, self._status, self._make_tensor = path, read, status, make_tensor
         self._data, self._position = bytearray(), 0  # the file, as far as it has been read
         self._place = "its counts"  # what is being read, for errors
 
@@ -205,7 +217,7 @@ class _Parser:
         kind = TENSOR_TYPES[code]
         if 0 in shape or (kind in FORMATS and shape[-1] % FORMATS[kind].weights):
             raise self._broken(f"has shape {list(shape)}, which {kind} cannot store")
-        return StoredTensor(
+        return self._make_tensor(
             name=name,
             shape=shape,
             stored_type=kind,
@@ -246,9 +258,9 @@ class _Parser:
     def _read_to(self, end: int) -> None:
         if end > self._status.st_size:
             raise self._cut_off(end)
-        if end > _MAX_HEADER_BYTES:
-            raise self._broken(f"would make it longer than {_MAX_HEADER_BYTES >> 20} MiB")
-        self._data += self._file.read(max(end - len(self._data), 1 << 20))
+        if end > MAX_HEADER_BYTES:
+            raise self._broken(f"would make it longer than {MAX_HEADER_BYTES >> 20} MiB")
+        self._data += self._read(max(end - len(self._data), 1 << 20))
         if len(self._data) < end:
             raise CheckpointError(f"{self._path} changed while it was being read")
 

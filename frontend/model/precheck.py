@@ -1,0 +1,26 @@
+"""Makes the checks of loading on a model whose weights are still on the hub."""
+
+from pathlib import Path
+
+from samebit.frontend.api.engine_args import EngineArgs
+from samebit.frontend.model import gguf_tokenizer
+from samebit.workers.loading.gguf.header import Header
+from samebit.workers.protocol import WorkerConfig
+
+
+def precheck(args: EngineArgs, source: Path | Header) -> None:
+    """Takes a folder that has only its settings so far, or a GGUF file's header."""
+    from samebit.workers.models import open_checkpoint  # slow to import, and seldom needed
+    from samebit.workers.stored_model import StoredModel
+
+    checkpoint = open_checkpoint(source, args.hf_overrides)
+    has_tensors = isinstance(source, Header) and args.load_format != "dummy"
+    config = WorkerConfig(
+        model=str(checkpoint.path),
+        load_format="auto" if has_tensors else "dummy",
+        quantization=args.quantization if has_tensors else None,
+        max_model_len=args.max_model_len,
+    )
+    StoredModel(config, checkpoint).check()
+    if isinstance(source, Header) and not (args.skip_tokenizer_init or args.has_other_tokenizer):
+        gguf_tokenizer.load_tokenizer(source)
