@@ -16,6 +16,10 @@ from tests.environments import OFFLINE
 
 NO_DRAFTS = {"speculative_config": False}
 PROMPT = "Once upon a time, in a small village by the sea, there lived an old fisherman who"
+# A virtual machine may hand memory back to its host a few seconds after a program frees it, and the
+# next use of such a gigabyte costs seconds. So an engine never inherits memory from another: it
+# starts after this pause, or right after a start of its own.
+PAUSE_SECONDS = 6
 
 # A program gets a model, a number of threads, the prompt and options as JSON. It prints the token.
 SAMEBIT = """
@@ -50,9 +54,11 @@ def first_token(bench):
     }
     if bench.against:
         entrants["the other"] = bench.other_python, SAMEBIT, path, {}
-    (_, ours), *others = _time_all(bench, entrants).items()
-    for title, theirs in others:
-        yield _slowdown(f"against {title}", ours, theirs, 1.1 if "llama" in title else None)
+    for when, timer in (("after a pause", _time_after_pause), ("at once again", _time_again)):
+        (_, ours), *others = _time_all(bench, entrants, timer).items()
+        for title, theirs in others:
+            most = 1.1 if "llama" in title else None
+            yield _slowdown(f"{when}, against {title}", ours, theirs, most)
 
 
 def quantizing(bench):
@@ -61,7 +67,7 @@ def quantizing(bench):
         kind: (sys.executable, SAMEBIT, _folder(bench), {"quantization": kind})
         for kind in (None, "q8_0", "q4_0")
     }
-    (_, plain), *others = _time_all(bench, entrants).items()
+    (_, plain), *others = _time_all(bench, entrants, _time_again).items()
     for kind, seconds in others:
         yield _slowdown(f"{kind}, against floats", seconds, plain, 2 if kind == "q8_0" else None)
 
@@ -70,13 +76,24 @@ def _folder(bench):
     return find_folder(bench.model or LARGE_SMOL, weights=True).path
 
 
-def _time_all(bench, entrants):
+def _time_all(bench, entrants, timer):
     """The warm-up brings each engine's files into the page cache."""
-    runs = [partial(_time_program, bench.threads, *entrant) for entrant in entrants.values()]
+    starts = [partial(_time_program, bench.threads, *entrant) for entrant in entrants.values()]
+    runs = [partial(timer, start) for start in starts]
     return dict(zip(entrants, bench.take_turns(runs), strict=True))
 
 
-def _time_program(threads, python, program, model, options, seed):
+def _time_after_pause(start, seed):
+    time.sleep(PAUSE_SECONDS)
+    return start()
+
+
+def _time_again(start, seed):
+    start()
+    return start()
+
+
+def _time_program(threads, python, program, model, options):
     command = [python, "-P", "-c", program, model, str(threads), PROMPT, json.dumps(options)]
     began = time.perf_counter()
     with subprocess.Popen(command, stdout=subprocess.PIPE, env=os.environ | OFFLINE) as process:

@@ -40,14 +40,15 @@ class Bench:
         """Returns the seconds that each `run(seed)` took in each round.
 
         Seed 0 is a warm-up, which does not count. A run that times itself returns its seconds.
-        The order rotates, so that none always follows the same one.
+        The order rotates, and runs backwards in every other round, so that none always follows the
+        same one.
         """
         for run in runs:
             run(0)
         seconds, deadline = [[] for _ in runs], time.monotonic() + self.seconds
         while (seed := len(seconds[0]) + 1) <= self.rounds or time.monotonic() < deadline:
             for turn in range(len(runs)):
-                index = (seed + turn) % len(runs)
+                index = (seed + (turn if seed % 2 else -turn)) % len(runs)
                 seconds[index].append(self._time(runs[index], seed))
             latest = ", ".join(f"{taken[-1]:.4g}" for taken in seconds)
             print(f"round {seed}: {latest} s", file=sys.stderr, flush=True)
