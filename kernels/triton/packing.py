@@ -7,8 +7,9 @@ step is 128 weights of each, padded with zeros. So a program streams whole panel
   that the tensor cores want from it, two to a shift and a mask. Word [r, c, b, h] of [8, 4, 2, 2]
   is of column 8h + r. Its byte j + 2e is code 16b + 8j + 2c + e of the run's 32. With 4 bits a run
   has 64 codes, and nibble n of that byte is code 32b + 16n + 8j + 2c + e.
-- Its fields, in lines of a word for each column. They are as narrow as the checkpoint's. Weights
-  are `scale * subscale * (code - zero) + offset * suboffset`, less the fields that a format lacks.
+- Its fields, in lines of a word for each column. They are as narrow as the checkpoint's, but that
+  NVFP4's two scales are joined in a float32. Weights are
+  `scale * subscale * (code - zero) + offset * suboffset`, less the fields that a format lacks.
 """
 
 from dataclasses import dataclass
@@ -19,7 +20,7 @@ from typing import NamedTuple
 import numpy as np
 import triton.language as tl
 
-from samebit.kernels.block_formats import FORMATS, BlockFormat
+from samebit.kernels.block_formats import FORMATS, IQ_LEVELS, BlockFormat
 from samebit.kernels.dtypes import NUMPY_TYPES, HostArray
 from samebit.kernels.triton.language import INTERPRETED, inline, multiply, narrow
 from samebit.kernels.triton.launcher import Tensor, ceil_div
@@ -29,9 +30,13 @@ STEP = tl.constexpr(128)
 RUN = tl.constexpr(128)  # words
 # These formats' codes take 4 bits, as code + zero. Other integers take 8, as code + 128.
 _NIBBLE_ZEROS = MappingProxyType(
-    {"Q2_K": 0, "Q3_K": 4, "Q4_0": 8, "Q4_1": 0, "Q4_K": 0, "INT4_32": 0, "INT4_128": 0, "MXFP4": 0}
+    {"Q3_K": 4, "Q4_0": 8}
+    | dict.fromkeys(("Q2_K", "Q4_1", "Q4_K", "INT4_32", "INT4_128", "MXFP4", "NVFP4_SCALED"), 0)
+    | dict.fromkeys(IQ_LEVELS, 0)
 )
-_FLOAT_CODES = MappingProxyType({"FP8_32": "E4M3", "MXFP4": "E2M1"})
+_CODE_KINDS = MappingProxyType(
+    {"FP8_32": "E4M3", "MXFP4": "E2M1", "NVFP4_SCALED": "E2M1"} | dict.fromkeys(IQ_LEVELS, "levels")
+)
 _FIELDS = ("scale", "subscale", "offset", "suboffset", "zero")
 
 
@@ -47,7 +52,10 @@ class Layout(NamedTuple):
 
     group: int
     bits: int
-    codes: str  # "integers", or the name of a small float
+    codes: (
+        str  # "integers", the name of a small float, or "levels": a sign, and an index of `sizes`
+    )
+    sizes: int  # a byte each
     common_zero: int
     step_words: int
     scale: Field
@@ -92,8 +100,9 @@ def layout_of(name: str) -> Layout:
         span = min(256 // x.size, STEP.value)
         fields[field] = Field(line, dtype, 4 // x.itemsize, span)
         line += ceil_div(STEP.value // span * x.itemsize, 4)
-    codes, zero = _FLOAT_CODES.get(name, "integers"), _NIBBLE_ZEROS.get(name, 128)
-    return Layout(format.group, bits, codes, zero, line * PANEL.value, **fields)
+    codes, zero = _CODE_KINDS.get(name, "integers"), _NIBBLE_ZEROS.get(name, 128)
+    sizes = int.from_bytes(IQ_LEVELS[name].sizes, "little") if name in IQ_LEVELS else 0
+    return Layout(format.group, bits, codes, sizes, zero, line * PANEL.value, **fields)
 
 
 @np.errstate(invalid="ignore")
@@ -105,12 +114,22 @@ def _split(format: BlockFormat, stored: HostArray) -> tuple[HostArray, dict[str,
         # Kernels widen a NaN code as if it were a number, so its group's scale carries the NaN.
         fields["scale"][(blocks["codes"] & 0x7F == 0x7F).any(-1)] = np.nan
         return blocks["codes"].reshape(len(blocks), -1), fields
+    if _CODE_KINDS.get(format.name) == "E2M1":
+        packed, scales = blocks["codes"].reshape(len(blocks), -1, 16), format.decode(stored).scales
+        codes = np.concatenate([packed & 15, packed >> 4], -1)
+        codes[codes == 8] = 0  # the formats have no -0
+        if format.name == "MXFP4":  # whose scales are powers of two
+            scales = (scales.view(np.uint32) >> 16).astype(np.uint16)
+        return codes.reshape(len(blocks), -1), {"scale": scales}
+    if levels := IQ_LEVELS.get(format.name):
+        fields["scale"] = blocks["scale"].astype(np.float32) * levels.unit
     if "offset" in names:
         fields["offset"] = blocks["offset"]
     if "minimum" in names:
         fields["offset"], blocks["minimum"] = -blocks["minimum"], -1
     if "scales" in names:
-        blocks["scale"] = 1  # so that decoding gives the groups' own factors
+        # So that decoding gives the groups' own factors.
+        blocks["scale"] = 1 / levels.unit if levels else 1
     decoded = format.decode(blocks.view(np.uint8))
     codes = decoded.codes.reshape(*blocks.shape, -1) + _NIBBLE_ZEROS.get(format.name, 128)
     if "scales" in names:
@@ -120,10 +139,10 @@ def _split(format: BlockFormat, stored: HostArray) -> tuple[HostArray, dict[str,
     if "zero" in names:
         codes += blocks["zero"][..., None]
         fields["zero"] = (blocks["zero"] + _NIBBLE_ZEROS.get(format.name, 128)).astype(np.float16)
-    if format.name == "MXFP4":
-        codes = np.concatenate([blocks["codes"] & 15, blocks["codes"] >> 4], -1)
-        codes[codes == 8] = 0  # the format has no -0
-        fields["scale"] = (decoded.scales.view(np.uint32) >> 16).astype(np.uint16)
+    if levels:
+        nibbles, sizes = np.zeros(256, np.uint8), np.array(levels.sizes)
+        nibbles[sizes], nibbles[-sizes] = range(len(sizes)), range(8, 8 + len(sizes))
+        codes = nibbles[codes]
     return codes.astype(np.uint8).reshape(len(blocks), -1), fields
 
 
@@ -237,6 +256,21 @@ def _and_or(a: tl.tensor, MASK: tl.constexpr, b: tl.tensor) -> tl.tensor:
 
 
 @inline
+def _look_up(indices: tl.tensor, TABLE: tl.constexpr) -> tl.tensor:
+    """Each half of `indices` is from 0 to 7. Its low byte becomes that byte of the table."""
+    if INTERPRETED:
+        table = tl.full((), TABLE, tl.int64)
+        low, high = table >> (indices & 7) * 8 & 255, table >> (indices >> 16) * 8 & 255
+        found = (low | high << 16).to(tl.uint32)
+    else:
+        operands = [TABLE & 0xFFFFFFFF, TABLE >> 32, indices | indices >> 8]
+        found = tl.inline_asm_elementwise(
+            "prmt.b32 $0, $1, $2, $3;", "=r,r,r,r", operands, tl.uint32, True, 1
+        )
+    return found
+
+
+@inline
 def _widen_codes(
     pairs: tl.tensor, e: tl.tensor, DTYPE: tl.constexpr, LAYOUT: tl.constexpr
 ) -> tl.tensor:
@@ -245,6 +279,10 @@ def _widen_codes(
     if LAYOUT.codes == "integers":
         MASK: tl.constexpr = 0x000F000F if LAYOUT.bits == 4 else 0x00FF00FF
         values = _half(_and_or(pairs, MASK, 0x64006400), e, tl.float16)
+    elif LAYOUT.codes == "levels":  # as +-(1024 + size) less +-1024
+        bases = _and_or(pairs << 12, 0x80008000, 0x64006400)
+        raised = _and_or(_look_up(pairs & 0x00070007, LAYOUT.sizes), 0x00FF00FF, bases)
+        values = _half(raised, e, tl.float16) - _half(bases, e, tl.float16)
     else:
         # A small float's bits move into a wider one, and a product mends the exponent's bias.
         # NumPy has no bfloat16 to do that in.

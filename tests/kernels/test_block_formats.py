@@ -7,8 +7,10 @@ import pytest
 from samebit.kernels.block_formats import FORMATS
 from samebit.kernels.cpu.backend import CpuBackend
 from samebit.kernels.reference.backend import ReferenceBackend
+from samebit.workers.loading.gguf.repacking import REPACKED, repack
 from tests.kernels.ops.harness import assert_same_bits, ints
 from tests.kernels.ops.quantized import quantized_matrix, random_blocks
+from tests.workers.loading.files import random_ggml_blocks
 
 GGML_FORMATS = [name for name in FORMATS if name in gguf.GGMLQuantizationType.__members__]
 
@@ -31,6 +33,25 @@ def test_weights_are_those_of_the_gguf_package(backend, format):
     stored = random_blocks(format, 70, 1024)
     expected = gguf.dequantize(stored, gguf.GGMLQuantizationType[format])
     assert_same_bits(embedded(backend, format, stored, 1024), expected, format)
+
+
+@pytest.mark.parametrize("kind", REPACKED)
+def test_repacked_weights_are_those_of_the_gguf_package(backend, kind):
+    stored = random_ggml_blocks(kind, 70, 2048)  # enough to meet nearly all of a grid
+    expected = gguf.dequantize(stored, gguf.GGMLQuantizationType[kind])
+    blocks = repack(stored, kind).view(np.uint8)
+    assert_same_bits(embedded(backend, REPACKED[kind].format, blocks, 2048), expected, kind)
+
+
+@pytest.mark.parametrize(("divides", "join"), [(0, np.multiply), (1, np.divide)])
+def test_nvfp4_rounds_a_groups_scale_once_and_then_each_weight(backend, divides, join):
+    blocks, whole = np.zeros((32, 1), FORMATS["NVFP4_SCALED"].dtype), np.float32(2688 / 0.37)
+    blocks["scale"], blocks["divides"] = whole, divides
+    blocks["scales"], blocks["codes"] = np.arange(128).reshape(32, 1, 4), np.arange(32) % 16 * 0x11
+    e4m3 = np.float32([0, *(2.0 ** (np.arange(127) // 8).clip(1) / 1024).cumsum()])
+    e2m1 = np.outer([1, -1], [0, 0.5, 1, 1.5, 2, 3, 4, 6]).ravel().astype(np.float32)
+    found = embedded(backend, "NVFP4_SCALED", blocks.view(np.uint8), 64)
+    np.testing.assert_array_equal(found.reshape(128, 16), np.outer(join(e4m3, whole), e2m1))
 
 
 def test_every_fp8_code_has_its_e4m3_value(backend):

@@ -89,6 +89,11 @@ GOLDEN_QUANTIZED = {
     "INT8_128": "0db52f0797802ea8",
     "FP8_32": "c74618a341700ef9",
     "F32_32": "c08b2727f5903ccd",
+    "NVFP4_SCALED": "f407e3d8997e7fb0",
+    "IQ1_2BIT": "f8e913fd4f07a5e0",
+    "IQ2_3BIT": "361e550d047f78f0",
+    "IQ3_XXS_4BIT": "a91887a8a15bd624",
+    "IQ3_S_4BIT": "f6a65645e35918be",
 }
 
 

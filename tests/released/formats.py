@@ -24,6 +24,11 @@ GGML_TYPES = {
     "Q3_K": (108,),
     "Q6_K": (208,),
 }
+# The types that came later. One file has them all, a type for each matrix.
+REPACKED_TYPES = {
+    **dict.fromkeys(["IQ1_S", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S"], (0,)),
+    **dict.fromkeys(["IQ1_M", "NVFP4"], ()),
+}
 
 
 def _scales(name, shape, dtype="<f2"):
@@ -34,11 +39,15 @@ def _scales(name, shape, dtype="<f2"):
 def _blocks(name, rows, kind):
     weights, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]]
     blocks = noise(name, (rows, WIDTH // weights, size), "u1").copy()
-    for offset in GGML_TYPES[kind]:
+    for offset in (GGML_TYPES | REPACKED_TYPES)[kind]:
         scales = _scales(f"{name} {offset}", (*blocks.shape[:2], 1))
         blocks[..., offset : offset + 2] = scales.view("u1")
     if kind == "MXFP4":
         blocks[..., 0] = 119 + blocks[..., 0] % 4
+    elif kind == "IQ1_M":  # the top four bits of its float16
+        blocks[..., -1] = blocks[..., -1] & 0x0F | 0x10
+    elif kind == "NVFP4":
+        blocks[..., :4] &= 0x1F
     elif weights == 1:  # the high byte of a float keeps its sign, and gets a small exponent
         blocks[..., 1] = blocks[..., 1] & 0x81 | (0x2C if kind == "F16" else 0x3C)
     return blocks.reshape(rows, -1)
@@ -62,6 +71,7 @@ def _vocabulary(model):
 
 
 def save_ggml(folder, kind, tokenizer=None):
+    """`kind` is the type of all eight matrices, or a list of their types."""
     keys = {
         "general.architecture": "llama",
         "llama.block_count": 1,
@@ -74,11 +84,12 @@ def save_ggml(folder, kind, tokenizer=None):
     heights = {"token_embd.weight": VOCAB} | {
         f"blk.0.{n}.weight": WIDTH for n in _MATRICES.values()
     }
-    matrices = {name: _blocks(name, rows, kind) for name, rows in heights.items()}
+    kinds = dict(zip(heights, [kind] * 8 if isinstance(kind, str) else kind, strict=True))
+    matrices = {name: _blocks(name, rows, kinds[name]) for name, rows in heights.items()}
     norms = ("output_norm", "blk.0.attn_norm", "blk.0.ffn_norm")
     arrays = matrices | all_floats({f"{name}.weight": (WIDTH,) for name in norms})
     keys |= _vocabulary(tokenizer) if tokenizer else {}
-    return write_gguf(folder / "model.gguf", keys, arrays, dict.fromkeys(matrices, kind))
+    return write_gguf(folder / "model.gguf", keys, arrays, kinds)
 
 
 def _gptq(bits, group, checkpoint_format="gptq", reorders=False):

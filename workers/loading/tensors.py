@@ -10,7 +10,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -126,7 +126,7 @@ class StoredTensor(Tensor):
         element, shape = self._raw_layout()
         return math.prod(shape) * element.itemsize
 
-    def entry(self, index: int) -> "StoredTensor":
+    def entry(self, index: int) -> Self:
         """Returns `self[index]`, which has one dimension less."""
         offset = self.offset + index * (self.num_bytes // self.shape[0])
         return replace(self, name=f"{self.name}[{index}]", shape=self.shape[1:], offset=offset)

@@ -181,6 +181,7 @@ class Gemma4Unified(Gemma4, kw_only=True):
 
 def _from_gguf(file: GgufModel) -> Config:
     file.rename({**GGUF_NAMES, **GGUF_NORMS, **_GGUF_NAMES})
+    file.keep_scale("ffn_down_exps")  # the converter multiplies NVFP4's scales by the router's
     config = file.sizes("gemma4_text") | file.windows(6)
     widths, kinds = file.by_layer("feed_forward_length"), config["layer_types"]
     kv_heads = file.by_layer("attention.head_count_kv", 1)

@@ -239,14 +239,102 @@ struct IQ4_XS : Stored<256, 136> {
   }
 };
 
+constexpr uint8_t kFp4Doubled[16] = {12, 13, 14, 15, 16, 18, 20, 24,  // plus 12
+                                     12, 11, 10, 9,  8,  6,  4,  0};
+
 struct MXFP4 : Stored<32, 17> {
   static constexpr int kLargest = 24, kZero = 12;
-  static constexpr uint8_t kDoubled[16] = {12, 13, 14, 15, 16, 18, 20, 24,  // plus 12
-                                           12, 11, 10, 9,  8,  6,  4,  0};
   SAMEBIT_INLINE void read(Codes out, int) const {
-    SAMEBIT_EACH_STEP(look_up(kDoubled, nibbles(0, step)));
+    SAMEBIT_EACH_STEP(look_up(kFp4Doubled, nibbles(0, step)));
     const WordRegister exponent = loose_integer();  // of twice the scale
     out.scales[0] = (FloatRegister)(exponent == 0 ? exponent : (exponent - 1) << 23);
+  }
+};
+
+// The size of the E4M3 number in each word's top byte, with 480 for NaN.
+SAMEBIT_INLINE FloatRegister unsigned_e4m3(WordRegister top) {
+  const auto normal = (FloatRegister)((top >> 4 & 0x07F00000) + (120 << 23));
+  // With the lowest exponent there is no leading 1, and only there is this the smaller.
+  return smaller(normal, normal + normal - 0x1p-6f);
+}
+
+struct Nvfp4 : Stored<64, 41, 40> {
+  static constexpr int kLargest = 24, kZero = 12, kGroups = 2;
+  FloatRegister factor, divisor;  // the tensor's scale, and 1
+
+  SAMEBIT_INLINE void open(const char* block, Index lane) {
+    Stored::open(block, lane);
+    const FloatRegister scale = (FloatRegister)word(0), one = FloatRegister{} + 1;
+    factor = loose_integer() == 0 ? scale : one, divisor = loose_integer() == 0 ? one : scale;
+  }
+  SAMEBIT_INLINE void read(Codes out, int j) const {
+    SAMEBIT_EACH_STEP(look_up(kFp4Doubled, nibbles(2 + 4 * j, step)));
+    SAMEBIT_UNROLL for (int g = 0; g < 2; ++g) {
+      out.scales[g] = unsigned_e4m3(word(1) << (24 - 16 * j - 8 * g)) * 0.5f * factor / divisor;
+    }
+  }
+};
+
+// The repacked IQ formats start with a 4-bit `s` for each group, and end with a float16.
+// A group's scale is that float16 * (2 * s + 1) / Divisor.
+template <int Bytes, int Groups, int Divisor>
+struct WithOddScales : Stored<256, Bytes, Bytes - 2> {
+  static constexpr int kGroups = Groups;
+  FloatRegister scale;
+
+  SAMEBIT_INLINE void open(const char* block, Index lane) {
+    Stored<256, Bytes, Bytes - 2>::open(block, lane);
+    scale = this->loose_float16() * (1.0f / Divisor);
+  }
+  SAMEBIT_INLINE void read_scales(Codes out, int j) const {
+    SAMEBIT_UNROLL for (int g = 0; g < Groups; ++g) {
+      const int group = Groups * j + g;
+      const WordRegister s = field<4>(this->word(group / 8), group % 8 * 4);
+      out.scales[g] = scale * as_number(s << 1 | 1);
+    }
+  }
+};
+
+struct Iq1 : WithOddScales<78, 2, 8> {
+  static constexpr int kLargest = 26, kZero = 9;
+  SAMEBIT_INLINE WordRegister shift(int bit) const {
+    return (WordRegister)((IntRegister)(word(2) << (31 - bit)) >> 31) & 0x02020202;
+  }
+  SAMEBIT_INLINE void read(Codes out, int j) const {
+    SAMEBIT_EACH_STEP(byte_fields<2>(word(3 + 2 * j + step % 2), step / 2 * 2, 3) |
+                      shift(4 * j + step / 2));
+    read_scales(out, j);
+  }
+};
+
+struct Iq2 : WithOddScales<106, 2, 8> {
+  static constexpr int kLargest = 86, kZero = 43;
+  static constexpr uint8_t kLevels[16] = {0, 0, 18, 35, 51, 68, 86, 86};
+  SAMEBIT_INLINE WordRegister ranks(int first, int step) const {
+    if (step < 6) return byte_fields<3>(word(first + step % 3), step / 3 * 3);
+    return byte_fields<2>(word(first + step - 6), 6) | byte_fields<1>(word(first + 2), step, 2);
+  }
+  SAMEBIT_INLINE void read(Codes out, int j) const {
+    SAMEBIT_EACH_STEP(look_up(kLevels, ranks(2 + 3 * j, step)));
+    read_scales(out, j);
+  }
+};
+
+struct Iq3Xxs : WithOddScales<134, 1, 2> {
+  static constexpr int kLargest = 62, kZero = 31;
+  static constexpr uint8_t kLevels[16] = {0,  5,  9,  13, 17, 21, 25, 29,
+                                          33, 37, 41, 45, 49, 53, 57, 62};
+  SAMEBIT_INLINE void read(Codes out, int j) const {
+    SAMEBIT_EACH_STEP(look_up(kLevels, nibbles(1 + 4 * j, step)));
+    read_scales(out, j);
+  }
+};
+
+struct Iq3S : WithOddScales<134, 1, 1> {
+  static constexpr int kLargest = 30, kZero = 15;
+  SAMEBIT_INLINE void read(Codes out, int j) const {
+    SAMEBIT_EACH_STEP(byte_fields<4>(word(1 + 4 * j + step % 4), step / 4 * 4, 1));
+    read_scales(out, j);
   }
 };
 
@@ -291,10 +379,8 @@ struct Fp8 : Stored<32, 36> {
   // The value of code 4 * step + i.
   SAMEBIT_INLINE FloatRegister code(Index step, int i) const {
     const WordRegister top = word(1 + step) << (24 - 8 * i);
-    const auto normal = (FloatRegister)((top >> 4 & 0x07F00000) + (120 << 23));
-    // With the lowest exponent there is no leading 1, and only there is this the smaller.
-    const FloatRegister size = smaller(normal, normal + normal - 0x1p-6f);
-    const WordRegister bits = normal == 480.0f ? broadcast(0x7FC00000) : (WordRegister)size;
+    const FloatRegister size = unsigned_e4m3(top);
+    const WordRegister bits = size == 480.0f ? broadcast(0x7FC00000) : (WordRegister)size;
     return (FloatRegister)(bits | (top & 0x80000000));
   }
 

@@ -87,8 +87,8 @@ SAMEBIT_INLINE WordRegister look_up(const uint8_t (&table)[16], WordRegister ind
 
 // How products are summed, which decides what the activations must bring.
 enum class Summing {
-  words,        // four to a 32-bit lane
-  pairs,        // two to each 16-bit half, for many steps
+  words,        // onto a 32-bit lane, if need be by way of its halves for a few steps
+  pairs,        // two to each 16-bit half, for a whole group
   signs_apart,  // two to each half, for one step, with the activations' sizes unsigned
 };
 
@@ -130,11 +130,25 @@ SAMEBIT_INLINE void find_dots(IntRegister (&dots)[Rows][kTile], const Block* x,
 
 using PairRegister = Simd<uint16_t, 2 * kRegisterLanes>::Type;  // signed, but sums may wrap
 
+// Halves a group's steps until their sum fits in 16 bits, with codes of up to this size.
+constexpr int fitting(int steps, int size) {
+  return steps * 2 * size * 127 <= INT16_MAX ? steps : fitting(steps / 2, size);
+}
+
+// A chain of steps may wrap on its way, if its final sum fits. A start in each half takes kZero
+// from every code of the group, so only the size of what is left counts.
+template <class F>
+constexpr bool kStartsInHalves =
+    F::kZero && fitting(8, F::kZero) >= 8 / F::kGroups &&
+    fitting(8, F::kLargest - F::kZero) >= 8 / F::kGroups;
+
 // Two products with codes of up to 255 can overflow 16 bits. So those codes are lowered to be the
 // signed factor. An activation's sign moves to the code as a complement, as -128 has no negative:
 // x * code = |x| * ~code + |x| where x < 0.
 template <class F>
-constexpr Summing kSumming = F::kLargest > 127 ? Summing::signs_apart : Summing::pairs;
+constexpr Summing kSumming = F::kLargest > 127    ? Summing::signs_apart
+                             : kStartsInHalves<F> ? Summing::pairs
+                                                  : Summing::words;
 
 template <class F>
 constexpr int kLowered = F::kLargest > 127 ? 128 : 0;
@@ -179,16 +193,15 @@ SAMEBIT_INLINE void find_dots(IntRegister (&dots)[Rows][kTile], const Block* x,
       });
     }
   } else {
-    // A chain of steps may wrap on its way, if its final sum fits in 16 bits. The start takes kZero
-    // from every code, so only the size of what is left counts.
-    constexpr int kSize = F::kLargest > 2 * F::kZero ? F::kLargest - F::kZero : F::kZero;
-    constexpr int kFitting = INT16_MAX / (2 * kSize * 127);
-    constexpr int kChain = kFitting >= kSteps || F::kZero ? kSteps : kSteps / 2;
-    static_assert(kChain <= kFitting, "raise this format's codes by 128");
+    constexpr bool kInHalves = kStartsInHalves<F>;
+    constexpr int kChain = kInHalves ? kSteps : fitting(kSteps, F::kLargest);
+    each_sum<Rows>([&](int r, int t) {
+      dots[r][t] = F::kZero && !kInHalves ? (IntRegister)start(r) : IntRegister{};
+    });
     SAMEBIT_UNROLL for (int first = kFirst; first < kEnd; first += kChain) {
       PairRegister pairs[Rows][kTile];
       each_sum<Rows>([&](int r, int t) {
-        pairs[r][t] = F::kZero ? (PairRegister)start(r) : PairRegister{};
+        pairs[r][t] = kInHalves ? (PairRegister)start(r) : PairRegister{};
       });
       SAMEBIT_UNROLL for (int step = first; step < first + kChain; ++step) {
         each_product<Rows>(codes, step, x, [&](int r, int t, WordRegister code) {
@@ -196,7 +209,8 @@ SAMEBIT_INLINE void find_dots(IntRegister (&dots)[Rows][kTile], const Block* x,
         });
       }
       each_sum<Rows>([&](int r, int t) {
-        dots[r][t] = (first == kFirst ? IntRegister{} : dots[r][t]) + join_pairs(pairs[r][t]);
+        dots[r][t] += join_pairs(pairs[r][t]);
+        if constexpr (kChain <= 2) dots[r][t] = settled(dots[r][t]);
       });
     }
   }

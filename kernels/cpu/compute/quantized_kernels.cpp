@@ -16,7 +16,8 @@ constexpr WeightFormat kFormats[] = {
     format<Q6_K>("Q6_K"),        format<IQ4_NL>("IQ4_NL"),      format<IQ4_XS>("IQ4_XS"),
     format<MXFP4>("MXFP4"),      format<Int4<32>>("INT4_32"),   format<Int4<128>>("INT4_128"),
     format<Int8<32>>("INT8_32"), format<Int8<128>>("INT8_128"), format<Fp8>("FP8_32"),
-    format<Float32>("F32_32"),
+    format<Float32>("F32_32"),   format<Nvfp4>("NVFP4_SCALED"), format<Iq1>("IQ1_2BIT"),
+    format<Iq2>("IQ2_3BIT"),     format<Iq3S>("IQ3_S_4BIT"),    format<Iq3Xxs>("IQ3_XXS_4BIT"),
 };
 
 constexpr int kProbeChains = SAMEBIT_REGISTER_BYTES == 64 ? 24 : 12;

@@ -219,7 +219,7 @@ __attribute__((noinline)) void multiply(float* __restrict sums, const Operand<F>
   constexpr int kSlices = F::kWeights / kDepth, kPasses = kPanelRegisters / kTile;
   constexpr int kShare = F::kBytes * kPanel / (kSlices * kPasses);  // bytes to fetch each time
   // One row is mostly decoding, which gains from constant shifts. More rows gain from a short loop.
-  constexpr int kUnrolled = !kTuned || kSlices == 1 ? 1 : Rows == 1 ? kSlices : 2 * F::kGroups;
+  constexpr int kUnrolled = !kTuned ? 1 : Rows == 1 || kSlices <= 2 ? kSlices : 2 * F::kGroups;
   if (Rows) rows = Rows;
   const bool interleaved = should_interleave_pages(rows);
   for (Index k = 0; k < depth; k += F::kWeights, stored += F::kBytes * kPanel) {

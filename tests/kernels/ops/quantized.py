@@ -35,6 +35,9 @@ def random_blocks(format, num_rows, in_features, seed=0, codes=None):
             blocks[name] = (numbers(number, num_rows, in_features) / 3).reshape(blocks[name].shape)
         elif name == "exponent":
             blocks[name] = 118 + words % 8
+        elif name == "divides":
+            blocks[name] = divides = (words % 2 == 1) & (blocks["scale"] != 0)
+            blocks["scale"][divides] **= -1
         elif name == "zero":
             blocks[name] = words % 17 if "INT4" in format.name else (words % 257).view("i4") - 128
         elif name in ("codes", "high") and codes is not None:

@@ -124,7 +124,8 @@ def _in_every_quantized_tile(backend, format, stored, x):
 def quantized_tiles_and_slabs_give_the_bits_of_the_reference(backend, size):
     """The deepest tiles end in the middle of their second trip."""
     cramped = with_scratch(backend, 2 * 16 * 4 * 1280)  # holds 16 rows
-    for format, depth in (("Q2_K", 768), ("Q4_K", 1280), ("INT4_128", 1152), ("FP8_32", 1056)):
+    depths = dict(Q2_K=768, Q4_K=1280, INT4_128=1152, FP8_32=1056, IQ2_3BIT=768, NVFP4_SCALED=576)
+    for format, depth in depths.items():
         stored, x = random_blocks(format, 20, depth), normal(0, 19, depth)
         for what, found, expected in _in_every_quantized_tile(cramped, format, stored, x):
             assert_same_bits(found, expected, what)

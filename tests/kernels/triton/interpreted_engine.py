@@ -15,7 +15,7 @@ from samebit.workers.device import open_backend
 from tests.checkpoints import DECODERS, ENCODERS, TOWERS
 from tests.engines import bits, generate, sampled, start
 from tests.images import picture, prompt_with
-from tests.released.formats import GGML_TYPES, METHODS
+from tests.released.formats import GGML_TYPES, METHODS, REPACKED_TYPES, save_ggml
 from tests.released.test_bits import ADDED
 from tests.training import support
 from tests.workers.driver import Driver, request, token_ids
@@ -61,6 +61,11 @@ def test_a_family_gives_the_emulations_fingerprint_and_bits(tiny, name):
 @pytest.mark.parametrize("name", slow_but_for_a_sample(FORMATS))
 def test_so_does_a_format(tmp_path, name):
     assert_like_the_emulation(ADDED[name][0](tmp_path), 3)
+
+
+@pytest.mark.slow
+def test_so_do_the_repacked_types(tmp_path):
+    assert_like_the_emulation(save_ggml(tmp_path, list(REPACKED_TYPES)), 3)
 
 
 @pytest.mark.slow

@@ -14,6 +14,7 @@ from samebit import LoRARequest
 from samebit.kernels.interface import arithmetic_for
 from tests.released import checkpoints
 from tests.released.files import all_floats, write_json, write_safetensors
+from tests.released.formats import REPACKED_TYPES, save_ggml
 from tests.released.test_bits import ADDED, DTYPES, measure
 
 _FILE = Path(__file__).with_suffix(".json")
@@ -31,6 +32,7 @@ MODELS = {
     "llama with an adapter": (partial(checkpoints.save, name="llama"), dict(enable_lora=True)),
     **{name: (partial(checkpoints.save, name=name), {}) for name in checkpoints.MODELS},
     **{name: row for name, row in ADDED.items() if not name.endswith((".gguf", "vocabulary"))},
+    "IQ types and NVFP4": (partial(save_ggml, kind=list(REPACKED_TYPES)), {}),
     # The first has the CPU's own fingerprint. The others add key biases, and windows and sinks.
     "Q4_K with the 8-bit cache": (ADDED["Q4_K"][0], _INT8),
     "qwen2 with the 8-bit cache": (partial(checkpoints.save, name="qwen2"), _INT8),

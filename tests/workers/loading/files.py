@@ -12,6 +12,7 @@ from samebit.kernels.block_formats import FORMATS
 from samebit.workers.models import open_checkpoint
 from tests.checkpoints import BOS, CHAT_TEMPLATE, EOS
 from tests.engines import generate, start
+from tests.kernels.ops.harness import random_words
 
 # Widths that blocks of 32 and groups of 128 divide.
 SIZES = dict(hidden_size=128, num_attention_heads=4, intermediate_size=256)
@@ -68,6 +69,15 @@ def write_raw_gguf(path, metadata, arrays, kind="F32", tensors_per_part=0):
             writer.add_tensor(name, gguf.quantize(values, stored), raw_dtype=stored)
     finish(writer)
     return str(writer.format_shard_names(Path(path))[0])
+
+
+def random_ggml_blocks(kind, num_rows, width, seed=0):
+    """Rows of a type that is repacked, with every bit random but for those that bound the scale."""
+    weights, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]]
+    blocks = random_words(seed, num_rows, width // weights, size).astype(np.uint8)
+    if kind != "NVFP4":  # the float16's highest exponent bits, which IQ1_M has in its last byte
+        blocks[..., -1 if kind == "IQ1_M" else 1] &= 0x8F
+    return blocks.reshape(num_rows, -1)
 
 
 def finish(writer):

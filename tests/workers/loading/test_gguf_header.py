@@ -77,7 +77,7 @@ def test_what_the_gguf_package_writes_is_read_back(scratch, values, tensors):
         read = header.metadata[f"key.{number}"]
         np.testing.assert_equal(np.float32(read) if type(value) is float else read, value)
     assert stored == {
-        name: (t.stored_type, t.shape, t.read_raw(0, t.shape[0]).tobytes())
+        name: (getattr(t, "ggml_type", t.stored_type), t.shape, t.read_raw(0, t.shape[0]).tobytes())
         for name, t in header.tensors.items()
     }
 
@@ -119,7 +119,7 @@ def test_a_damaged_header_is_read_or_refused_and_nothing_else(scratch, sample, d
         ((b"attn_q.weight", 0, "<I", 2**30), "'blk.0.attn_q.weight' has 1073741824 dimensions"),
         ((b"attn_q.weight", 4, "<Q", 48), r"has shape \[32, 48\], which Q8_0 cannot store"),
         ((b"attn_q.weight", 12, "<Q", 2**50), "cut off.* for 'blk.0.attn_q.weight'"),
-        ((b"attn_q.weight", 20, "<I", 16), "'blk.0.attn_q.weight' is stored as IQ2_XXS.*Q4_K"),
+        ((b"attn_q.weight", 20, "<I", 34), "'blk.0.attn_q.weight' is stored as TQ1_0.*Q4_K"),
         ((b"attn_q.weight", 20, "<I", 777), "is stored as type 777"),
         ((b"attn_q.weight", 24, "<Q", 32), "overlaps the tensor before it"),
     ],

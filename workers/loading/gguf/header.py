@@ -16,6 +16,7 @@ import msgspec
 import numpy as np
 
 from samebit.kernels.block_formats import FORMATS
+from samebit.workers.loading.gguf.repacking import REPACKED, repacked
 from samebit.workers.loading.tensors import StoredTensor
 from samebit.workers.protocol import CheckpointError
 
@@ -40,7 +41,15 @@ TENSOR_TYPES: Mapping[int, str] = {
     10: "Q2_K",
     20: "IQ4_NL",
     23: "IQ4_XS",
+    21: "IQ3_S",
+    18: "IQ3_XXS",
+    22: "IQ2_S",
+    17: "IQ2_XS",
+    16: "IQ2_XXS",
+    29: "IQ1_M",
+    19: "IQ1_S",
     39: "MXFP4",
+    40: "NVFP4",
 }
 # The types of a key's values, likewise.
 _NUMBER_TYPES: Mapping[int, str] = {
@@ -215,17 +224,19 @@ class _Parser:
                 f"supported; these are: {', '.join(TENSOR_TYPES.values())}"
             )
         kind = TENSOR_TYPES[code]
-        if 0 in shape or (kind in FORMATS and shape[-1] % FORMATS[kind].weights):
+        format = REPACKED[kind].format if kind in REPACKED else kind
+        if 0 in shape or (format in FORMATS and shape[-1] % FORMATS[format].weights):
             raise self._broken(f"has shape {list(shape)}, which {kind} cannot store")
-        return self._make_tensor(
+        tensor = self._make_tensor(
             name=name,
             shape=shape,
-            stored_type=kind,
+            stored_type=format,
             path=self._path,
             file_status=self._status,
             offset=offset,
             rows_are_outputs=True,
         )
+        return repacked(tensor, kind) if kind in REPACKED else tensor
 
     def _data_start(self, alignment: object) -> int:
         if type(alignment) is not int or alignment <= 0 or alignment.bit_count() != 1:
@@ -234,7 +245,7 @@ class _Parser:
         return -(-self._position // alignment) * alignment
 
     def _check_extents(self, tensors: Mapping[str, StoredTensor], end: int) -> None:
-        """Refuses tensors that overlap, so that weights take no more memory than the file."""
+        """Refuses tensors that overlap, so that the file's size bounds the weights' memory."""
         for tensor in sorted(tensors.values(), key=lambda tensor: tensor.offset):
             self._place = repr(tensor.name[:100])
             if tensor.offset < end:

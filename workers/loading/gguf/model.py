@@ -17,6 +17,7 @@ from msgspec import Meta
 from samebit.kernels.dtypes import FloatType, HostArray, convert
 from samebit.kernels.rotary import yarn_amplitude
 from samebit.workers.loading.gguf.header import Header
+from samebit.workers.loading.gguf.repacking import with_own_scales
 from samebit.workers.loading.tensors import Tensor, picked_rows
 from samebit.workers.protocol import CheckpointError
 
@@ -83,7 +84,8 @@ class GgufModel:
 
         self._names: dict[str, str] = {}
         self._tensors: dict[tuple[int | None, str], Tensor] = {}  # by layer and name
-        for match, tensor in ((_NAME.match(name), t) for name, t in header.tensors.items()):
+        for tensor in with_own_scales(header.tensors).values():
+            match = _NAME.match(tensor.name)
             assert match is not None
             layer, name = int(match[1]) if match[1] else None, match[2]
             if tensor.format and len(tensor.shape) != 2 + bool(_STACKED.search(name)):
@@ -288,6 +290,13 @@ class GgufModel:
         """Undoes the converter's --fuse-qkv."""
         if self.has(f"blk.{layer}.attn_output.weight"):  # a delta net's qkv stays whole
             self.split(layer, "attn_qkv", dict(attn_q=query_rows, attn_k=key_rows, attn_v=key_rows))
+
+    def keep_scale(self, module: str) -> None:
+        """Gives a module ones for the `.scale` that has gone into its NVFP4 weights."""
+        for layer in self.layers:
+            if scale := self._header.tensors.get(f"blk.{layer}.{module}.scale"):
+                ones = scale.view(lambda a, b, dtype: convert(np.ones(b - a, np.float32), dtype))
+                self._tensors.setdefault((layer, f"{module}.scale"), ones)
 
     def drop(self, prefixes: tuple[str, ...]) -> bool:
         """Leaves out the tensors whose names start so, and returns whether there were any."""
