@@ -48,8 +48,7 @@ def serve(config: CoreConfig, link: Link, executor: Executor) -> None:
 
 def _draft_cost(infos: list[WorkerInfo]) -> float | None:
     """Returns a draft step's time as a share of the model's: that of reading their weights."""
-    draft_bytes = sum(info.draft_weight_bytes for info in infos)
-    return draft_bytes / sum(info.weight_bytes for info in infos) if draft_bytes else None
+    return infos[0].draft_cost if any(info.draft_weight_bytes for info in infos) else None
 
 
 def _common_pools(ranks: Iterable[WorkerInfo]) -> tuple[KVPool, ...]:
@@ -81,6 +80,7 @@ class EngineCore:
                 # With drafts in flight, a sequence cannot join the step that is queued behind them.
                 least_draft_gain=self._depth - 1,
                 draft_cost=_draft_cost(executor.infos),
+                has_draft_layer=bool(config.worker.draft_layer_tokens),
                 num_adapter_slots=config.worker.max_loras,
                 cached_image_tokens=0 if isinstance(tower, str) else tower.cached_tokens,
             )
@@ -178,8 +178,9 @@ class EngineCore:
     def _add(self, request: CoreRequest) -> None:
         root_hash = hash_root(self._model_digest, request.cache_salt, request.adapter)
         adapter = None if request.adapter is None else self._adapters[request.adapter]
+        size, lookahead = self._info.block_size, int(self._scheduler.config.has_draft_layer)
         sequences = [
-            Sequence(request, c, root_hash, self._info.block_size, adapter) for c in request.choices
+            Sequence(request, c, root_hash, size, adapter, lookahead) for c in request.choices
         ]
         if request.bad_words:
             bad_words = BadWords(request.bad_words, self._info.model.vocab_size)

@@ -92,7 +92,7 @@ class NgramDrafter:
 
 
 class ModelDrafter:
-    """Says only how many drafts are worth their time. The workers' draft model fills them in."""
+    """Says only how many drafts are worth their time. The workers' draft fills them in."""
 
     _LEARNING_RATE = 0.05
     _USUAL_HIT_RATE = 0.65

@@ -39,6 +39,7 @@ class SchedulerConfig:
     step_cost_in_rows: int = 12
     least_draft_gain: float = 0.0  # the tokens that a sequence forgoes by drafting at all
     draft_cost: float | None = None  # a step of the draft model, if any, as a share of a step
+    has_draft_layer: bool = False
     num_adapter_slots: int = 0
     cached_image_tokens: int = 0
 
@@ -275,6 +276,8 @@ class Scheduler:
             self._propose(sequence)
             self._stats.prefix_query_tokens += sequence.num_prompt_tokens
             self._stats.prefix_hit_tokens += sequence.num_cached_tokens
+        if self.config.has_draft_layer and isinstance(sequence.drafter, ModelDrafter):
+            sequence.drafts = []  # the layer goes on from a state that its slot has sampled from
 
     def _plan_snapshots(
         self, plan: Plan, sequence: Sequence, states: StatePool, num_seen_before: int

@@ -35,7 +35,9 @@ class Sequence:
         root_hash: bytes,
         block_size: int,
         adapter: Adapter | None = None,
+        lookahead: int = 0,
     ) -> None:
+        """A position's cache also depends on `lookahead` later tokens, as a draft layer's does."""
         self.id = choice.id
         self.request = request
         self.choice = choice
@@ -59,7 +61,7 @@ class Sequence:
         self._whole_runs = [range(first, first + length) for first, length in runs]
         self.max_step_rows = max([_max_step_rows(self._outputs), *map(len, self._whole_runs)])
         self._hashes = [root_hash]
-        self._block_size = block_size
+        self._block_size, self._lookahead = block_size, lookahead
 
     @cached_property
     def token_ids(self) -> list[int]:
@@ -106,8 +108,8 @@ class Sequence:
         return next(runs, range(position, position + 1))
 
     def num_final(self, allocation: Allocation) -> int:
-        """Returns how many positions are scheduled with a confirmed token, and so are final."""
-        return min(allocation.num_scheduled, len(self.token_ids))
+        """Returns how many positions are scheduled with confirmed tokens, and so are final."""
+        return min(allocation.num_scheduled, len(self.token_ids) - self._lookahead)
 
     def num_skippable(self) -> int:
         """Returns how many leading positions no output needs, so that the cache may give them."""
@@ -120,7 +122,7 @@ class Sequence:
     def block_hash(self, index: int) -> bytes:
         size = self._block_size
         while (known := len(self._hashes) - 1) <= index:
-            tokens = self.token_ids[known * size : (known + 1) * size]
+            tokens = self.token_ids[known * size : (known + 1) * size + self._lookahead]
             tiles = [(t.digest, t.runs) for t in self.request.tiles if t.start // size == known]
             described = ascii(tiles).encode() if tiles else b""
             self._hashes.append(hash_block(self._hashes[-1], tokens, described))
@@ -128,7 +130,7 @@ class Sequence:
 
     def num_shared(self, other: "Sequence") -> int:
         """Returns how many leading positions, in whole blocks, `other` could share."""
-        end = min(len(self.token_ids), other.num_skippable()) // self._block_size
+        end = min(len(self.token_ids) - self._lookahead, other.num_skippable()) // self._block_size
         differing = (i for i in range(end) if self.block_hash(i) != other.block_hash(i))
         return next(differing, end) * self._block_size
 

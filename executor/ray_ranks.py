@@ -21,7 +21,7 @@ from samebit.executor.messages import Answer, Command, RankFailed, Start
 from samebit.executor.ray_actor import RankActor, file_version, hash_files, list_files
 from samebit.executor.ray_watch import Actor, ActorWatch, Call, result_of
 from samebit.workers.communicators import LOOPBACK
-from samebit.workers.loading.gguf.beside import find_mmproj
+from samebit.workers.loading.gguf.beside import find_mmproj, find_mtp
 from samebit.workers.loading.gguf.header import part_paths
 from samebit.workers.protocol import Placement, WorkerConfig
 
@@ -182,9 +182,11 @@ class RayRanks(RankGroup):
             files = [name for name in list_files(config.model) if _MODEL_FILE.fullmatch(name)]
         else:  # a GGUF file, which may lie in a subfolder of the hub's snapshot
             mmproj = None if config.language_model_only else find_mmproj(model)
-            folder = (mmproj or model).parent
+            mtp = find_mtp(model) if config.draft_layer_tokens and not config.draft_model else None
+            paths = [part for path in (model, mmproj, mtp) if path for part in part_paths(path)]
+            folder = min(path.parent for path in paths)  # the outermost
             root = next((p for p in model.parents if p.name == config.revision), folder)
-            files = [str(path.relative_to(root)) for path in (*part_paths(model), mmproj) if path]
+            files = [str(path.relative_to(root)) for path in paths]
         folders = self._ask_nodes("find_model", str(root), files, config.hub_name, config.revision)
         if None in folders:
             raise ArgumentError(

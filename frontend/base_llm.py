@@ -50,6 +50,7 @@ class BaseLLM:
             revision=self.args.revision,
             weights=self.args.load_format != "dummy",
             tower=not self.args.language_model_only and self.args.max_images > 0,
+            draft_layer=self.args.uses_draft_layer and self.args.draft_model is None,
             code=self.args.trust_remote_code,
             takes_adapters=self.args.enable_lora,
             check=partial(precheck, self.args),

@@ -105,6 +105,12 @@ def warm_up(device: Device, backend: Backend, program: Callable[[], None]) -> No
         cast("TritonBackend", backend).warm_up(program)
 
 
+def warm_up_unchecked(device: Device, backend: Backend, program: Callable[[], None]) -> None:
+    """Prepares a GPU for a draft. A check of its ops could change the fingerprint."""
+    if device == "cuda":
+        cast("TritonBackend", backend).launch_every_bucket(program)
+
+
 def report_own_arithmetic(backend: Backend) -> None:
     if ops := getattr(backend, "inexact_ops", None):
         logging.getLogger("samebit").warning(

@@ -29,7 +29,7 @@ Call = Callable[[], None]
 class _Program:
     """A lowered graph with its buffers. It declares its weights, which may be filled in later."""
 
-    _wanted_rows_only = True
+    _wanted_rows_only, _keeps_all_rows = True, False
 
     def __init__(
         self, output: Value, weights: Weights, max_rows: int, adapters: Adapters | None
@@ -37,9 +37,8 @@ class _Program:
         self._backend = backend = weights.backend
         self._weights, self.adapters = weights, adapters
         slots = (adapters.num_slots, adapters.max_rank) if adapters else None
-        self.nodes = lower(
-            output, backend.dtype, weights.shard, weights.layout_of, slots, self._wanted_rows_only
-        )
+        rows = self._wanted_rows_only, self._keeps_all_rows
+        self.nodes = lower(output, backend.dtype, weights.shard, weights.layout_of, slots, *rows)
         self._places = assign_places(self.nodes)
         self._allocate(max_rows)
 
@@ -318,8 +317,15 @@ class Forward(_Program):
     """The forward pass: it takes a step's tokens to the wanted rows' final states, `output`."""
 
     def __init__(
-        self, output: Value, weights: Weights, inputs: StepInputs, adapters: Adapters | None = None
+        self,
+        output: Value,
+        weights: Weights,
+        inputs: StepInputs,
+        adapters: Adapters | None = None,
+        *,
+        keeps_all_rows: bool = False,
     ) -> None:
+        self._keeps_all_rows = keeps_all_rows
         super().__init__(output, weights, inputs.limits.max_wanted_rows, adapters)
         self.inputs = inputs
         self.caches: Mapping[v.Cache, KVCache] = {}  # set once all else has taken its memory
@@ -330,6 +336,13 @@ class Forward(_Program):
         """Calls the same ops on the same buffers every time, so that it can be recorded."""
         for call in self._calls:
             call()
+
+    @property
+    def all_states(self) -> Buffer:
+        """The final state of every row of the batch, which only `keeps_all_rows` computes."""
+        last = self.nodes[-1]
+        assert self._keeps_all_rows and isinstance(last, v.TakeWanted)
+        return self._buffer(last.x)
 
     def _batch(self, node: Value) -> Batch:
         return self.inputs.wanted if node.wanted_rows_only else self.inputs.batch

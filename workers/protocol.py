@@ -9,7 +9,7 @@ LogprobsMode = Literal["raw_logprobs", "raw_logits", "processed_logprobs", "proc
 GpuFamily = Literal["hopper", "ampere"]  # those whose bits a CPU can compute
 PoolingTask = Literal["embed", "classify", "token_embed", "token_classify"]
 
-MODEL_DRAFT = -1  # in `Step.drafts`: a token for the workers' draft model to choose
+MODEL_DRAFT = -1  # in `Step.drafts`: a token for the workers' draft model or layer to choose
 NO_ADAPTER = -1  # in place of an adapter's slot
 
 
@@ -35,6 +35,8 @@ class WorkerConfig(Struct, frozen=True, kw_only=True):
     quantization: str | None = None
     draft_model: str | None = None  # like `model`
     draft_quantization: str | None = None
+    # The most drafts in a step from the model's own draft layer, which `draft_model` may then hold.
+    draft_layer_tokens: int = 0
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
     kv_cache_dtype: Literal["auto", "int8"] = "auto"
     device: Literal["auto", "cpu", "cuda", "interpreter"] = "auto"  # Triton's, for tests
@@ -148,6 +150,7 @@ class WorkerInfo(Struct, frozen=True, kw_only=True):
     cpu_isa: str | None
     weight_bytes: int
     draft_weight_bytes: int = 0
+    draft_cost: float = 0.0  # the weights that a drafted token reads, as a share of the model's
     settings_digest: str  # parsed settings, dtype, numerics version and backend
     tensor_digests: dict[str, str]  # this rank's share; together the ranks cover each tensor once
 

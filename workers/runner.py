@@ -107,6 +107,8 @@ class Runner:
         if self._sampler and num_sampled:
             positions = row_positions[:num_sampled] + 1
             finishes.append(self._sampler.run(step, row_slots[:num_sampled], positions))
+        if self._drafter:
+            self._drafter.follow(step, row_slots[:num_sampled], row_positions[:num_sampled])
         return finishes + [reader.run(step, spans) for reader, spans in plans]
 
     def _want(

@@ -50,9 +50,13 @@ class StepInputs:
         self._blocks = backend.zeros((len(windows) * slots, limits.blocks_per_sequence), "int32")
         self._make_own_inputs()
 
-    def for_draft(self) -> "StepInputs":
-        """Returns a draft model's inputs, which share these tokens and the first pool's blocks."""
+    def for_draft(self, lookahead: int) -> "StepInputs":
+        """Returns a draft's inputs, which share these tokens and the first pool's blocks.
+
+        Its position p reads token `p + lookahead`.
+        """
         inputs = copy(self)
+        inputs.tokens = self.tokens[:, lookahead:]
         inputs._windows = self._windows[:1]
         inputs._make_own_inputs()
         return inputs

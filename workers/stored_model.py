@@ -9,7 +9,7 @@ from samebit.kernels.dtypes import FloatType
 from samebit.kernels.interface import Backend
 from samebit.workers.graph.scope import Scope
 from samebit.workers.graph.sharding import Shard
-from samebit.workers.graph.values import Input, nodes_of, weights_in
+from samebit.workers.graph.values import Input, Value, nodes_of, weights_in
 from samebit.workers.loading import quantizing
 from samebit.workers.loading.checkpoint import Checkpoint
 from samebit.workers.loading.dummy_weights import dummy_tensors
@@ -24,22 +24,34 @@ from samebit.workers.protocol import CheckpointError, WorkerConfig
 class StoredModel:
     """An opened checkpoint. Opening it reads only the config and the headers."""
 
+    shared_names: tuple[str, ...] = ()  # of the matrices that a draft takes from its target
+
     def __init__(self, config: WorkerConfig, checkpoint: Checkpoint | None = None) -> None:
         checkpoint = checkpoint or open_checkpoint(Path(config.model), config.hf_overrides)
         self.checkpoint = checkpoint
         described = describe(checkpoint, config.max_model_len)
         self.description = replace(described, head=described.head.overridden(config.pooling))
+        self._find_tensors(config)
+        self._choose_load_format(config.quantization)
+
+    def _find_tensors(self, config: WorkerConfig) -> None:
+        checkpoint, names = self.checkpoint, self.description.names
         self._is_dummy = config.load_format == "dummy"
         self.tensors: dict[str, Tensor] = {}
         if not self._is_dummy:
             modules = module_tensors(checkpoint.path, self.description.module_folders)
-            stored = checkpoint.find_tensors(described.names.canonical)
-            self.tensors = rename({**stored, **modules}, described.names)
+            stored = checkpoint.find_tensors(names.canonical)
+            self.tensors = rename({**stored, **modules}, names)
         self._rounds_nothing = config.dtype == "auto"
         self.is_quantized = any(tensor.format for tensor in self.tensors.values())
+
+    def _choose_load_format(self, quantization: str | None) -> None:
         self._load_format = quantizing.choose_load_format(
-            config.quantization, checkpoint.method, self.is_quantized
+            quantization, self.checkpoint.method, self.is_quantized
         )
+
+    def states(self, m: Scope) -> Value:
+        return self.description.model.states(m)
 
     def check(self) -> None:
         """Runs the equations and compares the tensors with them, as loading does on a device."""

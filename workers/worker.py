@@ -1,6 +1,6 @@
 """One rank: loads its shard of a model, sizes its memory, and runs the steps that it is sent."""
 
-from msgspec.structs import replace
+from typing import NamedTuple
 
 from samebit.kernels.interface import Communicator
 from samebit.workers import footprint, sizing
@@ -11,8 +11,9 @@ from samebit.workers.device import (
     report_own_arithmetic,
     resolve_device,
     warm_up,
+    warm_up_unchecked,
 )
-from samebit.workers.draft import DraftModel, DraftRunner
+from samebit.workers.draft import Draft, DraftLayerRunner, DraftModelRunner, DraftRunner
 from samebit.workers.graph.adapters import adaptable_weights, token_tables
 from samebit.workers.graph.arithmetic import takes_tensor_core_steps
 from samebit.workers.graph.int8_cache import cached_heads, with_int8_cache
@@ -22,8 +23,9 @@ from samebit.workers.graph.values import Input, Value, nodes_of
 from samebit.workers.images import ImageRunner
 from samebit.workers.kv_cache import KVLayout, pool_windows
 from samebit.workers.loading import quantizing
+from samebit.workers.loading.tensors import Tensor
+from samebit.workers.loading.weights import Weights
 from samebit.workers.models.digest import settings_digest
-from samebit.workers.models.model import Model
 from samebit.workers.outputs.logits import Logits
 from samebit.workers.outputs.pooler import Pooler
 from samebit.workers.outputs.prompt_rows import PromptRowReader
@@ -44,11 +46,17 @@ from samebit.workers.protocol import (
 from samebit.workers.resources import usable_cores
 from samebit.workers.runner import Runner
 from samebit.workers.step_inputs import StepInputs
+from samebit.workers.stored_draft import open_draft
 from samebit.workers.stored_model import StoredModel
 from samebit.workers.stored_tower import StoredTower
 
 _ALONE = Placement()
 _DRAFT_LOGIT_ROWS = 32
+
+
+class _DraftWeights(NamedTuple):
+    stored: StoredModel
+    weights: Weights
 
 
 class Worker:
@@ -62,7 +70,7 @@ class Worker:
         self._shard = Shard(communicator.rank, communicator.size) if communicator else Shard()
         self._stored = StoredModel(config)
         self._description = description = self._stored.description
-        draft = self._open_draft()
+        draft = open_draft(config, self._stored)
         dtype = sizing.choose_dtype(config, description, self._stored.tensors.values())
         device = resolve_device(config.device)
         self._limits = sizing.choose_limits(config, description, device)
@@ -70,9 +78,10 @@ class Worker:
         self._backend = open_backend(device, dtype, config, placement, self._threads, communicator)
         try:
             self._weights = self._stored.make_weights(self._backend, self._shard, self._threads)
-            self._require_room(draft)
+            self._draft = self._declare_draft(draft) if draft else None
+            self._require_room()
             self._images, self._no_tower = self._open_tower(device)
-            self.info = self._start(device, draft)
+            self.info = self._start(device)
         except BaseException:
             self._backend.close()
             raise
@@ -91,33 +100,21 @@ class Worker:
         """
         tensors = self._stored.read_update(self._weights, folder)
         of_tower = self._images.stored.read_update(folder) if self._images else {}
-        if not tensors and not of_tower:
+        of_draft = self._read_draft_update(folder)
+        if not (tensors or of_tower or of_draft):
             raise CheckpointError("the update holds none of the model's weights")
-        quantizing.check_values(tensors.values())
+        quantizing.check_values([*tensors.values(), *of_draft.values()])
+        if self._draft and of_draft:
+            self._draft.weights.write(of_draft, hashing=None)
         if self._images:
             self._images.update(of_tower)
         return self._weights.write(tensors, hashing=Shard())
 
     def close(self) -> None:
         # A closed engine may stay in a variable; its weights and KV pool should not.
-        for name in ("_runner", "_weights", "_images"):
+        for name in ("_runner", "_weights", "_images", "_draft"):
             vars(self).pop(name, None)
         self._backend.close()
-
-    def _open_draft(self) -> StoredModel | None:
-        config = self._config
-        if config.draft_model is None:
-            return None
-        own = dict(model=config.draft_model, quantization=config.draft_quantization)
-        draft = StoredModel(replace(config, **own, hf_overrides={}))
-        for role, each in (("model", self._description), ("draft model", draft.description)):
-            if "generate" not in each.head.tasks:
-                raise CheckpointError(
-                    f"speculative_config needs a {role} that generates, not {each.architecture}"
-                )
-        # Models that share a tokenizer often pad their matrices to different sizes.
-        draft.resize_vocabulary(self._description.model.vocab_size)
-        return draft
 
     def _open_tower(self, device: Device) -> tuple[ImageRunner | None, str]:
         """Returns what reads images, or else why nothing does. Text is served either way."""
@@ -132,28 +129,38 @@ class Worker:
             return None, str(error)
         return ImageRunner(stored, self._backend, self._shard, self._threads, self._limits), ""
 
-    def _require_room(self, draft: StoredModel | None) -> None:
+    def _declare_draft(self, stored: StoredModel) -> _DraftWeights:
+        weights = stored.make_weights(self._backend, self._shard, self._threads)
+        weights.shared = dict.fromkeys(stored.shared_names, self._weights)
+        return _DraftWeights(stored, weights)
+
+    def _require_room(self) -> None:
         needed = footprint.matrix_bytes(self._stored, self._weights)
-        if draft:
-            weights = draft.make_weights(self._backend, self._shard, self._threads)
-            needed += footprint.matrix_bytes(draft, weights)
+        needed += footprint.matrix_bytes(*self._draft) if self._draft else 0
         footprint.require_room(needed, self._config, self._placement, self._backend)
 
-    def _start(self, device: Device, stored_draft: StoredModel | None) -> WorkerInfo:
+    def _draft_cost(self) -> float:
+        if self._draft is None:
+            return 0.0
+        whole = footprint.bytes_for_a_token(self._stored, self._weights)
+        return footprint.bytes_for_a_token(*self._draft) / whole
+
+    def _start(self, device: Device) -> WorkerInfo:
         backend, weights, limits = self._backend, self._weights, self._limits
         model, head = self._description.model, self._description.head
         backend.self_check()
         images = self._images
-        graph = self._graph_of(model, images)
+        graph = self._graph_of(self._stored, images)
         caches = cached_heads(graph)
         if self._config.kv_cache_dtype == "int8" and any(heads.rope_dim for heads in caches):
             raise CheckpointError(
                 f"kv_cache_dtype is 'int8', but {self._description.architecture} has latent "
                 "attention, whose cache keeps the model's dtype; leave kv_cache_dtype out"
             )
-        windows = pool_windows(nodes_of(graph), limits, has_draft=stored_draft is not None)
+        windows = pool_windows(nodes_of(graph), limits, has_draft=self._draft is not None)
         inputs = StepInputs(backend, limits, windows)
-        forward = Forward(graph, weights, inputs, self._make_adapters())
+        feeds_draft = bool(self._config.draft_layer_tokens)
+        forward = Forward(graph, weights, inputs, self._make_adapters(), keeps_all_rows=feeds_draft)
         states = forward.output
         pooler = Pooler(weights, model, head, states, limits)
         readers: list[RowReader] = [pooler]
@@ -166,13 +173,15 @@ class Worker:
         digests = self._load()
         if images:
             warm_up(device, backend, images.read_blank_tile)
-        draft = self._load_draft(stored_draft, inputs) if stored_draft else None
+        draft = self._load_draft(*self._draft, inputs) if self._draft else None
         kv_pools, num_states = (
             ((), 0) if model.is_encoder else self._make_kv_pools(device, forward, logits, draft)
         )
-        drafter = DraftRunner(backend, draft, sampler.draws) if draft and sampler else None
+        drafter = self._make_drafter(draft, forward, sampler) if draft and sampler else None
         self._runner = Runner(backend, forward, sampler, readers, drafter, images)
         warm_up(device, backend, self._runner.forward)
+        if drafter:
+            warm_up_unchecked(device, backend, drafter.warm_up)
         report_own_arithmetic(backend)
         info = self._model_info(graph, pooler.width)
         int8 = any(heads.int8 for heads in caches)
@@ -186,13 +195,14 @@ class Worker:
             pipeline_depth=backend.pipeline_depth,
             cpu_isa=backend.cpu_isa,
             weight_bytes=weights.num_bytes,
-            draft_weight_bytes=draft.weight_bytes if draft else 0,
+            draft_weight_bytes=self._draft.weights.num_bytes if self._draft else 0,
+            draft_cost=self._draft_cost(),
             settings_digest=settings_digest(self._description, info.dtype, info.arithmetic, int8),
             tensor_digests=digests,
         )
 
-    def _graph_of(self, model: Model, images: ImageRunner | None = None) -> Value:
-        graph = images.text_graph(model) if images else model.states(Scope())
+    def _graph_of(self, stored: StoredModel, images: ImageRunner | None = None) -> Value:
+        graph = images.text_graph(stored.description.model) if images else stored.states(Scope())
         return with_int8_cache(graph) if self._config.kv_cache_dtype == "int8" else graph
 
     def _arithmetic(self, graph: Value) -> str:
@@ -218,16 +228,29 @@ class Worker:
                 self._images.update(self._images.stored.read_update(folder))
         return self._weights.write(tensors, hashing=self._shard)
 
-    def _load_draft(self, draft: StoredModel, inputs: StepInputs) -> DraftModel:
-        model = draft.description.model
-        weights = draft.make_weights(self._backend, self._shard, self._threads)
-        forward = Forward(self._graph_of(model), weights, inputs.for_draft())
-        logits = Logits(weights, model.logits, forward.output, _DRAFT_LOGIT_ROWS)
-        weights.write(draft.read(weights), hashing=None)  # no result depends on them
-        return DraftModel(forward, logits, weights.num_bytes)
+    def _load_draft(self, stored: StoredModel, weights: Weights, inputs: StepInputs) -> Draft:
+        is_layer = bool(self._config.draft_layer_tokens)
+        forward = Forward(self._graph_of(stored), weights, inputs.for_draft(int(is_layer)))
+        logits = Logits(weights, stored.description.model.logits, forward.output, _DRAFT_LOGIT_ROWS)
+        tensors = stored.read(weights)
+        for folder in self._config.weight_updates:
+            tensors |= self._read_draft_update(folder)
+        weights.write(tensors, hashing=None)  # no result depends on them
+        return Draft(forward, logits)
+
+    def _read_draft_update(self, folder: str) -> dict[str, Tensor]:
+        """Returns the folder's tensors for the draft layer. A second model takes no updates."""
+        if self._draft is None or not self._config.draft_layer_tokens:
+            return {}
+        return self._draft.stored.read_update(self._draft.weights, folder)
+
+    def _make_drafter(self, draft: Draft, target: Forward, sampler: Sampler) -> DraftRunner:
+        if max_drafts := self._config.draft_layer_tokens:
+            return DraftLayerRunner(self._backend, draft, target, sampler.draws, max_drafts)
+        return DraftModelRunner(self._backend, draft, target, sampler.draws)
 
     def _make_kv_pools(
-        self, device: Device, forward: Forward, logits: Logits | None, draft: DraftModel | None
+        self, device: Device, forward: Forward, logits: Logits | None, draft: Draft | None
     ) -> tuple[tuple[KVPool, ...], int]:
         draft_nodes = draft.forward.nodes if draft else []
         layout = KVLayout(self._backend, self._limits, forward.nodes, draft_nodes)

@@ -39,11 +39,17 @@ CPU_ISAS = {
 _LIMIT_NAMES = tuple(limit.name for limit in fields(Limits))
 # They tune vLLM's way of drafting, and no draft can change a result.
 _DRAFT_TUNING = (
+    "attention_backend",
     "disable_by_batch_size",
+    "draft_sample_method",
     "draft_tensor_parallel_size",
     "enforce_eager",
     "max_model_len",
+    "moe_backend",
+    "use_local_argmax_reduction",
 )
+# Short forms of speculative_config's keys.
+_DRAFT_KEYS = dict(spec_method="method", spec_model="model", spec_tokens="num_speculative_tokens")
 # Longer odds gain a few percent on dense models, and lose where a row costs more, as with experts.
 _DEFAULT_SPECULATION = Speculation(max_draft_tokens=8, min_ngram=2, max_ngram=4, least_chance=0.5)
 _OVERRIDES = (
@@ -125,6 +131,9 @@ class EngineArgs:
     speculative_config: dict[str, Any] | Literal[False] | None = _argument(
         None, 'JSON, such as {"model": "a draft model"}; false: no drafts', type=flags.from_json
     )
+    spec_method: str | None = _argument(None, "speculative_config's method, such as mtp")
+    spec_model: str | None = _argument(None, "speculative_config's model")
+    spec_tokens: int | None = _argument(None, "the most drafts in a step", type=int)
     generation_config: str = _argument(
         "auto", "sampling defaults: auto (the model's), vllm (neutral ones) or a folder"
     )
@@ -228,12 +237,22 @@ class EngineArgs:
                 f"emulate runs on the CPU, but device is {self.device!r}; leave one out"
             )
         self._check_numbers()
+        self._fold_draft_keys()
         _parse_speculation(self.speculative_config)
         for name in _OVERRIDES:
             setattr(self, name, _plain_overrides(name, getattr(self, name)))
         validation.integer("limit_mm_per_prompt's image", self.max_images, 0)
         if self._is_launched and self.tensor_parallel_size > 1 and self.seed is None:
             self.seed = 0  # the processes of a group must draw alike
+
+    def _fold_draft_keys(self) -> None:
+        for name, key in _DRAFT_KEYS.items():
+            if (value := getattr(self, name)) is not None:
+                config = {} if self.speculative_config is None else self.speculative_config
+                if not isinstance(config, Mapping) or key in config:
+                    raise ValueError(f"{name} contradicts speculative_config; leave one out")
+                self.speculative_config = {**config, key: value}
+                setattr(self, name, None)
 
     @property
     def _is_launched(self) -> bool:
@@ -259,6 +278,10 @@ class EngineArgs:
     @property
     def draft_model(self) -> str | None:
         return _draft_model_of(self.speculative_config or {})
+
+    @property
+    def uses_draft_layer(self) -> bool:
+        return _method_of(self.speculative_config or {}) == "mtp"
 
     @property
     def max_images(self) -> Any:
@@ -338,6 +361,9 @@ class EngineArgs:
                 "that tensor_parallel_size=%d would",
                 self.tensor_parallel_size,
             )
+        speculation = _parse_speculation(self.speculative_config)
+        if speculation and self.uses_draft_layer:
+            checked["draft_layer_tokens"] = speculation.max_draft_tokens
         worker = WorkerConfig(
             model=folder,
             hub_name=repository if commit else None,
@@ -369,7 +395,7 @@ class EngineArgs:
             worker=worker,
             executor="ray" if self.distributed_executor_backend == "ray" else local,
             enable_prefix_caching=self.enable_prefix_caching,
-            speculation=_parse_speculation(self.speculative_config),
+            speculation=speculation,
             stall_timeout=self.stall_timeout,
             num_replicas=self.data_parallel_size,
             host_place=_launcher_place() if self._is_launched else (0, 1),
@@ -426,6 +452,12 @@ def _draft_model_of(config: Mapping[str, Any]) -> str | None:
     return validation.text("speculative_config's model", name)
 
 
+def _method_of(config: Mapping[str, Any]) -> object:
+    """vLLM once had a name for each family's draft layer, such as "qwen3_next_mtp"."""
+    method = config.get("method")
+    return "mtp" if isinstance(method, str) and method.endswith("_mtp") else method
+
+
 def _parse_speculation(config: object) -> Speculation | None:
     if config is False or config == {}:
         return None
@@ -439,11 +471,11 @@ def _parse_speculation(config: object) -> Speculation | None:
         validation.one_of("a key of speculative_config", key, ("method", *sizes, *of_model))
     has_model = _draft_model_of(config) is not None
     if config.get("method") is not None or not has_model:
-        methods = ("draft_model",) if has_model else ("ngram",)
-        validation.one_of("speculative_config's method", config.get("method"), methods)
+        methods = ("draft_model" if has_model else "ngram", "mtp")
+        validation.one_of("speculative_config's method", _method_of(config), methods)
     for key in of_model[1:]:
         if config.get(key) is not None:
-            if not has_model:
+            if not has_model and (key, _method_of(config)) != ("quantization", "mtp"):
                 raise validation.refuse(
                     f"speculative_config's {key}", "None without a model", config[key]
                 )

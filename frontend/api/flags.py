@@ -13,6 +13,7 @@ _SHORT = {
     "data_parallel_size": "-dp",
     "optimization_level": "-O",
     "pipeline_parallel_size": "-pp",
+    "speculative_config": "-sc",
     "tensor_parallel_size": "-tp",
 }
 _UNITS = {"k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}

@@ -183,7 +183,7 @@ ENGINE = _table(
     ),
     _lacking("use an outside profiler", "profiler_config", enable_layerwise_nvtx_tracing=False),
     _lacking("use quantization='q8_0' or 'q4_0', or a quantized checkpoint", "quantization_config"),
-    _lacking("use speculative_config", "spec_method spec_model spec_tokens speculative_model"),
+    _lacking("use speculative_config", "speculative_model"),
     _lacking("use max_waiting_requests", "max_num_queued_reqs max_num_queued_tokens"),
     _lacking("use CUDA_VISIBLE_DEVICES", "device_ids"),
     _lacking(

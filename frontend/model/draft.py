@@ -20,13 +20,16 @@ def find_draft(args: EngineArgs) -> hub.Folder | None:
         revision=config.get("revision"),
         weights=weights,
         takes_adapters=True,
-        check=lambda source: precheck(_of_draft(args), source),
+        # A draft layer's checkpoint need not hold a whole model.
+        check=lambda source: None if args.uses_draft_layer else precheck(_of_draft(args), source),
         **args.hub_access,
     )
 
 
 def check_vocabulary(args: EngineArgs, folder: hub.Folder, codec: Codec) -> None:
     """Refuses a draft with other tokens. Added ones may differ, as in a base and its chat model."""
+    if args.uses_draft_layer:  # which takes the model's embedding, and needs no tokenizer
+        return
     draft = ModelFiles.read(_of_draft(args), folder).codec
     assert draft is not None
     both = (codec.backend, draft.backend)

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from samebit.frontend.model.gguf_files import choose_file, is_gguf
 from samebit.workers.loading.files import INDEX_FILE, indexed_shards, read_optional_json
-from samebit.workers.loading.gguf.beside import choose_mmproj
+from samebit.workers.loading.gguf.beside import choose_mmproj, choose_mtp
 from samebit.workers.loading.gguf.header import Header, part_paths, read_header, read_local_part
 from samebit.workers.loading.peft import WEIGHT_FILES
 from samebit.workers.loading.peft_config import CONFIG_FILE
@@ -76,6 +76,7 @@ def find_folder(
     cache: str | None = None,
     weights: bool = False,
     tower: bool = False,
+    draft_layer: bool = False,
     code: bool = False,
     takes_adapters: bool = False,
     token: bool | str | None = None,
@@ -90,7 +91,7 @@ def find_folder(
     if ":" in name and not path.exists():
         name, wanted = name.rsplit(":", 1)
         if not _is_local(name):
-            fetch_files = partial(_fetch_gguf, wanted=wanted, tower=tower)
+            fetch_files = partial(_fetch_gguf, wanted=wanted, tower=tower, draft_layer=draft_layer)
             return _Repository(name, cache, token, check).load(revision, fetch_files)
         path = Path(name).expanduser().absolute()
         return Folder(path / choose_file(name, wanted, _files_in(path)))
@@ -194,13 +195,15 @@ def _fetch_adapter(snapshot: _Snapshot) -> Folder:
     return Folder(snapshot.fetch([CONFIG_FILE, weights]), snapshot.commit)
 
 
-def _fetch_gguf(snapshot: _Snapshot, wanted: str, tower: bool) -> Folder:
+def _fetch_gguf(snapshot: _Snapshot, wanted: str, tower: bool, draft_layer: bool) -> Folder:
     first = Path(choose_file(snapshot.name, wanted, snapshot.files))
     files = list(map(str, part_paths(first)))
     snapshot.check(files)
     mmproj = choose_mmproj(first, map(Path, snapshot.files)) if tower else None
     if mmproj and not snapshot.is_unknown(str(mmproj)):  # offline, text goes on without it
         files.append(str(mmproj))
+    if draft_layer and (mtp := choose_mtp(first, map(Path, snapshot.files))):
+        files += map(str, part_paths(mtp))
     return Folder(snapshot.fetch(files) / first, snapshot.commit)
 
 

@@ -11,6 +11,7 @@ from samebit.workers.protocol import WorkerConfig
 def precheck(args: EngineArgs, source: Path | Header) -> None:
     """Takes a folder that has only its settings so far, or a GGUF file's header."""
     from samebit.workers.models import open_checkpoint  # slow to import, and seldom needed
+    from samebit.workers.stored_draft import model_with_draft_layer
     from samebit.workers.stored_model import StoredModel
 
     checkpoint = open_checkpoint(source, args.hf_overrides)
@@ -21,6 +22,8 @@ def precheck(args: EngineArgs, source: Path | Header) -> None:
         quantization=args.quantization if has_tensors else None,
         max_model_len=args.max_model_len,
     )
-    StoredModel(config, checkpoint).check()
+    (stored := StoredModel(config, checkpoint)).check()
+    if args.uses_draft_layer:
+        model_with_draft_layer(stored.description)
     if isinstance(source, Header) and not (args.skip_tokenizer_init or args.has_other_tokenizer):
         gguf_tokenizer.load_tokenizer(source)

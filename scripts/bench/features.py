@@ -15,6 +15,7 @@ import psutil
 from samebit import SamplingParams
 from samebit.frontend.cli.workloads import WORKLOADS, Workload
 from samebit.frontend.model.hub import find_folder
+from samebit.workers.protocol import MODEL_DRAFT
 from scripts.bench.engines import run_streamed, serving
 from scripts.bench.gguf_files import file_of
 from scripts.bench.questions import QUESTIONS, as_chat
@@ -247,6 +248,42 @@ def draft(bench):
     return _against_no_drafts(bench, bench.model or LARGE_SMOL, small, trials)
 
 
+def draft_layer(bench):
+    """What steps cost with Qwen3.5-0.8B's draft layer, against the same without it.
+
+    The weights are random, so this cannot tell how many drafts a real layer gets right.
+    """
+    from tests.workers.driver import Driver, request, token_ids
+    from tests.workers.published import PUBLISHED
+
+    prompt, num_steps = token_ids(round(512 * bench.scale)), round(16 * bench.scale)
+
+    def prefill(driver, seed):
+        driver.run([request(prompt)], num_tokens=1)
+
+    def decode(driver, num_drafts, seed):
+        for start in range(len(prompt), len(prompt) + num_steps):
+            drafts = {0: [MODEL_DRAFT] * num_drafts} if num_drafts else {}
+            driver.run_step([(0, start, 1 + num_drafts, 1 + num_drafts)], drafts=drafts)
+
+    def cost(what, *runs):
+        with_layer, without = bench.take_turns(runs)
+        return speedup(f"no draft layer, against {what}", without, with_layer)
+
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(PUBLISHED["Qwen3.5-0.8B"]))
+        start = partial(Driver, folder, load_format="dummy", num_threads=None, max_num_seqs=1)
+        with start() as plain, start(draft_layer_tokens=3) as drafting:
+            yield cost(
+                "the layer, on a prompt",
+                partial(prefill, drafting),
+                partial(prefill, plain),
+            )
+            for count in (0, 1, 3):
+                runs = partial(decode, drafting, count), partial(decode, plain, 0)
+                yield cost(f"steps with {count} of its drafts", *runs)
+
+
 def _against_no_drafts(bench, model, config, trials):
     """A trial has a name, a list of calls that each ask some questions, a length and a goal.
 
@@ -326,6 +363,7 @@ BENCHMARKS = (
     speculation,
     poor_drafts,
     draft,
+    draft_layer,
     weight_update,
     adapters,
 )

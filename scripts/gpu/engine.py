@@ -16,7 +16,7 @@ from samebit.engine_core import core
 from samebit.frontend.exactness.records import to_record
 from samebit.workers.communicators import ThreadCommunicator, ThreadGroup
 from tests.checkpoints import save_tiny
-from tests.engines import start
+from tests.engines import sampled, start
 from tests.workers.driver import EVERYTHING, Driver, request, token_ids
 
 # Deep enough for many matmul tiles and long enough for attention's segments, with Llama 3's heads.
@@ -141,6 +141,20 @@ class EngineChecks:
             _assert_same(llm.generate(self.prompts, self.params, use_tqdm=False), self.together)
             assert llm.stats().draft_tokens_accepted, "no draft was accepted"
 
+    def a_draft_layer_changes_no_bit(self):
+        # The layer is random. It shares the model's noise, which at this heat often decides.
+        model = save_tiny(Path(self.model, "hybrid"), "qwen3_5_text", "bfloat16")
+        args = dict(device=self.device, load_format="dummy", num_gpu_blocks_override=1024)
+        prompts, params = self.prompts[1:], sampled(self.num_tokens + 2, temperature=5, logprobs=1)
+        with start(model, **args) as llm:
+            plain = llm.generate(prompts, params, use_tqdm=False)
+        with (
+            mock.patch.object(core, "_draft_cost", lambda infos: 0.0),
+            start(model, speculative_config={"method": "mtp"}, **args) as llm,
+        ):
+            _assert_same(llm.generate(prompts, params, use_tqdm=False), plain)
+            assert llm.stats().draft_tokens_accepted, "no draft was accepted"
+
     def column_shards_on_one_device_change_no_bit(self):
         def run(communicator=None):
             requests = [request(prompt[:100], EVERYTHING) for prompt in self.prompts[:3]]
@@ -170,7 +184,8 @@ def checks(interpret):
     """Returns the names of those checks that this machine can run."""
     names = [name for name in vars(EngineChecks) if name.count("_") > 2 and name[0] != "_"]
     if interpret:  # it has no warm-up, and no block of 32 divides its model
-        return [name for name in names if "start_up" not in name and "quantized" not in name]
+        left_out = ("start_up", "quantized", "draft_layer")  # the last has an interpreted test
+        return [name for name in names if not any(word in name for word in left_out)]
     several = torch.cuda.device_count() > 1
     return [name for name in names if several or not name.startswith(("ranks", "replicas"))]
 

@@ -20,7 +20,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from samebit.kernels.triton import backend
 from samebit.kernels.triton.start_up import StartUpCheck
 from samebit.workers import worker
-from samebit.workers.protocol import Outputs
+from samebit.workers.protocol import MODEL_DRAFT, Outputs
 from scripts.gpu.compiling import Compiler, judge
 from scripts.gpu.jobs import Job
 from scripts.gpu.speed import LLAMA_3_8B, MODELS
@@ -201,6 +201,10 @@ def _rehearse(folder, title, num_ranks, max_rows, **config):
     with _worker_on(gpu, folder, num_ranks, max_num_batched_tokens=max_rows, **config) as driver:
         at_start, num_graphs = set(gpu.loaded), len(gpu.graphs)
         driver.run([request([5])] * 3, num_tokens=3)
+        if num_drafts := config.get("draft_layer_tokens"):
+            driver.run_step(
+                [(0, 3, 1 + num_drafts, 1 + num_drafts)], drafts={0: [MODEL_DRAFT] * num_drafts}
+            )
         if len(gpu.graphs) > num_graphs:
             gpu.faults.append("the warm-up left a decode step to be captured later")
         driver.run([request([5] * (max_rows * 2 // 3))], num_tokens=2)

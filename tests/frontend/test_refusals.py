@@ -215,7 +215,7 @@ def test_flags_give_the_same_arguments_as_keywords():
     parser.add_argument("model")
     EngineArgs.add_cli_args(parser)
     flags = ["m", "-tp", "2", "--no-enable-prefix-caching", "--max-n", "4", "--dtype", "half"]
-    flags += ["--speculative-config", '{"method": "ngram"}']
+    flags += ["-sc", '{"method": "ngram"}', "--spec-tokens", "3"]
     assert EngineArgs.from_cli_args(parser.parse_args(["m"])) == EngineArgs("m")
     assert EngineArgs.from_cli_args(parser.parse_args(flags)) == EngineArgs(
         "m",
@@ -223,5 +223,5 @@ def test_flags_give_the_same_arguments_as_keywords():
         enable_prefix_caching=False,
         limits=Limits(max_n=4),
         dtype="half",
-        speculative_config={"method": "ngram"},
+        speculative_config={"method": "ngram", "num_speculative_tokens": 3},
     )

@@ -19,6 +19,7 @@ def lower(
     layout_of: LayoutOf,
     adapter_slots: tuple[int, int] | None = None,
     wanted_rows_only: bool = True,
+    keeps_all_rows: bool = False,
 ) -> list[Value]:
     """Runs the passes, and returns the nodes in the order of running. The last is the output.
 
@@ -33,7 +34,7 @@ def lower(
         output = add_low_ranks(output)
     if dtype == "float32":
         output = drop_rounding(output)
-    return v.nodes_of(drop_unwanted_rows(output) if wanted_rows_only else output)
+    return v.nodes_of(drop_unwanted_rows(output, keeps_all_rows) if wanted_rows_only else output)
 
 
 def avoid_overflow(output: Value, layout_of: LayoutOf) -> Value:
@@ -54,12 +55,16 @@ def avoid_overflow(output: Value, layout_of: LayoutOf) -> Value:
     return v.rewrite(output, unrounded)
 
 
-def drop_unwanted_rows(output: Value) -> Value:
-    """Computes all rows only as far as other rows depend on them, and then just the wanted."""
+def drop_unwanted_rows(output: Value, keeps_all_rows: bool = False) -> Value:
+    """Computes all rows only as far as other rows depend on them, and then just the wanted.
+
+    With `keeps_all_rows`, the last node picks those from the whole output.
+    """
     nodes = v.nodes_of(output)
-    shared = [
+    shared: list[Value] = [
         node for node in nodes if isinstance(node, v.StoreKV | v.EncoderAttention | v.Recurrence)
     ]
+    shared += [output] * keeps_all_rows
     if not shared:
         return output
     # The caller supplies its ids and inputs for all rows.

@@ -30,7 +30,10 @@ class Checkpoint:
 
 
 def open_gguf(
-    header: Header, overrides: Config, readers: Mapping[str, Callable[[GgufModel], Config]]
+    header: Header,
+    overrides: Config,
+    readers: Mapping[str, Callable[[GgufModel], Config]],
+    draft_layer: bool = False,
 ) -> Checkpoint:
     """Opens a GGUF file with the family's reader for its `general.architecture`."""
     path = header.path
@@ -41,7 +44,9 @@ def open_gguf(
             f"{path} has the architecture {architecture!r}, which is not supported in GGUF files; "
             f"these are: {', '.join(sorted(readers))}"
         )
-    file = GgufModel(header, architecture)
+    if draft_layer and not any(".nextn." in name for name in header.tensors):
+        return Checkpoint(path, {}, "gguf")
+    file = GgufModel(header, architecture, draft_layer)
     # The type that holds the file's float matrices, and float16 if it has none.
     types = {tensor.stored_type for tensor in header.tensors.values() if len(tensor.shape) > 1}
     dtype = "float32" if types == {"F32"} else "bfloat16" if "BF16" in types else "float16"

@@ -60,6 +60,7 @@ class Weights:
         self.backend, self.shard = backend, shard
         self.parameters: dict[str, Parameter] = {}
         self.num_bytes = 0
+        self.shared: dict[str, Weights] = {}  # the owners of matrices that are not loaded again
         self._stored, self._load_format = stored, load_format
         self._vector_dtype = vector_dtype
         self._in_float32 = few_in_float32(stored.values()) if keeps_float32 else set()
@@ -68,6 +69,8 @@ class Weights:
         self._arrays: dict[Hashable, Buffer] = {}
 
     def layout_of(self, matrix: Weight) -> Layout:
+        if owner := self.shared.get(matrix.name):
+            return owner.layout_of(matrix)
         tensor = self._stored.get(matrix.name)
         if tensor and tensor.format and tensor.shape == matrix.shape:
             order = tensor.column_order
@@ -80,6 +83,8 @@ class Weights:
     def matrix(self, parts: Sequence[Part], gated: bool = False) -> Matrix:
         """Returns a matrix that holds the parts, one below another."""
         ranges = tuple((part.weight, part.rows) for part in parts)
+        if owner := self.shared.get(parts[0].weight.name):
+            return owner._matrices[ranges, gated]
         if (ranges, gated) not in self._matrices:
             height, width = _height(ranges), parts[0].weight.shape[1]
             backend, (format, order) = self.backend, self.layout_of(parts[0].weight)

@@ -74,12 +74,17 @@ class _Identity(Struct):
     auto_map: Config | None = None  # the checkpoint comes with code of its own
 
 
-def open_checkpoint(source: Path | Header, overrides: Config | None = None) -> Checkpoint:
-    """Opens a folder, a GGUF file or its header, and lays `overrides` over its config."""
+def open_checkpoint(
+    source: Path | Header, overrides: Config | None = None, *, draft_layer: bool = False
+) -> Checkpoint:
+    """Opens a folder, a GGUF file or its header, and lays `overrides` over its config.
+
+    A GGUF file gives the model's tensors, or with `draft_layer` only those of that layer.
+    """
     if isinstance(source, Path) and not source.is_file():
         return open_folder(source, overrides or {})
     header = read_header(source) if isinstance(source, Path) else source
-    return open_gguf(header, overrides or {}, _GGUF_READERS)
+    return open_gguf(header, overrides or {}, _GGUF_READERS, draft_layer)
 
 
 def describe(checkpoint: Checkpoint, max_model_len: int | None = None) -> Description:

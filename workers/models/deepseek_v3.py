@@ -90,6 +90,7 @@ class DeepseekMoe(Llama, kw_only=True):
 class DeepseekV3(DeepseekMoe, kw_only=True):
     model_type: ClassVar[str] = "deepseek_v3"
     class_prefix: ClassVar[str] = "DeepseekV3"
+    draft_aliases: ClassVar[Mapping[str, str] | None] = {}
 
     vocab_size: Size = 129280
     hidden_size: Size = 7168

@@ -1,5 +1,6 @@
 """GLM-4.5 and later: DeepSeek's experts, under plain attention that turns half of each head."""
 
+from collections.abc import Mapping
 from typing import ClassVar
 
 from samebit.kernels.rotary import Rotary
@@ -18,6 +19,7 @@ from samebit.workers.models.rope import read_rotary, rope_settings
 class Glm4Moe(DeepseekMoe, kw_only=True):
     model_type: ClassVar[str] = "glm4_moe"
     class_prefix: ClassVar[str] = "Glm4Moe"
+    draft_aliases: ClassVar[Mapping[str, str] | None] = {}
 
     vocab_size: Size = 151552
     intermediate_size: Size = 10944

@@ -33,7 +33,7 @@ class Glm4MoeLite(DeepseekV3, kw_only=True):
     routed_scaling_factor: Positive = 1.8
 
     def has_experts(self, i: int) -> bool:
-        return self.mlp_layer_types is not None and self.mlp_layer_types[i] == "sparse"
+        return [*(self.mlp_layer_types or ()), "sparse"][i] == "sparse"  # and the draft layer has
 
     def resolve(self, config: Config, max_model_len: int | None) -> None:
         layers, dense = range(self.num_hidden_layers), self.first_k_dense_replace

@@ -7,7 +7,7 @@ from msgspec import field
 
 from samebit.kernels.interface import Activation
 from samebit.kernels.rotary import Rotary
-from samebit.workers.graph.scope import Heads, Scope, after_layer, rotate
+from samebit.workers.graph.scope import Heads, Scope, after_layer, concat, rotate
 from samebit.workers.graph.values import Rope, Value
 from samebit.workers.loading.gguf.model import GgufModel
 from samebit.workers.models.config import (
@@ -32,6 +32,9 @@ class Llama(Model, kw_only=True):
     embedding_name: ClassVar[str] = "embed_tokens"
     default_theta: ClassVar[float] = 10_000.0
     has_sliding_rotary: ClassVar[bool] = False  # whether sliding layers have angles of their own
+    # Set by a family whose checkpoints have a draft layer: patterns for the starts of that layer's
+    # names, and what `draft_states` calls them. Without any it is stored as the next layer.
+    draft_aliases: ClassVar[Mapping[str, str] | None] = None
     unfollowed: ClassVar[Mapping[str, object]] = dict(
         attention_chunk_size=None,
         attn_logit_softcapping=None,
@@ -70,6 +73,14 @@ class Llama(Model, kw_only=True):
             h = self.layer(m.at(f"layers.{i}"), h, i)
             h = m.with_images(h, after_layer(i), add=True)
         return self.norm(m, "norm", h)
+
+    def draft_states(self, m: Scope, states: Value) -> Value:
+        """Returns what predicts the token after next, from the next token and the final states."""
+        i = self.num_hidden_layers
+        tokens, m = self.embed(m), m.at(f"layers.{i}")
+        x = concat([self.norm(m, "enorm", tokens), self.norm(m, "hnorm", states)])
+        h = self.layer(m, m.linear("eh_proj", x, self.hidden_size), i)
+        return self.norm(m, "shared_head.norm", h)
 
     def embed(self, m: Scope) -> Value:
         return m.embed("embed_tokens", self.vocab_size, self.hidden_size)
@@ -221,5 +232,7 @@ GGUF_NAMES: Mapping[str, str] = {
     "ffn_gate_inp": "mlp.gate",
     **{f"ffn_{x}": f"mlp.{x}_proj" for x in MLP},
     **{f"ffn_{x}_exps": f"mlp.experts.{x}_proj" for x in (*MLP, "gate_up")},
+    **{f"nextn.{x}": x for x in ("enorm", "hnorm", "eh_proj", "embed_tokens")},
+    **{f"nextn.shared_head_{x}": f"shared_head.{x}" for x in ("norm", "head")},
 }
 GGUF = {"llama": _from_gguf}

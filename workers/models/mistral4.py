@@ -28,6 +28,7 @@ _DEFAULT_ROPE: Mapping[str, object] = dict(
 class Mistral4(DeepseekV3, kw_only=True):
     model_type: ClassVar[str] = "mistral4"
     class_prefix: ClassVar[str] = "Mistral4"
+    draft_aliases: ClassVar[Mapping[str, str] | None] = None
     unfollowed: ClassVar[Mapping[str, object]] = dict(DeepseekV3.unfollowed, scoring_func="softmax")
 
     vocab_size: Size = 131072

@@ -37,6 +37,13 @@ class Qwen3_5(Llama, kw_only=True):
     unfollowed: ClassVar[Mapping[str, object]] = dict(
         Llama.unfollowed, attn_output_gate=True, mlp_only_layers=[], output_gate_type="swish"
     )
+    draft_aliases: ClassVar[Mapping[str, str] | None] = {
+        r"^mtp\.layers\.0\.": "",
+        r"^mtp\.fc\.": "eh_proj.",
+        r"^mtp\.pre_fc_norm_embedding\.": "enorm.",
+        r"^mtp\.pre_fc_norm_hidden\.": "hnorm.",
+        r"^mtp\.norm\.": "shared_head.norm.",
+    }
 
     vocab_size: Size = 248_320
     intermediate_size: Size = 12288
@@ -54,7 +61,8 @@ class Qwen3_5(Llama, kw_only=True):
 
     def layer(self, m: Scope, h: Value, i: int) -> Value:
         x = self.norm(m, "input_layernorm", h)
-        if self.layer_types and self.layer_types[i] == "linear_attention":
+        kinds = [*(self.layer_types or ()), "full_attention"]  # the last is the draft layer's
+        if kinds[i] == "linear_attention":
             h = h + self.delta_net(m.at("linear_attn"), x)
         else:
             h = h + self.attention(m.at("self_attn"), x, i)

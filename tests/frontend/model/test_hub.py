@@ -347,6 +347,18 @@ def test_a_gguf_file_brings_one_mmproj_file_unless_images_are_off(hub, tmp_path)
             assert fetched == ["m-F16.gguf", *more]
 
 
+def test_a_gguf_file_brings_its_mtp_file_only_for_that_method(hub, tmp_path):
+    write_gguf(hub.folder, hub.folder / "m-F16.gguf", "F16")
+    for name in ("mtp-m-F16.gguf", "mtp-m-F32.gguf", "mtp-other-F16.gguf"):
+        (hub.folder / name).write_text(name)
+    with pytest.raises(ValueError, match="'mtp', which LlamaForCausalLM does not support"):
+        start(f"{NAME}:F16", speculative_config={"method": "mtp"})
+    assert not list((tmp_path / "cache").glob("*/snapshots/*/*.*"))
+    for is_on, more in ((False, []), (True, ["mtp-m-F16.gguf"])):
+        folder = find_folder(f"{NAME}:F16", draft_layer=is_on).path.parent
+        assert sorted(path.name for path in folder.iterdir()) == ["m-F16.gguf", *more]
+
+
 def test_a_template_in_chat_template_json_and_an_eos_in_text_config_are_found(hub):
     (hub.folder / "chat_template.jinja").unlink()
     (hub.folder / "chat_template.json").write_text(

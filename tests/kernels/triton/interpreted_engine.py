@@ -13,6 +13,7 @@ from samebit.kernels.triton.interpreter import Interpreter
 from samebit.training import exact, kernels
 from samebit.workers.device import open_backend
 from tests.checkpoints import DECODERS, ENCODERS, TOWERS
+from tests.draft_layers import Oracle, watching_guesses
 from tests.engines import bits, generate, sampled, start
 from tests.images import picture, prompt_with
 from tests.released.formats import GGML_TYPES, METHODS, REPACKED_TYPES, save_ggml
@@ -103,6 +104,20 @@ def test_a_quantized_model_with_the_int8_cache_gives_the_cpus_fingerprint_and_bi
 @pytest.mark.parametrize("name", ["qwen2", "gpt2", "gemma2", "gemma4_text", "gpt_oss"])
 def test_a_family_gives_the_emulations_bits_with_the_int8_cache(tiny, name):
     assert_like_the_emulation(tiny(name), 35, dtype="bfloat16", kv_cache_dtype="int8")
+
+
+@pytest.mark.slow
+def test_a_draft_layer_gives_the_logits_of_its_definition(tiny, tmp_path, cheap_drafts):
+    oracle = Oracle(tiny("qwen3_5_text"))
+    model, prompts = oracle.save(tmp_path / "model"), [token_ids(9), token_ids(2)]
+    params, config = sampled(8, temperature=2.0, logprobs=1), dict(spec_method="mtp", spec_tokens=2)
+    args = dict(config, device="interpreter", speculative_config=None, max_num_seqs=2)
+    with watching_guesses() as guesses, start(model, **args) as llm:
+        drafted, stats = bits(generate(llm, prompts, params)), llm.stats()
+    oracle.assert_agrees(guesses)
+    assert stats.draft_tokens > stats.draft_tokens_accepted > 0
+    with start(model) as llm:
+        assert drafted == bits(generate(llm, prompts, params))
 
 
 def test_a_worker_lets_go_of_its_pool_before_the_device_hands_memory_back(tiny, monkeypatch):

@@ -90,3 +90,10 @@ def test_the_same_holds_at_the_shape_of_llama_3_8b(tmp_path, num_ranks):
 )
 def test_the_same_holds_for_every_family_with_adapters(tmp_path, family):
     assert rehearse_family(tmp_path, family, max_loras=2)[1] == []
+
+
+@pytest.mark.parametrize(
+    "family", ["qwen3_5_text", pytest.param("deepseek_v3", marks=pytest.mark.slow)]
+)
+def test_the_same_holds_with_a_draft_layer(tmp_path, family):
+    assert rehearse_family(tmp_path, family, draft_layer_tokens=2)[1] == []

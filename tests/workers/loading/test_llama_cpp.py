@@ -3,11 +3,11 @@
 import json
 import random
 import re
+import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
-from safetensors.numpy import load_file, save_file
 from transformers import AutoConfig
 
 from samebit import SamplingParams
@@ -15,7 +15,8 @@ from samebit.frontend.model import gguf_tokenizer
 from samebit.workers.loading.gguf.header import read_header
 from scripts.bench import gguf_files
 from tests.checkpoints import DECODERS, SMOL, VOCAB_SIZE, edited
-from tests.engines import generate, start
+from tests.draft_layers import Oracle, watching_guesses
+from tests.engines import bits, generate, sampled, start
 from tests.programs import SAMEBIT, run, run_python
 from tests.workers.loading.files import PROMPT, logits_of, relative_error
 from tests.workers.loading.packing import mxfp4_stacks
@@ -27,7 +28,7 @@ pytestmark = pytest.mark.slow
 # also take every Nemotron for one with experts, once transformers has filled in the defaults.
 CONVERT = """
 import json, runpy, sys
-source, *folders = sys.argv[1:]
+source, *commands = sys.argv[1:]
 sys.path.insert(0, source)
 from conversion.base import ModelBase, TextModel
 prepare = TextModel.prepare_metadata
@@ -42,10 +43,9 @@ def as_stored(folder, *args, **options):
     stored = json.loads((folder / "config.json").read_text())
     return stored if stored["model_type"] == "nemotron_h" else load(folder, *args, **options)
 ModelBase.load_hparams = staticmethod(as_stored)
-for folder in folders:
-    for ending, flags in ((".gguf", []), ("-fused.gguf", ["--fuse-qkv"])):
-        sys.argv = ["", folder, "--outtype", "f32", "--outfile", folder + ending, *flags]
-        runpy.run_path(source + "/convert_hf_to_gguf.py", run_name="__main__")
+for folder, file, *flags in map(json.loads, commands):
+    sys.argv = ["", folder, "--outtype", "f32", "--outfile", file, *flags]
+    runpy.run_path(source + "/convert_hf_to_gguf.py", run_name="__main__")
 """
 _LLAMA3 = dict(rope_type="llama3", rope_theta=5e3, factor=8.0, original_max_position_embeddings=64)
 _R1_YARN = dict(
@@ -170,17 +170,6 @@ FILE_TYPES = [
 ]
 
 
-def add_drafting_layer(folder):
-    """Published checkpoints have one, which transformers ignores and the converter requires."""
-    path = Path(folder, "model.safetensors")
-    tensors, layer = load_file(path), "model.layers.1."
-    width = len(norm := tensors["model.norm.weight"])
-    own = {f"layers.0.{n.removeprefix(layer)}": t for n, t in tensors.items() if layer in n}
-    own |= {f"{n}.weight": norm for n in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden")}
-    own["fc.weight"] = np.ones((width, 2 * width), np.float32)
-    save_file(tensors | {f"mtp.{name}": values for name, values in own.items()}, path)
-
-
 def as_published(folder, copy):
     """transformers now saves other words than published checkpoints and the converter have."""
     config = json.loads(Path(folder, "config.json").read_text())
@@ -203,6 +192,12 @@ def as_published(folder, copy):
     return edited(folder, copy)
 
 
+def convert(commands):
+    """Each command is a folder, the file or folder to write to, and flags."""
+    encoded = (json.dumps(list(map(str, command))) for command in commands)
+    run_python("-c", CONVERT, gguf_files.source(), *encoded)
+
+
 @pytest.fixture(scope="module")
 def converted(tiny, tmp_path_factory):
     """By case: a checkpoint's folder. Its files' names add ".gguf" and "-fused.gguf"."""
@@ -216,11 +211,14 @@ def converted(tiny, tmp_path_factory):
         "wide_gpt_oss": ("gpt_oss", WIDE | WIDE_GPT_OSS),
     }
     for name, (family, config) in cases.items():
-        folders[name] = as_published(tiny(family, **config), scratch / name)
-        if family.startswith(("qwen3_5", "qwen3_next")):
-            add_drafting_layer(folders[name])
+        folder = tiny(family, **config)
+        if family.startswith(("qwen3_5", "qwen3_next")):  # the converter requires a draft layer
+            folders[name] = Oracle(folder).save(scratch / name)
+        else:
+            folders[name] = as_published(folder, scratch / name)
     folders["mxfp4"] = mxfp4_stacks(folders["wide_gpt_oss"], scratch / "mxfp4")[0]
-    run_python("-c", CONVERT, gguf_files.source(), *folders.values())
+    forms = ((".gguf",), ("-fused.gguf", "--fuse-qkv"))
+    convert([at, f"{at}{ending}", *flags] for at in folders.values() for ending, *flags in forms)
     return folders
 
 
@@ -279,6 +277,61 @@ def test_a_quantized_family_is_as_close_as_in_llama_cpp(converted, tmp_path, fam
     theirs = gguf_files.logits(path, PROMPT["prompt_token_ids"])
     assert relative_error(ours, floats) < 1.05 * relative_error(theirs, floats) + 0.01 < 0.3
     assert logits_of(path, tensor_parallel_size=2).tobytes() == ours.tobytes()
+
+
+DRAFTING = ("qwen3_5", "qwen3_5_moe", "qwen3_next", "glm4_moe", "glm4_moe_lite")
+
+
+@pytest.fixture(scope="module")
+def drafting(tiny, tmp_path_factory):
+    """By case: an oracle, and a folder with "whole.gguf" and "fused.gguf".
+
+    In "apart" there, the model and its draft layer have the names that the converter gives them.
+    """
+    cases, commands = {}, {"": [], "--no-mtp": [], "--mtp": []}
+    for name in (*DRAFTING, "wide"):
+        family, config = CASES.get(name, ("qwen3_5_text", WIDE | WIDE_DELTA_NET))
+        oracle, root = Oracle(tiny(family, **config)), tmp_path_factory.mktemp(name)
+        folder = oracle.save(root / "Tiny3.5-4B-Instruct", num_nextn_predict_layers=1)
+        (root / "apart").mkdir()
+        commands[""] += [folder, root / "whole.gguf"], [folder, root / "fused.gguf", "--fuse-qkv"]
+        for flag in ("--no-mtp", "--mtp"):
+            commands[flag].append([folder, root / "apart", flag])
+        cases[name] = oracle, root
+    for each in commands.values():  # a flag stays set for as long as the process lasts
+        convert(each)
+    return cases
+
+
+def drafted(path, config):
+    args = dict(speculative_config=config, skip_tokenizer_init=True, max_num_batched_tokens=25)
+    with watching_guesses() as guesses, start(path, **args) as llm:
+        return bits(generate(llm, [PROMPT], sampled(10, temperature=2.0, logprobs=1))), guesses
+
+
+@pytest.mark.parametrize("name", DRAFTING)
+def test_a_converted_draft_layer_gives_the_logits_of_its_definition(drafting, cheap_drafts, name):
+    oracle, root = drafting[name]
+    model, layer = sorted((root / "apart").iterdir())
+    assert layer.name.startswith("mtp-")
+    for path in (root / "whole.gguf", root / "fused.gguf", model):
+        outputs, guesses = drafted(path, {"method": "mtp", "num_speculative_tokens": 2})
+        oracle.assert_agrees(guesses)
+        assert outputs == drafted(path, False)[0]
+    oracle.assert_agrees(drafted(oracle.folder, {"method": "mtp", "model": layer})[1])
+    with pytest.raises(ValueError, match="holds only a draft layer"):
+        drafted(layer, False)
+    with pytest.raises(ValueError, match="no draft layer for this model, and no mtp- file beside"):
+        drafted(shutil.copy(model, root), {"method": "mtp"})
+
+
+def test_a_draft_layer_that_llama_cpp_has_quantized_is_close(drafting, cheap_drafts, tmp_path):
+    (oracle, root), path = drafting["wide"], tmp_path / "model.gguf"
+    gguf_files.ask("quantize", source=root / "whole.gguf", target=path, file_type="Q8_0")
+    outputs, guesses = drafted(path, {"method": "mtp", "num_speculative_tokens": 1})
+    expected = [oracle.logits(tokens, nth) for tokens, nth, _ in guesses]
+    assert relative_error(np.array([guess.logits for guess in guesses]), np.array(expected)) < 0.2
+    assert outputs == drafted(path, False)[0]
 
 
 def vocabulary(name):

@@ -1,4 +1,7 @@
-"""Finds the `mmproj` file that holds a GGUF model's tower. Only the names say that they belong."""
+"""Finds the files beside a GGUF model: `mmproj` holds its tower, and `mtp-` its draft layer.
+
+Only the names say that they belong.
+"""
 
 import re
 from collections.abc import Iterable
@@ -6,6 +9,7 @@ from pathlib import Path
 
 _TYPES = ("f16", "bf16", "f32", "q8_0")  # the preferred one first
 _TYPE = re.compile(rf"(?<![a-z0-9])({'|'.join(_TYPES)})(?![a-z0-9])")
+_ANY_TYPE = re.compile(r"(?<![a-z0-9])((ud-)?[it]?q\d\w*|b?f(16|32)|(mx|nv)fp4\w*)(?![a-z0-9])")
 
 
 def choose_mmproj(model: Path, files: Iterable[Path]) -> Path | None:
@@ -22,7 +26,36 @@ def choose_mmproj(model: Path, files: Iterable[Path]) -> Path | None:
 
 
 def find_mmproj(model: Path) -> Path | None:
-    return choose_mmproj(model, (file for at in _folders(model) for file in at.glob("*.gguf")))
+    return choose_mmproj(model, _files_beside(model))
+
+
+def choose_mtp(model: Path, files: Iterable[Path]) -> Path | None:
+    """Returns the file beside the model with the most words of its name, and with no others.
+
+    The converter leaves the model's size out of this name. The model's own type is preferred.
+    """
+    ranks, (words, kind) = {}, _words_and_type(model.stem)
+    for file in files:
+        match = re.fullmatch(r"mtp-(.*?)(-00001-of-\d{5})?\.gguf", file.name, re.I)
+        if match and file.parent in _folders(model) and file != model:
+            own, own_kind = _words_and_type(match[1])
+            if own <= words:
+                ranks[file] = -len(own), own_kind != kind, own_kind != "q8_0", str(file)
+    return min(ranks, key=ranks.__getitem__, default=None)
+
+
+def find_mtp(model: Path) -> Path | None:
+    return choose_mtp(model, _files_beside(model))
+
+
+def _files_beside(model: Path) -> list[Path]:
+    return [file for folder in _folders(model) for file in folder.glob("*.gguf")]
+
+
+def _words_and_type(name: str) -> tuple[set[str], str]:
+    name = name.lower()
+    words = set(re.findall(r"[^\W_]+", _ANY_TYPE.sub("", name))) - {"model"}
+    return words, match[0] if (match := _ANY_TYPE.search(name)) else ""
 
 
 def _folders(model: Path) -> list[Path]:

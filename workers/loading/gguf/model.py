@@ -53,7 +53,8 @@ _STACKED = re.compile(r"(_exps|attn_[kv]_b)\.")  # a matrix for each expert or h
 class GgufModel:
     """A GGUF file. Keys are named without the architecture, and layer tensors without `blk.N.`."""
 
-    def __init__(self, header: Header, architecture: str) -> None:
+    def __init__(self, header: Header, architecture: str, draft_layer: bool = False) -> None:
+        """With `draft_layer`, it stands for a model whose only layer is the first that drafts."""
         self._header, self._prefix = header, f"{architecture}."
         for key, allowed in _NEUTRAL.items():
             if (value := self.typed(key, Any, allowed[0])) not in allowed:
@@ -61,11 +62,15 @@ class GgufModel:
         if "prism.hadamard.version" in header.metadata:
             raise self.refuse("a Hadamard transform in the weights (prism.hadamard)")
         self._num_blocks = self.get("block_count", 0)
-        if self._num_blocks > len(header.tensors) or not self.has("token_embd.weight"):
-            raise CheckpointError(f"{header.path} lacks the tensors of {self._num_blocks} layers")
         drafting = self.get("nextn_predict_layers", 0)  # the last blocks only draft tokens
-        self.layers = range(self._num_blocks - drafting)
-        if not self.layers:
+        count = self._num_blocks - drafting
+        self.layers = range(count, count + 1) if draft_layer else range(count)
+        if not draft_layer and self.has(f"blk.{count}.nextn.eh_proj.weight") and count > 0:
+            self._require_model()
+        num_needed = 1 if draft_layer else self._num_blocks
+        if num_needed > len(header.tensors) or not self.has("token_embd.weight"):
+            raise CheckpointError(f"{header.path} lacks the tensors of {self._num_blocks} layers")
+        if count <= 0 or (draft_layer and not drafting):
             raise self.refuse(f"block_count={self._num_blocks}, nextn_predict_layers={drafting}")
         self._longest = max(max(tensor.shape) for tensor in header.tensors.values())
         self.hidden_size = self.width("embedding_length")
@@ -79,8 +84,8 @@ class GgufModel:
         self.num_experts = self.get("expert_count", 0)
         routers = {t.shape[0] for name, t in header.tensors.items() if "ffn_gate_inp.w" in name}
         if (routers or {0}) != {self.num_experts}:
-            count = f"{architecture}.expert_count is {self.num_experts:,}"
-            raise CheckpointError(f"{header.path}: {count}, which does not fit its routers")
+            stated = f"{architecture}.expert_count is {self.num_experts:,}"
+            raise CheckpointError(f"{header.path}: {stated}, which does not fit its routers")
 
         self._names: dict[str, str] = {}
         self._tensors: dict[tuple[int | None, str], Tensor] = {}  # by layer and name
@@ -90,9 +95,17 @@ class GgufModel:
             layer, name = int(match[1]) if match[1] else None, match[2]
             if tensor.format and len(tensor.shape) != 2 + bool(_STACKED.search(name)):
                 raise CheckpointError(f"{tensor.name} is {tensor.format}, but is not a matrix")
-            is_draft = layer is not None and len(self.layers) <= layer < self._num_blocks
-            if not is_draft and tensor.name not in _ROTARY_TENSORS:
+            is_draft = layer is not None and count <= layer < self._num_blocks
+            is_wanted = layer == count if draft_layer else not is_draft
+            if is_wanted and tensor.name not in _ROTARY_TENSORS:
                 self._tensors[layer, name] = tensor
+
+    def _require_model(self) -> None:
+        if not any(name.startswith("blk.0.") for name in self._header.tensors):
+            raise CheckpointError(
+                f"{self._header.path} holds only a draft layer; load the model that it belongs to, "
+                "with the speculative method 'mtp'"
+            )
 
     def refuse(self, setting: str) -> CheckpointError:
         return CheckpointError(f"{self._header.path}: {setting} is not supported")
@@ -129,10 +142,11 @@ class GgufModel:
 
     def by_layer(self, key: str, default: int = 0) -> list[int]:
         value = self.typed(key, _Count | list[_Count | bool], default)
-        values = [value] * self._num_blocks if isinstance(value, int) else value
-        if len(values) != self._num_blocks:
-            raise self.refuse(f"{key} with {len(values)} values for {self._num_blocks} layers")
-        return [self.fitting(key, int(value)) for value in values[: len(self.layers)]]
+        if isinstance(value, int):
+            return [self.fitting(key, value)] * len(self.layers)
+        if len(value) != self._num_blocks:
+            raise self.refuse(f"{key} with {len(value)} values for {self._num_blocks} layers")
+        return [self.fitting(key, int(value[layer])) for layer in self.layers]
 
     def uniform(self, key: str, default: int = 0) -> int:
         """Returns the size that all layers have, but for those without the part, which have 0."""
