@@ -72,6 +72,14 @@ VARIANTS = {
         "lfm3",
         dict(use_attention_gate=False, use_sandwich_norm=False),
     ),
+    "lfm3, no window and no rotary for one": (
+        "lfm3",
+        dict(
+            layer_types=["conv", "full_attention", "conv"], rope_parameters={"full_attention": YARN}
+        ),
+    ),
+    "lfm3, LFM2's keys": ("lfm3", dict(block_auto_adjust_ff_dim=True, block_ff_dim=50)),
+    "lfm2 with experts, LFM2's keys": ("lfm2_moe", dict(block_auto_adjust_ff_dim=True)),
     "lfm2 with experts, unbiased": ("lfm2_moe", dict(use_expert_bias=False, norm_topk_prob=False)),
     "deepseek, plain queries and no shared expert": (
         "deepseek_v3",
@@ -146,6 +154,11 @@ def test_a_16_bit_checkpoint_runs_in_its_own_type(tiny, dtype, tolerance):
 @pytest.mark.parametrize(
     ("family", "options", "old"),
     [
+        (
+            "granite_mamba",
+            dict(layer_types=["attention", "mamba"]),
+            dict(layers_block_type=["attention", "mamba"]),
+        ),
         (
             "llama",
             dict(rope_parameters=LLAMA3),

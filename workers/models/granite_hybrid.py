@@ -29,6 +29,10 @@ class _MambaSettings(Struct):
     mamba_proj_bias: bool = False
 
 
+class _OtherNames(Struct):
+    layers_block_type: list[_LayerType] | None = None
+
+
 class GraniteHybrid(GraniteMoeShared, kw_only=True):
     model_type: ClassVar[str] = "granitemoehybrid"
     class_prefix: ClassVar[str] = "GraniteMoeHybrid"
@@ -57,7 +61,8 @@ class GraniteHybrid(GraniteMoeShared, kw_only=True):
     def resolve(self, config: Config, max_model_len: int | None) -> None:
         self.num_local_experts = config.get("num_local_experts", 8) or 0
         self.num_experts_per_tok = (self.num_experts_per_tok or 0) if self.num_local_experts else 2
-        kinds = self.layer_types or ["mamba"] * self.num_hidden_layers
+        kinds = self.layer_types or parse(config, _OtherNames).layers_block_type
+        kinds = kinds or ["mamba"] * self.num_hidden_layers
         self.mamba_layers = tuple(i for i, kind in enumerate(kinds) if kind in _MAMBA_TYPES)
         if self.mamba_layers:
             require_one_a_layer("layer_types", kinds, self.num_hidden_layers)

@@ -17,6 +17,7 @@ class Lfm2(Llama, kw_only=True):
     model_type: ClassVar[str] = "lfm2"
     class_prefix: ClassVar[str] = "Lfm2"
     default_theta: ClassVar[float] = 1e6
+    reads_block_keys: ClassVar[bool] = True  # later families' configs may keep them, to no effect
 
     vocab_size: Size = 65536
     hidden_size: Size = 2560
@@ -78,6 +79,8 @@ class Lfm2(Llama, kw_only=True):
         require_one_a_layer("layer_types", kinds, len(layers))
         super().resolve(config, max_model_len)
         self.layer_types = kinds
+        if not self.reads_block_keys:
+            self.block_auto_adjust_ff_dim, self.block_ff_dim = False, None
         self.intermediate_size = self.block_ff_dim or self.intermediate_size
         if self.tie_embedding is not None:
             self.tie_word_embeddings = self.tie_embedding

@@ -15,6 +15,7 @@ from samebit.workers.models.llama import MLP
 class Lfm2Moe(Lfm2, kw_only=True):
     model_type: ClassVar[str] = "lfm2_moe"
     class_prefix: ClassVar[str] = "Lfm2Moe"
+    reads_block_keys: ClassVar[bool] = False
     tensor_aliases: ClassVar[Mapping[str, str]] = {
         rf"(\.experts\.\d+)\.{name}\.": rf"\1.{x}_proj." for x, name in MLP_NAMES.items()
     }

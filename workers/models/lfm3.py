@@ -27,6 +27,7 @@ class Lfm3(Lfm2, kw_only=True):
     model_type: ClassVar[str] = "lfm3"
     class_prefix: ClassVar[str] = "Lfm3"
     has_sliding_rotary: ClassVar[bool] = True
+    reads_block_keys: ClassVar[bool] = False
     tensor_aliases: ClassVar[Mapping[str, str]] = {r"self_attn\.gate_proj\.": "self_attn.g_proj."}
 
     vocab_size: Size = 128_000
@@ -72,9 +73,11 @@ class Lfm3(Lfm2, kw_only=True):
         layers = range(self.num_hidden_layers)
         self.layer_types = self.layer_types or [_PERIOD[i % 4] if i else "conv" for i in layers]
         config = config | {"rope_parameters": config.get("rope_parameters") or _DEFAULT_ROPES}
+        super().resolve(config, max_model_len)
+        if "sliding_attention" not in self.layer_types:
+            return
         if (sliding := rope_settings(config, "sliding_attention")) is None:
             raise CheckpointError("config.json: rope_parameters has no entry for sliding_attention")
-        super().resolve(config, max_model_len)
         trained = self.max_position_embeddings
         self.sliding_rotary = read_rotary(config, sliding, self.default_theta, trained)
 
