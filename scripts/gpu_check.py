@@ -36,6 +36,8 @@ MODELS = (
     "gemma-4-26B-A4B-it",
     "gemma-4-31B-it",
     "gpt-oss-20b",
+    "granite-4.0-h-tiny",
+    "NVIDIA-Nemotron-3-Nano-30B-A3B",
 )
 DTYPES = ("bfloat16", "float16", "float32")
 TARGETS = (80, 89, 90, 100, 120)

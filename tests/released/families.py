@@ -1,6 +1,6 @@
-"""Checkpoints of the families that commit d449763 added, and GGUF files of all that it read.
+"""Checkpoints of the families that releases added, and GGUF files of all that d449763 read.
 
-Each line of families.jsonl keeps the settings and the tensors' shapes of a tiny model, as
+Each line of a families.jsonl keeps the settings and the tensors' shapes of a tiny model, as
 transformers saved it or as llama.cpp's converter wrote it. The values are noise.
 """
 
@@ -13,12 +13,17 @@ import numpy as np
 
 from tests.released.files import all_floats, write_gguf, write_json, write_safetensors
 
-_LINES = Path(__file__).with_suffix(".jsonl").read_text().splitlines()
-FAMILIES = {row["name"]: row for row in map(json.loads, _LINES)}
+
+def _rows(name):
+    lines = (Path(__file__).parent / name).read_text().splitlines()
+    return {row["name"]: row for row in map(json.loads, lines)}
+
+
+FAMILIES, FAMILIES_OF_0_2 = _rows("families.jsonl"), _rows("0.2.0/families.jsonl")
 
 
 def save_family(folder, name):
-    row = FAMILIES[name]
+    row = (FAMILIES | FAMILIES_OF_0_2)[name]
     shapes = {each: shape for names, shape in row["shapes"].items() for each in _expand(names)}
     if name.endswith(".gguf"):
         rotary = {key: np.array(values, "<f4") for key, values in row.get("rotary", {}).items()}

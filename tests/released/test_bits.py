@@ -10,7 +10,7 @@ import pytest
 from samebit import SamplingParams
 from tests.engines import generate, start
 from tests.released.checkpoints import MODELS, VOCAB, save
-from tests.released.families import FAMILIES, save_family
+from tests.released.families import FAMILIES, FAMILIES_OF_0_2, save_family
 from tests.released.formats import GGML_TYPES, METHODS, save_ggml, save_packed
 
 HERE = Path(__file__).parent
@@ -31,6 +31,9 @@ ADDED = {
         f"{model} vocabulary": (partial(save_ggml, kind="Q8_0", tokenizer=model), {})
         for model in ("gpt2", "llama")
     },
+}
+ADDED_IN_0_2 = {
+    n: (partial(save_family, name=n), dict(_BARE, dtype="bfloat16")) for n in FAMILIES_OF_0_2
 }
 
 
@@ -71,3 +74,9 @@ def test_a_family_of_cb0e5a8_keeps_its_fingerprint_and_bits(tmp_path, name, dtyp
 def test_a_family_or_format_of_d449763_keeps_its_fingerprint_and_bits(tmp_path, name):
     save_model, args = ADDED[name]
     assert measure(save_model(tmp_path), **args) == pinned("d449763")[name]
+
+
+@pytest.mark.parametrize("name", ADDED_IN_0_2)
+def test_so_does_one_of_release_0_2(tmp_path, name):
+    save_model, args = ADDED_IN_0_2[name]
+    assert measure(save_model(tmp_path), **args) == pinned("0.2.0")[name]

@@ -15,7 +15,7 @@ from samebit.kernels.interface import arithmetic_for
 from tests.released import checkpoints
 from tests.released.files import all_floats, write_json, write_safetensors
 from tests.released.formats import REPACKED_TYPES, save_ggml
-from tests.released.test_bits import ADDED, DTYPES, measure
+from tests.released.test_bits import ADDED, ADDED_IN_0_2, DTYPES, measure
 
 _FILE = Path(__file__).with_suffix(".json")
 PINNED = json.loads(_FILE.read_text())  # by `key`
@@ -30,6 +30,7 @@ _ADAPTED = {
 # run the same kernels as its safetensors.
 MODELS = {
     "llama with an adapter": (partial(checkpoints.save, name="llama"), dict(enable_lora=True)),
+    **ADDED_IN_0_2,
     **{name: (partial(checkpoints.save, name=name), {}) for name in checkpoints.MODELS},
     **{name: row for name, row in ADDED.items() if not name.endswith((".gguf", "vocabulary"))},
     "IQ types and NVFP4": (partial(save_ggml, kind=list(REPACKED_TYPES)), {}),

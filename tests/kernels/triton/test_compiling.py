@@ -51,8 +51,9 @@ def test_so_does_every_variant_for_hopper():
 @pytest.mark.slow
 @pytest.mark.timeout(3600)
 def test_so_do_published_models_with_the_oldest_triton():
-    table = compile_only("--only ^Llama ^Qwen ^gemma ^gpt --targets 90", oldest_triton())
-    assert table.count("sm_90, bfloat16, Triton 3.6") == 6
+    models = "^Llama ^Qwen ^gemma ^gpt ^granite ^NVIDIA"
+    table = compile_only(f"--only {models} --targets 90", oldest_triton())
+    assert table.count("sm_90, bfloat16, Triton 3.6") == 8
 
 
 @pytest.mark.slow
