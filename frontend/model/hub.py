@@ -14,7 +14,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from samebit.frontend.model.gguf_files import choose_file, is_gguf
-from samebit.workers.loading.files import INDEX_FILE, indexed_shards, read_optional_json
+from samebit.workers.loading.files import (
+    INDEX_FILE,
+    MODELOPT_FILE,
+    indexed_shards,
+    read_optional_json,
+)
 from samebit.workers.loading.gguf.beside import choose_mmproj, choose_mtp
 from samebit.workers.loading.gguf.header import Header, part_paths, read_header, read_local_part
 from samebit.workers.loading.peft import WEIGHT_FILES
@@ -35,6 +40,7 @@ _SETTINGS = (
     "special_tokens_map.json",
     "added_tokens.json",
     CONFIG_FILE,
+    MODELOPT_FILE,
     "chat_template.json",
     "processor_config.json",
     "preprocessor_config.json",

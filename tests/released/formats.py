@@ -171,9 +171,34 @@ METHODS = {
 }
 
 
+def _nvfp4(codes_name, global_name, global_scale):
+    def parts(name):
+        scales = 0x30 + noise(f"{name} scales", (WIDTH, WIDTH // 16), "u1") % 16
+        return {
+            codes_name: noise(name, (WIDTH, WIDTH // 2), "u1"),
+            "weight_scale": scales.view(FP8),
+            global_name: _scales(name, (1,), "<f4") * np.float32(global_scale),
+        }
+
+    return parts
+
+
+METHODS_OF_0_2 = {
+    "compressed nvfp4": (
+        _compressed("nvfp4-pack-quantized", type="float", num_bits=4, group_size=16),
+        _nvfp4("weight_packed", "weight_global_scale", 2**16),
+    ),
+    "modelopt nvfp4": (
+        dict(quant_method="modelopt", quant_algo="NVFP4"),
+        _nvfp4("weight", "weight_scale_2", 2**5),
+    ),
+}
+
+
 def save_packed(folder, method=None):
     """Without a method the matrices are floats, for `quantization=` to work on."""
-    settings, parts = METHODS.get(method, (None, lambda n: all_floats({"weight": (WIDTH, WIDTH)})))
+    floats = None, lambda _: all_floats({"weight": (WIDTH, WIDTH)})
+    settings, parts = (METHODS | METHODS_OF_0_2).get(method, floats)
     config = dict(
         model_type="llama",
         vocab_size=VOCAB,

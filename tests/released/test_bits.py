@@ -11,7 +11,7 @@ from samebit import SamplingParams
 from tests.engines import generate, start
 from tests.released.checkpoints import MODELS, VOCAB, save
 from tests.released.families import FAMILIES, FAMILIES_OF_0_2, save_family
-from tests.released.formats import GGML_TYPES, METHODS, save_ggml, save_packed
+from tests.released.formats import GGML_TYPES, METHODS, METHODS_OF_0_2, save_ggml, save_packed
 
 HERE = Path(__file__).parent
 DTYPES = ["bfloat16", "float16", "float32"]
@@ -33,7 +33,8 @@ ADDED = {
     },
 }
 ADDED_IN_0_2 = {
-    n: (partial(save_family, name=n), dict(_BARE, dtype="bfloat16")) for n in FAMILIES_OF_0_2
+    **{n: (partial(save_family, name=n), dict(_BARE, dtype="bfloat16")) for n in FAMILIES_OF_0_2},
+    **{name: (partial(save_packed, method=name), _BARE) for name in METHODS_OF_0_2},
 }
 
 

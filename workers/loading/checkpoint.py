@@ -4,12 +4,12 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from samebit.workers.loading.files import INDEX_FILE, read_json, refuse_gguf_files
+from samebit.workers.loading.files import INDEX_FILE, MODELOPT_FILE, read_json, refuse_gguf_files
 from samebit.workers.loading.gguf.header import Header
 from samebit.workers.loading.gguf.model import Config, GgufModel
 from samebit.workers.loading.packed.methods import join_layers
 from samebit.workers.loading.packed.settings import read_settings
-from samebit.workers.loading.safetensors_header import find_tensors
+from samebit.workers.loading.safetensors_header import find_tensors, tensors_in
 from samebit.workers.loading.tensors import Tensor
 from samebit.workers.protocol import CheckpointError
 
@@ -64,7 +64,7 @@ def open_folder(path: Path, overrides: Config) -> Checkpoint:
         raise CheckpointError(f"{path} is quantized for MLX, which is not supported")
     if (name := config.get("transformers_weights")) not in (None, "model.safetensors", INDEX_FILE):
         raise CheckpointError(f"config.json: transformers_weights={name!r} is not supported")
-    if not (given := _quantization_config(config)):
+    if not (given := _quantization_config(config) or _modelopt_config(path)):
         return Checkpoint(path, config, None, lambda _: find_tensors(path))
     settings = read_settings(given)
     return Checkpoint(
@@ -80,6 +80,16 @@ def _quantization_config(config: Config) -> object:
     text = config.get("text_config")
     inner = text.get("quantization_config") if isinstance(text, dict) else None
     return config.get("quantization_config") or inner or config.get("compression_config")
+
+
+def _modelopt_config(folder: Path) -> Config | None:
+    """Returns the settings that ModelOpt saves apart, unless a dequantized copy has kept them."""
+    if not (folder / MODELOPT_FILE).exists():
+        return None
+    files = sorted(folder.glob("*.safetensors"))
+    if files and not any(t.name.endswith(".weight_scale") for f in files for t in tensors_in(f)):
+        return None
+    return {"quant_method": "modelopt"} | read_json(folder / MODELOPT_FILE, Config)
 
 
 def _overridden(config: Config, overrides: Config) -> Config:

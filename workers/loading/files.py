@@ -13,6 +13,7 @@ from samebit.workers.protocol import CheckpointError
 
 T = TypeVar("T")
 INDEX_FILE = "model.safetensors.index.json"
+MODELOPT_FILE = "hf_quant_config.json"
 _SHARD_NAME = re.compile(r"(.*)-\d{5,6}-of-(\d{5,6})\.safetensors")
 
 

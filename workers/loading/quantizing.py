@@ -16,6 +16,8 @@ from samebit.workers.protocol import CheckpointError
 
 FLOAT32_FORMAT = "F32_32"
 _LOAD_FORMATS = {"q8_0": "Q8_0", "q4_0": "Q4_0"}  # by the value of `quantization`
+# vLLM also names a method by its kernel or its format.
+_VARIANT = re.compile(r"_marlin$|(?<=^modelopt)_(fp4|mxfp8|mixed)$")
 # Position and segment tables, routers and heads: they are small, and suffer most.
 _KEPT_IN_FLOATS = re.compile(
     r"(^|\.)(wpe|(position|token_type)_embeddings|relative_attention_bias)\."
@@ -28,8 +30,7 @@ def choose_load_format(
     quantization: str | None, method: str | None, is_quantized: bool
 ) -> str | None:
     """Returns the block format to quantize to, if any. `method` is the checkpoint's own."""
-    # vLLM also names a method by its kernel.
-    if quantization is None or quantization.removesuffix("_marlin") == method:
+    if quantization is None or _VARIANT.sub("", quantization) == method:
         return None
     if is_quantized:
         raise CheckpointError(

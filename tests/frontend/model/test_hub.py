@@ -330,6 +330,13 @@ def test_safetensors_are_refused_by_their_config(hub, tiny, llm, change, message
         assert mended.fingerprint == llm.fingerprint
 
 
+def test_so_are_they_by_the_settings_that_modelopt_saves_apart(hub):
+    (hub.folder / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "W4A8_AWQ"}}')
+    with pytest.raises(ValueError, match="quant_algo='W4A8_AWQ'"):
+        start(NAME)
+    assert not [path for path in hub.requests if path.endswith(".safetensors")]
+
+
 def test_a_repository_serves_its_safetensors_after_its_gguf_file(hub, llm):
     write_gguf(hub.folder, hub.folder / "m-F32.gguf")
     find_folder(f"{NAME}:F32")

@@ -1,4 +1,7 @@
-"""A method is its settings, and a function from a matrix to its stored parts and its values."""
+"""A method is its settings, and a function from a matrix to its stored parts and its values.
+
+A mixed method has a function for each part of a name instead, of which the first that fits is used.
+"""
 
 import shutil
 from pathlib import Path
@@ -17,7 +20,8 @@ def quantize(source, folder, method, change=lambda tensors: None):
     with torch.random.fork_rng():
         torch.manual_seed(0)
         for name in (name for name in tensors if name.endswith(("_proj.weight", "_mqa.weight"))):
-            parts, values[name] = pack(stored.pop(name).float())
+            own = pack if callable(pack) else next(f for key, f in pack.items() if key in name)
+            parts, values[name] = own(stored.pop(name).float())
             stored |= {name.replace("weight", part): x.contiguous() for part, x in parts.items()}
     change(stored)
     model = edited(source, folder / "quantized", quantization_config=settings)
@@ -111,6 +115,62 @@ def fp8(block):
         return {"weight": codes[: len(weight)], "input_scale": torch.ones(()), **named}, values
 
     return dict(quant_method="fp8", weight_block_size=block), pack
+
+
+def nvfp4(format="nvfp4-pack-quantized"):
+    """Packed by compressed-tensors. Its dequantizer gives the values, before it rounds them."""
+
+    def pack(weight):
+        from compressed_tensors.compressors import BaseCompressor
+        from compressed_tensors.quantization import preset_name_to_scheme
+        from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
+
+        scheme = preset_name_to_scheme("NVFP4A16", ["Linear"])
+        groups = weight.reshape(len(weight), -1, 16)
+        whole = generate_gparam(weight.min(), weight.max()) * (0.5 + torch.rand(1) / 2)
+        scales, _ = calculate_qparams(groups.amin(-1), groups.amax(-1), scheme.weights, whole)
+        state = {"weight": weight, "weight_scale": scales, "weight_global_scale": whole}
+        with torch.compiler.set_stance("force_eager"):
+            parts = BaseCompressor.get_value_from_registry(format).compress(state, scheme)
+        values = nvfp4_values(parts["weight_packed"], parts["weight_scale"].float(), whole)
+        return parts | {"input_global_scale": torch.ones(1)}, values
+
+    weights = dict(type="float", num_bits=4, strategy="tensor_group", group_size=16)
+    groups = {"group_0": {"targets": ["Linear"], "weights": weights}}
+    return dict(quant_method="compressed-tensors", format=format, config_groups=groups), pack
+
+
+def nvfp4_values(packed, scales, global_scale=None):
+    from compressed_tensors.compressors.nvfp4.helpers import unpack_fp4_from_uint8
+    from compressed_tensors.quantization import dequantize, preset_name_to_scheme
+
+    with torch.compiler.set_stance("force_eager"):
+        codes = unpack_fp4_from_uint8(packed, len(packed), 2 * packed.shape[1], torch.float32)
+        args = preset_name_to_scheme("NVFP4A16", ["Linear"]).weights
+        return dequantize(codes, scales, args=args, global_scale=global_scale)
+
+
+def modelopt_nvfp4():
+    """The same codes under ModelOpt's names. Its global scale multiplies the groups' first."""
+
+    def pack(weight):
+        parts, _ = nvfp4()[1](weight)
+        codes, scales = parts["weight_packed"], parts["weight_scale"]
+        whole = 1 / parts["weight_global_scale"].reshape(())
+        stored = dict(weight=codes, weight_scale=scales, weight_scale_2=whole)
+        return stored | {"input_scale": torch.ones(())}, nvfp4_values(codes, scales.float() * whole)
+
+    return dict(quant_method="modelopt", quant_algo="NVFP4", ignore=["lm_head"]), pack
+
+
+def modelopt_fp8(algorithm, block, shape):
+    """`shape` makes the stored scales of the matrix that has one for each block."""
+
+    def pack(weight):
+        parts, values = fp8(block or (1, weight.shape[1]))[1](weight)
+        return {"weight": parts["weight"], "weight_scale": shape(parts["weight_scale_inv"])}, values
+
+    return dict(quant_method="modelopt", quant_algo=algorithm), pack
 
 
 def compressed(format, **weights):

@@ -18,7 +18,16 @@ from tests.workers.loading.files import (
     relative_error,
     start_bare,
 )
-from tests.workers.loading.packing import awq, compressed, fp8, gptq, quantize
+from tests.workers.loading.packing import (
+    awq,
+    compressed,
+    fp8,
+    gptq,
+    modelopt_fp8,
+    modelopt_nvfp4,
+    nvfp4,
+    quantize,
+)
 from tests.workers.published import QUANTIZATIONS
 
 INT4 = dict(type="int", num_bits=4, strategy="group", group_size=128)
@@ -42,6 +51,14 @@ METHODS = {
     "compressed-mxfp4": compressed(
         "mxfp4-pack-quantized", type="float", num_bits=4, strategy="group", group_size=32
     ),
+    "compressed-nvfp4": nvfp4(),
+    "modelopt-nvfp4": modelopt_nvfp4(),
+    "modelopt-mxfp8": (
+        dict(quant_method="modelopt", quant_algo="MXFP8"),
+        compressed("mxfp8-quantized", **FP8, strategy="group", group_size=32)[1],
+    ),
+    "modelopt-fp8-rows": modelopt_fp8("FP8_PER_CHANNEL_PER_TOKEN", None, torch.flatten),
+    "modelopt-fp8-blocks": modelopt_fp8("fp8_pb_wo", (128, 128), lambda x: x[:, None, :, None]),
 }
 
 
@@ -124,7 +141,7 @@ def test_a_whole_folder_that_compressed_tensors_has_saved_loads(source, tmp_path
     assert relative_error(logits_of(tmp_path), logits_of(source)) < 0.7
 
 
-@pytest.mark.parametrize("name", ["gptq-act-order", "awq", "fp8-blocks"])
+@pytest.mark.parametrize("name", ["gptq-act-order", "awq", "fp8-blocks", "compressed-nvfp4"])
 def test_ranks_give_the_same_bits_and_fingerprint(source, tmp_path, name):
     model, _, _ = quantize(source, tmp_path, METHODS[name])
     method = METHODS[name][0]["quant_method"]
@@ -213,6 +230,12 @@ UP = "model.layers.0.mlp.up_proj"
         ("fp8-blocks", "weight_scale_inv", lambda x: x.repeat(1, 3), "do not tile"),
         ("fp8-blocks", "weight", lambda x: x.to(torch.float8_e5m2), "stored as F8_E5M2"),
         ("compressed-int4", "weight_shape", lambda x: x + 1, r"weight_shape is \[257, 129\]"),
+        ("compressed-nvfp4", "weight_global_scale", None, f"lacks {UP}.weight_global_scale"),
+        ("compressed-nvfp4", "weight_global_scale", torch.zeros_like, "global_scale is 0.0"),
+        ("compressed-nvfp4", "weight_scale", lambda x: x[:, ::2], r"F8_E4M3 \[256, 8\] is needed"),
+        ("modelopt-nvfp4", "weight_scale_2", lambda x: x / 0, "weight_scale_2 is inf"),
+        ("modelopt-nvfp4", "weight_scale_2", lambda x: x.repeat(2, 1), "not one number"),
+        ("modelopt-nvfp4", "weight_scale", lambda x: (-x.float()).to(x.dtype), "a negative number"),
     ],
 )
 def test_a_broken_layer_is_refused_by_name(source, tmp_path, name, part, change, message):
@@ -233,7 +256,9 @@ def test_a_broken_layer_is_refused_by_name(source, tmp_path, name, part, change,
         (dict(quant_method="awq", version="GEMV"), "version='gemv'"),
         (dict(quant_method="awq", format="marlin"), "format='marlin'"),
         (dict(quant_method="awq", checkpoint_format="gemv_fast"), "checkpoint_format='gemv_fast'"),
-        (METHODS["compressed-int4"][0] | dict(format="nvfp4-pack-quantized"), "nvfp4"),
+        (METHODS["compressed-int4"][0] | dict(format="marlin-24"), "marlin-24"),
+        (dict(quant_method="modelopt", quant_algo="NVFP4_AWQ"), "quant_algo='NVFP4_AWQ'"),
+        (dict(quant_algo="MIXED_PRECISION", quantized_layers={UP: dict(quant_algo="X")}), "='X'"),
         (METHODS["compressed-int4"][0] | dict(transform_config={"u": 1}), "transform_config"),
         (METHODS["compressed-int4"][0] | dict(sparsity_config={"format": "x"}), "sparsity_config"),
     ],

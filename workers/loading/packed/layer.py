@@ -1,7 +1,7 @@
 """One quantized layer: the checks on its tensors, and the matrix of blocks that they become."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -54,18 +54,20 @@ class Rows:
     codes: Callable[[int, int], HostArray]  # uint8 [rows, columns], counted from the first row
     scales: HostArray  # [tiles, tiles], for the whole layer
     zeros: HostArray | int = 0  # likewise, and to be subtracted from the codes
+    common: Mapping[str, float] = field(default_factory=dict)  # fields that all blocks share
 
 
 def _fill(
     blocks: HostArray, format: str, codes: HostArray, scales: HostArray, zeros: HostArray
 ) -> None:
-    if format.startswith(("INT4", "MXFP4")):
+    if format.startswith(("INT4", "MXFP4", "NVFP4")):
         halves = codes.reshape(len(codes), -1, 2, 16)
         codes = halves[:, :, 0] | halves[:, :, 1] << 4
     elif format.startswith("INT8"):
         codes, zeros = (codes ^ 0x80).view(np.int8), zeros - 128
     blocks["codes"] = codes.reshape(blocks["codes"].shape)
-    blocks["exponent" if format == "MXFP4" else "scale"] = scales
+    name = {"MXFP4": "exponent", "NVFP4_SCALED": "scales"}.get(format, "scale")
+    blocks[name] = scales.reshape(blocks[name].shape)
     if format.startswith("INT"):
         blocks["zero"] = zeros
 
@@ -85,22 +87,28 @@ def join(
             break
     else:
         raise layer.refuse(f"{list(grid)} scales do not tile a matrix of {list(shape)}")
-    if shape[1] % 32 or tile[1] % 32:
-        raise layer.refuse(f"32 does not divide its {shape[1]} columns, or its groups of {tile[1]}")
+    if kind.startswith("INT"):
+        kind += "_32" if shape[1] % 128 or tile[1] % 128 else "_128"
+    format = FORMATS[kind]
+    span = format.group if kind == "NVFP4_SCALED" else format.weights  # of a scale in the blocks
+    if shape[1] % format.weights or tile[1] % span:
+        raise layer.refuse(
+            f"{format.weights} does not divide its {shape[1]} columns, or {span} its groups of "
+            f"{tile[1]}"
+        )
     order = None
     if groups is not None and not np.array_equal(groups, plain := np.arange(shape[1]) // tile[1]):
         order = np.argsort(groups, kind="stable").astype(np.int32)
         if not np.array_equal(groups[order], plain):
             raise layer.refuse(f"g_idx does not put {tile[1]} columns in each group")
-    if kind.startswith("INT"):
-        kind += "_32" if shape[1] % 128 or tile[1] % 128 else "_128"
-    format = FORMATS[kind]
 
     def read(start: int, stop: int, dtype: FloatType) -> HostArray:
         blocks = np.empty((stop - start, shape[1] // format.weights), format.dtype)
         rows = unpack(start, stop)
         zeros = np.broadcast_to(rows.zeros, rows.scales.shape).astype(np.int16)
-        columns = np.arange(0, shape[1], format.weights) // tile[1]
+        columns = np.arange(0, shape[1], span) // tile[1]
+        for name, value in rows.common.items():
+            blocks[name] = value
         for first, last in pieces(0, stop - start, shape[1]):
             codes = rows.codes(first, last) if order is None else rows.codes(first, last)[:, order]
             tiles = np.ix_(np.arange(start + first, start + last) // tile[0], columns)

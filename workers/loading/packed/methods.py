@@ -27,6 +27,8 @@ _CALIBRATION = (
     "kv_scale",
     "k_zero_point",
     "v_zero_point",
+    "k_bias",
+    "v_bias",
 )
 # transformers stacks the parts of a layer's experts, under these endings.
 _STACK = re.compile(r"(?P<base>.*\.experts)\.(?P<projection>\w+_proj)(?P<ending>\w*)")
@@ -151,6 +153,12 @@ def _fp8(layer: Layer) -> Tensor:
     codes = layer.take("weight", "F8_E4M3")
     # Despite its name, this one multiplies too.
     name = "weight_scale_inv" if "weight_scale_inv" in layer.unused else "weight_scale"
+    if stored := layer.unused.get(name):
+        match stored.shape:  # as ModelOpt stores those of rows, and those of blocks
+            case (rows,) if rows == codes.shape[0]:
+                layer.unused[name] = replace(stored, shape=(rows, 1))
+            case (rows, 1, columns, 1):
+                layer.unused[name] = replace(stored, shape=(rows, columns))
     scales = layer.take(name, *FLOAT_TYPES, "F8_E8M0", "U8")
 
     def unpack(start: int, stop: int) -> Rows:
@@ -170,6 +178,37 @@ def _mxfp4(layer: Layer) -> Tensor:
     return join(layer, "MXFP4", (height, width), scales.shape, unpack)
 
 
+def _nvfp4(layer: Layer, codes_name: str, global_name: str, *, divides: bool) -> Tensor:
+    """Each 16 weights have an E4M3 scale, which the layer's global scale multiplies or divides."""
+    codes = layer.take(codes_name, "U8")
+    height, width = codes.shape[0], 2 * codes.shape[1]
+    scales = layer.take("weight_scale", "F8_E4M3", shape=(height, -(-width // 16)))
+    if (global_scale := layer.take(global_name, *FLOAT_TYPES)).shape != (1, 1):
+        raise layer.refuse(f"{global_name} has shape {list(global_scale.shape)}, not one number")
+
+    def unpack(start: int, stop: int) -> Rows:
+        of_groups, of_layer = _whole(scales), _scales(global_scale).item()
+        if of_groups.max() >= 0x7F:
+            raise layer.refuse("weight_scale holds NaN or a negative number")
+        if not math.isfinite(of_layer) or (divides and not of_layer):
+            raise layer.refuse(f"{global_name} is {of_layer}")
+        common = {"scale": of_layer, "divides": divides}
+        return Rows(_by_rows(codes, start, 4), of_groups, common=common)
+
+    return join(layer, "NVFP4_SCALED", (height, width), scales.shape, unpack)
+
+
+def _compressed_fp4(layer: Layer) -> Tensor:
+    scales = layer.unused.get("weight_scale")
+    if scales and scales.stored_type == "F8_E4M3":
+        return _nvfp4(layer, "weight_packed", "weight_global_scale", divides=True)
+    return _mxfp4(layer)
+
+
+def _modelopt_fp4(layer: Layer) -> Tensor:
+    return _nvfp4(layer, "weight", "weight_scale_2", divides=False)
+
+
 # By `quant_method`, and then by the name and type of the tensor that holds the codes.
 _READERS: Mapping[str, Mapping[tuple[str, str], Callable[[Layer], Tensor]]] = {
     "gptq": {("qweight", "I32"): _gptq},
@@ -179,10 +218,11 @@ _READERS: Mapping[str, Mapping[tuple[str, str], Callable[[Layer], Tensor]]] = {
     "mxfp4": {("weight_packed", "U8"): _mxfp4},
     "compressed-tensors": {
         ("weight_packed", "I32"): _packed_integers,
-        ("weight_packed", "U8"): _mxfp4,
+        ("weight_packed", "U8"): _compressed_fp4,
         ("weight", "I8"): _plain_integers,
         ("weight", "F8_E4M3"): _fp8,
     },
+    "modelopt": {("weight", "U8"): _modelopt_fp4, ("weight", "F8_E4M3"): _fp8},
 }
 
 

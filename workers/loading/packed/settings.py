@@ -8,15 +8,26 @@ from msgspec import Struct
 
 from samebit.workers.protocol import CheckpointError
 
-_METHODS = ("gptq", "awq", "fp8", "fbgemm_fp8", "mxfp4", "compressed-tensors")
+_METHODS = ("gptq", "awq", "fp8", "fbgemm_fp8", "mxfp4", "compressed-tensors", "modelopt")
 _COMPRESSED_FORMATS = (
     "pack-quantized",
     "int-quantized",
     "float-quantized",
     "naive-quantized",
     "mxfp4-pack-quantized",
+    "nvfp4-pack-quantized",
     "mxfp8-quantized",
     "mixed-precision",
+)
+_MODELOPT_BLOCKS = ("FP8_PB_WO", "FP8_BLOCK_SCALES")
+_MODELOPT_ALGORITHMS = (
+    "NVFP4",
+    "W4A16_NVFP4",
+    "FP8",
+    "FP8_PER_CHANNEL_PER_TOKEN",
+    *_MODELOPT_BLOCKS,
+    "MXFP8",
+    "MIXED_PRECISION",
 )
 
 
@@ -38,6 +49,15 @@ class _Sparsity(Struct):
 
 class _ModuleSettings(Struct):
     sym: bool | None = None
+
+
+class _Algorithm(Struct):
+    quant_algo: str | None = None  # None leaves the weights in floats
+    group_size: int | None = None
+
+
+class _ModelOpt(_Algorithm):
+    quantized_layers: dict[str, _Algorithm] | None = None
 
 
 class Settings(Struct):
@@ -90,6 +110,8 @@ def read_settings(quantization_config: object) -> Settings:
     try:
         given = msgspec.convert(quantization_config, dict[str, Any])
         method = str(given.get("quant_method")).lower()
+        if method.startswith("modelopt") or (method == "none" and "quant_algo" in given):
+            return _read_modelopt(msgspec.convert(given.get("quantization", given), _ModelOpt))
         _require("quant_method", method, *_METHODS)
         settings = msgspec.convert(given | {"quant_method": method}, Settings)
     except msgspec.ValidationError as error:
@@ -104,6 +126,17 @@ def read_settings(quantization_config: object) -> Settings:
             _require("format", group.format or settings.format, *_COMPRESSED_FORMATS)
         _require("transform_config", settings.transform_config or None, None)
     return settings
+
+
+def _read_modelopt(given: _ModelOpt) -> Settings:
+    """The lists of excluded modules are not needed, as each layer's tensors show its format."""
+    block = None
+    for each in (given, *(given.quantized_layers or {}).values()):
+        if algorithm := (each.quant_algo or "").upper():
+            _require("quant_algo", algorithm, *_MODELOPT_ALGORITHMS)
+        if algorithm in _MODELOPT_BLOCKS:
+            block = each.group_size or block
+    return Settings("modelopt", weight_block_size=(block or 128, block or 128))
 
 
 def _require(key: str, value: object, *allowed: str | None) -> None:
