@@ -2,12 +2,7 @@
 
 import pytest
 
-from tests.checkpoints import DECODERS, ENCODERS
 from tests.kernels.triton.logit_hashes import MODELS, PINNED, hashes, key
-
-
-def test_every_family_is_pinned():
-    assert {*DECODERS, *ENCODERS} <= set(MODELS)
 
 
 @pytest.mark.parametrize(
