@@ -99,6 +99,8 @@ class Scheduler:
     def __init__(self, config: SchedulerConfig) -> None:
         self.config = config
         self.kv_cache = KVCache(config.kv_pools, config.block_size, config.num_states)
+        # A window's blocks would be freed a step later, which the smallest pool cannot wait for.
+        assert not (config.has_draft_layer and self.kv_cache.has_window), "no family has both"
         self._uses_cache = config.enable_prefix_caching and not config.is_encoder
         self._waiting = PriorityQueue()
         self._awaiting_adapter: set[int] = set()  # ids that have left `_waiting` for a slot

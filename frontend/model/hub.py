@@ -208,7 +208,8 @@ def _fetch_gguf(snapshot: _Snapshot, wanted: str, tower: bool, draft_layer: bool
     mmproj = choose_mmproj(first, map(Path, snapshot.files)) if tower else None
     if mmproj and not snapshot.is_unknown(str(mmproj)):  # offline, text goes on without it
         files.append(str(mmproj))
-    if draft_layer and (mtp := choose_mtp(first, map(Path, snapshot.files))):
+    mtp = choose_mtp(first, map(Path, snapshot.files)) if draft_layer else None
+    if mtp and not snapshot.is_unknown(str(mtp)):  # the model's own file may have the layer too
         files += map(str, part_paths(mtp))
     return Folder(snapshot.fetch(files) / first, snapshot.commit)
 

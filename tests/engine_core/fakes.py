@@ -6,6 +6,7 @@ from collections import deque
 from samebit.engine_core.core import serve
 from samebit.engine_core.protocol import CoreConfig, GetStats, Reply, Shutdown, Updates
 from samebit.workers.protocol import (
+    MODEL_DRAFT,
     CheckpointError,
     Extras,
     KVPool,
@@ -50,6 +51,7 @@ class FakeExecutor:
         is_encoder=False,
         windows=(None,),
         states=0,
+        draft_layer=False,
     ):
         sizes = blocks if isinstance(blocks, list) else [blocks] * len(windows)
         model = ModelInfo(
@@ -71,6 +73,7 @@ class FakeExecutor:
             pipeline_depth=depth,
             cpu_isa="fake",
             weight_bytes=0,
+            draft_weight_bytes=int(draft_layer),
             settings_digest="settings",
             tensor_digests={"a": "1", "b": "2"},
         )
@@ -79,6 +82,7 @@ class FakeExecutor:
         self.deepest = 0
         self._admits, self._tokens, self._tables, self._cache = {}, {}, {}, {}
         self._states, self._results = {}, deque()
+        self._layer_cache, self._sampled_from = {}, {}
 
     def submit(self, step):
         assert 0 < sum(step.counts) <= self.info.max_num_batched_tokens
@@ -90,12 +94,14 @@ class FakeExecutor:
             self._admits[admit.slot] = admit
             self._tokens[admit.slot] = dict(enumerate(admit.token_ids))
             self._tables[admit.slot] = {}  # by pool and index
+            self._sampled_from[admit.slot] = []
         for pool, slot, index, block in step.block_writes:
             assert 0 <= block < self.info.kv_pools[pool].num_blocks
             self._tables[slot][pool, index] = block
         entries = list(zip(step.slots, step.starts, step.counts, strict=True))
         for index, (slot, start, count) in enumerate(entries):
-            drafts = step.drafts.get(index, [])
+            if MODEL_DRAFT in (drafts := step.drafts.get(index, [])):
+                drafts[:] = self._draft(slot, start + count - len(drafts), len(drafts))
             self._tokens[slot] |= enumerate(drafts, start + count - len(drafts))
             cells = self._cells(slot, start + count)
             for pool in range(len(self.info.kv_pools)):
@@ -115,6 +121,18 @@ class FakeExecutor:
         if folder == "bad":
             raise CheckpointError("no such tensor")
         return {"a": folder}
+
+    def _draft(self, slot, first, count):
+        """As a draft layer, whose cell depends on the next token too. Each third guess fails."""
+        tokens = [self._tokens[slot][position] for position in range(first)]
+        cells = cells_of(tokens[:-1])
+        assert cells[-1] in self._sampled_from[slot]
+        for position, cell in enumerate(cells):
+            assert self._layer_cache[self._place(0, slot, position)] == (cell, tokens[position + 1])
+        for position in range(first, first + count):
+            self._layer_cache[self._place(0, slot, position - 1)] = "a guess"
+            tokens.append((next_token(cells_of(tokens)) + (position % 3 == 0)) % VOCAB_SIZE)
+        return tokens[first:]
 
     def _carry_states(self, step, entries):
         assert len(step.state_reads) == (len(entries) if self.info.num_states else 0)
@@ -148,6 +166,11 @@ class FakeExecutor:
         first = end - step.num_samples[index]
         sampled = [next_token(cells[: position + 1]) for position in range(first, end)]
         self._tokens[slot] |= enumerate(sampled, first + 1)
+        if self.info.draft_weight_bytes:
+            self._sampled_from[slot] = cells[first:] or self._sampled_from[slot]
+            for position in range(start, end):
+                following = self._tokens[slot].get(position + 1)
+                self._layer_cache[self._place(0, slot, position)] = cells[position], following
         drafts = step.drafts.get(index, [])
         num_right = next((i for i, d in enumerate(drafts) if d != sampled[i]), len(drafts))
         result.token_ids.append(sampled[: num_right + 1])
@@ -197,5 +220,6 @@ WHEN_IDLE = None  # a turn that passes only once all open requests have ended
 
 def run_core(executor, turns, **config):
     link = ScriptedLink(turns)
-    serve(CoreConfig(worker=WorkerConfig(model="fake"), **config), link, executor)
+    worker = WorkerConfig(model="fake", draft_layer_tokens=4 * executor.info.draft_weight_bytes)
+    serve(CoreConfig(worker=worker, **config), link, executor)
     return link

@@ -14,8 +14,11 @@ from tests.checkpoints import VOCAB_SIZE, with_tensors
 from tests.draft_layers import Oracle, watching_guesses
 from tests.engines import bits, generate, greedy, sampled, start, verify
 from tests.images import picture, prompt_with
+from tests.workers.adapters.making import EVERYTHING, save_adapter
 from tests.workers.driver import Driver, token_ids
 from tests.workers.loading.packing import fp8, quantize
+from tests.workers.published import PUBLISHED
+from tests.workers.test_published_configs import shallow, written
 
 FAMILIES = (
     *("qwen3_5_text", "qwen3_5_moe_text", "qwen3_next"),
@@ -59,7 +62,9 @@ def test_the_logits_are_those_of_transformers_after_chunks_hits_and_rejections(w
     assert drafted == run(oracle.folder)[0]  # whose files lack the layer
 
 
-@pytest.mark.parametrize("family", ["qwen3_5_moe_text", "deepseek_v3"])
+@pytest.mark.parametrize(
+    "family", ["qwen3_5_moe_text", pytest.param("deepseek_v3", marks=pytest.mark.slow)]
+)
 @pytest.mark.parametrize(
     "args",
     [
@@ -114,9 +119,7 @@ def test_a_layer_that_repeats_the_model_is_nearly_always_right(tiny, tmp_path):
     assert fast.draft_tokens_accepted > 40 and 3 * fast.steps < slow.steps
 
 
-@pytest.mark.parametrize(
-    "args", [{}, dict(kv_cache_dtype="int8", dtype="bfloat16"), dict(enable_lora=True)], ids=str
-)
+@pytest.mark.parametrize("args", [{}, dict(kv_cache_dtype="int8", dtype="bfloat16")], ids=str)
 def test_every_kind_of_request_keeps_its_bits_and_verifies(with_layer, args):
     model, _ = with_layer("qwen3_5_text")
     styles = [
@@ -130,6 +133,17 @@ def test_every_kind_of_request_keeps_its_bits_and_verifies(with_layer, args):
         outputs = generate(llm, PROMPTS, params)
         assert llm.stats().draft_tokens_accepted > 20 and all(verify(llm, outputs))
     assert bits(outputs) == run(model, params=params, **args)[0]
+
+
+def test_requests_with_and_without_an_adapter_keep_their_bits(with_layer, tmp_path):
+    model, oracle = with_layer("qwen3_5_text")
+    adapter = save_adapter(oracle.folder, tmp_path, target_modules=EVERYTHING)
+    chosen, results = [adapter, None] * 2, []
+    for config in (False, MTP):
+        with start(model, speculative_config=config, enable_lora=True, **SMALL) as llm:
+            results.append(bits(generate(llm, PROMPTS, HOT, lora_request=chosen)))
+            assert bool(llm.stats().draft_tokens_accepted) == bool(config)
+    assert results[0] == results[1]
 
 
 def test_a_request_with_an_image_keeps_its_bits(tiny, tmp_path):
@@ -219,6 +233,19 @@ def test_the_layer_is_quantized_on_loading_with_the_model_or_by_itself(tiny):
 def test_an_mtp_file_is_chosen_by_its_name(model, files, expected):
     found = choose_mtp(Path(f"{model}.gguf"), [Path(f"{name}.gguf") for name in files.split()])
     assert found == (expected and Path(f"{expected}.gguf"))
+
+
+def has_layer(config):
+    return config.get("text_config", config).get("model_type") in FAMILIES
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [name for name in PUBLISHED if has_layer(PUBLISHED[name])])
+def test_a_published_shape_drafts_with_dummy_weights(tmp_path, name):
+    model, args = written(tmp_path, shallow(name)[0]), dict(skip_tokenizer_init=True)
+    args |= dict(load_format="dummy", dtype="bfloat16", language_model_only=True)
+    drafted, stats, _ = run(model, speculative_config=MTP, **args)
+    assert drafted == run(model, **args)[0] and stats.draft_tokens_accepted
 
 
 def test_the_layer_may_come_from_another_checkpoint(with_layer):

@@ -82,9 +82,13 @@ def histories(draw):
     return turns, requests
 
 
-@pytest.mark.parametrize("state_counts", [[0], [4, 6, 12, 64]], ids=["attention", "recurrent"])
+@pytest.mark.parametrize(
+    ("state_counts", "draft_layer"),
+    [([0], False), ([4, 6, 12, 64], False), ([0, 4, 6, 64], True)],
+    ids=["attention", "recurrent", "draft layer"],
+)
 def test_any_history_gives_each_request_its_own_result_and_frees_every_block(
-    state_counts, monkeypatch
+    state_counts, draft_layer, monkeypatch
 ):
     arose = Counter()
     for name, tokens in dict(_TEMPLATE_TOKENS=2, _QUESTION_TOKENS=6, _LEAST_SAVING=2).items():
@@ -109,9 +113,13 @@ def test_any_history_gives_each_request_its_own_result_and_frees_every_block(
     )
     def check(history, shape, windows, spare_blocks, speculation, caching, states):
         turns, requests = history
+        if draft_layer:
+            windows, speculation = (None,), NGRAM
         longest = max(len(r.prompt_token_ids) + max(r.max_tokens - 1, 0) for r in requests)
         blocks = [fewest_blocks(longest, w, shape["block_size"]) + spare_blocks for w in windows]
-        executor = FakeExecutor(blocks=blocks, windows=windows, states=states, **shape)
+        executor = FakeExecutor(
+            blocks=blocks, windows=windows, states=states, draft_layer=draft_layer, **shape
+        )
         link = run_core(executor, turns, speculation=speculation, enable_prefix_caching=caching)
         assert link.sent[0].kv_capacity >= longest
 
