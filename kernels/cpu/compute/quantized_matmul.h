@@ -44,33 +44,45 @@ SAMEBIT_INLINE char* panel_of(const Weights& weights, Index panel) {
   return weights.data + panel * (weights.depth / F::kWeights) * F::kBytes * kPanel;
 }
 
-// An item is 16 rows, which fill whole cache lines. `values` need not be aligned.
+// Writes rows that are neighbours in one panel. `values` need not be aligned.
+template <class F, int Rows>
+void write_rows(const WriteMatrix& op, Index first) {
+  const auto [panel, lane] = column_of(op.weights, op.first_row + first);
+  const Index stride = op.values.stride;
+  const char* from = row_of<char>(op.values, first);
+  char* block = panel_of<F>(op.weights, panel);
+  for (Index k = 0; k < op.weights.depth; k += F::kWeights) {
+    for (int i = 0; i < F::kWords; ++i) {
+      const char* const source = from + 4 * i + (4 * i >= F::kLooseAt ? F::kLooseBytes : 0);
+      prefetch(block, 4 * (i * kPanel + lane) + (8 << 10));
+      uint32_t line[Rows];
+#pragma GCC unroll 16
+      for (int r = 0; r < Rows; ++r) std::memcpy(line + r, source + r * stride, 4);
+      if constexpr (requires { F::kFifthBitsWord; }) {
+        if (i == F::kFifthBitsWord) {
+          for (uint32_t& word : line) word = transpose_fifth_bits(word);
+        }
+      }
+      std::memcpy(block + 4 * (i * kPanel + lane), line, sizeof line);
+    }
+    char* const loose = block + 4 * F::kWords * kPanel + F::kLooseBytes * lane;
+    for (int r = 0; r < Rows; ++r) {
+      std::memcpy(loose + F::kLooseBytes * r, from + r * stride + F::kLooseAt, F::kLooseBytes);
+    }
+    from += F::kBytes, block += F::kBytes * kPanel;
+  }
+}
+
+// An item is 16 rows. As neighbours they fill whole cache lines, which are quicker to write.
 template <class F>
 void write_matrix(const WriteMatrix& op, Index item, Workspace&) {
   const Index first = item * kLanes, rows = min(kLanes, op.values.rows - first);
-  char* panels[kLanes];
-  Index lanes[kLanes];
-  for (Index r = 0; r < rows; ++r) {
-    const Column column = column_of(op.weights, op.first_row + first + r);
-    panels[r] = panel_of<F>(op.weights, column.panel), lanes[r] = column.lane;
+  const Column head = column_of(op.weights, op.first_row + first);
+  const Column tail = column_of(op.weights, op.first_row + first + rows - 1);
+  if (rows == kLanes && head.panel == tail.panel && tail.lane - head.lane == kLanes - 1) {
+    return write_rows<F, kLanes>(op, first);
   }
-  for (Index at = 0, end = op.values.columns; at < end; at += F::kBytes) {
-    for (Index r = 0; r < rows; ++r) {
-      const char* from = row_of<char>(op.values, first + r) + at;
-      char* const block = panels[r] + at * kPanel;
-      const Index lane = lanes[r];
-  SAMEBIT_UNROLL for (int i = 0; i < F::kWords; ++i) {
-        uint32_t word;
-        std::memcpy(&word, from + 4 * i + (4 * i >= F::kLooseAt ? F::kLooseBytes : 0), 4);
-        if constexpr (requires { F::kFifthBitsWord; }) {
-          if (i == F::kFifthBitsWord) word = transpose_fifth_bits(word);
-        }
-        std::memcpy(block + 4 * (i * kPanel + lane), &word, 4);
-      }
-      char* loose = block + 4 * F::kWords * kPanel + F::kLooseBytes * lane;
-      std::memcpy(loose, from + F::kLooseAt, F::kLooseBytes);
-    }
-  }
+  for (Index r = 0; r < rows; ++r) write_rows<F, 1>(op, first + r);
 }
 
 // One lane's j-th 32 weights.
