@@ -74,7 +74,7 @@ class BlockFormat:
         )
 
 
-def bit_fields(packed: HostArray, bits: int, run: int) -> HostArray:
+def _bit_fields(packed: HostArray, bits: int, run: int) -> HostArray:
     """Unpacks bit fields. Each run of bytes gives its lowest fields, then the next, and so on."""
     *outer, length = packed.shape
     runs = packed.reshape(*outer, length // run, 1, run)
@@ -87,46 +87,46 @@ def _wide(field: HostArray) -> HostArray:
 
 
 def _five_bits(block: HostArray) -> HostArray:
-    return np.asarray(bit_fields(block["codes"], 4, 16) + 16 * bit_fields(block["high"], 1, 1))
+    return np.asarray(_bit_fields(block["codes"], 4, 16) + 16 * _bit_fields(block["high"], 1, 1))
 
 
 def _q2_k(block: HostArray) -> _Parts:
-    scales, minima = np.split(bit_fields(block["scales"], 4, 16), 2, axis=-1)
-    codes = bit_fields(block["codes"], 2, 32)
+    scales, minima = np.split(_bit_fields(block["scales"], 4, 16), 2, axis=-1)
+    codes = _bit_fields(block["codes"], 2, 32)
     return codes, _wide(block["scale"]) * scales, -(_wide(block["minimum"]) * minima)
 
 
 def _q3_k(block: HostArray) -> _Parts:
-    scales = bit_fields(block["scales"], 4, 8) + 16 * bit_fields(block["high_scales"], 2, 4)
-    codes = bit_fields(block["codes"], 2, 32) + 4 * bit_fields(block["high"], 1, 32)
+    scales = _bit_fields(block["scales"], 4, 8) + 16 * _bit_fields(block["high_scales"], 2, 4)
+    codes = _bit_fields(block["codes"], 2, 32) + 4 * _bit_fields(block["high"], 1, 32)
     return codes - 4, _wide(block["scale"]) * (scales - 32), None
 
 
 def _q4_k(block: HostArray) -> _Parts:
     # Eight 6-bit scales, and as many minima. The last four of each borrow the others' top bits.
-    first, last = block["scales"][..., :8], bit_fields(block["scales"][..., 8:], 4, 4)
+    first, last = block["scales"][..., :8], _bit_fields(block["scales"][..., 8:], 4, 4)
     both = np.stack([first & 63, last + 16 * (first >> 6)], axis=-2)
     scales, minima = (part.reshape(*block.shape, 8) for part in np.split(both, 2, axis=-1))
-    codes = bit_fields(block["codes"], 4, 32)
+    codes = _bit_fields(block["codes"], 4, 32)
     return codes, _wide(block["scale"]) * scales, -(_wide(block["minimum"]) * minima)
 
 
 def _q5_k(block: HostArray) -> _Parts:
     codes, scales, offsets = _q4_k(block)
-    return codes + 16 * bit_fields(block["high"], 1, 32), scales, offsets
+    return codes + 16 * _bit_fields(block["high"], 1, 32), scales, offsets
 
 
 def _q6_k(block: HostArray) -> _Parts:
-    codes = bit_fields(block["codes"], 4, 64) + 16 * bit_fields(block["high"], 2, 32)
+    codes = _bit_fields(block["codes"], 4, 64) + 16 * _bit_fields(block["high"], 2, 32)
     return codes - 32, _wide(block["scale"]) * block["scales"], None
 
 
 def _q4_0(block: HostArray) -> _Parts:
-    return bit_fields(block["codes"], 4, 16) - 8, _wide(block["scale"]), None
+    return _bit_fields(block["codes"], 4, 16) - 8, _wide(block["scale"]), None
 
 
 def _q4_1(block: HostArray) -> _Parts:
-    return bit_fields(block["codes"], 4, 16), _wide(block["scale"]), _wide(block["offset"])
+    return _bit_fields(block["codes"], 4, 16), _wide(block["scale"]), _wide(block["offset"])
 
 
 def _q5_0(block: HostArray) -> _Parts:
@@ -146,7 +146,7 @@ _FP4_DOUBLED = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
 
 
 def _looked_up(block: HostArray, table: tuple[int, ...]) -> HostArray:
-    return np.asarray(np.array(table, np.int16)[bit_fields(block["codes"], 4, 16)])
+    return np.asarray(np.array(table, np.int16)[_bit_fields(block["codes"], 4, 16)])
 
 
 def _iq4_nl(block: HostArray) -> _Parts:
@@ -154,7 +154,7 @@ def _iq4_nl(block: HostArray) -> _Parts:
 
 
 def _iq4_xs(block: HostArray) -> _Parts:
-    scales = bit_fields(block["scales"], 4, 1) + 16 * bit_fields(block["high_scales"], 2, 1)
+    scales = _bit_fields(block["scales"], 4, 1) + 16 * _bit_fields(block["high_scales"], 2, 1)
     return _looked_up(block, _IQ4_LEVELS), _wide(block["scale"]) * (scales - 32), None
 
 
@@ -191,18 +191,18 @@ IQ_LEVELS = MappingProxyType(
 def _three_bits(packed: HostArray) -> HostArray:
     """Twelve bytes hold 12 codes in bits 0 to 2, 12 in bits 3 to 5, and 8 in the bits left."""
     runs = packed.reshape(*packed.shape[:-1], -1, 12)
-    last = runs[..., :8] >> 6 | bit_fields(runs[..., 8:] >> 6, 1, 4)[..., :8] << 2
+    last = runs[..., :8] >> 6 | _bit_fields(runs[..., 8:] >> 6, 1, 4)[..., :8] << 2
     return np.concatenate([runs & 7, runs >> 3 & 7, last], -1)
 
 
 def _iq(block: HostArray, levels: Levels, bits: int) -> _Parts:
     if bits == 2:  # each eight codes share a bit that moves them from 1 below to 1 above
-        shifts = bit_fields(block["high"], 1, 1).repeat(8, -1)
-        codes = 8 * bit_fields(block["codes"], 2, 8) + 2 * shifts - 9
+        shifts = _bit_fields(block["high"], 1, 1).repeat(8, -1)
+        codes = 8 * _bit_fields(block["codes"], 2, 8) + 2 * shifts - 9
     else:  # a code is its level's rank
-        ranks = _three_bits(block["codes"]) if bits == 3 else bit_fields(block["codes"], 4, 16)
+        ranks = _three_bits(block["codes"]) if bits == 3 else _bit_fields(block["codes"], 4, 16)
         codes = np.sort(np.outer([-1, 1], levels.sizes), None).astype(np.int16)[ranks]
-    factors = 2 * bit_fields(block["scales"], 4, 1) + 1
+    factors = 2 * _bit_fields(block["scales"], 4, 1) + 1
     return codes, _wide(block["scale"]) * levels.unit * factors, None
 
 
@@ -212,7 +212,7 @@ def _less_zero(block: HostArray, codes: HostArray) -> _Parts:
 
 
 def _int4(block: HostArray) -> _Parts:
-    return _less_zero(block, bit_fields(block["codes"], 4, 16))
+    return _less_zero(block, _bit_fields(block["codes"], 4, 16))
 
 
 def _int8(block: HostArray) -> _Parts:

@@ -12,7 +12,7 @@ import numpy as np
 from samebit.frontend.model.hub import find_folder
 from scripts.bench.models import converted
 from tests.environments import OFFLINE, PEERS, environment, pip
-from tests.programs import run, run_python
+from tests.programs import ROOT, run, run_python
 
 # A wheel, even one from pip's cache, may have been built for another CPU.
 FROM_SOURCE = "--no-binary", "llama-cpp-python", "--no-cache-dir", "llama-cpp-python"
@@ -49,9 +49,26 @@ def file_of(model, file_type):
             flags = "--outtype", file_type.lower(), "--outfile", target
             run_python(source() / "convert_hf_to_gguf.py", folder, *flags, variables=OFFLINE)
         else:
-            ask("quantize", source=file_of(folder, "F16"), target=target, file_type=file_type)
+            floats = file_of(folder, "F16")
+            importance = _importance(folder) if file_type.startswith("IQ") else None
+            ask(
+                "quantize", source=floats, target=target, file_type=file_type, importance=importance
+            )
 
     return converted(folder, f"{file_type}.gguf", convert)
+
+
+def _importance(folder):
+    """Returns the path of an importance matrix, from 2,048 tokens of this project's manual."""
+
+    def measure(target):
+        path = file_of(folder, "F16")
+        text = "".join(page.read_text() for page in sorted((ROOT / "docs").glob("*.md")))
+        ((ids,),) = ask("tokenize", path=path, texts=[text])
+        chunks = [ids[at : at + 512] for at in np.linspace(0, len(ids) - 512, 4, dtype=int)]
+        ask("save_importance", path=path, chunks=chunks, target=target)
+
+    return converted(folder, "importance.npz", measure)
 
 
 def logits(path, token_ids):

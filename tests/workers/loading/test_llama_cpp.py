@@ -166,6 +166,7 @@ FILE_TYPES = [
     "Q2_K",
     "IQ4_NL",
     "IQ4_XS",
+    *("IQ3_M", "IQ3_XXS", "IQ2_M", "IQ2_XS", "IQ2_XXS", "IQ1_M", "IQ1_S"),
     "BF16",
 ]
 
@@ -254,9 +255,12 @@ def test_a_file_with_fused_qkv_gives_the_same_bits(converted, name):
 
 @pytest.mark.parametrize("file_type", FILE_TYPES)
 def test_each_file_type_is_as_close_to_the_floats_as_in_llama_cpp(converted, tmp_path, file_type):
-    path = tmp_path / "model.gguf"
-    source = f"{converted['wide']}.gguf"
-    gguf_files.ask("quantize", source=source, target=path, file_type=file_type)
+    path, source = tmp_path / "model.gguf", f"{converted['wide']}.gguf"
+    if importance := file_type.startswith("IQ") and tmp_path / "importance.npz":
+        chunks = [PROMPT["prompt_token_ids"]]
+        gguf_files.ask("save_importance", path=source, chunks=chunks, target=importance)
+    options = dict(file_type=file_type, importance=importance)
+    gguf_files.ask("quantize", source=source, target=path, **options)
     ours, floats = logits_of(path), logits_of(converted["wide"])
     theirs = gguf_files.logits(path, PROMPT["prompt_token_ids"])
     assert ours.shape[1] == VOCAB_SIZE

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from samebit.kernels.block_formats import FORMATS, bit_fields
+from samebit.kernels.block_formats import FORMATS
 from samebit.kernels.dtypes import FloatType, HostArray
 from samebit.workers.loading.tensors import StoredTensor
 from samebit.workers.protocol import CheckpointError
@@ -35,7 +35,7 @@ def _grid(kind: str, lowest: int) -> HostArray:
 def _flips(bits: int, num_signs: int) -> HostArray:
     """Returns, for each byte of signs, the mask that negates those of eight codes."""
     signs = [x | x.bit_count() % 2 << 7 if num_signs == 7 else x for x in range(2**num_signs)]
-    ones = bit_fields(np.array(signs, np.uint8), 1, 1).astype(np.uint8)
+    ones = np.unpackbits(np.array(signs, np.uint8), bitorder="little")
     return np.asarray(ones * (2**bits - 1)).view(np.uint64)
 
 
@@ -80,7 +80,7 @@ def _iq1_s(block: HostArray) -> _Fields:
 
 
 def _iq1_m(block: HostArray) -> _Fields:
-    high, words = bit_fields(block["high"], 4, 1), block["scales"]
+    high, words = _in_fours(block["high"], 4), block["scales"]
     scale = _nibbles(words >> 12).view(np.float16)
     codes = _iq1(block["low"], high & 7, high >= 8)
     return dict(codes, scale=scale, scales=_nibbles(_in_fours(words, 3)))
@@ -134,7 +134,7 @@ def _type(format: str, repack: Callable[[HostArray], _Fields], **layout: str) ->
 
 REPACKED: Mapping[str, GgmlType] = {
     "IQ1_S": _type("IQ1_2BIT", _iq1_s, scale="f2", low="32u1", high="8u2"),
-    "IQ1_M": _type("IQ1_2BIT", _iq1_m, low="32u1", high="16u1", scales="4u2"),
+    "IQ1_M": _type("IQ1_2BIT", _iq1_m, low="32u1", high="8u2", scales="4u2"),
     "IQ2_XXS": _type("IQ2_3BIT", _iq2_xxs, scale="f2", words="16u4"),
     "IQ2_XS": _type("IQ2_3BIT", _iq2_xs, scale="f2", words="32u2", scales="8u1"),
     "IQ2_S": _type(
