@@ -14,12 +14,12 @@ from samebit import SamplingParams
 from samebit.frontend.model import gguf_tokenizer
 from samebit.workers.loading.gguf.header import read_header
 from scripts.bench import gguf_files
-from tests.checkpoints import DECODERS, SMOL, VOCAB_SIZE, edited
+from tests.checkpoints import DECODERS, SMOL, VOCAB_SIZE, edited, with_tensors
 from tests.draft_layers import Oracle, watching_guesses
 from tests.engines import bits, generate, sampled, start
 from tests.programs import SAMEBIT, run, run_python
 from tests.workers.loading.files import PROMPT, logits_of, relative_error
-from tests.workers.loading.packing import mxfp4_stacks
+from tests.workers.loading.packing import modelopt_nvfp4, mxfp4_stacks, quantize
 from tests.workers.loading.test_gguf import SEEDED
 
 pytestmark = pytest.mark.slow
@@ -271,6 +271,36 @@ def test_each_file_type_is_as_close_to_the_floats_as_in_llama_cpp(converted, tmp
 def test_gpt_oss_in_mxfp4_gives_the_bits_of_its_safetensors(converted):
     ours = logits_of(f"{converted['mxfp4']}.gguf", dtype="float32")
     assert ours.tobytes() == logits_of(converted["mxfp4"], dtype="float32").tobytes()
+
+
+def unstack_experts(tensors):
+    """As ModelOpt saves Gemma 4's."""
+    for name in [name for name in tensors if name.endswith(("gate_up_proj", "down_proj"))]:
+        base, _, projections = name.removesuffix("_proj").rpartition(".")
+        for expert, whole in enumerate(tensors.pop(name)):
+            kinds = projections.split("_")
+            for kind, part in zip(kinds, whole.chunk(len(kinds)), strict=True):
+                tensors[f"{base}.{expert}.{kind}_proj.weight"] = part.clone()
+
+
+def test_a_converted_nvfp4_checkpoint_gives_the_logits_of_its_folder(tiny, tmp_path):
+    experts, folders = dict(moe_intermediate_size=64, head_dim=64), {}
+    for family, sizes in {
+        "llama": {},
+        "qwen3_moe": CASES["qwen3_moe"][1] | experts,
+        "qwen3_5_text": WIDE_DELTA_NET,
+        "gemma4_moe": dict(experts, num_hidden_layers=2, global_head_dim=128, num_experts=3),
+    }.items():
+        source, copy = tiny(family, **WIDE | sizes), tmp_path / family
+        if family == "qwen3_5_text":
+            source = Oracle(source).save(copy)
+        elif family == "gemma4_moe":
+            source = with_tensors(source, copy, unstack_experts)
+        folders[family] = quantize(source, tmp_path / f"{family}-nvfp4", modelopt_nvfp4())[0]
+    convert([folder, f"{folder}.gguf"] for folder in folders.values())
+    for family, folder in folders.items():
+        ours, theirs = (logits_of(model, dtype="float32") for model in (f"{folder}.gguf", folder))
+        assert relative_error(ours, theirs) < 0.002, family
 
 
 @pytest.mark.parametrize("family", ["qwen3_5", "lfm2", "deepseek", "glm", "gpt_oss"])
