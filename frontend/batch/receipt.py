@@ -13,7 +13,7 @@ from samebit.frontend.batch.results import FORMAT_VERSION, Failure, Provenance, 
 from samebit.frontend.exactness.records import to_record
 from samebit.frontend.protocols.encoding import LazyList
 from samebit.frontend.protocols.errors import ApiError
-from samebit.frontend.protocols.generation import Generation
+from samebit.frontend.protocols.generation import Generation, Output
 from samebit.frontend.protocols.service import ReplyMeta, Service
 
 
@@ -83,7 +83,7 @@ class _Gathered:
         self._choices = [_GatheredChoice(index) for index in range(first.sampling_params.n)]
         self.add(first)
 
-    def add(self, output: RequestOutput) -> None:
+    def add(self, output: Output) -> None:
         self._is_finished = output.finished
         for completion in output.outputs:
             self._choices[completion.index].add(completion)

@@ -4,9 +4,8 @@ An answer is a row of blocks: thoughts, texts and calls. Each block opens, grows
 closes, and then the answer ends. Every protocol writes its stream and its whole reply from these.
 """
 
-from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import msgspec
@@ -17,10 +16,12 @@ from samebit.frontend.chat.reader import Kind, Piece, Reader, ReadingPlan
 from samebit.frontend.model.tokenizer import Codec
 from samebit.frontend.results.detokenizer import Detokenizer
 
+BlockKind = Literal["thought", "text", "call"]
 
-@dataclass
+
+@dataclass(slots=True)
 class Block:
-    kind: Literal["thought", "text", "call"]
+    kind: BlockKind
     index: int  # among the answer's blocks
     name: str = ""  # of a call's tool
     deltas: list[str] = field(default_factory=list)
@@ -48,11 +49,14 @@ class Event(msgspec.Struct):
 class AnswerReader:
     """Reads one choice's outputs, and keeps the answer that its events add up to."""
 
+    __slots__ = ("_block", "_tokens", "blocks", "last")
+
     def __init__(self, tokens: "TokenReader | None") -> None:
         """Without `tokens`, the whole output is read as text."""
         self.blocks: list[Block] = []
         self.last: CompletionOutput | None = None  # the output that ended the answer
         self._tokens = tokens
+        self._block: Block | None = None  # the open one
 
     @property
     def was_cut(self) -> bool:
@@ -68,29 +72,31 @@ class AnswerReader:
         return self._tokens.num_reasoning_tokens if self._tokens else 0
 
     def read(self, output: CompletionOutput) -> list[Event]:
-        blocks = self.blocks
         events: list[Event] = []
         pieces: Sequence[tuple[Kind, str]]
-        pieces = self._tokens.read(output) if self._tokens else [("text", output.text)]
+        pieces = self._tokens.read(output) if self._tokens else (("text", output.text),)
+        block = self._block
         for kind, text in pieces:
             if kind == "call":
-                events += self._open(Block(kind, len(blocks), name=text))
+                block = self._open(kind, events, name=text)
                 continue
-            if kind != "arguments" and not (blocks and blocks[-1].kind == kind):
-                events += self._open(Block(kind, len(blocks)))
-            if text:
-                blocks[-1].deltas.append(text)
-                events.append(Event("delta", blocks[-1], text))
+            if kind != "arguments" and (block is None or block.kind != kind):
+                block = self._open(kind, events)
+            if block and text:
+                block.deltas.append(text)
+                events.append(Event("delta", block, text))
         if output.finish_reason:
-            self.last = output
-            events += [] if blocks else self._open(Block("text", 0))
-            events += Event("close", blocks[-1]), Event("end", blocks[-1])
+            self.last, block = output, block or self._open("text", events)
+            events += Event("close", block), Event("end", block)
         return events
 
-    def _open(self, block: Block) -> list[Event]:
-        closing = [Event("close", last) for last in self.blocks[-1:]]
-        self.blocks.append(block)
-        return [*closing, Event("open", replace(block, deltas=[]))]
+    def _open(self, kind: BlockKind, events: list[Event], name: str = "") -> Block:
+        if self._block:
+            events.append(Event("close", self._block))
+        events.append(Event("open", Block(kind, len(self.blocks), name)))
+        self._block = Block(kind, len(self.blocks), name)
+        self.blocks.append(self._block)
+        return self._block
 
 
 class TokenReader:
@@ -99,6 +105,11 @@ class TokenReader:
     The text has the last word: a stop string or a stop token has been cut from it, and not from
     the tokens.
     """
+
+    __slots__ = (
+        *("num_reasoning_tokens", "_reader", "_codec", "_skipped", "_markup", "_detokenizer"),
+        *("_waiting", "_text"),
+    )
 
     def __init__(
         self, plan: ReadingPlan, codec: Codec, params: SamplingParams, prompt_token_ids: list[int]
@@ -110,23 +121,25 @@ class TokenReader:
         self._markup = repr((plan.thought, plan.calls))
         self._detokenizer = Detokenizer(codec, prompt_token_ids, params.skip_special_tokens)
         # For each token that is still to be fed: how much of the text is its own, and its marker.
-        self._waiting: deque[tuple[int, str]] = deque()
+        self._waiting: tuple[tuple[int, str], ...] = ()
         self._text = ""
 
     def read(self, completion: CompletionOutput) -> list[Piece]:
         reader, is_last = self._reader, completion.finish_reason is not None
+        waiting = [*self._waiting]
         for token_id in completion.token_ids:
             name = self._codec.decode([token_id]) if token_id in self._skipped else ""
-            marker = name if name in self._markup else ""
-            self._waiting.append((len(self._detokenizer.push(token_id)), marker))
-        text, at = self._text + completion.text, 0
-        while self._waiting and at + self._waiting[0][0] <= len(text):
-            length, marker = self._waiting.popleft()
+            marker = name if name and name in self._markup else ""
+            waiting.append((len(self._detokenizer.push(token_id)), marker))
+        text, at, num_fed = self._text + completion.text, 0, 0
+        for length, marker in waiting:
+            if at + length > len(text):
+                break
             was_thinking = reader.is_thinking
             reader.feed(marker or text[at : at + length], shown=not marker)
             self.num_reasoning_tokens += was_thinking or reader.is_thinking
-            at += length
-        self._text = text[at:]
+            at, num_fed = at + length, num_fed + 1
+        self._text, self._waiting = text[at:], tuple(waiting[num_fed:])
         if is_last:
             reader.feed(self._text)
             is_eos = completion.finish_reason == "stop" and completion.stop_reason is None

@@ -21,11 +21,13 @@ class MismatchError(Exception):
 
 
 class Cursor:
+    __slots__ = ("_is_shown", "at", "has_ended", "text")
+
     def __init__(self) -> None:
         self.text = ""
         self.at = 0
         self.has_ended = False
-        self._is_shown = bytearray()  # for each character
+        self._is_shown = bytearray()  # for each character up to the last hidden one
 
     def append(self, piece: str, *, shown: bool = True) -> None:
         """Adds text. Markers match text that is not `shown`, but it is never copied out."""
@@ -33,12 +35,17 @@ class Cursor:
         text, self.text = self.text, ""
         text += piece
         self.text = text
-        self._is_shown += bytes([shown]) * len(piece)
+        if not shown:
+            self._is_shown += b"\1" * (len(text) - len(piece) - len(self._is_shown))
+            self._is_shown += bytes(len(piece))
 
     def copy(self, end: int, write: Write) -> None:
         """Moves on to `end`, and writes the text on the way."""
         start, self.at = self.at, end
-        if text := "".join(compress(self.text[start:end], self._is_shown[start:end])):
+        text = self.text[start:end]
+        if start < len(self._is_shown):
+            text = "".join(compress(text, self._is_shown[start:end].ljust(len(text), b"\1")))
+        if text:
             write(text)
 
     def peek(self) -> Parsing[str]:
@@ -88,10 +95,12 @@ class Cursor:
         """Writes the text before the first marker, and returns that marker without taking it."""
         initials = "".join(marker[0] for marker in markers)
         stops = re.compile(f"[{re.escape(initials)}]|\\Z" if initials else r"\Z")
-        while (yield from self.peek()):
+        while self.at < len(self.text) or not self.has_ended:
             self.copy(next(stops.finditer(self.text, self.at)).start(), write)
             if self.at < len(self.text):
                 if marker := (yield from self.sees_any(markers)):
                     return marker
                 self.copy(self.at + 1, write)
+            elif not self.has_ended:
+                yield
         return None

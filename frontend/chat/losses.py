@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from samebit.frontend.api.errors import RequestError
 from samebit.frontend.chat.messages import Message, speaker_of
 
+_MARK_NUMBER = re.compile(r"(\d+)_")
 _ADVICE = "give a chat template that writes them, or put them in a message"
 
 
@@ -59,7 +60,9 @@ class Marks:
 
         Returns the keys of the lost details, by document.
         """
-        found = set(map(int, re.findall(rf"{self._prefix}(\d+)_", prompt)))
+        # A pattern with the prefix in it would be compiled anew for each chat.
+        marks = map(_MARK_NUMBER.match, prompt.split(self._prefix)[1:])
+        found = {int(mark[1]) for mark in marks if mark}
         lost = [part for number, part in enumerate(self._parts) if number not in found]
         details: dict[int, list[str]] = {}
         for field, place, detail in lost:

@@ -41,15 +41,17 @@ class ReadingPlan:
 class _Prose:
     """Holds back white space, which is layout if a call or a marker stands beside it."""
 
-    def __init__(self, give: Callable[[str], None], *, trims: bool) -> None:
-        self._give = give
+    __slots__ = ("_give", "_held", "_kind", "_trims")
+
+    def __init__(self, kind: Kind, give: Callable[[Kind, str], None], *, trims: bool) -> None:
+        self._kind, self._give = kind, give
         self._held = ""
         self._trims = trims
 
     def write(self, text: str) -> None:
         text = text.lstrip() if self._trims else text
         if solid := text.rstrip():
-            self._give(self._held + solid)
+            self._give(self._kind, self._held + solid)
             self._held, self._trims = "", False
         self._held += text[len(solid) :]
 
@@ -57,19 +59,24 @@ class _Prose:
         self._held, self._trims = "", True
 
     def flush(self) -> None:
-        self._give(self._held)
+        self._give(self._kind, self._held)
 
 
 class Reader:
     """Parses text into pieces. How the text was cut changes nothing, and no text makes it raise."""
+
+    __slots__ = (
+        *("is_thinking", "_plan", "_cursor", "_pieces", "_content", "_reasoning", "_num_calls"),
+        *("_was_cut", "_openers", "_json_closers", "_parser"),
+    )
 
     def __init__(self, plan: ReadingPlan) -> None:
         self.is_thinking = plan.starts_in_thought
         self._plan = plan
         self._cursor = Cursor()
         self._pieces: list[Piece] = []
-        self._content = _Prose(lambda text: self._give("text", text), trims=False)
-        self._reasoning = _Prose(lambda text: self._give("thought", text), trims=True)
+        self._content = _Prose("text", self._give, trims=False)
+        self._reasoning = _Prose("thought", self._give, trims=True)
         self._num_calls = 0
         self._was_cut = False
         self._openers = sorted({form.opener for form in plan.calls if form.opener})
@@ -88,19 +95,21 @@ class Reader:
 
     def take(self) -> list[Piece]:
         """Returns the pieces that have become certain since the last call."""
+        given, self._pieces = self._pieces, []
+        if len(given) < 2:
+            return given
         pieces: list[Piece] = []
-        for kind, run in groupby(self._pieces, lambda piece: piece.kind):
+        for kind, run in groupby(given, lambda piece: piece.kind):
             texts = [piece.text for piece in run]
             pieces += [
                 Piece(kind, text) for text in (texts if kind == "call" else ["".join(texts)])
             ]
-        self._pieces = []
         return pieces
 
     def _give(self, kind: Kind, text: str) -> None:
         self._num_calls += kind == "call"
         is_surplus = kind in ("call", "arguments") and self._num_calls > 1
-        if (text or kind == "call") and (self._plan.parallel or not is_surplus):
+        if (text or kind == "call") and (not is_surplus or self._plan.parallel):
             self._pieces.append(Piece(kind, text))
 
     def _read(self) -> Parsing[None]:

@@ -265,8 +265,9 @@ class OpenRequests:
         with collector.lock:
             if update.scheduled_time is not None:
                 state.note_scheduled(update.scheduled_time)
+            had_output = state.has_output
             has_ended = state.apply(sequence.choice, update, now)
-            if state.has_output:
+            if state.has_output and not had_output:
                 self._waiters.append(collector.post(sequence.index))
         self.generation_tokens += state.num_generated - num_before
         if has_ended:
@@ -281,11 +282,13 @@ class OpenRequests:
                 self._close(sequence, in_core=True)
         state = collector.states[index]
         with collector.lock:
+            had_output = state.has_output
             if failure is None:
                 state.abort()
             else:
                 state.fail(failure)
-            self._waiters.append(collector.post(index))
+            if not had_output:
+                self._waiters.append(collector.post(index))
 
     def _close(self, sequence: OpenSequence, *, in_core: bool) -> None:
         sequence.is_done = True

@@ -12,7 +12,7 @@ from samebit.frontend.api.outputs import RequestOutput, WeightSpan
 from samebit.frontend.chat.answer import AnswerReader, Block, Event
 from samebit.frontend.chat.conversation import Conversation, Tool
 from samebit.frontend.protocols.bodies import Reply
-from samebit.frontend.protocols.generation import Chunk, Generation, GenerationRequest
+from samebit.frontend.protocols.generation import Chunk, Generation, GenerationRequest, Output
 from samebit.frontend.protocols.service import ReplyMeta, Service
 
 
@@ -36,6 +36,8 @@ def unsupported(path: str, kind: object, advice: str) -> RequestError:
 
 
 class BlocksGeneration(Generation):
+    __slots__ = ("_spans_so_far", "_token_ids")
+
     def __init__(self, service: Service, request: GenerationRequest, meta: ReplyMeta) -> None:
         super().__init__(service, request, meta)
         self._token_ids: list[int] = []
@@ -57,14 +59,17 @@ class BlocksGeneration(Generation):
     def _answer(self) -> AnswerReader:
         return self._answers[0]
 
-    def _chunks(self, index: int, output: RequestOutput) -> list[Chunk]:
-        return [chunk for event in self._read(output) for chunk in self._event_chunks(event)]
+    def _chunks(self, index: int, output: Output) -> list[Chunk]:
+        chunks = []
+        for event in self._read(output):
+            chunks += self._event_chunks(event)
+        return chunks
 
     def _whole(self, outputs: Sequence[RequestOutput]) -> Reply:
         self._read(outputs[0])
         return self._reply()
 
-    def _read(self, output: RequestOutput) -> list[Event]:
+    def _read(self, output: Output) -> list[Event]:
         events = []
         for completion in output.outputs:
             if completion.finish_reason == "abort":
@@ -72,11 +77,11 @@ class BlocksGeneration(Generation):
                 raise RequestAbortedError("a pause or /abort_requests ended it; send it again")
             self._token_ids += completion.token_ids
             self._spans_so_far = self._spans(completion)
-            events += self._answer.read(completion)
+            events += self._answers[0].read(completion)
         return events
 
     def _fields_so_far(self) -> dict[str, Any]:
-        fields = self._reply_fields | {"spans": self._spans_so_far}
+        fields = self._reply_fields() | {"spans": self._spans_so_far}
         if self.request.return_token_ids:
             fields["prompt_token_ids"] = self.states[0].prompt_token_ids
             fields["token_ids"] = list(self._token_ids)

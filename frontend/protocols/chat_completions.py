@@ -170,6 +170,7 @@ def _tool_choice(choice: ToolMode | ChosenTools) -> tuple[ToolMode, list[str]]:
 
 
 class ChatGeneration(ChoicesGeneration):
+    __slots__ = ("_asked_ids", "_named_tool", "_num_calls")
     request: ChatRequest
     reply_type, id_prefix = ChatCompletion, "chatcmpl-"
 
@@ -193,7 +194,7 @@ class ChatGeneration(ChoicesGeneration):
 
     def _reply(self, choices: list[ChatChoice], usage: Usage | None) -> ChatCompletion:
         reply = ChatCompletion(
-            **self._reply_fields,
+            **self._reply_fields(),
             object="chat.completion.chunk" if self.request.stream else "chat.completion",
             choices=choices,
             usage=usage,

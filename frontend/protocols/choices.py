@@ -17,6 +17,7 @@ from samebit.frontend.protocols.generation import (
     Chunk,
     Generation,
     GenerationRequest,
+    Output,
     json_constraint,
 )
 from samebit.frontend.protocols.logprobs import LogprobWriter, by_token_id
@@ -105,11 +106,15 @@ class Choice(Struct, kw_only=True):
 class ChoicesGeneration(Generation):
     """A chunk has the shape of a whole reply, with what is new of one choice."""
 
+    __slots__ = ("_ends_with_usage", "_envelope", "_logprobs", "_repeats_usage")
     request: ChoicesRequest
 
     def __init__(self, service: Service, request: ChoicesRequest, meta: ReplyMeta) -> None:
         super().__init__(service, request, meta)
-        self._stream_options = request.stream_options or StreamOptions()
+        options = request.stream_options or StreamOptions()
+        self._ends_with_usage = options.include_usage
+        self._repeats_usage = options.continuous_usage_stats
+        self._envelope: Reply | None = None  # what the chunks after the first share
         self._logprobs = LogprobWriter(
             service.engine.codec, ids_as_names=request.return_tokens_as_token_ids
         )
@@ -123,15 +128,19 @@ class ChoicesGeneration(Generation):
     def closing_chunks(self, error: ApiError | None = None) -> list[Chunk]:
         if error:
             return [error.reply(), _DONE]
-        return (
-            [self._reply([], self._usage()), _DONE]
-            if self._stream_options.include_usage
-            else [_DONE]
-        )
+        return [self._reply([], self._usage()), _DONE] if self._ends_with_usage else [_DONE]
 
-    def _chunks(self, index: int, output: RequestOutput) -> list[Chunk]:
-        so_far = self._usage() if self._stream_options.continuous_usage_stats else None
-        return [self._reply([self._full_choice(index, each)], so_far) for each in output.outputs]
+    def _chunks(self, index: int, output: Output) -> list[Chunk]:
+        so_far = self._usage() if self._repeats_usage else None
+        chunks: list[Chunk] = []
+        for completion in output.outputs:
+            choices = [self._full_choice(index, completion)]
+            if self._envelope is None:
+                chunks.append(self._reply(choices, so_far))
+                self._envelope = self._reply([], None)
+            else:
+                chunks.append(structs.replace(self._envelope, choices=choices, usage=so_far))
+        return chunks
 
     def _whole(self, outputs: Sequence[RequestOutput]) -> Reply:
         choices = [

@@ -5,11 +5,12 @@ from typing import Literal
 
 from msgspec import UNSET, UnsetType
 
-from samebit.frontend.api.outputs import CompletionOutput, RequestOutput
+from samebit.frontend.api.outputs import CompletionOutput
 from samebit.frontend.exactness.records import EncodedArray
 from samebit.frontend.protocols.bodies import Reply, Usage
 from samebit.frontend.protocols.choices import Choice, ChoicesGeneration, ChoicesRequest
 from samebit.frontend.protocols.errors import renaming
+from samebit.frontend.protocols.generation import Output
 from samebit.frontend.protocols.logprobs import CompletionLogprobs, Position, RankedLogprob
 from samebit.frontend.protocols.service import Prompts, ReplyMeta, Service
 from samebit.frontend.results.detokenizer import Detokenizer
@@ -73,6 +74,7 @@ async def answer(
 class CompletionGeneration(ChoicesGeneration):
     """Choice `i * n + j` is choice j of prompt i."""
 
+    __slots__ = ("_echoes", "_offsets")
     request: CompletionRequest
     reply_type, id_prefix = Completion, "cmpl-"
 
@@ -98,21 +100,21 @@ class CompletionGeneration(ChoicesGeneration):
                 total += _ESCAPED_BYTES * max(sum(map(len, pieces)), len(state.prompt or ""))
         return (params.n - 1) * total
 
-    def _count(self, index: int, output: RequestOutput) -> int:
-        num_echoed = self.request.echo * len(output.outputs) * len(output.prompt_token_ids)
-        return super()._count(index, output) + num_echoed
+    def _count(self, index: int, output: Output) -> int:
+        num_echoed = len(self.states[index].prompt_token_ids) if self.request.echo else 0
+        return super()._count(index, output) + num_echoed * len(output.outputs)
 
     def _reply(self, choices: list[CompletionChoice], usage: Usage | None) -> Completion:
-        return Completion(**self._reply_fields, choices=choices, usage=usage)
+        return Completion(**self._reply_fields(), choices=choices, usage=usage)
 
     def _choice(self, prompt_index: int, completion: CompletionOutput) -> CompletionChoice:
-        index = prompt_index * self._params(prompt_index).n + completion.index
         choice = CompletionChoice(
-            index=index, text=completion.text, finish_reason=completion.finish_reason
+            index=completion.index, text=completion.text, finish_reason=completion.finish_reason
         )
         if len(self.states) > 1:
+            choice.index += prompt_index * self._params(prompt_index).n
             choice.seed = self._params(prompt_index).seed or 0
-        echo = None
+        index, echo = choice.index, None
         if index not in self._offsets:
             self._add_prompt_fields(choice, prompt_index, arrays=completion.index == 0)
             if self.request.echo:

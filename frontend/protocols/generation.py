@@ -4,7 +4,6 @@ import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import fields
-from functools import cached_property
 from typing import Any, ClassVar, Literal, Self
 
 from msgspec import UNSET, Raw, Struct, UnsetType, structs
@@ -19,8 +18,9 @@ from samebit.frontend.protocols.bodies import Reply, RequestBody, Usage
 from samebit.frontend.protocols.encoding import BASE64_GROWTH
 from samebit.frontend.protocols.errors import ApiError, renaming
 from samebit.frontend.protocols.service import ReplyMeta, Service
-from samebit.frontend.results.request_state import RequestState
+from samebit.frontend.results.request_state import Delta, RequestState
 
+Output = RequestOutput | Delta
 Chunk = Struct | dict[str, Any] | Raw  # one event of a stream; a dict's "type" is its name
 
 _LARGE_TOKENS = 4096  # writing more on the event loop would hold up the other streams
@@ -67,9 +67,14 @@ class Generation(ABC):
     """One request and the writer of its reply. It is prepared, and then answered once.
 
     A whole reply is `render(await run())`. A stream is what `write` gives for each output of the
-    submitted `states`, and then `closing_chunks`. A whole reply is read as a stream of one output.
+    submitted `states`, after `note`, and then `closing_chunks`. A whole reply is read as a stream
+    of one output.
     """
 
+    __slots__ = (
+        *("request", "states", "_service", "_meta", "_answers", "_new_answers", "_firsts"),
+        *("_fingerprint", "_has_opened", "_num_prompt_tokens", "_num_cached_tokens", "_num_tokens"),
+    )
     reply_type: ClassVar[type[Reply]]
     id_prefix: ClassVar[str]
 
@@ -82,6 +87,7 @@ class Generation(ABC):
         self._new_answers: Callable[[], list[AnswerReader]] = list
         self._firsts: dict[int, RequestOutput] = {}  # by prompt: the output with its prompt fields
         self._fingerprint = ""
+        self._has_opened = False
         self._num_prompt_tokens = self._num_cached_tokens = self._num_tokens = 0
 
     @property
@@ -157,14 +163,16 @@ class Generation(ABC):
         whole.states, whole._answers = self.states, self._new_answers()
         return whole
 
-    async def write(self, index: int, output: RequestOutput) -> list[Chunk]:
+    def note(self, index: int, output: Output) -> bool:
+        """Counts a stream's output. Returns whether it is so large that a thread should write."""
         self._meta.on_output(index, output)
-        is_first = not self._firsts
-        is_large = self._count(index, output) > _LARGE_TOKENS
-        opening = self._opening_chunks() if is_first else []
-        if is_large:
-            return opening + await asyncio.to_thread(self._chunks, index, output)
-        return opening + self._chunks(index, output)
+        return self._count(index, output) > _LARGE_TOKENS
+
+    def write(self, index: int, output: Output) -> list[Chunk]:
+        if self._has_opened:
+            return self._chunks(index, output)
+        self._has_opened = True
+        return self._opening_chunks() + self._chunks(index, output)
 
     @abstractmethod
     def closing_chunks(self, error: ApiError | None = None) -> list[Chunk]:
@@ -177,7 +185,7 @@ class Generation(ABC):
         return []
 
     @abstractmethod
-    def _chunks(self, index: int, output: RequestOutput) -> list[Chunk]: ...
+    def _chunks(self, index: int, output: Output) -> list[Chunk]: ...
 
     @abstractmethod
     def _whole(self, outputs: Sequence[RequestOutput]) -> Reply: ...
@@ -186,9 +194,9 @@ class Generation(ABC):
         """Returns what the reply takes beyond the engine's results."""
         return 0
 
-    def _count(self, index: int, output: RequestOutput) -> int:
+    def _count(self, index: int, output: Output) -> int:
         """Adds an output to the usage. Returns about how many tokens are to be written for it."""
-        if index not in self._firsts:
+        if isinstance(output, RequestOutput) and index not in self._firsts:
             self._fingerprint = self._fingerprint or output.fingerprint
             self._firsts[index] = output
             self._num_prompt_tokens += len(output.prompt_token_ids)
@@ -213,9 +221,8 @@ class Generation(ABC):
     def _usage(self) -> Usage:
         return Usage.of(self._num_prompt_tokens, self._num_tokens, self._num_cached_tokens)
 
-    @cached_property
     def _reply_fields(self) -> dict[str, Any]:
-        """What all chunks share. It is read after the first output, which has the fingerprint."""
+        """Returns what all chunks share. The fingerprint is that of the first output."""
         common = self._service.reply_fields(
             self.id_prefix, self.request, self._meta, self._fingerprint
         )

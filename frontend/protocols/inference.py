@@ -164,7 +164,7 @@ class TokensGeneration(ChoicesGeneration):
 
     def _reply(self, choices: list[GenerateChoice], usage: Usage | None) -> GenerateReply:
         reply = GenerateReply(
-            **self._reply_fields,
+            **self._reply_fields(),
             request_id=self.reply_id,
             output_mode=self.request.output_mode,
             choices=choices,

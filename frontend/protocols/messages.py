@@ -5,7 +5,6 @@ from typing import Annotated, Any, Literal, NotRequired, TypedDict
 
 from msgspec import UNSET, Meta, Struct, structs
 
-from samebit.frontend.api.outputs import RequestOutput
 from samebit.frontend.chat.answer import Block, Event
 from samebit.frontend.chat.conversation import ContentPart, Conversation, ReasoningEffort, ToolMode
 from samebit.frontend.chat.image_parts import image_part
@@ -13,7 +12,7 @@ from samebit.frontend.chat.template import thinking_variables
 from samebit.frontend.protocols.blocks import BlocksGeneration, BlocksReply, unsupported
 from samebit.frontend.protocols.bodies import require
 from samebit.frontend.protocols.errors import ApiError, renaming
-from samebit.frontend.protocols.generation import Chunk, GenerationRequest, json_constraint
+from samebit.frontend.protocols.generation import Chunk, GenerationRequest, Output, json_constraint
 from samebit.frontend.protocols.messages_tools import ClientTool, read_tools
 from samebit.frontend.protocols.service import ReplyMeta, Service
 
@@ -277,6 +276,7 @@ def _image(block: InputBlock | ResultPart, path: str) -> dict[str, Any]:
 
 
 class MessageGeneration(BlocksGeneration):
+    __slots__ = ()
     request: MessagesRequest
     reply_type, id_prefix = MessageReply, "msg_"
 
@@ -286,21 +286,21 @@ class MessageGeneration(BlocksGeneration):
     def _opening_chunks(self) -> list[Chunk]:
         return [{"type": "message_start", "message": self._reply()}]
 
-    def _chunks(self, index: int, output: RequestOutput) -> list[Chunk]:
+    def _chunks(self, index: int, output: Output) -> list[Chunk]:
         """Returns the output's chunks, or else a ping, as while a call is held back."""
         return super()._chunks(index, output) or [{"type": "ping"}]
 
     def _event_chunks(self, event: Event) -> list[Chunk]:
         block = event.block
         match event.kind:
+            case "delta":
+                kind, key = _DELTAS[block.kind]
+                return [] if self._hides(block) else [_delta(block, kind, key, event.delta)]
             case "open":
                 opened = self._content_block(block)
                 return [
                     {"type": "content_block_start", "index": block.index, "content_block": opened}
                 ]
-            case "delta":
-                kind, key = _DELTAS[block.kind]
-                return [] if self._hides(block) else [_delta(block, kind, key, event.delta)]
             case "close":
                 stop = {"type": "content_block_stop", "index": block.index}
                 if not self._hides(block):
@@ -339,8 +339,8 @@ class MessageGeneration(BlocksGeneration):
         return "tool_use" if answer.has_whole_call else "end_turn"
 
     def _hides(self, block: Block) -> bool:
-        thinking = self.request.thinking
-        return block.kind == "thought" and thinking is not None and thinking.display == "omitted"
+        thinking = self.request.thinking if block.kind == "thought" else None
+        return thinking is not None and thinking.display == "omitted"
 
     def _content_block(self, block: Block) -> dict[str, Any]:
         if self._hides(block) and block.deltas:

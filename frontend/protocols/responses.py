@@ -154,6 +154,7 @@ def _tool_choice(choice: ToolMode | ToolChoice) -> tuple[ToolMode, list[str]]:
 
 
 class ResponseGeneration(BlocksGeneration):
+    __slots__ = ("_delta_chunk", "_sequence_numbers", "toolbox")
     request: ResponsesRequest
     reply_type, id_prefix = Response, "resp_"
 
@@ -161,6 +162,7 @@ class ResponseGeneration(BlocksGeneration):
         super().__init__(service, request, meta)
         self.toolbox = Toolbox(request.tools or ())
         self._sequence_numbers = count()
+        self._delta_chunk: dict[str, Any] | None = None  # the open block's, unless it is held
 
     def closing_chunks(self, error: ApiError | None = None) -> list[Chunk]:
         if error is None:
@@ -180,7 +182,17 @@ class ResponseGeneration(BlocksGeneration):
         return [self._chunk(f"response.{s}", response=response) for s in ("created", "in_progress")]
 
     def _event_chunks(self, event: Event) -> list[Chunk]:
+        if event.kind == "delta":
+            if self._delta_chunk is None:
+                return []
+            chunk = self._delta_chunk.copy()
+            chunk["delta"], chunk["sequence_number"] = event.delta, next(self._sequence_numbers)
+            return [chunk]
         block, text_event = event.block, _TEXT_EVENTS[event.block.kind]
+        is_held = block.kind == "call" and self.toolbox.callee(block.name).kind != "function"
+        if event.kind == "open":
+            fields = self._part_fields(f"{text_event}.delta", block, delta="")
+            self._delta_chunk = None if is_held else fields | {"type": f"{text_event}.delta"}
         match event.kind:
             case "open" if block.kind == "call":
                 return [self._item_chunk("added", block)]
@@ -189,10 +201,8 @@ class ResponseGeneration(BlocksGeneration):
                     self._item_chunk("added", block),
                     self._part_chunk("response.content_part.added", block, part=_part(block)),
                 ]
-            case "delta" | "close" if block.kind == "call" and not self._calls_function(block):
-                return self._held_call_chunks(block) if event.kind == "close" else []
-            case "delta":
-                return [self._part_chunk(f"{text_event}.delta", block, delta=event.delta)]
+            case "close" if is_held:
+                return self._held_call_chunks(block)
             case "close" if block.kind == "call":
                 name = self.toolbox.callee(block.name).name
                 return [
@@ -208,9 +218,6 @@ class ResponseGeneration(BlocksGeneration):
             case "end":
                 response = self._reply()
                 return [self._chunk(f"response.{response.status}", response=response)]
-
-    def _calls_function(self, block: Block) -> bool:
-        return self.toolbox.callee(block.name).kind == "function"
 
     def _held_call_chunks(self, block: Block) -> list[Chunk]:
         """Returns the chunks of a call that is sent whole, as the client takes it parsed."""
@@ -228,11 +235,14 @@ class ResponseGeneration(BlocksGeneration):
         return self._chunk(f"response.output_item.{stage}", output_index=block.index, item=item)
 
     def _part_chunk(self, kind: str, block: Block, **fields: Any) -> Chunk:
+        return self._chunk(kind, **self._part_fields(kind, block, **fields))
+
+    def _part_fields(self, kind: str, block: Block, **fields: Any) -> dict[str, Any]:
         if block.kind != "call":
             fields["content_index"] = 0
         if kind.startswith("response.output_text"):
-            fields["logprobs"] = []
-        return self._chunk(kind, item_id=self._item_id(block), output_index=block.index, **fields)
+            fields["logprobs"] = ()
+        return {"item_id": self._item_id(block), "output_index": block.index, **fields}
 
     def _reply(self) -> Response:
         given, params, answer = self.request, self._params(), self._answer

@@ -38,7 +38,7 @@ _MAX_SALT_CHARS = 1024
 _TOKENS_AHEAD = 1024
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class ReplyMeta:
     """What the server or a batch adds to one request."""
 

@@ -120,6 +120,13 @@ class Rows:
 
 
 class CompletionBuilder:
+    __slots__ = (
+        *("token_ids", "finish_reason", "has_news", "_spans", "_new_weights", "_index", "_params"),
+        *("_codec", "_eos_token_ids", "_stop_reason", "_num_taken", "_text", "_detokenizer"),
+        *("_labeller", "_stops", "_logprobs", "_is_compact", "_cumulative_logprob", "_logits"),
+        "_states",
+    )
+
     def __init__(
         self,
         index: int,
@@ -132,14 +139,16 @@ class CompletionBuilder:
     ) -> None:
         self.token_ids: list[int] = []
         self.finish_reason: str | None = None
-        self._spans: list[WeightSpan] = []
+        self.has_news = False  # since the last `take`
+        self._spans: tuple[WeightSpan, ...] = ()
+        self._new_weights: str | None = None  # their fingerprint, until their first token
         self._index = index
         self._params = params
         self._codec = codec
         self._eos_token_ids = eos_token_ids
         self._stop_reason: int | str | None = None
         self._num_taken = 0
-        self._pieces: list[str] = []
+        self._text = ""
         self._detokenizer = self._labeller = self._stops = None
         self._logprobs: list[dict[int, Logprob]] | None = None
         self._is_compact = is_compact
@@ -162,12 +171,15 @@ class CompletionBuilder:
 
     def note_weights(self, fingerprint: str) -> None:
         """Notes that the next tokens come from the weights with this fingerprint."""
-        if not self._spans or self._spans[-1].fingerprint != fingerprint:
-            self._spans.append(WeightSpan(len(self.token_ids), fingerprint))
+        is_new = not self._spans or self._spans[-1].fingerprint != fingerprint
+        self._new_weights = fingerprint if is_new else None
 
     def extend(self, update: Update) -> int:
         """Returns how many of the update's tokens count: those up to a stop string."""
-        token_ids = update.token_ids
+        token_ids, self.has_news = update.token_ids, True
+        if self._new_weights is not None and token_ids:
+            self._spans += (WeightSpan(len(self.token_ids), self._new_weights),)
+            self._new_weights = None
         ends_on_stop_token = update.finish_reason == "stop"
         count = self._write_text(token_ids, ends_on_stop_token)
         self.token_ids += token_ids[:count]
@@ -189,28 +201,26 @@ class CompletionBuilder:
                 self._labeller.push(token_id)
 
     def finish(self, reason: str) -> None:
-        self.finish_reason = reason
+        self.finish_reason, self.has_news = reason, True
         if self._detokenizer is not None and self.token_ids:
-            self._pieces.append(self._stops.flush() if self._stops else "")
-            self._pieces.append(self._detokenizer.flush())
+            self._text += (self._stops.flush() if self._stops else "") + self._detokenizer.flush()
 
     def take(self, *, delta: bool) -> CompletionOutput:
         """Returns the choice so far or, with `delta`, what is new since the last call."""
-        text = "".join(self._pieces)
-        output = CompletionOutput(self._index, text, self.token_ids[self._num_taken :])
+        output = CompletionOutput(self._index, self._text, self.token_ids[self._num_taken :])
         output.finish_reason, output.stop_reason = self.finish_reason, self._stop_reason
         output.spans += self._spans
+        self.has_news = False
         if self._logits:
             output.logits = self._logits.take(clear=delta, is_compact=self._is_compact)
         if self._states:
             output.hidden_states = self._states.take(clear=delta, is_compact=self._is_compact)
-        self._pieces = [] if delta else [text]
         if self._logprobs is not None:
             output.cumulative_logprob = self._cumulative_logprob
             output.logprobs = self._logprobs
             self._logprobs = [] if delta else list(self._logprobs)
         if delta:
-            self._num_taken = len(self.token_ids)
+            self._text, self._num_taken = "", len(self.token_ids)
         return output
 
     def _write_text(self, token_ids: list[int], ends_on_stop_token: bool) -> int:
@@ -218,20 +228,24 @@ class CompletionBuilder:
             return len(token_ids)
         hides_last = ends_on_stop_token and not self._params.include_stop_str_in_output
         written = token_ids[:-1] if hides_last else token_ids
+        text, self._text = self._text, ""  # with only one reference, a string grows in place
+        push, count = self._detokenizer.push, len(token_ids)
         if self._stops is None:
-            self._pieces.append("".join(map(self._detokenizer.push, written)))
-            return len(token_ids)
-        assert self._codec is not None
-        omitted = self._codec.special_ids if self._params.skip_special_tokens else ()
-        for count, token_id in enumerate(written, 1):
-            shown = token_id not in omitted
-            piece = self._detokenizer.push(token_id) if shown else self._codec.decode([token_id])
-            may_stop = len(self.token_ids) + count > self._params.min_tokens
-            self._pieces.append(self._stops.feed(piece, shown=shown, may_stop=may_stop))
-            if self._stops.found is not None:
-                self.finish_reason, self._stop_reason = "stop", self._stops.found
-                return count
-        return len(token_ids)
+            for token_id in written:
+                text += push(token_id)
+        else:
+            assert self._codec is not None
+            omitted = self._codec.special_ids if self._params.skip_special_tokens else ()
+            for place, token_id in enumerate(written, 1):
+                shown = token_id not in omitted
+                piece = push(token_id) if shown else self._codec.decode([token_id])
+                may_stop = len(self.token_ids) + place > self._params.min_tokens
+                text += self._stops.feed(piece, shown=shown, may_stop=may_stop)
+                if self._stops.found is not None:
+                    self.finish_reason, self._stop_reason, count = "stop", self._stops.found, place
+                    break
+        self._text = text
+        return count
 
     def _keep_extras(self, extras: Extras, count: int) -> None:
         if self._logprobs is not None:

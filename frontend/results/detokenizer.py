@@ -7,11 +7,12 @@ incomplete character are held back, and bytes that are not UTF-8 become U+FFFD.
 
 import re
 from codecs import utf_8_decode
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from samebit.frontend.model.tokenizer import Codec
 
 _MAX_PENDING_BYTES = 3
+_NO_TOKENS: Mapping[int, str] = {}
 _ESCAPED_BYTE = re.compile("[\udc80-\udcff]")
 
 
@@ -28,7 +29,7 @@ class Detokenizer:
         self._codec = codec
         self._omitted = codec.special_ids if skip_special_tokens else frozenset()
         is_spaced = skip_special_tokens or spaces_between_special_tokens
-        self._joined = {} if is_spaced else codec.added_tokens
+        self._joined = _NO_TOKENS if is_spaced else codec.added_tokens
         self._last = -1
         tail = b""
         for token_id in reversed(context):
@@ -43,6 +44,9 @@ class Detokenizer:
         """Takes a token, and returns the text that it adds."""
         if token_id in self._omitted:
             return ""
+        is_alone = not (self._pending or self._at_start or self._joined)
+        if is_alone and (data := self._codec.token_bytes(token_id)).isascii():
+            return data.decode()
         text, self._pending = self._decode(self._pending + self._bytes(token_id))
         self._last = token_id
         if self._at_start:

@@ -13,12 +13,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection
 from typing import Any
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from samebit.engine_core.protocol import Choice, CoreRequest, Update
 from samebit.frontend.api.errors import RequestError, RequestFailedError
 from samebit.frontend.api.lora import LoRARequest
 from samebit.frontend.api.outputs import (
+    CompletionOutput,
     LoglikelihoodOutput,
     Logprob,
     PoolingOutput,
@@ -48,13 +50,20 @@ _CHOICE_BYTES = 4096
 
 
 class RequestState(ABC):
-    params: Any = None  # as used
-    can_change_weights = False  # in mid-request, which only a result with spans can tell
+    __slots__ = (
+        *("request_id", "params", "can_change_weights", "prompt", "prompt_literal_spans"),
+        *("prompt_token_ids", "_images", "tiles", "num_choices", "max_bytes", "num_generated"),
+        *("priority", "fingerprint", "is_submitted", "finished", "has_output", "has_started"),
+        *("_failure", "_is_compact", "cache_salt", "_lora_request", "_adapter"),
+        *("_num_cached_tokens", "metrics"),
+    )
 
     def __init__(
         self, request_id: str, prompt: TokenizedPrompt, num_choices: int = 1, max_bytes: int = 0
     ) -> None:
         self.request_id = request_id
+        self.params: Any = None  # as used
+        self.can_change_weights = False  # in mid-request, which only a result with spans can tell
         self.prompt = prompt.text
         self.prompt_literal_spans = prompt.literal_spans
         self.prompt_token_ids = prompt.token_ids
@@ -75,7 +84,7 @@ class RequestState(ABC):
         self._lora_request: LoRARequest | None = None
         self._adapter: Adapter | None = None  # held, so that any new core can be sent it
         self._num_cached_tokens = 0
-        self._metrics = RequestMetrics(time.monotonic())
+        self.metrics = RequestMetrics(time.monotonic())
 
     @property
     def adapter_digest(self) -> str | None:
@@ -89,14 +98,17 @@ class RequestState(ABC):
 
     def note_scheduled(self, when: float) -> None:
         """Keeps the earliest time at which a core took one of its sequences into a step."""
-        self._metrics.scheduled_time = min(when, self._metrics.scheduled_time or when)
+        self.metrics.scheduled_time = min(when, self.metrics.scheduled_time or when)
 
     def confine_cache(self, client: int) -> None:
         """Makes it share cached blocks only with that client's requests, whatever their salts."""
         self.cache_salt = f"{client}:{self.cache_salt or ''}"
 
     def make_compact(self) -> None:
-        """Saves memory if results are only read: logprobs are packed, and arrays are numpy's."""
+        """Saves memory and time if results are only read.
+
+        Logprobs are packed, arrays are numpy's, and a stream's deltas after the first are `Delta`s.
+        """
         self._is_compact = True
 
     def memory_bytes(self, num_ahead: int) -> int:
@@ -164,6 +176,11 @@ class RequestState(ABC):
 
 
 class GenerationState(RequestState):
+    __slots__ = (
+        *("_expected", "_sampling", "_outputs", "_grammar", "_bad_words", "_streams", "_codec"),
+        *("_eos_token_ids", "_arithmetic", "_setup", "_widths", "_choices", "_num_open"),
+        *("_is_delta", "_shared_fields", "_taken_time", "_prompt_rows", "_present_fingerprint"),
+    )
     params: SamplingParams
 
     def __init__(
@@ -191,10 +208,11 @@ class GenerationState(RequestState):
         self._eos_token_ids = eos_token_ids
         self._arithmetic, self._setup = model.arithmetic, setup
         self._widths = model.vocab_size, model.hidden_size
-        self._made_choices: list[CompletionBuilder] = []
+        self._choices: list[CompletionBuilder] = []
         self._num_open = params.n
-        self._changed: set[int] = set()
-        self._shared_fields: dict[str, Any] = {}  # of all its outputs
+        self._is_delta = params.output_kind is RequestOutputKind.DELTA
+        self._shared_fields: dict[str, Any] | None = None  # of all its outputs
+        self._taken_time = 0.0  # of the last token that has been taken
         self._prompt_rows = self._new_prompt_rows()
         self._present_fingerprint = ""  # of the weights that its sequences run under now
         self.can_change_weights = bool(params.max_tokens) and expected_token_ids is None
@@ -217,22 +235,21 @@ class GenerationState(RequestState):
             self.fingerprint, self._prompt_rows = present, self._new_prompt_rows()
         return is_first
 
-    @property
-    def _choices(self) -> list[CompletionBuilder]:
-        """Made on first use, so that a request that is refused or waits costs little."""
-        if not self._made_choices:
+    def _make_choices(self) -> list[CompletionBuilder]:
+        """Makes them on first use, so that a request that is refused or waits costs little."""
+        if not self._choices:
             shared = self.prompt_token_ids, self._codec, self._eos_token_ids, self._widths
-            self._made_choices = [
+            self._choices = [
                 CompletionBuilder(i, self.params, *shared, is_compact=self._is_compact)
                 for i in range(self.num_choices)
             ]
-        return self._made_choices
+        return self._choices
 
     def skip_expected(self, counts: list[int]) -> None:
         """Takes that many of each choice's expected tokens as given, so that it resumes there."""
         for index, count in enumerate(counts):
             assert self._expected is not None
-            choice, given = self._choices[index], self._expected[index][:count]
+            choice, given = self._make_choices()[index], self._expected[index][:count]
             choice.skip(given)
             if len(given) < count or choice.finish_reason or count >= (self.params.max_tokens or 1):
                 raise RequestError(f"choice {index} cannot go on after its first {count:,} tokens")
@@ -263,6 +280,8 @@ class GenerationState(RequestState):
                 )
             else:
                 outputs = replace(outputs, prompt_from=rows.count)
+        for index in core_ids:
+            self._make_choices()[index].note_weights(self._present_fingerprint)
         return self._request(
             choices=[
                 Choice(core_id, i, self._choices[i].token_ids[:], expected[i] if expected else None)
@@ -284,36 +303,41 @@ class GenerationState(RequestState):
                 self._prompt_rows.extend(update.extras, packed=self._is_compact)
         if not update.token_ids and update.finish_reason is None:
             return False
-        if update.token_ids:
-            completion.note_weights(self._present_fingerprint)
         self.num_generated += completion.extend(update)
-        self._changed.add(choice)
-        self._metrics.last_token_time = now
-        if self._metrics.first_token_time is None:
-            self._metrics.first_token_time = now
-        has_ended = completion.finish_reason is not None
-        self._num_open -= has_ended
-        self.finished = not self._num_open
-        self.has_output = self.finished or (self._streams and self._has_prompt)
+        self.metrics.last_token_time = now
+        if self.metrics.first_token_time is None:
+            self.metrics.first_token_time = now
+        if has_ended := completion.finish_reason is not None:
+            self._num_open -= 1
+            self.finished = not self._num_open
+        if self.finished or (self._streams and self._has_prompt):
+            self.has_output = True
         return has_ended
 
     def abort(self) -> None:
         super().abort()
-        for index, choice in enumerate(self._choices):
+        for choice in self._make_choices():
             if choice.finish_reason is None:
                 choice.finish("abort")
-                self._changed.add(index)
 
-    def _output(self) -> RequestOutput:
-        delta = self.params.output_kind is RequestOutputKind.DELTA
-        self._shared_fields = self._shared_fields or vars(self._blank_output())
+    @property
+    def lengths(self) -> list[int]:
+        return [len(choice.token_ids) for choice in self._choices]
+
+    def _output(self) -> "RequestOutput | Delta":
+        delta, outputs = self._is_delta, []
+        for choice in self._choices:
+            if choice.has_news or not delta:
+                outputs.append(choice.take(delta=delta))
+        since, self._taken_time = self._taken_time, self.metrics.last_token_time or 0.0
+        if self._shared_fields is None:
+            self._shared_fields = vars(self._blank_output())
+        elif delta and self._is_compact:
+            return Delta(self, outputs, self.finished, self._taken_time - since)
         output = object.__new__(RequestOutput)  # as `copy` does, which takes many times as long
         output.__dict__ = self._shared_fields.copy()
-        output.outputs, output.finished = [], self.finished
+        output.outputs, output.finished = outputs, self.finished
         output.num_cached_tokens = self._num_cached_tokens
-        for index in sorted(self._changed) if delta else range(self.num_choices):
-            output.outputs.append(self._choices[index].take(delta=delta))
-        self._changed.clear()
         output.__post_init__()
         if (rows := self._prompt_rows) is not None and rows.is_whole:
             how = dict(clear=False, is_compact=self._is_compact)
@@ -344,8 +368,17 @@ class GenerationState(RequestState):
             arithmetic=self._images.tower.info.arithmetic if self._images else self._arithmetic,
             sampling_params=params,
             lora_request=self._lora_request,
-            metrics=self._metrics,
+            metrics=self.metrics,
         )
+
+
+class Delta(Struct, gc=False):
+    """What is new in a compact stream. Its first output has had all that does not change."""
+
+    state: GenerationState
+    outputs: list[CompletionOutput]
+    finished: bool
+    seconds: float  # from the last token before these to the last of these
 
 
 class _PromptRows:
@@ -413,7 +446,7 @@ class PoolingState(RequestState):
                 None if logits is None else as_numpy(logits).copy(),
                 self._labels,
             )
-            self._metrics.first_token_time = self._metrics.last_token_time = now
+            self.metrics.first_token_time = self.metrics.last_token_time = now
             self.finished = self.has_output = True
         return self.finished
 
@@ -425,7 +458,7 @@ class PoolingState(RequestState):
             outputs=self._result,
             prompt_token_ids=self.prompt_token_ids,
             fingerprint=self.fingerprint,
-            metrics=self._metrics,
+            metrics=self.metrics,
         )
 
 

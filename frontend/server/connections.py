@@ -18,11 +18,12 @@ from typing import cast
 
 import msgspec
 import uvicorn
+from starlette.types import Scope
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
 from samebit.frontend.api.limits import Limits
 from samebit.frontend.protocols.errors import ApiError
-from samebit.frontend.server.corking import CorkedTransport
+from samebit.frontend.server.corking import TRANSPORT, Cork, CorkedTransport
 
 logger = logging.getLogger(__name__)
 
@@ -31,6 +32,7 @@ KEEP_ALIVE_SECONDS = 75
 
 _WANTED_DESCRIPTORS = 65536
 _SPARE_DESCRIPTORS = 64  # for imports, and for the engine to restart
+_ACCEPTS_AT_ONCE = 32
 _MAX_PIPELINED_REQUESTS = 64
 _LINGER_SECONDS = 2
 
@@ -58,6 +60,7 @@ class Connections:
         self._capacity = capacity
         self._limits = limits
         self._tls = tls
+        self._cork = Cork()
         self._open: OrderedDict[_Connection, None] = OrderedDict()  # longest silent first
 
     async def accept(self, listener: socket.socket, server: uvicorn.Server) -> None:
@@ -67,15 +70,21 @@ class Connections:
         while True:
             try:
                 client, _ = await loop.sock_accept(listener)
+                self._add(client, server)
+                # Under load a turn of the loop is long, so one client in each would be too few.
+                with suppress(BlockingIOError):
+                    for _ in range(min(_ACCEPTS_AT_ONCE, self._capacity - len(self._open))):
+                        self._add(listener.accept()[0], server)
             except OSError as error:
                 logger.warning("cannot accept a connection: %s", error)
                 await asyncio.sleep(0.1)
-                continue
-            if len(self._open) >= self._capacity:
-                silent = next((other for other in self._open if other.waits_for_client), None)
-                if silent is not None:
-                    silent.drop()
-            _Connection(server, client, self._tls, self._limits, self._open)
+
+    def _add(self, client: socket.socket, server: uvicorn.Server) -> None:
+        if len(self._open) >= self._capacity:
+            silent = next((other for other in self._open if other.waits_for_client), None)
+            if silent is not None:
+                silent.drop()
+        _Connection(server, client, self._tls, self._limits, self._cork, self._open)
 
 
 class _Connection(HttpToolsProtocol):
@@ -85,11 +94,13 @@ class _Connection(HttpToolsProtocol):
         client: socket.socket,
         tls: ssl.SSLContext | None,
         limits: Limits,
+        cork: Cork,
         everyone: "OrderedDict[_Connection, None]",
     ) -> None:
         super().__init__(server.config, server.server_state, {})
         self._socket = client
         self._limits = limits
+        self._cork = cork
         self._everyone = everyone
         self._header_bytes = 0  # since the last of any body, so trailers count too
         self._is_refused = False
@@ -111,7 +122,7 @@ class _Connection(HttpToolsProtocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(transport)  # type: ignore[arg-type]
-        self._corked = CorkedTransport(self.transport, self.loop)
+        self._corked = CorkedTransport(self.transport, self._cork)
         self.transport = cast(asyncio.Transport, self._corked)
 
     def eof_received(self) -> None:
@@ -131,7 +142,12 @@ class _Connection(HttpToolsProtocol):
             if len(self.pipeline) > _MAX_PIPELINED_REQUESTS:
                 self.transport.abort()
 
+    def pause_writing(self) -> None:
+        self._corked.is_full = True
+        super().pause_writing()
+
     def resume_writing(self) -> None:
+        self._corked.is_full = False
         self._mark_active()
         super().resume_writing()
 
@@ -141,6 +157,7 @@ class _Connection(HttpToolsProtocol):
 
     def on_message_begin(self) -> None:
         super().on_message_begin()
+        cast(Scope, self.scope)[TRANSPORT] = self._corked
         if not self.cycle or self.cycle.response_complete:
             self._restart_timer(self._limits.max_header_seconds, self._refuse_slow_headers)
 

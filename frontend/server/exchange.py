@@ -28,10 +28,12 @@ from samebit.frontend.protocols.bodies import (
 )
 from samebit.frontend.protocols.encoding import encode_in_pieces
 from samebit.frontend.protocols.errors import ApiError, to_api_error
-from samebit.frontend.protocols.generation import Chunk, Generation
+from samebit.frontend.protocols.generation import Generation
 from samebit.frontend.protocols.memory import Lease, MemoryBudget
 from samebit.frontend.protocols.routes import Route, is_anthropic
 from samebit.frontend.protocols.service import ReplyMeta, Service
+from samebit.frontend.server.corking import TRANSPORT
+from samebit.frontend.server.events import EventWriter, encode_events
 from samebit.frontend.server.metrics import Metrics
 from samebit.frontend.server.pacing import Pacer
 
@@ -138,7 +140,7 @@ class _Exchange:
         if self._recording:
             await self._recording.fail(error)
         if self._streaming:
-            await self._write(_events(self._streaming.closing_chunks(error)), is_last=True)
+            await self._write(encode_events(self._streaming.closing_chunks(error)), is_last=True)
         elif not self._has_started:
             self._endpoint.metrics.statuses[error.status] += 1
             await error_response(error, path)(
@@ -195,9 +197,13 @@ class _Exchange:
         )
         if self._recording:
             meta = self._recording.follow(fields, meta)
+        # Requests that came together take each stage together. Its code then stays in the CPU's
+        # cache, and the core client's thread wakes once for all of them.
+        await asyncio.sleep(0)
         answer = await endpoint.route.answer(endpoint.service, fields, meta)
         if self._recording and isinstance(answer, Generation):
             self._recording.generation = answer
+        await asyncio.sleep(0)
         if not isinstance(answer, Generation):
             await self._respond(answer)
         elif answer.request.stream:
@@ -241,15 +247,10 @@ class _Exchange:
         with engine.submit(generation.states) as outputs, pacer.counting():
             await self._start(_STREAM_HEADERS)
             self._streaming = generation
-            # `send` waits while the client is behind, and the engine merges its outputs meanwhile.
-            async for index, output in outputs:
-                chunks = await generation.write(index, output)
-                if self._recording and outputs.is_exhausted:
-                    await self._recording.finish_stream()
-                await self._write(_events(chunks))
-                if pacer.is_on and not output.finished and not outputs.has_output:
-                    await pacer.pause()
-        await self._write(_events(generation.closing_chunks()), is_last=True)
+            transport, recording = self._request.scope.get(TRANSPORT), self._recording
+            writer = EventWriter(generation, outputs, pacer, recording, transport, self._write)
+            await outputs.for_each(writer.write)
+        await self._write(encode_events(generation.closing_chunks()), is_last=True)
 
     async def _start(self, headers: Sequence[tuple[bytes, bytes]]) -> None:
         self._endpoint.metrics.statuses[200] += 1
@@ -278,18 +279,6 @@ def _take_block(pieces: Iterator[bytes]) -> bytes:
         if size >= _BLOCK_BYTES:
             break
     return b"".join(taken)
-
-
-def _events(chunks: Iterable[Chunk]) -> Iterator[bytes]:
-    for chunk in chunks:
-        yield f"event: {chunk['type']}\ndata: ".encode() if isinstance(chunk, dict) else b"data: "
-        for data in encode_in_pieces(chunk):
-            if not data.isascii():
-                # JSON allows these raw, but clients that split lines as Python does break on them.
-                for separator in "\x85\u2028\u2029":
-                    data = data.replace(separator.encode(), b"\\u%04x" % ord(separator))
-            yield data
-        yield b"\n\n"
 
 
 def _parse_query(query: QueryParams, request_type: type[RequestBody]) -> dict[str, Any]:

@@ -4,10 +4,10 @@ import asyncio
 import logging
 import time
 from bisect import bisect_left
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
 
@@ -21,10 +21,16 @@ from prometheus_client.core import (
 
 from samebit.frontend.api import metrics
 from samebit.frontend.api.errors import EngineDeadError
-from samebit.frontend.api.outputs import EngineStats, RequestOutput
+from samebit.frontend.api.outputs import (
+    CompletionOutput,
+    EngineStats,
+    RequestMetrics,
+    RequestOutput,
+)
 from samebit.frontend.async_llm import AsyncLLM
 from samebit.frontend.protocols.memory import MemoryBudget
 from samebit.frontend.protocols.service import Service
+from samebit.frontend.results.request_state import Delta
 
 logger = logging.getLogger(__name__)
 
@@ -64,11 +70,26 @@ class Histogram:
 
 
 @dataclass(slots=True)
-class _Progress:
-    """What one prompt has generated so far."""
+class _Watch:
+    """The `on_output` of one request."""
 
-    num_tokens: dict[int, int] = field(default_factory=dict)  # by choice
-    last_token_time: float | None = None
+    metrics: "Metrics"
+    arrival: float
+
+    def __call__(self, index: int, output: Any) -> None:
+        if isinstance(output, Delta):
+            self.metrics.count_tokens(output.outputs, output.seconds)
+            if output.finished:
+                self.metrics.count_generation(output.state.metrics, output.state.lengths)
+                self.metrics.count_prompt(self.arrival, output.state.prompt_token_ids)
+            return
+        if isinstance(output, RequestOutput) and (times := output.metrics):
+            first, last = times.first_token_time or 0, times.last_token_time or 0
+            self.metrics.count_tokens(output.outputs, last - first, first - self.arrival)
+            if output.finished:
+                self.metrics.count_generation(times, [len(c.token_ids) for c in output.outputs])
+        if output.finished:
+            self.metrics.count_prompt(self.arrival, output.prompt_token_ids)
 
 
 class Metrics:
@@ -85,49 +106,36 @@ class Metrics:
 
     def watch_request(self) -> Callable[[int, Any], None]:
         """Returns the `on_output` of a request that arrives now."""
-        arrival = time.monotonic()
-        by_prompt: defaultdict[int, _Progress] = defaultdict(_Progress)
+        return _Watch(self, time.monotonic())
 
-        def on_output(index: int, output: Any) -> None:
-            if isinstance(output, RequestOutput):
-                self._count_tokens(output, arrival, by_prompt[index])
-                if output.finished:
-                    self._count_generation(output, by_prompt.pop(index))
-            if output.finished:
-                self._observe("e2e_request_latency_seconds", time.monotonic() - arrival)
-                self._observe("request_prompt_tokens", len(output.prompt_token_ids))
+    def _observe(self, name: str, value: float) -> None:
+        self._histograms[name].observe(value)
 
-        return on_output
+    def count_prompt(self, arrival: float, token_ids: list[int]) -> None:
+        self._observe("e2e_request_latency_seconds", time.monotonic() - arrival)
+        self._observe("request_prompt_tokens", len(token_ids))
 
-    def _observe(self, name: str, value: float, count: int = 1) -> None:
-        self._histograms[name].observe(value, count)
-
-    def _count_tokens(self, output: RequestOutput, arrival: float, progress: _Progress) -> None:
-        most, counts = 0, progress.num_tokens
-        for choice in output.outputs:
-            counts[choice.index] = counts.get(choice.index, 0) + len(choice.token_ids)
-            most = max(most, len(choice.token_ids))
+    def count_tokens(
+        self, choices: list[CompletionOutput], seconds: float, to_first: float | None = None
+    ) -> None:
+        """These tokens came within `seconds`. `to_first` is given if the first is among them."""
+        most = 0
+        for choice in choices:
+            if len(choice.token_ids) > most:
+                most = len(choice.token_ids)
             if choice.finish_reason:
                 self.finish_reasons[choice.finish_reason] += 1
-        times = output.metrics
-        if not (most and times and times.first_token_time and times.last_token_time):
-            return
-        if (since := progress.last_token_time) is None:
-            since, most = times.first_token_time, most - 1
-            self._observe("time_to_first_token_seconds", since - arrival)
+        if most and to_first is not None:
+            self._observe("time_to_first_token_seconds", to_first)
+            most -= 1
         if most:
-            self._observe(
-                "inter_token_latency_seconds", (times.last_token_time - since) / most, most
-            )
-        progress.last_token_time = times.last_token_time
+            self._histograms["inter_token_latency_seconds"].observe(seconds / most, most)
 
-    def _count_generation(self, output: RequestOutput, progress: _Progress) -> None:
-        for count in progress.num_tokens.values():
-            self._observe("request_generation_tokens", count)
-        longest = max(progress.num_tokens.values(), default=0)
+    def count_generation(self, times: RequestMetrics, lengths: list[int]) -> None:
+        for length in lengths:
+            self._observe("request_generation_tokens", length)
+        longest = max(lengths, default=0)
         self._observe("request_max_num_generation_tokens", longest)
-        if not (times := output.metrics):
-            return
         scheduled, first, last = times.scheduled_time, times.first_token_time, times.last_token_time
         if scheduled and first and last:
             self._observe("request_queue_time_seconds", scheduled - times.arrival_time)

@@ -96,6 +96,27 @@ def test_a_reader_that_takes_nothing_loses_nothing_and_blocks_nobody(async_llm, 
     assert output.outputs == one(llm, "a", sampled(500)).outputs
 
 
+def test_a_waiting_handler_gets_the_rest_merged_and_a_failing_one_harms_no_other(async_llm, llm):
+    outputs, params = [], sampled(500, output_kind=DELTA)
+
+    def wait_for_the_end(index, output):
+        outputs.append(output.outputs[0])
+        return lambda: until(async_llm, is_idle)
+
+    async def read(handler):
+        with async_llm.submit(await async_llm.prepare(["a"], params)) as stream:
+            await stream.for_each(handler)
+
+    async def run():
+        readers = read(lambda *_: 1 / 0), read(wait_for_the_end)
+        return await asyncio.gather(*readers, return_exceptions=True)
+
+    failure, result = asyncio.run(run())
+    assert isinstance(failure, ZeroDivisionError) and result is None
+    assert len(outputs) <= 2
+    assert "".join(each.text for each in outputs) == one(llm, "a", sampled(500)).outputs[0].text
+
+
 @pytest.mark.parametrize("mode", ["1", "0"], ids=["process", "thread"])
 def test_one_engine_serves_many_loops_in_turn_and_at_once(tiny, llm, monkeypatch, mode):
     monkeypatch.setenv("ENGINE_MULTIPROCESSING", mode)

@@ -13,6 +13,7 @@ from samebit.frontend.protocols.routes import POST_ROUTES
 from samebit.frontend.protocols.service import ReplyMeta, Service
 from tests.engines import bits, collect, one, sampled, start
 from tests.fragile import FragileReplica
+from tests.frontend.protocols.services import written
 
 PROMPT = list(range(5, 45))
 
@@ -140,8 +141,8 @@ def test_a_reply_has_spans_only_if_it_met_an_update(tiny, llm, fresh, stall, pat
         if not stream:
             return encode(await generation.render(await generation.run()))
         with engine.submit(generation.states) as outputs:
-            written = [await generation.write(*item) async for item in outputs]
-        return encode(written[-1] + generation.closing_chunks())
+            chunks = [written(generation, *item) async for item in outputs]
+        return encode(chunks[-1] + generation.closing_chunks())
 
     async def run(engine):
         stall(4)

@@ -18,6 +18,12 @@ async def prepared(service, path, body):
     return await route.answer(service, body, ReplyMeta("id", created=0))
 
 
+def written(generation, index, output):
+    """Returns the chunks of one output of a stream."""
+    generation.note(index, output)
+    return generation.write(index, output)
+
+
 def as_read(reply):
     """Returns a reply or a chunk as a client reads it."""
     return "[DONE]" if (text := encode(reply)) == b"[DONE]" else json.loads(text)

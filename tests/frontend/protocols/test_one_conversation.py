@@ -15,7 +15,7 @@ from tests.frontend.protocols.scripted import (
     RESPONSES_TOOLS,
     SCHEMA,
 )
-from tests.frontend.protocols.services import as_read, prepared
+from tests.frontend.protocols.services import as_read, prepared, written
 
 CALL = {"id": "1", "type": "function", "function": {"name": "weather", "arguments": CORK}}
 TOOLS = dict(tools=CHAT_TOOLS), dict(tools=RESPONSES_TOOLS), dict(tools=MESSAGES_TOOLS)
@@ -165,7 +165,7 @@ async def ask(service, path, body):
     if not body.get("stream"):
         return as_read(await generation.render(await generation.run()))
     with service.engine.submit(generation.states) as outputs:
-        chunks = [chunk async for item in outputs for chunk in await generation.write(*item)]
+        chunks = [chunk async for item in outputs for chunk in written(generation, *item)]
     return list(map(as_read, chunks + generation.closing_chunks()))
 
 

@@ -14,7 +14,7 @@ from samebit.frontend.protocols.service import Service
 from tests.checkpoints import EOS
 from tests.frontend.chat.templates import FAMILIES
 from tests.frontend.protocols.scripted import QUESTION
-from tests.frontend.protocols.services import as_read, prepared
+from tests.frontend.protocols.services import as_read, prepared, written
 from tests.frontend.protocols.test_one_conversation import FOLDS
 
 TEXT = {"type": "string"}
@@ -76,7 +76,7 @@ def reply_to(service, path, body, text, finish_reason="stop"):
         usage = dict(stream_options={"include_usage": True}) if path == CHAT else {}
         stream = await prepared(service, path, body | usage | dict(stream=True))
         outputs = [*(output_of([token]) for token in ids[:-1]), output_of(ids[-1:], finish_reason)]
-        chunks = [chunk for output in outputs for chunk in await stream.write(0, output)]
+        chunks = [chunk for output in outputs for chunk in written(stream, 0, output)]
         return as_read(whole), list(map(as_read, chunks + stream.closing_chunks()))
 
     whole, chunks = asyncio.run(run())

@@ -3,7 +3,7 @@
 import asyncio
 from unittest.mock import Mock, call
 
-from samebit.frontend.server.corking import CorkedTransport
+from samebit.frontend.server.corking import Cork, CorkedTransport
 
 
 def calls_after(use, is_closing=False):
@@ -12,7 +12,7 @@ def calls_after(use, is_closing=False):
     async def run():
         transport = Mock(["write", "close"])
         transport.is_closing = lambda: is_closing
-        use(CorkedTransport(transport, asyncio.get_running_loop()))
+        use(CorkedTransport(transport, Cork()))
         at_once = list(transport.mock_calls)
         await asyncio.sleep(0)
         return at_once, transport.mock_calls[len(at_once) :]
@@ -28,6 +28,11 @@ def test_a_large_write_goes_out_at_once_so_that_a_slow_client_stops_it():
     large = bytes(1 << 16)
     calls = calls_after(lambda t: (t.write(b"a"), t.write(large), t.write(b"z")))
     assert calls == ([call.write(b"a" + large)], [call.write(b"z")])
+
+
+def test_a_chunk_is_framed_and_an_empty_one_does_not_end_the_body():
+    calls = calls_after(lambda t: (t.write_chunk(b""), t.write_chunk(b"a" * 17)))
+    assert calls == ([], [call.write(b"11\r\n" + b"a" * 17 + b"\r\n")])
 
 
 def test_closing_writes_first():

@@ -7,8 +7,10 @@ from types import SimpleNamespace
 
 import httpx
 import pytest
+from msgspec import structs
 
 from samebit.frontend.protocols.service import Service
+from samebit.frontend.results.request_state import Delta
 from samebit.frontend.results.stream import Stream
 from samebit.frontend.server import pacing
 from samebit.frontend.server.app import build_app
@@ -21,16 +23,21 @@ BODY = dict(prompt="go", seed=1, max_tokens=9, ignore_eos=True, return_token_ids
 def token_by_token(monkeypatch):
     """A stream gives each token alone, and then has nothing ready, however far the core is."""
 
-    async def split(stream):
-        while item := await stream.next_or_failure():
-            index, output = item
+    async def split(stream, handler):
+        async for index, output in stream:
             (choice,) = output.outputs
             for token_id in choice.token_ids[:-1]:
                 early = replace(choice, token_ids=[token_id], text="", finish_reason=None)
-                yield index, replace(output, outputs=[early], finished=False)
-            yield index, replace(output, outputs=[replace(choice, token_ids=choice.token_ids[-1:])])
+                await hand(handler, index, output, outputs=[early], finished=False)
+            last = replace(choice, token_ids=choice.token_ids[-1:])
+            await hand(handler, index, output, outputs=[last])
 
-    monkeypatch.setattr(Stream, "__aiter__", split)
+    async def hand(handler, index, output, **fields):
+        output = (structs.replace if isinstance(output, Delta) else replace)(output, **fields)
+        if rest := handler(index, output):
+            await rest()
+
+    monkeypatch.setattr(Stream, "for_each", split)
     monkeypatch.setattr(Stream, "has_output", False)
 
 
