@@ -14,8 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from samebit.kernels.dtypes import HostArray
-from samebit.kernels.reference.float32 import flushed
+from samebit.kernels.dtypes import HostArray, flushed
 
 # Codes, scales and offsets, each with the axes [rows, blocks, ...].
 _Parts = tuple[HostArray, HostArray, HostArray | None]

@@ -18,6 +18,12 @@ NUMPY_TYPES: dict[DType, np.dtype[Any]] = {
 }
 
 
+def flushed(x: HostArray | np.float32 | float) -> HostArray:
+    """Returns `x` as float32, with a zero of the same sign for each denormal."""
+    x = np.asarray(x, np.float32)
+    return np.where(abs(x) < np.finfo(np.float32).tiny, np.copysign(np.float32(0), x), x)
+
+
 def convert(values: HostArray, dtype: FloatType) -> HostArray:
     """Round to nearest, ties to even. Values already of that type are returned as they are."""
     if values.dtype == NUMPY_TYPES[dtype]:

@@ -8,7 +8,7 @@ import numpy as np
 
 from samebit.kernels import block_formats
 from samebit.kernels.block_formats import FORMATS, BlockFormat
-from samebit.kernels.dtypes import NUMPY_TYPES, DType, FloatType, HostArray
+from samebit.kernels.dtypes import NUMPY_TYPES, DType, FloatType, HostArray, flushed
 from samebit.kernels.interface import (
     Activation,
     Arithmetic,
@@ -22,7 +22,7 @@ from samebit.kernels.reference.arrays import Array, biased, leading, normalized,
 from samebit.kernels.reference.attention import AttentionOps
 from samebit.kernels.reference.elementary import activated
 from samebit.kernels.reference.experts import ExpertOps
-from samebit.kernels.reference.float32 import add, flushed, mul, narrowed, widened
+from samebit.kernels.reference.float32 import add, mul, narrowed, widened
 from samebit.kernels.reference.low_rank import LowRankOps
 from samebit.kernels.reference.outputs import OutputOps
 from samebit.kernels.reference.products import dense_product

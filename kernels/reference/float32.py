@@ -8,18 +8,12 @@ from collections.abc import Callable
 
 import numpy as np
 
-from samebit.kernels.dtypes import FloatType, HostArray, convert
+from samebit.kernels.dtypes import FloatType, HostArray, convert, flushed
 
 Floats = HostArray | np.float32 | float
 
 LANES = 16
 _SMALLEST = np.finfo(np.float32).tiny
-
-
-def flushed(x: Floats) -> HostArray:
-    """Returns `x` as float32, with a zero of the same sign for each denormal."""
-    x = np.asarray(x, np.float32)
-    return np.where(abs(x) < _SMALLEST, np.copysign(np.float32(0), x), x)
 
 
 def widened(x: HostArray) -> HostArray:

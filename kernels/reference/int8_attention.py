@@ -19,10 +19,10 @@ from functools import reduce
 
 import numpy as np
 
-from samebit.kernels.dtypes import HostArray
+from samebit.kernels.dtypes import HostArray, flushed
 from samebit.kernels.interface import Attention
 from samebit.kernels.reference.elementary import exp2
-from samebit.kernels.reference.float32 import add, div, flushed, fma, mul, sub
+from samebit.kernels.reference.float32 import add, div, fma, mul, sub
 from samebit.kernels.reference.quantized import codes_of
 from samebit.kernels.reference.softmax import (
     NO_SCORE,

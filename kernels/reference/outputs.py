@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from samebit.kernels.dtypes import HostArray
+from samebit.kernels.dtypes import HostArray, flushed
 from samebit.kernels.interface import (
     Draws,
     Penalties,
@@ -14,7 +14,7 @@ from samebit.kernels.interface import (
 )
 from samebit.kernels.reference.arrays import Array, softmax, softmax_parts, sum_of_squares
 from samebit.kernels.reference.elementary import activated, exp, log
-from samebit.kernels.reference.float32 import add, div, flushed, fma, larger, mul, sqrt, sub
+from samebit.kernels.reference.float32 import add, div, fma, larger, mul, sqrt, sub
 from samebit.kernels.reference.noise import gumbel_noise
 
 

@@ -12,8 +12,8 @@ Every step rounds to float32, where denormals count as zero.
 import numpy as np
 
 from samebit.kernels.block_formats import Decoded
-from samebit.kernels.dtypes import HostArray, convert
-from samebit.kernels.reference.float32 import flushed, fma, mul
+from samebit.kernels.dtypes import HostArray, convert, flushed
+from samebit.kernels.reference.float32 import fma, mul
 from samebit.kernels.reference.products import fma_chain
 from samebit.kernels.reference.tensor_cores import TensorCores
 

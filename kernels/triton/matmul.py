@@ -14,9 +14,8 @@ import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from samebit.kernels.block_formats import FORMATS, BlockFormat
-from samebit.kernels.dtypes import FloatType, HostArray
+from samebit.kernels.dtypes import FloatType, HostArray, flushed
 from samebit.kernels.interface import Activation
-from samebit.kernels.reference.float32 import flushed
 from samebit.kernels.reference.products import DEPTH_MULTIPLE
 from samebit.kernels.triton.elementary import activate
 from samebit.kernels.triton.gather import packed_copy
