@@ -7,8 +7,8 @@ step is 128 weights of each, padded with zeros. So a program streams whole panel
   that the tensor cores want from it, two to a shift and a mask. Word [r, c, b, h] of [8, 4, 2, 2]
   is of column 8h + r. Its byte j + 2e is code 16b + 8j + 2c + e of the run's 32. With 4 bits a run
   has 64 codes, and nibble n of that byte is code 32b + 16n + 8j + 2c + e.
-- Its fields, in lines of a word for each column. They are as narrow as the checkpoint's, but that
-  NVFP4's two scales are joined in a float32. Weights are
+- Its fields, in lines of a word for each column. They are as narrow as the checkpoint's, except
+  that NVFP4's two scales are joined in a float32. Weights are
   `scale * subscale * (code - zero) + offset * suboffset`, less the fields that a format lacks.
 """
 
@@ -52,10 +52,8 @@ class Layout(NamedTuple):
 
     group: int
     bits: int
-    codes: (
-        str  # "integers", the name of a small float, or "levels": a sign, and an index of `sizes`
-    )
-    sizes: int  # a byte each
+    codes: str  # "integers", "levels", or the name of a small float
+    sizes: int  # of levels, a byte each. Such a code is a sign bit and an index of these.
     common_zero: int
     step_words: int
     scale: Field

@@ -313,6 +313,8 @@ def _blocks(format: BlockFormat, seed: str, num_rows: int, depth: int) -> HostAr
             )
         elif name == "zero":
             field[...] = random.integers(0, 16, field.shape)
+        elif name == "divides":  # by such small scales, all weights would be far too large
+            field[...] = 0
     with np.errstate(all="ignore"):
         misses = abs(np.log(abs(format.decode(stored).values()).max(axis=1) * depth**0.5 / 2))
     usual = stored[np.argsort(misses, kind="stable")[:32]]

@@ -19,8 +19,9 @@ import pytest
 from samebit import LoRARequest, RequestError, SamplingParams
 from samebit.frontend.model.hub import find_folder
 from tests.engines import generate, start
+from tests.released.formats import REPACKED_TYPES, save_ggml
 from tests.workers.adapters.making import save_adapter
-from tests.workers.loading.files import write_gguf
+from tests.workers.loading.files import logits_of, write_gguf
 
 NAME = "owner/model"
 
@@ -300,6 +301,11 @@ def test_a_file_with_a_tensor_of_settings_loads_from_any_mirror(hub, caplog, mon
     with start(f"{NAME}:F32") as fetched, start(path) as local:
         assert fetched.fingerprint == local.fingerprint
     assert ("cannot be checked before" in caplog.text) == (ranges != "serve")
+
+
+def test_a_file_of_repacked_types_passes_the_check_of_its_header(hub):
+    path = Path(save_ggml(hub.folder, list(REPACKED_TYPES))).rename(hub.folder / "m-IQ3_M.gguf")
+    assert logits_of(f"{NAME}:IQ3_M").tobytes() == logits_of(path).tobytes()
 
 
 def test_a_cached_gguf_file_is_not_asked_for_again(hub):
