@@ -184,7 +184,7 @@ class RayRanks(RankGroup):
             mmproj = None if config.language_model_only else find_mmproj(model)
             mtp = find_mtp(model) if config.draft_layer_tokens and not config.draft_model else None
             paths = [part for path in (model, mmproj, mtp) if path for part in part_paths(path)]
-            folder = min(path.parent for path in paths)  # the outermost
+            folder = Path(os.path.commonpath([path.parent for path in paths]))
             root = next((p for p in model.parents if p.name == config.revision), folder)
             files = [str(path.relative_to(root)) for path in paths]
         folders = self._ask_nodes("find_model", str(root), files, config.hub_name, config.revision)

@@ -1,5 +1,6 @@
 """Opens what drafts tokens: a second model, or the extra layer that a checkpoint has for it."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
@@ -26,7 +27,7 @@ def open_draft(config: WorkerConfig, target: StoredModel) -> StoredModel | None:
         return None
     _require_generation("model", target)
     if config.draft_layer_tokens:
-        return StoredDraftLayer(config, target)
+        return StoredDraftLayer(config, target, _find_checkpoint(config))
     own = dict(model=config.draft_model, quantization=config.draft_quantization)
     draft = StoredModel(structs.replace(config, **own, hf_overrides={}))
     _require_generation("draft model", draft)
@@ -46,29 +47,36 @@ def model_with_draft_layer(described: Description) -> Llama:
     )
 
 
+def require_draft_layer(
+    described: Description, checkpoint: Checkpoint, names: Iterable[str]
+) -> None:
+    """Refuses a checkpoint whose tensors have these names, unless one is the draft layer's."""
+    if not any(map(_draft_names(described).canonical, names)):
+        beside = ", and no mtp- file beside it is named for it" * (checkpoint.method == "gguf")
+        raise CheckpointError(
+            f"speculative_config's method is 'mtp', but {checkpoint.path} holds no draft layer "
+            f"for this model{beside}; give a checkpoint that has the layer as "
+            "speculative_config's model, or use 'ngram'"
+        )
+
+
 class StoredDraftLayer(StoredModel):
     """The tensors of a model's first draft layer. The settings are the model's.
 
     So are the embedding and the output matrix, whose copies in the layer are not read.
     """
 
-    def __init__(self, config: WorkerConfig, target: StoredModel) -> None:
+    def __init__(self, config: WorkerConfig, target: StoredModel, checkpoint: Checkpoint) -> None:
         described = target.description
         self._model = model = model_with_draft_layer(described)
         self.shared_names = (f"{model.embedding_name}.weight", "lm_head.weight")
-        self.checkpoint = checkpoint = _find_checkpoint(config, target)
-        names = _draft_names(model, described.names)
+        self.checkpoint, names = checkpoint, _draft_names(described)
         self.description = replace(
             described, names=names, method=checkpoint.method, module_folders=()
         )
         self._find_tensors(config)
-        if not self.tensors and not self._is_dummy:
-            is_alone = checkpoint.method == "gguf" and config.draft_model is None
-            raise CheckpointError(
-                f"speculative_config's method is 'mtp', but {checkpoint.path} holds no draft layer "
-                f"for this model{', and no mtp- file beside it is named for it' * is_alone}; give "
-                "a checkpoint that has the layer as speculative_config's model, or use 'ngram'"
-            )
+        if not self._is_dummy:
+            require_draft_layer(described, checkpoint, self.tensors)
         # Unless it has a setting of its own, it is quantized on loading if the model is.
         self._load_format = None if self.is_quantized else target._load_format
         if config.draft_quantization:
@@ -89,19 +97,17 @@ def _require_generation(role: str, stored: StoredModel) -> None:
         )
 
 
-def _find_checkpoint(config: WorkerConfig, target: StoredModel) -> Checkpoint:
-    """Returns the one that the user names, or else the model's, or else an `mtp-` file."""
-    if config.draft_model is not None:
-        return open_checkpoint(Path(config.draft_model), draft_layer=True)
-    if target.checkpoint.method != "gguf":
-        return target.checkpoint
-    own = open_checkpoint(path := target.checkpoint.path, draft_layer=True)
-    beside = None if own.find_tensors() else find_mtp(path)
+def _find_checkpoint(config: WorkerConfig) -> Checkpoint:
+    """Returns the one that the user names or else the model's, or the `mtp-` file beside that."""
+    path, overrides = Path(config.draft_model or config.model), config.hf_overrides
+    own = open_checkpoint(path, {} if config.draft_model else overrides, draft_layer=True)
+    beside = find_mtp(path) if own.method == "gguf" and not own.find_tensors() else None
     return open_checkpoint(beside, draft_layer=True) if beside else own
 
 
-def _draft_names(model: Llama, names: TensorNames) -> TensorNames:
+def _draft_names(described: Description) -> TensorNames:
     """Returns names that leave out all but the draft layer, and call it the model's next layer."""
+    model, names = model_with_draft_layer(described), described.names
     layer, aliases = model.num_hidden_layers, model.draft_aliases or {}
     unused = (
         rf"(?!layers\.{layer}\.).*",

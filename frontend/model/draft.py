@@ -1,6 +1,7 @@
 """Finds a draft model's files, and checks that its token ids mean what the model's do."""
 
 from dataclasses import replace
+from functools import partial
 
 from samebit.frontend.api.engine_args import EngineArgs
 from samebit.frontend.model import hub
@@ -19,9 +20,10 @@ def find_draft(args: EngineArgs) -> hub.Folder | None:
         name,
         revision=config.get("revision"),
         weights=weights,
+        draft_layer=args.uses_draft_layer,
         takes_adapters=True,
         # A draft layer's checkpoint need not hold a whole model.
-        check=lambda source: None if args.uses_draft_layer else precheck(_of_draft(args), source),
+        check=None if args.uses_draft_layer else partial(precheck, _of_draft(args)),
         **args.hub_access,
     )
 

@@ -28,9 +28,9 @@ def is_gguf(path: Path) -> bool:
 def choose_file(repository: str, wanted: str, files: Iterable[str]) -> str:
     """Returns the file that is named `wanted`, or whose name ends so, such as Q4_K_M."""
     stems = {name: match[1].lower() for name in files if (match := _FIRST_PART.fullmatch(name))}
-    stems = {name: stem for name, stem in stems.items() if not _COMPANION.search(name)}
     if wanted in stems:
         return wanted
+    stems = {name: stem for name, stem in stems.items() if not _COMPANION.search(name)}
     ending = re.compile(rf"(.*[-_./])?{re.escape(wanted.lower())}")
     found = [name for name, stem in stems.items() if ending.fullmatch(stem)]
     found = [name for name in found if not _MAYBE_COMPANION.search(name)] or found

@@ -15,8 +15,11 @@ from typing import Any, NamedTuple
 
 from samebit.frontend.model.gguf_files import choose_file, is_gguf
 from samebit.workers.loading.files import (
+    DRAFT_FILES,
     INDEX_FILE,
     MODELOPT_FILE,
+    SINGLE_FILE,
+    added_shards,
     indexed_shards,
     read_optional_json,
 )
@@ -54,7 +57,8 @@ _HUB_ADDRESS = re.compile(r"^(https?://)?(hf|huggingface)\.co/")  # as Ollama's 
 _DOWNLOAD_THREADS = 8
 _RETRY_PAUSES = (0.5, 1.0, 2.0)  # seconds
 # It may refuse a model before its weights come, by its folder of settings or its GGUF header.
-Check = Callable[[Path | Header], None]
+# It also gets the names of the files of weights.
+Check = Callable[[Path | Header, Sequence[str]], None]
 
 
 class Folder(NamedTuple):
@@ -110,7 +114,13 @@ def find_folder(
             f"{name!r} is not a folder or a GGUF file; give one of those, or a name on the hub"
         )
     logger.info("fetching the files of %s", name)
-    fetch = partial(_fetch_model, weights=weights, code=code, takes_adapters=takes_adapters)
+    fetch = partial(
+        _fetch_model,
+        weights=weights,
+        draft_layer=draft_layer,
+        code=code,
+        takes_adapters=takes_adapters,
+    )
     return _Repository(name, cache, token, check).load(revision, fetch)
 
 
@@ -166,8 +176,13 @@ class _Snapshot(NamedTuple):
         files = [file for file in self.files if not file.startswith(_EXPORTS)]
         return sorted({file for pattern in patterns for file in fnmatch.filter(files, pattern)})
 
+    def available(self, files: Iterable[str]) -> list[str]:
+        return [file for file in files if file in self.files and not self.is_unknown(file)]
 
-def _fetch_model(snapshot: _Snapshot, weights: bool, code: bool, takes_adapters: bool) -> Folder:
+
+def _fetch_model(
+    snapshot: _Snapshot, weights: bool, draft_layer: bool, code: bool, takes_adapters: bool
+) -> Folder:
     if not (settings := snapshot.matching([*_SETTINGS, *(["*.py"] if code else [])])):
         raise CheckpointError(_explain_no_weights(snapshot.name, snapshot.files))
     if "tokenizer.json" in settings and "tekken.json" in settings:
@@ -180,15 +195,17 @@ def _fetch_model(snapshot: _Snapshot, weights: bool, code: bool, takes_adapters:
         unfetched -= set(PIPELINE_FILES[1:])
     if weights:
         _check_for_adapter(snapshot.name, path, snapshot.files, takes_adapters)
-        snapshot.check(shards := _shards(snapshot))
+        shards = sorted({*_shards(snapshot), *snapshot.available(DRAFT_FILES * draft_layer)})
+        snapshot.check(shards)
         snapshot.fetch([*shards, *snapshot.matching(["[0-9]_*/model.safetensors"])])
     return Folder(path, snapshot.commit, frozenset(unfetched))
 
 
 def _shards(snapshot: _Snapshot) -> list[str]:
     """Returns the files that a worker would choose in a whole copy of the repository."""
-    if "model.safetensors" in snapshot.files:
-        return ["model.safetensors"]
+    if SINGLE_FILE in snapshot.files:
+        folder = snapshot.fetch(snapshot.available([INDEX_FILE]))
+        return [SINGLE_FILE, *snapshot.available(added_shards(folder))]
     if INDEX_FILE in snapshot.files:
         return indexed_shards(snapshot.fetch([INDEX_FILE]))
     if shards := [name for name in snapshot.matching(["*.safetensors"]) if "/" not in name]:
@@ -204,13 +221,13 @@ def _fetch_adapter(snapshot: _Snapshot) -> Folder:
 def _fetch_gguf(snapshot: _Snapshot, wanted: str, tower: bool, draft_layer: bool) -> Folder:
     first = Path(choose_file(snapshot.name, wanted, snapshot.files))
     files = list(map(str, part_paths(first)))
+    mtp = choose_mtp(first, map(Path, snapshot.files)) if draft_layer else None
+    if mtp and not snapshot.is_unknown(str(mtp)):  # the model's own file may have the layer too
+        files += map(str, part_paths(mtp))
     snapshot.check(files)
     mmproj = choose_mmproj(first, map(Path, snapshot.files)) if tower else None
     if mmproj and not snapshot.is_unknown(str(mmproj)):  # offline, text goes on without it
         files.append(str(mmproj))
-    mtp = choose_mtp(first, map(Path, snapshot.files)) if draft_layer else None
-    if mtp and not snapshot.is_unknown(str(mtp)):  # the model's own file may have the layer too
-        files += map(str, part_paths(mtp))
     return Folder(snapshot.fetch(files) / first, snapshot.commit)
 
 
@@ -260,7 +277,7 @@ class _Repository:
         if self.check is None or all(isinstance(path, str) for path in cached.values()):
             return
         if not weights[0].lower().endswith(".gguf"):
-            self.check(self._folder(commit))
+            self.check(self._folder(commit), weights)
             return
         from samebit.frontend.model import hub_header
 
@@ -270,7 +287,8 @@ class _Repository:
             return hub_header.read_part(self.name, commit, self.token, path)
 
         try:
-            self.check(read_header(Path(weights[0]), read_part, lambda path: str(path) in files))
+            header = read_header(Path(weights[0]), read_part, lambda path: str(path) in files)
+            self.check(header, weights)
         except hub_header.UnreadableError as error:  # loading makes the same checks
             logger.warning("%s cannot be checked before it is downloaded: %s", weights[0], error)
 

@@ -227,6 +227,9 @@ def test_the_layer_is_quantized_on_loading_with_the_model_or_by_itself(tiny):
         ("M-9B-UD-Q4_K_XL", "mtp-M-4B-Q8_0 mtp-M-9B-BF16 mtp-M-9B-Q8_0 mtp-M-F16", "mtp-M-9B-Q8_0"),
         ("M-Q4_0", "mtp-M-Q8_0 mtp-M-Q4_0", "mtp-M-Q4_0"),
         ("Q4_0/M-Q4_0-00001-of-00002", "mtp-model-f16 other/mtp-M-Q4_0", "mtp-model-f16"),
+        ("M-UD-IQ3_XXS", "MTP/mtp-M-Q4_0", "MTP/mtp-M-Q4_0"),
+        ("BF16/M-BF16-00001-of-00002", "MTP/mtp-M-Q4_0", "MTP/mtp-M-Q4_0"),
+        ("mtp-M-Q4_0", "mtp-M-Q4_0 mtp-M-Q8_0", None),
         ("M-9B-Q4_0", "mtp-M-4B-Q4_0 M-9B-mtp-Q4_0", None),
     ],
 )

@@ -144,6 +144,16 @@ def test_a_file_that_is_overwritten_during_the_load_is_noticed(tiny, tmp_path):
         tensor.read(0, 1, "float32")
 
 
+@pytest.mark.parametrize("shards", [["old"], ["old", "model"], None], ids=str)
+def test_a_single_file_outranks_the_index_of_an_earlier_save(tiny, tmp_path, shards):
+    folder = Path(edited(tiny(), tmp_path / "model"))
+    (folder / "old.safetensors").symlink_to(Path(tiny(seed=1), "model.safetensors"))
+    index = {"weight_map": shards and {name: f"{name}.safetensors" for name in shards}}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+    tensors = open_checkpoint(folder).find_tensors()
+    assert {tensor.path.name for tensor in tensors.values()} == {"model.safetensors"}
+
+
 def test_a_missing_shard_is_named(tiny, tmp_path):
     folder = edited(tiny(max_shard_size="100KB"), tmp_path / "model")
     shard = sorted(Path(folder).glob("model-*"))[1]

@@ -4,7 +4,14 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from samebit.workers.loading.files import INDEX_FILE, MODELOPT_FILE, read_json, refuse_gguf_files
+from samebit.workers.loading.files import (
+    DRAFT_FILES,
+    INDEX_FILE,
+    MODELOPT_FILE,
+    SINGLE_FILE,
+    read_json,
+    refuse_gguf_files,
+)
 from samebit.workers.loading.gguf.header import Header
 from samebit.workers.loading.gguf.model import Config, GgufModel
 from samebit.workers.loading.packed.methods import join_layers
@@ -56,22 +63,23 @@ def open_gguf(
     return Checkpoint(path, config, "gguf", lambda _: file.tensors(), header.metadata)
 
 
-def open_folder(path: Path, overrides: Config) -> Checkpoint:
+def open_folder(path: Path, overrides: Config, draft_layer: bool = False) -> Checkpoint:
     if not (path / "config.json").exists():
         refuse_gguf_files(path)
     config = _overridden(read_json(path / "config.json", Config), overrides)
     if config.get("quantization"):
         raise CheckpointError(f"{path} is quantized for MLX, which is not supported")
-    if (name := config.get("transformers_weights")) not in (None, "model.safetensors", INDEX_FILE):
+    if (name := config.get("transformers_weights")) not in (None, SINGLE_FILE, INDEX_FILE):
         raise CheckpointError(f"config.json: transformers_weights={name!r} is not supported")
+    optional_files = DRAFT_FILES if draft_layer else ()
     if not (given := _quantization_config(config) or _modelopt_config(path)):
-        return Checkpoint(path, config, None, lambda _: find_tensors(path))
+        return Checkpoint(path, config, None, lambda _: find_tensors(path, optional_files))
     settings = read_settings(given)
     return Checkpoint(
         path,
         config,
         settings.quant_method,
-        lambda used: join_layers(find_tensors(path), settings, used),
+        lambda used: join_layers(find_tensors(path, optional_files), settings, used),
     )
 
 

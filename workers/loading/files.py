@@ -12,7 +12,8 @@ from msgspec import Struct
 from samebit.workers.protocol import CheckpointError
 
 T = TypeVar("T")
-INDEX_FILE = "model.safetensors.index.json"
+SINGLE_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
+DRAFT_FILES = ("mtp.safetensors", "model_mtp.safetensors")  # which an index often leaves out
 MODELOPT_FILE = "hf_quant_config.json"
 _SHARD_NAME = re.compile(r"(.*)-\d{5,6}-of-(\d{5,6})\.safetensors")
 
@@ -42,12 +43,29 @@ def path_inside(folder: Path, name: str) -> Path:
     return folder / name
 
 
+def read_index(folder: Path) -> dict[str, str]:
+    """Returns the name of each tensor's shard, or nothing if the folder has no index."""
+    return read_json(path, _Index).weight_map if (path := folder / INDEX_FILE).exists() else {}
+
+
 def indexed_shards(folder: Path) -> list[str]:
-    return sorted(set(read_json(folder / INDEX_FILE, _Index).weight_map.values()))
+    return sorted(set(read_index(folder).values()))
+
+
+def added_shards(folder: Path) -> list[str]:
+    """Returns the files that an index lists beside model.safetensors.
+
+    llm-compressor adds a tower and a draft layer so. Any other index was left by an earlier save.
+    """
+    try:
+        names = indexed_shards(folder)
+    except CheckpointError:
+        return []
+    return [name for name in names if name != SINGLE_FILE] if SINGLE_FILE in names else []
 
 
 def weight_files(folder: Path) -> list[Path]:
-    single, index = folder / "model.safetensors", folder / INDEX_FILE
+    single, index = folder / SINGLE_FILE, folder / INDEX_FILE
     if single.exists():
         return [single]
     if index.exists():

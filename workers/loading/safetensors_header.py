@@ -1,13 +1,14 @@
 """The one reader of safetensors files: for models, adapters and weight updates."""
 
 import os
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any
 
 import msgspec
 from msgspec import Meta, Struct
 
-from samebit.workers.loading.files import weight_files
+from samebit.workers.loading.files import added_shards, path_inside, weight_files
 from samebit.workers.loading.tensors import ELEMENT_TYPES, StoredTensor
 from samebit.workers.protocol import CheckpointError
 
@@ -21,13 +22,17 @@ class _Entry(Struct):
     data_offsets: tuple[_Offset, _Offset]
 
 
-def find_tensors(folder: Path) -> dict[str, StoredTensor]:
+def find_tensors(folder: Path, optional_files: Iterable[str] = ()) -> dict[str, StoredTensor]:
+    """Returns the tensors of the model's files, and those that only a file beside them has."""
     tensors: dict[str, StoredTensor] = {}
     for path in weight_files(folder):
         for tensor in tensors_in(path):
             if other := tensors.get(tensor.name):
                 raise CheckpointError(f"{tensor.name} is in both {other.path} and {path}")
             tensors[tensor.name] = tensor
+    for name in (*added_shards(folder), *optional_files):
+        for tensor in tensors_in(path) if (path := path_inside(folder, name)).exists() else ():
+            tensors.setdefault(tensor.name, tensor)
     return tensors
 
 

@@ -79,10 +79,11 @@ def open_checkpoint(
 ) -> Checkpoint:
     """Opens a folder, a GGUF file or its header, and lays `overrides` over its config.
 
-    A GGUF file gives the model's tensors, or with `draft_layer` only those of that layer.
+    A GGUF file gives the model's tensors, or with `draft_layer` only those of that layer. A folder
+    then also gives those of the layer's own file.
     """
     if isinstance(source, Path) and not source.is_file():
-        return open_folder(source, overrides or {})
+        return open_folder(source, overrides or {}, draft_layer)
     header = read_header(source) if isinstance(source, Path) else source
     return open_gguf(header, overrides or {}, _GGUF_READERS, draft_layer)
 

@@ -15,10 +15,14 @@ from urllib.parse import unquote, urlsplit
 import huggingface_hub
 import numpy as np
 import pytest
+from safetensors.torch import save_file
 
 from samebit import LoRARequest, RequestError, SamplingParams
 from samebit.frontend.model.hub import find_folder
-from tests.engines import generate, start
+from tests.checkpoints import tensors_of
+from tests.draft_layers import Oracle
+from tests.engines import generate, sampled, start
+from tests.images import picture, prompt_with
 from tests.released.formats import REPACKED_TYPES, save_ggml
 from tests.workers.adapters.making import save_adapter
 from tests.workers.loading.files import logits_of, write_gguf
@@ -370,6 +374,72 @@ def test_a_gguf_file_brings_its_mtp_file_only_for_that_method(hub, tmp_path):
     for is_on, more in ((False, []), (True, ["mtp-m-F16.gguf"])):
         folder = find_folder(f"{NAME}:F16", draft_layer=is_on).path.parent
         assert sorted(path.name for path in folder.iterdir()) == ["m-F16.gguf", *more]
+
+
+def test_an_mtp_file_may_be_named_in_full(hub):
+    (hub.folder / "MTP").mkdir()
+    for name in ("m-Q4_0.gguf", "MTP/mtp-m-Q4_0.gguf", "MTP/mtp-m-Q8_0.gguf"):
+        (hub.folder / name).write_text(name)
+    path = find_folder(f"{NAME}:MTP/mtp-m-Q4_0.gguf", draft_layer=True).path
+    assert list(path.parent.parent.rglob("*.gguf")) == [path]
+    assert path.read_text() == "MTP/mtp-m-Q4_0.gguf"
+
+
+def publish(hub, source, shard_of, listed):
+    """Serves a checkpoint in other files, of which the index lists some."""
+    shutil.rmtree(hub.folder)
+    shutil.copytree(source, hub.folder, ignore=shutil.ignore_patterns("*.safetensors"))
+    tensors = tensors_of(source)
+    for file in set(map(shard_of, tensors)):
+        save_file({n: x for n, x in tensors.items() if shard_of(n) == file}, hub.folder / file)
+    index = {name: shard_of(name) for name in tensors if shard_of(name) in listed}
+    (hub.folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": index}))
+
+
+def test_the_shards_that_llm_compressor_adds_to_a_single_file_are_read(
+    hub, tiny, tmp_path, cheap_drafts, monkeypatch
+):
+    def shard_of(name):
+        part = "_mtp" if name.startswith("mtp.") else "_visual" if "visual." in name else ""
+        return f"model{part}.safetensors"
+
+    def reply(model):
+        with start(model, spec_method="mtp", speculative_config=None) as engine:
+            prompt = prompt_with("qwen3_5", "a", picture(40, 50))
+            (output,) = generate(engine, [prompt], sampled(12, temperature=2.0))
+            return output.outputs[0].token_ids, engine.stats().draft_tokens_accepted
+
+    whole = Oracle(tiny("qwen3_5"), "ForImageTextToText").save(tmp_path / "whole")
+    publish(hub, whole, shard_of, set(map(shard_of, ("", "mtp.", "visual."))))
+    assert reply(NAME) == reply(whole)
+    for file in find_folder(NAME).path.glob("model_*"):  # text needs neither
+        file.unlink()
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    with start(NAME) as engine:
+        assert generate(engine, "a", SamplingParams(max_tokens=1))[0].finished
+
+
+def test_a_draft_layer_is_found_outside_the_index_or_missed_before_the_download(
+    hub, tiny, tmp_path, cheap_drafts
+):
+    def shard_of(name):
+        return "mtp.safetensors" if ".layers.2." in name else "model-1.safetensors"
+
+    def fetched():
+        return {Path(path).name for path in hub.requests if path.endswith(".safetensors")}
+
+    publish(hub, Oracle(tiny("glm4_moe")).save(tmp_path / "whole"), shard_of, {shard_of("")})
+    layer = (hub.folder / "mtp.safetensors").rename(tmp_path / "layer")
+    with pytest.raises(ValueError, match="holds no draft layer"):
+        start(NAME, speculative_config={"method": "mtp"})
+    assert not fetched()
+    layer.rename(hub.folder / "mtp.safetensors")
+    hub.commit = "d" * 40
+    start(NAME).shutdown()
+    assert fetched() == {"model-1.safetensors"}
+    with start(NAME, speculative_config={"method": "mtp"}) as engine:
+        generate(engine, "a", sampled(12, temperature=2.0))
+        assert engine.stats().draft_tokens_accepted
 
 
 def test_a_template_in_chat_template_json_and_an_eos_in_text_config_are_found(hub):

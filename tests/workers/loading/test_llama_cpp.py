@@ -11,7 +11,9 @@ import pytest
 from transformers import AutoConfig
 
 from samebit import SamplingParams
+from samebit.frontend.api.engine_args import EngineArgs
 from samebit.frontend.model import gguf_tokenizer
+from samebit.frontend.model.precheck import precheck
 from samebit.workers.loading.gguf.header import read_header
 from scripts.bench import gguf_files
 from tests.checkpoints import DECODERS, SMOL, VOCAB_SIZE, edited, with_tensors
@@ -356,7 +358,14 @@ def test_a_converted_draft_layer_gives_the_logits_of_its_definition(drafting, ch
     with pytest.raises(ValueError, match="holds only a draft layer"):
         drafted(layer, False)
     with pytest.raises(ValueError, match="no draft layer for this model, and no mtp- file beside"):
-        drafted(shutil.copy(model, root), {"method": "mtp"})
+        drafted(moved := shutil.copy(model, root), {"method": "mtp"})
+    args = EngineArgs("owner/model", spec_method="mtp", skip_tokenizer_init=True)
+    precheck(args, read_header(root / "whole.gguf"), ["whole.gguf"])
+    precheck(args, read_header(model), [model.name, layer.name])
+    with pytest.raises(ValueError, match="no draft layer for this model, and no mtp- file beside"):
+        precheck(args, read_header(model), [model.name])
+    shutil.copytree(root / "apart", root / "MTP")
+    oracle.assert_agrees(drafted(moved, {"method": "mtp", "num_speculative_tokens": 1})[1])
 
 
 def test_a_draft_layer_that_llama_cpp_has_quantized_is_close(drafting, cheap_drafts, tmp_path):

@@ -26,7 +26,7 @@ def choose_mmproj(model: Path, files: Iterable[Path]) -> Path | None:
 
 
 def find_mmproj(model: Path) -> Path | None:
-    return choose_mmproj(model, _files_beside(model))
+    return choose_mmproj(model, _files_in(_folders(model)))
 
 
 def choose_mtp(model: Path, files: Iterable[Path]) -> Path | None:
@@ -37,7 +37,7 @@ def choose_mtp(model: Path, files: Iterable[Path]) -> Path | None:
     ranks, (words, kind) = {}, _words_and_type(model.stem)
     for file in files:
         match = re.fullmatch(r"mtp-(.*?)(-00001-of-\d{5})?\.gguf", file.name, re.I)
-        if match and file.parent in _folders(model) and file != model:
+        if match and file.parent in _mtp_folders(model) and not model.name.startswith("mtp-"):
             own, own_kind = _words_and_type(match[1])
             if own <= words:
                 ranks[file] = -len(own), own_kind != kind, own_kind != "q8_0", str(file)
@@ -45,11 +45,11 @@ def choose_mtp(model: Path, files: Iterable[Path]) -> Path | None:
 
 
 def find_mtp(model: Path) -> Path | None:
-    return choose_mtp(model, _files_beside(model))
+    return choose_mtp(model, _files_in(_mtp_folders(model)))
 
 
-def _files_beside(model: Path) -> list[Path]:
-    return [file for folder in _folders(model) for file in folder.glob("*.gguf")]
+def _files_in(folders: list[Path]) -> list[Path]:
+    return [file for folder in folders for file in folder.glob("*.gguf")]
 
 
 def _words_and_type(name: str) -> tuple[set[str], str]:
@@ -63,6 +63,11 @@ def _folders(model: Path) -> list[Path]:
     folder = model.parent
     is_for_type = folder.name and f"{folder.name}-00001-of-".lower() in model.name.lower()
     return [folder, folder.parent] if is_for_type else [folder]
+
+
+def _mtp_folders(model: Path) -> list[Path]:
+    """Unsloth gives these files a subfolder."""
+    return [folder / inner for folder in _folders(model) for inner in ("", "MTP")]
 
 
 def _letters(name: str) -> str:
