@@ -16,7 +16,8 @@ from tests.engines import bits, generate, greedy, sampled, start, verify
 from tests.images import picture, prompt_with
 from tests.workers.adapters.making import EVERYTHING, save_adapter
 from tests.workers.driver import Driver, token_ids
-from tests.workers.loading.packing import fp8, quantize
+from tests.workers.loading.files import relative_error
+from tests.workers.loading.packing import fp8, modelopt_nvfp4, quantize
 from tests.workers.published import PUBLISHED
 from tests.workers.test_published_configs import shallow, written
 
@@ -207,6 +208,26 @@ def test_a_layer_in_fp8_gives_the_logits_of_the_values_that_it_stands_for(tiny, 
     assert [guess[:2] for guess in guesses] == [guess[:2] for guess in expected] != []
     np.testing.assert_allclose([g.logits for g in guesses], [g.logits for g in expected], atol=1e-3)
     assert drafted == run(model, dtype="float32")[0]
+
+
+def test_a_layer_in_floats_drafts_for_a_model_in_nvfp4_and_fp8(tiny, tmp_path):
+    """As NVIDIA publishes Qwen3.5: the head is quantized too, and the layer's experts stacked."""
+    sizes = dict(hidden_size=128, head_dim=32, linear_value_head_dim=32, num_experts=3)
+    sizes |= dict(moe_intermediate_size=64, shared_expert_intermediate_size=64)
+    oracle = Oracle(tiny("qwen3_5_moe_text", **sizes))
+    layer = {name: x for name, x in oracle.tensors().items() if ".experts." not in name}
+    for name, stack in oracle.layer.mtp_block.mlp.experts.state_dict().items():
+        layer[f"mtp.layers.0.mlp.experts.{name}"] = stack
+    settings = dict(quant_method="modelopt", quant_algo="MIXED_PRECISION")
+    method = settings, {"_attn.": fp8(None)[1], "": modelopt_nvfp4()[1]}
+    modules = "_proj|in_proj_(qkv|z)|lm_head"
+    model, plain, _ = quantize(oracle.folder, tmp_path, method, lambda t: t.update(layer), modules)
+    args = dict(dtype="float32")
+    drafted, _, guesses = run(model, speculative_config=MTP, tensor_parallel_size=2, **args)
+    assert drafted == run(model, **args)[0]
+    unpacked = Oracle(plain)
+    expected = np.array([unpacked.logits(tokens, nth) for tokens, nth, _ in guesses])
+    assert relative_error(np.array([guess.logits for guess in guesses]), expected) < 0.15
 
 
 def test_the_layer_is_quantized_on_loading_with_the_model_or_by_itself(tiny):

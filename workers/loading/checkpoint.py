@@ -95,7 +95,7 @@ def _modelopt_config(folder: Path) -> Config | None:
     if not (folder / MODELOPT_FILE).exists():
         return None
     files = sorted(folder.glob("*.safetensors"))
-    if files and not any(t.name.endswith(".weight_scale") for f in files for t in tensors_in(f)):
+    if files and not any(".weight_scale" in t.name for f in files for t in tensors_in(f)):
         return None
     return {"quant_method": "modelopt"} | read_json(folder / MODELOPT_FILE, Config)
 

@@ -40,7 +40,10 @@ class Gemma4(Gemma3, kw_only=True):
         attn_logit_softcapping=None,
         use_bidirectional_attention="vision",  # which only concerns images
     )
-    tensor_aliases: ClassVar[Mapping[str, str]] = {r"\.router\.scale$": ".router.norm.weight"}
+    tensor_aliases: ClassVar[Mapping[str, str]] = {
+        r"\.router\.scale$": ".router.norm.weight",
+        r"\.moe\.experts\.": ".experts.",  # vLLM's name, which some NVFP4 checkpoints have
+    }
 
     vocab_size: Size = 262144
     num_hidden_layers: Size = 30

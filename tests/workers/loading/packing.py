@@ -3,6 +3,7 @@
 A mixed method has a function for each part of a name instead, of which the first that fits is used.
 """
 
+import re
 import shutil
 from pathlib import Path
 
@@ -12,14 +13,14 @@ from safetensors.torch import save_file
 from tests.checkpoints import edited, tensors_of
 
 
-def quantize(source, folder, method, change=lambda tensors: None):
+def quantize(source, folder, method, change=lambda tensors: None, modules="_proj|_mqa"):
     """Save the quantized model, and beside it a float32 one with the values that it stands for."""
     settings, pack = method
     tensors = tensors_of(source)
     stored, values = dict(tensors), {}
     with torch.random.fork_rng():
         torch.manual_seed(0)
-        for name in (name for name in tensors if name.endswith(("_proj.weight", "_mqa.weight"))):
+        for name in (name for name in tensors if re.search(rf"({modules})\.weight$", name)):
             own = pack if callable(pack) else next(f for key, f in pack.items() if key in name)
             parts, values[name] = own(stored.pop(name).float())
             stored |= {name.replace("weight", part): x.contiguous() for part, x in parts.items()}
@@ -29,6 +30,16 @@ def quantize(source, folder, method, change=lambda tensors: None):
     plain = shutil.copytree(source, folder / "plain")
     save_file(tensors | {n: x.contiguous() for n, x in values.items()}, plain / "model.safetensors")
     return model, plain, {name: x.numpy() for name, x in values.items()}
+
+
+def unstack_experts(tensors, inside=""):
+    """As ModelOpt saves Gemma 4's."""
+    for name in [name for name in tensors if name.endswith(("gate_up_proj", "down_proj"))]:
+        base, projections = name.removesuffix("_proj").split("experts.")
+        for expert, whole in enumerate(tensors.pop(name)):
+            kinds = projections.split("_")
+            for kind, part in zip(kinds, whole.chunk(len(kinds)), strict=True):
+                tensors[f"{base}{inside}experts.{expert}.{kind}_proj.weight"] = part.clone()
 
 
 def mxfp4_stacks(source, folder):

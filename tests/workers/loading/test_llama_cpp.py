@@ -21,7 +21,7 @@ from tests.draft_layers import Oracle, watching_guesses
 from tests.engines import bits, generate, sampled, start
 from tests.programs import SAMEBIT, run, run_python
 from tests.workers.loading.files import PROMPT, logits_of, relative_error
-from tests.workers.loading.packing import modelopt_nvfp4, mxfp4_stacks, quantize
+from tests.workers.loading.packing import modelopt_nvfp4, mxfp4_stacks, quantize, unstack_experts
 from tests.workers.loading.test_gguf import SEEDED
 
 pytestmark = pytest.mark.slow
@@ -273,16 +273,6 @@ def test_each_file_type_is_as_close_to_the_floats_as_in_llama_cpp(converted, tmp
 def test_gpt_oss_in_mxfp4_gives_the_bits_of_its_safetensors(converted):
     ours = logits_of(f"{converted['mxfp4']}.gguf", dtype="float32")
     assert ours.tobytes() == logits_of(converted["mxfp4"], dtype="float32").tobytes()
-
-
-def unstack_experts(tensors):
-    """As ModelOpt saves Gemma 4's."""
-    for name in [name for name in tensors if name.endswith(("gate_up_proj", "down_proj"))]:
-        base, _, projections = name.removesuffix("_proj").rpartition(".")
-        for expert, whole in enumerate(tensors.pop(name)):
-            kinds = projections.split("_")
-            for kind, part in zip(kinds, whole.chunk(len(kinds)), strict=True):
-                tensors[f"{base}.{expert}.{kind}_proj.weight"] = part.clone()
 
 
 def test_a_converted_nvfp4_checkpoint_gives_the_logits_of_its_folder(tiny, tmp_path):

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -18,7 +19,7 @@ from tests.workers.loading.files import (
     relative_error,
     start_bare,
 )
-from tests.workers.loading.packing import fp8, modelopt_nvfp4, nvfp4, quantize
+from tests.workers.loading.packing import fp8, modelopt_nvfp4, nvfp4, quantize, unstack_experts
 
 UP = "model.layers.0.mlp.up_proj"
 APART = {
@@ -106,9 +107,19 @@ def test_each_expert_and_each_fused_part_keeps_its_own_global_scale(
     assert logits_of(model, tensor_parallel_size=2).tobytes() == ours.tobytes()
 
 
-def with_settings_apart(model, copy):
+def test_gemma_4_s_experts_load_under_either_published_name(tiny, tmp_path):
+    source, logits = tiny("gemma4_moe", **SIZES, moe_intermediate_size=64, num_experts=3), set()
+    for inside in ("", "moe."):
+        root = tmp_path / f"{inside}experts"
+        floats = with_tensors(source, root / "floats", partial(unstack_experts, inside=inside))
+        model, _, _ = quantize(floats, root, modelopt_nvfp4(), modules=r"experts\.\d\.\w+")
+        logits.add(logits_of(model).tobytes())
+    assert len(logits) == 1
+
+
+def with_settings_apart(model, copy, settings=APART):
     folder = edited(model, copy, without=["quantization_config"])
-    Path(folder, "hf_quant_config.json").write_text(json.dumps(APART))
+    Path(folder, "hf_quant_config.json").write_text(json.dumps(settings))
     return folder
 
 
@@ -122,6 +133,18 @@ def test_modelopt_s_settings_may_lie_apart_and_its_kv_scales_change_nothing(sour
     with start_bare(model) as one, start_bare(apart, quantization="modelopt_fp4") as other:
         assert one.fingerprint == other.fingerprint
         assert prompt_logits(one).tobytes() == prompt_logits(other).tobytes()
+
+
+def test_those_settings_may_be_pasted_into_the_config(source, tmp_path):
+    model, _, values = quantize(source, tmp_path, (APART, modelopt_nvfp4()[1]))
+    np.testing.assert_equal(loaded_weights(model), values)
+
+
+def test_they_also_stand_for_fp8_blocks_under_deepseek_s_names(source, tmp_path):
+    model, _, values = quantize(source, tmp_path, fp8((32, 32)))
+    settings = {"quantization": dict(quant_algo="FP8_BLOCK_SCALES", group_size=32)}
+    apart = with_settings_apart(model, tmp_path / "apart", settings)
+    np.testing.assert_equal(loaded_weights(apart), values)
 
 
 def test_floats_keep_their_fingerprint_beside_the_settings_of_a_quantized_copy(source, tmp_path):

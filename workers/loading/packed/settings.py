@@ -110,7 +110,8 @@ def read_settings(quantization_config: object) -> Settings:
     try:
         given = msgspec.convert(quantization_config, dict[str, Any])
         method = str(given.get("quant_method")).lower()
-        if method.startswith("modelopt") or (method == "none" and "quant_algo" in given):
+        has_modelopt_keys = not given.keys().isdisjoint(("quant_algo", "quantization"))
+        if method.startswith("modelopt") or (method == "none" and has_modelopt_keys):
             return _read_modelopt(msgspec.convert(given.get("quantization", given), _ModelOpt))
         _require("quant_method", method, *_METHODS)
         settings = msgspec.convert(given | {"quant_method": method}, Settings)
