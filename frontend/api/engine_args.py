@@ -12,11 +12,12 @@ from contextlib import suppress
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal, Self, TypeVar, cast, get_args
 
-from samebit.engine_core.protocol import CoreConfig, Speculation
+from samebit.engine_core.protocol import CoreConfig
 from samebit.executor.interface import ExecutorKind
 from samebit.frontend.api import flags, validation, vllm_options
 from samebit.frontend.api.limits import Limits
 from samebit.frontend.api.pooler_config import PoolerConfig
+from samebit.frontend.api.speculation import draft_model_of, method_of, parse_speculation
 from samebit.workers.protocol import GpuFamily, LogprobsMode, WorkerConfig
 
 logger = logging.getLogger("samebit")
@@ -37,21 +38,8 @@ CPU_ISAS = {
     "avx512_bf16": ("avx512", "avx2", "portable"),
 }
 _LIMIT_NAMES = tuple(limit.name for limit in fields(Limits))
-# They tune vLLM's way of drafting, and no draft can change a result.
-_DRAFT_TUNING = (
-    "attention_backend",
-    "disable_by_batch_size",
-    "draft_sample_method",
-    "draft_tensor_parallel_size",
-    "enforce_eager",
-    "max_model_len",
-    "moe_backend",
-    "use_local_argmax_reduction",
-)
 # Short forms of speculative_config's keys.
 _DRAFT_KEYS = dict(spec_method="method", spec_model="model", spec_tokens="num_speculative_tokens")
-# Longer odds gain a few percent on dense models, and lose where a row costs more, as with experts.
-_DEFAULT_SPECULATION = Speculation(max_draft_tokens=8, min_ngram=2, max_ngram=4, least_chance=0.5)
 _OVERRIDES = (
     "hf_overrides",
     "override_generation_config",
@@ -238,7 +226,7 @@ class EngineArgs:
             )
         self._check_numbers()
         self._fold_draft_keys()
-        _parse_speculation(self.speculative_config)
+        parse_speculation(self.speculative_config)
         for name in _OVERRIDES:
             setattr(self, name, _plain_overrides(name, getattr(self, name)))
         validation.integer("limit_mm_per_prompt's image", self.max_images, 0)
@@ -277,11 +265,11 @@ class EngineArgs:
 
     @property
     def draft_model(self) -> str | None:
-        return _draft_model_of(self.speculative_config or {})
+        return draft_model_of(self.speculative_config or {})
 
     @property
     def uses_draft_layer(self) -> bool:
-        return _method_of(self.speculative_config or {}) == "mtp"
+        return method_of(self.speculative_config or {}) == "mtp"
 
     @property
     def max_images(self) -> Any:
@@ -361,7 +349,7 @@ class EngineArgs:
                 "that tensor_parallel_size=%d would",
                 self.tensor_parallel_size,
             )
-        speculation = _parse_speculation(self.speculative_config)
+        speculation = parse_speculation(self.speculative_config)
         if speculation and self.uses_draft_layer:
             checked["draft_layer_tokens"] = speculation.max_draft_tokens
         worker = WorkerConfig(
@@ -443,49 +431,3 @@ def _plain_overrides(name: str, overrides: object) -> dict[str, Any] | None:
         if isinstance(overrides, Mapping):
             return dict(json.loads(json.dumps(dict(overrides))))
     raise validation.refuse(name, "a dict that JSON can hold", overrides)
-
-
-def _draft_model_of(config: Mapping[str, Any]) -> str | None:
-    if (model := config.get("model")) is None:
-        return None
-    name = os.fspath(model) if isinstance(model, os.PathLike) else model
-    return validation.text("speculative_config's model", name)
-
-
-def _method_of(config: Mapping[str, Any]) -> object:
-    """vLLM once had a name for each family's draft layer, such as "qwen3_next_mtp"."""
-    method = config.get("method")
-    return "mtp" if isinstance(method, str) and method.endswith("_mtp") else method
-
-
-def _parse_speculation(config: object) -> Speculation | None:
-    if config is False or config == {}:
-        return None
-    if config is None:
-        return _DEFAULT_SPECULATION
-    if not isinstance(config, Mapping):
-        raise validation.refuse("speculative_config", "a dict or False", config)
-    sizes = ("num_speculative_tokens", "prompt_lookup_min", "prompt_lookup_max")
-    of_model = ("model", "quantization", "revision")
-    for key in (key for key in config if key not in _DRAFT_TUNING):
-        validation.one_of("a key of speculative_config", key, ("method", *sizes, *of_model))
-    has_model = _draft_model_of(config) is not None
-    if config.get("method") is not None or not has_model:
-        methods = ("draft_model" if has_model else "ngram", "mtp")
-        validation.one_of("speculative_config's method", _method_of(config), methods)
-    for key in of_model[1:]:
-        if config.get(key) is not None:
-            if not has_model and (key, _method_of(config)) != ("quantization", "mtp"):
-                raise validation.refuse(
-                    f"speculative_config's {key}", "None without a model", config[key]
-                )
-            validation.text(f"speculative_config's {key}", config[key])
-    drafts, shortest, longest = (
-        None if config.get(key) is None else validation.integer(key, config[key], 1, 64)
-        for key in sizes
-    )
-    usual = _DEFAULT_SPECULATION
-    longest = longest or max(usual.max_ngram, shortest or 0)
-    shortest = shortest or min(usual.min_ngram, longest)
-    validation.integer("prompt_lookup_min", shortest, 1, longest)
-    return Speculation(drafts or usual.max_draft_tokens, shortest, longest)

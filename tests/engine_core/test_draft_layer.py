@@ -136,6 +136,21 @@ def test_every_kind_of_request_keeps_its_bits_and_verifies(with_layer, args):
     assert bits(outputs) == run(model, params=params, **args)[0]
 
 
+def test_pooled_and_stopped_requests_leave_the_layers_cache_right(with_layer):
+    (model, oracle), results = with_layer("glm4_moe"), []
+    stopping = SamplingParams(seed=1, temperature=3.0, stop_token_ids=list(range(3, 40)))
+    for config in (False, MTP):
+        with watching_guesses() as guesses, start(model, speculative_config=config, **SMALL) as llm:
+            (pooled,) = llm.embed([{"prompt_token_ids": OPENING}], use_tqdm=False)
+            (first,) = generate(llm, [[*OPENING, 9]], stopping)
+            second = generate(llm, [[*OPENING, 9, *first.outputs[0].token_ids]], HOT[0])
+        assert first.outputs[0].finish_reason == "stop"
+        results.append((pooled.outputs.embedding, bits([first, *second])))
+    assert results[0] == results[1]
+    assert first.num_cached_tokens == len(OPENING) - 4  # no token followed the last pooled block
+    oracle.assert_agrees(guesses)
+
+
 def test_requests_with_and_without_an_adapter_keep_their_bits(with_layer, tmp_path):
     model, oracle = with_layer("qwen3_5_text")
     adapter = save_adapter(oracle.folder, tmp_path, target_modules=EVERYTHING)
@@ -282,6 +297,7 @@ def test_the_layer_may_come_from_another_checkpoint(with_layer):
     [
         dict(speculative_config={"method": "qwen3_next_mtp", "num_speculative_tokens": 2}),
         dict(speculative_config=None, spec_method="mtp", spec_tokens=2),
+        dict(speculative_config=dict(MTP, num_speculative_tokens=2, kv_cache_dtype="fp8")),
     ],
 )
 def test_vllms_other_spellings_work(with_layer, args):
