@@ -162,7 +162,7 @@ class ResponseGeneration(BlocksGeneration):
         super().__init__(service, request, meta)
         self.toolbox = Toolbox(request.tools or ())
         self._sequence_numbers = count()
-        self._delta_chunk: dict[str, Any] | None = None  # the open block's, unless it is held
+        self._delta_chunk: dict[str, Any] | None = None  # for the open block, unless it is held
 
     def closing_chunks(self, error: ApiError | None = None) -> list[Chunk]:
         if error is None:
@@ -182,7 +182,7 @@ class ResponseGeneration(BlocksGeneration):
         return [self._chunk(f"response.{s}", response=response) for s in ("created", "in_progress")]
 
     def _event_chunks(self, event: Event) -> list[Chunk]:
-        if event.kind == "delta":
+        if event.kind == "delta":  # one for each token, so it only fills in a copy
             if self._delta_chunk is None:
                 return []
             chunk = self._delta_chunk.copy()

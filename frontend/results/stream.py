@@ -29,9 +29,11 @@ class LoopReader:
     def __init__(self, collector: "OutputCollector", handler: Handler | None) -> None:
         self._collector, self._handler = collector, handler
         self.loop = asyncio.get_running_loop()
-        self.stopped: asyncio.Future[Rest | None] = self.loop.create_future()
+        # An error is its result, as `set_exception` would refuse a StopIteration.
+        self.stopped: asyncio.Future[Rest | Exception | None] = self.loop.create_future()
 
     def read(self) -> None:
+        """Hands over what is ready, and ends the wait if the task has something to do."""
         collector, handler, stopped = self._collector, self._handler, self.stopped
         if stopped.done():  # or cancelled
             return
@@ -47,7 +49,7 @@ class LoopReader:
                     raise output
                 rest = handler(index, output)
         except Exception as error:  # it is this reader's alone
-            stopped.set_exception(error)
+            stopped.set_result(error)
         else:
             if rest is not None or not collector.num_unread:
                 stopped.set_result(rest)
@@ -68,7 +70,11 @@ class OutputCollector:
         self.death: str | None = None  # its cause, once the engine is dead
 
     def post(self, index: int) -> Waiter | None:
-        """Lists a request that had no output and has one now. Returns the reader to wake."""
+        """Lists a request that had no output and has one now. Returns the reader to wake.
+
+        The caller holds the lock. No reader waits while `ready` has an entry, so only the first
+        entry has to wake one.
+        """
         self.ready.append(index)
         return self.waiter if len(self.ready) == 1 else None
 
@@ -161,9 +167,12 @@ class Stream:
         self._collector.waiter = reader = LoopReader(self._collector, handler)
         try:
             reader.read()
-            return await reader.stopped
+            if isinstance(outcome := await reader.stopped, Exception):
+                raise outcome
+            return outcome
         finally:
-            self._collector.waiter = None  # or a cycle would keep the results until a GC
+            if self._collector.waiter is reader:  # a cancelled wait can end after the next began
+                self._collector.waiter = None  # or a cycle would keep the results until a GC
 
     def close(self) -> None:
         if not self._is_closed and self._collector.num_unread:

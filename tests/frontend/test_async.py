@@ -117,6 +117,41 @@ def test_a_waiting_handler_gets_the_rest_merged_and_a_failing_one_harms_no_other
     assert "".join(each.text for each in outputs) == one(llm, "a", sampled(500)).outputs[0].text
 
 
+def read_after_a_pause(engine, begin):
+    """Returns what `begin(stream, other)` gives. Both streams get their one output in one step."""
+
+    async def run():
+        jobs = await engine.prepare(["a", "b"], greedy(1))
+        await engine.pause_generation(mode="keep")
+        with engine.submit(jobs[:1]) as stream, engine.submit(jobs[1:]) as other:
+            reading = asyncio.create_task(begin(stream, other))
+            await asyncio.sleep(0.01)
+            await engine.resume_generation()
+            return await asyncio.wait_for(reading, 10)
+
+    return asyncio.run(run())
+
+
+def test_a_read_that_follows_a_cancelled_one_is_woken(async_llm):
+    async def read_twice(stream, other):
+        given_up = asyncio.ensure_future(anext(stream))
+        await asyncio.wait([given_up], timeout=0)
+        given_up.cancel()
+        return await anext(stream)
+
+    _, output = read_after_a_pause(async_llm, read_twice)
+    assert output.finished
+
+
+def test_an_error_that_no_future_takes_stops_only_its_own_stream(async_llm):
+    async def read_both(stream, other):
+        readers = stream.for_each(lambda *_: next(iter(()))), other.for_each(lambda *_: None)
+        return await asyncio.gather(*readers, return_exceptions=True)
+
+    failure, result = read_after_a_pause(async_llm, read_both)
+    assert isinstance(failure.__cause__, StopIteration) and result is None
+
+
 @pytest.mark.parametrize("mode", ["1", "0"], ids=["process", "thread"])
 def test_one_engine_serves_many_loops_in_turn_and_at_once(tiny, llm, monkeypatch, mode):
     monkeypatch.setenv("ENGINE_MULTIPROCESSING", mode)
