@@ -19,7 +19,11 @@ from typing import cast
 import msgspec
 import uvicorn
 from starlette.types import Scope
-from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
+from uvicorn.protocols.http.httptools_impl import (
+    STATUS_LINE,
+    HttpToolsProtocol,
+    RequestResponseCycle,
+)
 
 from samebit.frontend.api.limits import Limits
 from samebit.frontend.protocols.errors import ApiError
@@ -104,6 +108,7 @@ class _Connection(HttpToolsProtocol):
         self._everyone = everyone
         self._header_bytes = 0  # since the last of any body, so trailers count too
         self._is_refused = False
+        self._running: RequestResponseCycle | None = None  # `cycle` may be pipelined behind it
         self._timer = self.loop.call_later(limits.max_header_seconds, self.drop)
         everyone[self] = None
         self._opening = self.loop.create_task(self._open(tls))
@@ -153,6 +158,9 @@ class _Connection(HttpToolsProtocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._forget()
+        if cycle := self._running:  # uvicorn tells only the newest request
+            cycle.disconnected = True
+            cycle.message_event.set()
         super().connection_lost(exc)
 
     def on_message_begin(self) -> None:
@@ -165,6 +173,7 @@ class _Connection(HttpToolsProtocol):
         self._header_bytes = 0
         self._timer.cancel()
         super().on_headers_complete()
+        self._running = self._running or self.cycle
 
     def on_body(self, body: bytes) -> None:
         self._header_bytes = 0
@@ -176,6 +185,7 @@ class _Connection(HttpToolsProtocol):
 
     def on_response_complete(self) -> None:
         self._mark_active()
+        self._running = self.pipeline[-1][0] if self.pipeline else None
         # Any byte stops uvicorn's own timer: a blank line, or more of a body that was refused.
         if not self.pipeline and self in self._everyone:
             self._restart_timer(KEEP_ALIVE_SECONDS, self.transport.close)

@@ -136,6 +136,18 @@ def test_a_few_pipelined_requests_are_all_answered(plain):
         assert replies.read().count(b"200 OK") == 10
 
 
+@pytest.mark.parametrize("before", [b"", HEALTH + b"\r\n"], ids=["first", "second"])
+def test_a_dropped_connection_stops_a_stream_that_has_a_request_behind_it(plain, before):
+    body = json.dumps(ENDLESS | {"stream": True}).encode()
+    head = POST.replace(b"/tokenize", PATH.encode()) + b"Content-Length: %d\r\n\r\n" % len(body)
+    finished = plain.metric("request_success_total")
+    with plain.connect() as connection:
+        connection.sendall(before + head + body + HEALTH + b"\r\n")
+        wait_until(lambda: plain.metric("num_requests_running"))
+    wait_until(plain.is_idle, timeout=10)
+    assert plain.metric("request_success_total") == finished
+
+
 def test_headers_have_a_deadline_that_spares_a_running_request(plain):
     with (
         plain.send_unread(PATH, **ENDLESS),
