@@ -208,9 +208,15 @@ SAMEBIT_INLINE void multiply_slice(float* sums, const Operand<F>* x, Index rows,
 
 // Asks for bytes that lie a few KiB past `offset`. With few rows, an AMD core reads a third faster
 // if each line is asked for several times, as it seems to drop a prefetch while memory is busy.
-template <int Bytes>
+// But for one row a Zen 5 is a quarter faster if it asks `Once`, in a loop that has no branches.
+template <int Bytes, bool Once>
 SAMEBIT_INLINE void fetch(const char* base, Index offset, Index rows, bool interleaved) {
   constexpr Index kGap = 2 << 10;
+  if constexpr (Once) {
+#pragma GCC unroll 20
+    for (int at = 0; at < Bytes; at += 64) prefetch<kFirstLevel>(base, offset + 3 * kGap + at);
+    return;
+  }
   if (interleaved) {
 #pragma GCC unroll 20
     for (int at = 0; at < Bytes; at += 64) prefetch_interleaved(base, offset + 3 * kGap + at);
@@ -223,7 +229,7 @@ SAMEBIT_INLINE void fetch(const char* base, Index offset, Index rows, bool inter
 }
 
 // sums[row][kPanel] += x . panel. `Rows` is `rows` where that is known here, and otherwise 0.
-template <class F, int Rows>
+template <class F, int Rows, bool FetchesOnce = false>
 __attribute__((noinline)) void multiply(float* __restrict sums, const Operand<F>* x, Index rows,
                                         const char* stored, Index depth) {
   // A block is not read in order, so all of the next one must be under way.
@@ -244,7 +250,8 @@ __attribute__((noinline)) void multiply(float* __restrict sums, const Operand<F>
       for (int round = 0; round < kSlices / kUnrolled; ++round) {
         SAMEBIT_UNROLL for (int i = 0; i < kUnrolled; ++i) {
           const int j = round * kUnrolled + i;
-          fetch<kShare>(stored, kStreamAhead + (pass * kSlices + j) * kShare, rows, interleaved);
+          const Index ahead = kStreamAhead + (pass * kSlices + j) * kShare;
+          fetch<kShare, FetchesOnce>(stored, ahead, rows, interleaved);
           // Or the compiler gathers a block's prefetches into one burst, and the CPU drops them.
           asm volatile("" ::: "memory");
           multiply_slice(sums + lane, x + j * rows, rows, blocks, j);
@@ -253,6 +260,15 @@ __attribute__((noinline)) void multiply(float* __restrict sums, const Operand<F>
     }
     x += kSlices * rows;
   }
+}
+
+template <class F>
+SAMEBIT_INLINE auto choose_multiply(Index rows) {
+#if SAMEBIT_REGISTER_BYTES == 64 && defined(SAMEBIT_DOT_PRODUCT)
+  const bool is_after_zen4 = __builtin_cpu_is("amd") && !__builtin_cpu_is("amdfam19h");
+  if (rows == 1 && is_after_zen4) return multiply<F, 1, true>;
+#endif
+  return kTuned && rows == 1 ? multiply<F, 1> : multiply<F, 0>;
 }
 
 // A thread quantizes a block's rows once, and keeps them for as long as its items share that block.
@@ -267,8 +283,7 @@ void linear(const Linear& op, Index item, Workspace& workspace) {
   }
   for (Index i = 0; i < rows * kPanel; i += kLanes) store(sums + i, 0.0f);
   prefetch_outputs(op, panel, first_row, rows);
-  const auto kernel = kTuned && rows == 1 ? multiply<F, 1> : multiply<F, 0>;
-  kernel(sums, x, rows, panel_of<F>(op.weights, panel), op.weights.depth);
+  choose_multiply<F>(rows)(sums, x, rows, panel_of<F>(op.weights, panel), op.weights.depth);
   op.finish(op, sums, panel, first_row, rows);
 }
 

@@ -320,10 +320,13 @@ __attribute__((flatten)) SAMEBIT_INLINE void each_vector(Index length, Body body
   if (first < length) body(first, length - first);
 }
 
+constexpr int kFirstLevel = 3, kSecondLevel = 2;  // caches, as `__builtin_prefetch` names them
+
+template <int Cache = kSecondLevel>
 SAMEBIT_INLINE void prefetch(const void* base, Index bytes = 0) {
   // In integers, because the address may lie past the end of the buffer.
   const auto address = reinterpret_cast<std::uintptr_t>(base) + bytes;
-  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, Cache);
 }
 
 // An Intel core reads memory a third faster from four pages at once than from one, because its own
