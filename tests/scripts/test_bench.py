@@ -29,7 +29,7 @@ def test_contestants_rotate_after_a_warm_up_and_a_busy_machine_is_disclosed(monk
     runs = [lambda seed, name=name: order.append(name) or seed / 2 for name in "abc"]
     assert "Other work" not in report.section("calm", [], bench)
     assert bench.take_turns(runs) == [[0.5, 1.0]] * 3
-    assert "".join(order) == "abc" + "bca" + "cab"
+    assert "".join(order) == "abc" + "bca" + "cba"  # so each follows both others
     assert "during 6 turns" in report.section("busy", [], bench)
 
 
