@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING
+from weakref import WeakValueDictionary
 
 from samebit.engine_core.adapter_slots import AdapterSlots
 from samebit.engine_core.constraint import Constraint
@@ -29,6 +30,8 @@ if TYPE_CHECKING:
 MAX_DRAFTS = 64  # masks that a sequence holds ahead of its output
 # A matcher's memory grows with its grammar, so this bounds the copies of one that exist at a time.
 _MAX_LIVE_GRAMMAR_CHARS = 8_000_000
+# Many prompts may share a slow grammar. If all built at once, the core's thread would starve.
+_MAX_BUILDS_OF_A_GRAMMAR = 4
 
 _Spellings = dict[bool, Spellings]  # by whether special tokens are spelled by name
 
@@ -50,6 +53,7 @@ class _Job:
 @dataclass(eq=False)
 class _RequestQueue:
     grammar: Grammar
+    builds: threading.Semaphore  # shared by the requests that have this grammar
     unstarted: OrderedDict[int, Sequence]  # but for those that wait for their adapter's slot
     live: set[int] = field(default_factory=set)  # choices that have a matcher
     jobs: list[_Job] = field(default_factory=list)  # a heap
@@ -72,6 +76,7 @@ class ConstraintRunner:
         self._may_start = False
         self._num_live = 0
         self._num_live_by_grammar: Counter[int] = Counter()  # by hash
+        self._builds = WeakValueDictionary[int, threading.Semaphore]()  # likewise
         self._outside_scheduler: set[int] = set()
         self._num_jobs = 0
         self._new_jobs: list[_Job] = []  # since the last `collect`
@@ -96,7 +101,9 @@ class ConstraintRunner:
 
     def add(self, grammar: Grammar, sequences: list[Sequence]) -> None:
         """Takes one request's choices. `collect` returns each when it has its first mask."""
-        queue = _RequestQueue(grammar, OrderedDict((s.id, s) for s in sequences))
+        unshared = threading.Semaphore(_MAX_BUILDS_OF_A_GRAMMAR)
+        builds = self._builds.setdefault(hash(grammar), unshared)
+        queue = _RequestQueue(grammar, builds, OrderedDict((s.id, s) for s in sequences))
         self._queues |= dict.fromkeys(queue.unstarted, queue)
         self._outside_scheduler.update(queue.unstarted)
         self._with_unstarted[queue] = None
@@ -214,7 +221,8 @@ class ConstraintRunner:
             job = heapq.heappop(queue.jobs)
         try:
             if job.update is None:
-                self._build(job.sequence, queue.grammar)
+                with queue.builds:
+                    self._build(job.sequence, queue.grammar)
             else:
                 began = time.thread_time()
                 self._advance(job.sequence, job.update, job.drafts)
